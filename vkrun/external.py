@@ -1,0 +1,30 @@
+"""Finding and running other programs: compilers and validators."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from vkrun.errors import UnsupportedError
+
+
+def find(*names: str) -> str | None:
+    """The first of these programs that is on PATH."""
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def require(*names: str, package: str) -> str:
+    path = find(*names)
+    if path is None:
+        raise UnsupportedError(f"{names[0]} is not on PATH: install it (Debian: {package})")
+    return path
+
+
+def run(
+    command: Sequence[str | os.PathLike[str]], stdin: bytes = b""
+) -> subprocess.CompletedProcess[bytes]:
+    """Run to the end and capture the output. The caller judges the exit status."""
+    try:
+        return subprocess.run(command, input=stdin, capture_output=True, check=False)
+    except OSError as error:
+        raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from None

@@ -1,0 +1,86 @@
+"""Reading users' files, and writing ours so that a failure loses nothing."""
+
+import codecs
+import contextlib
+import os
+import stat
+
+from vkrun.errors import InputError, printable
+
+Path = str | os.PathLike[str]
+
+
+def shown(path: Path) -> str:
+    return printable(os.fspath(path))
+
+
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    """The whole file, which may be a pipe. A file over `limit` bytes is refused unread."""
+    try:
+        with open(path, "rb") as file:
+            if limit is None:
+                return file.read()
+            status = os.fstat(file.fileno())
+            if status.st_size <= limit:
+                data = file.read() if stat.S_ISREG(status.st_mode) else file.read(limit + 1)
+                if len(data) <= limit:
+                    return data
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {shown(path)}: {_cause(error)}") from None
+    raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    """UTF-8, or UTF-16 with a byte order mark; without the mark, and with Unix line ends."""
+    data = read_bytes(path, limit)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A stray byte of a legacy encoding is harmless in a comment or a title, and an error elsewhere.
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{shown(path)} is not text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Replace the file in one step, so that it is either whole or as it was."""
+    write_all_atomically({path: data})
+
+
+def write_all_atomically(contents: dict[Path, bytes | memoryview]) -> None:
+    """Write every file aside first: a full disk then leaves all of them as they were."""
+    staged: dict[str, tuple[Path, str]] = {}
+    path: Path = ""
+    try:
+        for path, data in contents.items():
+            if os.path.exists(path) and not os.path.isfile(path):
+                with open(path, "wb") as stream:  # A pipe or a device cannot be replaced.
+                    stream.write(data)
+                continue
+            target = os.path.realpath(path)
+            temporary = os.path.join(os.path.dirname(target), f".vkrun-{os.urandom(8).hex()}.tmp")
+            staged[temporary] = path, target
+            with open(temporary, "xb") as file:
+                file.write(data)
+                with contextlib.suppress(FileNotFoundError):
+                    os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
+        for temporary, (path, target) in staged.items():  # noqa: B007 (the error names `path`)
+            os.replace(temporary, target)
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {shown(path)}: {_cause(error)}") from None
+    finally:
+        for temporary in staged:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+
+def make_directory(path: Path) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot create the folder {shown(path)}: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
