@@ -1,0 +1,1 @@
+"""Parse, reflect and rewrite SPIR-V. Nothing here calls Vulkan."""

@@ -1,0 +1,136 @@
+"""The values of a module's constants, specialization expressions included."""
+
+import operator
+import struct
+from collections.abc import Callable
+
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.module import Instruction, Module, malformed
+
+# Bits of a scalar, or the ids of a composite's parts.
+_Value = int | tuple[int, ...]
+
+
+def _truncated_division(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_UNSIGNED: dict[int, Callable[..., int]] = {
+    Op.IAdd: operator.add,
+    Op.ISub: operator.sub,
+    Op.IMul: operator.mul,
+    Op.UDiv: operator.floordiv,
+    Op.UMod: operator.mod,
+    Op.SNegate: operator.neg,
+    Op.Not: operator.invert,
+    Op.UConvert: operator.pos,
+    Op.ShiftLeftLogical: lambda a, b: a << min(b, 64),
+    Op.ShiftRightLogical: operator.rshift,
+    Op.BitwiseOr: operator.or_,
+    Op.BitwiseXor: operator.xor,
+    Op.BitwiseAnd: operator.and_,
+    Op.LogicalOr: operator.or_,
+    Op.LogicalAnd: operator.and_,
+    Op.LogicalNot: operator.not_,
+    Op.LogicalEqual: operator.eq,
+    Op.LogicalNotEqual: operator.ne,
+    Op.IEqual: operator.eq,
+    Op.INotEqual: operator.ne,
+    Op.ULessThan: operator.lt,
+    Op.UGreaterThan: operator.gt,
+    Op.ULessThanEqual: operator.le,
+    Op.UGreaterThanEqual: operator.ge,
+    Op.Select: lambda condition, a, b: a if condition else b,
+}
+_SIGNED: dict[int, Callable[..., int]] = {
+    Op.SDiv: _truncated_division,
+    Op.SRem: lambda a, b: a - b * _truncated_division(a, b),
+    Op.SMod: operator.mod,
+    Op.SConvert: operator.pos,
+    Op.ShiftRightArithmetic: operator.rshift,
+    Op.SLessThan: operator.lt,
+    Op.SGreaterThan: operator.gt,
+    Op.SLessThanEqual: operator.le,
+    Op.SGreaterThanEqual: operator.ge,
+}
+
+
+def signed(bits: int, width: int) -> int:
+    return bits - (bits >> (width - 1) << width)
+
+
+def decode(bits: int, type_name: str) -> bool | int | float:
+    """The number that the bits of a scalar stand for."""
+    if type_name == "bool":
+        return bool(bits)
+    if type_name == "bf16":
+        return decode(bits << 16, "f32")
+    if code := {"f16": "<e", "f32": "<f", "f64": "<d"}.get(type_name):
+        return float(struct.unpack_from(code, bits.to_bytes(8, "little"))[0])
+    return signed(bits, int(type_name[1:])) if type_name[0] == "i" else bits
+
+
+class Constants:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._values: dict[int, _Value] = {}
+        for instruction in module.instructions:
+            if instruction[0] == Op.Function:
+                break
+            value = self._evaluate(instruction)
+            if isinstance(value, int):
+                value &= (1 << self.width(instruction[2])) - 1
+            if value is not None:
+                self._values[instruction[2]] = value
+
+    def bits(self, target: int) -> int | None:
+        """The value of a scalar constant, unsigned; None for any other id."""
+        value = self._values.get(target)
+        return value if isinstance(value, int) else None
+
+    def integer(self, target: int) -> int:
+        value = self.bits(target)
+        if value is None:
+            raise malformed(f"%{target} should be an integer constant with a defined value")
+        return value
+
+    def parts(self, target: int) -> list[int]:
+        value = self._values.get(target)
+        return [self.integer(part) for part in value] if isinstance(value, tuple) else []
+
+    def width(self, target: int) -> int:
+        kind = self._module.define(self._module.define(target)[1])
+        return min(max(kind[2], 1), 64) if kind[0] in (Op.TypeInt, Op.TypeFloat) else 1
+
+    def _evaluate(self, instruction: Instruction) -> _Value | None:
+        match instruction[0]:
+            case Op.Constant | Op.SpecConstant:
+                return sum(word << 32 * index for index, word in enumerate(instruction[3:5]))
+            case Op.ConstantTrue | Op.SpecConstantTrue:
+                return 1
+            case Op.ConstantFalse | Op.SpecConstantFalse | Op.ConstantNull:
+                return 0
+            case Op.ConstantComposite | Op.SpecConstantComposite:
+                return instruction[3:]
+            case Op.SpecConstantOp if len(instruction) > 4:
+                return self._operation(instruction[3], instruction[4:])
+        return None
+
+    def _operation(self, opcode: int, operands: tuple[int, ...]) -> _Value | None:
+        if opcode == Op.CompositeExtract:
+            value = self._values.get(operands[0])
+            for index in operands[1:]:
+                if not isinstance(value, tuple) or index >= len(value):
+                    return None
+                value = self._values.get(value[index])
+            return value
+        function = _UNSIGNED.get(opcode) or _SIGNED.get(opcode)
+        if function is None or any(self.bits(operand) is None for operand in operands):
+            return None
+        values = [self.integer(operand) for operand in operands]
+        if opcode in _SIGNED:
+            values = [signed(v, self.width(o)) for v, o in zip(values, operands, strict=True)]
+        try:
+            return int(function(*values))
+        except (ArithmeticError, TypeError, ValueError):  # Undefined, or the wrong operand count.
+            return None

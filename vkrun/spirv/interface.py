@@ -1,0 +1,138 @@
+"""What reflection finds: the interface of a module, as plain immutable records."""
+
+from typing import NamedTuple
+
+from vkrun.errors import printable
+
+
+class Scalar(NamedTuple):
+    name: str  # "f32", "u8", "bool"...
+    size: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Array(NamedTuple):
+    """An array, a vector, or a matrix as an array of its columns."""
+
+    element: "Type"
+    length: int | None  # None when the size of the buffer decides it.
+    stride: int
+    size: int  # Up to the last byte of the last element.
+
+    def __str__(self) -> str:
+        return f"{'?' if self.length is None else self.length}x{self.element}"
+
+
+class Member(NamedTuple):
+    name: str | None
+    offset: int
+    type: "Type"
+
+
+class Struct(NamedTuple):
+    name: str | None
+    members: tuple[Member, ...]
+    size: int
+
+    @property
+    def keys(self) -> list[str]:
+        """What a user calls each member: its name, or else its position."""
+        return [member.name or str(index) for index, member in enumerate(self.members)]
+
+    def __str__(self) -> str:
+        if len(self.members) == 1:
+            return str(self.members[0].type)
+        fields = zip(self.keys, self.members, strict=True)
+        return f"{{{', '.join(f'{printable(key)}: {member.type}' for key, member in fields)}}}"
+
+
+Type = Scalar | Array | Struct
+
+
+class Binding(NamedTuple):
+    set: int
+    binding: int
+    names: tuple[str, ...]  # Of the variable, its only member and its block, where present.
+    kind: str  # "storage", "uniform", or another descriptor type.
+    array_size: int | None  # 1 for a plain binding, and None for an array without a size.
+    block: Struct | None
+    scalars: frozenset[str]  # Every scalar type inside.
+    read: bool
+    written: bool
+    measured: bool  # The kernel asks for the length of its last array.
+    variables: tuple[int, ...]
+
+    @property
+    def name(self) -> str | None:
+        return self.names[0] if self.names else None
+
+    @property
+    def element(self) -> str | None:
+        return next(iter(self.scalars)) if len(self.scalars) == 1 else None
+
+    @property
+    def min_size(self) -> int:
+        return self.block.size if self.block else 0
+
+    @property
+    def last_array(self) -> Array | None:
+        last = self.block.members[-1].type if self.block and self.block.members else None
+        return last if isinstance(last, Array) else None
+
+    @property
+    def stride(self) -> int:
+        """Of the last array, if the size of the buffer decides its length; otherwise 0."""
+        last = self.last_array
+        return last.stride if last and last.length is None else 0
+
+    @property
+    def access(self) -> str:
+        return ("none", "read", "write", "read_write")[self.read + 2 * self.written]
+
+
+class SpecConstant(NamedTuple):
+    id: int
+    name: str | None
+    type: Scalar
+    value: bool | int | float
+
+
+class CooperativeMatrix(NamedTuple):
+    """result (m x n) = a (m x k) * b (k x n) + c."""
+
+    m: int
+    n: int
+    k: int
+    a: str
+    b: str
+    c: str
+    result: str
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.a}*{self.b}+{self.c}->{self.result}"
+
+
+class EntryPoint(NamedTuple):
+    name: str
+    function: int
+    local_size: tuple[int, int, int]
+    bindings: tuple[Binding, ...]
+    push_constants: Struct | None
+    workgroup_bytes: int
+    reads_yz: bool
+    features: frozenset[str]  # Vulkan features that it needs and that no capability implies.
+    cooperative_matrices: tuple[CooperativeMatrix, ...]
+
+    @property
+    def push_constant_bytes(self) -> int:
+        return self.push_constants.size if self.push_constants else 0
+
+
+class Reflection(NamedTuple):
+    version: tuple[int, int]
+    capabilities: tuple[str, ...]
+    extensions: tuple[str, ...]
+    spec_constants: tuple[SpecConstant, ...]
+    entry_points: tuple[EntryPoint, ...]
