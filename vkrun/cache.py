@@ -1,32 +1,39 @@
 """The cache on disk. It only saves time, so a damaged or unwritable entry is just a miss."""
 
 import contextlib
-import hashlib
 import os
 
 from vkrun import files
 from vkrun.errors import InputError
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_DIGEST_BYTES = 32
 
 
 def fetch(section: str, key: bytes) -> bytes | None:
+    if not os.path.isdir(_folder(section)):
+        return None
     try:
-        entry = files.read_bytes(_path(section, key))
+        entry = files.read_bytes(os.path.join(_folder(section), _digest(key).hex()))
     except InputError:
         return None
     digest, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return data if digest == hashlib.sha256(data).digest() else None
+    return data if digest == _digest(data) else None
 
 
 def store(section: str, key: bytes, data: bytes) -> None:
-    path = _path(section, key)
+    folder = _folder(section)
     with contextlib.suppress(InputError):
-        files.make_directory(os.path.dirname(path))
-        files.write_atomically(path, hashlib.sha256(data).digest() + data)
+        files.make_directory(folder)
+        files.write_atomically(os.path.join(folder, _digest(key).hex()), _digest(data) + data)
 
 
-def _path(section: str, key: bytes) -> str:
+def _folder(section: str) -> str:
     user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("VKRUN_CACHE_DIR") or os.path.join(user_caches, "vkrun")
-    return os.path.join(root, section, hashlib.sha256(key).hexdigest())
+    return os.path.join(root, section)
+
+
+def _digest(data: bytes) -> bytes:
+    import hashlib  # It loads OpenSSL, which a run that caches nothing should not wait for.
+
+    return hashlib.sha256(data).digest()

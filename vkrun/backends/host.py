@@ -1,0 +1,86 @@
+"""Raw host memory: addresses, and copies to and from a backend's mapped memory."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import _cffi_backend
+
+from vkrun.backends.protocol import Pointer, Region
+
+ffi: Any = _cffi_backend.FFI()
+CHAR_POINTER = ffi.typeof("char *")
+UINTPTR = ffi.typeof("uintptr_t")
+_LARGE_COPY_BYTES = 4 << 20
+_COPY_THREADS = min(4, os.cpu_count() or 1)
+
+Copy = Callable[[Pointer, Pointer, int], object]
+
+
+def pointer_to(address: int) -> Pointer:
+    return ffi.cast(CHAR_POINTER, address)
+
+
+def address_of(memory: object) -> int:
+    """Of a cffi pointer, or of a contiguous object with the buffer protocol."""
+    return int(
+        ffi.cast(UINTPTR, memory if isinstance(memory, ffi.CData) else ffi.from_buffer(memory))
+    )
+
+
+def copier(size: int) -> Copy:
+    """The fastest way to copy this many bytes between places that do not overlap."""
+    move: Copy = ffi.memmove
+    return _copy_in_parallel if size >= _LARGE_COPY_BYTES else move
+
+
+def _copy_in_parallel(destination: Pointer, source: Pointer, size: int) -> None:
+    # One core cannot fill the memory bus. Unlike cffi's memmove, that of ctypes releases the GIL.
+    import ctypes
+    import threading
+
+    to, origin, share = address_of(destination), address_of(source), size // _COPY_THREADS
+    helpers = []
+    done = 0
+    try:
+        for _ in range(_COPY_THREADS - 1):
+            helper = threading.Thread(target=ctypes.memmove, args=(to + done, origin + done, share))
+            try:
+                helper.start()
+            except RuntimeError:  # No thread to be had, as at interpreter shutdown.
+                break
+            helpers.append(helper)
+            done += share
+        ctypes.memmove(to + done, origin + done, size - done)
+    finally:
+        for helper in helpers:
+            helper.join()
+
+
+class Staging:
+    """Moves host regions to and from the mapped memory that stands in for them."""
+
+    def __init__(self) -> None:
+        self._inward: list[tuple[Copy, int, Pointer, int]] = []
+        self._outward: list[tuple[Copy, int, int, Pointer, int]] = []
+        self._paddings: list[tuple[Pointer, bytes]] = []
+
+    def add(self, index: int, region: Region, mapped: Pointer) -> None:
+        data, padding = mapped + region.lead, region.extent - region.lead - region.size
+        self._inward.append((copier(region.size), index, data, region.size))
+        for offset, size in region.writes:
+            self._outward.append((copier(size), index, offset, data + offset, size))
+        ffi.memmove(data + region.size, bytes(padding), padding)
+        if padding and region.writes:
+            self._paddings.append((data + region.size, bytes(padding)))
+
+    def load(self, pointers: Sequence[Pointer]) -> None:
+        # Buffers that are only written go in too: a kernel may leave parts of them as they were.
+        for copy, index, mapped, size in self._inward:
+            copy(mapped, pointers[index], size)
+        for mapped, zeros in self._paddings:
+            ffi.memmove(mapped, zeros, len(zeros))
+
+    def store(self, pointers: Sequence[Pointer]) -> None:
+        for copy, index, offset, mapped, size in self._outward:
+            copy(pointers[index] + offset, mapped, size)

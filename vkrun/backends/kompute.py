@@ -1,0 +1,153 @@
+"""Launches through Kompute's Python package, `kp`."""
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from vkrun.backends import host
+from vkrun.backends.protocol import Pointer, Region, Shader, Target, Triple, View
+from vkrun.errors import DeviceError, Error, UnsupportedError
+
+_INSTALL = "install it with: pip install 'vkrun[kompute]'"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("kp") is not None
+
+
+def _import_kp() -> Any:
+    import logging
+
+    # `import kp` calls logging.basicConfig(), which does nothing while there is a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        import kp
+    except ImportError as error:
+        raise UnsupportedError(f"Kompute cannot be loaded ({error}): {_INSTALL}") from None
+    finally:
+        logging.root.removeHandler(placeholder)
+    return kp
+
+
+def _translated(error: Exception) -> Error:
+    if isinstance(error, MemoryError) or "OutOf" in str(error):
+        return UnsupportedError(f"the device is out of memory (Kompute: {error})")
+    return DeviceError(f"Kompute failed: {error}")
+
+
+class KomputeBackend:
+    name = "kompute"
+    binds_whole = True
+    import_threshold = math.inf
+
+    def __init__(self, index: int, name: str, host_tensors: bool, target: Target) -> None:
+        """The caller has found the device already: `kp.Manager` crashes when there is none."""
+        self.target = target._replace(max_uniform_buffers=0)
+        self.kp = _import_kp()
+        try:
+            self.manager = self.kp.Manager(index)
+        except RuntimeError as error:
+            raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
+        opened = self.manager.get_device_properties()["device_name"]
+        if opened != name:
+            self.close()
+            raise UnsupportedError(f"Kompute sees {opened} as device {index}, not {name}")
+        # Host tensors save a copy but get no host-read barrier, which only a CPU can do without.
+        self.uses_host_tensors = host_tensors
+
+    def compile(self, shader: Shader) -> "_Code":
+        if any(slot.descriptors != 1 for slot in shader.slots):
+            raise UnsupportedError("it binds no arrays of buffers")
+        return _Code(shader)
+
+    def prepare(
+        self, pipeline: "_Code", regions: Sequence[Region], views: Sequence[View]
+    ) -> "_Plan":
+        try:
+            return _Plan(self, pipeline.shader, regions, views)
+        except (RuntimeError, MemoryError) as error:
+            raise _translated(error) from None
+
+    def close(self) -> None:
+        self.manager.destroy()
+
+
+class _Code:
+    """Kompute has no pipeline apart from an algorithm, which also owns the tensors and the grid."""
+
+    def __init__(self, shader: Shader) -> None:
+        self.shader = shader
+
+    def close(self) -> None:
+        pass
+
+
+class _Plan:
+    def __init__(
+        self,
+        backend: KomputeBackend,
+        shader: Shader,
+        regions: Sequence[Region],
+        views: Sequence[View],
+    ) -> None:
+        import numpy as np
+
+        self._backend = backend
+        self._shader = shader
+        self._staging = host.Staging()
+        self._algorithm: Any = None
+        self._sequence: Any = None
+        self._grid: Triple | None = None
+        self._push: bytes | None = None
+        self.scratch_bytes = sum(region.extent for region in regions)
+        kinds = backend.kp.TensorTypes
+        kind = kinds.host if backend.uses_host_tensors else kinds.device
+        # Kompute builds no algorithm without a tensor, so a kernel with no buffer gets a spare.
+        extents = [region.extent for region in regions] or [4]
+        self._tensors = [
+            backend.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents
+        ]
+        self._bound = [self._tensors[view.region] for view in views] or self._tensors
+        self._written = [
+            t for t, region in zip(self._tensors, regions, strict=False) if region.writes
+        ]
+        for index, region in enumerate(regions):
+            mapped = host.pointer_to(host.address_of(self._tensors[index].data()))
+            self._staging.add(index, region, mapped)
+
+    def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
+        try:
+            if grid != self._grid or push != self._push:
+                self._record(grid, push)
+            self._staging.load(pointers)
+            self._sequence.eval()
+        except (RuntimeError, MemoryError) as error:
+            raise _translated(error) from None
+        self._staging.store(pointers)
+
+    def _record(self, grid: Triple, push: bytes) -> None:
+        import numpy as np
+
+        kp, manager = self._backend.kp, self._backend.manager
+        self._push = None
+        if grid != self._grid:
+            self._grid = None
+            # These floats only reserve the space: `algorithm` would convert the real words.
+            room = [0.0] * (self._shader.push_bytes // 4)
+            self._algorithm = manager.algorithm(self._bound, self._shader.code, grid, [], room)
+            self._grid = grid
+        sequence = manager.sequence()
+        copies = not self._backend.uses_host_tensors
+        if copies:
+            sequence.record(kp.OpTensorSyncDevice(self._tensors))
+        words = [np.frombuffer(push, np.uint32)] if push else []
+        sequence.record(kp.OpAlgoDispatch(self._algorithm, *words))
+        if copies and self._written:
+            sequence.record(kp.OpTensorSyncLocal(self._written))
+        self._sequence, self._push = sequence, push
+
+    def close(self) -> None:
+        self._sequence = self._algorithm = None
+        self._tensors = self._bound = self._written = []

@@ -1,0 +1,1 @@
+"""Launches through cffi, straight to the Vulkan loader."""

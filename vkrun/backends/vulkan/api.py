@@ -1,0 +1,94 @@
+"""The loader, and small helpers for calling it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan import generated_ffi
+from vkrun.errors import DeviceError, InputError, UnsupportedError
+
+ffi: Any = generated_ffi.ffi
+NULL: Any = ffi.NULL
+Handle = Any
+FOREVER = 2**64 - 1
+
+_LOADER_NAMES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
+_EXHAUSTED = (vk.ERROR_OUT_OF_HOST_MEMORY, vk.ERROR_OUT_OF_DEVICE_MEMORY, vk.ERROR_TOO_MANY_OBJECTS)
+
+
+class OutOfMemoryError(UnsupportedError):
+    pass
+
+
+@functools.cache
+def loader() -> Any:
+    name = _LOADER_NAMES.get(sys.platform, "libvulkan.so.1")
+    try:
+        return ffi.dlopen(name)
+    except OSError:
+        raise UnsupportedError(
+            f"the Vulkan loader ({name}) cannot be loaded: install it, and a driver "
+            "(Debian: libvulkan1 and mesa-vulkan-drivers)"
+        ) from None
+
+
+class Commands:
+    """Vulkan's commands by their names without "vk", each looked up on first use."""
+
+    def __init__(self, look_up: Callable[[Handle, bytes], Any], handle: Handle) -> None:
+        self._look_up = look_up
+        self._handle = handle
+
+    def __getattr__(self, name: str) -> Any:
+        address = self._look_up(self._handle, f"vk{name}".encode())
+        if address == NULL:
+            raise UnsupportedError(f"the Vulkan driver has no vk{name}")
+        command = ffi.cast(f"PFN_vk{name}", address)
+        setattr(self, name, command)
+        return command
+
+
+def check(result: int, action: str) -> None:
+    if result >= 0:
+        return
+    name = vk.RESULT_NAMES.get(result, result)
+    if result in _EXHAUSTED:
+        raise OutOfMemoryError(f"the device has no memory left to {action} ({name})")
+    if result == vk.ERROR_VALIDATION_FAILED:
+        raise InputError(f"the validation layer refused to {action}")
+    if result == vk.ERROR_DEVICE_LOST:
+        raise DeviceError(f"the device was lost: it could not {action} ({name})")
+    raise DeviceError(f"the driver failed to {action} ({name})")
+
+
+def new(name: str, **fields: object) -> Any:
+    """A Vk`name` with its sType set, which keeps alive whatever its fields point to."""
+    if f"Vk{name}" in vk.STRUCTURE_TYPES:
+        fields["sType"] = vk.STRUCTURE_TYPES[f"Vk{name}"]
+    return keeping(ffi.new(f"Vk{name} *", fields), fields)
+
+
+def keeping(data: Any, referents: object) -> Any:
+    return ffi.gc(data, lambda _: referents)
+
+
+def strings(names: list[str]) -> Any:
+    texts = [ffi.new("char[]", name.encode()) for name in names]
+    return keeping(ffi.new("char *[]", texts), texts)
+
+
+def text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+def listed(name: str, command: Any, *arguments: object) -> Any:
+    """The array of Vk`name` that a count-then-fill command gives."""
+    count = ffi.new("uint32_t *")
+    check(command(*arguments, count, NULL) or 0, f"list Vk{name}")
+    structure_type = vk.STRUCTURE_TYPES.get(f"Vk{name}")
+    blanks = [{"sType": structure_type}] * count[0] if structure_type else count[0]
+    items = ffi.new(f"Vk{name}[]", blanks)
+    check(command(*arguments, count, items) or 0, f"list Vk{name}")
+    return items

@@ -1,0 +1,88 @@
+"""A command buffer in which everything happens in order."""
+
+from vkrun.backends.protocol import Triple
+from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.memory import Slice
+from vkrun.backends.vulkan.pipeline import DescriptorSet, Pipeline
+
+_COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
+_EARLIER = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
+_LATER = _EARLIER | vk.PIPELINE_STAGE_HOST_BIT
+_WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
+_READS = (
+    vk.ACCESS_SHADER_READ_BIT
+    | vk.ACCESS_UNIFORM_READ_BIT
+    | vk.ACCESS_TRANSFER_READ_BIT
+    | vk.ACCESS_HOST_READ_BIT
+)
+_BARRIER = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
+_BEGIN = new("CommandBufferBeginInfo")
+BEGIN_REPLAYABLE = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+
+
+class CommandBuffer:
+    """Each command ends with a barrier to all that can follow it, the host included."""
+
+    def __init__(self, device: LogicalDevice, pool: Handle) -> None:
+        self._device, self._call, self._pool = device, device.call, pool
+        self._handles = ffi.new("VkCommandBuffer *")
+        info = new("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
+        check(device.call.AllocateCommandBuffers(device.handle, info, self._handles), "record")
+        self.handle = self._handles[0]
+        self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
+        self._pipeline: Pipeline | None = None
+        self._descriptors: DescriptorSet | None = None
+
+    def begin(self, how: Handle = _BEGIN) -> None:
+        self._pipeline = self._descriptors = None
+        if result := self._call.BeginCommandBuffer(self.handle, how):
+            check(result, "record")
+
+    def end(self) -> None:
+        if result := self._call.EndCommandBuffer(self.handle):
+            check(result, "record")
+
+    def reset(self) -> None:
+        self._call.ResetCommandBuffer(self.handle, 0)
+
+    def dispatch(
+        self, pipeline: Pipeline, descriptors: DescriptorSet, grid: Triple, push: bytes
+    ) -> None:
+        call, handle = self._call, self.handle
+        if descriptors is not self._descriptors:
+            if pipeline is not self._pipeline:
+                call.CmdBindPipeline(handle, _COMPUTE, pipeline.handle)
+            call.CmdBindDescriptorSets(
+                handle, _COMPUTE, pipeline.layout, 0, 1, descriptors.handles, 0, NULL
+            )
+            self._pipeline, self._descriptors = pipeline, descriptors
+        if push:
+            call.CmdPushConstants(
+                handle, pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(push), push
+            )
+        call.CmdDispatch(handle, *grid)
+        self._barrier()
+
+    def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
+        if size:
+            part = ffi.new(
+                "VkBufferCopy *", (origin.offset + origin_offset, to.offset + to_offset, size)
+            )
+            self._call.CmdCopyBuffer(self.handle, origin.block.buffer, to.block.buffer, 1, part)
+            self._barrier()
+
+    def fill(self, to: Slice, offset: int, size: int, word: int) -> None:
+        """The offset and the size are multiples of 4."""
+        if size:
+            self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
+            self._barrier()
+
+    def _barrier(self) -> None:
+        self._call.CmdPipelineBarrier(
+            self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
+        )
+
+    def close(self) -> None:
+        self._call.FreeCommandBuffers(self._device.handle, self._pool, 1, self._handles)

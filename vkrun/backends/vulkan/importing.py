@@ -1,0 +1,70 @@
+"""Lending the caller's own memory to the device for the length of one launch."""
+
+from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.api import NULL, Handle, ffi, new
+from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE, memory_types
+
+EXTENSION = "VK_EXT_external_memory_host"
+_HOST_ALLOCATION = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+_VOID_POINTER = ffi.typeof("void *")
+
+
+class Importer:
+    """An import never outlives its launch, since the caller may free the pages at once."""
+
+    def __init__(self, device: LogicalDevice) -> None:
+        self._call, self._device = device.call, device.handle
+        limits = device.adapter.query("ExternalMemoryHostPropertiesEXT", EXTENSION)
+        self._page: int = limits.minImportedHostPointerAlignment
+        self._imports: list[tuple[Handle, Handle]] = []
+        external = new("ExternalMemoryBufferCreateInfo", handleTypes=_HOST_ALLOCATION)
+        self._buffer_info = new(
+            "BufferCreateInfo", pNext=external, usage=BUFFER_USAGE, size=self._page
+        )
+        self._pointer_info = new("ImportMemoryHostPointerInfoEXT", handleType=_HOST_ALLOCATION)
+        self._memory_info = new("MemoryAllocateInfo", pNext=self._pointer_info)
+        self._properties = new("MemoryHostPointerPropertiesEXT")
+        self._result = ffi.new("uint64_t *")
+        # Every buffer with the same usage and handle types accepts the same memory types.
+        needs, probe = (
+            new("MemoryRequirements"),
+            device.create("Buffer", pNext=external, usage=BUFFER_USAGE, size=self._page),
+        )
+        self._call.GetBufferMemoryRequirements(self._device, probe, needs)
+        device.destroy("Buffer", probe)
+        coherent = (
+            i for i, flags in enumerate(memory_types(device)) if flags & MAPPABLE == MAPPABLE
+        )
+        self._usable_types: int = needs.memoryTypeBits & sum(1 << index for index in coherent)
+
+    def lend(self, address: int, size: int) -> tuple[Handle, int] | None:
+        """A buffer over the pages of a range, and the range's offset in it; None on failure."""
+        call, device, result = self._call, self._device, self._result
+        offset = address % self._page
+        pages = ffi.cast(_VOID_POINTER, address - offset)
+        if call.GetMemoryHostPointerPropertiesEXT(
+            device, _HOST_ALLOCATION, pages, self._properties
+        ):
+            return None
+        types = self._properties.memoryTypeBits & self._usable_types
+        if not types:
+            return None
+        self._pointer_info.pHostPointer = pages
+        self._memory_info.allocationSize = -(-(offset + size) // self._page) * self._page
+        self._memory_info.memoryTypeIndex = (types & -types).bit_length() - 1
+        if call.AllocateMemory(device, self._memory_info, NULL, result):
+            return None
+        memory = result[0]
+        self._buffer_info.size = offset + size
+        buffer = 0 if call.CreateBuffer(device, self._buffer_info, NULL, result) else result[0]
+        self._imports.append((buffer, memory))
+        if not buffer or call.BindBufferMemory(device, buffer, memory, 0):
+            return None
+        return buffer, offset
+
+    def take_back(self) -> None:
+        while self._imports:
+            buffer, memory = self._imports.pop()
+            self._call.DestroyBuffer(self._device, buffer, NULL)
+            self._call.FreeMemory(self._device, memory, NULL)

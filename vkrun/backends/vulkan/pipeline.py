@@ -1,0 +1,136 @@
+"""A compiled shader, and the descriptor sets that feed it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from vkrun import cache
+from vkrun.backends.protocol import Shader
+from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.device import LogicalDevice
+
+_TYPES = {False: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, True: vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER}
+_EMPTY_CACHE_BYTES = 32
+
+
+class Pipeline:
+    def __init__(self, device: LogicalDevice, shader: Shader) -> None:
+        self.shader = shader
+        with contextlib.ExitStack() as owned:
+            stage = vk.SHADER_STAGE_COMPUTE_BIT
+            bindings = [
+                (number, _TYPES[slot.uniform], slot.descriptors, stage)
+                for number, slot in enumerate(shader.slots)
+            ]
+            self.set_layout = device.create(
+                "DescriptorSetLayout",
+                bindingCount=len(bindings),
+                pBindings=ffi.new("VkDescriptorSetLayoutBinding[]", bindings),
+            )
+            owned.callback(device.destroy, "DescriptorSetLayout", self.set_layout)
+            self.layout = device.create(
+                "PipelineLayout",
+                setLayoutCount=1,
+                pSetLayouts=ffi.new("VkDescriptorSetLayout *", self.set_layout),
+                pushConstantRangeCount=1 if shader.push_bytes else 0,
+                pPushConstantRanges=new(
+                    "PushConstantRange", stageFlags=stage, size=shader.push_bytes
+                ),
+            )
+            owned.callback(device.destroy, "PipelineLayout", self.layout)
+            self.handle = _compile(device, shader.code, self.layout)
+            owned.callback(device.destroy, "Pipeline", self.handle)
+            self._owned = owned.pop_all()
+
+    def close(self) -> None:
+        self._owned.close()
+
+
+def _compile(device: LogicalDevice, code: bytes, layout: Handle) -> Handle:
+    module = device.create(
+        "ShaderModule", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
+    )
+    try:
+        name = ffi.new("char[]", b"main")
+        stage = new(
+            "PipelineShaderStageCreateInfo",
+            stage=vk.SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=name,
+        )
+        info = new("ComputePipelineCreateInfo", stage=stage[0], layout=layout)
+        handle = ffi.new("VkPipeline *")
+        with _stored_cache(device, code) as stored:
+            result = device.call.CreateComputePipelines(
+                device.handle, stored, 1, info, NULL, handle
+            )
+            check(result, "compile the kernel")
+        return handle[0]
+    finally:
+        device.destroy("ShaderModule", module)
+
+
+@contextlib.contextmanager
+def _stored_cache(device: LogicalDevice, code: bytes) -> Iterator[Handle]:
+    """A pipeline cache that is kept on disk if the driver puts anything in it."""
+    section = f"pipelines-{bytes(device.adapter.properties.pipelineCacheUUID).hex()}"
+    known = cache.fetch(section, code) or b""
+    handle = device.create(
+        "PipelineCache", initialDataSize=len(known), pInitialData=ffi.from_buffer(known)
+    )
+    try:
+        yield handle
+        size = ffi.new("size_t *")
+        device.call.GetPipelineCacheData(device.handle, handle, size, NULL)
+        if size[0] > max(len(known), _EMPTY_CACHE_BYTES):
+            data = ffi.new("char[]", size[0])
+            if device.call.GetPipelineCacheData(device.handle, handle, size, data) == vk.SUCCESS:
+                cache.store(section, code, ffi.unpack(data, size[0]))
+    finally:
+        device.destroy("PipelineCache", handle)
+
+
+class DescriptorSet:
+    """Fill `buffers`, one entry for each descriptor, then call `update`."""
+
+    def __init__(self, device: LogicalDevice, pipeline: Pipeline) -> None:
+        self._device = device
+        slots = pipeline.shader.slots
+        sizes = [(_TYPES[slot.uniform], slot.descriptors) for slot in slots] or [(_TYPES[False], 1)]
+        self._pool = device.create(
+            "DescriptorPool",
+            maxSets=1,
+            poolSizeCount=len(sizes),
+            pPoolSizes=ffi.new("VkDescriptorPoolSize[]", sizes),
+        )
+        layouts = ffi.new("VkDescriptorSetLayout *", pipeline.set_layout)
+        info = new(
+            "DescriptorSetAllocateInfo",
+            descriptorPool=self._pool,
+            descriptorSetCount=1,
+            pSetLayouts=layouts,
+        )
+        self.handles = ffi.new("VkDescriptorSet *")
+        if result := device.call.AllocateDescriptorSets(device.handle, info, self.handles):
+            self.close()
+            check(result, "allocate descriptors")
+        self.buffers = ffi.new("VkDescriptorBufferInfo[]", sum(slot.descriptors for slot in slots))
+        self._writes = ffi.new("VkWriteDescriptorSet[]", len(slots))
+        first = 0
+        for number, slot in enumerate(slots):
+            self._writes[number] = {
+                "sType": vk.STRUCTURE_TYPES["VkWriteDescriptorSet"],
+                "dstSet": self.handles[0],
+                "dstBinding": number,
+                "descriptorCount": slot.descriptors,
+                "descriptorType": _TYPES[slot.uniform],
+                "pBufferInfo": self.buffers + first,
+            }
+            first += slot.descriptors
+
+    def update(self) -> None:
+        writes = self._writes
+        self._device.call.UpdateDescriptorSets(self._device.handle, len(writes), writes, 0, NULL)
+
+    def close(self) -> None:
+        self._device.destroy("DescriptorPool", self._pool)
