@@ -1,0 +1,65 @@
+"""Run, test and time Vulkan compute kernels.
+
+The public names are those in `__all__` here, in `vkrun.testing` and in `vkrun.mgpu`. Each is
+imported on first use, so that a host pays only for what it calls.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vkrun import hooks
+from vkrun.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
+
+if TYPE_CHECKING:
+    from vkrun.loading import load, reflect
+    from vkrun.runtime.buffer import Buffer
+    from vkrun.runtime.device import Device
+    from vkrun.runtime.graph import Graph
+    from vkrun.runtime.memref import MemRef
+    from vkrun.runtime.selection import devices
+
+__version__ = "0.1.0"
+__all__ = [
+    "Buffer",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Graph",
+    "InputError",
+    "KernelWarning",
+    "MemRef",
+    "UnsupportedError",
+    "devices",
+    "load",
+    "reflect",
+]
+_HOMES = {
+    "Buffer": "runtime.buffer",
+    "Device": "runtime.device",
+    "Graph": "runtime.graph",
+    "MemRef": "runtime.memref",
+    "devices": "runtime.selection",
+    "load": "loading",
+    "reflect": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vkrun' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(f"vkrun.{_HOMES[name]}", fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def _capture_if_asked(device: "Device") -> None:
+    if folder := os.environ.get("VKRUN_CAPTURE"):
+        from vkrun.testing import capture
+
+        capture.attach(device, folder)
+
+
+hooks.device_opened.append(_capture_if_asked)

@@ -1,0 +1,147 @@
+"""Any argument as contiguous memory, for those that are not plainly that already."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vkrun.backends import host
+from vkrun.errors import InputError
+from vkrun.runtime.launchable import Parameter
+from vkrun.runtime.memref import MemRef, Span, element_of
+from vkrun.spirv.interface import Scalar
+from vkrun.spirv.packing import pack, pack_scalar
+
+_DLPACK_CPU = 1
+
+
+class Resident:
+    """Memory that is on a device already."""
+
+    _span: Span
+    shape: tuple[int, ...]
+
+
+class Description(NamedTuple):
+    element: str | None  # None for untyped bytes.
+    shape: tuple[int, ...] | None
+    nbytes: int
+
+
+def describe(argument: object, what: str = "the argument") -> Description:
+    if isinstance(argument, MemRef):
+        return Description(None, None, argument.size)
+    if isinstance(argument, Resident):
+        _, _, size, form, _ = argument._span
+        return Description(element_of(form, what), argument.shape if form else None, size)
+    view, form = view_of(argument, what)
+    element = element_of(form, what)
+    has_shape = element is not None or hasattr(argument, "shape")
+    return Description(element, view.shape if has_shape else None, view.nbytes)
+
+
+def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
+    """A view of a host object, and the format of its elements."""
+    if getattr(getattr(argument, "dtype", None), "name", None) == "bfloat16":
+        import numpy as np
+
+        bits = np.asarray(argument).view(np.uint16).data  # The protocol has no format for it.
+        return bits if isinstance(argument, np.ndarray) else bits.toreadonly(), "bf16"
+    try:
+        view = memoryview(argument)
+    except (TypeError, ValueError, BufferError):
+        if not hasattr(argument, "__dlpack__"):
+            kind = getattr(argument, "dtype", type(argument).__name__)
+            raise InputError(
+                f"{what} is a {kind}; pass a NumPy array or scalar, an object with the buffer "
+                "protocol or DLPack, a MemRef or a Buffer"
+            ) from None
+        view = _dlpack_view(argument, what)
+    return view, view.format
+
+
+def _dlpack_view(argument: Any, what: str) -> memoryview:
+    import numpy as np
+
+    try:
+        if argument.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise BufferError("it is not in CPU memory")
+        array = np.from_dlpack(argument)
+    except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{what} cannot be shared through DLPack: {error}") from None
+    if not array.flags.writeable:
+        # NumPy takes the old protocol as read-only, but that protocol exports only writable memory.
+        with contextlib.suppress(BufferError, TypeError):
+            argument.__dlpack__()
+            interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+            array = np.asarray(
+                type("Writable", (), {"__array_interface__": interface, "base": array})()
+            )
+    return array.data
+
+
+@contextlib.contextmanager
+def as_spans(
+    arguments: Sequence[object], parameters: Sequence[Parameter], labels: Sequence[str]
+) -> Iterator[tuple[Span, ...]]:
+    """Strided arrays are gathered in C order, and scattered back if the launch succeeds."""
+    spans: dict[int, Span] = {}
+    views: dict[int, tuple[memoryview, str]] = {}
+    for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
+        if isinstance(argument, Resident):
+            spans[index] = argument._span
+        elif isinstance(argument, MemRef):
+            spans[index] = None, argument.pointer, argument.size, "", False
+        else:
+            views[index] = view_of(_packed(argument, parameter, labels[index]), labels[index])
+    strided = [index for index, (view, _) in views.items() if not view.c_contiguous]
+    for index in strided:
+        element_of(views[index][1], labels[index])
+    copies = _gather(strided, views, parameters, labels) if strided else {}
+    for index, (view, form) in views.items():
+        address = host.address_of(copies[index][1] if index in copies else view)
+        spans[index] = None, address, view.nbytes, form, view.readonly
+    yield tuple(spans[index] for index in range(len(arguments)))
+    for index, (array, copy) in copies.items():
+        if parameters[index].written:
+            array[...] = copy
+
+
+def _packed(argument: object, parameter: Parameter, what: str) -> object:
+    """Python numbers and mappings take the kernel's own types."""
+    binding = parameter.binding
+    is_number = type(argument) in (int, float, bool)
+    if binding is None or binding.block is None or not (is_number or isinstance(argument, Mapping)):
+        return argument
+    if is_number and binding.element:
+        size = int(binding.element.lstrip("bfiu") or 32) // 8
+        return pack_scalar(Scalar(binding.element, size), argument, what)
+    return pack(binding.block, argument, what)
+
+
+def _gather(
+    strided: list[int],
+    views: dict[int, tuple[memoryview, str]],
+    parameters: Sequence[Parameter],
+    labels: Sequence[str],
+) -> dict[int, tuple[Any, Any]]:
+    """Each strided array, and its contiguous copy. Equal views share one copy."""
+    import numpy as np
+
+    arrays = {index: np.asarray(view) for index, (view, _) in views.items()}
+    shapes = {i: (a.ctypes.data, a.shape, a.strides, a.itemsize) for i, a in arrays.items()}
+    copies: dict[object, Any] = {}
+    for index in strided:
+        for other, array in arrays.items():
+            changes = parameters[index].written or parameters[other].written
+            if (
+                changes
+                and shapes[other] != shapes[index]
+                and np.shares_memory(arrays[index], array)
+            ):
+                raise InputError(
+                    f"{labels[index]} is strided and overlaps {labels[other]}, so no one buffer "
+                    "can show both; pass a copy of one"
+                )
+        if shapes[index] not in copies:
+            copies[shapes[index]] = np.array(arrays[index], order="C")
+    return {index: (arrays[index], copies[shapes[index]]) for index in strided}

@@ -1,0 +1,140 @@
+"""Memory that stays on the device."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from vkrun.backends import host
+from vkrun.backends.vulkan.api import OutOfMemoryError
+from vkrun.backends.vulkan.backend import VulkanBackend
+from vkrun.backends.vulkan.memory import Slice
+from vkrun.errors import InputError, UnsupportedError, counted
+from vkrun.runtime.arguments import Resident, view_of
+from vkrun.runtime.engine import Engine
+from vkrun.runtime.memref import element_of
+from vkrun.spirv.types import round_up
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from vkrun.runtime.device import Device
+
+NEED = "device memory"
+
+
+def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) -> Slice:
+    """Storage, until it is passed to `free`. Its contents are undefined."""
+    if size > limit:
+        raise UnsupportedError(
+            f"a buffer of {size:,} bytes is past the limit of {engine.info.name}, {limit:,}"
+        )
+    with engine.vulkan(NEED) as backend:
+        try:
+            storage = backend.allocate(size, host_visible)
+        except OutOfMemoryError:
+            engine.planner.drop_plans()
+            storage = backend.allocate(size, host_visible)
+        engine.storages.add(storage)
+        return storage
+
+
+def free(engine: Engine, storage: Slice) -> None:
+    """Once queued work is done with it."""
+
+    def action() -> None:
+        engine.storages.discard(storage)
+        engine.planner.forget(storage)
+        assert isinstance(engine.planner.backend, VulkanBackend)
+        engine.planner.backend.free(storage)
+
+    engine.release(action)
+
+
+class Buffer(Resident):
+    """Made by `Device.buffer`, and freed when dropped."""
+
+    def __init__(self, device: "Device", source: object) -> None:
+        self._device = device
+        self._engine = engine = device._engine
+        self._dtype: Any = "u1"
+        if isinstance(source, int) and not isinstance(source, bool):
+            if source < 0:
+                raise InputError(f"a buffer cannot have {source} bytes")
+            view, form, size, self.shape = None, "", source, (source,)
+        else:
+            view, form = view_of(source, "the source of a buffer")
+            element_of(form, "the source of a buffer")
+            size, self.shape = view.nbytes, view.shape or ()
+            self._dtype = _dtype_of(source, view, form)
+        self._storage = allocate(engine, size, engine.adapter.target.max_storage_bytes)
+        weakref.finalize(self, free, engine, self._storage).atexit = False
+        self._span = self._storage, 0, size, form, False
+        with engine.vulkan(NEED) as backend:
+            if view is None:
+                backend.fill(self._storage, 0, round_up(size, 4), b"\0")
+            else:
+                backend.write(self._storage, 0, _contiguous(view), size)
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.size
+
+    def numpy(self) -> "NDArray[Any]":
+        """A new array with the contents, once queued work has run. Bytes, if made from a size."""
+        import numpy as np
+
+        array = np.empty(self.shape, self._dtype)
+        self.read_into(array)
+        return array
+
+    def read_into(self, array: object) -> None:
+        """Copy the contents into an array of the same size and type, once queued work has run."""
+        view = self._matching(array)
+        if view.readonly:
+            raise InputError("the array is read-only")
+        scratch = view if view.c_contiguous else bytearray(view.nbytes)
+        with self._engine.vulkan(NEED) as backend:
+            self._refuse_while_recording()
+            backend.read(host.ffi.from_buffer(scratch), self._storage, 0, self.nbytes)
+        if scratch is not view:
+            import numpy as np
+
+            strided = np.asarray(view)
+            strided[...] = np.frombuffer(scratch, strided.dtype).reshape(strided.shape)
+
+    def write(self, array: object) -> None:
+        """Replace the contents, after queued work, with an array of the same size and type."""
+        view = self._matching(array)
+        with self._engine.vulkan(NEED) as backend:
+            self._refuse_while_recording()
+            backend.write(self._storage, 0, _contiguous(view), self.nbytes)
+
+    def _matching(self, array: object) -> memoryview:
+        view, form = view_of(array, "the array")
+        given, held = element_of(form, "the array"), element_of(self._span[3], "the buffer")
+        if given and held and given != held:
+            raise InputError(f"the array holds {given}; the buffer holds {held}")
+        if view.nbytes != self.nbytes:
+            raise InputError(
+                f"the array has {counted(view.nbytes, 'byte')}; the buffer has {self.nbytes:,}"
+            )
+        return view
+
+    def _refuse_while_recording(self) -> None:
+        if self._engine.is_recording:
+            raise InputError(
+                "a buffer cannot be read or written while recording: nothing has run yet"
+            )
+
+    def __repr__(self) -> str:
+        element = element_of(self._span[3], "the buffer") or "u8"
+        return f"<vkrun.Buffer {'x'.join([*map(str, self.shape), element])}>"
+
+
+def _contiguous(view: memoryview) -> Any:
+    return host.ffi.from_buffer(view if view.c_contiguous else view.tobytes())
+
+
+def _dtype_of(source: Any, view: memoryview, form: str) -> Any:
+    import numpy as np
+
+    return source.dtype if form == "bf16" else np.asarray(view).dtype

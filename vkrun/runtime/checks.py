@@ -1,0 +1,160 @@
+"""What a launch must satisfy: of the kernel, and of the device."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from vkrun.backends.protocol import Target, Triple
+from vkrun.backends.vulkan.adapter import what_enables
+from vkrun.errors import InputError, UnsupportedError, counted, printable
+from vkrun.runtime.launchable import Parameter, label
+from vkrun.runtime.memref import Span, element_of
+from vkrun.runtime.program import Program
+from vkrun.spirv.interface import Binding
+from vkrun.spirv.module import malformed
+from vkrun.spirv.types import round_up
+
+_INTEGER_WORDS = {"i32", "u32"}
+
+
+class TooSmallError(InputError):
+    """An argument has fewer bytes than the kernel declares."""
+
+
+def check_program(program: Program, target: Target, device: str) -> None:
+    entry, reflection, title = program.entry, program.reflection, program.title
+    if reflection.version > target.spirv_version:
+        needed, offered = ("{}.{}".format(*v) for v in (reflection.version, target.spirv_version))
+        raise UnsupportedError(f"{title} is SPIR-V {needed}; {device} takes up to {offered}")
+    for declared in reflection.capabilities, reflection.extensions:
+        if missing := [name for name in declared if name not in target.capabilities]:
+            needs = [
+                f"{feature} (for {name})" if (feature := what_enables(name)) else printable(name)
+                for name in missing
+            ]
+            raise UnsupportedError(
+                f"{title} needs {', '.join(needs)}, which {device} does not offer"
+            )
+    if features := sorted(entry.features - target.features):
+        raise UnsupportedError(
+            f"{title} needs {', '.join(features)}, which {device} does not offer"
+        )
+    if unknown := program.reflector.module.unknown_opcodes:
+        raise malformed(f"it has an instruction with the unknown opcode {min(unknown)}")
+    for matrix in entry.cooperative_matrices:
+        if matrix not in target.cooperative_matrices:
+            offered = ", ".join(map(str, target.cooperative_matrices)) or "none"
+            raise UnsupportedError(
+                f"{title} multiplies cooperative matrices as {matrix}; {device} offers: {offered}"
+            )
+    _check_counts(program, program.parameters, target, device)
+    sizes = zip("xyz", entry.local_size, target.max_local_size, strict=True)
+    amounts = [
+        *((f"invocations along {axis} in a workgroup", size, most) for axis, size, most in sizes),
+        ("invocations in a workgroup", math.prod(entry.local_size), target.max_invocations),
+        ("bytes of workgroup memory", entry.workgroup_bytes, target.max_workgroup_bytes),
+        ("bytes of push constants", entry.push_constant_bytes, target.max_push_bytes),
+    ]
+    _check_limits(program, amounts, device)
+
+
+def _check_counts(
+    program: Program, parameters: Sequence[Parameter], target: Target, device: str
+) -> None:
+    uniforms = sum(p.binding is not None and p.binding.kind == "uniform" for p in parameters)
+    amounts = [
+        ("uniform buffers", uniforms, target.max_uniform_buffers),
+        ("storage buffers", len(parameters) - uniforms, target.max_storage_buffers),
+    ]
+    _check_limits(program, amounts, device)
+
+
+def _check_limits(program: Program, amounts: list[tuple[str, int, int]], device: str) -> None:
+    for what, amount, limit in amounts:
+        if amount > limit:
+            allowed = f"the limit of {device} is {limit:,}" if limit else f"{device} has none"
+            raise UnsupportedError(f"{program.title} needs {what} ({amount:,}); {allowed}")
+
+
+def as_triple(value: Any, what: str) -> Triple:
+    try:
+        sizes = (
+            [*map(operator.index, value)] if hasattr(value, "__len__") else [operator.index(value)]
+        )
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise InputError(
+            f"the {what} must be one to three whole numbers, none negative; got {value!r}"
+        )
+    x, y, z = *sizes, *[1] * (3 - len(sizes))
+    return x, y, z
+
+
+def grid_for(threads: object, local_size: Triple) -> Triple:
+    x, y, z = (
+        -(-n // size)
+        for n, size in zip(as_triple(threads, "thread count"), local_size, strict=True)
+    )
+    return x, y, z
+
+
+def check_grid(program: Program, grid: Triple, target: Target, device: str) -> None:
+    for axis, size, limit in zip("xyz", grid, target.max_grid, strict=True):
+        if size > limit:
+            raise UnsupportedError(
+                f"the grid of {program.title} has {size:,} workgroups along {axis}; the limit of "
+                f"{device} is {limit:,}: use larger workgroups, or more than one axis"
+            )
+
+
+def check_arguments(
+    program: Program,
+    parameters: Sequence[Parameter],
+    spans: Sequence[Span],
+    target: Target,
+    device: str,
+) -> None:
+    _check_counts(program, parameters, target, device)
+    for index, (parameter, span) in enumerate(zip(parameters, spans, strict=True)):
+        binding, what = parameter.binding, label(index, parameter)
+        assert binding is not None
+        _, _, size, form, read_only = span
+        element = element_of(form, what)
+        if element and not is_compatible(element, binding.scalars):
+            raise InputError(
+                f"{what} holds {element}; {program.title} declares {binding.block}: convert it, "
+                "or pass its bytes to reinterpret them"
+            )
+        if usable_size(binding, size) < binding.min_size:
+            raise TooSmallError(
+                f"{what} has {counted(size, 'byte')}; {program.title} needs "
+                f"{binding.min_size:,} ({binding.block})"
+            )
+        if read_only and binding.written:
+            raise InputError(
+                f"{what} is read-only, but {program.title} writes it: pass a writable array"
+            )
+        limit = target.max_uniform_bytes if binding.kind == "uniform" else target.max_storage_bytes
+        if size > limit:
+            raise UnsupportedError(
+                f"{what} of {program.title} has {size:,} bytes; the limit of {device} for a "
+                f"{binding.kind} buffer is {limit:,}"
+            )
+
+
+def usable_size(binding: Binding, size: int) -> int:
+    """Narrow integers packed in 32-bit words may stop short of the last word's end."""
+    return round_up(size, 4) if binding.scalars <= _INTEGER_WORDS else size
+
+
+def is_compatible(element: str, declared: frozenset[str]) -> bool:
+    """Whether an array of `element` can be meant for a buffer of the `declared` scalars."""
+    if element in declared or element == "u8" or not declared:
+        return True
+    if element[0] == "f":
+        return False
+    # Signs do not count, since MLIR's integers have none. It also packs narrow ones into words.
+    bits = int(element.lstrip("biuf"))
+    return any(name[0] in "iu" and int(name[1:]) in (bits, max(bits, 32)) for name in declared)

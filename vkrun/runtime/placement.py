@@ -1,0 +1,135 @@
+"""Where each argument's bytes stand while the kernel runs.
+
+Arguments that overlap, with one of them written, form one region, so that the kernel sees one
+memory. A descriptor can start only at an aligned offset and cover only whole words; the module is
+adjusted for the difference.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vkrun.backends.protocol import Backend, Region, Storage, View
+from vkrun.errors import UnsupportedError
+from vkrun.runtime.memref import Span
+from vkrun.spirv.indexing import spare_bytes
+from vkrun.spirv.interface import Binding
+from vkrun.spirv.rewrite import Adjustment, Variant
+from vkrun.spirv.types import round_up
+
+
+class Group(NamedTuple):
+    """Arguments that share memory."""
+
+    members: tuple[tuple[int, int], ...]  # The index of each, and its offset from `start`.
+    storage: Storage | None
+    start: int
+    size: int
+
+
+class Placement(NamedTuple):
+    regions: list[Region]
+    views: list[View]
+    variant: Variant
+
+
+def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group]:
+    """In the order of their first arguments."""
+    clusters: list[list[int]] = []
+    space = end = 0
+    for owner, start, index in sorted([(id(s[0]), s[1], i) for i, s in enumerate(spans)]):
+        size = spans[index][2]
+        if not size:
+            clusters.insert(0, [index])
+        elif owner == space and start < end:
+            clusters[-1].append(index)
+            end = max(end, start + size)
+        else:
+            clusters.append([index])
+            space, end = owner, start + size
+    groups = []
+    for cluster in clusters:
+        if len(cluster) > 1 and any(written[index] for index in cluster):
+            storage, start = spans[cluster[0]][:2]
+            members = tuple((index, spans[index][1] - start) for index in sorted(cluster))
+            size = max(offset + spans[index][2] for index, offset in members)
+            groups.append(Group(members, storage, start, size))
+        else:
+            groups += [Group(((index, 0),), *spans[index][:3]) for index in cluster]
+    return sorted(groups)
+
+
+def place(
+    bindings: Sequence[Binding],
+    sizes: Sequence[int],
+    groups: Sequence[Group],
+    backend: Backend,
+    allow_leads: bool,
+) -> Placement:
+    """`bindings` and `sizes` have an item for each argument.
+
+    With `allow_leads`, large host memory at a misaligned address is used in place all the same.
+    """
+    alignment, whole = backend.target.offset_alignment, backend.binds_whole
+    regions: list[Region] = []
+    views: dict[int, View] = {}
+    adjustments: dict[int, Adjustment] = {}
+    for group in groups:
+        padded = {index: _padded_size(bindings[index], sizes[index]) for index, _ in group.members}
+        end = max(offset + padded[index] for index, offset in group.members)
+        lead = group.start % alignment
+        if group.storage is None:
+            in_place = group.size >= backend.import_threshold and (allow_leads or not lead)
+        else:
+            in_place = not lead
+        in_place &= end == group.size
+        lead *= in_place
+        spare = max(spare_bytes(bindings[index]) for index in padded) if whole else 0
+        extent = lead + end if in_place else round_up(end + spare, 4)
+        for index, offset in group.members:
+            shift = offset if whole else (lead + offset) % alignment
+            view = View(
+                len(regions), lead + offset - shift, extent if whole else shift + padded[index]
+            )
+            surplus = _surplus(bindings[index], sizes[index], view.size - shift)
+            views[index], adjustments[index] = view, Adjustment(shift, surplus, len(padded) > 1)
+        writes = {(offset, sizes[i]) for i, offset in group.members if bindings[i].written}
+        offset = 0 if group.storage is None else group.start
+        regions.append(
+            Region(group.size, lead, extent, in_place, tuple(writes), group.storage, offset)
+        )
+    # Behind a lead lies memory that is not the caller's to give, and a negative index reaches it.
+    confined = whole or any(region.lead and region.writes for region in regions)
+    variant = Variant(_by_binding(bindings, adjustments), confined, whole)
+    return Placement(regions, [views[index] for index in range(len(sizes))], variant)
+
+
+def _padded_size(binding: Binding, size: int) -> int:
+    """Drivers drop a partial word or element, and take no empty range."""
+    if binding.stride:
+        size = binding.min_size + round_up(max(size - binding.min_size, 0), binding.stride)
+    return round_up(size, 4) or 4
+
+
+def _surplus(binding: Binding, size: int, bound: int) -> int:
+    if not (binding.measured and binding.stride):
+        return 0
+    given = -(-max(size - binding.min_size, 0) // binding.stride)
+    return (bound - binding.min_size) // binding.stride - given
+
+
+def _by_binding(
+    bindings: Sequence[Binding], adjustments: dict[int, Adjustment]
+) -> tuple[Adjustment, ...]:
+    merged: dict[tuple[int, int], Adjustment] = {}
+    for index, binding in enumerate(bindings):
+        change = adjustments[index]
+        first = merged.setdefault((binding.set, binding.binding), change)
+        if first[:2] != change[:2] or (change.surplus and len(binding.variables) > 1):
+            raise UnsupportedError(
+                f"the buffers of set {binding.set} binding {binding.binding} need different "
+                "padding or offsets; pass whole, separate arrays"
+            )
+        merged[binding.set, binding.binding] = first._replace(
+            aliased=first.aliased or change.aliased
+        )
+    return tuple(merged.values())

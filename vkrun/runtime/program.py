@@ -1,0 +1,89 @@
+"""One entry point of a checked module, with its constants chosen. It belongs to no device."""
+
+from collections.abc import Mapping
+
+from vkrun.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.runtime.launchable import Parameter
+from vkrun.spirv import rewrite
+from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
+from vkrun.spirv.module import malformed, parse
+from vkrun.spirv.reflect import Reflector
+
+Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
+_MAX_DESCRIPTORS = 1 << 16
+
+
+class Program:
+    def __init__(self, code: bytes, entry: str | None = None, spec: Spec | None = None) -> None:
+        self.reflector = Reflector(parse(code))
+        if spec:
+            if not isinstance(spec, Mapping):
+                raise InputError("spec takes a dict of names or ids, and their values")
+            self.reflector = Reflector(rewrite.specialize(self.reflector, dict(spec.items())))
+        self.reflection = self.reflector.reflection()
+        self.entry = choose_entry(self.reflection, entry)
+        self.name = self.entry.name
+        self.title = f"kernel {quoted(self.name)}"
+        self._refuse_what_cannot_run()
+        self.parameters = [
+            parameter_of(binding)
+            for binding in self.entry.bindings
+            for _ in range(binding.array_size or 1)
+        ]
+
+    def _refuse_what_cannot_run(self) -> None:
+        bindings = self.entry.bindings
+        for binding in bindings:
+            if binding.block is None:
+                name = f" ({quoted(binding.name)})" if binding.name else ""
+                raise UnsupportedError(
+                    f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "
+                    f"binding {binding.binding}{name}; vkrun binds only storage and uniform buffers"
+                )
+        if "PhysicalStorageBufferAddresses" in self.reflection.capabilities:
+            raise UnsupportedError(
+                f"{self.title} uses buffer device addresses (PhysicalStorageBufferAddresses); "
+                "vkrun binds only storage and uniform buffers"
+            )
+        if sum(binding.array_size is None for binding in bindings) > 1:
+            raise UnsupportedError(
+                f"{self.title} has more than one array of buffers without a size"
+            )
+        if sum(binding.array_size or 1 for binding in bindings) > _MAX_DESCRIPTORS:
+            raise UnsupportedError(f"{self.title} has more than {_MAX_DESCRIPTORS:,} buffers")
+        if any(binding.array_size == 0 for binding in bindings):
+            raise malformed("an array of buffers has a length of 0")
+        if 0 in self.entry.local_size:
+            raise InputError(
+                f"{self.title} has a local size of {self.entry.local_size}; none may be 0"
+            )
+
+
+def choose_entry(reflection: Reflection, name: str | None) -> EntryPoint:
+    entries = reflection.entry_points
+    matches = [entry for entry in entries if name in (None, entry.name)]
+    if len(matches) == 1:
+        return matches[0]
+    known = ", ".join(printable(entry.name) for entry in entries)
+    if name is None:
+        raise InputError(
+            f"the module has several entry points ({known}): choose one with --entry or entry="
+        )
+    raise InputError(f"the module has no entry point {quoted(str(name))}; it has: {known}")
+
+
+def parameter_of(binding: Binding) -> Parameter:
+    shape = None
+    if binding.block and len(binding.block.members) == 1 and not binding.block.members[0].offset:
+        shape = _dense_shape(binding.block.members[0].type)
+    return Parameter(binding.name, binding.element, shape, binding.written, binding.read, binding)
+
+
+def _dense_shape(layout: Type) -> tuple[int | None, ...] | None:
+    """The shape of an array in C order with no padding; None for any other type."""
+    if isinstance(layout, Scalar):
+        return ()
+    if not isinstance(layout, Array) or layout.stride != layout.element.size:
+        return None
+    inner = _dense_shape(layout.element)
+    return None if inner is None else (layout.length, *inner)
