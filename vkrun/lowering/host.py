@@ -1,0 +1,136 @@
+"""The host side of a program with `@main`, prepared for MLIR's lowering to the mgpu calls."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
+
+from vkrun.lowering import ir, launches
+from vkrun.lowering.captures import Root
+from vkrun.lowering.dispatches import Planner
+from vkrun.lowering.program import Target
+
+OUTLINE = ["gpu-launch-sink-index-computations", "gpu-kernel-outlining", "canonicalize"]
+TO_LLVM = [
+    "convert-linalg-to-loops",
+    "convert-vector-to-scf",
+    "expand-strided-metadata",
+    "lower-affine",
+    "arith-expand",
+    "convert-scf-to-cf",
+    "convert-vector-to-llvm",
+    "gpu-to-llvm{use-bare-pointers-for-kernels=true intersperse-sizes-for-kernels=true}",
+    "reconcile-unrealized-casts",
+]
+_NEED_A_STREAM = ("gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset")
+_TOKEN = "!gpu.async.token"
+
+
+class Launched(NamedTuple):
+    """A kernel at one workgroup size, which SPIR-V fixes."""
+
+    function: Operation
+    local_size: tuple[int, ...]
+
+
+def find_launches(module: Operation) -> dict[Launched, list[Operation]]:
+    found: dict[Launched, list[Operation]] = {}
+    for op in module.walk():
+        if ir.name_of(op) == "gpu.launch_func":
+            block = [_constant(size) for size in launches.sizes_of(op)[1]]
+            function = ir.lookup(op, ir.get(op, "kernel"))
+            size = launches.launched_size(op, block)
+            found.setdefault(Launched(function, tuple(size)), []).append(op)
+    return found
+
+
+def _constant(value: SSAValue) -> object:
+    return ir.get(value.op, "value") if isinstance(value, OpResult) else None
+
+
+def plan(target: Target, kernel: Launched) -> Planner:
+    """The mgpu calls pass only pointers, so a scalar comes in a buffer of its own."""
+    function, count = kernel.function, len(ir.get(kernel.function, "function_type").inputs)
+    planner = Planner(target, function, [f"arg{number}" for number in range(count)])
+    for number, value in enumerate(planner.arguments):
+        type_: Any = value.type
+        planner.roots[value] = Root(f"arg{number}", number)
+        if ir.is_memref(value):
+            if ir.DYNAMIC in type_.get_shape() or type_.get_offset() is None:
+                raise ir.refusal(function, f"a host program cannot pass the dynamic type {type_}")
+            lanes = ir.shape_of(type_.element_type)
+            if ir.element_of(type_) == "index" or (lanes and lanes[-1].bit_count() > 1):
+                raise ir.refusal(function, f"the host and the device lay out {type_} differently")
+    planner.add_kernel(function, kernel.local_size)
+    return planner
+
+
+def rewrite(
+    module: Operation, found: dict[Launched, list[Operation]], codes: Sequence[bytes]
+) -> None:
+    """Put the SPIR-V in the place of the kernels."""
+    for op in list(module.walk()):
+        synchronous = not any(str(value.type) == _TOKEN for value in op.results)
+        if ir.name_of(op) in _NEED_A_STREAM and synchronous and not ir.get(op, "hostShared"):
+            _make_asynchronous(op)
+    for number, (sites, code) in enumerate(zip(found.values(), codes, strict=True)):
+        escaped = "".join(f"\\{byte:02X}" for byte in code)
+        environment = "#spirv.target_env<#spirv.vce<v1.0, [], []>, #spirv.resource_limits<>>"
+        attributes = {
+            "sym_name": f'"vkrun_kernel{number}"',
+            "objects": f'[#gpu.object<{environment}, "{escaped}">]',
+            "offloadingHandler": "#gpu.select_object",
+        }
+        _insert_before(ir.body_of(module).first_op, ir.create("gpu.binary", attributes=attributes))
+        for site in sites:
+            path: Any = site.properties["kernel"]
+            site.properties["kernel"] = type(path)(f"vkrun_kernel{number}", path.nested_references)
+            _box_scalars(site)
+    for op in [op for op in module.walk() if ir.name_of(op) == "gpu.module"]:
+        Rewriter.erase_op(op)
+
+
+def _insert_before(place: Any, *ops: Operation) -> None:
+    for op in ops:
+        op.location = place.location
+        place.parent.insert_op_before(op, place)
+
+
+def _make_asynchronous(op: Operation) -> None:
+    """MLIR lowers these ops only on a stream: start one, and wait for it."""
+    first = ir.create("gpu.wait", (), [_TOKEN])
+    attributes = {**op.attributes, **op.properties}
+    if "operandSegmentSizes" in attributes:
+        _, sizes, symbols = ir.get(op, "operandSegmentSizes")
+        attributes["operandSegmentSizes"] = ir.attribute(f"array<i32: 1, {sizes}, {symbols}>")
+    waits = [value for value in op.operands if str(value.type) == _TOKEN]
+    operands = [*first.results, *op.operands[len(waits) :]]
+    queued = ir.create(ir.name_of(op), operands, [*op.result_types, _TOKEN], attributes)
+    if waits:
+        _insert_before(op, ir.create("gpu.wait", waits))
+    _insert_before(op, first, queued, ir.create("gpu.wait", queued.results[-1:]))
+    Rewriter.replace_op(op, [], queued.results[:-1])
+
+
+def _box_scalars(launch: Operation) -> None:
+    ops: list[Operation] = []
+    arguments = launches.arguments_of(launch)
+    first = sum(ir.get(launch, "operandSegmentSizes")[:11])
+    for position, value in enumerate(arguments, first):
+        if not ir.is_memref(value):
+            if str(value.type) == "index":
+                ops.append(ir.create("arith.index_cast", [value], ["i32"]))
+                value = ops[-1].results[0]
+            segments = {"operandSegmentSizes": "array<i32: 0, 0>"}
+            box = ir.create("memref.alloca", (), [MemRefType(value.type, [])], segments)
+            ops += [box, ir.create("memref.store", [value, box.results[0]])]
+            launch.operands[position] = box.results[0]
+    if launch.results:
+        _insert_before(launch, *ops)
+        return
+    # Each launch puts its parameters on the stack, which a long loop would overflow.
+    body = Block([*ops, launch.clone(), ir.create("memref.alloca_scope.return")])
+    _insert_before(launch, ir.create("memref.alloca_scope", blocks=[body]))
+    Rewriter.erase_op(launch)

@@ -1,0 +1,53 @@
+"""MLIR's integer arithmetic on Python integers: for constant folding, and for launch sizes."""
+
+import operator
+from collections.abc import Callable
+
+
+def _truncating_division(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+_SIGNED: dict[str, Callable[..., int]] = {
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+    "arith.andi": operator.and_,
+    "arith.ori": operator.or_,
+    "arith.xori": operator.xor,
+    "arith.shli": lambda a, b: a << (b & 63),
+    "arith.shrsi": lambda a, b: a >> (b & 63),
+    "arith.divsi": _truncating_division,
+    "arith.remsi": lambda a, b: a - b * _truncating_division(a, b),
+    "arith.floordivsi": operator.floordiv,
+    "arith.ceildivsi": lambda a, b: -(-a // b),
+    "arith.minsi": min,
+    "arith.maxsi": max,
+    "arith.select": lambda condition, a, b: a if condition else b,
+    "cmpi.eq": operator.eq,
+    "cmpi.ne": operator.ne,
+    **{f"cmpi.s{name}": order for name, order in _ORDERS.items()},
+}
+_UNSIGNED: dict[str, Callable[..., int]] = {
+    "arith.shrui": _SIGNED["arith.shrsi"],
+    "arith.divui": operator.floordiv,
+    "arith.remui": operator.mod,
+    "arith.ceildivui": _SIGNED["arith.ceildivsi"],
+    "arith.minui": min,
+    "arith.maxui": max,
+    **{f"cmpi.u{name}": order for name, order in _ORDERS.items()},
+}
+OPERATIONS = _SIGNED.keys() | _UNSIGNED.keys()
+
+
+def wrap(value: int, bits: int) -> int:
+    """The signed value with these low bits. A single bit is 0 or 1."""
+    half = 1 << (bits - 1)
+    return value & 1 if bits == 1 else (value + half) % (2 * half) - half
+
+
+def evaluate(name: str, operands: list[int], bits: int) -> int:
+    if name in _UNSIGNED:
+        return wrap(_UNSIGNED[name](*(value % (1 << bits) for value in operands)), bits)
+    return wrap(_SIGNED[name](*operands), bits)

@@ -1,0 +1,276 @@
+"""xDSL's IR as the compiler uses it. Every op is generic: MLIR has verified it already."""
+
+import functools
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.context import Context
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, Block, BuiltinAttribute, Data, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineDimExpr, AffineMap
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
+
+from vkrun.errors import InputError, printable
+
+DYNAMIC = builtin.DYNAMIC_INDEX
+_CONTEXT = Context(allow_unregistered=True)
+_CONTEXT.load_dialect(builtin.Builtin)
+
+
+@irdl_attr_definition
+class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
+    """A `dense<...>` kept as written. xDSL's own misreads infinities and packed booleans."""
+
+    name = "dense"
+
+    @classmethod
+    def parse_parameter(cls, parser: Any) -> tuple[str, Attribute]:
+        start = parser.parse_punctuation("<") and parser.pos
+        while (end := parser._consume_token()).kind != MLIRTokenKind.GREATER:
+            pass
+        parser.parse_punctuation(":")
+        return parser.lexer.input.content[start : end.span.start], parser.parse_type()
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data[0]}> : {self.data[1]}")
+
+    def print_builtin(self, printer: Printer) -> None:
+        printer.print_string("dense")
+        self.print_parameter(printer)
+
+    def values(self) -> NDArray[Any]:
+        """Floats in their own type, and integers in the smallest signed type that holds them."""
+        literal, shaped = self.data
+        element, dimensions = element_of(shaped), shape_of(shaped)
+        dtype = dtype_of(element)
+        if literal.startswith('"'):
+            flat = np.frombuffer(bytes.fromhex(literal[3:-1]), np.uint8)
+            if element == "i1" and flat.size < math.prod(dimensions):
+                flat = np.unpackbits(flat, bitorder="little")[: math.prod(dimensions)]
+            flat = flat.view("i8" if element == "index" else dtype)
+        else:
+            words = literal.translate({ord(mark): " " for mark in "[],"}).split()
+            flat = np.array([_number(word, dtype) for word in words])
+            flat = flat if element == "index" else flat.astype(dtype)
+        return np.broadcast_to(flat[0], dimensions) if flat.size == 1 else flat.reshape(dimensions)
+
+
+def _number(word: str, dtype: np.dtype[Any]) -> object:
+    if word.startswith("0x"):
+        return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)[()].item()
+    return int({"true": "1", "false": "0"}.get(word, word)) if dtype.kind == "i" else float(word)
+
+
+def dtype_of(element: str) -> np.dtype[Any]:
+    if element == "bf16":
+        from ml_dtypes import bfloat16
+
+        return np.dtype(bfloat16)
+    size = next(size for size in (1, 2, 4, 8) if 8 * size >= bits_of(element))
+    return np.dtype(f"{'f' if is_float(element) else 'i'}{size}")
+
+
+def is_float(element: str) -> bool:
+    return element[0] in "fb"
+
+
+@functools.cache
+def bits_of(element: str) -> int:
+    return 32 if element == "index" else int(element.lstrip("bfisu"))
+
+
+class _Parser(Parser):
+    file = builtin.StringAttr("")
+
+    def _parse_builtin_dense_attr(self) -> Any:
+        return Dense(Dense.parse_parameter(self))
+
+    def parse_optional_location(self) -> builtin.LocationAttr | None:
+        """Whatever its form, keep only the first line and column that a location names."""
+        if not self.parse_optional_characters("loc"):
+            return None
+        numbers, depth = [], 0
+        while True:
+            token = self._consume_token()
+            depth += (token.text == "(") - (token.text == ")")
+            if token.kind == MLIRTokenKind.INTEGER_LIT:
+                numbers.append(builtin.IntAttr(int(token.text)))
+            if depth == 0:
+                break
+        return builtin.FileLineColLoc(self.file, *numbers[:2]) if numbers else builtin.UnknownLoc()
+
+
+def parse(text: str, file: str) -> Operation:
+    parser = _Parser(_CONTEXT, text)
+    parser.file = builtin.StringAttr(file)
+    try:
+        return parser.parse_module()
+    except ParseError as error:
+        line = text[text.rfind("\n", 0, error.span.start) + 1 :].partition("\n")[0].strip()
+        raise InputError(f"{file}: cannot read {printable(line[:200])}: {error.msg}") from None
+
+
+def without_locations(text: str) -> str:
+    """Blank a file's own `loc(...)`, so that MLIR gives each op the place where it is written."""
+    if "loc(" not in text:
+        return text
+    lexer, characters = MLIRLexer(Input(text, "")), list(text)
+    before, depth = ["", ""], 0
+    try:
+        while (token := lexer.lex()).kind != MLIRTokenKind.EOF:
+            # An alias, `#name = loc(...)`, can stay: nothing will refer to it.
+            opens = token.text == "(" and before[1] == "loc" and before[0] != "="
+            if depth or opens:
+                depth += (token.text == "(") - (token.text == ")")
+                start = text.rindex("loc", 0, token.span.start) if opens else token.span.start
+                characters[start : token.span.end] = " " * (token.span.end - start)
+            before = [before[1], token.text]
+    except ParseError:
+        return text  # MLIR has the better message.
+    return "".join(characters)
+
+
+def to_text(op: Operation) -> str:
+    stream = io.StringIO()
+    Printer(stream, print_generic_format=True, print_debuginfo=True).print_op(op)
+    return stream.getvalue()
+
+
+@functools.lru_cache(maxsize=4096)
+def attribute(text: str) -> Attribute:
+    """An attribute or a type, from MLIR's spelling of it."""
+    return _Parser(_CONTEXT, text).parse_attribute()
+
+
+def create(
+    name: str,
+    operands: Sequence[SSAValue] = (),
+    results: Iterable[str | Attribute] = (),
+    attributes: Mapping[str, str | Attribute] | None = None,
+    blocks: Sequence[Block] = (),
+    location: builtin.LocationAttr | None = None,
+) -> Operation:
+    def parsed(value: str | Attribute) -> Attribute:
+        return attribute(value) if isinstance(value, str) else value
+
+    return _CONTEXT.get_op(name).create(
+        operands=operands,
+        result_types=[parsed(each) for each in results],
+        attributes={key: parsed(value) for key, value in (attributes or {}).items()},
+        regions=[Region(block) for block in blocks],
+        location=location,
+    )
+
+
+def name_of(op: Operation) -> str:
+    return op.op_name.data if isinstance(op, builtin.UnregisteredOp) else op.name
+
+
+def line_of(op: Operation) -> int:
+    """The line of the op, or else of the nearest op around it."""
+    if isinstance(op.location, builtin.FileLineColLoc):
+        return op.location.line.data
+    parent = op.parent_op()
+    return line_of(parent) if parent else 0
+
+
+def where(op: Operation) -> str:
+    if isinstance(op.location, builtin.FileLineColLoc):
+        return f"{op.location.filename.data}:{op.location.line.data}"
+    parent = op.parent_op()
+    return where(parent) if parent else "?"
+
+
+def refusal(op: Operation, reason: str) -> InputError:
+    return InputError(f"{where(op)}: cannot lower {printable(name_of(op))}: {reason}")
+
+
+def get(op: Operation, key: str, default: object = None) -> Any:
+    """A property or an attribute, as a plain Python value where it has one."""
+    found = op.properties.get(key, op.attributes.get(key))
+    return default if found is None else plain(found)
+
+
+def plain(value: Any) -> Any:
+    match value:
+        case builtin.IntegerAttr() | builtin.FloatAttr():
+            return value.value.data
+        case builtin.StringAttr() | builtin.AffineMapAttr():
+            return value.data
+        case builtin.ArrayAttr():
+            return [plain(item) for item in value.data]
+        case builtin.DenseArrayBase():
+            return list(value.get_values())
+        case builtin.SymbolRefAttr():
+            return [part.data for part in (value.root_reference, *value.nested_references)]
+        case builtin.UnregisteredAttr():
+            return value.value.data.strip()
+        case builtin.UnitAttr():
+            return True
+    return value
+
+
+def segments(op: Operation, values: Sequence[Any]) -> list[list[Any]]:
+    """`values`, one for each operand, split into the op's groups of operands."""
+    remaining = iter(values)
+    return [[next(remaining) for _ in range(size)] for size in get(op, "operandSegmentSizes")]
+
+
+def lookup(op: Operation, path: Sequence[str]) -> Operation:
+    """The symbol that `op` refers to."""
+    scope = op.parent_op()
+    while scope is not None:
+        found: Operation | None = scope
+        for name in path:
+            children = found.regions[0].blocks[0].ops if found else ()
+            found = next((each for each in children if get(each, "sym_name") == name), None)
+        if found is not None:
+            return found
+        scope = scope.parent_op()
+    raise refusal(op, f"@{printable(path[-1])} is not defined")
+
+
+def children_of(op: Operation) -> list[Operation]:
+    return list(body_of(op).ops)
+
+
+def body_of(op: Operation, region: int = 0) -> Block:
+    blocks = op.regions[region].blocks
+    if len(blocks) != 1:
+        raise refusal(op, "it needs a body of one block: write branches with scf, not cf")
+    return blocks[0]
+
+
+def is_memref(value: SSAValue) -> bool:
+    return isinstance(value.type, builtin.MemRefType)
+
+
+def is_array(value: SSAValue) -> bool:
+    return isinstance(value.type, builtin.MemRefType | builtin.TensorType)
+
+
+def shape_of(type_: Attribute) -> tuple[int, ...]:
+    return type_.get_shape() if isinstance(type_, builtin.ShapedType) else ()
+
+
+def element_of(type_: Any) -> str:
+    """The name of the scalar type inside any vectors and memrefs."""
+    while isinstance(type_, builtin.ContainerType):
+        type_ = type_.get_element_type()
+    return str(type_)
+
+
+def dimensions_of(affine_map: AffineMap) -> list[int | None]:
+    """For each result, the dimension that it is; None for any other expression."""
+    return [
+        each.position if isinstance(each, AffineDimExpr) else None for each in affine_map.results
+    ]

@@ -1,0 +1,107 @@
+"""Running MLIR's programs and spirv-val, and keeping each stage for `--dump-ir`."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from vkrun import external, files
+from vkrun.errors import InputError, UnsupportedError, printable
+
+_PACKAGE = "mlir-22-tools"
+_NAMES = ["mlir-opt-22", "mlir-opt", *(f"mlir-opt-{version}" for version in (24, 23, 21, 20))]
+_GENERIC = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
+# How a spirv-val says that a module is newer than itself.
+_TOO_OLD = ("Invalid capability operand", "Unrecognized target env")
+
+
+def find_mlir_opt() -> str | None:
+    chosen = os.environ.get("VKRUN_MLIR_OPT")
+    return external.find(chosen) if chosen else external.find(*_NAMES)
+
+
+def require_mlir_opt() -> str:
+    path = find_mlir_opt()
+    if path is not None:
+        return path
+    if chosen := os.environ.get("VKRUN_MLIR_OPT"):
+        raise UnsupportedError(f"VKRUN_MLIR_OPT is {printable(chosen)}, which is not a program")
+    raise UnsupportedError(
+        f"mlir-opt is not on PATH: install it (Debian: {_PACKAGE}), or set VKRUN_MLIR_OPT"
+    )
+
+
+def companion(name: str) -> str:
+    """Another program of the same MLIR installation as mlir-opt."""
+    mlir_opt = Path(require_mlir_opt())
+    beside = mlir_opt.resolve().with_name(name)
+    return external.require(
+        name if not beside.exists() else str(beside),
+        str(mlir_opt.with_name(mlir_opt.name.replace("mlir-opt", name))),
+        package=_PACKAGE,
+    )
+
+
+class Tools:
+    """The external steps of compiling one file."""
+
+    def __init__(self, path: files.Path, dump_folder: files.Path | None) -> None:
+        self.shown = files.shown(path)
+        self._dump_folder = dump_folder
+        self._dumped = 0
+        if dump_folder is not None:
+            files.make_directory(dump_folder)
+
+    def dump(self, name: str, contents: str | bytes) -> None:
+        if self._dump_folder is not None:
+            self._dumped += 1
+            data = contents.encode() if isinstance(contents, str) else contents
+            files.write_atomically(Path(self._dump_folder, f"{self._dumped:02}-{name}"), data)
+
+    def optimise(self, stage: str, text: str, passes: Sequence[str]) -> str:
+        """Run the passes. The result is in generic form, with locations."""
+        result = self._run(self._mlir_opt(passes, *_GENERIC), text).decode(errors="replace")
+        self.dump(f"{stage}.mlir", result)
+        return result
+
+    def serialise(self, text: str, passes: Sequence[str]) -> dict[str, bytes]:
+        """Convert every `gpu.module` to SPIR-V, by name."""
+        last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
+        translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
+        modules = {}
+        with tempfile.TemporaryDirectory(prefix="vkrun-") as folder:
+            # mlir-translate takes a bare spirv.module, and only this prints one on its own.
+            printing = ["--mlir-print-ir-after=spirv-update-vce", "--mlir-print-debuginfo"]
+            printing += [f"--mlir-print-ir-tree-dir={folder}", "--mlir-print-local-scope"]
+            self._run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
+            for path in sorted(Path(folder).rglob("*.mlir")):
+                name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
+                self.dump(f"{name}.mlir", dialect)
+                modules[name] = self._run(translate, dialect)
+        return modules
+
+    def validate(self, name: str, code: bytes) -> None:
+        self.dump(f"{name}.spv", code)
+        environment = "vulkan1.3" if code[5] > 3 else "vulkan1.1"  # By the minor version.
+        validator = external.require("spirv-val", package="spirv-tools")
+        result = external.run([validator, "--target-env", environment, "-"], code)
+        verdict = (result.stderr + result.stdout).decode(errors="replace").strip()
+        if result.returncode != 0 and not any(sign in verdict for sign in _TOO_OLD):
+            raise InputError(f"{self.shown}: spirv-val rejects the lowered kernel: {verdict}")
+
+    def _mlir_opt(self, passes: Sequence[str], *flags: str) -> list[str]:
+        pipeline = f"--pass-pipeline=builtin.module({','.join(passes)})"
+        quiet = ["--mlir-disable-threading", "--mlir-print-op-on-diagnostic=false"]
+        return [require_mlir_opt(), pipeline, *quiet, *flags]
+
+    def _run(self, command: Sequence[str], text: str) -> bytes:
+        result = external.run(command, text.encode())
+        if result.returncode == 0:
+            return result.stdout
+        lines = result.stderr.decode(errors="replace").replace("<stdin>", self.shown).splitlines()
+        for line in lines:
+            if "error: " in line:
+                cause = printable(line.replace("error: ", "", 1))
+                raise InputError(cause if self.shown in cause else f"{self.shown}: {cause}")
+        said = f": {printable(lines[0])}" if lines else ""
+        raise InputError(f"{self.shown}: {command[0]} ended with status {result.returncode}{said}")
