@@ -1,0 +1,5 @@
+import sys
+
+from vkrun.cli import main
+
+sys.exit(main())

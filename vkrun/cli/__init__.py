@@ -1,0 +1,77 @@
+"""The command line: one module for each subcommand, imported only when it is chosen."""
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+
+import vkrun
+from vkrun.cli import console
+
+COMMANDS = {
+    "run": "run a kernel and print what it writes (the default)",
+    "inspect": "describe a kernel's interface",
+    "devices": "list the Vulkan devices and the optional tools",
+    "compile": "lower MLIR to SPIR-V",
+    "bench": "time a kernel on the device, or sweep its constants",
+    "test": "run case files",
+    "diff": "compare a kernel's results across devices, or two kernels",
+    "check": "find out-of-bounds accesses, unwritten elements and races",
+    "config": "print the paths and flags of the mgpu library",
+}
+_OVERVIEW = """\
+usage: vkrun [COMMAND] KERNEL [--args VALUE ...] [options]
+
+Run, test and time Vulkan compute kernels (.spv, .spvasm, .comp, .glsl or .mlir).
+
+commands:
+{commands}
+
+examples:
+  vkrun add.spv --args 4xf32=1,2,3,4 4xf32=10 4xf32 --grid 4 --expect 2:11,12,13,14
+  vkrun inspect add.spv
+  vkrun run --help
+
+exit status:
+  0 success   1 a mismatch, a difference or a finding   2 a bad kernel, argument or file
+  3 this device cannot   4 a timeout, a lost device or a driver crash"""
+_NEGATIVE_VALUE = re.compile(r"-(\d|\.\d|inf|nan)", re.IGNORECASE)
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return console.reporting_errors(
+            lambda: _dispatch(list(sys.argv[1:] if argv is None else argv))
+        )
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _dispatch(words: list[str]) -> int:
+    overview = _OVERVIEW.format(
+        commands="\n".join(f"  {n:9}{text}" for n, text in COMMANDS.items())
+    )
+    if not words:
+        console.say(overview)
+        return vkrun.InputError.exit_status
+    if words[0] in ("-h", "--help", "help", "--version"):
+        console.emit(f"vkrun {vkrun.__version__}" if words[0] == "--version" else overview)
+        return 0
+    name = words.pop(0) if words[0] in COMMANDS else "run"
+    command = importlib.import_module(f"vkrun.cli.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"vkrun {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    # A space in front keeps argparse from taking a value such as -1,2 for a flag.
+    arguments = parser.parse_args(
+        [f" {word}" if _NEGATIVE_VALUE.match(word) else word for word in words]
+    )
+    console.show_warnings()
+    status: int = command.main(arguments)
+    return status

@@ -1,0 +1,90 @@
+"""Results go to standard output, and all else to standard error."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TextIO
+
+from vkrun.errors import DeviceError, Error, InputError, UnsupportedError
+
+
+def emit(text: str) -> None:
+    """A reader that has gone is no failure: the run goes on to its true exit status."""
+    try:
+        _write(sys.stdout, text + "\n")
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def emit_json(report: object) -> None:
+    import json
+
+    emit(json.dumps(report, allow_nan=False))
+
+
+def say(text: str, end: str = "\n") -> None:
+    with contextlib.suppress(OSError):
+        _write(sys.stderr, text + end)
+
+
+def note(text: str) -> None:
+    say(f"vkrun: {text}")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:
+        return
+    try:
+        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or Python tries again at exit.
+        raise
+
+
+def show_warnings() -> None:
+    warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
+
+
+def as_error(failure: Exception) -> Error:
+    if isinstance(failure, Error):
+        return failure
+    if isinstance(failure, MemoryError):
+        return UnsupportedError("the host is out of memory")
+    return DeviceError(f"internal error, please report it: {type(failure).__name__}: {failure}")
+
+
+def reporting_errors(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except BrokenPipeError:  # Of an output file that is a pipe.
+        return InputError.exit_status
+    except Exception as failure:
+        error = as_error(failure)
+        note(f"error: {error}")
+        return error.exit_status
+
+
+class Progress:
+    """A bar on a terminal, and nothing elsewhere."""
+
+    _WIDTH = 24
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._shown = sys.stderr is not None and sys.stderr.isatty()
+
+    def show(self, done: int, text: str) -> None:
+        if self._shown:
+            filled = self._WIDTH * done // self._total
+            say(
+                f"\r\x1b[K[{'#' * filled:.<{self._WIDTH}}] {done}/{self._total} {text[:40]}", end=""
+            )
+
+    def clear(self) -> None:
+        if self._shown:
+            say("\r\x1b[K", end="")

@@ -1,0 +1,136 @@
+"""The flags that the launching subcommands share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vkrun.errors import InputError, quoted
+from vkrun.testing.case import Case, Step, is_case_file
+
+if TYPE_CHECKING:
+    from vkrun.runtime.device import Device
+
+VALUES_HELP = """\
+values:
+  2x2xf32=1,2,3,4       a shape, a type (i8-i64, u8-u64, f16, bf16, f32, f64) and the numbers
+  1024xf32              zeros; also =0.5 (a fill), =iota and =random
+  1,2,3   2.5   _       typed by the kernel; _ is zeros of the kernel's own size
+  @a.npy  8xf32=@a.bin  a file: .npy, .csv, .tsv, .txt, .json or raw bytes
+  '{"n": 3}'            a struct block
+ARG is a position, a name from the kernel, or SET.BINDING."""
+
+
+def _number(
+    kind: Callable[[str], Any], least: float, most: float, what: str
+) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text.strip()!r} is not {what}")
+
+    return parse
+
+
+amount = _number(float, 0, 1e18, "a finite number that is not negative")
+positive = _number(float, math.ulp(0), 1e30, "a number above 0")
+count = _number(int, 1, 10**9, "a whole number above 0")
+_whole = _number(int, 0, 2**62, "a whole number that is not negative")
+_seconds = _number(float, 1e-6, 1e8, "a number of seconds above 0")
+_seed = _number(int, 0, 2**32 - 1, "a whole number from 0 to 4294967295")
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    parts = text.lower().replace("x", ",").split(",")
+    if len(parts) > 3:
+        raise argparse.ArgumentTypeError(f"{text.strip()!r} has more than three sizes")
+    return tuple(map(_whole, parts))
+
+
+def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    add = parser.add_argument_group("device").add_argument
+    if several:
+        add(
+            "--device", action="append", metavar="INDEX|NAME", help="repeatable; the default is all"
+        )
+    else:
+        add("--device", metavar="INDEX|NAME", help="also VKRUN_DEVICE; see `vkrun devices`")
+    add("--backend", choices=["auto", "kompute", "vulkan"], help="also VKRUN_BACKEND")
+    add("--validate", action="store_true", help="run under the Khronos validation layer")
+    add("--timeout", type=_seconds, metavar="S", help="give up on the device after S seconds")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("-v", "--verbose", action="store_true", help="say more on standard error")
+
+
+def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = False) -> None:
+    parser.add_argument(
+        "kernel", help="a .spv, .spvasm, .comp, .glsl or .mlir file, or a case file"
+    )
+    add = parser.add_argument_group("launch").add_argument
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add("--args", **many, metavar="[ARG:]VALUE", help="one for each binding, in order")
+    add("--grid", type=_sizes, metavar="X[,Y[,Z]]", help="how many workgroups")
+    add("--threads", type=_sizes, metavar="X[,Y[,Z]]", help="how many invocations, rounded up")
+    add("--entry", metavar="NAME", help="the entry point, if there are several")
+    add("--push", **many, metavar="NAME=V", help="a push constant")
+    add("--spec", **many, metavar="NAME|ID=V", help="a specialization constant")
+    add("--seed", type=_seed, metavar="N", help="for =random (default: 0)")
+    add("--reinterpret", action="store_true", help="pass values of another type as their bytes")
+    add("--case", metavar="NAME", help="which case of a case file")
+    add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
+    add = parser.add_argument_group("results").add_argument
+    add("--expect", **many, metavar="ARG:VALUE", help="compare a buffer after the run")
+    add("--rtol", type=amount, help="relative tolerance for floats")
+    add("--atol", type=amount, help="absolute tolerance for floats")
+    add("--ulp", type=_whole, help="tolerance in units in the last place")
+    add("--out", **many, metavar="ARG:@FILE", help="save a buffer")
+    add_device_flags(parser, several_devices)
+
+
+def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
+    """From the flags, or from a case file, whose settings the flags then replace."""
+    kernel = kernel or arguments.kernel
+    values = {key: getattr(arguments, key) for key in Step._fields[1:]}
+    given: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in values.items()
+        if value not in (None, [])
+    }
+    if not is_case_file(kernel):
+        if arguments.case:
+            raise InputError("--case is for a case file")
+        case = Case(os.path.basename(kernel), (Step(kernel, **given),), {})
+    else:
+        from vkrun.testing import casefile
+
+        if fixed := sorted(given.keys() & {"args", "expect"}):
+            raise InputError(
+                f"a case file has its own arguments and expectations: leave out --{fixed[0]}"
+            )
+        case = _chosen(casefile.read_cases(kernel), arguments.case)
+        case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
+    seed = case.seed if arguments.seed is None else arguments.seed
+    return case._replace(seed=seed, reinterpret=case.reinterpret or arguments.reinterpret)
+
+
+def _chosen(cases: list[Case], name: str | None) -> Case:
+    matches = [case for case in cases if name in (None, case.name)]
+    if len(matches) != 1:
+        known = ", ".join(quoted(case.name) for case in cases)
+        raise InputError(f"choose a case with --case; the file has: {known}")
+    return matches[0]
+
+
+def kernels_of(case: Case) -> list[str]:
+    return [os.path.join(case.folder, step.kernel) for step in case.steps]
+
+
+def open_device(arguments: argparse.Namespace, choice: int | str | None = None) -> "Device":
+    from vkrun.runtime.device import Device
+
+    wanted = arguments.device if choice is None else choice
+    return Device(wanted, backend=arguments.backend, validate=arguments.validate)

@@ -1,0 +1,142 @@
+"""Run a kernel, print each buffer that it writes as ARG:VALUE, and check expectations."""
+
+import argparse
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from vkrun import sources
+from vkrun.cli import console, options
+from vkrun.cli.isolation import isolated, on_the_device
+from vkrun.errors import InputError, counted
+from vkrun.testing.case import Case, Step
+
+if TYPE_CHECKING:
+    from vkrun.runtime.device import Device
+    from vkrun.testing.running import ReadyCase
+    from vkrun.values.comparison import Mismatch
+
+_EXAMPLES = """\
+examples:
+  vkrun add.spv --args 4xf32=1,2,3,4 4xf32=10 4xf32 --grid 4 --expect 2:11,12,13,14
+  vkrun saxpy.comp --args @x.npy @y.npy --push a=2.5 --threads 1000 --out y:@result.npy
+  vkrun matmul.mlir --args =random =random _ --save-case matmul.vkrun.toml"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
+    options.add_launch_flags(parser)
+    parser.add_argument("--save-case", metavar="FILE", help="write this run as a case file")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    case = options.case_from(arguments)
+    return isolated(lambda: _run(case, arguments), options.kernels_of(case), arguments.timeout)
+
+
+def _run(case: Case, arguments: argparse.Namespace) -> int:
+    if sources.is_mlir(arguments.kernel):
+        from vkrun import lowering
+
+        if lowering.is_host_program(arguments.kernel):
+            return _run_host_program(case, arguments)
+    # NumPy and the driver each take long to load, and the driver needs no interpreter for it.
+    numpy_loading = threading.Thread(target=__import__, args=["numpy"])
+    numpy_loading.start()
+    try:
+        device = options.open_device(arguments)
+    finally:
+        numpy_loading.join()
+    from vkrun.cli.outputs import Outputs
+    from vkrun.testing.running import ReadyCase
+
+    ready = ReadyCase(case, device, arguments.dump_ir)
+    outputs = Outputs(arguments.out, ready.steps[-1])
+    saver = None
+    if arguments.save_case:
+        from vkrun.testing.saving import CaseSaver
+
+        saver = CaseSaver(ready, arguments.save_case)
+    for step in ready.steps:
+        if step.guess:
+            console.note(step.guess)
+    with on_the_device(arguments.timeout):
+        mismatches = ready.run()
+        if arguments.validate:
+            device.close()
+    if arguments.verbose:
+        console.note(f"ran on {device.name} through {device.backend}")
+    outputs.save()
+    if saver:
+        saver.save()
+    _report(ready, mismatches, arguments.json)
+    return 1 if mismatches else 0
+
+
+def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> None:
+    from vkrun.values.dtypes import name_of
+    from vkrun.values.formatting import format_value, strict, to_json
+
+    last = ready.steps[-1]
+    written = {index: last.values[index] for index in last.written}
+    if as_json:
+        outputs = [
+            {
+                "argument": index,
+                "name": last.parameters[index].name,
+                "type": "struct" if value.layout else name_of(value.array.dtype),
+                "shape": [] if value.layout else value.array.shape,
+                "values": to_json(value),
+            }
+            for index, value in written.items()
+        ]
+        console.emit_json(
+            {
+                "ok": not mismatches,
+                "kernel": last.kernel.name,
+                "backend": ready.device.backend,
+                "device": ready.device.name,
+                "grid": last.grid,
+                "outputs": outputs,
+                "mismatches": [strict(mismatch.to_json()) for mismatch in mismatches],
+            }
+        )
+    else:
+        for index, value in written.items():
+            console.emit(f"{index}:{format_value(value)}")
+    for mismatch in mismatches:
+        console.note(f"mismatch: {mismatch.report()}")
+    expected = sum(len(step.expectations) for step in ready.steps)
+    if expected and not mismatches and not as_json:
+        console.note(f"{counted(expected, 'expectation')} held")
+
+
+def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
+    from vkrun import lowering
+    from vkrun.mgpu import library
+
+    if (
+        case.steps[0] != Step(arguments.kernel)
+        or arguments.out
+        or arguments.save_case
+        or arguments.json
+    ):
+        raise InputError(
+            "a program with @main makes its own launches: it takes only the device flags"
+        )
+    environment = dict(os.environ)
+    settings = {
+        "DEVICE": arguments.device,
+        "BACKEND": arguments.backend,
+        "VALIDATE": "1" * arguments.validate,
+    }
+    environment |= {f"VKRUN_{name}": value for name, value in settings.items() if value}
+    device: Device = options.open_device(arguments)
+    with on_the_device(arguments.timeout):
+        return lowering.run_host_program(
+            arguments.kernel,
+            device,
+            library.path(),
+            dump_ir=arguments.dump_ir,
+            environment=environment,
+        )

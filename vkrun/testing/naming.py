@@ -1,0 +1,66 @@
+"""ARG: how a user names an argument."""
+
+import re
+from collections.abc import Sequence
+
+from vkrun.errors import InputError, printable, quoted
+from vkrun.runtime.launchable import Parameter, label
+
+_PREFIX = re.compile(r"\s*(\$?[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
+
+
+def split_prefix(text: str) -> tuple[str | None, str]:
+    """`ARG:VALUE` as its two parts; the first is None for a plain VALUE."""
+    match = _PREFIX.fullmatch(text)
+    return (match[1], match[2]) if match else (None, text)
+
+
+def find_argument(key: str, parameters: Sequence[Parameter]) -> int:
+    """By position, by SET.BINDING or by name."""
+    if key.isascii() and key.isdecimal() and len(key) < 10 and int(key) < len(parameters):
+        return int(key)
+    matches = [i for i, parameter in enumerate(parameters) if key == parameter.name] or [
+        i for i, parameter in enumerate(parameters) if key in _other_names(parameter)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"{quoted(key)} names the arguments {matches}: use a position")
+    known = ", ".join(
+        f"{i} ({printable(p.name)})" if p.name else str(i) for i, p in enumerate(parameters)
+    )
+    raise InputError(f"the kernel has no argument {quoted(key[:40])}; it has: {known or 'none'}")
+
+
+def _other_names(parameter: Parameter) -> tuple[str, ...]:
+    binding = parameter.binding
+    return (*binding.names, f"{binding.set}.{binding.binding}") if binding else ()
+
+
+def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]:
+    """One value for each parameter: the named ones in their places, and the rest in the gaps."""
+    named: dict[int, str] = {}
+    plain = []
+    for key, value in map(split_prefix, texts):
+        if key is None:
+            plain.append(value)
+            continue
+        index = find_argument(key, parameters)
+        if index in named:
+            raise InputError(f"{label(index, parameters[index])} is given twice")
+        named[index] = value
+    rest = iter(plain)
+    return [named[index] if index in named else next(rest) for index in range(len(parameters))]
+
+
+def assignments(texts: Sequence[str], flag: str) -> dict[str, str]:
+    """`NAME=V` pairs."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise InputError(f"{flag} takes NAME=VALUE; got {quoted(text[:40])}")
+        if name in pairs:
+            raise InputError(f"{flag} gives {quoted(name)} twice")
+        pairs[name] = value
+    return pairs

@@ -1,0 +1,272 @@
+"""A case made ready on a device: its kernels loaded, and all its text parsed before any launch."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkrun import loading
+from vkrun.errors import Error, InputError, counted, printable, quoted
+from vkrun.runtime import checks
+from vkrun.runtime.device import Device
+from vkrun.runtime.launchable import Launchable, Parameter, label, parameters_for
+from vkrun.testing.case import Case, Step
+from vkrun.testing.naming import assignments, find_argument, in_order, split_prefix
+from vkrun.values.comparison import Mismatch, Tolerance, compare_values
+from vkrun.values.dtypes import Array, convert, name_of, type_text
+from vkrun.values.numbers import parse_constant
+from vkrun.values.parsing import Context, parse_value, shaped, split_type
+from vkrun.values.value import Value
+
+_REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
+
+
+class Expectation(NamedTuple):
+    what: str
+    actual: Value  # It will hold the result.
+    expected: Value
+
+
+@contextlib.contextmanager
+def about(what: str) -> Iterator[None]:
+    """Say in an error what it is about."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
+class ReadyStep:
+    def __init__(self, owner: "ReadyCase", step: Step, kernel: Launchable) -> None:
+        self.step = step
+        self.kernel = kernel
+        self._owner = owner
+        self.tolerance = Tolerance(step.rtol, step.atol, step.ulp)
+        self.tolerance.for_type("f32")
+        self.parameters = parameters_for(kernel.name, kernel.parameters, len(step.args))
+        self.labels = [label(index, parameter) for index, parameter in enumerate(self.parameters)]
+        self.values = [
+            self._value(i, text) for i, text in enumerate(in_order(step.args, self.parameters))
+        ]
+        self.arguments = [self._argument(index) for index in range(len(self.values))]
+        self.push = self._push()
+        self.guess: str | None = None  # Why this grid, if the user gave none.
+        self.grid = self._grid()
+        self.expectations = [self._expectation(text) for text in step.expect]
+
+    @property
+    def written(self) -> list[int]:
+        return [index for index, parameter in enumerate(self.parameters) if parameter.written]
+
+    def launch(self, arguments: Sequence[object] | None = None) -> None:
+        self.kernel(
+            *(self.arguments if arguments is None else arguments), grid=self.grid, push=self.push
+        )
+
+    def verify(self) -> list[Mismatch]:
+        return [
+            mismatch
+            for expectation in self.expectations
+            for mismatch in compare_values(*expectation, self.tolerance)
+        ]
+
+    def _context(self, index: int) -> Context:
+        parameter, case = self.parameters[index], self._owner.case
+        block, shape = parameter.binding.block if parameter.binding else None, parameter.shape
+        if block and shape and None in shape:
+            shape = (None,)  # An array of vectors is written as a plain list.
+        # Kompute's limit is the same, and the launch check holds each kind of buffer to its own.
+        limit = self.kernel.device.target.max_storage_bytes
+        return Context(parameter.element, shape, block, case.folder, (case.seed, index), limit)
+
+    def _value(self, index: int, text: str) -> Value:
+        with about(self.labels[index]):
+            stated, body = split_type(text)
+            if not (body or "").startswith("$"):
+                return parse_value(text, self._context(index))
+            value = self._owner.shared(body or "", self._context(index))
+            if stated is None:
+                return value
+            if value.array.nbytes % stated.dtype.itemsize:
+                raise InputError(f"its bytes are no whole number of {name_of(stated.dtype)}")
+            return Value(shaped(value.raw.view(stated.dtype), stated, self._context(index)))
+
+    def _argument(self, index: int) -> object:
+        value, parameter = self.values[index], self.parameters[index]
+        declared = (
+            parameter.binding.scalars
+            if parameter.binding
+            else frozenset([parameter.element or "u8"])
+        )
+        if value.layout or checks.is_compatible(name_of(value.array.dtype), declared):
+            return value.array
+        if self._owner.case.reinterpret:
+            return value.raw.data
+        wanted = parameter.element or str(parameter.binding and parameter.binding.block)
+        raise InputError(
+            f"{self.labels[index]} holds {name_of(value.array.dtype)}; kernel "
+            f"{quoted(self.kernel.name)} declares {wanted}: put that type in front to convert the "
+            "values, or pass --reinterpret to use the same bytes"
+        )
+
+    def _push(self) -> dict[str, Any] | None:
+        layout = self.kernel.push_constants
+        by_position = dict(enumerate(layout.keys)) if layout else {}
+        values = constants(self.step.push, "--push")
+        names = {str(position): key for position, key in by_position.items()}
+        return {names.get(name, name): value for name, value in values.items()} or None
+
+    def _grid(self) -> tuple[int, int, int] | None:
+        step, size = self.step, self.kernel.local_size
+        if step.grid is not None and step.threads is not None:
+            raise InputError("give either --grid or --threads, not both")
+        if size is None:
+            if step.grid is not None or step.threads is not None:
+                raise InputError(
+                    f"{quoted(self.kernel.name)} has its own grid: leave out --grid and --threads"
+                )
+            return None
+        if step.threads is not None:
+            return checks.grid_for(step.threads, size)
+        if step.grid is not None:
+            return checks.as_triple(step.grid, "grid")
+        if self.kernel.reads_yz:
+            raise InputError(
+                f"kernel {quoted(self.kernel.name)} reads the y or z of its position, so its grid "
+                "cannot be guessed: give --grid or --threads"
+            )
+        counts = {i: _element_count(self.parameters[i], self.values[i].array) for i in self.written}
+        largest = max(counts, key=counts.__getitem__, default=None)
+        if largest is None:
+            self.guess = "no grid given: using 1 workgroup, since the kernel writes no buffer"
+            return 1, 1, 1
+        grid = checks.grid_for(counts[largest], (size[0], 1, 1))
+        self.guess = (
+            f"no grid given: using {counted(grid[0], 'workgroup')} of {size[0]} to cover the "
+            f"{counted(counts[largest], 'element')} of {self.labels[largest]}"
+        )
+        return grid
+
+    def _expectation(self, text: str) -> Expectation:
+        key, body = split_prefix(text)
+        if key is None:
+            raise InputError(f"an expectation is ARG:VALUE, as in 2:1,2,3; got {quoted(text[:40])}")
+        if key.startswith("$"):
+            context = self._owner.context
+            what, actual = f"buffer {printable(key)}", self._owner.shared(key, context)
+        else:
+            index = find_argument(key, self.parameters)
+            what, actual, context = self.labels[index], self.values[index], self._context(index)
+        with about(f"the expectation for {what}"):
+            return Expectation(what, *_expected(actual, body, context))
+
+
+def _expected(actual: Value, text: str, context: Context) -> tuple[Value, Value]:
+    """Both sides, with one type and shape."""
+    array = actual.array
+    if actual.layout:
+        own = context._replace(element=None, shape=None, block=actual.layout)
+    else:
+        own = context._replace(element=name_of(array.dtype), shape=array.shape)
+    expected = parse_value(text, own._replace(max_bytes=context.max_bytes * 8))
+    if actual.layout or expected.layout:
+        if expected.array.nbytes != array.nbytes:
+            raise InputError(
+                f"it has {expected.array.nbytes:,} bytes; the buffer has {array.nbytes:,}"
+            )
+        if expected.layout:
+            return Value(actual.raw, expected.layout), expected
+        return Value(actual.raw.view(expected.array.dtype).reshape(expected.array.shape)), expected
+    shapes = [[size for size in a.shape if size != 1] for a in (array, expected.array)]
+    if array.size != expected.array.size or (min(map(len, shapes)) > 1 and shapes[0] != shapes[1]):
+        raise InputError(f"it is {type_text(expected.array)}; the buffer is {type_text(array)}")
+    return actual, Value(convert(expected.array, array.dtype).reshape(array.shape))
+
+
+def _element_count(parameter: Parameter, array: Array) -> int:
+    """How many invocations a buffer takes, at one element of its last array each."""
+    binding = parameter.binding
+    if binding is None:
+        return array.size
+    last = binding.last_array
+    if last is None or binding.block is None:
+        return 1
+    if binding.element in ("i32", "u32") and last.stride == 4 and array.dtype != np.uint8:
+        return array.size if len(binding.block.members) == 1 else array.nbytes // 4
+    return max(-((binding.block.members[-1].offset - array.nbytes) // last.stride), 0)
+
+
+def constants(texts: Sequence[str], flag: str) -> dict[str, Any]:
+    values = {}
+    for name, text in assignments(texts, flag).items():
+        with about(f"{flag} {printable(name)}"):
+            values[name] = parse_constant(text)
+    return values
+
+
+class ReadyCase:
+    def __init__(
+        self, case: Case, device: Device, dump_ir: str | None = None, source_lines: bool = False
+    ) -> None:
+        self.case = case
+        self.device = device
+        self.context = Context(folder=case.folder, max_bytes=device.target.max_storage_bytes)
+        self._shared: dict[str, Value] = {}
+        self.steps: list[ReadyStep] = []
+        kernels: dict[object, Launchable] = {}
+        for number, step in enumerate(case.steps, 1):
+            with about(f"launch {number}") if len(case.steps) > 1 else contextlib.nullcontext():
+                key = step.kernel, step.entry, step.spec
+                if key not in kernels:
+                    path, spec = (
+                        os.path.join(case.folder, step.kernel),
+                        constants(step.spec, "--spec"),
+                    )
+                    kernels[key] = loading.load_with(
+                        path, step.entry, spec, device, dump_ir, source_lines
+                    )
+                self.steps.append(ReadyStep(self, step, kernels[key]))
+
+    def run(self) -> list[Mismatch]:
+        mismatches = []
+        for number, step in enumerate(self.steps, 1):
+            step.launch()
+            prefix = f"after launch {number}, " if len(self.steps) > 1 else ""
+            mismatches += [found._replace(what=prefix + found.what) for found in step.verify()]
+        return mismatches
+
+    def outputs(self) -> dict[str, Value]:
+        """Every argument that a launch writes, by how messages name it."""
+        several = len(self.steps) > 1
+        return {
+            f"launch {number}, " * several + step.labels[index]: step.values[index]
+            for number, step in enumerate(self.steps, 1)
+            for index in step.written
+        }
+
+    def shared(self, reference: str, context: Context) -> Value:
+        """`$NAME` or `$NAME[START:STOP]`. The first use gives an untyped buffer its type."""
+        match = _REFERENCE.fullmatch(reference)
+        names = list(self.case.buffers)
+        if match is None or match[1] not in names:
+            known = ", ".join(f"${printable(name)}" for name in names) or "none"
+            raise InputError(f"{quoted(reference[:40])} is no buffer of the case; it has: {known}")
+        name = match[1]
+        if name not in self._shared:
+            seed = self.case.seed, names.index(name), 1
+            with about(f"buffer ${name}"):
+                self._shared[name] = parse_value(
+                    self.case.buffers[name], context._replace(seed=seed)
+                )
+        value = self._shared[name]
+        if match[2] is None:
+            return value
+        start, stop = int(match[2]), int(match[3])
+        if not start <= stop <= value.array.size:
+            raise InputError(
+                f"{reference} is outside the buffer's {counted(value.array.size, 'element')}"
+            )
+        return Value(value.array.reshape(-1)[start:stop])

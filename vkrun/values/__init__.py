@@ -1,0 +1,1 @@
+"""Text and files to arrays and back, and the comparison of arrays."""

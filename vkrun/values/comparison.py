@@ -1,0 +1,154 @@
+"""How far a result is from what was expected."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkrun.errors import InputError
+from vkrun.values.dtypes import Array, is_float, name_of, type_text
+from vkrun.values.formatting import format_number
+from vkrun.values.value import Value
+
+Index = tuple[int, ...]
+# The relative and absolute tolerance of each type.
+DEFAULT_TOLERANCES = {
+    "f16": (2e-3, 1e-4),
+    "bf16": (1.6e-2, 1e-4),
+    "f32": (1e-5, 1e-6),
+    "f64": (1e-12, 1e-14),
+}
+_EXAMPLES = 5
+
+
+class Tolerance(NamedTuple):
+    """Giving any of the three replaces the defaults. Integers are always compared exactly."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    ulp: int | None = None
+
+    def for_type(self, name: str) -> tuple[float, float, int]:
+        for key, amount in self._asdict().items():
+            is_number = isinstance(amount, (int, float, np.number)) and not isinstance(amount, bool)
+            if amount is not None and not (is_number and 0 <= amount < 1 << 63):
+                raise InputError(
+                    f"{key} must be a finite number that is not negative; got {amount!r}"
+                )
+        if name not in DEFAULT_TOLERANCES:
+            return 0, 0, 0
+        if self == (None, None, None):
+            return *DEFAULT_TOLERANCES[name], 0
+        return self.rtol or 0, self.atol or 0, int(self.ulp or 0)
+
+
+class Worst(NamedTuple):
+    error: float
+    at: Index
+
+
+class Mismatch(NamedTuple):
+    what: str
+    differing: int
+    total: int
+    examples: list[tuple[Index, str, str]]  # Where, what was found, and what was expected.
+    worst: dict[str, Worst]  # By "absolute", "relative" and "ulp".
+    allowed: str
+
+    def report(self, found: str = "got", expected: str = "expected") -> str:
+        lines = [
+            f"{self.what}: {self.differing:,} of {self.total:,} elements differ ({self.allowed})"
+        ]
+        lines += [f"  {list(at)}: {found} {a}, {expected} {b}" for at, a, b in self.examples]
+        if self.differing > len(self.examples):
+            lines.append(f"  and {self.differing - len(self.examples):,} more")
+        return "\n".join([*lines, f"  {self.worst_errors()}"])
+
+    def worst_errors(self) -> str:
+        names = {"absolute": "absolute error", "relative": "relative error", "ulp": "ULP error"}
+        parts = (f"{names[kind]} {w.error:.6g} at {list(w.at)}" for kind, w in self.worst.items())
+        return f"worst {', '.join(parts)}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "what": self.what,
+            "differing": self.differing,
+            "total": self.total,
+            "examples": [{"index": at, "actual": a, "expected": b} for at, a, b in self.examples],
+            "worst": {kind: {"error": w.error, "index": w.at} for kind, w in self.worst.items()},
+        }
+
+
+def compare_values(
+    what: str, actual: Value, expected: Value, tolerance: Tolerance
+) -> list[Mismatch]:
+    """The two have one type and shape. A block is compared by its members, not its padding."""
+    pairs = zip(actual.fields(), expected.fields(), strict=True)
+    found = (compare(what + path, a, b, tolerance) for (path, a), (_, b) in pairs)
+    return [mismatch for mismatch in found if mismatch]
+
+
+def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> Mismatch | None:
+    """NaN equals NaN, and an infinity equals only itself."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise InputError(
+            f"{what} is {type_text(actual)}, but is compared with {type_text(expected)}"
+        )
+    rtol, atol, ulp = tolerance.for_type(name_of(actual.dtype))
+    flat = actual.reshape(-1), expected.reshape(-1)
+    with np.errstate(all="ignore"):
+        positions = np.flatnonzero(
+            (flat[0] != flat[1]) & ((flat[0] == flat[0]) | (flat[1] == flat[1]))
+        )
+        a, b = flat[0][positions], flat[1][positions]
+        errors = errors_between(a, b)
+        close = errors["absolute"] <= atol + rtol * np.abs(b.astype(np.float64))
+        close = (close | (errors.get("ulp", math.inf) <= ulp)) & np.isfinite(errors["absolute"])
+    failing = np.flatnonzero(~close)
+    if not failing.size:
+        return None
+
+    def index(which: Any) -> Index:
+        return (
+            tuple(map(int, np.unravel_index(positions[which], actual.shape))) if actual.ndim else ()
+        )
+
+    worst = {kind: failing[np.argmax(amounts[failing])] for kind, amounts in errors.items()}
+    limits = [
+        f"{key} {amount:g}"
+        for key, amount in [("rtol", rtol), ("atol", atol), ("ulp", ulp)]
+        if amount
+    ]
+    return Mismatch(
+        what,
+        failing.size,
+        actual.size,
+        [(index(i), format_number(a[i]), format_number(b[i])) for i in failing[:_EXAMPLES]],
+        {kind: Worst(float(errors[kind][i]), index(i)) for kind, i in worst.items()},
+        ", ".join(limits) or "exact",
+    )
+
+
+def errors_between(actual: Array, expected: Array) -> dict[str, Array]:
+    """For 1-D arrays that differ everywhere. Where one is not finite, the error is infinite."""
+    wide = actual.astype(np.float64), expected.astype(np.float64)
+    if not is_float(actual.dtype):
+        absolute = _distance(actual, expected)
+        return {"absolute": absolute, "relative": absolute / np.abs(wide[1])}
+    absolute = np.minimum(np.abs(wide[0] - wide[1]), np.finfo(np.float64).max)
+    ulps = _distance(_ordered(actual), _ordered(expected))
+    errors = {"absolute": absolute, "relative": absolute / np.abs(wide[1]), "ulp": ulps}
+    finite = np.isfinite(wide[0]) & np.isfinite(wide[1])
+    return {kind: np.where(finite, amounts, math.inf) for kind, amounts in errors.items()}
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """Subtracted as integers, since 64 bits do not fit in a float."""
+    difference: Array = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+    return difference.astype(np.float64)
+
+
+def _ordered(floats: Array) -> Array:
+    """Integers that count the representable values up and down from zero."""
+    bits = floats.view(f"i{floats.itemsize}")
+    return np.where(bits < 0, -(bits & np.iinfo(bits.dtype).max), bits)

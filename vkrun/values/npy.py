@@ -1,0 +1,62 @@
+"""NumPy's .npy files, read without ever unpickling or trusting the header's size."""
+
+import io
+import math
+import tokenize
+import warnings
+
+import numpy as np
+
+from vkrun.errors import InputError
+from vkrun.values.dtypes import NAMES, Array, dtype_named, name_of
+
+MAGIC = b"\x93NUMPY"
+
+
+def read_npy(data: bytes) -> Array:
+    """In C order and the native byte order. Records come back as their bytes."""
+    stream = io.BytesIO(data)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            old = np.lib.format.read_magic(stream) == (1, 0)
+            read = (
+                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            )
+            shape, fortran, dtype = read(stream)
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        SyntaxError,
+        tokenize.TokenError,
+        OverflowError,
+    ) as error:
+        raise InputError(f"not a valid .npy file: {str(error)[:100]!r}") from None
+    if dtype.hasobject:
+        raise InputError(
+            "it holds pickled objects, which are never loaded: save an array of numbers"
+        )
+    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names and not dtype.shape:
+        dtype = dtype_named("bf16")  # NumPy has no name for it, and saves it as two raw bytes.
+    elif dtype.kind == "b":
+        dtype = np.dtype(np.uint8)
+    elif not (dtype.names and dtype.isnative and dtype.itemsize) and name_of(dtype) not in NAMES:
+        raise InputError(f"it holds {dtype}, which is no element type of a kernel")
+    count, available = math.prod(shape), len(data) - stream.tell()
+    if min(shape, default=0) < 0 or count * dtype.itemsize != available:
+        raise InputError(f"its header promises {shape} of {dtype}, but {available:,} bytes follow")
+    try:
+        array = np.frombuffer(data, dtype, count, stream.tell()).reshape(
+            shape, order="F" if fortran else "C"
+        )
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"its shape {shape} is not valid") from None
+    array = np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+    return array.reshape(-1).view(np.uint8) if dtype.names else array
+
+
+def write_npy(array: Array) -> memoryview:
+    stream = io.BytesIO()
+    np.save(stream, array, allow_pickle=False)
+    return stream.getbuffer()

@@ -1,0 +1,172 @@
+"""Numbers as people write them."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vkrun.errors import InputError, quoted
+from vkrun.values.dtypes import Array, DType, convert, is_float, name_of
+
+MAX_LITERAL_CHARACTERS = 1 << 28
+MAX_RANK = 32
+_MAX_NUMBER_CHARACTERS = 400
+_WORDS = {"true": 1, "false": 0}
+_TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
+
+
+class NumberError(InputError):
+    def __init__(self, message: str, position: int = 0) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+def parse_number(token: str) -> int | float:
+    """Whole numbers stay exact, however they are written."""
+    text = token.strip().lower().replace("\N{MINUS SIGN}", "-")
+    try:
+        if len(text) > _MAX_NUMBER_CHARACTERS:
+            raise ValueError
+        if text in _WORDS:
+            return _WORDS[text]
+        if "0x" in text:
+            return float.fromhex(text) if "." in text or "p" in text else int(text, 16)
+        value = float(text)
+        if math.isinf(value) and "inf" not in text:
+            raise OverflowError
+    except OverflowError:
+        raise NumberError(f"{token.strip()[:40]} does not fit in any type") from None
+    except ValueError:
+        hint = "; this value was abridged: save the whole with --out" if text == "..." else ""
+        raise NumberError(f"{quoted(token.strip()[:40])} is not a number{hint}") from None
+    if math.isfinite(value) and abs(value) >= 2**53:
+        from decimal import Decimal
+
+        return int(Decimal(text))
+    return value
+
+
+def to_array(tokens: Sequence[str], dtype: DType) -> Array:
+    """A NumberError has the position of the token at fault."""
+    try:
+        if not is_float(dtype):
+            return _integers([int(token) for token in tokens], dtype)
+        values = np.array([float(token) for token in tokens], np.float64)
+        if not np.isinf(values).any():
+            return convert(values, dtype)
+    except (ValueError, InputError):
+        pass  # The slow way reads more spellings, and finds the fault.
+    numbers = [_fitting(token, position, dtype) for position, token in enumerate(tokens)]
+    return (
+        convert(np.array(numbers, np.float64), dtype)
+        if is_float(dtype)
+        else _integers(numbers, dtype)
+    )
+
+
+def _integers(numbers: Sequence[int | float], dtype: DType) -> Array:
+    limits = np.iinfo(dtype)
+    if numbers and not limits.min <= min(numbers) <= max(numbers) <= limits.max:
+        raise ValueError
+    return np.array(numbers, dtype)
+
+
+def _fitting(token: str, position: int, dtype: DType) -> int | float:
+    try:
+        number = parse_number(token)
+    except NumberError as error:
+        raise NumberError(str(error), position) from None
+    try:
+        if is_float(dtype):
+            if abs(number) > 6e4:  # Anything less fits in every float type.
+                convert(np.array(float(number)), dtype)
+            return float(number)
+        if number == int(number) and np.iinfo(dtype).min <= int(number) <= np.iinfo(dtype).max:
+            return int(number)
+    except (InputError, OverflowError, ValueError):
+        pass
+    raise NumberError(f"{token.strip()[:40]} does not fit in {name_of(dtype)}", position)
+
+
+def split_literal(text: str) -> tuple[list[str], tuple[int, ...]]:
+    """The numbers of `1,2`, `1 2`, `[[1,2],[3,4]]` or `[1 2][3 4]`, and the shape they make."""
+    if len(text) > MAX_LITERAL_CHARACTERS:
+        raise InputError(
+            f"a literal is longer than the limit of {MAX_LITERAL_CHARACTERS:,} characters"
+        )
+    numbers: list[str] = []
+    counts = [0]  # Of the items in each bracket that is open.
+    lengths: dict[int, int] = {}  # By depth.
+    depths = set()
+    previous = "["
+    for token in _TOKEN.findall(text):
+        if token == ",":
+            if previous in ("[", ","):
+                raise InputError(f"a value is missing before a comma, after {len(numbers)} values")
+        elif token == "]":
+            if len(counts) == 1:
+                raise InputError("a ] has no [")
+            length = counts.pop()
+            if lengths.setdefault(len(counts), length) != length:
+                raise InputError(f"rows differ in length: {lengths[len(counts)]} and {length}")
+        else:
+            counts[-1] += 1
+            if token == "[":
+                counts.append(0)
+                if len(counts) > MAX_RANK:
+                    raise InputError(f"brackets are nested deeper than the limit of {MAX_RANK - 1}")
+            else:
+                numbers.append(token)
+                depths.add(len(counts) - 1)
+        previous = token
+    if len(counts) > 1:
+        raise InputError("a [ has no ]")
+    if depths - {len(lengths)}:
+        raise InputError("numbers and lists stand side by side")
+    inner = tuple(lengths[depth] for depth in sorted(lengths))
+    return numbers, inner if counts[0] == 1 else (counts[0], *inner)
+
+
+def parse_json(text: str) -> Any:
+    """Numbers may also be strings, as "nan" and "inf" must be in strict JSON."""
+
+    def numbers(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: numbers(value) for key, value in item.items()}
+        if isinstance(item, list):
+            return [numbers(value) for value in item]
+        return parse_number(item) if isinstance(item, str) else item
+
+    as_number: Callable[[str], Any] = parse_number
+    try:
+        return numbers(json.loads(text, parse_float=as_number, object_pairs_hook=_without_repeats))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"bad JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            "the JSON is nested too deeply, or has a number that is too long"
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise InputError(f"the member {quoted(key)} is given twice")
+        members[key] = value
+    return members
+
+
+def parse_constant(text: str) -> Any:
+    """The V of `--push NAME=V` or `--spec NAME=V`: a number, a list or a JSON object."""
+    if "{" in text:
+        return parse_json(text)
+    tokens, shape = split_literal(text)
+    if not tokens:
+        raise InputError("a value is missing")
+    return np.array([parse_number(token) for token in tokens], object).reshape(shape).tolist()

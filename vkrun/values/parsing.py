@@ -1,0 +1,219 @@
+"""The value syntax: `2x2xf32=1,2,3,4`, `1024xf32=iota`, `@a.npy`, `_` and the rest."""
+
+import math
+import os
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from vkrun import files
+from vkrun.errors import InputError, UnsupportedError, counted, quoted
+from vkrun.spirv.interface import Struct
+from vkrun.spirv.packing import pack
+from vkrun.values import npy
+from vkrun.values.dtypes import Array, DType, convert, dtype_named, is_float, name_of
+from vkrun.values.numbers import (
+    MAX_LITERAL_CHARACTERS,
+    MAX_RANK,
+    parse_constant,
+    parse_json,
+    split_literal,
+    to_array,
+)
+from vkrun.values.value import Value
+
+Shape = tuple[int | None, ...]
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_WRAPPED = re.compile(r"(?:memref|tensor|vector)\s*<(.*)>", re.IGNORECASE | re.DOTALL)
+_TYPE = re.compile(r"((?:(?:[0-9]{1,20}|\?)x)*)([a-wyz][a-z]*[0-9]+)", re.IGNORECASE)
+_RANDOM_INTEGERS = 100
+
+
+class Context(NamedTuple):
+    """What the kernel and the command line say about a value."""
+
+    element: str | None = None
+    shape: Shape | None = None
+    block: Struct | None = None
+    folder: str = ""  # Of relative paths.
+    seed: tuple[int, ...] = (0,)
+    max_bytes: int = 1 << 32
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+def split_type(text: str) -> tuple[Type | None, str | None]:
+    """The type in front, if any, and what follows it, if anything."""
+    text = text.strip()
+    if text.startswith(("@", "{", "[", "$")):
+        return None, text
+    head, equals, body = text.partition("=")
+    head = head.strip()
+    if equals and not head:
+        return None, body.strip()
+    wrapped = _WRAPPED.fullmatch(head)
+    match = _TYPE.fullmatch("".join((wrapped[1] if wrapped else head).split()))
+    if not equals and (
+        match is None
+        or (head[:2].lower() == "0x" and match[2][0] in "abcdeABCDE" and match[2].lower() != "bf16")
+    ):
+        return None, text
+    if match is None:
+        raise InputError(f"{quoted(head[:40])} is not a type such as 2x3xf32")
+    sizes = match[1].lower().split("x")[:-1]
+    if len(sizes) > MAX_RANK or sizes.count("?") > 1:
+        raise InputError(f"a shape has at most {MAX_RANK} sizes, and at most one ?")
+    shape = tuple(None if size == "?" else int(size) for size in sizes)
+    return Type(shape, dtype_named(match[2])), body.strip() if equals else None
+
+
+def parse_value(text: str, context: Context) -> Value:
+    stated, body = split_type(text)
+    if body is None or body.lower() in ("_", "iota", "random"):
+        return _generate(stated, (body or "_").lower(), context)
+    if body.startswith("@"):
+        path = os.path.join(context.folder, os.path.expanduser(body[1:]))
+        return _read_file(path, stated, context)
+    if body.startswith("{") or (stated is None and context.element is None and context.block):
+        return _block(parse_constant(body), stated, context)
+    tokens, shape = split_literal(body)
+    array = to_array(tokens, _dtype(stated, context)).reshape(shape)
+    if not tokens and not (stated or body):
+        raise InputError("the value is empty")
+    target = stated.shape if stated else context.shape
+    if not shape and target is not None and None not in target:
+        return Value(np.full(_checked(target, array.dtype, context), array, array.dtype))
+    return Value(shaped(array, stated, context))
+
+
+def shaped(array: Array, stated: Type | None, context: Context) -> Array:
+    """In the stated shape, which it must fill; else in the kernel's, where that is plain."""
+    _checked(array.shape, array.dtype, context)
+    if stated and stated.shape:
+        wanted = "x".join("?" if size is None else str(size) for size in stated.shape)
+        fitted = _fitted(array.size, stated.shape)
+        if fitted is None:
+            raise InputError(f"{counted(array.size, 'value')} cannot fill the shape {wanted}")
+        given, needed = ([size for size in shape if size != 1] for shape in (array.shape, fitted))
+        if len(given) > 1 and len(needed) > 1 and given != needed:
+            raise InputError(
+                f"the values have the shape {'x'.join(map(str, array.shape))}, not {wanted}"
+            )
+        return array.reshape(_checked(fitted, array.dtype, context))
+    if array.ndim <= 1 and context.shape is not None:
+        fitted = _fitted(array.size, context.shape)
+        if fitted is not None:
+            return array.reshape(fitted)
+    return array
+
+
+def _fitted(count: int, shape: Shape) -> tuple[int, ...] | None:
+    known = math.prod(size for size in shape if size is not None)
+    if shape.count(None) > 1:
+        return None
+    fitted = tuple((count // known if known else 0) if size is None else size for size in shape)
+    return fitted if math.prod(fitted) == count else None
+
+
+def _dtype(stated: Type | None, context: Context) -> DType:
+    if stated:
+        return stated.dtype
+    if context.element is None:
+        raise InputError("the kernel gives it no one type: put a type in front, as in 4xf32=...")
+    return dtype_named(context.element)
+
+
+def _checked(shape: Shape, dtype: DType, context: Context) -> tuple[int, ...]:
+    sizes = tuple(size or 0 for size in shape)
+    size = math.prod(size or 1 for size in sizes) * dtype.itemsize
+    if size > context.max_bytes:
+        raise UnsupportedError(
+            f"it has {size:,} bytes; the device's limit for a buffer is {context.max_bytes:,}"
+        )
+    return sizes
+
+
+def _generate(stated: Type | None, kind: str, context: Context) -> Value:
+    shape = stated.shape if stated else context.shape
+    block = context.block
+    if shape is None and block and kind == "_" and not _is_open_ended(block):
+        return Value(np.zeros(_checked((block.size,), np.dtype("u1"), context), np.uint8), block)
+    if shape is None or None in shape:
+        example = f"1024x{context.element or 'f32'}{'' if kind == '_' else '=' + kind}"
+        raise InputError(f"the kernel does not fix its size: give one, as in {example}")
+    dtype = _dtype(stated, context)
+    sizes = _checked(shape, dtype, context)
+    if kind == "_":
+        return Value(np.zeros(sizes, dtype))
+    if kind == "iota":
+        return Value(convert(np.arange(math.prod(sizes)), dtype).reshape(sizes))
+    # The stream of RandomState is frozen, so a stored case means the same under any NumPy.
+    uniform = np.random.RandomState(context.seed).random_sample(math.prod(sizes))
+    return Value(
+        (uniform if is_float(dtype) else uniform * _RANDOM_INTEGERS).astype(dtype).reshape(sizes)
+    )
+
+
+def _is_open_ended(block: Struct) -> bool:
+    return bool(block.members) and getattr(block.members[-1].type, "length", 0) is None
+
+
+def _block(members: object, stated: Type | None, context: Context) -> Value:
+    block = context.block
+    if block is None or stated:
+        raise InputError("named members are for a struct block, and take no type in front")
+    _checked((block.size,), np.dtype("u1"), context)
+    if len(block.members) == 1 and not (isinstance(members, dict) and list(members) == block.keys):
+        members = [members]  # The only member need not be named.
+    return Value(np.frombuffer(bytearray(pack(block, members, "block")), np.uint8), block)
+
+
+def _read_file(path: str, stated: Type | None, context: Context) -> Value:
+    suffix = os.path.splitext(path)[1].lower()
+    is_text = suffix in (*TEXT_SUFFIXES, ".json")
+    widest = context.max_bytes * (8 // stated.dtype.itemsize if stated else 1) + (1 << 16)
+    if not is_text and os.path.isfile(path) and os.path.getsize(path) > widest:
+        _checked((os.path.getsize(path),), np.dtype("u1"), context)
+    content = (
+        files.read_text(path, MAX_LITERAL_CHARACTERS) if is_text else files.read_bytes(path, widest)
+    )
+    try:
+        if isinstance(content, bytes):
+            return _from_binary(content, suffix, stated, context)
+        if suffix != ".json":
+            from vkrun.values.tables import read_table
+
+            array = read_table(content, _dtype(stated, context), tabs=suffix == ".tsv")
+            if not array.size and not stated:
+                raise InputError("it holds no numbers")
+        elif "{" in content or (stated is None and context.element is None):
+            return _block(parse_json(content), stated, context)
+        else:
+            parse_json(content)  # For its errors, which have line numbers.
+            tokens, shape = split_literal(content.replace('"', ""))
+            array = to_array(tokens, _dtype(stated, context)).reshape(shape)
+        return Value(shaped(array, stated, context))
+    except InputError as error:
+        raise InputError(f"{files.shown(path)}: {error}") from None
+
+
+def _from_binary(data: bytes, suffix: str, stated: Type | None, context: Context) -> Value:
+    if suffix in (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls"):
+        raise InputError(f"a {suffix} file is not read: save one array as .npy or .csv")
+    if data.startswith(npy.MAGIC) or suffix == ".npy":
+        array = npy.read_npy(data)
+        array = convert(array, stated.dtype) if stated else array
+    else:
+        dtype = stated.dtype if stated else dtype_named(context.element or "u8")
+        if len(data) % dtype.itemsize:
+            raise InputError(f"its {len(data):,} bytes are no whole number of {name_of(dtype)}")
+        array = np.frombuffer(bytearray(data), dtype)
+    block = context.block
+    is_block = not stated and not context.element and array.dtype == np.uint8
+    if block and is_block and array.size >= block.size:
+        return Value(array.reshape(-1), block)
+    return Value(shaped(array, stated, context))
