@@ -24,6 +24,18 @@ def _type_of(element: str, shape: Any) -> str:
     return "x".join([*("?" if size is None else str(size) for size in shape), element])
 
 
+def fingerprint(value: object, argument: Argument) -> object:
+    """Equal for two values only if the checks below give the same for both, and quicker."""
+    if argument.shape is None:
+        is_number = isinstance(value, int | float | np.generic)
+        return (type(value), repr(value)) if is_number else object()  # 0.0 is not -0.0.
+    if isinstance(value, Resident):
+        return value.shape, value._span[3]
+    return (
+        (value.shape, value.dtype.str, value.dtype.type) if type(value) is np.ndarray else object()
+    )
+
+
 def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
     """The shape of an array. A flat or an untyped one takes the declared shape, if it fits."""
     declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)

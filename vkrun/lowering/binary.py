@@ -1,4 +1,4 @@
-"""What MLIR's serialiser cannot say: source lines, member names and the Vulkan memory model."""
+"""What MLIR's serialiser cannot say: source lines, member names, loop hints, the memory model."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +7,8 @@ from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, Stor
 from vkrun.spirv.module import Instruction, encode_string, parse, result_of
 
 _VULKAN_MEMORY_MODEL = 3
+_DONT_UNROLL = 2
+_LONG_LOOP = 64  # Instructions.
 _CAPABILITIES = {name: number for number, name in CAPABILITY_NAMES.items()}
 
 
@@ -27,6 +29,7 @@ def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[s
                     yield Op.MemberName, module.pointee(variable), number, *encode_string(name)
 
     editor.replace_code(with_line)
+    _keep_long_loops_rolled(editor.code)
     declared = {(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
     preamble: list[Instruction] = sorted(declared.difference(editor.preamble))
     for instruction in editor.preamble:
@@ -37,3 +40,11 @@ def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[s
     names = next(n for n, instruction in enumerate(preamble) if instruction[0] == Op.Name)
     editor.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
     return editor.finish().to_bytes()
+
+
+def _keep_long_loops_rolled(code: list[Instruction]) -> None:
+    """Their vectors are unrolled already. Mesa would unroll again, which is slower."""
+    labels = {each[1]: n for n, each in enumerate(code) if each[0] == Op.Label}
+    for position, instruction in enumerate(code):
+        if instruction[0] == Op.LoopMerge and labels[instruction[1]] - position > _LONG_LOOP:
+            code[position] = (*instruction[:3], _DONT_UNROLL)

@@ -9,18 +9,13 @@ from xdsl.ir import Operation
 
 from vkrun import files
 from vkrun.errors import InputError
-from vkrun.lowering import binary, host, ir, launches, signature
+from vkrun.lowering import binary, host, ir, launches, results, signature
 from vkrun.lowering.dispatches import Planner
 from vkrun.lowering.legaliser import converter
 from vkrun.lowering.program import Program, Target
 from vkrun.lowering.tools import Tools
 
-_PARSE = [
-    "lift-cf-to-scf",
-    "affine-expand-index-ops",
-    "lower-affine",
-    "linalg-generalize-named-ops",
-]
+_PARSE = ["lift-cf-to-scf", "lower-affine"]
 _BUFFERISE = [
     "inline",
     "symbol-dce",
@@ -37,7 +32,6 @@ _BUFFERISE = [
     "canonicalize",
     "linalg-generalize-named-ops",
     "scf-forall-to-parallel",
-    "affine-expand-index-ops",
     "lower-affine",
 ]
 _TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
@@ -69,7 +63,9 @@ class Compiler:
         self.source = source
         self.file_name = files.shown(os.path.basename(path))
         self.tools = Tools(path, dump_folder)
-        self.module = self._run("parsed", ir.without_locations(source), _PARSE)
+        # That pass also folds and deletes ops, which is best kept away from a plain kernel.
+        passes = _PARSE + ["linalg-generalize-named-ops"] * ("linalg." in source)
+        self.module = self._run("parsed", ir.without_locations(source), passes)
 
     def is_host_program(self) -> bool:
         return signature.host_main(self.module) is not None
@@ -112,13 +108,16 @@ class Compiler:
         for op in ir.body_of(self.module).ops:
             if ir.name_of(op) == "func.func":
                 op.properties["sym_visibility"] = StringAttr("private")
-        signature.pass_results_as_arguments(function, names)
+        targets = results.pass_as_arguments(function, names)
+        results.carry_in_place(self.module)
         text = ir.to_text(self.module)
         if any(ir.name_of(op) in _COMPOSITE for op in self.module.walk()):
             text = f"module attributes {{transform.with_named_sequence}} {{{text}{_DECOMPOSE}}}"
             decomposed, _ = ir.body_of(self._run("decomposed", text, ["transform-interpreter"])).ops
             text = ir.to_text(decomposed)
-        return signature.choose_entry(self._run("bufferised", text, _BUFFERISE), name, "")
+        function = signature.choose_entry(self._run("bufferised", text, _BUFFERISE), name, "")
+        results.copy_strays(function, targets)
+        return function
 
     def _host_program(self, target: Target, main: Operation) -> Program:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]

@@ -66,7 +66,7 @@ class Function:
         self.reads_yz = takes_grid and self._kernels[0].reads_yz
         self._lock = threading.Lock()  # Calls share the temporaries.
         self._temporaries: dict[tuple[int, int], object] = {}
-        self._planned_for = ""
+        self._planned_for: list[object] | None = None
         self._launches: list[_Launch] = []
 
     def __call__(
@@ -84,13 +84,14 @@ class Function:
             raise InputError(f"{quoted(self.name)} takes its scalars as arguments, not pushed")
         if self.local_size is None and (grid is not None or threads is not None):
             raise InputError(f"{quoted(self.name)} chooses its own grid: leave it out")
-        variables, values = self._variables(arguments), list(arguments)
-        for number in self._in_words:
-            values[number] = checks.as_integers(values[number], self._labels[number])
+        key = list(map(checks.fingerprint, arguments, self._program.arguments))
         with self._lock:
-            if (key := repr(variables)) != self._planned_for:
-                self._plan(variables)
+            if key != self._planned_for:
+                self._plan(self._variables(arguments))
                 self._planned_for = key
+            values = list(arguments)
+            for number in self._in_words:
+                values[number] = checks.as_integers(values[number], self._labels[number])
             for kernel, buffers, own_grid, constants in self._launches:
                 bound = [values[each] if type(each) is int else each for each in buffers]
                 kernel(*bound, grid=own_grid or grid, threads=threads, push=constants)

@@ -83,19 +83,15 @@ def rewrite(
             "objects": f'[#gpu.object<{environment}, "{escaped}">]',
             "offloadingHandler": "#gpu.select_object",
         }
-        _insert_before(ir.body_of(module).first_op, ir.create("gpu.binary", attributes=attributes))
+        ir.insert_before(
+            ir.body_of(module).first_op, ir.create("gpu.binary", attributes=attributes)
+        )
         for site in sites:
             path: Any = site.properties["kernel"]
             site.properties["kernel"] = type(path)(f"vkrun_kernel{number}", path.nested_references)
             _box_scalars(site)
     for op in [op for op in module.walk() if ir.name_of(op) == "gpu.module"]:
         Rewriter.erase_op(op)
-
-
-def _insert_before(place: Any, *ops: Operation) -> None:
-    for op in ops:
-        op.location = place.location
-        place.parent.insert_op_before(op, place)
 
 
 def _make_asynchronous(op: Operation) -> None:
@@ -109,8 +105,8 @@ def _make_asynchronous(op: Operation) -> None:
     operands = [*first.results, *op.operands[len(waits) :]]
     queued = ir.create(ir.name_of(op), operands, [*op.result_types, _TOKEN], attributes)
     if waits:
-        _insert_before(op, ir.create("gpu.wait", waits))
-    _insert_before(op, first, queued, ir.create("gpu.wait", queued.results[-1:]))
+        ir.insert_before(op, ir.create("gpu.wait", waits))
+    ir.insert_before(op, first, queued, ir.create("gpu.wait", queued.results[-1:]))
     Rewriter.replace_op(op, [], queued.results[:-1])
 
 
@@ -128,9 +124,9 @@ def _box_scalars(launch: Operation) -> None:
             ops += [box, ir.create("memref.store", [value, box.results[0]])]
             launch.operands[position] = box.results[0]
     if launch.results:
-        _insert_before(launch, *ops)
+        ir.insert_before(launch, *ops)
         return
     # Each launch puts its parameters on the stack, which a long loop would overflow.
     body = Block([*ops, launch.clone(), ir.create("memref.alloca_scope.return")])
-    _insert_before(launch, ir.create("memref.alloca_scope", blocks=[body]))
+    ir.insert_before(launch, ir.create("memref.alloca_scope", blocks=[body]))
     Rewriter.erase_op(launch)

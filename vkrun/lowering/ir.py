@@ -171,6 +171,12 @@ def create(
     )
 
 
+def insert_before(place: Any, *ops: Operation) -> None:
+    for op in ops:
+        op.location = place.location
+        place.parent.insert_op_before(op, place)
+
+
 def name_of(op: Operation) -> str:
     return op.op_name.data if isinstance(op, builtin.UnregisteredOp) else op.name
 
@@ -264,7 +270,7 @@ def shape_of(type_: Attribute) -> tuple[int, ...]:
 
 def element_of(type_: Any) -> str:
     """The name of the scalar type inside any vectors and memrefs."""
-    while isinstance(type_, builtin.ContainerType):
+    while isinstance(type_, builtin.VectorType | builtin.MemRefType | builtin.TensorType):
         type_ = type_.get_element_type()
     return str(type_)
 

@@ -1,11 +1,11 @@
-"""Choosing the entry point, and turning its results into arguments."""
+"""Choosing the entry point, and reading its arguments."""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Operation
 
 from vkrun.errors import InputError, quoted
 from vkrun.lowering import ir
@@ -13,16 +13,6 @@ from vkrun.lowering.legaliser import views
 from vkrun.lowering.program import Argument
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
-# The operand that an op updates to give its result.
-_DESTINATIONS = {
-    "tensor.cast": 0,
-    "tensor.insert": 1,
-    "tensor.insert_slice": 1,
-    "vector.transfer_write": 1,
-    "linalg.pack": 1,
-    "linalg.unpack": 1,
-    "bufferization.materialize_in_destination": 1,
-}
 
 
 def host_main(module: Operation) -> Operation | None:
@@ -96,65 +86,3 @@ def describe(function: Operation, names: Sequence[str]) -> list[Argument]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
         arguments.append(Argument(name, element, shape))
     return arguments
-
-
-def pass_results_as_arguments(function: Operation, names: list[str]) -> None:
-    """Write each result to the argument that it updates, or else to a new one, named in `names`."""
-    body = ir.body_of(function)
-    terminator: Any = body.last_op
-    results = list(terminator.operands)
-    tied: dict[int, SSAValue] = {}
-    for number, result in enumerate(results):
-        origin = _origin(result)
-        free = origin in body.args and origin not in tied.values()
-        if free and ir.is_array(result) and origin.type == result.type:
-            tied[number] = origin
-    written = list(tied.values())
-    returned: list[SSAValue] = []
-    # An untied result may be an argument's old value, so it is saved before any is overwritten.
-    for number in sorted(range(len(results)), key=tied.__contains__):
-        result, target = results[number], tied.get(number)
-        type_: Any = result.type
-        if target is None:
-            boxed = type_ if ir.is_array(result) else builtin.MemRefType(type_, [])
-            target = body.insert_arg(boxed, len(body.args))
-            written.append(target)
-            names.append("result" if len(results) == 1 else f"result{number}")
-        if isinstance(type_, builtin.TensorType):
-            op = ir.create("bufferization.materialize_in_destination", [result, target], [type_])
-        else:
-            op = ir.create(
-                "memref.copy" if ir.is_memref(result) else "memref.store", [result, target]
-            )
-        op.location = terminator.location
-        body.insert_op_before(op, terminator)
-        returned += op.results
-    terminator.operands = returned
-    types = [value.type for value in body.args], [value.type for value in returned]
-    function.properties["function_type"] = builtin.FunctionType.from_lists(*types)
-    # Bufferisation would otherwise use an input as scratch memory.
-    flags = (f"{{bufferization.writable = {str(x in written).lower()}}}" for x in body.args)
-    function.properties["arg_attrs"] = ir.attribute(f"[{', '.join(flags)}]")
-    function.properties.pop("res_attrs", None)
-    function.properties.pop("sym_visibility", None)
-
-
-def _origin(value: SSAValue) -> SSAValue:
-    """The value that this one is an updated version of."""
-    while isinstance(value, OpResult):
-        op, name = value.op, ir.name_of(value.op)
-        if name in _DESTINATIONS:
-            value = op.operands[_DESTINATIONS[name]]
-        elif name.startswith(("linalg.", "scf.for")) and op.operands:
-            value = op.operands[value.index - len(op.results)]
-        elif name == "func.call" and (
-            blocks := ir.lookup(op, ir.get(op, "callee")).regions[0].blocks
-        ):
-            terminator: Any = blocks[0].last_op
-            origin = _origin(terminator.operands[value.index]) if len(blocks) == 1 else value
-            if not isinstance(origin, BlockArgument):
-                break
-            value = op.operands[origin.index]
-        else:
-            break
-    return value

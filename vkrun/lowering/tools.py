@@ -32,14 +32,14 @@ def require_mlir_opt() -> str:
 
 
 def companion(name: str) -> str:
-    """Another program of the same MLIR installation as mlir-opt."""
+    """Another of MLIR's programs, from the same installation as mlir-opt if that has it."""
     mlir_opt = Path(require_mlir_opt())
-    beside = mlir_opt.resolve().with_name(name)
-    return external.require(
-        name if not beside.exists() else str(beside),
-        str(mlir_opt.with_name(mlir_opt.name.replace("mlir-opt", name))),
-        package=_PACKAGE,
-    )
+    suffixed = mlir_opt.with_name(mlir_opt.name.replace("mlir-opt", name))
+    beside = [
+        str(each) for each in (mlir_opt.resolve().with_name(name), suffixed) if each != mlir_opt
+    ]
+    on_path = [each.replace("mlir-opt", name) for each in _NAMES]
+    return external.find(*beside) or external.require(*on_path, package=_PACKAGE)
 
 
 class Tools:

@@ -171,9 +171,9 @@ class Converter(Builder):
         value = self.pure("spirv.Load", [pointer], loaded)
         return Vector.of(self, Part(value, axis or 0, width), "index")
 
-    def barrier(self) -> None:
+    def barrier(self, orders_buffers: bool = True) -> None:
         # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.
-        semantics = "AcquireRelease|UniformMemory|WorkgroupMemory"
+        semantics = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_buffers
         if self.interface.vulkan_memory_model:
             semantics += "|MakeAvailable|MakeVisible"
         self.emit(

@@ -8,10 +8,11 @@ from xdsl.ir import Operation
 
 from vkrun.lowering import ir
 from vkrun.lowering.legaliser import casts, memory, reductions
-from vkrun.lowering.legaliser.builder import WIDTH, parts_of, type_of
+from vkrun.lowering.legaliser.builder import WIDTH, Part, parts_of, type_of
 from vkrun.lowering.legaliser.converter import Converter, pattern
 from vkrun.lowering.legaliser.vector import Vector, compute, index, unroll
 
+_SUBGROUP = "#spirv.scope<Subgroup>"
 _BY_AXIS = {
     "gpu.thread_id": "LocalInvocationId",
     "gpu.block_id": "WorkgroupId",
@@ -72,7 +73,7 @@ def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes:
     wide = value
     if ir.bits_of(value.element) < 32:
         wide = casts.convert(value, "f32" if ir.is_float(value.element) else "i32")
-    attributes["execution_scope"] = "#spirv.scope<Subgroup>"
+    attributes["execution_scope"] = _SUBGROUP
     lanes = []
     for piece in wide.pieces(WIDTH if lane == () else 1):
         operands = [c.pack(piece, wide.carrier), *(c.scalar(each.lane) for each in lane)]
@@ -89,6 +90,11 @@ def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
 
 def _own_lane(c: Converter) -> Vector:
     return _subgroup_id(c, "SubgroupLocalInvocationId").labelled("i32")
+
+
+def _is_elected(c: Converter) -> Vector:
+    [elected] = c.emit("spirv.GroupNonUniformElect", (), ["i1"], execution_scope=_SUBGROUP)
+    return Vector.of(c, Part(elected), "i1")
 
 
 def _reduce(c: Converter, name: str, value: Vector) -> Vector:
@@ -166,13 +172,13 @@ def _gather(
     size = math.prod(c.interface.local_size)
     own, count = slots or (c.built_in("LocalInvocationIndex"), index(c, size))
     partials = c.interface.buffer(key, "partials", value.element, size, "Workgroup")
-    first_in_slot = _reduce(c, "arith.minui", _own_lane(c)).equals(_own_lane(c)) if slots else None
+    first_in_slot = _is_elected(c) if slots else None
     memory.write(c, partials, own, value, first_in_slot)
-    c.barrier()
+    c.barrier(orders_buffers=False)
     totals: list[Vector] = c.count(
         [index(c, 1), count, index(c, 1)],
         [memory.read(c, partials, index(c, 0))],
         lambda slot, carried: [combine(carried[0], memory.read(c, partials, slot))],
     )
-    c.barrier()  # A loop may come back and write the partials again.
+    c.barrier(orders_buffers=False)  # A loop may come back and write the partials again.
     return totals[0]

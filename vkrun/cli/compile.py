@@ -1,0 +1,39 @@
+"""Lower an MLIR file to SPIR-V. It needs no device, unless one is named."""
+
+import argparse
+import os
+
+from vkrun import files, lowering, sources
+from vkrun.cli import console
+from vkrun.errors import InputError
+from vkrun.runtime.device import Device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  vkrun compile shaders/softmax.mlir -o softmax.spv"
+    add = parser.add_argument
+    add("kernel", help="a .mlir file")
+    add("-o", "--output", metavar="FILE", required=True, help="several are numbered: FILE.0.spv")
+    add("--entry", metavar="NAME", help="needed only when the file has several")
+    add("--device", metavar="INDEX|NAME", help="emulate the types that this device lacks")
+    add("--dump-ir", metavar="DIR", help="keep each stage of the lowering")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    path, output = arguments.kernel, arguments.output
+    if not sources.is_mlir(path):
+        raise InputError(f"{files.shown(path)} is not a .mlir file")
+    if sources.is_mlir(output):
+        raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
+    device = None if arguments.device is None else Device(arguments.device)
+    modules = lowering.compile_to_spirv(
+        path, device, entry=arguments.entry, dump_ir=arguments.dump_ir
+    )
+    if not modules:
+        raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
+    stem, suffix = os.path.splitext(output)
+    names = [f"{stem}.{n}{suffix}" for n in range(len(modules))] if modules[1:] else [output]
+    files.write_all_atomically(dict(zip(names, modules, strict=True)))
+    if modules[1:]:
+        console.note(f"wrote one module for each dispatch: {', '.join(map(files.shown, names))}")
+    return 0

@@ -1,0 +1,114 @@
+"""Turning a function's results into arguments, on either side of bufferisation."""
+
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from vkrun.lowering import ir
+
+# The operand that an op updates to give its result.
+_DESTINATIONS = {
+    "tensor.cast": 0,
+    "tensor.insert": 1,
+    "tensor.insert_slice": 1,
+    "vector.transfer_write": 1,
+    "linalg.pack": 1,
+    "linalg.unpack": 1,
+    "bufferization.materialize_in_destination": 1,
+}
+
+
+def pass_as_arguments(function: Operation, names: list[str]) -> list[int]:
+    """Write each result to the argument that it updates, or else to a new one, named in `names`.
+
+    The function goes on returning its tensors. This gives the argument for each of them.
+    """
+    body = ir.body_of(function)
+    terminator: Any = body.last_op
+    results = list(terminator.operands)
+    tied: dict[int, BlockArgument] = {}
+    for number, result in enumerate(results):
+        origin = _origin(result)
+        free = origin in body.args and origin not in tied.values()
+        if (
+            free
+            and isinstance(origin, BlockArgument)
+            and ir.is_array(result)
+            and origin.type == result.type
+        ):
+            tied[number] = origin
+    returned: dict[BlockArgument, SSAValue] = {}
+    # An untied result may be an argument's old value, so it is saved before any is overwritten.
+    for number in sorted(range(len(results)), key=tied.__contains__):
+        result, target = results[number], tied.get(number)
+        type_: Any = result.type
+        if target is None:
+            boxed = type_ if ir.is_array(result) else builtin.MemRefType(type_, [])
+            target = body.insert_arg(boxed, len(body.args))
+            names.append("result" if len(results) == 1 else f"result{number}")
+        if isinstance(type_, builtin.TensorType):
+            returned[target] = _materialised(result, target, terminator)
+        else:
+            name = "memref.copy" if ir.is_memref(result) else "memref.store"
+            ir.insert_before(terminator, ir.create(name, [result, target]))
+    terminator.operands = list(returned.values())
+    types = [value.type for value in body.args], [value.type for value in returned]
+    function.properties["function_type"] = builtin.FunctionType.from_lists(*types)
+    # Bufferisation would otherwise use an input as scratch memory.
+    flags = (f"{{bufferization.writable = {str(x in returned).lower()}}}" for x in body.args)
+    function.properties["arg_attrs"] = ir.attribute(f"[{', '.join(flags)}]")
+    function.properties.pop("res_attrs", None)
+    function.properties.pop("sym_visibility", None)
+    return [target.index for target in returned]
+
+
+def carry_in_place(module: Operation) -> None:
+    """Bufferisation refuses a loop whose next tensor is not in the memory of the last one."""
+    for loop in [op for op in module.walk() if ir.name_of(op) == "scf.for"]:
+        body = ir.body_of(loop)
+        terminator: Any = body.last_op
+        terminator.operands = [
+            _materialised(new, old, terminator) if isinstance(new.type, builtin.TensorType) else new
+            for new, old in zip(terminator.operands, body.args[1:], strict=True)
+        ]
+
+
+def copy_strays(function: Operation, targets: list[int]) -> None:
+    """After bufferisation, for the results that it has left in a temporary."""
+    body = ir.body_of(function)
+    terminator: Any = body.last_op
+    for result, target in zip(terminator.operands, targets, strict=True):
+        if result is not body.args[target]:
+            ir.insert_before(terminator, ir.create("memref.copy", [result, body.args[target]]))
+
+
+def _materialised(value: SSAValue, target: SSAValue, before: Operation) -> SSAValue:
+    # MLIR sees a conflict in doing this to a loop that updates the target itself.
+    from_loop = isinstance(value, OpResult) and ir.name_of(value.op).startswith("scf.for")
+    if value is target or (from_loop and _origin(value) is target):
+        return value
+    op = ir.create("bufferization.materialize_in_destination", [value, target], [value.type])
+    ir.insert_before(before, op)
+    return op.results[0]
+
+
+def _origin(value: SSAValue) -> SSAValue:
+    """The value that this one is an updated version of."""
+    while isinstance(value, OpResult):
+        op, name = value.op, ir.name_of(value.op)
+        if name in _DESTINATIONS:
+            value = op.operands[_DESTINATIONS[name]]
+        elif name.startswith(("linalg.", "scf.for")) and op.operands:
+            value = op.operands[value.index - len(op.results)]
+        elif name == "func.call" and (
+            blocks := ir.lookup(op, ir.get(op, "callee")).regions[0].blocks
+        ):
+            terminator: Any = blocks[0].last_op
+            origin = _origin(terminator.operands[value.index]) if len(blocks) == 1 else value
+            if not isinstance(origin, BlockArgument):
+                break
+            value = op.operands[origin.index]
+        else:
+            break
+    return value
