@@ -73,7 +73,7 @@ def _swap(c: Converter, view: View, address: Vector, change: Callable[[Vector], 
     shift = memory.shift_of(address, packed) if packed > 1 else index(c, 0).labelled(stored)
 
     def attempt(carried: list[Any]) -> list[Vector]:
-        [expected] = carried
+        _, expected = carried
         wanted = memory.encode(buffer, change(memory.decode(buffer, expected >> shift)))
         if packed > 1:
             others = (expected.constant(memory.field_of(packed)) << shift) ^ -1
@@ -82,5 +82,5 @@ def _swap(c: Converter, view: View, address: Vector, change: Callable[[Vector], 
         return [compute("cmpi.ne", found, expected), found]
 
     first = Vector.of(c, Part(c.emit("spirv.Load", [place], [stored])[0]), stored)
-    [word] = c.repeat([first], attempt, lambda carried: carried)
+    _, word = c.repeat([Vector.of(c, 1, "i1"), first], lambda carried: carried[0], attempt)
     return memory.decode(buffer, word >> shift)

@@ -35,7 +35,9 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> None:
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
     before, after = ir.body_of(op, 0), ir.body_of(op, 1)
-    return c.repeat(initial, lambda x: c.run(before, x), lambda x: c.run(after, x))
+    # The loop carries what its first region gives: the condition, and then the results.
+    first = c.run(before, initial)
+    return c.repeat(first, lambda x: x[0], lambda x: c.run(before, c.run(after, x[1:])))[1:]
 
 
 @pattern("scf.if")

@@ -105,18 +105,21 @@ class Converter(Builder):
     def repeat(
         self,
         initial: Sequence[Any],
-        before: Callable[[list[Any]], Sequence[Any]],
-        after: Callable[[list[Any]], Sequence[Any]],
+        test: Callable[[list[Any]], Vector],
+        body: Callable[[list[Any]], Sequence[Any]],
     ) -> list[Any]:
-        """An `scf.while`. `before` gives the condition, and then the values that it passes on."""
+        """An `scf.while` whose results are just the values that it carries.
+
+        On SwiftShader, any other value is lost in an invocation that leaves before its neighbours.
+        """
         operands = self._flatten(initial)
-        with self.nested(_types(operands)) as head:
-            condition, *passed = before(self._rebuild(initial, head.args))
-            flat = self._flatten(passed)
-            self.emit("scf.condition", [self.scalar(condition.lane, "i1"), *flat])
-        with self.nested(_types(flat)) as body:
-            self.emit("scf.yield", self._flatten(after(self._rebuild(passed, body.args))))
-        return self._rebuild(passed, self.emit("scf.while", operands, _types(flat), [head, body]))
+        types = _types(operands)
+        with self.nested(types) as head:
+            condition = test(self._rebuild(initial, head.args))
+            self.emit("scf.condition", [self.scalar(condition.lane, "i1"), *head.args])
+        with self.nested(types) as block:
+            self.emit("scf.yield", self._flatten(body(self._rebuild(initial, block.args))))
+        return self._rebuild(initial, self.emit("scf.while", operands, types, [head, block]))
 
     def count(
         self,
@@ -135,10 +138,9 @@ class Converter(Builder):
             results = body(counter, carried)
             return [counter + step, *results]
 
-        def test(values: list[Any]) -> list[Any]:
-            return [compute(comparison, values[0], upper), *values]
-
-        return self.repeat([lower, *initial], test, iterate)[1:]
+        return self.repeat([lower, *initial], lambda x: compute(comparison, x[0], upper), iterate)[
+            1:
+        ]
 
     def _flatten(self, values: Sequence[Any]) -> list[SSAValue]:
         flat = []

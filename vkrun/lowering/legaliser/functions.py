@@ -12,7 +12,7 @@ from vkrun.lowering.legaliser.converter import Converter, pattern
 from vkrun.lowering.legaliser.vector import Vector, compute, unroll
 
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
-_ANY_PRECISION = ["absf", "absi", "ceil", "floor", "roundeven", "sqrt", "rsqrt", "fma"]
+_ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt", "fma"]
 _SINGLE_PRECISION = [
     *("exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "acosh"),
     "atanh",
@@ -57,6 +57,14 @@ def _round(x: Vector) -> Vector:
     size = _call("absf", x)
     below = _call("floor", size)
     return _copysign((size - below < 0.5).choose(below, below + 1), x)
+
+
+def _roundeven(x: Vector) -> Vector:
+    if x.element != "f64":
+        return compute("math.roundeven", x)
+    # lavapipe 22.3 rounds a double's halves towards zero.
+    is_half = (x - _call("floor", x)).equals(0.5)
+    return _round(is_half.choose(x * 0.5, x)) * is_half.choose(x.constant(2), 1)
 
 
 def _near_zero(x: Vector, radius: float, series: Vector, elsewhere: Vector) -> Vector:
@@ -181,6 +189,7 @@ _BUILT: dict[str, Function] = {
     "copysign": _copysign,
     "trunc": _trunc,
     "round": _round,
+    "roundeven": _roundeven,
     "exp2": lambda x: _call("spirv.GL.Exp2", x),
     "log2": lambda x: _call("spirv.GL.Log2", x),
     "log10": lambda x: _call("spirv.GL.Log2", x) * math.log10(2),

@@ -60,7 +60,13 @@ def of_subgroup(c: Converter, op: Operation) -> Vector:
 def _subgroup_id(c: Converter, name: str) -> Vector:
     c.require("GroupNonUniform")
     c.interface.capabilities.add("GroupNonUniform")
-    return c.built_in(name)
+    if name != "NumSubgroups":
+        return c.built_in(name)
+    # lavapipe 22.3 does not count a last subgroup that is only partly full.
+    size = c.built_in("SubgroupSize")
+    return compute(
+        "arith.maxui", c.built_in(name), (size + (math.prod(c.interface.local_size) - 1)) // size
+    )
 
 
 @pattern("gpu.barrier")

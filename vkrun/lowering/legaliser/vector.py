@@ -25,6 +25,8 @@ PREDICATES = {
 _LOGICAL = {"arith.andi", "arith.ori", "arith.xori", "arith.select"}
 # These give one of their operands' values, or one as exact, so the result needs no narrowing.
 _EXACT = ("arith.min", "arith.max", "arith.negf", "math.absf", *_LOGICAL)
+_F16_INFINITY, _F32_INFINITY = 0x7C00, 0x7F800000
+_F16_REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases, in an f32.
 _UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
 
 
@@ -227,21 +229,30 @@ def narrowed(carried: Vector, element: str) -> Vector:
 
 def to_short(value: Vector) -> Vector:
     """The 16 bits of an emulated float, rounded to nearest even, in an i32."""
-    builder, single = value.builder, value.labelled("f32")
+    single = value.labelled("f32")
+    bits = unroll("arith.bitcast", [single], "i32")
+    size = bits & 0x7FFFFFFF
+
+    def rounded(word: Vector, dropped: int) -> Vector:
+        return (word + ((1 << dropped - 1) - 1) + ((word >> dropped) & 1)) >> dropped
+
     if value.element == "bf16":
-        bits = unroll("arith.bitcast", [single], "i32")
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return ((bits & 0x7FFFFFFF) > 0x7F800000).choose((bits >> 16) | 0x40, rounded)
-    pairs = [builder.pack([lane, 0.0], "f32") for lane in single.lanes.flat]
-    lanes = [Part(builder.pure("spirv.GL.PackHalf2x16", [pair], "i32")) for pair in pairs]
-    return Vector.of(builder, lanes, "i32").reshape(value.shape)
+        return (size > _F32_INFINITY).choose((bits >> 16) | 0x40, rounded(bits, 16))
+    # PackHalf2x16 and its inverse would be shorter, but on SwiftShader infinity comes back as NaN.
+    normal = compute("arith.minsi", rounded(size - _F16_REBIAS, 13), _F16_INFINITY)
+    steps = compute("math.roundeven", compute("math.absf", single) * 2**24)
+    finite = (size < _F16_REBIAS + (1 << 23)).choose(unroll("arith.fptosi", [steps], "i32"), normal)
+    return (size > _F32_INFINITY).choose(0x7E00, finite) | ((bits >> 16) & 0x8000)
 
 
 def from_short(bits: Vector, element: str) -> Vector:
     """The emulated float in the low 16 bits of an i32."""
-    builder = bits.builder
-    if element == "bf16":
-        return unroll("arith.bitcast", [bits << 16], "f32").labelled(element)
-    words = [builder.scalar(lane) for lane in bits.lanes.flat]
-    pairs = [builder.pure("spirv.GL.UnpackHalf2x16", [word], "vector<2xf32>") for word in words]
-    return Vector.of(builder, [Part(pair, 0, 2) for pair in pairs], element).reshape(bits.shape)
+    word = bits << 16
+    if element == "f16":
+        size = bits & 0x7FFF
+        subnormal = unroll("arith.bitcast", [unroll("arith.sitofp", [size], "f32") * 2**-24], "i32")
+        normal = (size << 13) + (size < _F16_INFINITY).choose(
+            size.constant(_F16_REBIAS), 2 * _F16_REBIAS
+        )
+        word = (size < 0x400).choose(subnormal, normal) | (word & (1 << 31))
+    return unroll("arith.bitcast", [word], "f32").labelled(element)

@@ -1,0 +1,52 @@
+"""Writing small MLIR files for the tests, and running them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import vkrun
+
+DTYPES = {
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "i1": np.dtype(bool),
+}
+
+
+def shaped(kind, shape, element):
+    return f"{kind}<{'x'.join([*map(str, shape), element])}>"
+
+
+def kernel(arguments, body, threads="1, 1, 1", memory=""):
+    """A `gpu.func` whose body starts on line 3."""
+    size = f"known_block_size = array<i32: {threads}>"
+    return (
+        f"gpu.module @m {{\ngpu.func @k({arguments}) {memory} kernel attributes {{{size}}} {{\n"
+        f"{body}\ngpu.return\n}}\n}}\n"
+    )
+
+
+def save(folder, text):
+    path = folder / "kernel.mlir"
+    path.write_text(text)
+    return path
+
+
+def load(folder, text, device, **options):
+    return vkrun.load(save(folder, text), device=device, **options)
+
+
+def has_type(device, element):
+    """Only the 64-bit types are never emulated."""
+    needed = {"i64": "Int64", "f64": "Float64"}.get(element)
+    return needed is None or needed in device.target.capabilities
+
+
+def need_type(device, element):
+    if not has_type(device, element):
+        pytest.skip(f"{device.name} has no {element}")
+
+
+def random(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(dtype)

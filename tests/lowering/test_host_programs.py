@@ -1,0 +1,88 @@
+"""Programs with `@main`, under mlir-runner."""
+
+import subprocess
+import sys
+
+import pytest
+
+import vkrun
+from tests.lowering.helpers import save
+from vkrun import lowering
+
+PROGRAM = """
+!array = memref<2x5xf32>
+!block = vector<2x5xf32>
+module attributes {gpu.container_module} {
+  gpu.module @kernels {
+    gpu.func @add(%x: !array, %step: index) kernel {
+      %c0 = arith.constant 0 : index
+      %integer = arith.index_cast %step : index to i32
+      %float = arith.sitofp %integer : i32 to f32
+      %steps = vector.broadcast %float : f32 to !block
+      %old = vector.load %x[%c0, %c0] : !array, !block
+      %new = arith.addf %old, %steps : !block
+      vector.store %new, %x[%c0, %c0] : !array, !block
+      gpu.return
+    }
+  }
+  func.func private @printMemrefF32(memref<*xf32>)
+  func.func @main() {
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %c5 = arith.constant 5 : index
+    %half = arith.constant 0.5 : f32
+    %host = memref.alloc() : !array
+    linalg.fill ins(%half : f32) outs(%host : !array)
+    %x = gpu.alloc() : !array
+    gpu.memcpy %x, %host : !array, !array
+    scf.for %step = %c0 to %c5 step %c1 {
+      gpu.launch_func @kernels::@add blocks in (%c1, %c1, %c1) threads in (%c1, %c1, %c1)
+        args(%x : !array, %step : index)
+    }
+    gpu.launch blocks(%i, %j, %k) in (%gx = %c1, %gy = %c1, %gz = %c1)
+               threads(%t, %u, %v) in (%sx = %c5, %sy = %c1, %sz = %c1) {
+      memref.store %half, %x[%c1, %t] : !array
+      gpu.terminator
+    }
+    gpu.memcpy %host, %x : !array, !array
+    gpu.dealloc %x : !array
+    %result = vector.transfer_read %host[%c0, %c0], %half : !array, !block
+    vector.print %result : !block
+    %unranked = memref.cast %host : !array to memref<*xf32>
+    func.call @printMemrefF32(%unranked) : (memref<*xf32>) -> ()
+    return
+  }
+}
+"""
+
+
+def run(folder, text):
+    command = [sys.executable, "-m", "vkrun", save(folder, text)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_host_loops_scalars_and_synchronous_device_memory(device, tmp_path):
+    result = run(tmp_path, PROGRAM)
+    assert (result.returncode, result.stderr) == (0, "")
+    first, *rest = result.stdout.splitlines()
+    assert first == "( ( 10.5, 10.5, 10.5, 10.5, 10.5 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )"
+    assert "sizes = [2, 5]" in rest[0]
+    with pytest.raises(vkrun.InputError, match="is a host program"):
+        vkrun.load(tmp_path / "kernel.mlir", device=device)
+
+
+def test_a_signal_is_status_4(device, tmp_path):
+    text = (
+        "func.func private @abort()\nfunc.func @main() {\nfunc.call @abort() : () -> ()\nreturn\n}"
+    )
+    result = run(tmp_path, text)
+    assert result.returncode == 4
+    assert "the program ended with the signal SIGABRT" in result.stderr
+
+
+def test_a_dynamic_shape_cannot_be_passed(tmp_path):
+    text = PROGRAM.replace("@add(%x: !array,", "@add(%x: !array, %y: memref<?x5xf32>,")
+    text = text.replace("args(%x : !array,", "args(%x : !array, %y : memref<?x5xf32>,")
+    text = text.replace("scf.for", "%y = memref.alloc(%c1) : memref<?x5xf32>\nscf.for")
+    with pytest.raises(vkrun.InputError, match=r"mlir:6: .*the dynamic type memref<\?x5xf32>"):
+        lowering.compile_to_spirv(save(tmp_path, text), None)
