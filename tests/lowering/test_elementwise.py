@@ -201,8 +201,9 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("element", ["f32", "f16"])
+@pytest.mark.parametrize("element", ["f16", "f32", "f64"])
 def test_math_functions(device, tmp_path, element):
+    need_type(device, element)
     sizes = [1e-4, 0.01, 0.3, 0.49, 0.51, 0.9, 1.01, 1.3, 2, 3, 6, 9]
     operands = pairs([*sizes, 0, *np.negative(sizes)], DTYPES[element])
     a, b = (each.astype(float) for each in operands)
@@ -225,6 +226,8 @@ def test_math_functions(device, tmp_path, element):
             defined &= (abs(a) < 50 * abs(b)) & (abs(a) % np.where(b, abs(b), 1) < 0.9 * abs(b))
         rtol = max(error or 1e-3, 2 * float(limits.eps))
         atol = float(limits.tiny) + (2e-2 if "remf" in op else 1e-3 if error is None else 0)
+        if element == "f64":
+            rtol, atol = 1e-13, 1e-13 * (error is None)
         assert_allclose(found[op][defined].astype(float), expected[defined], rtol, atol, err_msg=op)
     assert np.isnan(found["%r = math.powf %a, %b : $T"][(a < 0) & (b % 1 != 0)]).all()
 

@@ -28,7 +28,7 @@ def compile_text(folder, text, **options):
         ('\ngpu.printf "hello"', "4: cannot lower gpu.printf"),
         ('gpu.printf "hello" loc("other.py":9:1 to 9:7)', "3: cannot lower gpu.printf"),
         ("\n\n%r = arith.addf %x, %nothing : f64", "5:.*undeclared SSA value"),
-        ("%r = math.sin %x : f64", "3: cannot lower math.sin: .*only up to f32"),
+        ("%r = arith.truncf %x upward : f64 to f32", "3: cannot lower arith.truncf: .*rounding"),
         ("%r = arith.constant 1.0 : f8E5M2", "3: cannot lower arith.constant: the type f8E5M2"),
         ("%r = arith.constant 5000000000 : index", "3: .*an index has 32 bits"),
         ("%r = arith.select %c, %a, %b : memref<8xf32>", "3: .*arith.select: a memref cannot"),

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from vkrun import files
 from vkrun.errors import InputError
-from vkrun.lowering import binary, host, ir, launches, results, signature
+from vkrun.lowering import binary, host, ir, launches, signature, tensors
 from vkrun.lowering.dispatches import Planner
 from vkrun.lowering.legaliser import converter
 from vkrun.lowering.program import Program, Target
@@ -108,15 +108,16 @@ class Compiler:
         for op in ir.body_of(self.module).ops:
             if ir.name_of(op) == "func.func":
                 op.properties["sym_visibility"] = StringAttr("private")
-        targets = results.pass_as_arguments(function, names)
-        results.carry_in_place(self.module)
+        targets = tensors.results_to_arguments(function, names)
+        tensors.carry_in_place(self.module)
+        tensors.read_only_inputs(self.module)
         text = ir.to_text(self.module)
         if any(ir.name_of(op) in _COMPOSITE for op in self.module.walk()):
             text = f"module attributes {{transform.with_named_sequence}} {{{text}{_DECOMPOSE}}}"
             decomposed, _ = ir.body_of(self._run("decomposed", text, ["transform-interpreter"])).ops
             text = ir.to_text(decomposed)
         function = signature.choose_entry(self._run("bufferised", text, _BUFFERISE), name, "")
-        results.copy_strays(function, targets)
+        tensors.copy_strays(function, targets)
         return function
 
     def _host_program(self, target: Target, main: Operation) -> Program:

@@ -110,7 +110,6 @@ class Planner(Captures):
     def _add_temporary(self, value: SSAValue, sizes: list[Expression], data: bytes | None) -> None:
         number, element = len(self.roots), ir.element_of(value.type)
         self.roots[value] = Root("temporary" if data is None else "constant", number, sizes)
-        self.host.carrier(element)
         self.bring(self.host, [value])
         count: Expression | None = self.buffer(self.host, value).count
         if count is None:
@@ -122,6 +121,7 @@ class Planner(Captures):
 
     def _allocate(self, op: Operation) -> None:
         self.host.op, data = op, None
+        self.host.carrier(ir.element_of(op.results[0].type))
         if ir.name_of(op) == "memref.get_global":
             definition = ir.lookup(op, ir.get(op, "name"))
             contents = ir.get(definition, "initial_value")

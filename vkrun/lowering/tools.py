@@ -1,8 +1,9 @@
 """Running MLIR's programs and spirv-val, and keeping each stage for `--dump-ir`."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vkrun import external, files
@@ -42,6 +43,15 @@ def companion(name: str) -> str:
     return external.find(*beside) or external.require(*on_path, package=_PACKAGE)
 
 
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="vkrun-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise UnsupportedError(f"cannot run MLIR's tools: {error}") from None
+
+
 class Tools:
     """The external steps of compiling one file."""
 
@@ -69,12 +79,12 @@ class Tools:
         last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
         translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
         modules = {}
-        with tempfile.TemporaryDirectory(prefix="vkrun-") as folder:
+        with scratch_folder() as folder:
             # mlir-translate takes a bare spirv.module, and only this prints one on its own.
             printing = ["--mlir-print-ir-after=spirv-update-vce", "--mlir-print-debuginfo"]
             printing += [f"--mlir-print-ir-tree-dir={folder}", "--mlir-print-local-scope"]
             self._run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
-            for path in sorted(Path(folder).rglob("*.mlir")):
+            for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
                 modules[name] = self._run(translate, dialect)

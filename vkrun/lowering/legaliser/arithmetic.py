@@ -49,6 +49,8 @@ def constant(c: Converter, op: Operation) -> Vector:
 @pattern("ub.poison")
 def poison(c: Converter, op: Operation) -> Vector:
     result = op.results[0].type
+    if ir.is_array(op.results[0]):
+        raise c.refusal("a memref cannot be chosen or carried at run time")
     return literal(c, np.zeros(ir.shape_of(result)), ir.element_of(result))
 
 

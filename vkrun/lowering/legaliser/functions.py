@@ -1,38 +1,32 @@
 """The `math` dialect. What Vulkan has no accurate instruction for is built from what it has."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from xdsl.ir import Operation
 
 from vkrun.lowering import ir
-from vkrun.lowering.legaliser import casts
+from vkrun.lowering.legaliser import casts, doubles
 from vkrun.lowering.legaliser.converter import Converter, pattern
+from vkrun.lowering.legaliser.doubles import polynomial
 from vkrun.lowering.legaliser.vector import Vector, compute, unroll
 
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
 _ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt", "fma"]
-_SINGLE_PRECISION = [
-    *("exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "acosh"),
-    "atanh",
-]
+_SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "cosh", "acosh"]
 
 Function = Callable[..., Any]
 
 
 def _call(name: str, x: Vector) -> Vector:
     if x.element == "f64" and name not in _ANY_PRECISION:
-        raise x.builder.refusal("Vulkan has this function only up to f32: use arith.truncf first")
+        return doubles.FUNCTIONS[name](x)
     return compute(name if "." in name else f"math.{name}", x)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The coefficients go from the constant term up."""
-    total = x.constant(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+def _terms(x: Vector, single: int, double: int) -> range:
+    return range(double if x.element == "f64" else single)
 
 
 def _is(test: str, x: Vector) -> Vector:
@@ -72,13 +66,13 @@ def _near_zero(x: Vector, radius: float, series: Vector, elsewhere: Vector) -> V
 
 
 def _expm1(x: Vector) -> Vector:
-    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    series = x * polynomial(x, [1 / math.factorial(n + 1) for n in _terms(x, 8, 15)])
     return _near_zero(x, 0.5, series, _call("exp", x) - 1)
 
 
 def _log1p(x: Vector) -> Vector:
     ratio = x / (x + 2)  # log(1 + x) is 2 atanh(ratio).
-    series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 15, 2)])
+    series = ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) for n in _terms(x, 7, 17)])
     return _near_zero(x, 0.5, series, _call("log", x + 1))
 
 
@@ -88,34 +82,44 @@ def _tanh(x: Vector) -> Vector:
     return _copysign(below_one / (below_one + 2), x)
 
 
+def _sinh(x: Vector) -> Vector:
+    return (_expm1(x) - _expm1(x * -1)) * 0.5
+
+
 def _asinh(x: Vector) -> Vector:
     size = _call("absf", x)
     small = _log1p(size + size * size / (_call("sqrt", size * size + 1) + 1))
-    return _copysign((size < 1e6).choose(small, _call("log", size) + math.log(2)), x)
+    return _copysign((size < 1e8).choose(small, _call("log", size) + math.log(2)), x)
+
+
+def _erf_radius(x: Vector) -> float:
+    return 1.5 if x.element == "f64" else 1
 
 
 def _erf_series(x: Vector) -> Vector:
-    terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11)]
-    return x * _polynomial(x * x, terms) * (2 / math.sqrt(math.pi))
+    terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in _terms(x, 11, 24)]
+    return x * polynomial(x * x, terms) * (2 / math.sqrt(math.pi))
 
 
 def _erfc_tail(size: Vector) -> Vector:
-    """Laplace's continued fraction, in its even form. It converges well from 1 up."""
-    size = (size > 11).choose(11, size)
-    square = size * size
-    fraction = square + 40.5
-    for n in range(20, 0, -1):
+    """Laplace's continued fraction, in its even form. It converges well where the series stops."""
+    size = (size > 28).choose(28, size)
+    square, depth = size * size, len(_terms(size, 20, 42))
+    fraction = square + (2 * depth + 0.5)
+    for n in range(depth, 0, -1):
         fraction = square + (2 * n - 1.5) - size.constant(n * (n - 0.5)) / fraction
     return size * _call("exp", square * -1) / (fraction * math.sqrt(math.pi))
 
 
 def _erf(x: Vector) -> Vector:
-    return _near_zero(x, 1, _erf_series(x), _copysign(1 - _erfc_tail(_call("absf", x)), x))
+    return _near_zero(
+        x, _erf_radius(x), _erf_series(x), _copysign(1 - _erfc_tail(_call("absf", x)), x)
+    )
 
 
 def _erfc(x: Vector) -> Vector:
     tail = _erfc_tail(_call("absf", x))
-    return _near_zero(x, 1, 1 - _erf_series(x), (x < 0).choose(2 - tail, tail))
+    return _near_zero(x, _erf_radius(x), 1 - _erf_series(x), (x < 0).choose(2 - tail, tail))
 
 
 def _powf(x: Vector, y: Vector) -> Vector:
@@ -196,7 +200,9 @@ _BUILT: dict[str, Function] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "tanh": _tanh,
+    "sinh": _sinh,
     "asinh": _asinh,
+    "atanh": lambda x: (_log1p(x) - _log1p(x * -1)) * 0.5,
     "erf": _erf,
     "erfc": _erfc,
     "powf": _powf,

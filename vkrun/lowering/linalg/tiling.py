@@ -112,8 +112,8 @@ def _streams(member: Member) -> bool:
 
 
 def _can_share(member: Member) -> bool:
-    reorders = _accumulates(member) and member.nest.combiners is not None
-    return member.nest.vectorises and (not member.serial or _is_rowwise(member) or reorders)
+    reorders = _accumulates(member) and (not member.serial or member.nest.combiners is not None)
+    return member.nest.vectorises and (reorders or _is_rowwise(member))
 
 
 def _gains_by_sharing(member: Member) -> bool:

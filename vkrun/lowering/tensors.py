@@ -1,4 +1,4 @@
-"""Turning a function's results into arguments, on either side of bufferisation."""
+"""What a function on tensors needs on either side of MLIR's fusion and bufferisation."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _DESTINATIONS = {
 }
 
 
-def pass_as_arguments(function: Operation, names: list[str]) -> list[int]:
+def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
     """Write each result to the argument that it updates, or else to a new one, named in `names`.
 
     The function goes on returning its tensors. This gives the argument for each of them.
@@ -72,6 +72,27 @@ def carry_in_place(module: Operation) -> None:
             _materialised(new, old, terminator) if isinstance(new.type, builtin.TensorType) else new
             for new, old in zip(terminator.operands, body.args[1:], strict=True)
         ]
+
+
+def read_only_inputs(module: Operation) -> None:
+    """Give an elementwise op that reads its `outs` those tensors as inputs too.
+
+    MLIR's elementwise fusion otherwise repeats its update for every step of a larger consumer.
+    """
+    for op in [op for op in module.walk() if ir.name_of(op) == "linalg.generic" and op.results]:
+        if set(ir.get(op, "iterator_types")) - {"parallel"}:
+            continue
+        body, maps = ir.body_of(op), [*map(builtin.AffineMapAttr, ir.get(op, "indexing_maps"))]
+        inputs, outputs = ir.segments(op, list(zip(op.operands, maps, body.args, strict=True)))
+        for tensor, map_, element in outputs:
+            if element.first_use:
+                element.replace_all_uses_with(body.insert_arg(element.type, len(inputs)))
+                inputs.append((tensor, map_, element))
+        op.operands = [tensor for tensor, _, _ in inputs + outputs]
+        op.properties["indexing_maps"] = builtin.ArrayAttr(map_ for _, map_, _ in inputs + outputs)
+        op.properties["operandSegmentSizes"] = ir.attribute(
+            f"array<i32: {len(inputs)}, {len(outputs)}>"
+        )
 
 
 def copy_strays(function: Operation, targets: list[int]) -> None:
