@@ -152,3 +152,39 @@ def test_large_constants_keep_their_values(device, tmp_path):
     out = np.zeros_like(values)
     load(tmp_path, kernel("%out: memref<130xbf16>", body), device)(out, grid=1)
     assert_array_equal(out.astype(float), np.where(on, values.astype(float), -np.inf))
+
+
+def test_switches_odd_widths_and_memrefs_of_vectors(device, tmp_path):
+    window = "memref<2x2xi32, strided<[2, 1], offset: 4>>"
+    body = f"""
+      %c0 = index.constant 0
+      %c2 = index.constant 2
+      %thread = gpu.thread_id x
+      %case = index.mul %thread, %c2
+      %block = scf.index_switch %case -> vector<2x2xi32>
+      case 2 {{
+        %tail = memref.reinterpret_cast %a to offset: [4], sizes: [2, 2], strides: [2, 1]
+          : memref<2x2x2xi32> to {window}
+        %x = vector.load %tail[%c0, %c0] : {window}, vector<2x2xi32>
+        scf.yield %x : vector<2x2xi32>
+      }}
+      default {{
+        %whole = vector.type_cast %a : memref<2x2x2xi32> to memref<vector<2x2x2xi32>>
+        %all = memref.load %whole[] : memref<vector<2x2x2xi32>>
+        %x = vector.extract %all[0] : vector<2x2xi32> from vector<2x2x2xi32>
+        scf.yield %x : vector<2x2xi32>
+      }}
+      %result = scf.execute_region -> vector<2x2xi32> {{
+        %narrow = arith.trunci %block : vector<2x2xi32> to vector<2x2xi4>
+        %square = arith.muli %narrow, %narrow : vector<2x2xi4>
+        %wide = arith.extsi %square : vector<2x2xi4> to vector<2x2xi32>
+        %first_column = vector.constant_mask [2, 1] : vector<2x2xi1>
+        %x = arith.select %first_column, %block, %wide : vector<2x2xi1>, vector<2x2xi32>
+        scf.yield %x : vector<2x2xi32>
+      }}
+      memref.store %result, %out[%thread] : memref<?xvector<2x2xi32>>
+    """
+    text = kernel("%a: memref<2x2x2xi32>, %out: memref<?xvector<2x2xi32>>", body, "2, 1, 1")
+    out = np.zeros((2, 2, 2), np.int32)
+    load(tmp_path, text, device)(np.arange(8, dtype=np.int32), out, grid=1)
+    assert out.ravel().tolist() == [0, 1, 2, -7, 4, -7, 6, 1]

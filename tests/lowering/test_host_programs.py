@@ -26,14 +26,18 @@ module attributes {gpu.container_module} {
     }
   }
   func.func private @printMemrefF32(memref<*xf32>)
+  func.func private @fillResource2DFloat(memref<?x?xf32>, f32)
   func.func @main() {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
     %c5 = arith.constant 5 : index
     %half = arith.constant 0.5 : f32
     %host = memref.alloc() : !array
-    linalg.fill ins(%half : f32) outs(%host : !array)
+    %dynamic = memref.cast %host : !array to memref<?x?xf32>
+    func.call @fillResource2DFloat(%dynamic, %half) : (memref<?x?xf32>, f32) -> ()
+    linalg.add ins(%host, %host : !array, !array) outs(%host : !array)
     %x = gpu.alloc() : !array
+    gpu.memset %x, %half : !array, f32
     gpu.memcpy %x, %host : !array, !array
     scf.for %step = %c0 to %c5 step %c1 {
       gpu.launch_func @kernels::@add blocks in (%c1, %c1, %c1) threads in (%c1, %c1, %c1)
@@ -65,7 +69,7 @@ def test_host_loops_scalars_and_synchronous_device_memory(device, tmp_path):
     result = run(tmp_path, PROGRAM)
     assert (result.returncode, result.stderr) == (0, "")
     first, *rest = result.stdout.splitlines()
-    assert first == "( ( 10.5, 10.5, 10.5, 10.5, 10.5 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )"
+    assert first == "( ( 11, 11, 11, 11, 11 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )"
     assert "sizes = [2, 5]" in rest[0]
     with pytest.raises(vkrun.InputError, match="is a host program"):
         vkrun.load(tmp_path / "kernel.mlir", device=device)
@@ -85,4 +89,11 @@ def test_a_dynamic_shape_cannot_be_passed(tmp_path):
     text = text.replace("args(%x : !array,", "args(%x : !array, %y : memref<?x5xf32>,")
     text = text.replace("scf.for", "%y = memref.alloc(%c1) : memref<?x5xf32>\nscf.for")
     with pytest.raises(vkrun.InputError, match=r"mlir:6: .*the dynamic type memref<\?x5xf32>"):
+        lowering.compile_to_spirv(save(tmp_path, text), None)
+
+
+def test_a_launch_must_agree_with_the_declared_workgroup_size(tmp_path):
+    abi = "spirv.entry_point_abi = #spirv.entry_point_abi<workgroup_size = [8, 1, 1]>"
+    text = PROGRAM.replace("kernel {", f"kernel attributes {{{abi}}} {{")
+    with pytest.raises(vkrun.InputError, match=r"size \[1, 1, 1\], and its kernel declares \[8,"):
         lowering.compile_to_spirv(save(tmp_path, text), None)

@@ -70,6 +70,66 @@ def test_dynamic_sizes_must_agree(device, tmp_path):
         layer(random(4, 5), random(5, 6), random(6), c, grid=1)
 
 
+def test_a_dynamic_result_must_have_the_size_that_the_function_gives_it(device, tmp_path):
+    text = """
+    func.func @f(%n: index, %x: f32) -> tensor<?xf32> {
+      %empty = tensor.empty(%n) : tensor<?xf32>
+      %full = linalg.fill ins(%x : f32) outs(%empty : tensor<?xf32>) -> tensor<?xf32>
+      return %full : tensor<?xf32>
+    }"""
+    fill, out = load(tmp_path, text, device), random(5)
+    with pytest.raises(vkrun.InputError, match='line 5: dimension 0 of "result" is not the size'):
+        fill(9, 2.0, out)
+    fill(5, 2.0, out)
+    assert out.tolist() == [2] * 5
+
+
+def test_a_tiled_forall_runs_one_tile_in_each_invocation(device, tmp_path):
+    whole, tile = tensor(6, 10), tensor(2, 5)
+    text = f"""
+    func.func @f(%a: {whole}, %b: {whole}) -> {whole} {{
+      %sum = scf.forall (%i, %j) = (0, 0) to (6, 10) step (2, 5) shared_outs(%o = %b) -> {whole} {{
+        %x = tensor.extract_slice %a[%i, %j] [2, 5] [1, 1] : {whole} to {tile}
+        %y = tensor.extract_slice %o[%i, %j] [2, 5] [1, 1] : {whole} to {tile}
+        %z = linalg.sub ins(%x, %y : {tile}, {tile}) outs(%y : {tile}) -> {tile}
+        scf.forall.in_parallel {{
+          tensor.parallel_insert_slice %z into %o[%i, %j] [2, 5] [1, 1] : {tile} into {whole}
+        }}
+      }}
+      return %sum : {whole}
+    }}"""
+    a, b = random(2, 6, 10)
+    expected = a - b
+    load(tmp_path, text, device)(a, b)
+    assert_array_equal(b, expected)
+
+
+def test_a_launch_with_affine_ops_and_memory_of_its_own(device, tmp_path):
+    text = """
+    func.func @f(%a: memref<4x4xf32>, %b: memref<4x4xf32>) {
+      %c1 = arith.constant 1 : index
+      %c4 = arith.constant 4 : index
+      gpu.launch blocks(%i, %j, %k) in (%gx = %c1, %gy = %c1, %gz = %c1)
+                 threads(%x, %y, %z) in (%sx = %c4, %sy = %c4, %sz = %c1)
+                 workgroup(%shared: memref<16xf32, 3>) private(%own: memref<1xf32, 5>) {
+        %flat = affine.linearize_index [%y, %x] by (4, 4) : index
+        %mirrored = affine.apply affine_map<(i, j) -> (15 - i * 4 - j)>(%x, %y)
+        %given = memref.load %a[%y, %x] : memref<4x4xf32>
+        memref.store %given, %shared[%flat] : memref<16xf32, 3>
+        gpu.barrier
+        %taken = memref.load %shared[%mirrored] : memref<16xf32, 3>
+        memref.store %taken, %own[%k] : memref<1xf32, 5>
+        %kept = memref.load %own[%k] : memref<1xf32, 5>
+        memref.store %kept, %b[%y, %x] : memref<4x4xf32>
+        gpu.terminator
+      }
+      return
+    }"""
+    a, b = random(2, 4, 4)
+    load(tmp_path, text, device)(a, b)
+    assert_array_equal(b, a[::-1, ::-1].T)
+
+
 def convolve(image, filters):
     windows = np.lib.stride_tricks.sliding_window_view(image, (3, 2), (1, 2))[:, ::2, ::2]
     return np.einsum("nhwcij,ijcf->nhwf", windows, filters)
@@ -108,6 +168,11 @@ OPS = [
         "linalg.reduce { arith.addf } ins(%0 : $0) outs(%out : $R) dimensions = [0]",
         [(200, 66)],
         lambda x: x.sum(0),
+    ),
+    (
+        "linalg.reduce { arith.maximumf } ins(%0 : $0) outs(%out : $R) dimensions = [0]",
+        [(70_001, 64)],
+        lambda x: x.max(0),
     ),
     (
         "linalg.reduce { arith.maximumf } ins(%0 : $0) outs(%out : $R) dimensions = [0, 2]",

@@ -22,6 +22,7 @@ _BUFFERISE = [
     "convert-elementwise-to-linalg",
     "convert-tensor-to-linalg",
     "linalg-generalize-named-ops",
+    "resolve-ranked-shaped-type-result-dims",
     "linalg-fuse-elementwise-ops",
     "canonicalize",
     "eliminate-empty-tensors",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
+from vkrun.errors import printable
 from vkrun.lowering import ir, launches
 from vkrun.lowering.captures import Captures, Root, free_values
 from vkrun.lowering.legaliser.converter import Converter
@@ -73,6 +74,10 @@ class Planner(Captures):
                 continue
             if name in _ALLOCATIONS:
                 self._allocate(op)
+            elif name == "cf.assert":
+                said = printable(ir.get(op, "msg")).replace("{", "{{").replace("}", "}}")
+                sides = [self.on_host(op, op.operands[0]), 0]
+                self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(op)}: {said}"))
             elif name in nests.NAMES:
                 self._add_nest(nests.nest_of(op))
             elif any(ir.name_of(inner) in _PARALLEL for inner in op.walk()):
@@ -156,9 +161,10 @@ class Planner(Captures):
                 if sides[0] != sides[1] and not all(isinstance(side, int) for side in sides):
                     root = self.roots.get(access.value)
                     subject = f'"{root.name}"' if root else f"operand {number}"
-                    subject = f"line {ir.line_of(op)}: dimension {axis} of {subject}"
+                    message = f"line {ir.line_of(op)}: dimension {axis} of {subject}"
+                    message += " is {0:,}, but the other sizes make it {1:,}"
                     self.steps.append(
-                        Require("cmpi.sge" if loop is None else "cmpi.eq", sides, subject)
+                        Require("cmpi.sge" if loop is None else "cmpi.eq", sides, message)
                     )
 
     def _flush(self) -> None:

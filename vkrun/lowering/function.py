@@ -157,10 +157,7 @@ class Function:
             elif isinstance(step, Require):
                 sides = [evaluate(side, variables) for side in step.sides]
                 if not integers.evaluate(step.comparison, sides, 64):
-                    raise InputError(
-                        f"{quoted(self.name)}, {step.subject} is {sides[0]:,}, "
-                        f"but the other sizes make it {sides[1]:,}"
-                    )
+                    raise InputError(f"{quoted(self.name)}, {step.message.format(*sides)}")
             else:
                 yield step
 

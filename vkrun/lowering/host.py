@@ -75,6 +75,9 @@ def rewrite(
         synchronous = not any(str(value.type) == _TOKEN for value in op.results)
         if ir.name_of(op) in _NEED_A_STREAM and synchronous and not ir.get(op, "hostShared"):
             _make_asynchronous(op)
+        # LLVM's tests leave it to their pipeline to ask for these helpers' C interface.
+        if ir.name_of(op) == "func.func" and ir.get(op, "sym_name").startswith("fillResource"):
+            op.attributes["llvm.emit_c_interface"] = ir.attribute("unit")
     for number, (sites, code) in enumerate(zip(found.values(), codes, strict=True)):
         escaped = "".join(f"\\{byte:02X}" for byte in code)
         environment = "#spirv.target_env<#spirv.vce<v1.0, [], []>, #spirv.resource_limits<>>"

@@ -37,6 +37,13 @@ def launched_size(launch: Operation, found: Sequence[object]) -> list[int]:
     size = [each for each in found if isinstance(each, int) and each > 0]
     if len(size) < 3:
         raise ir.refusal(launch, "the workgroup size must be positive constants")
+    declared = (
+        None if launch.regions else declared_size(ir.lookup(launch, ir.get(launch, "kernel")))
+    )
+    if declared not in (None, size):
+        raise ir.refusal(
+            launch, f"it has the workgroup size {size}, and its kernel declares {declared}"
+        )
     return size
 
 

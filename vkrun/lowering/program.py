@@ -42,11 +42,11 @@ class Allocate(NamedTuple):
 
 
 class Require(NamedTuple):
-    """A dynamic size, against the one that an op needs."""
+    """A relation between two integers. The message may refer to them as {0} and {1}."""
 
     comparison: str
     sides: list[Expression]
-    subject: str
+    message: str
 
 
 class Dispatch(NamedTuple):

@@ -48,6 +48,8 @@ def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
             target = body.insert_arg(boxed, len(body.args))
             names.append("result" if len(results) == 1 else f"result{number}")
         if isinstance(type_, builtin.TensorType):
+            if number not in tied:
+                _assert_same_shape(result, target, names[-1], terminator)
             returned[target] = _materialised(result, target, terminator)
         else:
             name = "memref.copy" if ir.is_memref(result) else "memref.store"
@@ -102,6 +104,24 @@ def copy_strays(function: Operation, targets: list[int]) -> None:
     for result, target in zip(terminator.operands, targets, strict=True):
         if result is not body.args[target]:
             ir.insert_before(terminator, ir.create("memref.copy", [result, body.args[target]]))
+
+
+def _assert_same_shape(result: SSAValue, target: SSAValue, name: str, before: Operation) -> None:
+    """Bufferisation takes it on trust, and would let the target decide the result's size."""
+    for axis, size in enumerate(ir.shape_of(result.type)):
+        if size == ir.DYNAMIC:
+            number = ir.create("arith.constant", (), ["index"], {"value": f"{axis} : index"})
+            sizes = [
+                ir.create("tensor.dim", [x, *number.results], ["index"]) for x in (result, target)
+            ]
+            equal = ir.create(
+                "arith.cmpi", [x.results[0] for x in sizes], ["i1"], {"predicate": "0"}
+            )
+            message = builtin.StringAttr(
+                f'dimension {axis} of "{name}" is not the size of the result'
+            )
+            check = ir.create("cf.assert", equal.results, (), {"msg": message})
+            ir.insert_before(before, number, *sizes, equal, check)
 
 
 def _materialised(value: SSAValue, target: SSAValue, before: Operation) -> SSAValue:

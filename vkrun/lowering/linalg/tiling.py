@@ -21,6 +21,7 @@ from vkrun.lowering.linalg.nests import Access
 
 THREADS = 64
 _LONG = 128  # A reduction of this many terms is worth a workgroup.
+_VERY_LONG = 1 << 15  # And this many always is: lavapipe 22.3 ends a loop after twice that.
 _CONTRACTION_TILE = 8
 
 
@@ -122,6 +123,8 @@ def _gains_by_sharing(member: Member) -> bool:
 
     if not _accumulates(member) or volume(member.serial) < _LONG:
         return False
+    if _VERY_LONG < volume(member.serial) < math.inf:
+        return True
     along_rows = all(
         x.loops[-1] not in member.shared for x in member.nest.inputs if len(x.loops) > 1
     )
