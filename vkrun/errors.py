@@ -1,5 +1,8 @@
 """Everything that vkrun raises: one class for each exit status from 2 to 4."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of every vkrun error."""
@@ -19,6 +22,10 @@ class UnsupportedError(Error):
     exit_status = 3
 
 
+class MissingFeatureError(UnsupportedError):
+    """The kernel needs what this device or backend does not have. Test runners skip it."""
+
+
 class DeviceError(Error):
     """A timeout, a lost device or a fault in the driver."""
 
@@ -27,6 +34,28 @@ class DeviceError(Error):
 
 class KernelWarning(UserWarning):
     """A launch goes ahead, but probably does not do what its author meant."""
+
+
+def as_error(failure: BaseException) -> Error:
+    """For the front ends that must end with a message and a status, whatever went wrong."""
+    if isinstance(failure, Error):
+        return failure
+    if isinstance(failure, MemoryError):
+        return UnsupportedError("the host is out of memory")
+    if isinstance(failure, KeyboardInterrupt):
+        return DeviceError("interrupted")
+    return DeviceError(f"internal error, please report it: {type(failure).__name__}: {failure}")
+
+
+@contextlib.contextmanager
+def about(what: str | None) -> Iterator[None]:
+    """Say in front of an error what it is about."""
+    try:
+        yield
+    except Error as error:
+        if what is None:
+            raise
+        raise type(error)(f"{what}: {error}") from None
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Launches through Kompute's Python package, `kp`."""
 
+import functools
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -10,13 +11,16 @@ from vkrun.backends.protocol import Pointer, Region, Shader, Target, Triple, Vie
 from vkrun.errors import DeviceError, Error, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
+_logger_methods: list[object] = []
 
 
 def is_installed() -> bool:
     return importlib.util.find_spec("kp") is not None
 
 
+@functools.cache
 def _import_kp() -> Any:
+    import gc
     import logging
 
     # `import kp` calls logging.basicConfig(), which does nothing while there is a handler.
@@ -28,6 +32,9 @@ def _import_kp() -> Any:
         raise UnsupportedError(f"Kompute cannot be loaded ({error}): {_INSTALL}") from None
     finally:
         logging.root.removeHandler(placeholder)
+    # Its C++ globals hold methods of its logger. Were theirs the last references, they would free
+    # them at exit without the GIL, in a host that never shuts Python down.
+    _logger_methods.extend(gc.get_referrers(logging.getLogger("kp")))
     return kp
 
 

@@ -14,8 +14,9 @@ from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.instance import Instance
 from vkrun.backends.vulkan.plan import Plan as VulkanPlan
 from vkrun.backends.vulkan.recording import Recording
-from vkrun.errors import DeviceError, Error, InputError, UnsupportedError
+from vkrun.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
 from vkrun.runtime import checks, selection
+from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span
 from vkrun.runtime.planner import Planner, Ready
 from vkrun.runtime.program import Program
@@ -43,6 +44,8 @@ class Engine:
         self.closed = False
         self._garbage: deque[Callable[[], None]] = deque()
         self._interceptor: Interceptor | None = None
+        self._timing_listener: Callable[[Timing], None] | None = None
+        self.stops_loops: bool | None = None  # Until `loops` has tried it.
         self.storages: set[Storage] = set()
         self.recordings: set[Recording] = set()
         self.recorders: dict[int, tuple[Recording, list[object]]] = {}  # By thread.
@@ -87,9 +90,12 @@ class Engine:
             ready = self._ready(launch)
             if 0 in launch.grid:
                 return
+            self._instance.raise_messages()
+            if self._timing_listener and isinstance(ready.plan, VulkanPlan):
+                self._timing_listener(ready.plan.measure(ready.pointers, ready.grid, launch.push))
+                return
             if not (self.recorders or self._interceptor or self._instance.validates):
                 self.planner.remember((launch.program, launch.spans, grid_as_given), ready)
-            self._instance.raise_messages()
             ready.plan.run(ready.pointers, ready.grid, launch.push)
 
     def check(self, launch: Launch) -> None:
@@ -97,11 +103,11 @@ class Engine:
         with self.locked():
             self._ready(launch)
 
-    def measure(self, launch: Launch) -> Timing:
+    def report_timing(self, listener: Callable[[Timing], None]) -> None:
+        """From now on every launch is timed, and waited for."""
         with self.vulkan("timestamps"):
-            plan, pointers, grid = self._ready(launch)
-            assert isinstance(plan, VulkanPlan)
-            return plan.measure(pointers, grid, launch.push)
+            self.planner.recent.clear()
+            self._timing_listener = listener
 
     def admit(self, program: Program) -> None:
         with self.locked():
@@ -119,8 +125,8 @@ class Engine:
             return previous
 
     def synchronize(self) -> None:
-        if self.storages or os.getpid() != self._process:  # Only device memory has work queued.
-            with self.vulkan("queue") as backend:
+        if self.storages or self.closed or os.getpid() != self._process:
+            with self.vulkan("queue") as backend:  # Only work on device memory is ever queued.
                 backend.finish()
 
     @contextlib.contextmanager
@@ -195,6 +201,13 @@ class Engine:
         except UnsupportedError as refusal:
             if isinstance(self.planner.backend, VulkanBackend):
                 raise
+            # What the device itself cannot do is no fault of Kompute's.
+            target, parameters = (
+                self.adapter.target,
+                parameters_for(program.name, program.parameters, len(spans)),
+            )
+            checks.check_grid(program, grid, target, self.info.name)
+            checks.check_arguments(program, parameters, spans, target, self.info.name)
             self._leave_kompute(str(refusal))
         return self.planner.prepare(program, spans, grid, own_plans)
 
@@ -239,6 +252,6 @@ class Engine:
 
     def _insist_on_vulkan(self, reason: str) -> None:
         if self.choice == "kompute":
-            raise UnsupportedError(
+            raise MissingFeatureError(
                 f"Kompute cannot be used: {reason}; choose the vulkan or auto backend"
             ) from None

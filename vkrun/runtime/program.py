@@ -14,13 +14,15 @@ _MAX_DESCRIPTORS = 1 << 16
 
 
 class Program:
-    def __init__(self, code: bytes, entry: str | None = None, spec: Spec | None = None) -> None:
-        self.reflector = Reflector(parse(code))
+    def __init__(
+        self, code: bytes | Reflector, entry: str | None = None, spec: Spec | None = None
+    ) -> None:
+        self.reflector = code if isinstance(code, Reflector) else Reflector(parse(code))
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
             self.reflector = Reflector(rewrite.specialize(self.reflector, dict(spec.items())))
-        self.reflection = self.reflector.reflection()
+        self.reflection = self.reflector.reflection
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
         self.title = f"kernel {quoted(self.name)}"

@@ -1,5 +1,6 @@
 """From a module to its interface."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -44,7 +45,7 @@ _BUFFER_DIMENSION, _USED_AS_STORAGE = 5, 2  # Operands of OpTypeImage.
 
 
 def reflect(code: bytes) -> Reflection:
-    return Reflector(parse(code)).reflection()
+    return Reflector(parse(code)).reflection
 
 
 class Reflector:
@@ -67,6 +68,7 @@ class Reflector:
             0,
         )
 
+    @functools.cached_property
     def reflection(self) -> Reflection:
         module = self.module
         stages = [EXECUTION_MODEL_NAMES.get(entry[1], "unknown") for entry in self._entries]
@@ -79,7 +81,7 @@ class Reflector:
             module.version,
             tuple(CAPABILITY_NAMES.get(i[1], f"#{i[1]}") for i in module.find(Op.Capability)),
             tuple(decode_string(i[1:])[0] for i in module.find(Op.Extension)),
-            tuple(sorted(self.spec_constants().values(), key=lambda constant: constant.id)),
+            tuple(self._distinct_spec_constants()),
             tuple(self._entry_point(entry) for entry, stage in entries if stage == "GLCompute"),
         )
 
@@ -94,6 +96,11 @@ class Reflector:
                     value = decode(self.constants.integer(target), scalar.name)
                     found[target] = SpecConstant(spec_id, self.module.name(target), scalar, value)
         return found
+
+    def _distinct_spec_constants(self) -> list[SpecConstant]:
+        """glslang declares one that sets the local size twice, once without its name."""
+        unnamed_first = sorted(self.spec_constants().values(), key=lambda c: (c.id, bool(c.name)))
+        return list({constant.id: constant for constant in unnamed_first}.values())
 
     def descriptor_type(self, variable: int) -> tuple[int, int | None]:
         """The type of one descriptor of a resource variable, and how many there are."""

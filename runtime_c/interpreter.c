@@ -1,0 +1,164 @@
+/* Finds or starts Python. Nothing is linked to it, so that a host's own Python can serve. */
+#include <Python.h>
+
+#include "interpreter.h"
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <unistd.h>
+
+#define TEXT(x) #x
+#define VERSION(major, minor) TEXT(major) "." TEXT(minor)
+#define PYTHON "python" VERSION(PY_MAJOR_VERSION, PY_MINOR_VERSION)
+#define LIBPYTHON "lib" PYTHON ".so.1.0"
+#define PY(name) ((__typeof__(&name))dlsym(python, #name))
+
+static void *python;
+static int (*is_initialized)(void);
+static bool embedded;
+static char packages[PATH_MAX]; /* The folder that holds the vkrun package. */
+static char problem[2 * PATH_MAX];
+
+static bool format(char path[PATH_MAX], const char *pattern, ...) {
+  va_list arguments;
+  va_start(arguments, pattern);
+  int length = vsnprintf(path, PATH_MAX, pattern, arguments);
+  va_end(arguments);
+  return length < PATH_MAX;
+}
+
+static bool go_up(char *path, int levels) {
+  for (char *slash; levels && (slash = strrchr(path, '/')); levels--)
+    *slash = 0;
+  return !levels;
+}
+
+/* At load time, before the host can change its folder: the path may be relative. */
+__attribute__((constructor)) static void locate_package(void) {
+  Dl_info library;
+  if (!dladdr((void *)locate_package, &library) || !realpath(library.dli_fname, packages) ||
+      !go_up(packages, 3))
+    packages[0] = 0;
+}
+
+static bool is_python_in(const char *folder, const char *bin, char executable[PATH_MAX]) {
+  return format(executable, "%s%s/" PYTHON, folder, bin) && !access(executable, X_OK);
+}
+
+static bool find_executable(char executable[PATH_MAX]) {
+  const char *chosen = getenv("VKRUN_PYTHON");
+#ifdef VKRUN_EDITABLE_PYTHON /* An editable install lies outside its environment. */
+  chosen = chosen && *chosen ? chosen : VKRUN_EDITABLE_PYTHON;
+#endif
+  if (chosen && *chosen)
+    return format(executable, "%s", chosen) && !access(executable, X_OK);
+  char folder[PATH_MAX];
+  for (strcpy(folder, packages); go_up(folder, 1) && *folder;)
+    if (is_python_in(folder, "/bin", executable))
+      return true;
+  /* `pip install --user` puts the package under no interpreter. */
+  format(folder, "%s", getenv("PATH") ? getenv("PATH") : "/usr/bin");
+  for (char *rest = folder, *entry; (entry = strsep(&rest, ":"));)
+    if (*entry == '/' && is_python_in(entry, "", executable))
+      return true;
+  return false;
+}
+
+static void *open_beside(const char *bin) {
+  char path[PATH_MAX];
+  void *library = NULL;
+  for (int wide = 0; wide < 2 && !library; wide++)
+    if (format(path, "%s/../lib%s/" LIBPYTHON, bin, wide ? "64" : ""))
+      library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
+  return library;
+}
+
+/* Global, because extension modules find Python's symbols in the process. */
+static void *open_libpython(const char *executable) {
+  char path[PATH_MAX], line[PATH_MAX];
+  void *library = realpath(executable, path) && go_up(path, 1) ? open_beside(path) : NULL;
+  strcpy(line, executable);
+  FILE *environment = go_up(line, 2) && format(path, "%s/pyvenv.cfg", line) ? fopen(path, "r") : NULL;
+  while (!library && environment && fgets(line, sizeof line, environment))
+    if (!strncmp(line, "home = ", 7))
+      library = open_beside(strsep(&(char *){line + 7}, "\r\n"));
+  if (environment)
+    fclose(environment);
+  return library ? library : dlopen(LIBPYTHON, RTLD_NOW | RTLD_GLOBAL);
+}
+
+/* The isolated configuration leaves the locale, the signals and C's streams as they are. */
+static bool initialize(const char *executable) {
+  PyPreConfig early;
+  PY(PyPreConfig_InitIsolatedConfig)(&early);
+  early.utf8_mode = 1;
+  PyStatus status = PY(Py_PreInitialize)(&early);
+  PyConfig config;
+  PY(PyConfig_InitIsolatedConfig)(&config);
+  config.isolated = 0;
+  config.user_site_directory = 1;
+  if (!PY(PyStatus_Exception)(status))
+    status = PY(PyConfig_SetBytesString)(&config, &config.program_name, executable);
+  if (!PY(PyStatus_Exception)(status))
+    status = PY(Py_InitializeFromConfig)(&config);
+  PY(PyConfig_Clear)(&config);
+  if (PY(PyStatus_Exception)(status)) {
+    snprintf(problem, sizeof problem, "%s does not start: %s", executable, status.err_msg);
+    return false;
+  }
+  /* The first import of this module takes SIGINT, whatever the configuration says. */
+  struct sigaction interrupt;
+  sigaction(SIGINT, NULL, &interrupt);
+  PY(Py_DecRef)(PY(PyImport_ImportModule)("_signal"));
+  sigaction(SIGINT, &interrupt, NULL);
+  PyObject *folder = PY(PyUnicode_DecodeFSDefault)(packages);
+  PY(PyList_Append)(PY(PySys_GetObject)("path"), folder);
+  PY(Py_DecRef)(folder);
+  PY(PyEval_SaveThread)();
+  return true;
+}
+
+static void start(void) {
+  char executable[PATH_MAX] = "";
+  python = RTLD_DEFAULT;
+  if (PY(Py_IsInitialized) && PY(Py_IsInitialized)())
+    is_initialized = PY(Py_IsInitialized);
+  else if (!find_executable(executable))
+    snprintf(problem, sizeof problem,
+             "no " PYTHON " was found for %s/vkrun: set VKRUN_PYTHON to its interpreter", packages);
+  else if (!(python = open_libpython(executable)))
+    snprintf(problem, sizeof problem,
+             "%s has no " LIBPYTHON ": install it (Debian: lib" PYTHON ")", executable);
+  else if ((embedded = initialize(executable)))
+    is_initialized = PY(Py_IsInitialized);
+}
+
+const char *interpreter_install(const char *functions, void *table, void *fail, void *at_exit) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, start);
+  if (!is_initialized)
+    return problem;
+  PyGILState_STATE lock = PY(PyGILState_Ensure)();
+  PyObject *bridge = PY(PyImport_ImportModule)("vkrun.mgpu.bridge");
+  typedef unsigned long long Address;
+  PyObject *result =
+      bridge ? PY(PyObject_CallMethod)(bridge, "install", "sKKKi", functions, (Address)table,
+                                       (Address)fail, (Address)at_exit, (int)embedded)
+             : NULL;
+  if (!result) {
+    PyObject *kind, *error, *trace;
+    PY(PyErr_Fetch)(&kind, &error, &trace);
+    PyObject *text = PY(PyObject_Str)(error);
+    const char *cause = text ? PY(PyUnicode_AsUTF8)(text) : NULL;
+    snprintf(problem, sizeof problem, "Python cannot import vkrun: %s", cause ? cause : "?");
+    PY(PyErr_Clear)();
+  }
+  PY(Py_DecRef)(result);
+  PY(Py_DecRef)(bridge);
+  PY(PyGILState_Release)(lock);
+  return result ? NULL : problem;
+}
+
+bool interpreter_is_running(void) { return is_initialized(); }

@@ -1,0 +1,80 @@
+"""The Python end of libvkrun_mgpu.so: it fills the shim's table with C callbacks."""
+
+import contextlib
+import functools
+import itertools
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from vkrun import mgpu
+from vkrun.backends.host import ffi
+from vkrun.errors import Error, as_error
+from vkrun.mgpu import devices, memory
+
+_FILL_PREFIX = "_mlir_ciface_fillResource"
+_FILL_FORMATS = {"Float": "f", "Int": "i", "Int8": "b"}
+_callbacks: list[Any] = []  # C holds them for good.
+
+
+def install(declarations: str, table: int, fail: int, at_exit: int, embedded: int) -> None:
+    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`."""
+    slots = ffi.cast("void **", table)
+    report = ffi.cast("void(*)(int, char *)", fail)
+    for index, line in enumerate(declarations.splitlines()):
+        head, parameters = line.removesuffix(")").split("(")
+        result, name = head.split()
+        signature = f"{_as_integer(result)}(*)({','.join(map(_as_integer, parameters.split(',')))})"
+        on_error = functools.partial(_report, report, name)
+        _callbacks.append(ffi.callback(signature, _implementation(name), onerror=on_error))
+        slots[index] = _callbacks[-1]
+    if embedded:
+        _take_the_place_of_main(ffi.cast("int(*)(void(*)(void))", at_exit))
+
+
+def _as_integer(declaration: str) -> str:
+    return "uintptr_t" if "*" in declaration else declaration.split()[0]
+
+
+def _implementation(name: str) -> Callable[..., object]:
+    if name.startswith(_FILL_PREFIX):
+        rank, element = name.removeprefix(_FILL_PREFIX).split("D")
+        return functools.partial(_fill_resource, int(rank), _FILL_FORMATS[element])
+    function: Callable[..., object] = getattr(mgpu, name)
+    return function
+
+
+def _fill_resource(rank: int, form: str, descriptor: int, value: float) -> None:
+    aligned, offset, sizes, strides = memory.read_descriptor(descriptor, rank)
+    pattern, run = struct.pack(form, value), 1
+    while sizes and strides[-1] == run:
+        run *= sizes.pop()
+        strides.pop()
+    for position in itertools.product(*map(range, sizes)):
+        start = offset + sum(
+            index * stride for index, stride in zip(position, strides, strict=True)
+        )
+        memory.fill(aligned + start * len(pattern), pattern, run, wait=True)
+
+
+def _report(fail: Any, name: str, kind: object, failure: BaseException, trace: object) -> None:
+    error = as_error(failure)
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()  # The default handler ends the process at once.
+    fail(error.exit_status, f"{name}: {error}".encode(errors="backslashreplace"))
+
+
+def _take_the_place_of_main(at_exit: Any) -> None:
+    """This Python has no program of its own, and is never shut down."""
+    import warnings
+
+    warnings.formatwarning = lambda message, *where, **more: f"vkrun: warning: {message}\n"
+
+    def finish_queued_work() -> None:
+        with contextlib.suppress(Error):
+            devices.synchronize()
+
+    # Registered after a driver has loaded, it runs before that driver's destructors.
+    _callbacks.append(callback := ffi.callback("void(*)(void)", finish_queued_work))
+    devices.after_opening.append(lambda: at_exit(callback))

@@ -1,0 +1,69 @@
+"""The devices that a host has used, and each thread's choice among them."""
+
+import os
+from _thread import _local, allocate_lock
+from collections.abc import Callable
+
+from vkrun.backends.protocol import Timing
+from vkrun.errors import UnsupportedError, counted
+from vkrun.runtime import selection
+from vkrun.runtime.device import Device
+
+
+class _Choice(_local):
+    number = 0
+
+
+choice = _Choice()
+opened: dict[int, Device] = {}
+after_opening: list[Callable[[], None]] = []
+_opening = allocate_lock()
+
+
+def mgpuSetDefaultDevice(device: int) -> None:
+    _open(device)
+    choice.number = device
+
+
+def current() -> Device:
+    return opened.get(choice.number) or _open(choice.number)
+
+
+def synchronize() -> None:
+    for device in tuple(opened.values()):
+        device.synchronize()
+
+
+def _open(number: int) -> Device:
+    with _opening:
+        if number not in opened:
+            device = Device(_index_of(number) if number else None)
+            if selection.setting("VKRUN_TIMING", ("0", "1")) == "1":
+                device._engine.report_timing(_print_timing)
+            opened[number] = device
+            for action in after_opening:
+                action()
+        return opened[number]
+
+
+def _index_of(number: int) -> int:
+    """As in CUDA, 0 is the device that a program gets without asking."""
+    present = selection.devices()
+    if not 0 <= number < len(present):
+        raise UnsupportedError(
+            f"there is no device {number}: this machine has {counted(len(present), 'device')}"
+        )
+    present.remove(selection.choose(present, None))
+    return present[number - 1].index
+
+
+def _print_timing(timing: Timing) -> None:
+    """The three lines of MLIR's own runtime, in order with what the host has printed."""
+    import ctypes
+
+    names = "Compute shader execution time", "Command buffer submit time", "Wait idle time"
+    lines = (
+        f"{name}: {seconds * 1e6:.1f}us\n" for name, seconds in zip(names, timing, strict=True)
+    )
+    ctypes.CDLL(None).fflush(None)
+    os.write(1, "".join(lines).encode())

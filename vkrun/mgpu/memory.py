@@ -1,0 +1,161 @@
+"""Device memory behind raw pointers, and copies and fills in every direction."""
+
+import bisect
+from _thread import allocate_lock
+from collections import Counter
+from typing import NamedTuple
+
+from vkrun.backends import host
+from vkrun.backends.vulkan.memory import Slice
+from vkrun.errors import InputError
+from vkrun.mgpu import devices, streams
+from vkrun.runtime import buffer
+from vkrun.runtime.engine import Engine
+from vkrun.spirv.types import round_up
+
+# No host address is this high. Addresses are never reused, so a freed one is always caught.
+_DEVICE_ADDRESSES = 1 << 55
+_GAP = 4096
+_FILL_CHUNK = 1 << 20
+
+
+class Allocation(NamedTuple):
+    address: int
+    engine: Engine
+    storage: Slice
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.lock = allocate_lock()
+        self.allocations: list[Allocation] = []  # By address.
+        self.next_address = _DEVICE_ADDRESSES
+        self.changes = 0
+
+
+heap = _Heap()
+_registered: Counter[int] = Counter()
+
+
+def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
+    streams.check(stream)
+    engine = devices.current()._engine
+    storage = buffer.allocate(
+        engine, size, engine.adapter.target.max_allocation_bytes, bool(host_shared)
+    )
+    with heap.lock:
+        address = host.address_of(storage.pointer) if host_shared else heap.next_address
+        heap.next_address += round_up(size + _GAP, _GAP)
+        bisect.insort(heap.allocations, Allocation(address, engine, storage), key=_address)
+        heap.changes += 1
+    return address
+
+
+def mgpuMemFree(pointer: int, stream: int) -> None:
+    streams.check(stream)
+    if pointer:
+        with heap.lock:
+            index = bisect.bisect_left(heap.allocations, pointer, key=_address)
+            if index == len(heap.allocations) or heap.allocations[index].address != pointer:
+                raise InputError(f"{pointer:#x} is stale, or is not a pointer from mgpuMemAlloc")
+            _, engine, storage = heap.allocations.pop(index)
+            heap.changes += 1
+        buffer.free(engine, storage)
+
+
+def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:
+    """The allocation and the offset in it; or None and the address, for host memory."""
+    if size and not pointer:
+        raise InputError(f"{what} is a null pointer")
+    with heap.lock:
+        index = bisect.bisect_right(heap.allocations, pointer, key=_address)
+        allocation = heap.allocations[index - 1] if index else None
+    if allocation:
+        offset, room = pointer - allocation.address, allocation.storage.size
+        if offset + size <= room:
+            return allocation, offset
+        if offset < room + _GAP * (pointer >= _DEVICE_ADDRESSES):
+            raise InputError(
+                f"{what} has {size:,} bytes from offset {offset:,} of an allocation of {room:,}"
+            )
+    if pointer >= _DEVICE_ADDRESSES:
+        raise InputError(f"{what} ({pointer:#x}) is stale: its device memory has been freed")
+    return None, pointer
+
+
+def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:
+    streams.check(stream)
+    if not size:
+        return
+    target, to = locate(to, size, "the destination")
+    source, origin = locate(origin, size, "the source")
+    if source and target and source.engine is target.engine:
+        with target.engine.vulkan(buffer.NEED) as backend:
+            backend.copy(target.storage, to, source.storage, origin, size)
+        return
+    data = host.pointer_to(origin)
+    if source:
+        data = host.ffi.new("char[]", size) if target else host.pointer_to(to)
+        with source.engine.vulkan(buffer.NEED) as backend:
+            backend.read(data, source.storage, origin, size)
+    if target:
+        with target.engine.vulkan(buffer.NEED) as backend:
+            backend.write(target.storage, to, data, size)
+    elif not source:
+        host.ffi.memmove(host.pointer_to(to), data, size)
+
+
+def mgpuMemset32(to: int, value: int, count: int, stream: int) -> None:
+    streams.check(stream)
+    fill(to, (value & 0xFFFFFFFF).to_bytes(4, "little"), count)
+
+
+def mgpuMemset16(to: int, value: int, count: int, stream: int) -> None:
+    streams.check(stream)
+    fill(to, (value & 0xFFFF).to_bytes(2, "little"), count)
+
+
+def fill(to: int, pattern: bytes, count: int, wait: bool = False) -> None:
+    size = len(pattern) * count
+    if not size:
+        return
+    target, to = locate(to, size, "the destination")
+    if target:
+        with target.engine.vulkan(buffer.NEED) as backend:
+            backend.fill(target.storage, to, size, pattern)
+            if wait:
+                backend.finish()
+        return
+    chunk = pattern * min(count, _FILL_CHUNK)
+    for done in range(0, size, len(chunk)):
+        host.ffi.memmove(host.pointer_to(to + done), chunk, min(len(chunk), size - done))
+
+
+def read_descriptor(descriptor: int, rank: int) -> tuple[int, int, list[int], list[int]]:
+    """The aligned pointer, the offset, the sizes and the strides of a ranked memref."""
+    if not descriptor or not 0 <= rank <= 64:
+        raise InputError(f"{descriptor:#x} with rank {rank} is no memref descriptor")
+    _, aligned, offset, *rest = host.ffi.unpack(
+        host.ffi.cast("int64_t *", descriptor), 3 + 2 * rank
+    )
+    return aligned, offset, rest[:rank], rest[rank:]
+
+
+def mgpuMemHostRegisterMemRef(rank: int, descriptor: int, element_bytes: int) -> None:
+    """Every launch can use any host memory, so all that is kept is whether the calls pair up."""
+    with heap.lock:
+        _registered[read_descriptor(descriptor, rank)[0]] += 1
+
+
+def mgpuMemHostUnregisterMemRef(rank: int, descriptor: int, element_bytes: int) -> None:
+    address = read_descriptor(descriptor, rank)[0]
+    with heap.lock:
+        if not _registered[address]:
+            raise InputError(f"the memref at {address:#x} is not registered")
+        _registered[address] -= 1
+        if not _registered[address]:
+            del _registered[address]
+
+
+def _address(allocation: Allocation) -> int:
+    return allocation.address

@@ -1,0 +1,94 @@
+"""Modules, and their functions."""
+
+import functools
+import itertools
+from typing import Any
+
+from vkrun.backends import host
+from vkrun.errors import InputError, UnsupportedError
+from vkrun.mgpu.streams import stale
+from vkrun.runtime.device import Device
+from vkrun.runtime.kernel import Kernel
+from vkrun.runtime.program import Program
+from vkrun.spirv.module import MAX_MODULE_BYTES, parse
+from vkrun.spirv.reflect import Reflector
+
+
+class Function:
+    def __init__(self, program: Program) -> None:
+        entry = program.entry
+        if entry.push_constants or any(b.set or b.array_size != 1 for b in entry.bindings):
+            raise InputError(
+                f"{program.title} has push constants, an array of buffers or a set other than 0; "
+                "an mgpu launch gives only memref i as set 0 binding i"
+            )
+        self.program = program
+        self.kernels: dict[Device, Kernel] = {}
+        self.last_launch: tuple[Any, ...] = (None, None, None, None, ())  # See `launching`.
+        self.accepted_blocks = {entry.local_size}
+
+
+class _Code:
+    """Shared by all loads of the same bytes, so that it is reflected and compiled once."""
+
+    def __init__(self, code: bytes) -> None:
+        self.reflector = Reflector(parse(code))
+        self.functions: dict[bytes, Function] = {}
+
+
+_code_for = functools.lru_cache(maxsize=32)(_Code)
+_handles = itertools.count(0x6 << 48)
+_modules: dict[int, tuple[_Code, dict[bytes, int]]] = {}
+functions: dict[int, Function] = {}
+# Unloading runs in global destructors, after the driver's own: freeing waits for the next load.
+_unloaded: list[_Code] = []
+
+
+def mgpuModuleLoad(data: int | bytes, size: int) -> int:
+    if not 0 <= size <= MAX_MODULE_BYTES:
+        raise InputError(f"the module has {size:,} bytes; the limit is {MAX_MODULE_BYTES:,}")
+    if data == 0:
+        raise InputError("the module is a null pointer")
+    code = host.ffi.unpack(host.pointer_to(data), size) if isinstance(data, int) else data[:size]
+    _unloaded.clear()
+    handle = next(_handles)
+    _modules[handle] = _code_for(bytes(code)), {}
+    return handle
+
+
+def mgpuModuleLoadJIT(data: int, level: int) -> int:
+    raise UnsupportedError(
+        "mgpuModuleLoadJIT gives no size, and SPIR-V does not mark its own end: serialize the "
+        "module as a binary (gpu-module-to-binary without format=isa), for mgpuModuleLoad"
+    )
+
+
+def mgpuModuleUnload(module: int) -> None:
+    loaded = _modules.pop(module, None)
+    if loaded is None:
+        raise stale("module", module)
+    _unloaded.append(loaded[0])
+    for handle in loaded[1].values():
+        del functions[handle]
+
+
+def mgpuModuleGetFunction(module: int, name: int | bytes | str) -> int:
+    loaded = _modules.get(module)
+    if loaded is None:
+        raise stale("module", module)
+    if isinstance(name, int):
+        if not name:
+            raise InputError("the function's name is a null pointer")
+        key = host.ffi.string(host.ffi.cast(host.CHAR_POINTER, name))
+    else:
+        key = name.encode() if isinstance(name, str) else name
+    code, handles = loaded
+    if key not in handles:
+        if key not in code.functions:
+            function = Function(Program(code.reflector, key.decode(errors="replace")))
+            code.functions.setdefault(key, function)
+        handle = next(_handles)
+        functions[handle] = code.functions[key]
+        if handles.setdefault(key, handle) != handle:  # Another thread was first.
+            del functions[handle]
+    return handles[key]
