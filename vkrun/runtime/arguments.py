@@ -92,7 +92,7 @@ def as_spans(
         elif isinstance(argument, MemRef):
             spans[index] = None, argument.pointer, argument.size, "", False
         else:
-            views[index] = view_of(_packed(argument, parameter, labels[index]), labels[index])
+            views[index] = view_of(packed(argument, parameter, labels[index]), labels[index])
     strided = [index for index, (view, _) in views.items() if not view.c_contiguous]
     for index in strided:
         element_of(views[index][1], labels[index])
@@ -106,7 +106,7 @@ def as_spans(
             array[...] = copy
 
 
-def _packed(argument: object, parameter: Parameter, what: str) -> object:
+def packed(argument: object, parameter: Parameter, what: str) -> object:
     """Python numbers and mappings take the kernel's own types."""
     binding = parameter.binding
     is_number = type(argument) in (int, float, bool)

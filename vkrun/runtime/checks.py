@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends.protocol import Target, Triple
 from vkrun.backends.vulkan.adapter import what_enables
-from vkrun.errors import InputError, UnsupportedError, counted, printable
+from vkrun.errors import InputError, MissingFeatureError, UnsupportedError, counted, printable
 from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, element_of
 from vkrun.runtime.program import Program
@@ -26,18 +26,18 @@ def check_program(program: Program, target: Target, device: str) -> None:
     entry, reflection, title = program.entry, program.reflection, program.title
     if reflection.version > target.spirv_version:
         needed, offered = ("{}.{}".format(*v) for v in (reflection.version, target.spirv_version))
-        raise UnsupportedError(f"{title} is SPIR-V {needed}; {device} takes up to {offered}")
+        raise MissingFeatureError(f"{title} is SPIR-V {needed}; {device} takes up to {offered}")
     for declared in reflection.capabilities, reflection.extensions:
         if missing := [name for name in declared if name not in target.capabilities]:
             needs = [
                 f"{feature} (for {name})" if (feature := what_enables(name)) else printable(name)
                 for name in missing
             ]
-            raise UnsupportedError(
+            raise MissingFeatureError(
                 f"{title} needs {', '.join(needs)}, which {device} does not offer"
             )
     if features := sorted(entry.features - target.features):
-        raise UnsupportedError(
+        raise MissingFeatureError(
             f"{title} needs {', '.join(features)}, which {device} does not offer"
         )
     if unknown := program.reflector.module.unknown_opcodes:
@@ -45,7 +45,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
     for matrix in entry.cooperative_matrices:
         if matrix not in target.cooperative_matrices:
             offered = ", ".join(map(str, target.cooperative_matrices)) or "none"
-            raise UnsupportedError(
+            raise MissingFeatureError(
                 f"{title} multiplies cooperative matrices as {matrix}; {device} offers: {offered}"
             )
     _check_counts(program, program.parameters, target, device)

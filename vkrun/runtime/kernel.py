@@ -8,7 +8,7 @@ from typing import Any
 from vkrun.backends.host import UINTPTR, ffi
 from vkrun.backends.protocol import Triple
 from vkrun.errors import InputError
-from vkrun.runtime import checks
+from vkrun.runtime import checks, loops
 from vkrun.runtime.arguments import as_spans
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import Device
@@ -34,6 +34,7 @@ class Kernel:
         self.device = device
         self._engine = device._engine
         self._engine.admit(self.program)
+        loops.warn_if_cut_short(self._engine, self.program)
         self._pack = PushPacker(self.program)
         self._needs_push = self.program.entry.push_constants is not None
         forget = functools.partial(_forget, self._engine, self.program)

@@ -1,0 +1,117 @@
+"""List the Vulkan devices, and say which optional parts are present."""
+
+import argparse
+from typing import Any
+
+from vkrun import external, lowering
+from vkrun.backends import kompute
+from vkrun.cli import console
+from vkrun.cli.isolation import isolated
+from vkrun.errors import Error
+from vkrun.mgpu import library
+from vkrun.runtime import loops, selection
+from vkrun.runtime.device import Device
+
+_TYPES = {
+    "Float16": "f16",
+    "BFloat16TypeKHR": "bf16",
+    "Float64": "f64",
+    "Int8": "i8",
+    "Int16": "i16",
+    "Int64": "i64",
+}
+_HOW_TO_GET = {
+    "Kompute": "pip install 'vkrun[kompute]'",
+    "MLIR": "Debian: mlir-22-tools",
+    "xDSL": "pip install 'vkrun[mlir]'",
+    "glslang": "Debian: glslang-tools",
+    "spirv-val": "Debian: spirv-tools",
+    "mgpu library": "install vkrun with a C compiler",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the list as JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    parts, failure, described = _optional_parts(), None, []
+    try:
+        present = isolated(selection.devices)
+        described = [_describe(info) for info in present]
+        described[selection.choose(present, None).index]["default"] = True
+    except Error as error:
+        failure = error
+    if arguments.json:
+        console.emit_json({"devices": described, "optional": parts})
+    else:
+        lines = [line for device in described for line in _lines(device)]
+        lines += [
+            f"{name}: {found or f'missing ({_HOW_TO_GET[name]})'}" for name, found in parts.items()
+        ]
+        console.emit("\n".join(lines))
+    if failure:
+        raise failure
+    return 0
+
+
+def _optional_parts() -> dict[str, str | None]:
+    import importlib.util
+
+    return {
+        "Kompute": "installed" if kompute.is_installed() else None,
+        "MLIR": lowering.find_mlir_opt(),
+        "xDSL": "installed" if importlib.util.find_spec("xdsl") else None,
+        "glslang": external.find("glslangValidator", "glslang"),
+        "spirv-val": external.find("spirv-val"),
+        "mgpu library": library.find(),
+    }
+
+
+def _describe(info: selection.DeviceInfo) -> dict[str, Any]:
+    described = {
+        **info._asdict(),
+        "vulkan_version": "{}.{}".format(*info.vulkan_version),
+        "default": False,
+    }
+    try:
+        return described | isolated(lambda: _probe(info.index))
+    except Error as error:
+        return described | {"error": str(error)}
+
+
+def _probe(index: int) -> dict[str, Any]:
+    device = Device(index, backend="vulkan")
+    target = device.target
+    return {
+        "types": [name for capability, name in _TYPES.items() if capability in target.capabilities],
+        "subgroup_size": target.subgroup_size,
+        "max_invocations": target.max_invocations,
+        "max_workgroup_bytes": target.max_workgroup_bytes,
+        "max_storage_bytes": target.max_storage_bytes,
+        "max_grid": target.max_grid,
+        "cooperative_matrices": [str(matrix) for matrix in target.cooperative_matrices],
+        "loop_limit": loops.loop_limit(device._engine),
+    }
+
+
+def _lines(device: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{device['index']}: {device['name']}{' (default)' * device['default']}",
+        f"   {device['kind']}, Vulkan {device['vulkan_version']}, {device['driver']}",
+    ]
+    if "error" in device:
+        return [*lines, f"   cannot be used: {device['error']}"]
+    lines += [
+        f"   optional types: {', '.join(device['types']) or 'none'}",
+        f"   subgroups of {device['subgroup_size']}; workgroups of up to "
+        f"{device['max_invocations']:,} invocations and {device['max_workgroup_bytes']:,} bytes; "
+        f"buffers of up to {device['max_storage_bytes'] >> 20:,} MiB",
+    ]
+    if device["cooperative_matrices"]:
+        lines.append(f"   cooperative matrices: {', '.join(device['cooperative_matrices'])}")
+    if device["loop_limit"]:
+        lines.append(
+            f"   warning: it silently stops loops after {device['loop_limit']:,} iterations"
+        )
+    return lines
