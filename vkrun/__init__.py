@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vkrun.runtime.graph import Graph
     from vkrun.runtime.memref import MemRef
     from vkrun.runtime.selection import devices
+    from vkrun.testing.timing import bench, sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,9 +30,11 @@ __all__ = [
     "KernelWarning",
     "MemRef",
     "UnsupportedError",
+    "bench",
     "devices",
     "load",
     "reflect",
+    "sweep",
 ]
 _HOMES = {
     "Buffer": "runtime.buffer",
@@ -39,6 +42,8 @@ _HOMES = {
     "Graph": "runtime.graph",
     "MemRef": "runtime.memref",
     "devices": "runtime.selection",
+    "bench": "testing.timing",
+    "sweep": "testing.timing",
     "load": "loading",
     "reflect": "loading",
 }

@@ -1,11 +1,9 @@
 """`vkrun.load` and `vkrun.reflect`: kernels from files or bytes."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 
 from vkrun import files, sources
-from vkrun.errors import InputError
+from vkrun.errors import InputError, about
 from vkrun.runtime.device import Device, default_device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable
@@ -47,7 +45,7 @@ def load_with(
             raise InputError("a kernel from MLIR has no specialization constants")
         return lowering.load(source, device or default_device(), entry=entry, dump_ir=dump_ir)
     code = _code_of(source, source_lines)
-    with naming(source):
+    with about(_name_of(source)):
         program = Program(code, entry, spec)
     return Kernel(program, device or default_device())
 
@@ -55,7 +53,7 @@ def load_with(
 def reflect(source: Source) -> Reflection:
     """The interface of a module. It needs no device."""
     modules = modules_of(source)
-    with naming(source):
+    with about(_name_of(source)):
         found = [reflection.reflect(code) for code in modules]
     return Reflection(
         max(module.version for module in found),
@@ -84,12 +82,5 @@ def _code_of(source: Source, source_lines: bool) -> bytes:
         raise InputError(f"a kernel is a path or bytes, not a {type(source).__name__}") from None
 
 
-@contextlib.contextmanager
-def naming(source: Source) -> Iterator[None]:
-    """Put the file's name in front of an error about its contents."""
-    try:
-        yield
-    except InputError as error:
-        if not isinstance(source, (str, os.PathLike)):
-            raise
-        raise InputError(f"{files.shown(source)}: {error}") from None
+def _name_of(source: Source) -> str | None:
+    return files.shown(source) if isinstance(source, (str, os.PathLike)) else None

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TextIO
 
-from vkrun.errors import DeviceError, Error, InputError, UnsupportedError
+from vkrun.errors import InputError, as_error
 
 
 def emit(text: str) -> None:
@@ -48,14 +48,6 @@ def _write(stream: TextIO | None, text: str) -> None:
 
 def show_warnings() -> None:
     warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
-
-
-def as_error(failure: Exception) -> Error:
-    if isinstance(failure, Error):
-        return failure
-    if isinstance(failure, MemoryError):
-        return UnsupportedError("the host is out of memory")
-    return DeviceError(f"internal error, please report it: {type(failure).__name__}: {failure}")
 
 
 def reporting_errors(command: Callable[[], int]) -> int:

@@ -12,8 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from vkrun.cli import console
-from vkrun.errors import DeviceError, Error
+from vkrun.errors import DeviceError, Error, as_error
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
@@ -83,7 +82,7 @@ def _serve(work: Callable[[], Any], writer: int) -> NoReturn:
         except BrokenPipeError as failure:
             answer = None, failure
         except Exception as failure:
-            answer = None, console.as_error(failure)
+            answer = None, as_error(failure)
         with open(writer, "wb") as pipe:
             pickle.dump(answer, pipe)
         status = 0

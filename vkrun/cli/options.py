@@ -134,3 +134,7 @@ def open_device(arguments: argparse.Namespace, choice: int | str | None = None) 
 
     wanted = arguments.device if choice is None else choice
     return Device(wanted, backend=arguments.backend, validate=arguments.validate)
+
+
+def device_json(device: "Device") -> dict[str, str]:
+    return {"backend": device.backend, "device": device.name}

@@ -24,9 +24,7 @@ class Outputs:
             if os.path.realpath(path) in map(os.path.realpath, self._values):
                 raise InputError(f"--out names {files.shown(path)} twice")
             if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-                raise InputError(
-                    f"cannot write {files.shown(path)}: it is a folder, or is in none"
-                )
+                raise InputError(f"cannot write {files.shown(path)}: it is a folder, or is in none")
             self._values[path] = step.values[find_argument(key, step.parameters)]
             check_savable(self._values[path], path)
 

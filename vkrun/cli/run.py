@@ -94,8 +94,7 @@ def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> 
             {
                 "ok": not mismatches,
                 "kernel": last.kernel.name,
-                "backend": ready.device.backend,
-                "device": ready.device.name,
+                **options.device_json(ready.device),
                 "grid": last.grid,
                 "outputs": outputs,
                 "mismatches": [strict(mismatch.to_json()) for mismatch in mismatches],

@@ -1,15 +1,14 @@
 """A case made ready on a device: its kernels loaded, and all its text parsed before any launch."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkrun import loading
-from vkrun.errors import Error, InputError, counted, printable, quoted
+from vkrun.errors import InputError, about, counted, printable, quoted
 from vkrun.runtime import checks
 from vkrun.runtime.device import Device
 from vkrun.runtime.launchable import Launchable, Parameter, label, parameters_for
@@ -28,15 +27,6 @@ class Expectation(NamedTuple):
     what: str
     actual: Value  # It will hold the result.
     expected: Value
-
-
-@contextlib.contextmanager
-def about(what: str) -> Iterator[None]:
-    """Say in an error what it is about."""
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{what}: {error}") from None
 
 
 class ReadyStep:
@@ -61,10 +51,8 @@ class ReadyStep:
     def written(self) -> list[int]:
         return [index for index, parameter in enumerate(self.parameters) if parameter.written]
 
-    def launch(self, arguments: Sequence[object] | None = None) -> None:
-        self.kernel(
-            *(self.arguments if arguments is None else arguments), grid=self.grid, push=self.push
-        )
+    def launch(self) -> None:
+        self.kernel(*self.arguments, grid=self.grid, push=self.push)
 
     def verify(self) -> list[Mismatch]:
         return [
@@ -89,7 +77,9 @@ class ReadyStep:
                 return parse_value(text, self._context(index))
             value = self._owner.shared(body or "", self._context(index))
             if stated is None:
-                return value
+                block, mixed = self._context(index).block, self.parameters[index].element is None
+                fits = block and value.array.dtype == np.uint8 and value.array.size >= block.size
+                return Value(value.raw, block) if mixed and fits else value
             if value.array.nbytes % stated.dtype.itemsize:
                 raise InputError(f"its bytes are no whole number of {name_of(stated.dtype)}")
             return Value(shaped(value.raw.view(stated.dtype), stated, self._context(index)))
@@ -218,7 +208,7 @@ class ReadyCase:
         self.steps: list[ReadyStep] = []
         kernels: dict[object, Launchable] = {}
         for number, step in enumerate(case.steps, 1):
-            with about(f"launch {number}") if len(case.steps) > 1 else contextlib.nullcontext():
+            with about(f"launch {number}" if len(case.steps) > 1 else None):
                 key = step.kernel, step.entry, step.spec
                 if key not in kernels:
                     path, spec = (
@@ -237,15 +227,6 @@ class ReadyCase:
             prefix = f"after launch {number}, " if len(self.steps) > 1 else ""
             mismatches += [found._replace(what=prefix + found.what) for found in step.verify()]
         return mismatches
-
-    def outputs(self) -> dict[str, Value]:
-        """Every argument that a launch writes, by how messages name it."""
-        several = len(self.steps) > 1
-        return {
-            f"launch {number}, " * several + step.labels[index]: step.values[index]
-            for number, step in enumerate(self.steps, 1)
-            for index in step.written
-        }
 
     def shared(self, reference: str, context: Context) -> Value:
         """`$NAME` or `$NAME[START:STOP]`. The first use gives an untyped buffer its type."""

@@ -66,7 +66,10 @@ class Mismatch(NamedTuple):
 
     def worst_errors(self) -> str:
         names = {"absolute": "absolute error", "relative": "relative error", "ulp": "ULP error"}
-        parts = (f"{names[kind]} {w.error:.6g} at {list(w.at)}" for kind, w in self.worst.items())
+        parts = (
+            f"{names[kind]} {w.error:{',.0f' if kind == 'ulp' else '.6g'}} at {list(w.at)}"
+            for kind, w in self.worst.items()
+        )
         return f"worst {', '.join(parts)}"
 
     def to_json(self) -> dict[str, Any]:

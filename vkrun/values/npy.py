@@ -19,11 +19,10 @@ def read_npy(data: bytes) -> Array:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            old = np.lib.format.read_magic(stream) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )
-            shape, fortran, dtype = read(stream)
+            if np.lib.format.read_magic(stream) == (1, 0):
+                shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+            else:
+                shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
     except (
         ValueError,
         TypeError,

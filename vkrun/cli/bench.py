@@ -1,0 +1,158 @@
+"""Time a kernel on device buffers. --spec NAME=A,B,C tries every combination, and ranks them."""
+
+import argparse
+import functools
+from typing import Any
+
+from vkrun.cli import console, options
+from vkrun.cli.isolation import isolated, on_the_device
+from vkrun.cli.outputs import Outputs
+from vkrun.errors import DeviceError, InputError, UnsupportedError, printable
+from vkrun.testing import casefile, timing
+from vkrun.testing.case import Case
+from vkrun.testing.naming import assignments
+from vkrun.testing.running import ReadyCase
+from vkrun.testing.timing import Measurement, Trial
+from vkrun.values.formatting import strict
+
+_EXAMPLES = """\
+examples:
+  vkrun bench matmul.mlir --args =random =random _ --flops 268435456
+  vkrun bench scale.comp --args 1000000xf32=1 --push factor=2 --threads 1000000 \\
+      --spec GROUP=16,64,256 --expect x:2"""
+_BAR_WIDTH = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
+    options.add_launch_flags(parser)
+    add = parser.add_argument_group("timing").add_argument
+    add("--flops", type=options.positive, metavar="N", help="operations in one launch, for GFLOP/s")
+    add(
+        "--repeats",
+        type=options.count,
+        metavar="N",
+        help="timed launches (default: half a second of them)",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    case = options.case_from(arguments)
+    choices = {
+        name: text.split(",") for name, text in assignments(arguments.spec, "--spec").items()
+    }
+    combinations = list(timing.combinations(choices))
+    sweeps = len(combinations) > 1
+    if sweeps and arguments.out:
+        raise InputError("--out cannot be used with a sweep")
+    device = isolated(lambda: options.device_json(options.open_device(arguments)))
+    if device["backend"] == "kompute":
+        device["backend"] = "vulkan"  # Timing moves `auto` there.
+    attempt = functools.partial(_attempt_isolated, case, arguments, sweeps)
+    progress, trials = console.Progress(len(combinations)), []
+    try:
+        for done, choice in enumerate(combinations):
+            progress.show(done, _name(choice))
+            trials.append(timing.skipping(attempt, choice) if sweeps else attempt(choice))
+    finally:
+        progress.clear()
+    trials = timing.ranked(trials)
+    for trial in trials:
+        if trial.reason:
+            console.note(
+                f"{_name(trial.spec) + ': ' if sweeps else ''}{trial.outcome}: {trial.reason}"
+            )
+    outcomes = {trial.outcome for trial in trials}
+    if outcomes == {"skipped"}:
+        raise UnsupportedError("the device can run none of the combinations")
+    status = 4 if "error" in outcomes else int("wrong" in outcomes)
+    if arguments.json:
+        console.emit_json(
+            strict({"ok": not status, **device, "results": [_as_json(t) for t in trials]})
+        )
+    elif lines := _chart(trials, sweeps):
+        console.emit("\n".join(lines))
+    return status
+
+
+def _attempt_isolated(
+    case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
+) -> Trial:
+    spec = tuple(f"{name}={value}" for name, value in choice.items())
+    case = case._replace(
+        steps=tuple(casefile.overridden(step, {"spec": spec}) for step in case.steps)
+    )
+
+    def attempt() -> Trial:
+        device = options.open_device(arguments)
+        ready = ReadyCase(case, device, arguments.dump_ir)
+        outputs = Outputs(arguments.out, ready.steps[-1])
+        for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
+            console.note(guess)
+        calls = [
+            (step.kernel, step.arguments, {"grid": step.grid, "push": step.push})
+            for step in ready.steps
+        ]
+        with on_the_device(arguments.timeout):
+            measurement = timing.measure(calls, arguments.repeats, arguments.flops)
+            mismatches = (
+                ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
+            )
+        outputs.save()
+        if mismatches:
+            return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches))
+        return Trial(choice, "ok", measurement)
+
+    try:
+        return isolated(attempt, options.kernels_of(case), arguments.timeout)
+    except DeviceError as error:
+        if not sweeps:
+            raise
+        return Trial(choice, "error", reason=str(error))
+
+
+def _name(choice: dict[str, str]) -> str:
+    return printable(" ".join(f"{name}={value}" for name, value in choice.items()))
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = next(
+        (s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "us")] if seconds >= s or u == "us"
+    )
+    return f"{seconds / scale:.4g} {unit}"
+
+
+def _summary(measurement: Measurement) -> str:
+    parts = [
+        f"median {_duration(measurement.median)}",
+        f"spread {_duration(measurement.spread)} over {len(measurement.samples)} runs",
+        f"{measurement.gb_per_second:.3g} GB/s",
+    ]
+    if measurement.gflops is not None:
+        parts.append(f"{measurement.gflops:.3g} GFLOP/s")
+    return ", ".join(parts)
+
+
+def _chart(trials: list[Trial], sweeps: bool) -> list[str]:
+    timed = {_name(trial.spec): trial.measurement for trial in trials if trial.measurement}
+    if not sweeps or not timed:
+        return [_summary(measurement) for measurement in timed.values()]
+    width, slowest = max(map(len, timed)), max(m.median for m in timed.values()) or 1
+    return [
+        f"{name:{width}}  {_bar(m.median / slowest)}  {_summary(m)}" for name, m in timed.items()
+    ]
+
+
+def _bar(share: float) -> str:
+    return ("#" * max(round(_BAR_WIDTH * share), 1)).ljust(_BAR_WIDTH)
+
+
+def _as_json(trial: Trial) -> dict[str, Any]:
+    from vkrun.values.numbers import parse_constant
+
+    spec = {name: parse_constant(text) for name, text in trial.spec.items()}
+    row: dict[str, Any] = {"spec": spec, "outcome": trial.outcome, "reason": trial.reason}
+    if m := trial.measurement:
+        row |= {"median_seconds": m.median, "spread_seconds": m.spread, "runs": len(m.samples)}
+        row |= {"gb_per_second": m.gb_per_second, "gflops": m.gflops}
+    return row

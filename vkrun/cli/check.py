@@ -1,0 +1,69 @@
+"""Look for out-of-bounds accesses, unwritten elements and races. Exits with 1 on a finding."""
+
+import argparse
+
+from vkrun.cli import console, options
+from vkrun.cli.isolation import isolated, on_the_device
+from vkrun.errors import counted
+from vkrun.testing.case import Case
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    example = "vkrun check add.comp --args 100xf32=1 100xf32=2 100xf32 --grid 2"
+    parser.epilog = f"{options.VALUES_HELP}\n\nexample:\n  {example}"
+    options.add_launch_flags(parser)
+    add = parser.add_argument_group("checks").add_argument
+    add(
+        "--allow-unwritten",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="it may be written only in part",
+    )
+    add(
+        "--runs",
+        type=options.count,
+        default=8,
+        metavar="N",
+        help="runs to compare for races (default: 8)",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    case = options.case_from(arguments)
+    case = case._replace(allow_unwritten=(*case.allow_unwritten, *arguments.allow_unwritten))
+    return isolated(lambda: _check(case, arguments), options.kernels_of(case), arguments.timeout)
+
+
+def _check(case: Case, arguments: argparse.Namespace) -> int:
+    from vkrun.cli.outputs import Outputs
+    from vkrun.testing.running import ReadyCase
+    from vkrun.testing.sanitizer import Sanitizer
+    from vkrun.values.formatting import strict
+
+    ready = ReadyCase(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)
+    outputs = Outputs(arguments.out, ready.steps[-1])
+    sanitizer = Sanitizer(ready, arguments.runs)
+    with on_the_device(arguments.timeout):
+        sanitizer.run()
+    findings = sanitizer.findings
+    for note in dict.fromkeys(
+        [*filter(None, (step.guess for step in ready.steps)), *sanitizer.notes]
+    ):
+        console.note(note)
+    if not findings:
+        outputs.save()
+    if arguments.json:
+        listed = [{"kind": f.kind, "message": f.message, **f.details} for f in findings]
+        console.emit_json(
+            {"ok": not findings, **options.device_json(ready.device), "findings": strict(listed)}
+        )
+    else:
+        for finding in findings:
+            console.emit(finding.message)
+        if any(finding.kind == "unwritten" for finding in findings):
+            console.note(
+                "if a buffer is meant to be written only in part, pass --allow-unwritten ARG"
+            )
+        console.note(counted(len(findings), "finding") if findings else "no findings")
+    return 1 if findings else 0

@@ -1,0 +1,85 @@
+"""Run case files, and every NAME.vkrun.toml under the folders given."""
+
+import argparse
+from collections import Counter
+from typing import NamedTuple
+
+from vkrun import files
+from vkrun.cli import console, options
+from vkrun.cli.isolation import isolated, on_the_device
+from vkrun.errors import Error, InputError, MissingFeatureError, printable
+from vkrun.testing import casefile
+from vkrun.testing.case import CASE_SUFFIX, Case
+
+
+class Result(NamedTuple):
+    name: str
+    outcome: str  # "passed", "failed", "skipped" or "error".
+    status: int
+    report: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  vkrun test shaders/ --device swiftshader"
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a case file or a folder")
+    options.add_device_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    import vkrun.testing.running  # noqa: F401 (once, and not in every child)
+
+    paths = casefile.find_case_files(arguments.paths)
+    if not paths:
+        raise InputError(
+            f"there is no *{CASE_SUFFIX} under {', '.join(map(files.shown, arguments.paths))}"
+        )
+    device = isolated(lambda: options.device_json(options.open_device(arguments)))
+    results, cases = [], []
+    for path in paths:
+        try:
+            read = casefile.read_cases(path)
+            cases += [(printable(path + f"::{case.name}" * (len(read) > 1)), case) for case in read]
+        except Error as error:
+            results.append(Result(printable(path), "error", error.exit_status, str(error)))
+            _show(results[-1], arguments)
+    progress = console.Progress(len(cases))
+    for done, (name, case) in enumerate(cases):
+        progress.show(done, name)
+        results.append(_result(name, case, arguments))
+        progress.clear()
+        _show(results[-1], arguments)
+    counts = Counter(result.outcome for result in results)
+    # If every case was skipped, nothing was shown to work.
+    status = max(result.status for result in results) or (0 if counts["passed"] else 3)
+    if arguments.json:
+        listed = [{"name": r.name, "outcome": r.outcome, "report": r.report} for r in results]
+        console.emit_json({"ok": not status, **device, "cases": listed})
+    else:
+        skipped = f", {counts['skipped']} skipped" * bool(counts["skipped"])
+        console.emit(
+            f"{counts['passed']} passed, {counts['failed'] + counts['error']} failed{skipped}"
+        )
+    return status
+
+
+def _result(name: str, case: Case, arguments: argparse.Namespace) -> Result:
+    def run() -> list[str]:
+        from vkrun.testing.running import ReadyCase
+
+        ready = ReadyCase(case, options.open_device(arguments))
+        with on_the_device(arguments.timeout):
+            return [mismatch.report() for mismatch in ready.run()]
+
+    try:
+        reports = isolated(run, options.kernels_of(case), arguments.timeout)
+    except MissingFeatureError as error:
+        return Result(name, "skipped", 0, str(error))
+    except Error as error:
+        return Result(name, "error", error.exit_status, str(error))
+    return Result(name, "failed", 1, "\n".join(reports)) if reports else Result(name, "passed", 0)
+
+
+def _show(result: Result, arguments: argparse.Namespace) -> None:
+    if not arguments.json:
+        details = "".join(f"\n  {line}" for line in result.report.splitlines())
+        console.emit(f"{result.outcome} {result.name}{details}")

@@ -1,0 +1,119 @@
+"""VKRUN_CAPTURE: every launch of a process, saved as a case file that stands alone."""
+
+import functools
+import hashlib
+import itertools
+import json
+import os
+import re
+import threading
+import warnings
+
+from vkrun import files
+from vkrun.errors import InputError, KernelWarning, quoted
+from vkrun.runtime.device import Device
+from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.memref import element_of
+from vkrun.spirv.packing import unpack
+from vkrun.testing import casefile
+from vkrun.testing.case import CASE_SUFFIX, Case, Step
+from vkrun.testing.snapshot import Snapshot
+
+DEFAULT_LIMIT_MIB = 1024
+_BLOBS = "blobs"
+_LEAST_FILE_BYTES = 4096  # What even a small file takes on a disk.
+
+
+def attach(device: Device, folder: str) -> None:
+    device._engine.intercept(_capture_into(os.path.abspath(folder)))
+
+
+class _Capture:
+    def __init__(self, folder: str) -> None:
+        limit = os.environ.get("VKRUN_CAPTURE_LIMIT") or str(DEFAULT_LIMIT_MIB)
+        if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", limit):
+            raise InputError(f"VKRUN_CAPTURE_LIMIT is {quoted(limit)}; it must be a number of MiB")
+        files.make_directory(os.path.join(folder, _BLOBS))
+        self._folder, self._limit = folder, limit
+        self._room = float(limit) * (1 << 20)
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+
+    def __call__(self, engine: Engine, launch: Launch) -> None:
+        if (
+            self._room < 0
+            or 0 in launch.grid
+            or not any(p.written for p in launch.program.parameters)
+        ):
+            return engine.execute(launch)
+        engine.check(launch)  # Before its pointers are read.
+        with self._lock:
+            before = Snapshot(engine, launch)
+            engine.execute(launch)
+            try:
+                self._save(launch, before, Snapshot(engine, launch))
+            except InputError as error:  # The program goes on without it.
+                self._room = -1
+                warnings.warn(f"the capture has ended: {error}", KernelWarning, stacklevel=4)
+        return None
+
+    def _save(self, launch: Launch, before: Snapshot, after: Snapshot) -> None:
+        contents: dict[files.Path, bytes | memoryview] = {}
+
+        def blob(data: bytes | memoryview, suffix: str = ".bin") -> str:
+            name = f"{_BLOBS}/{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+            if not os.path.exists(os.path.join(self._folder, name)):
+                contents[os.path.join(self._folder, name)] = data
+            return name
+
+        buffers, args, expect = {}, [], []
+        for index, parameter in enumerate(before.parameters):
+            size, form = launch.spans[index][2:4]
+            kind = _type_text(
+                element_of(form, "") or parameter.element, size, parameter.element is None
+            )
+            region, offset = before.places[index]
+            if len(before.groups[region].members) == 1:
+                args.append(f"{kind}@{blob(before.argument(index))}")
+            else:
+                shared = memoryview(before.regions[region])
+                buffers[f"m{region}"] = f"{len(shared)}xu8=@{blob(shared)}"
+                args.append(f"{kind}$m{region}[{offset}:{offset + size}]")
+            if parameter.written:
+                expect.append(f"{index}:{kind}@{blob(after.argument(index))}")
+        program = launch.program
+        layout = program.entry.push_constants
+        members = layout.members if layout else ()
+        push = [
+            f"{i}={json.dumps(unpack(m.type, launch.push, m.offset))}"
+            for i, m in enumerate(members)
+        ]
+        kernel = blob(program.reflector.module.to_bytes(), ".spv")
+        step = Step(
+            kernel, program.name, tuple(args), launch.grid, push=tuple(push), expect=tuple(expect)
+        )
+        contents[self._next_path(program.name)] = casefile.format_case(Case("", (step,), buffers))
+        self._room -= sum(max(len(data), _LEAST_FILE_BYTES) for data in contents.values())
+        if self._room < 0:
+            raise InputError(f"it has reached its cap of {self._limit} MiB (VKRUN_CAPTURE_LIMIT)")
+        files.write_all_atomically(contents)
+
+    def _next_path(self, kernel: str) -> str:
+        """Processes may share a folder, and a later one may get the same process id."""
+        name = re.sub(r"[^A-Za-z0-9_]", "_", kernel)[:40]
+        paths = (
+            os.path.join(self._folder, f"{os.getpid()}-{number:06}-{name}{CASE_SUFFIX}")
+            for number in self._numbers
+        )
+        return next(path for path in paths if not os.path.exists(path))
+
+
+_capture_into = functools.cache(_Capture)
+
+
+def _type_text(element: str | None, size: int, is_struct: bool) -> str:
+    """What stands in front of a raw file. A struct block is typed by the kernel instead."""
+    if is_struct or element is None:
+        return ""
+    width = int(element.lstrip("bfiuol") or 32) // 8
+    return f"{size}xu8=" if size % width or element == "bool" else f"{size // width}x{element}="

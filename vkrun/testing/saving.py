@@ -1,0 +1,67 @@
+"""--save-case: a run, written down with its results as the expectations."""
+
+import os
+
+from vkrun import files
+from vkrun.errors import InputError
+from vkrun.testing import casefile
+from vkrun.testing.case import CASE_SUFFIX, Case, is_case_file
+from vkrun.testing.naming import split_prefix
+from vkrun.testing.running import ReadyCase
+from vkrun.values.formatting import MAX_SHOWN, file_contents, format_value
+from vkrun.values.parsing import split_type
+
+
+class CaseSaver:
+    """Made before the launch, so that a mistake does not cost the run."""
+
+    def __init__(self, ready: ReadyCase, path: str) -> None:
+        if not is_case_file(path):
+            raise InputError(
+                f"the name of a case file ends in {CASE_SUFFIX}; got {files.shown(path)}"
+            )
+        if len(ready.steps) > 1:
+            raise InputError("--save-case writes one launch, and this case has several")
+        if not (ready.steps[0].written or ready.steps[0].expectations):
+            raise InputError("the kernel writes no buffer, so a case would have nothing to expect")
+        self._ready, self._path = ready, path
+        self._folder = os.path.realpath(os.path.dirname(path))
+
+    def save(self) -> None:
+        case, ready = self._ready.case, self._ready.steps[0]
+        step = ready.step
+        contents: dict[files.Path, bytes | memoryview] = {}
+        expect = [self._moved(text) for text in step.expect]
+        checked = [expectation.actual for expectation in ready.expectations]
+        for index in ready.written:
+            value = ready.values[index]
+            if any(value is other for other in checked):
+                continue
+            if sum(field.size for _, field in value.fields()) <= MAX_SHOWN:
+                expect.append(f"{index}:{format_value(value)}")
+                continue
+            stem = os.path.basename(self._path).removesuffix(CASE_SUFFIX)
+            name = f"{stem}.{index}.{'json' if value.layout else 'npy'}"
+            contents[os.path.join(self._folder, name)] = file_contents(value, name)
+            expect.append(f"{index}:@{name}")
+        step = step._replace(
+            kernel=self._relative(step.kernel),
+            args=tuple(map(self._moved, step.args)),
+            grid=step.grid if step.threads else ready.grid,
+            expect=tuple(expect),
+        )
+        buffers = {name: self._moved(text) for name, text in case.buffers.items()}
+        saved: Case = case._replace(steps=(step,), buffers=buffers)
+        files.write_all_atomically(contents | {self._path: casefile.format_case(saved)})
+
+    def _moved(self, text: str) -> str:
+        """A value, with any path in it made relative to the new file."""
+        body = split_type(split_prefix(text)[1])[1] or ""
+        if not body.startswith("@"):
+            return text.strip()
+        return f"{text.strip().removesuffix(body)}@{self._relative(os.path.expanduser(body[1:]))}"
+
+    def _relative(self, path: str) -> str:
+        whole = os.path.join(self._ready.case.folder, path)
+        folder, name = os.path.split(whole)
+        return os.path.relpath(os.path.join(os.path.realpath(folder), name), self._folder)

@@ -1,0 +1,42 @@
+"""A copy of all the memory that a launch can see, with its overlaps kept."""
+
+from vkrun.backends import host
+from vkrun.backends.vulkan.memory import Slice
+from vkrun.runtime import buffer
+from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.launchable import parameters_for
+from vkrun.runtime.memref import Span
+from vkrun.runtime.placement import group_overlaps
+
+
+class Snapshot:
+    def __init__(self, engine: Engine, launch: Launch) -> None:
+        program = launch.program
+        self.parameters = parameters_for(program.name, program.parameters, len(launch.spans))
+        self._spans = launch.spans
+        self.groups = group_overlaps(launch.spans, [p.written for p in self.parameters])
+        self.regions = [bytearray(group.size) for group in self.groups]
+        for group, region in zip(self.groups, self.regions, strict=True):
+            if isinstance(group.storage, Slice):
+                with engine.vulkan(buffer.NEED) as backend:
+                    backend.read(
+                        host.ffi.from_buffer(region), group.storage, group.start, group.size
+                    )
+            else:
+                host.ffi.memmove(region, host.pointer_to(group.start), group.size)
+        self.places = {
+            index: (number, offset)
+            for number, group in enumerate(self.groups)
+            for index, offset in group.members
+        }
+
+    def argument(self, index: int) -> memoryview:
+        number, offset = self.places[index]
+        return memoryview(self.regions[number])[offset : offset + self._spans[index][2]]
+
+    def spans(self) -> tuple[Span, ...]:
+        """For launching on the copy, while this object lives."""
+        return tuple(
+            (None, host.address_of(self.argument(index)), span[2], span[3], False)
+            for index, span in enumerate(self._spans)
+        )

@@ -1,0 +1,227 @@
+"""Timing kernels on the device: `vkrun.bench` and `vkrun.sweep`."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from vkrun import loading
+from vkrun.backends import host
+from vkrun.backends.vulkan.memory import Slice
+from vkrun.errors import InputError, UnsupportedError
+from vkrun.runtime import buffer
+from vkrun.runtime.arguments import Resident, packed, view_of
+from vkrun.runtime.device import Device
+from vkrun.runtime.graph import Graph
+from vkrun.runtime.launchable import Grid, Launchable, Push, parameters_for
+from vkrun.runtime.memref import MemRef
+from vkrun.runtime.placement import group_overlaps
+from vkrun.testing.assertions import mismatch_report
+from vkrun.values.dtypes import dtype_named
+
+T = TypeVar("T")
+Call = tuple[Launchable, Sequence[Any], dict[str, Any]]
+_WARM_UPS = 2
+# Unless told how often, repeat for this long, within these counts.
+_SECONDS, _FEWEST, _MOST = 0.5, 5, 1000
+
+
+class Measurement(NamedTuple):
+    """Times are in seconds, on the device."""
+
+    samples: tuple[float, ...]
+    nbytes: int  # Those read, plus those written.
+    flops: float | None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range."""
+        low, high = np.percentile(self.samples, [25, 75])
+        return float(high - low)
+
+    @property
+    def gb_per_second(self) -> float:
+        return self._rate(self.nbytes)
+
+    @property
+    def gflops(self) -> float | None:
+        return None if self.flops is None else self._rate(self.flops)
+
+    def _rate(self, amount: float) -> float:
+        return amount / self.median / 1e9 if self.median else float("inf")
+
+
+class Trial(NamedTuple):
+    """One combination of a sweep."""
+
+    spec: dict[Any, Any]
+    outcome: str  # "ok", "wrong" (it failed an expectation) or "skipped" (the device cannot).
+    measurement: Measurement | None = None
+    reason: str = ""
+
+
+def bench(
+    kernel: Launchable,
+    *arguments: Any,
+    grid: Grid | None = None,
+    threads: Grid | None = None,
+    push: Push | None = None,
+    repeats: int | None = None,
+    flops: float | None = None,
+) -> Measurement:
+    """Time a launch on device copies of the arguments, which are left as they are."""
+    return measure(
+        [(kernel, arguments, {"grid": grid, "threads": threads, "push": push})], repeats, flops
+    )
+
+
+def sweep(
+    source: loading.Source,
+    *arguments: Any,
+    spec: Mapping[Any, Sequence[Any]],
+    grid: Grid | None = None,
+    threads: Grid | None = None,
+    push: Push | None = None,
+    expect: Mapping[int, Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ulp: int | None = None,
+    entry: str | None = None,
+    device: Device | None = None,
+    repeats: int | None = None,
+    flops: float | None = None,
+) -> list[Trial]:
+    """Time every combination of the specialization constants, and rank them: the fastest first.
+
+    `expect` has the right results by argument position; a combination that fails it is not timed.
+    """
+    options: dict[str, Any] = {"grid": grid, "threads": threads, "push": push}
+    if any(index not in range(len(arguments)) for index in expect or ()):
+        raise InputError(f"the keys of expect= are positions of arguments, below {len(arguments)}")
+
+    def attempt(choice: dict[Any, Any]) -> Trial:
+        kernel = loading.load(source, entry=entry, spec=choice, device=device)
+        copies = _Copies([(kernel, arguments, options)])
+        kernel(*copies.arguments[0], **options)
+        for index, expected in (expect or {}).items():
+            if report := mismatch_report(copies.read(index), expected, rtol, atol, ulp):
+                return Trial(choice, "wrong", reason=report)
+        return Trial(choice, "ok", measure([(kernel, arguments, options)], repeats, flops))
+
+    return ranked([skipping(attempt, choice) for choice in combinations(spec)])
+
+
+def combinations(choices: Mapping[T, Sequence[Any]]) -> Iterator[dict[T, Any]]:
+    listed = [
+        values if isinstance(values, (list, tuple, range)) else [values]
+        for values in choices.values()
+    ]
+    return (dict(zip(choices, values, strict=True)) for values in itertools.product(*listed))
+
+
+def skipping(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, Any]) -> Trial:
+    try:
+        return attempt(choice)
+    except UnsupportedError as error:
+        return Trial(choice, "skipped", reason=str(error))
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    return sorted(
+        trials, key=lambda trial: trial.measurement.median if trial.measurement else np.inf
+    )
+
+
+def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> Measurement:
+    if repeats is not None and (not isinstance(repeats, int) or repeats < 1):
+        raise InputError(f"repeats must be a whole number above 0; got {repeats!r}")
+    copies = _Copies(calls)
+    with Graph(calls[0][0].device, timed=True) as graph:
+        for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
+            kernel(*arguments, **options)
+
+    def once() -> float:
+        copies.restore()
+        return graph._measure()
+
+    for _ in range(_WARM_UPS):
+        once()
+    deadline = time.monotonic() + _SECONDS
+    samples = [once() for _ in range(repeats or _FEWEST)]
+    while repeats is None and len(samples) < _MOST and time.monotonic() < deadline:
+        samples.append(once())
+    return Measurement(tuple(samples), copies.traffic, flops)
+
+
+class _Window(Resident):
+    """A part of a device buffer, typed like the argument that it stands for."""
+
+    def __init__(
+        self, whole: buffer.Buffer, offset: int, size: int, form: str, shape: tuple[int, ...]
+    ) -> None:
+        self._whole, self.shape = whole, shape
+        self._span = whole._span[0], offset, size, form, False
+
+
+class _Copies:
+    """The array arguments of some calls, copied to the device with their overlaps kept."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._device = device = calls[0][0].device
+        self.arguments = [list(arguments) for _, arguments, _ in calls]
+        self.traffic = 0
+        self._hosts: dict[tuple[int, int], Any] = {}
+        written, spans = [], []
+        for number, (kernel, arguments, _) in enumerate(calls):
+            for index, parameter in enumerate(
+                parameters_for(kernel.name, kernel.parameters, len(arguments))
+            ):
+                if parameter.binding is None and parameter.shape == () and not parameter.written:
+                    continue  # A scalar of an MLIR function, which becomes a push constant.
+                view, form = self._host_view(arguments[index], parameter)
+                self._hosts[number, index] = view, form
+                self.traffic += view.nbytes * (parameter.read + parameter.written)
+                written.append(parameter.written)
+                spans.append((None, host.address_of(view), view.nbytes, form, False))
+        keys = list(self._hosts)
+        self._changing: list[tuple[Slice, Slice, object]] = []
+        for members, _, start, size in group_overlaps(spans, written):
+            data = host.ffi.buffer(host.pointer_to(start), size)
+            whole = device.buffer(data)
+            for position, offset in members:
+                (number, index), (view, form) = keys[position], self._hosts[keys[position]]
+                self.arguments[number][index] = _Window(
+                    whole, offset, view.nbytes, form, view.shape
+                )
+            if any(written[position] for position, _ in members):
+                original = device.buffer(data)
+                self._changing.append((whole._storage, original._storage, original))
+
+    @staticmethod
+    def _host_view(argument: Any, parameter: Any) -> tuple[memoryview, str]:
+        if isinstance(argument, buffer.Buffer):
+            argument = argument.numpy()
+        elif isinstance(argument, MemRef):
+            argument = host.ffi.buffer(host.pointer_to(argument.pointer), argument.size)
+        view, form = view_of(packed(argument, parameter, "an argument"), "an argument")
+        return view if view.c_contiguous else np.ascontiguousarray(view).data, form
+
+    def restore(self) -> None:
+        with self._device._engine.vulkan(buffer.NEED) as backend:
+            for changed, original, _ in self._changing:
+                backend.copy(changed, 0, original, 0, changed.size)
+
+    def read(self, index: int) -> Any:
+        """The contents now of an argument of the first call."""
+        window, (view, form) = self.arguments[0][index], self._hosts[0, index]
+        data = window._whole.numpy()[window._span[1] :][: view.nbytes]
+        return data.view(dtype_named("bf16") if form == "bf16" else np.asarray(view).dtype).reshape(
+            view.shape
+        )
