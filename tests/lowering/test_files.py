@@ -2,13 +2,12 @@
 
 import concurrent.futures
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import vkrun
+from tests import support
 from tests.lowering.helpers import kernel, save
 from vkrun import cli, external, lowering
 from vkrun.spirv.generated_grammar import Op
@@ -66,7 +65,7 @@ def test_a_cached_kernel_does_not_import_xdsl(tmp_path, cache):
     path = save(tmp_path, SCALE)
     lowering.compile_to_spirv(path, None)
     script = "import sys, vkrun; vkrun.reflect(sys.argv[1]); print('xdsl' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "False\n"
+    assert support.python(script, path).stdout == "False\n"
 
 
 def test_the_cache_survives_concurrent_writers_and_damage(tmp_path, cache, started):
@@ -94,6 +93,14 @@ def test_memory_accesses_keep_their_source_lines(tmp_path):
     module = parse(*lowering.compile_to_spirv(save(tmp_path, SCALE), None))
     assert [decode_string(each[2:])[0] for each in module.find(Op.String)] == ["kernel.mlir"]
     assert [each[2] for each in module.find(Op.Line)] == [4, 6]
+
+
+def test_the_signature_gives_the_command_line_its_types_and_sizes(driver, tmp_path):
+    path = save(tmp_path, SCALE)
+    result = support.vkrun(path, "--args", "_", "_", "3", "1,2,3,4", "--grid", "1")
+    assert (result.returncode, result.stdout) == (0, "1:4xf32=3,6,9,12\n")
+    result = support.vkrun(path, "--args", "_", "_", "3", "5xf32", "--grid", "1")
+    support.assert_fails(result, 2, "5xf32", "4xf32")
 
 
 def test_compile_writes_a_module_that_runs_on_its_own(device, tmp_path):

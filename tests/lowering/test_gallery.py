@@ -1,16 +1,13 @@
 """Every kernel in shaders/ against float64 NumPy."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
 from tests.lowering.helpers import random
+from tests.support import SHADERS
 from vkrun import lowering
-
-SHADERS = Path(__file__).parents[2] / "shaders"
 
 
 def run(device, name, *arguments, **launch):

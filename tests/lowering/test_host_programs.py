@@ -1,11 +1,9 @@
 """Programs with `@main`, under mlir-runner."""
 
-import subprocess
-import sys
-
 import pytest
 
 import vkrun
+from tests import support
 from tests.lowering.helpers import save
 from vkrun import lowering
 
@@ -60,13 +58,8 @@ module attributes {gpu.container_module} {
 """
 
 
-def run(folder, text):
-    command = [sys.executable, "-m", "vkrun", save(folder, text)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
 def test_host_loops_scalars_and_synchronous_device_memory(device, tmp_path):
-    result = run(tmp_path, PROGRAM)
+    result = support.vkrun(save(tmp_path, PROGRAM), "--device", device.name)
     assert (result.returncode, result.stderr) == (0, "")
     first, *rest = result.stdout.splitlines()
     assert first == "( ( 11, 11, 11, 11, 11 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )"
@@ -75,13 +68,12 @@ def test_host_loops_scalars_and_synchronous_device_memory(device, tmp_path):
         vkrun.load(tmp_path / "kernel.mlir", device=device)
 
 
-def test_a_signal_is_status_4(device, tmp_path):
+def test_a_signal_is_status_4(driver, tmp_path):
     text = (
         "func.func private @abort()\nfunc.func @main() {\nfunc.call @abort() : () -> ()\nreturn\n}"
     )
-    result = run(tmp_path, text)
-    assert result.returncode == 4
-    assert "the program ended with the signal SIGABRT" in result.stderr
+    result = support.vkrun(save(tmp_path, text))
+    support.assert_fails(result, 4, "the program ended with the signal SIGABRT")
 
 
 def test_a_dynamic_shape_cannot_be_passed(tmp_path):

@@ -279,6 +279,12 @@ def test_a_loop_of_dispatches_stays_on_the_device(device, tmp_path):
     assert_array_equal(x.numpy(), expected)
 
 
+def test_temporaries_work_on_every_backend(each_device, tmp_path):
+    x = random(9, 9)
+    load(tmp_path, CHAIN, each_device)(x, 1)
+    assert_array_equal(x, (random(9, 9) @ np.eye(9, k=1)).T)
+
+
 def test_a_body_may_index_gather_and_branch(device, tmp_path):
     text = """
     #same = affine_map<(i) -> (i)>

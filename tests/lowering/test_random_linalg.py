@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.lowering.helpers import load, shaped
-from tests.lowering.random_programs import listed
+from tests.lowering.writer import listed
 
 SIZES = [1, 2, 3, 4, 8, 13, 16, 132]
 
@@ -73,7 +73,7 @@ def random_chain(seed):
     return "\n".join(lines), [x for _, x in inputs.values()], [values[x][1] for x in returned]
 
 
-@pytest.mark.parametrize("seed", range(15, 15 + int(os.environ.get("VKRUN_TEST_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(15, 15 + int(os.environ.get("TESTS_SEEDS", 4))))
 def test_a_random_chain_matches_numpy(device, tmp_path, seed):
     text, inputs, results = random_chain(seed)
     given = [*map(np.copy, inputs), *(np.full_like(result, 99) for result in results)]

@@ -1,4 +1,4 @@
-"""Seeded random vector programs against NumPy. VKRUN_TEST_SEEDS=100 runs a longer campaign."""
+"""Seeded random vector programs against NumPy. TESTS_SEEDS=100 runs a longer campaign."""
 
 import os
 
@@ -10,7 +10,7 @@ from tests.lowering.random_programs import Program
 ELEMENTS = ["f32", "i32", "f16", "bf16", "i8", "f64", "i16", "i64", "f32", "i32"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("VKRUN_TEST_SEEDS", 10))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TESTS_SEEDS", 10))))
 def test_a_random_program_matches_numpy(device, tmp_path, seed):
     element = ELEMENTS[seed % len(ELEMENTS)]
     need_type(device, element)

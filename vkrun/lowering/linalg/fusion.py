@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xdsl.ir import OpResult, SSAValue
-from xdsl.ir.affine import AffineConstantExpr
+from xdsl.ir.affine import AffineConstantExpr, AffineExpr
 
 from vkrun.lowering import ir
 from vkrun.lowering.linalg.nests import Access, Nest
@@ -27,14 +27,15 @@ class Member(NamedTuple):
 
     def indexing(self, access: Access) -> list[int | str]:
         """For each dimension of the memref: which one of the space it is, or else what it is."""
-        return [
-            self.shared.index(loop)
-            if loop in self.shared
-            else "0"
-            if result == AffineConstantExpr(0) or (loop is not None and loop not in self.serial)
-            else "serial"
-            for loop, result in zip(access.loops, access.map.results, strict=True)
-        ]
+
+        def role(loop: int | None, result: AffineExpr) -> int | str:
+            if loop is None:
+                return "0" if result == AffineConstantExpr(0) else "serial"
+            if loop in self.shared:
+                return self.shared.index(loop)
+            return "serial" if loop in self.serial else "0"
+
+        return list(map(role, access.loops, access.map.results))
 
     def is_held(self, access: Access) -> bool:
         """Whether each point has one element of the memref, which can stay in a register."""
