@@ -1,0 +1,1 @@
+"""Each way to launch a kernel, and the worker process that times it."""

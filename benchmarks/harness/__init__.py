@@ -1,0 +1,1 @@
+"""The parts of launch.py that the other benchmarks share."""
