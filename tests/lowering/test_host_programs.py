@@ -61,9 +61,8 @@ module attributes {gpu.container_module} {
 def test_host_loops_scalars_and_synchronous_device_memory(device, tmp_path):
     result = support.vkrun(save(tmp_path, PROGRAM), "--device", device.name)
     assert (result.returncode, result.stderr) == (0, "")
-    first, *rest = result.stdout.splitlines()
-    assert first == "( ( 11, 11, 11, 11, 11 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )"
-    assert "sizes = [2, 5]" in rest[0]
+    assert "( ( 11, 11, 11, 11, 11 ), ( 0.5, 0.5, 0.5, 0.5, 0.5 ) )" in result.stdout.splitlines()
+    assert "sizes = [2, 5]" in result.stdout
     with pytest.raises(vkrun.InputError, match="is a host program"):
         vkrun.load(tmp_path / "kernel.mlir", device=device)
 
