@@ -61,8 +61,6 @@ def main() -> int:
         for name, row in measure(arguments, launches):
             rows[name] = row
             print(f"\n[{time.monotonic() - start:.0f} s] {results.describe(row)}", flush=True)
-    for name, reason in pool.unavailable.items():
-        print(f"\n{name}: {reason}")
     if arguments.json or not arguments.only:
         stem = re.sub(r"[^\w.]+", "-", about["label"].lower())
         path = arguments.json or building.BUILD / "results" / f"{stem}.json"

@@ -15,7 +15,7 @@ OURS = ("vulkan", "kompute", "mgpu")
 RIVALS = ("wgpu-py", "SlangPy")
 FORCED = ("vulkan copying", "vulkan importing")
 # Closer together around the size from which importing pays.
-_CURVE = [n * KIB for n in (1, 4, 16, 64, 128, 256, 512)] + [n * MIB for n in (1, 2, 8, 32, 128)]
+_CURVE = [n * KIB for n in (1, 4, 16, 64, 128, 256, 512)] + [n * MIB for n in (1, 4, 16, 128)]
 _TURN_SECONDS = 0.008
 
 Entries = dict[str, tuple[str, str]]  # By label: the contestant and its work.
@@ -61,7 +61,7 @@ class Launches:
         return self._beside_repeated("100 kernels in turn", "kernels")
 
     def curve(self, chosen: list[int] | None) -> Iterator[Row]:
-        largest = 1 << self._largest.bit_length() - 1  # The kernel needs whole rows of the grid.
+        largest = self._largest
         for size in chosen or [*(size for size in _CURVE if size < largest), largest]:
             bars = [Bar("vulkan", 1.3, FLOORS), *_ahead(["vulkan"])]
             row = Row(f"3 x {size_name(size)}", bars, size)
@@ -73,7 +73,7 @@ class Launches:
                 row.absent = dict.fromkeys(contestants, "too little memory")
                 yield row
             else:
-                yield self._measure(row, _doing("repeat", contestants), 1.5)
+                yield self._measure(row, _doing("repeat", contestants), 1.2)
 
     def memory(self) -> Row:
         size, importers = 128 * MIB, ("vulkan", "mgpu")

@@ -17,9 +17,20 @@ def forget_settings() -> None:
         del os.environ[name]
 
 
+def _largest_buffer(device: vkrun.Device) -> int:
+    """A power of two, for whole rows of the grid. SwiftShader cannot allocate its own limit."""
+    size = 1 << device.target.max_storage_bytes.bit_length() - 1
+    while size:
+        try:
+            return device.buffer(size).nbytes
+        except vkrun.UnsupportedError:
+            size //= 2
+    return size
+
+
 def describe() -> dict[str, Any]:
     with vkrun.Device(backend="vulkan") as device:
-        name, largest_buffer = device.name, device.target.max_storage_bytes
+        name, largest_buffer = device.name, _largest_buffer(device)
     info = next(info for info in vkrun.devices() if info.name == name)
     label = name.partition(" Device")[0]
     if name.startswith("llvmpipe") and (mesa := re.search(r"Mesa (\d+\.\d+)", info.driver)):

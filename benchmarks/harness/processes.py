@@ -1,5 +1,6 @@
 """The rows that time a whole process, from its start to its exit."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -60,7 +61,9 @@ def _measure(
     turns = {host: run_host, _FIRST: lambda: float(_run(floor)), **ours}
     baseline = f"{host} + {_FIRST}"
     row = Row(title, [Bar(entry, limit, [baseline]) for entry in ours])
-    interleave(Row(title, []), turns, 0)  # Fills the caches of files, bytecode and shaders.
+    for turn in turns.values():  # Fills the caches of files, bytecode and shaders.
+        with contextlib.suppress(WorkerError):  # The rounds report it.
+            turn()
     interleave(row, turns, _SECONDS * effort)
     if host in row.rounds and _FIRST in row.rounds:
         pairs = zip(row.rounds[host], row.rounds[_FIRST], strict=True)

@@ -79,7 +79,8 @@ def size_name(size: int) -> str:
 
 def describe(row: Row) -> str:
     lines = [f"{row.title} (rounds: {max(map(len, row.rounds.values()), default=0)})"]
-    lines += [f"  {entry:36}{row.figure(entry)}" for entry in [*row.rounds, *row.absent]]
+    lines += [f"  {entry:36}{row.figure(entry)}" for entry in row.rounds]
+    lines += [f"  {entry:36}{reason}" for entry, reason in row.absent.items()]
     lines += [f"  {entry:36}FAILED: {reason}" for entry, reason in row.failed.items()]
     for bar in row.bars:
         if ratio := row.ratio(bar):

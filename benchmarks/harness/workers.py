@@ -33,7 +33,7 @@ class WorkerError(Exception):
 
 
 class UnavailableError(WorkerError):
-    """An optional contestant is not installed, or opens no device."""
+    """An optional contestant is not installed, opens no device, or declines the work."""
 
 
 def memory_of(process: int, field: str) -> int:
@@ -63,11 +63,10 @@ class Worker:
         try:
             self.device_name = self._reply()
         except WorkerError as error:
-            is_missing = "No module named" in str(error)
-            if name in PEERS or (name == "kompute" and "vkrun[kompute]" in str(error)):
-                reason = "not installed" if is_missing or name == "kompute" else "opens no device"
-                raise UnavailableError(f"{reason} ({error})") from None
-            raise
+            if name not in PEERS:
+                raise
+            reason = "not installed" if "No module named" in str(error) else "opens no device"
+            raise UnavailableError(f"{reason} ({error})") from None
 
     def turn(self, work: str, floats: int, seconds: float) -> list[float]:
         return [float(word) for word in self._ask(f"turn {work} {floats} {seconds}").split()]
@@ -100,6 +99,8 @@ class Worker:
         status = self._process.wait()
         self._log.seek(0)
         last_words = self._log.read().strip().rpartition("\n")[2][:200]
+        if "Kompute cannot be used" in last_words:
+            raise UnavailableError(f"refuses ({last_words})")
         raise WorkerError(last_words or f"exit status {status}")
 
 
@@ -109,16 +110,16 @@ class Pool:
     def __init__(self, device_name: str) -> None:
         self._device_name = device_name
         self._workers: dict[str, Worker] = {}
-        self.unavailable: dict[str, str] = {}
+        self._unavailable: dict[str, str] = {}
 
     def start(self, name: str) -> Worker:
         """A new worker, which the caller closes."""
-        if name in self.unavailable:
-            raise UnavailableError(self.unavailable[name])
+        if name in self._unavailable:
+            raise UnavailableError(self._unavailable[name])
         try:
             worker = Worker(name)
         except UnavailableError as error:
-            self.unavailable[name] = str(error)
+            self._unavailable[name] = str(error)
             raise
         if worker.device_name not in ("", self._device_name):
             worker.close()

@@ -1,0 +1,127 @@
+"""Rewrite the tables of docs/performance.md, and its plot, from runs saved by launch.py."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness import building, plot
+from harness.launches import FLOORS, FORCED
+from harness.results import Bar, Row, size_name
+
+PAGE = building.BENCHMARKS.parent / "docs" / "performance.md"
+
+
+class Run(NamedTuple):
+    machine: dict[str, Any]
+    rows: dict[str, Row]
+    curve: dict[int, Row]
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        saved = json.loads(path.read_text())
+        rows = {name: Row.from_json(row) for name, row in saved["rows"].items()}
+        curve = [rows.pop(name) for name in list(rows) if name.startswith("curve")]
+        return cls(saved["machine"], rows, {row.size: row for row in curve})
+
+
+def table(heads: Sequence[str], runs: Sequence[Run], lines: Iterable[Sequence[str]]) -> str:
+    """After `heads` comes a column for each run."""
+    top = [*heads, *(run.machine["label"] for run in runs)]
+    rule = "|" + "---|" * len(heads) + "--:|" * len(runs)
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in [top, *lines])
+    return "\n".join([first, rule, *rest])
+
+
+def verdict(row: Row | None, bar: Bar) -> str:
+    ratio = row.ratio(bar) if row else None
+    if ratio is None:
+        return ""
+    median = f"{ratio.median:.2f}" if ratio.median <= bar.limit else f"**{ratio.median:.2f}**"
+    return median if ratio.low == ratio.high else f"{median} ({ratio.low:.2f}-{ratio.high:.2f})"
+
+
+def worst_of_curve(run: Run, bar: Bar) -> str:
+    rows = [row for row in run.curve.values() if row.ratio(bar)]
+    worst = max(rows, key=lambda row: row.ratio(bar).median, default=None)
+    return f"{verdict(worst, bar)} at {size_name(worst.size)}" if worst else ""
+
+
+def bars(runs: Sequence[Run], against_rivals: bool) -> str:
+    def line(title: str, bar: Bar, cells: Iterable[str]) -> list[str]:
+        middle = [] if against_rivals else [" or ".join(bar.against), f"{bar.limit:g}"]
+        return [title, bar.entry, *middle, *cells]
+
+    def chosen(row: Row) -> list[Bar]:
+        return [bar for bar in row.bars if ("wgpu-py" in bar.against) == against_rivals]
+
+    lines = [
+        line("" if index else row.title, bar, (verdict(run.rows.get(name), bar) for run in runs))
+        for name, row in runs[0].rows.items()
+        for index, bar in enumerate(chosen(row))
+    ]
+    for row in list(runs[0].curve.values())[:1]:
+        for bar in chosen(row):
+            lines.append(line("The worst size", bar, (worst_of_curve(run, bar) for run in runs)))
+    return table(["Work", "vkrun", *([] if against_rivals else ["Against", "Bar"])], runs, lines)
+
+
+def figures(runs: Sequence[Run]) -> str:
+    lines = []
+    for name, first in runs[0].rows.items():
+        rows = [run.rows.get(name) or Row("", []) for run in runs]
+        entries = dict.fromkeys(e for row in rows for e in (*row.rounds, *row.absent, *row.failed))
+        for index, entry in enumerate(entries):
+            lines.append(["" if index else first.title, entry, *(r.figure(entry) for r in rows)])
+    return table(["Work", "Who"], runs, lines)
+
+
+def curve(runs: Sequence[Run]) -> str:
+    def cell(row: Row | None) -> str:
+        ratios = [row.ratio(Bar(entry, 0, FLOORS)) for entry in ("vulkan", *FORCED)] if row else []
+        return " / ".join(f"{ratio.median:.2f}" for ratio in ratios if ratio)
+
+    sizes = sorted({size for run in runs for size in run.curve})
+    lines = [[size_name(size), *(cell(run.curve.get(size)) for run in runs)] for size in sizes]
+    return table(["Each array"], runs, lines)
+
+
+def machines(runs: Sequence[Run]) -> str:
+    columns = [
+        {
+            "Driver": run.machine["driver"],
+            "Processor": f"{run.machine['processor']}, {run.machine['cores']} cores",
+            **run.machine["versions"],
+        }
+        for run in runs
+    ]
+    facts = dict.fromkeys(fact for column in columns for fact in column)
+    return table([""], runs, ([fact, *(c.get(fact, "") for c in columns)] for fact in facts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="one file for each driver")
+    runs = [Run.read(path) for path in parser.parse_args().results]
+    page = PAGE.read_text("utf-8")
+    sections = {
+        "bars": bars(runs, against_rivals=False),
+        "rivals": bars(runs, against_rivals=True),
+        "curve": curve(runs),
+        "figures": figures(runs),
+        "machines": machines(runs),
+    }
+    for name, text in sections.items():
+        found = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
+        if not found:
+            sys.exit(f"{PAGE} has no marker <!-- {name} -->")
+        page = f"{page[: found.start(1)]}\n{text}\n\n{page[found.end(1) :]}"
+    plot.draw({run.machine["label"]: run.curve for run in runs}, PAGE.with_suffix(".png"))
+    PAGE.write_text(page, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Check that the time and memory of reading a module, a literal and a CSV file grow linearly.
+
+Time is the least processor time of a few runs. Memory is the peak that Python and NumPy allocate.
+The exit status is 1 if ten times the input costs over 30 times as much: squared would be 100.
+"""
+
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from harness import building
+from harness.results import duration, size_name
+
+import vkrun
+from vkrun.values.parsing import Context, parse_value
+
+SCALES = (1, 10, 100)
+MOST_GROWTH = 30
+_USUAL_BRANCHES, _USUAL_NUMBERS = 100, 10_000
+# The bytes of an input, a call that reads it, and whether what it returned is right.
+Case = tuple[int, Callable[[], object], Callable[..., bool]]
+
+
+def module(scale: int, folder: Path) -> bytes:
+    branches = "\n".join(
+        f"  if (a[i] > {number}.5) b[i + {number}] += a[i];"
+        for number in range(_USUAL_BRANCHES * scale)
+    )
+    source = folder / "branches.comp"
+    source.write_text(
+        "#version 450\nlayout(binding = 0) buffer A { float a[]; };\n"
+        "layout(binding = 1) buffer B { float b[]; };\n"
+        f"void main() {{\n  uint i = gl_GlobalInvocationID.x;\n{branches}\n}}\n"
+    )
+    return building.compile_glsl(source, folder / "branches.spv")
+
+
+def reflecting(scale: int, folder: Path) -> Case:
+    code = module(scale, folder)
+    return len(code), lambda: vkrun.reflect(code), lambda r: len(r.entry_points[0].bindings) == 2
+
+
+def loading(scale: int, folder: Path) -> Case:
+    code, device = module(scale, folder), vkrun.Device(backend="vulkan")
+    return (
+        len(code),
+        lambda: vkrun.load(code, device=device),
+        lambda kernel: [parameter.written for parameter in kernel.parameters] == [False, True],
+    )
+
+
+def numbers(scale: int) -> np.ndarray:
+    return np.random.default_rng(0).random((_USUAL_NUMBERS * scale // 10, 10), np.float32)
+
+
+def parsing(text: str, size: int, expected: np.ndarray) -> Case:
+    context = Context(element="f32")
+    return size, lambda: parse_value(text, context), lambda v: np.array_equal(v.array, expected)
+
+
+def literal(scale: int, folder: Path) -> Case:
+    values = numbers(scale).ravel()
+    text = f"{values.size}xf32=" + ",".join(f"{value:.8e}" for value in values.tolist())
+    return parsing(text, len(text), values)
+
+
+def csv_file(scale: int, folder: Path) -> Case:
+    values, path = numbers(scale), folder / "table.csv"
+    np.savetxt(path, values, "%.8e", ",")
+    return parsing(f"@{path}", path.stat().st_size, values)
+
+
+def cost(case: Case) -> tuple[float, int]:
+    _, read, is_right = case
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < 0.3:
+        start = time.process_time()
+        result = read()
+        times.append(time.process_time() - start)
+        if not is_right(result):
+            sys.exit("wrong result")
+    tracemalloc.start()
+    read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), peak
+
+
+def main() -> int:
+    cases = {"reflect": reflecting, "load": loading, "literal": literal, "CSV": csv_file}
+    print("| Work | Input | Time | Growth | Peak memory | Growth |\n|---|--:|--:|--:|--:|--:|")
+    is_linear = True
+    with tempfile.TemporaryDirectory() as folder:
+        for name, make in cases.items():
+            before = None
+            for scale in SCALES:
+                case = make(scale, Path(folder))
+                seconds, peak = cost(case)
+                growths = [seconds / before[0], peak / before[1]] if before else []
+                is_linear &= all(growth <= MOST_GROWTH for growth in growths)
+                slower, larger = [f"{growth:.1f}" for growth in growths] or ["", ""]
+                cells = name, size_name(case[0]), duration(seconds), slower, size_name(peak), larger
+                print(f"| {' | '.join(cells)} |", flush=True)
+                before = seconds, peak
+    return int(not is_linear)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
