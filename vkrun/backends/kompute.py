@@ -123,12 +123,19 @@ class _Plan:
         for index, region in enumerate(regions):
             mapped = host.pointer_to(host.address_of(self._tensors[index].data()))
             self._staging.add(index, region, mapped)
+        # In a submit of its own: the barrier of a dispatch orders its reads, but not its writes.
+        self._upload: Any = None
+        if not backend.uses_host_tensors:
+            self._upload = backend.manager.sequence()
+            self._upload.record(backend.kp.OpTensorSyncDevice(self._tensors))
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         try:
             if grid != self._grid or push != self._push:
                 self._record(grid, push)
             self._staging.load(pointers)
+            if self._upload:
+                self._upload.eval()
             self._sequence.eval()
         except (RuntimeError, MemoryError) as error:
             raise _translated(error) from None
@@ -146,15 +153,12 @@ class _Plan:
             self._algorithm = manager.algorithm(self._bound, self._shader.code, grid, [], room)
             self._grid = grid
         sequence = manager.sequence()
-        copies = not self._backend.uses_host_tensors
-        if copies:
-            sequence.record(kp.OpTensorSyncDevice(self._tensors))
         words = [np.frombuffer(push, np.uint32)] if push else []
         sequence.record(kp.OpAlgoDispatch(self._algorithm, *words))
-        if copies and self._written:
+        if self._upload and self._written:
             sequence.record(kp.OpTensorSyncLocal(self._written))
         self._sequence, self._push = sequence, push
 
     def close(self) -> None:
-        self._sequence = self._algorithm = None
+        self._upload = self._sequence = self._algorithm = None
         self._tensors = self._bound = self._written = []

@@ -43,18 +43,17 @@ def mgpuLaunchKernel(
         )
     except RuntimeError:  # A null pointer among them.
         raise _other_convention(program, count) from None
-    last_words, number, changes, engine, spans = target.last_launch
-    if words != last_words or number != devices.choice.number or changes != memory.heap.changes:
+    device = devices.current()
+    last_words, last_device, changes, spans = target.last_launch
+    if words != last_words or device is not last_device or changes != memory.heap.changes:
         changes, spans = memory.heap.changes, _spans(program, words)
-        device = devices.current()
         if device not in target.kernels:
             target.kernels.setdefault(device, Kernel(program, device))
-        engine = device._engine
-        target.last_launch = words, devices.choice.number, changes, engine, spans
+        target.last_launch = words, device, changes, spans
     if (block_x, block_y, block_z) not in target.accepted_blocks:
         _warn_of_block(target, (block_x, block_y, block_z))
     try:
-        engine.launch(program, spans, (grid_x, grid_y, grid_z), b"", None)
+        device._engine.launch(program, spans, (grid_x, grid_y, grid_z), b"", None)
     except TooSmallError as error:
         raise InputError(
             f"{error}. A subview is the likely cause: MLIR passes its base pointer without the "

@@ -24,7 +24,7 @@ class Function:
             )
         self.program = program
         self.kernels: dict[Device, Kernel] = {}
-        self.last_launch: tuple[Any, ...] = (None, None, None, None, ())  # See `launching`.
+        self.last_launch: tuple[Any, ...] = (None, None, None, ())  # To reuse its spans.
         self.accepted_blocks = {entry.local_size}
 
 

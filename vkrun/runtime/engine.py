@@ -60,6 +60,7 @@ class Engine:
             self._instance.raise_messages()
         except BaseException:
             self._instance.close()
+            self._instance.raise_messages()
             raise
 
     @property
@@ -73,7 +74,10 @@ class Engine:
         """`owners` keep the program and the spans alive, should the launch be recorded."""
         if os.getpid() == self._process:
             with self._lock:
-                ready = self.planner.recent.get((program, spans, grid))
+                planner = self.planner
+                ready = planner.recent.get((program, spans, grid)) or planner.recall(
+                    program, spans, grid
+                )
                 if ready:
                     ready.plan.run(ready.pointers, ready.grid, push)
                     return
@@ -95,7 +99,7 @@ class Engine:
                 self._timing_listener(ready.plan.measure(ready.pointers, ready.grid, launch.push))
                 return
             if not (self.recorders or self._interceptor or self._instance.validates):
-                self.planner.remember((launch.program, launch.spans, grid_as_given), ready)
+                self.planner.remember(launch.program, launch.spans, grid_as_given, ready)
             ready.plan.run(ready.pointers, ready.grid, launch.push)
 
     def check(self, launch: Launch) -> None:
@@ -106,7 +110,7 @@ class Engine:
     def report_timing(self, listener: Callable[[Timing], None]) -> None:
         """From now on every launch is timed, and waited for."""
         with self.vulkan("timestamps"):
-            self.planner.recent.clear()
+            self.planner.forget_launches()
             self._timing_listener = listener
 
     def admit(self, program: Program) -> None:
@@ -120,7 +124,7 @@ class Engine:
     def intercept(self, interceptor: Interceptor | None) -> Interceptor | None:
         """Returns the one before."""
         with self.locked():
-            self.planner.recent.clear()
+            self.planner.forget_launches()
             previous, self._interceptor = self._interceptor, interceptor
             return previous
 

@@ -11,10 +11,15 @@ from typing import NamedTuple
 from vkrun.backends.protocol import Backend, Region, Storage, View
 from vkrun.errors import UnsupportedError
 from vkrun.runtime.memref import Span
-from vkrun.spirv.indexing import spare_bytes
+from vkrun.spirv.indexing import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.interface import Binding
-from vkrun.spirv.rewrite import Adjustment, Variant
+from vkrun.spirv.rewrite import Adjustment
 from vkrun.spirv.types import round_up
+
+# No offset up to here wraps around in 32 signed bits, and no region with a lead reaches it.
+_FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30
+# From this size, a pipeline for the exact length is worth more than reading it at each access.
+_WORTH_A_CONSTANT = 64 << 10
 
 
 class Group(NamedTuple):
@@ -29,7 +34,7 @@ class Group(NamedTuple):
 class Placement(NamedTuple):
     regions: list[Region]
     views: list[View]
-    variant: Variant
+    adjustments: tuple[Adjustment, ...]  # One for each binding.
 
 
 def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group]:
@@ -78,7 +83,8 @@ def place(
         end = max(offset + padded[index] for index, offset in group.members)
         lead = group.start % alignment
         if group.storage is None:
-            in_place = group.size >= backend.import_threshold and (allow_leads or not lead)
+            may_lead = allow_leads and group.size <= _LARGEST_WITH_LEAD
+            in_place = group.size >= backend.import_threshold and (may_lead or not lead)
         else:
             in_place = not lead
         in_place &= end == group.size
@@ -91,16 +97,30 @@ def place(
                 len(regions), lead + offset - shift, extent if whole else shift + padded[index]
             )
             surplus = _surplus(bindings[index], sizes[index], view.size - shift)
-            views[index], adjustments[index] = view, Adjustment(shift, surplus, len(padded) > 1)
+            limit = _limit(bindings[index], view.size - shift, lead, whole)
+            views[index] = view
+            adjustments[index] = Adjustment(shift, surplus, limit, aliased=len(padded) > 1)
         writes = {(offset, sizes[i]) for i, offset in group.members if bindings[i].written}
         offset = 0 if group.storage is None else group.start
         regions.append(
             Region(group.size, lead, extent, in_place, tuple(writes), group.storage, offset)
         )
-    # Behind a lead lies memory that is not the caller's to give, and a negative index reaches it.
-    confined = whole or any(region.lead and region.writes for region in regions)
-    variant = Variant(_by_binding(bindings, adjustments), confined, whole)
-    return Placement(regions, [views[index] for index in range(len(sizes))], variant)
+    ordered = [views[index] for index in range(len(sizes))]
+    return Placement(regions, ordered, _by_binding(bindings, adjustments))
+
+
+def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
+    """Where an index must stop, if robust buffer access alone would not keep it in the argument."""
+    stride = binding.stride or 1
+    if not (whole or (lead and binding.written)):
+        return None
+    if binding.stride and len(binding.variables) > 1:
+        raise UnsupportedError("a buffer is declared with several types")
+    if not whole:
+        return _FAR // stride  # A negative index would reach the lead, which is not the caller's.
+    if binding.stride and bound >= _WORTH_A_CONSTANT:
+        return (bound - binding.min_size) // stride - 1
+    return LAST_BOUND_ELEMENT
 
 
 def _padded_size(binding: Binding, size: int) -> int:
@@ -124,7 +144,7 @@ def _by_binding(
     for index, binding in enumerate(bindings):
         change = adjustments[index]
         first = merged.setdefault((binding.set, binding.binding), change)
-        if first[:2] != change[:2] or (change.surplus and len(binding.variables) > 1):
+        if first[:3] != change[:3] or (change.surplus and len(binding.variables) > 1):
             raise UnsupportedError(
                 f"the buffers of set {binding.set} binding {binding.binding} need different "
                 "padding or offsets; pass whole, separate arrays"

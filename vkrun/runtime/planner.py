@@ -1,5 +1,6 @@
 """From a launch to a backend's plan, by way of caches: what was done once is not done again."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ MAX_PLANS = 256
 MAX_SCRATCH_BYTES = 512 << 20  # Beside that of the newest plan.
 _MAX_RECENT = 1024
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
+_cast, _start = host.ffi.cast, operator.itemgetter(1)
 
 
 class Ready(NamedTuple):
@@ -42,6 +44,9 @@ class Planner:
         self.device_name = device_name
         # By the exact launch, addresses and all, for the hot path to look up.
         self.recent: dict[tuple[Program, tuple[Span, ...], object], Ready] = {}
+        self._separate: dict[object, Ready] = {}  # The same without the addresses.
+        self._import_threshold = backend.import_threshold
+        self._alignment = backend.target.offset_alignment
         self._plans: dict[Any, Plan] = {}
         self._pipelines: dict[Program, dict[object, Resource]] = {}
 
@@ -70,8 +75,8 @@ class Planner:
                 if size and not start:
                     what = label(members[0][0], parameters[members[0][0]])
                     raise InputError(f"{what} of {program.title} is a null pointer")
-                imports = size >= backend.import_threshold
-                shapes.append((members, None, start % backend.target.offset_alignment * imports))
+                imports = size >= self._import_threshold
+                shapes.append((members, None, start % self._alignment * imports))
             else:
                 shapes.append((members, storage, start))
             pointers.append(host.pointer_to(start))
@@ -86,10 +91,37 @@ class Planner:
             plan = plans[key] = self._build(program, bindings, [span[2] for span in spans], groups)
         return Ready(plan, pointers, grid)
 
-    def remember(self, launch: tuple[Program, tuple[Span, ...], object], ready: Ready) -> None:
+    def remember(
+        self, program: Program, spans: tuple[Span, ...], grid: object, ready: Ready
+    ) -> None:
+        if len(self.recent) >= _MAX_RECENT or len(self._separate) >= _MAX_RECENT:
+            self.forget_launches()
+        self.recent[program, spans, grid] = ready
+        if len(ready.pointers) == len(spans) and _are_separate_host_arrays(spans):
+            self._separate[self._shape(program, spans, grid)] = ready
+
+    def recall(self, program: Program, spans: tuple[Span, ...], grid: object) -> Ready | None:
+        """For new arrays in the place of earlier ones just like them."""
+        like = self._separate.get(self._shape(program, spans, grid))
+        if like is None or not _are_separate_host_arrays(spans):
+            return None
+        pointers = [_cast(host.CHAR_POINTER, span[1]) for span in spans]
         if len(self.recent) >= _MAX_RECENT:
             self.recent.clear()
-        self.recent[launch] = ready
+        ready = self.recent[program, spans, grid] = Ready(like.plan, pointers, like.grid)
+        return ready
+
+    def _shape(self, program: Program, spans: tuple[Span, ...], grid: object) -> object:
+        threshold, alignment = self._import_threshold, self._alignment
+        forms = [
+            (n, form, fixed, n >= threshold and at % alignment) for _, at, n, form, fixed in spans
+        ]
+        return program, grid, *forms
+
+    def forget_launches(self) -> None:
+        """So that the next of each goes through `prepare`."""
+        self.recent.clear()
+        self._separate.clear()
 
     def forget(self, owner: object) -> None:
         """Close what depends on a program or a storage that is going away."""
@@ -111,13 +143,13 @@ class Planner:
 
     def _drop(self, is_stale: Callable[[_Key], bool]) -> None:
         for key in [key for key in self._plans if is_stale(key)]:
-            self.recent.clear()
+            self.forget_launches()
             self._plans.pop(key).close()
 
     def _trim(self) -> None:
         scratch = sum(plan.scratch_bytes for plan in self._plans.values())
         while len(self._plans) >= MAX_PLANS or scratch > MAX_SCRATCH_BYTES:
-            self.recent.clear()
+            self.forget_launches()
             oldest = self._plans.pop(next(iter(self._plans)))
             scratch -= oldest.scratch_bytes
             oldest.close()
@@ -150,19 +182,21 @@ class Planner:
                     f"set {binding.set} binding {binding.binding} of {program.title} takes "
                     f"{view.size:,} bytes with its padding; the limit is {limit:,}"
                 )
-        pipelines, key = self._pipelines[program], (placement.variant, len(bindings))
+        pipelines, key = self._pipelines[program], (placement.adjustments, len(bindings))
         if key in pipelines:
             return pipelines[key]
         if len(pipelines) >= _MAX_VARIANTS_FOR_LEADS and any(r.lead for r in placement.regions):
             raise UnsupportedError("too many variants")
-        for binding, change in zip(entry.bindings, placement.variant.adjustments, strict=True):
+        if self.backend.binds_whole and len(pipelines) >= MAX_PLANS:
+            pipelines.clear()  # There, a plan owns its pipeline, and these are only code.
+        for binding, change in zip(entry.bindings, placement.adjustments, strict=True):
             if change.shift:
                 self._check_shift(program, binding, change.shift)
         surplus = len(bindings) - len(program.parameters)
         slots = tuple(
             Slot(b.kind == "uniform", b.array_size or 1 + surplus) for b in entry.bindings
         )
-        code = rewrite.normalize(program.reflector, entry, placement.variant)
+        code = rewrite.normalize(program.reflector, entry, placement.adjustments)
         pipelines[key] = self.backend.compile(
             Shader(code, slots, round_up(entry.push_constant_bytes, 4))
         )
@@ -183,3 +217,12 @@ class Planner:
                 f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "
                 f"argument at an offset that is no multiple of {needed} bytes; pass a copy of one"
             )
+
+
+def _are_separate_host_arrays(spans: tuple[Span, ...]) -> bool:
+    end = 1
+    for storage, start, size, _, _ in sorted(spans, key=_start):
+        if storage is not None or start < end:
+            return False
+        end = start + size
+    return True

@@ -11,6 +11,8 @@ from vkrun.spirv.module import Instruction, malformed, type_of
 from vkrun.spirv.reflect import Reflector
 from vkrun.spirv.usage import ACCESSES, CHAINS, Usage
 
+LAST_BOUND_ELEMENT = -1  # As a limit for `confine`: read it from the descriptor.
+
 
 class Step(NamedTuple):
     """One index of an access chain."""
@@ -110,17 +112,13 @@ def spare_bytes(binding: Binding) -> int:
     return 2 * binding.last_array.stride if binding.last_array else 0
 
 
-def confine(
-    reflector: Reflector, editor: Editor, usage: Usage, bindings: list[Binding], spare: bool
-) -> None:
-    """Keep every index from reaching memory that is not the argument's.
+def confine(reflector: Reflector, editor: Editor, usage: Usage, limits: dict[int, int]) -> None:
+    """Keep the indices of some variables from reaching memory that is not the argument's.
 
-    An index outside the last array of a buffer goes to the element just behind it, so that a stray
-    write is lost: either that is a `spare` element, or robust buffer access drops it. Any other
-    index stops at its array's end.
+    An index past a runtime array stops at the variable's limit, and one past a last array of fixed
+    size just behind it. Either a spare element is there, or robust buffer access drops the access,
+    so a stray write is lost. Any other index stops at its array's end.
     """
-    if any(len(binding.variables) > 1 and binding.stride for binding in bindings):
-        raise UnsupportedError("a buffer is declared with several types")
     indexer = Indexer(reflector, editor)
     reachable = {id(instruction) for instruction in usage.instructions()}
 
@@ -128,19 +126,21 @@ def confine(
         access = indexer.trace(pointer)
         if access is None:
             raise UnsupportedError("a buffer is reached through a pointer that cannot be traced")
-        indices = access.indices
+        indices, limit = access.indices, limits.get(access.variable)
         for level, step in enumerate(access.steps):
-            if indexer.is_safe(step):
+            if limit is None or indexer.is_safe(step):
                 continue
-            if step.length is None:
-                length = indexer.runtime_length(code, access, indices[:level])
-                last = editor.emit(code, Op.ISub, editor.uint, length, editor.constant(spare))
-            else:
+            if step.length is not None:
                 block = access.steps[0]
                 member = reflector.constants.bits(block.id)
                 is_last = level == 1 and member == len(block.composite) - 3
                 has_spare = is_last and step.composite[0] == Op.TypeArray
                 last = editor.constant(step.length - 1 + has_spare)
+            elif limit == LAST_BOUND_ELEMENT:
+                length = indexer.runtime_length(code, access, indices[:level])
+                last = editor.emit(code, Op.ISub, editor.uint, length, editor.constant(1))
+            else:
+                last = editor.constant(limit)
             index = indexer.as_uint(code, step.id)
             inside = editor.emit(code, Op.ULessThan, editor.boolean, index, last)
             indices[level] = editor.emit(code, Op.Select, editor.uint, inside, index, last)

@@ -1,6 +1,6 @@
 """The changes that fit a module to a launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vkrun.errors import InputError, UnsupportedError, printable, quoted
@@ -22,6 +22,7 @@ class Adjustment(NamedTuple):
 
     shift: int = 0  # Bytes bound in front of the argument, to reach an aligned offset.
     surplus: int = 0  # Elements bound behind it, which OpArrayLength must not count.
+    limit: int | None = None  # For its indices, if they must be confined.
     aliased: bool = False  # It shares memory with another binding.
 
 
@@ -61,19 +62,14 @@ def _spec_constant(head: Instruction, constant: SpecConstant, value: object) -> 
     return (Op.SpecConstant, *head, *words)
 
 
-class Variant(NamedTuple):
-    adjustments: tuple[Adjustment, ...]  # One for each binding.
-    confined: bool  # See `indexing.confine`.
-    spare: bool
-
-
-def normalize(reflector: Reflector, entry: EntryPoint, variant: Variant) -> bytes:
+def normalize(reflector: Reflector, entry: EntryPoint, adjustments: Sequence[Adjustment]) -> bytes:
     """The form that every backend takes: one entry point, "main", with bindings 0..n-1 of set 0."""
     editor = Editor(reflector.module)
-    pairs = list(zip(entry.bindings, variant.adjustments, strict=True))
+    pairs = list(zip(entry.bindings, adjustments, strict=True))
     usage = Usage(reflector.module, entry.function)
-    if variant.confined:
-        confine(reflector, editor, usage, list(entry.bindings), variant.spare)
+    limits = {v: a.limit for binding, a in pairs for v in binding.variables if a.limit is not None}
+    if limits:
+        confine(reflector, editor, usage, limits)
     _keep_one_entry(editor, entry)
     _renumber(editor, pairs)
     surpluses = {v: change.surplus for binding, change in pairs for v in binding.variables}

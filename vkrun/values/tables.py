@@ -54,7 +54,7 @@ def _separator(lines: list[str], tabs: bool) -> str | None:
     sample = re.sub(r'"[^"\n]*"', "0", "\n".join(line.strip() for line in data))
     if ";" in sample:
         return ";"
-    if "\t" in sample and not re.search(r",\s|\s,", sample):
+    if "\t" in sample and not re.search(r",\s|\s,|\S +\S", sample):
         return "\t"
     if tabs:
         return None if " " in sample else "\t"
