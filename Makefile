@@ -1,0 +1,37 @@
+# `make run` and `make test` set up all that they need on Debian or Ubuntu. See README.md.
+SETUP := bash tools/setup.sh
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: run test test-setup runtime-packages test-packages
+
+run: .venv/vkrun.done
+	"$(BIN)/vkrun" shaders/add.comp --backend kompute -v \
+	  --args 4xf32=1,2,3,4 4xf32=10 4xf32 --grid 1 --expect c:11,12,13,14
+
+test: test-packages
+	@$(MAKE) --no-print-directory -j2 test-setup
+	@bash tools/test.sh
+
+test-setup: .venv/dev.done .tools/drivers.done
+
+runtime-packages:
+	@$(SETUP) runtime-packages
+
+test-packages: runtime-packages
+	@$(SETUP) test-packages
+
+.venv/kompute.done: | runtime-packages
+	@$(SETUP) kompute
+	@touch $@
+
+.venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*)
+	"$(BIN)/pip" install --quiet --editable '.[kompute,mlir]'
+	@touch $@
+
+.venv/dev.done: .venv/vkrun.done
+	"$(BIN)/pip" install --quiet --editable '.[kompute,mlir,plot,dev]'
+	@touch $@
+
+.tools/drivers.done: tools/setup.sh
+	@$(SETUP) drivers
+	@touch $@

@@ -1,0 +1,150 @@
+"""The sanitizer: planted bugs of each kind, beside their clean twins."""
+
+import json
+
+import pytest
+
+from tests.support import SHADERS, assert_valid, glsl_text, tool, vkrun
+from vkrun import Device, UnsupportedError, loading
+from vkrun.runtime.program import Program
+from vkrun.spirv import instrument
+from vkrun.testing import casefile
+from vkrun.testing.case import Case, Step
+from vkrun.testing.running import ReadyCase
+from vkrun.testing.sanitizer import Sanitizer
+
+GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
+layout(binding = 1) buffer O {{ int o[]; }};
+shared int tile[8];
+void main() {{
+  uint i = gl_GlobalInvocationID.x;
+  {}
+}}"""
+MLIR = """module attributes {{gpu.container_module}} {{
+  gpu.module @m {{
+    gpu.func @k(%a: memref<8xi32>, %o: memref<8xi32>) kernel attributes {{known_block_size = array<i32: 8, 1, 1>}} {{
+      %i = gpu.thread_id x
+      %c1 = arith.constant 1 : index
+      %next = arith.addi %i, %c1 : index
+      %even = arith.andi %i, %c1 : index
+      %x = memref.load %a[%{}] : memref<8xi32>
+      memref.store %x, %o[%{}] : memref<8xi32>
+      gpu.return
+    }}
+  }}
+}}"""
+GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
+
+
+def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
+    case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
+    sanitizer = Sanitizer(ReadyCase(case, device, source_lines=True), runs=20)
+    sanitizer.run()
+    return [{"kind": finding.kind, **finding.details} for finding in sanitizer.findings]
+
+
+def stray(access, argument, index, x, line=8):
+    place = {"index": index, "length": 8, "invocation": (x, 0, 0), "line": line}
+    return [{"kind": "out_of_bounds", "access": access, "argument": argument, **place}]
+
+
+def unwritten(name, *ranges):
+    return [{"kind": "unwritten", "what": name, "ranges": list(ranges)}]
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    def write(statement, local_size=8):
+        (tmp_path / "k.comp").write_text(glsl_text(GLSL.format(statement), local_size))
+        return tmp_path / "k.comp"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("o[i] = a[i];", []),
+        ("o[i] = i < 7 ? a[i + 1] : 0;", []),
+        ("o[i] = a[i + 1];", stray("read", 0, 8, 7)),
+        ("o[i == 3 ? 1u << 30 : i] = 1;", stray("write", 1, 1 << 30, 3)),
+        ("atomicAdd(o[int(i) - 1], 1);", stray("write", 1, 2**32 - 1, 0)),
+        ("tile[i] = a[i]; barrier(); o[i] = tile[7 - i];", []),
+        ("tile[i + 1] = a[i]; barrier(); o[i] = tile[1];", stray("write", None, 8, 7)),
+        (
+            "if (i != 2 && i < 5) o[i] = 0;",
+            unwritten('argument 1 ("o", set 0 binding 1)', (2, 2), (5, 7)),
+        ),
+        ("o[i] += 0;", []),
+    ],
+)
+def test_glsl(device, kernel, statement, expected):
+    assert findings(device, kernel(statement)) == expected
+
+
+@pytest.mark.parametrize(
+    ("load", "store", "expected"),
+    [
+        ("i", "i", []),
+        ("next", "i", stray("read", 0, 8, 7)),
+        ("i", "next", stray("write", 1, 8, 7, line=9)),
+        ("even", "even", unwritten('argument 1 ("o")', (2, 7))),
+    ],
+)
+def test_mlir(device, tmp_path, load, store, expected):
+    tool("mlir-opt-22")
+    (tmp_path / "k.mlir").write_text(MLIR.format(load, store))
+    assert findings(device, tmp_path / "k.mlir") == expected
+
+
+@pytest.mark.parametrize(
+    ("update", "kinds"), [("o[0] += a[j & 7];", ["race"]), ("atomicAdd(o[0], a[j & 7]);", [])]
+)
+def test_races(driver, kernel, update, kinds):
+    path = kernel(f"for (int j = 0; j < 200; j++) {{ {update} memoryBarrierBuffer(); }}", 1)
+    with Device() as device:
+        # A race shows only when two threads do run at once, which a busy machine may put off.
+        attempts = (
+            findings(device, path, ("8xi32=1", "1xi32"), 2000) for _ in range(10 if kinds else 1)
+        )
+        assert [finding["kind"] for finding in next(filter(None, attempts), [])] == kinds
+
+
+def test_a_loop_that_the_driver_cut_short(device, kernel):
+    path = kernel("for (int j = 0; j < a[0]; j++) o[0] += 1;", 1)
+    case = Case("", (Step(str(path), args=("70000", "0"), grid=(1,)),), {})
+    ready = ReadyCase(case, device)
+    ready.run()
+    was_cut = ready.steps[0].values[1].array[0] != 70000
+    assert [found["kind"] for found in findings(device, path, ("70000", "0"))] == [
+        "loop_limit"
+    ] * int(was_cut)
+    assert findings(device, path, ("60000", "0")) == []
+
+
+def test_the_command(driver, kernel):
+    words = "check", kernel("if (i < 4) o[i] = a[i];"), "--args", "8xi32", "8xi32"
+    result = vkrun(*words)
+    assert (result.returncode, "never written: 4-7" in result.stdout) == (1, True)
+    assert json.loads(vkrun(*words, "--allow-unwritten", "o", "--json").stdout)["ok"]
+    assert "k.comp:8: out-of-bounds read" in vkrun(*words[:3], "2xi32", "4xi32").stdout
+
+
+@pytest.mark.parametrize("path", GALLERY, ids=lambda path: path.name)
+def test_the_gallery_is_clean(device, path):
+    tool("mlir-opt-22")
+    case = casefile.read_cases(path)[0]
+    try:
+        sanitizer = Sanitizer(ReadyCase(case, device), runs=2)
+    except UnsupportedError as error:
+        assert "ooperative" in str(error)
+        pytest.skip(str(error))
+    sanitizer.run()
+    assert (sanitizer.findings, sanitizer.notes) == ([], [])
+    if "coop" not in path.name:  # The validation layer has judged those; an old spirv-val cannot.
+        for code in loading.modules_of(path.parent / case.steps[0].kernel):
+            program = Program(code)
+            counts = [1] * len(program.parameters)
+            assert_valid(
+                instrument.instrument(program.reflector, program.entry, counts).module.to_bytes()
+            )

@@ -1,0 +1,145 @@
+"""diff and bench."""
+
+import json
+
+import numpy as np
+import pytest
+
+import vkrun as library
+from tests.support import ADD, SCALE, assert_fails, compiled, glsl, glsl_text, need_module, vkrun
+
+pytestmark = pytest.mark.usefixtures("driver")
+ARGS = "--args", "8x8xf32=1", "8x8xf32=iota", "8x8xf32"
+FRAGILE = """
+layout(local_size_x_id = 0) in;
+layout(binding = 0) buffer X { float x[]; };
+void main() { uint i = gl_GlobalInvocationID.x; if (i < x.length()) x[i] *= gl_WorkGroupSize.x == 16 ? 3 : 2; }"""
+
+
+def written(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    return tmp_path / name
+
+
+def test_devices_that_agree(two_drivers):
+    result = vkrun("diff", ADD, *ARGS)
+    assert (result.returncode, "identical" in result.stdout) == (0, True)
+    assert_fails(vkrun("diff", ADD, *ARGS, "--device", "0"), 3, "needs two results")
+
+
+def test_devices_that_differ(two_drivers, tmp_path):
+    need_module("matplotlib")
+    body = "layout(binding = 0) buffer O { float o[]; }; void main() { o[5] = gl_SubgroupSize; }"
+    kernel = written(tmp_path, "k.comp", glsl_text(body, 1, "KHR_shader_subgroup_basic"))
+    words = (
+        "diff",
+        kernel,
+        "--args",
+        "2x4xf32",
+        "--grid",
+        "1",
+        "--device",
+        "llvmpipe",
+        "--device",
+        "swiftshader",
+    )
+    result = vkrun(*words, "--plot", tmp_path / "map.png")
+    assert (
+        result.returncode == 1
+        and "1 of 8 elements differ" in result.stdout
+        and "[1, 1]" in result.stdout
+    )
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+    result = vkrun(*words, "--atol", "100")
+    assert result.returncode == 0 and "within the tolerance" in result.stdout
+
+
+def test_a_device_that_cannot_is_reported(two_drivers, tmp_path):
+    kernel = written(
+        tmp_path,
+        "k.comp",
+        glsl_text("layout(binding = 0) buffer O { double o; }; void main() { o = 1; }"),
+    )
+    result = vkrun("diff", kernel, "--args", "_", "--device", "llvmpipe", "--device", "swiftshader")
+    assert_fails(result, 3, "SwiftShader", "shaderFloat64", "needs two results, not 1")
+
+
+def test_two_kernels(tmp_path):
+    assert (
+        vkrun("diff", ADD, written(tmp_path, "same.comp", ADD.read_text()), *ARGS).returncode == 0
+    )
+    other = written(tmp_path, "other.comp", ADD.read_text().replace("+ b[i]", "- b[i]"))
+    result = vkrun("diff", ADD, other, *ARGS, "--json")
+    (difference,) = json.loads(result.stdout)["comparisons"][2]["differences"]
+    assert (result.returncode, difference["differing"]) == (1, 63)
+    assert difference["worst"]["absolute"] == {"error": 126, "index": [7, 7]}
+
+
+def test_a_sweep_checks_skips_and_ranks(tmp_path):
+    kernel = written(tmp_path, "k.comp", glsl_text(FRAGILE, 0))
+    words = (
+        "bench",
+        kernel,
+        "--args",
+        "4096xf32=1",
+        "--threads",
+        "4096",
+        "--expect",
+        "x:2",
+        "--repeats",
+        "3",
+    )
+    result = vkrun(*words, "--spec", "0=16,99999,8,64", "--flops", "4096", "--json")
+    rows = json.loads(result.stdout)["results"]
+    assert result.returncode == 1
+    assert {row["spec"]["0"]: row["outcome"] for row in rows} == {
+        8: "ok",
+        64: "ok",
+        16: "wrong",
+        99999: "skipped",
+    }
+    assert rows[0]["median_seconds"] <= rows[1]["median_seconds"]
+    assert rows[0]["gb_per_second"] == pytest.approx(8 * rows[0]["gflops"])
+    chart = vkrun(*words, "--spec", "0=8,64")
+    assert chart.returncode == 0 and ["#" in line for line in chart.stdout.splitlines()] == [
+        True,
+        True,
+    ]
+
+
+def test_from_python(device):
+    x = np.ones(4096, np.float32)
+    scale = library.load(compiled(SCALE), device=device)
+    measurement = library.bench(scale, x, threads=4096, push={"factor": 2}, repeats=4)
+    assert (len(measurement.samples), measurement.nbytes, measurement.gflops) == (
+        4,
+        2 * x.nbytes,
+        None,
+    )
+    trials = library.sweep(
+        glsl(FRAGILE, 0),
+        x,
+        spec={0: [16, 8, 99999]},
+        threads=4096,
+        expect={0: 2},
+        device=device,
+        repeats=1,
+    )
+    assert [(trial.spec[0], trial.outcome) for trial in trials] == [
+        (8, "ok"),
+        (16, "wrong"),
+        (99999, "skipped"),
+    ]
+    assert (x == 1).all()
+
+
+def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
+    from vkrun.testing import timing
+
+    made = []
+    monkeypatch.setattr(
+        timing, "_Copies", lambda calls, real=timing._Copies: made.append(real(calls)) or made[-1]
+    )
+    x = np.ones(64, np.float32)
+    library.bench(library.load(compiled(ADD), device=device), x, x, x, grid=1, repeats=5)
+    assert (made[0].read(2) == 2).all()

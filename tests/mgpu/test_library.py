@@ -1,0 +1,80 @@
+"""The C library, from C hosts and from a Python that is already running."""
+
+import re
+
+import pytest
+
+from tests.support import ADD, ROOT, assert_fails, compiled, python, run, tool, vkrun
+from vkrun.mgpu import library
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    (tmp_path / "add.spv").write_bytes(compiled(ADD))
+    return tmp_path / "add.spv"
+
+
+def build(source, folder):
+    flags = vkrun("config", "--cflags", "--ldflags").stdout.split()
+    result = run(
+        [tool("cc"), "-Wall", "-Werror", "-pthread", source, *flags, "-o", folder / "host"]
+    )
+    assert result.returncode == 0, result.stderr
+    return folder / "host"
+
+
+def test_the_example(kernel, tmp_path):
+    example = build(ROOT / "runtime_c/example.c", tmp_path)
+    assert run([example, kernel]).stdout == "11 22 33 44\n"
+    assert_fails(run([example, ADD]), 2, "mgpuModuleLoad: not valid SPIR-V")
+    assert_fails(run([example, kernel], env={"VKRUN_PYTHON": "/nowhere"}), 3, "VKRUN_PYTHON")
+
+
+@pytest.mark.parametrize("backend", ["auto", "vulkan"])
+def test_a_demanding_host(kernel, tmp_path, device_name, backend):
+    # The validation layer, unlike the drivers, does not survive its own static destructors.
+    env = {
+        "KERNEL": kernel,
+        "LC_ALL": "C.UTF-8",
+        "PYTHONHOME": "/nowhere",
+        "VK_INSTANCE_LAYERS": None,
+    }
+    result = run(
+        [build(ROOT / "tests/mgpu/host.c", tmp_path)],
+        env=env | {"VKRUN_BACKEND": backend, "VKRUN_DEVICE": device_name},
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == [
+        "wrong 0",
+        "signals 1 1, locale C",
+        'handled 2 mgpuModuleGetFunction: the module has no entry point "nope"; it has: main',
+        "null 1",
+        "destructor 8",
+    ]
+
+
+def test_a_running_python_is_used():
+    script = """
+import ctypes, sys
+from vkrun import mgpu
+library = ctypes.CDLL(sys.argv[1])
+library.mgpuStreamCreate.restype = ctypes.c_void_p
+stream = library.mgpuStreamCreate()
+mgpu.mgpuStreamDestroy(stream)
+print("shared")
+library.mgpuStreamSynchronize(ctypes.c_void_p(stream))"""
+    result = python(script, library.path())
+    assert_fails(result, 2, "stale")
+    assert result.stdout == "shared\n"
+
+
+def test_it_exports_its_header_and_nothing_else():
+    declared = re.findall(
+        r"^void \*?(\w+)\(", (ROOT / "runtime_c/vkrun_mgpu.h").read_text(), re.MULTILINE
+    )
+    symbols = run(
+        [tool("nm"), "-D", "--defined-only", "--format=just-symbols", library.path()]
+    ).stdout
+    assert sorted(symbols.split()) == sorted(declared)

@@ -1,0 +1,242 @@
+"""Device memory, queued work, recording, features and lifetimes."""
+
+import gc
+import itertools
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import vkrun
+from tests.support import ADD, SCALE, compiled, glsl, need_module
+from vkrun.runtime import loops, planner
+
+UNIFORM = """
+layout(binding = 0) uniform U { int n; float scale; };
+layout(binding = 1) buffer O { float o[]; };
+void main() { o[n] = scale; }"""
+HALF = """
+layout(binding = 0) buffer H { float16_t h[]; };
+void main() { h[h.length() - 1] = h[0] * float16_t(2); }"""
+HALF_EXTENSIONS = "EXT_shader_explicit_arithmetic_types EXT_shader_16bit_storage"
+
+
+def test_dependent_launches_are_queued_in_order(vulkan):
+    add = vkrun.load(compiled(ADD), device=vulkan)
+    ones = vulkan.buffer(np.ones((10, 10), np.float32))
+    x, y = vulkan.buffer(np.zeros((10, 10), np.float32)), vulkan.buffer(400)
+    for _ in range(350):
+        add(x, ones, y, grid=2)
+        add(y, ones, x, grid=2)
+    on_host = np.zeros(100, np.float32)
+    add(x, ones, on_host, grid=2)
+    assert_array_equal(x.numpy(), np.full((10, 10), 700, np.float32), strict=True)
+    assert (on_host == 701).all()
+
+
+def test_buffers_are_written_and_read(vulkan):
+    data = np.arange(6).astype(ml_dtypes.bfloat16).reshape(2, 3)
+    buffer = vulkan.buffer(data.T)
+    assert_array_equal(buffer.numpy().view("u2"), data.T.view("u2"))
+    assert buffer.numpy().dtype == data.dtype
+    buffer = vulkan.buffer(np.zeros(3, np.int8))
+    buffer.write(np.array([1, 2, 3], np.int8))
+    out = np.zeros(6, np.int8)
+    buffer.read_into(out[::2])
+    assert out.tolist() == [1, 0, 2, 0, 3, 0]
+    assert vulkan.buffer(5).numpy().tolist() == [0] * 5
+    assert vulkan.buffer(b"").numpy().size == 0
+    with pytest.raises(vkrun.InputError, match="4 bytes; the buffer has 3"):
+        buffer.write(np.zeros(4, np.int8))
+    with pytest.raises(vkrun.UnsupportedError, match="past the limit"):
+        vulkan.buffer(1 << 40)
+
+
+def test_dropped_buffers_do_not_disturb_queued_work(vulkan):
+    add = vkrun.load(compiled(ADD), device=vulkan)
+    total = vulkan.buffer(np.zeros(64, np.float32))
+    for step in range(100):
+        add(total, vulkan.buffer(np.full(64, step, np.float32)), total, grid=1)
+    assert (total.numpy() == 4950).all()
+    assert len(vulkan._engine.storages) == 1
+
+
+def test_many_buffers_share_few_allocations(vulkan):
+    buffers = [vulkan.buffer(1000) for _ in range(5000)]
+    assert len({buffer._storage.block for buffer in buffers}) < 16
+    buffers[0].write(bytes([1]) * 1000)
+    assert not buffers[1].numpy().any()
+
+
+def test_a_graph_replays_what_was_recorded(vulkan):
+    x = vulkan.buffer(np.ones(64, np.float32))
+    with vulkan.record() as graph:
+        scale = vkrun.load(compiled(SCALE), device=vulkan)
+        for factor in 2, 3:
+            scale(x, grid=1, push={"factor": factor})
+        vkrun.load(compiled(ADD), device=vulkan)(
+            x, vulkan.buffer(np.ones(64, np.float32)), x, grid=1
+        )
+    del scale
+    gc.collect()
+    assert (x.numpy() == 1).all()
+    graph()
+    graph()
+    assert (x.numpy() == 43).all()
+
+
+def test_what_cannot_be_recorded(vulkan):
+    scale, x = vkrun.load(compiled(SCALE), device=vulkan), np.ones(4, np.float32)
+    scale(x, grid=1, push={"factor": 2})
+    with pytest.raises(vkrun.InputError, match="host memory"), vulkan.record() as graph:
+        scale(x, grid=1, push={"factor": 2})
+    with pytest.raises(vkrun.InputError, match="has ended well"):
+        graph()
+    with pytest.raises(vkrun.InputError, match="while recording"), vulkan.record():
+        vulkan.buffer(x).numpy()
+    assert (x == 2).all()
+
+
+def test_uniform_buffers(vulkan):
+    out = np.zeros(3, np.float32)
+    vkrun.load(glsl(UNIFORM), device=vulkan)({"n": 2, "scale": 1.5}, out, grid=1)
+    assert out.tolist() == [0, 0, 1.5]
+
+
+@pytest.mark.parametrize("size", ["3", ""])
+def test_arrays_of_buffers(vulkan, size):
+    code = glsl(
+        f"""layout(binding = 0) buffer P {{ uint v[]; }} parts[{size}];
+        layout(binding = 1) buffer O {{ uint o[]; }};
+        void main() {{ o[gl_WorkGroupID.x] = parts[gl_WorkGroupID.x].v[1]; }}""",
+        extensions="EXT_nonuniform_qualifier",
+    )
+    if not size and "RuntimeDescriptorArray" not in vulkan.target.capabilities:
+        with pytest.raises(vkrun.UnsupportedError, match="runtimeDescriptorArray"):
+            vkrun.load(code, device=vulkan)
+        return
+    kernel, parts = (
+        vkrun.load(code, device=vulkan),
+        [np.array([0, n], np.uint32) for n in (4, 5, 6)],
+    )
+    for arguments in [parts], parts:
+        out = np.zeros(3, np.uint32)
+        kernel(*arguments, out, grid=3)
+        assert out.tolist() == [4, 5, 6]
+
+
+def test_a_feature_is_enabled_or_named(vulkan):
+    code, h = glsl(HALF, extensions=HALF_EXTENSIONS), np.array([3, 0, 0], np.float16)
+    if "Float16" not in vulkan.target.capabilities:
+        with pytest.raises(vkrun.UnsupportedError, match="shaderFloat16"):
+            vkrun.load(code, device=vulkan)
+        return
+    kernel, on_device = vkrun.load(code, device=vulkan), vulkan.buffer(h)
+    kernel(h, grid=1)
+    kernel(on_device, grid=1)
+    assert h.tolist() == on_device.numpy().tolist() == [3, 0, 6]
+
+
+@pytest.mark.parametrize("target", ["vulkan1.0", "vulkan1.2", "vulkan1.3"])
+def test_every_version_of_spirv(device, target):
+    body = """layout(local_size_x_id = 0) in; layout(binding = 0) buffer O { uint o[]; };
+    void main() { o[gl_LocalInvocationIndex] = 1; }"""
+    out = np.zeros(4, np.uint32)
+    vkrun.load(glsl(body, 0, flags=f"--target-env {target}"), spec={0: 3}, device=device)(
+        out, grid=1
+    )
+    assert out.tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "need",
+    [
+        lambda device: vkrun.load(glsl(UNIFORM), device=device),
+        lambda device: vkrun.load(
+            glsl("void main() {}", flags="--target-env vulkan1.2"), device=device
+        ),
+        lambda device: device.buffer(4),
+    ],
+)
+def test_auto_leaves_kompute_for_good_and_an_explicit_choice_refuses(driver, need):
+    need_module("kp")
+    with vkrun.Device() as device:
+        add, c = vkrun.load(compiled(ADD), device=device), np.zeros(1, np.float32)
+        add(1, 2, c, grid=1)
+        assert (device.backend, c[0]) == ("kompute", 3)
+        need(device)
+        add(c, 2, c, grid=1)
+        assert (device.backend, c[0]) == ("vulkan", 5)
+    with vkrun.Device(backend="kompute") as device:
+        with pytest.raises(
+            vkrun.UnsupportedError,
+            match=r"Kompute cannot be used: .*(uniform|SPIR-V 1.5|device memory)",
+        ):
+            need(device)
+        assert device.backend == "kompute"
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "kompute"])
+def test_the_cache_of_plans_is_bounded(driver, backend, monkeypatch):
+    need_module("kp")
+    monkeypatch.setattr(planner, "MAX_PLANS", 4)
+    with vkrun.Device(backend=backend) as device:
+        add, arrays = (
+            vkrun.load(compiled(ADD), device=device),
+            [np.ones(n, np.float32) for n in range(1, 8)],
+        )
+        for x in arrays * 2:
+            add(x, x, x, grid=1)
+        assert all((x == 4).all() for x in arrays)
+        assert len(device._engine.planner._plans) == 4
+        del add
+        assert not device._engine.planner._plans
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_objects_can_be_dropped_in_any_order(driver, order):
+    device = vkrun.Device(backend="vulkan")
+    objects = [
+        device,
+        vkrun.load(compiled(SCALE), device=device),
+        device.buffer(np.ones(4, np.float32)),
+    ]
+    engine = device._engine
+    objects[1](objects[2], grid=1, push={"factor": 2})
+    result = objects[2].numpy()
+    objects[1](objects[2], grid=1, push={"factor": 2})
+    del device
+    for index in order:
+        assert not engine.closed
+        objects[index] = None
+    assert engine.closed
+    assert result.tolist() == [2] * 4
+
+
+def test_a_closed_device_and_a_foreign_buffer_are_errors(driver):
+    with vkrun.Device() as one, vkrun.Device() as other:
+        scale, x = vkrun.load(compiled(SCALE), device=one), np.ones(4, np.float32)
+        scale(x, grid=1, push={"factor": 2})
+        buffer = other.buffer(x)
+        with pytest.raises(vkrun.InputError, match="another device"):
+            scale(buffer, grid=1, push={"factor": 2})
+    for use in buffer.numpy, one.synchronize, lambda: scale(x, grid=1, push={"factor": 2}):
+        with pytest.raises(vkrun.InputError, match="closed"):
+            use()
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(1, 200_000), (300, 300), (100, 100)])
+def test_long_loops_are_right_or_get_a_warning(device, outer, inner):
+    code = glsl(f"""layout(binding = 0) volatile buffer O {{ uint count; }};
+    void main() {{ for (int i = 0; i < {outer}; i++) for (int j = {inner}; j > 0; j--) count++; }}""")
+    out = np.zeros(1, np.uint32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        vkrun.load(code, device=device)(out, grid=1)
+    is_wrong = out[0] != outer * inner
+    assert ["silently stops them after 65,535" in str(w.message) for w in caught] == [True] * int(
+        is_wrong
+    )
+    assert not is_wrong or loops.loop_limit(device._engine) == 65_535

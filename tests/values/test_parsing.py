@@ -1,0 +1,199 @@
+"""The value syntax, and files as people save them."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import vkrun
+from tools import fuzz
+from vkrun.values.dtypes import NAMES, dtype_named, type_text
+from vkrun.values.formatting import file_contents, format_value
+from vkrun.values.parsing import Context, parse_value
+from vkrun.values.value import Value
+
+FLOATS = Context("f32", (None,))
+CLEAN = np.array([[1.5, -2, 3], [4000.25, 5, 6]], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "expected"),
+    [
+        ("2x2xf32=1,2,3,4", "2x2xf32", [1, 2, 3, 4]),
+        ("2x2xi8=[[1, 2], [3, 4]]", "2x2xi8", [1, 2, 3, 4]),
+        ("2x2xi8=[1 2][3 4]", "2x2xi8", [1, 2, 3, 4]),
+        ("memref<2 x F64>=1 2", "2xf64", [1, 2]),
+        ("3xfloat32", "3xf32", [0, 0, 0]),
+        ("2XUInt8=0xff", "2xu8", [255, 255]),
+        ("0xf32", "0xf32", []),
+        ("3xbf16=iota", "3xbf16", [0, 1, 2]),
+        ("f16=2.5", "f16", [2.5]),
+        ("?x2xi32=1,2,3,4,", "2x2xi32", [1, 2, 3, 4]),
+        ("-1,2e1,-inf,0x1.8p1,0x10", "5xf32", [-1, 20, -math.inf, 3, 16]),
+        ("0x1b2", "1xf32", [0x1B2]),
+        ("1e3", "1xf32", [1000]),
+        ("2xi64=9007199254740993,1e3", "2xi64", [9007199254740993, 1000]),
+        ("1xu64=18446744073709551615", "1xu64", [2**64 - 1]),
+    ],
+)
+def test_literals(text, kind, expected):
+    array = parse_value(text, FLOATS).array
+    assert (type_text(array), array.reshape(-1).tolist()) == (kind, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1xi8=300", "300 does not fit in i8"),
+        ("1xi32=1.5", "1.5 does not fit in i32"),
+        ("1xu32=-1", "does not fit"),
+        ("1xi32=nan", "does not fit"),
+        ("1xf16=70000", "does not fit in f16"),
+        ("1xf64=1e999", "does not fit"),
+        ("300xi8=iota", "128 .* does not fit"),
+        ("4xf32=1,2,3", "3 values cannot fill the shape 4"),
+        ("2x3xf32=[[1,2],[3,4],[5,6]]", "shape 3x2, not 2x3"),
+        ("[[1,2],[3]]", "rows differ"),
+        ("[1,[2]]", "side by side"),
+        ("1,,2", "missing"),
+        ("1,...,2", "abridged"),
+        ("4xf33", "not an element type"),
+        ("_", "does not fix its size"),
+        ("", "empty"),
+        ("@nowhere.npy", "cannot read nowhere.npy"),
+        ("[" * 100, "nested deeper"),
+    ],
+)
+def test_bad_literals(text, message):
+    with pytest.raises(vkrun.InputError, match=message):
+        parse_value(text, FLOATS)
+
+
+def test_a_huge_shape_is_refused_before_it_is_allocated():
+    with pytest.raises(vkrun.UnsupportedError, match="limit"):
+        parse_value("1000000x1000000x1000000xf32=random", FLOATS)
+
+
+def test_random_values_are_fixed_for_good():
+    assert (
+        format_value(parse_value("3xf32=random", Context(seed=(0, 0))))
+        == "3xf32=0.15071726,0.19554272,0.16532539"
+    )
+    assert format_value(parse_value("3xi8=random", Context(seed=(7, 1)))) == "3xi8=22,35,79"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", b"1.5,-2,3\n4000.25,5,6\n"),
+        ("a.csv", b"\xef\xbb\xbf1.5,-2,3\r\n\r\n4000.25, 5, 0x6,\r\n,,\r\n"),
+        ("a.CSV", b"Results, final\n\nx,y,z\n1.5,-2,3\n# a note\n4000.25,5,6"),
+        ("a.csv", b"a;b;c\n1,5;-2;3\n4.000,25;5;6\n"),
+        ("a.csv", b'"1.5","-2","3"\n"4,000.25","5","6"\n'),
+        ("a.csv", b"Gr\xf6\xdfe\n1.5,-2,3\r4000.25,5,6"),
+        ("é x.tsv", "x\ty\tz\n1,5\t-2\t3\n4000,25\t5\t6\n".encode("utf-16")),
+        ("a.txt", b"  1.5  -2 3\n4000.25\t5 6\n"),
+        ("a.json", b"\xef\xbb\xbf[[1.5, -2, 3],\r\n [4000.25, 5, 6]]"),
+    ],
+)
+def test_text_files(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert_array_equal(parse_value(f"@{tmp_path / name}", FLOATS).array, CLEAN, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,2\n3,x\n", 'line 2: "x" is not a number'),
+        ("x,y\n1,2\n3\n", "line 3 has 1 value, but line 2 has 2"),
+        ("1,,3\n", "line 1: a cell is empty"),
+        ("1.O\n2\n", "line 1"),
+        ("NA\n2\n", "line 1"),
+        ('"1,234"\n"5"\n', "line 1: the comma .* decimals or thousands"),
+        ("1,5;2.5\n", "disagree"),
+        ("", "no numbers"),
+    ],
+)
+def test_bad_tables(tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(vkrun.InputError, match=f"a.csv: .*{message}"):
+        parse_value(f"@{tmp_path}/a.csv", FLOATS)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        np.asfortranarray(CLEAN),
+        CLEAN.astype(">f4"),
+        CLEAN.astype(ml_dtypes.bfloat16),
+        np.array(2.5, "f4"),
+    ],
+)
+def test_npy_files(tmp_path, saved):
+    np.save(tmp_path / "a.npy", saved)
+    for text in "@{}", "f64=@{}":
+        array = parse_value(text.format(tmp_path / "a.npy"), Context("f32")).array
+        assert array.flags.c_contiguous and array.dtype.isnative and array.shape == saved.shape
+        assert_array_equal(array.astype("f8"), saved.astype("f8"))
+
+
+def test_bad_binary_files(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    np.save(tmp_path / "a.npy", CLEAN)
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-1])
+    (tmp_path / "a.bin").write_bytes(bytes(9))
+    for text, message in [
+        ("@objects.npy", "never loaded"),
+        ("@cut.npy", "23 bytes follow"),
+        ("6xi32=@a.npy", "1.5 .* does not fit"),
+        ("@a.bin", "9 bytes are no whole number of f32"),
+        ("8xu8=@a.bin", "9 values cannot fill"),
+    ]:
+        with pytest.raises(vkrun.InputError, match=message):
+            parse_value(text, FLOATS._replace(folder=str(tmp_path)))
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(NAMES),
+    st.binary(min_size=48, max_size=48),
+    st.sampled_from(["", "npy", "csv", "json", "bin"]),
+)
+def test_what_is_written_reads_back(tmp_path_factory, name, data, suffix):
+    value = Value(np.frombuffer(data, dtype_named(name)).reshape(2, -1))
+    text = format_value(value)
+    if suffix:
+        path = tmp_path_factory.getbasetemp() / f"value.{suffix}"
+        path.write_bytes(file_contents(value, str(path)))
+        text = f"{type_text(value.array)}=@{path}"
+    assert format_value(parse_value(text, FLOATS)) == format_value(value)
+
+
+PIECES = [
+    *'0123456789,;.x=[]{}":-e_? \n\t',
+    "f32",
+    "i8",
+    "nan",
+    "inf",
+    "0x",
+    "iota",
+    '"k"',
+    '"p"',
+    "memref<",
+    ">",
+]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(PIECES), max_size=14))
+def test_any_text_raises_only_our_errors(pieces):
+    data = "".join(pieces).encode()
+    assert {fuzz.value(data), fuzz.table(data), fuzz.case(b"version = 1\nargs = " + data)} <= {
+        True,
+        False,
+    }

@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# The steps of the Makefile that install things. usage: setup.sh STEP
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+is_installed() { [ "$(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null)" = installed ]; }
+is_offered() { apt-cache show "$1" >/dev/null 2>&1; }
+
+# Packages that this distribution does not have are passed over, and the tests that need them skip.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu: see 'Other systems' in README.md." >&2
+    exit 1
+  fi
+  mkdir -p .tools && touch .tools/not-offered
+  local missing=() offered=() package
+  for package in "$@"; do
+    is_installed "$package" || grep -qx "$package" .tools/not-offered || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  echo "Installing with apt-get: ${missing[*]}"
+  as_root apt-get update -qq
+  for package in "${missing[@]}"; do
+    if is_offered "$package"; then
+      offered+=("$package")
+    else
+      echo "This distribution has no $package; going on without it." >&2
+      echo "$package" >>.tools/not-offered
+    fi
+  done
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+    "${offered[@]}" >/dev/null
+}
+
+build_kompute() {
+  local python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "vkrun needs Python 3.11 or later: try 'make PYTHON=python3.11'." >&2
+    exit 1
+  fi
+  [ -x .venv/bin/pip ] || "$python" -m venv .venv
+  echo "Building Kompute (kp) into .venv, which takes about two minutes"
+  # Without the environment first on PATH, CMake may build for another Python. Without the last
+  # option, Kompute loads the validation layer wherever there is one. pip's cache knows of neither.
+  VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH KOMPUTE_PYTHON_NUM_PARALLEL_THREADS=$(nproc) \
+    KOMPUTE_OPT_USE_BUILT_IN_VULKAN_HEADER=OFF KOMPUTE_OPT_USE_BUILT_IN_FMT=OFF \
+    KOMPUTE_OPT_USE_BUILT_IN_PYBIND11=OFF KOMPUTE_OPT_INSTALL=OFF \
+    KOMPUTE_OPT_DISABLE_VK_DEBUG_LAYERS=ON \
+    .venv/bin/pip wheel --quiet --no-cache-dir --no-deps --use-pep517 --wheel-dir .tools/wheels kp==0.9.0
+  .venv/bin/pip install --quiet --find-links .tools/wheels --only-binary kp kp==0.9.0
+}
+
+# SwiftShader comes only inside Chromium's package, which need not be installed for it.
+unpack_swiftshader() {
+  [ ! -e .tools/swiftshader/vk_swiftshader_icd.json ] || return 0
+  is_offered chromium-common || as_root apt-get update -qq
+  if ! is_offered chromium-common; then
+    echo "This distribution has no chromium-common; going on without SwiftShader." >&2
+    return 0
+  fi
+  echo "Unpacking SwiftShader from Debian's chromium-common into .tools"
+  local folder
+  folder=$(mktemp -d) && chmod 777 "$folder"
+  (cd "$folder" && { apt-get download -qq chromium-common ||
+    { as_root apt-get update -qq && apt-get download -qq chromium-common; }; })
+  dpkg -x "$folder"/*.deb "$folder"
+  mkdir -p .tools/swiftshader
+  cp "$folder"/usr/lib/chromium/{libvk_swiftshader.so,vk_swiftshader_icd.json} .tools/swiftshader
+  rm -r "$folder"
+}
+
+install_current_lavapipe() {
+  if ! command -v micromamba >/dev/null; then
+    echo "There is no micromamba; going on without a current lavapipe." >&2
+    return 0
+  fi
+  if [ ! -e .tools/conda/bin/spirv-val ]; then
+    echo "Installing a current lavapipe, validation layer and SPIR-V tools into .tools"
+    micromamba create -y -q -p "$PWD/.tools/conda" -c conda-forge mesa-lavapipe \
+      vulkan-validation-layers spirv-tools glslang spirv-headers=1.4.350.0
+  fi
+  # The layer's manifest names its library without a path.
+  mkdir -p .tools/layers
+  sed "s|\"libVkLayer|\"../conda/lib/libVkLayer|" \
+    .tools/conda/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json \
+    >.tools/layers/validation.json
+}
+
+case $1 in
+runtime-packages)
+  install_packages python3-venv python3-dev g++ cmake libvulkan-dev mesa-vulkan-drivers \
+    pybind11-dev libfmt-dev glslang-tools
+  ;;
+test-packages)
+  install_packages git spirv-tools spirv-cross vulkan-validationlayers mlir-22-tools llvm-22-tools
+  ;;
+kompute) build_kompute ;;
+drivers)
+  unpack_swiftshader
+  install_current_lavapipe
+  ;;
+esac
