@@ -1,0 +1,66 @@
+"""Every example in the docs runs. In expected output, ... stands for any text."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, need_module, run, tool, vkrun
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(
+            re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
+    ]
+
+
+@pytest.fixture
+def clone(tmp_path, two_drivers):
+    tool("mlir-opt-22")
+    need_module("kp")
+    for name in "shaders", "runtime_c", "tests":
+        (tmp_path / name).symlink_to(ROOT / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize("text", blocks("console"))
+def test_commands(clone, text):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for example in re.split(r"(?m)^\$ ", text)[1:]:
+        command, _, expected = example.partition("\n")
+        result = run(["bash", "-c", command], cwd=clone, env={"PATH": path})
+        assert re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), result.stdout), result
+        assert result.returncode == ("out-of-bounds" in expected), result.stderr
+
+
+@pytest.mark.parametrize("text", blocks("python"))
+def test_python(clone, text):
+    (clone / "example.py").write_text(text)
+    runner = ["-m", "pytest", "-p", "no:hypothesispytest"] if "def test_" in text else []
+    result = run([sys.executable, *runner, "example.py"], cwd=clone)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_case_files(clone, text):
+    (clone / "example.vkrun.toml").write_text(text)
+    result = vkrun("test", "example.vkrun.toml", cwd=clone)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
