@@ -1,6 +1,8 @@
 # `make run` and `make test` set up all that they need on Debian or Ubuntu. See README.md.
 SETUP := bash tools/setup.sh
 BIN := $(CURDIR)/.venv/bin
+# The other editable mode adds an import hook, which slows every start of Python.
+INSTALL := "$(BIN)/pip" install --quiet --config-settings editable_mode=compat --editable
 
 .PHONY: run test test-setup runtime-packages test-packages
 
@@ -25,11 +27,12 @@ test-packages: runtime-packages
 	@touch $@
 
 .venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*)
-	"$(BIN)/pip" install --quiet --editable '.[kompute,mlir]'
+	$(INSTALL) '.[kompute,mlir]'
+	@"$(BIN)/python" -m compileall -q vkrun
 	@touch $@
 
 .venv/dev.done: .venv/vkrun.done
-	"$(BIN)/pip" install --quiet --editable '.[kompute,mlir,plot,dev]'
+	$(INSTALL) '.[kompute,mlir,plot,dev]'
 	@touch $@
 
 .tools/drivers.done: tools/setup.sh

@@ -1,6 +1,7 @@
 """Fuzz one of our parsers. Nothing but vkrun.Error may come out of them.
 
-usage: pip install atheris; python tools/fuzz.py spirv|value|table|npy|case [CORPUS] [-max_total_time=S]
+usage, with atheris installed:
+  fuzz.py spirv|value|table|npy|case [CORPUS] [-max_total_time=S]
 """
 
 import functools

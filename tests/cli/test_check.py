@@ -22,7 +22,8 @@ void main() {{
 }}"""
 MLIR = """module attributes {{gpu.container_module}} {{
   gpu.module @m {{
-    gpu.func @k(%a: memref<8xi32>, %o: memref<8xi32>) kernel attributes {{known_block_size = array<i32: 8, 1, 1>}} {{
+    gpu.func @k(%a: memref<8xi32>, %o: memref<8xi32>) kernel
+        attributes {{known_block_size = array<i32: 8, 1, 1>}} {{
       %i = gpu.thread_id x
       %c1 = arith.constant 1 : index
       %next = arith.addi %i, %c1 : index
@@ -86,8 +87,8 @@ def test_glsl(device, kernel, statement, expected):
     ("load", "store", "expected"),
     [
         ("i", "i", []),
-        ("next", "i", stray("read", 0, 8, 7)),
-        ("i", "next", stray("write", 1, 8, 7, line=9)),
+        ("next", "i", stray("read", 0, 8, 7, line=9)),
+        ("i", "next", stray("write", 1, 8, 7, line=10)),
         ("even", "even", unwritten('argument 1 ("o")', (2, 7))),
     ],
 )

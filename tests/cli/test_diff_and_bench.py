@@ -13,7 +13,9 @@ ARGS = "--args", "8x8xf32=1", "8x8xf32=iota", "8x8xf32"
 FRAGILE = """
 layout(local_size_x_id = 0) in;
 layout(binding = 0) buffer X { float x[]; };
-void main() { uint i = gl_GlobalInvocationID.x; if (i < x.length()) x[i] *= gl_WorkGroupSize.x == 16 ? 3 : 2; }"""
+void main() {
+  uint i = gl_GlobalInvocationID.x;
+  if (i < x.length()) x[i] *= gl_WorkGroupSize.x == 16 ? 3 : 2; }"""
 
 
 def written(tmp_path, name, text):

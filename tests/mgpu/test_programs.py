@@ -116,7 +116,8 @@ def test_the_lit_configuration_in_the_docs(driver, tmp_path):
         f'config.suffixes = [".mlir"]\nconfig.environment["PATH"] = os.environ["PATH"]\n{lines}'
     )
     (tmp_path / "t.mlir").write_text(
-        "// RUN: mlir-opt-22 %s -test-vulkan-runner-pipeline | mlir-runner-22 - --entry-point-result=void "
+        "// RUN: mlir-opt-22 %s -test-vulkan-runner-pipeline | mlir-runner-22 - "
+        "--entry-point-result=void "
         f"--shared-libs=%mlir_vulkan_runtime,{runner_utils()} | {llvm}/bin/FileCheck %s\n"
         "// CHECK: Wait idle time\n// CHECK: 8\n" + (PROGRAMS / "plain.mlir").read_text()
     )

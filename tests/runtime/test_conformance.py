@@ -221,7 +221,11 @@ def test_mixed_push_and_specialization_constants(each_device):
     layout(constant_id = 11) const bool NEGATE = false;
     layout(push_constant) uniform P { uint big; float scale; ivec2 pair; };
     layout(binding = 0) buffer O { uint word; float value; int sum; };
-    void main() { word = big; value = (NEGATE ? -scale : scale) * GAIN; sum = pair.x + pair.y + OFFSET; }""")
+    void main() {
+      word = big;
+      value = (NEGATE ? -scale : scale) * GAIN;
+      sum = pair.x + pair.y + OFFSET;
+    }""")
     kernel = vkrun.load(code, spec={"OFFSET": -100, 10: 0.5, "NEGATE": True}, device=each_device)
     out = bytearray(12)
     for big in 0xFFFFFFFF, 0x7F800001:  # As floats these are NaNs, which a conversion would change.

@@ -230,7 +230,8 @@ def test_a_closed_device_and_a_foreign_buffer_are_errors(driver):
 @pytest.mark.parametrize(("outer", "inner"), [(1, 200_000), (300, 300), (100, 100)])
 def test_long_loops_are_right_or_get_a_warning(device, outer, inner):
     code = glsl(f"""layout(binding = 0) volatile buffer O {{ uint count; }};
-    void main() {{ for (int i = 0; i < {outer}; i++) for (int j = {inner}; j > 0; j--) count++; }}""")
+    void main() {{ for (int i = 0; i < {outer}; i++)
+      for (int j = {inner}; j > 0; j--) count++; }}""")
     out = np.zeros(1, np.uint32)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -19,7 +19,9 @@ layout(constant_id = 9) const float GAIN = 0.5;
 layout(local_size_x = 8, local_size_y = 2) in;
 struct Particle { vec3 position; float mass; ivec2 cell; };
 layout(set = 1, binding = 3) buffer Particles { uint count; Particle all[]; } particles;
-layout(set = 0, binding = 2) uniform Settings { mat3 turn; layout(row_major) mat2x4 skew; float weights[3]; } settings;
+layout(set = 0, binding = 2) uniform Settings {
+  mat3 turn; layout(row_major) mat2x4 skew; float weights[3];
+} settings;
 layout(set = 0, binding = 0) buffer Table { dvec2 table[5]; } tables[2];
 layout(push_constant) uniform Push { float a; layout(offset = 16) uvec3 b; } push;
 shared vec3 tile[N * 2 + 1];
@@ -154,14 +156,16 @@ def test_access_comes_from_the_instructions(body, expected):
     ],
 )
 def test_whether_y_or_z_is_read(expression, expected):
-    body = f"layout(binding = 0) buffer O {{ uint o; }}; void main() {{ uvec3 id = gl_GlobalInvocationID; o = {expression}; }}"
+    body = f"""layout(binding = 0) buffer O {{ uint o; }};
+    void main() {{ uvec3 id = gl_GlobalInvocationID; o = {expression}; }}"""
     assert entry_of(glsl(body)).reads_yz == expected
 
 
 def test_hlsl_through_glslang(tmp_path):
     (tmp_path / "k.hlsl").write_text(
         "StructuredBuffer<float4> a : register(t0); RWByteAddressBuffer b : register(u1);\n"
-        "[numthreads(4, 2, 1)] void go(uint3 id : SV_DispatchThreadID) { b.Store(id.x, asuint(a[id.x].y)); }"
+        "[numthreads(4, 2, 1)] void go(uint3 id : SV_DispatchThreadID)"
+        "{ b.Store(id.x, asuint(a[id.x].y)); }"
     )
     run(
         [tool("glslangValidator"), "-V", "-D", "-S", "comp", "-e", "go", "k.hlsl", "-o", "k.spv"],
@@ -215,10 +219,9 @@ def test_limits_on_size_and_bound():
 @pytest.mark.parametrize("target", ["vulkan1.0", "vulkan1.3"])
 def test_rewritten_modules_are_valid(target):
     program = Program(glsl(RICH, 0, flags=f"--target-env {target}"), spec={"N": 5})
-    changes = rewrite.Adjustment(), rewrite.Adjustment(32), rewrite.Adjustment(16, 1, aliased=True)
-    assert_valid(
-        rewrite.normalize(program.reflector, program.entry, rewrite.Variant(changes, True, True))
-    )
+    adjust = rewrite.Adjustment
+    changes = adjust(limit=9), adjust(32, limit=9), adjust(16, 1, -1, aliased=True)
+    assert_valid(rewrite.normalize(program.reflector, program.entry, changes))
     assert_valid(
         instrument.instrument(program.reflector, program.entry, [2, 1, 1]).module.to_bytes()
     )

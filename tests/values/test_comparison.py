@@ -57,7 +57,8 @@ def test_the_report():
     ]
     assert lines[-2:] == [
         "  and 2 more",
-        "  worst absolute error 3 at [1, 1], relative error 3 at [1, 1], ULP error 16,777,216 at [1, 1]",
+        "  worst absolute error 3 at [1, 1], relative error 3 at [1, 1], "
+        "ULP error 16,777,216 at [1, 1]",
     ]
 
 

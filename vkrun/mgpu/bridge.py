@@ -71,10 +71,10 @@ def _take_the_place_of_main(at_exit: Any) -> None:
 
     warnings.formatwarning = lambda message, *where, **more: f"vkrun: warning: {message}\n"
 
-    def finish_queued_work() -> None:
+    def prepare_for_exit() -> None:
         with contextlib.suppress(Error):
-            devices.synchronize()
+            devices.prepare_for_exit()
 
     # Registered after a driver has loaded, it runs before that driver's destructors.
-    _callbacks.append(callback := ffi.callback("void(*)(void)", finish_queued_work))
+    _callbacks.append(callback := ffi.callback("void(*)(void)", prepare_for_exit))
     devices.after_opening.append(lambda: at_exit(callback))

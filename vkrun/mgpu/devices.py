@@ -34,6 +34,16 @@ def synchronize() -> None:
         device.synchronize()
 
 
+def prepare_for_exit() -> None:
+    """The drivers' destructors run next, and then the host's, which may still launch."""
+    synchronize()
+    for number, device in tuple(opened.items()):
+        # It crashes after its destructors, unless it is unloaded now and loaded afresh then.
+        if "SwiftShader" in device.name:
+            device.close()
+            del opened[number]
+
+
 def _open(number: int) -> Device:
     with _opening:
         if number not in opened:
