@@ -66,6 +66,8 @@ class Launches:
             bars = [Bar("vulkan", 1.3, FLOORS), *_ahead(["vulkan"])]
             row = Row(f"3 x {size_name(size)}", bars, size)
             contestants = FLOORS + OURS + FORCED + PEERS
+            if size > 32 * MIB:  # The others would take most of a run, and say nothing new.
+                contestants = (*FLOORS, *OURS, "kp best", *RIVALS)
             if size > _CURVE[-1]:  # All of them at once would not fit in memory.
                 contestants = (*FLOORS, "vulkan")
             # Three arrays each, and as much again for all but C imported.
