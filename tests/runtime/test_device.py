@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.support import ADD, SCALE, compiled, glsl, need_module
+from vkrun.backends import kompute
 from vkrun.runtime import loops, planner
 
 UNIFORM = """
@@ -241,3 +242,18 @@ def test_long_loops_are_right_or_get_a_warning(device, outer, inner):
         is_wrong
     )
     assert not is_wrong or loops.loop_limit(device._engine) == 65_535
+
+
+def test_kernels_outlive_kompute_s_manager(driver, monkeypatch):
+    need_module("kp")
+    monkeypatch.setattr(kompute, "_OBJECTS_PER_MANAGER", 6)
+    with vkrun.Device(backend="kompute") as device:
+        first = device._engine.planner.backend.manager
+        add, scale = (vkrun.load(compiled(path), device=device) for path in (ADD, SCALE))
+        x = np.ones(4, np.float32)
+        for factor in range(1, 6):
+            add(x, x, x, grid=1)
+            scale(x, grid=1, push={"factor": factor})
+        assert device._engine.planner.backend.manager is not first
+        del first
+    assert (x == 32 * 120).all()

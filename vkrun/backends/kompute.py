@@ -11,6 +11,7 @@ from vkrun.backends.protocol import Pointer, Region, Shader, Target, Triple, Vie
 from vkrun.errors import DeviceError, Error, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
+_OBJECTS_PER_MANAGER = 4096
 _logger_methods: list[object] = []
 
 
@@ -53,10 +54,9 @@ class KomputeBackend:
         """The caller has found the device already: `kp.Manager` crashes when there is none."""
         self.target = target._replace(max_uniform_buffers=0)
         self.kp = _import_kp()
-        try:
-            self.manager = self.kp.Manager(index)
-        except RuntimeError as error:
-            raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
+        self._index = index
+        self.plans: set[_Plan] = set()
+        self._open()
         opened = self.manager.get_device_properties()["device_name"]
         if opened != name:
             self.close()
@@ -72,10 +72,22 @@ class KomputeBackend:
     def prepare(
         self, pipeline: "_Code", regions: Sequence[Region], views: Sequence[View]
     ) -> "_Plan":
+        return _Plan(self, pipeline.shader, regions, views)
+
+    def count_objects(self, count: int) -> None:
+        """A manager remembers all that it ever made, so it is replaced now and then."""
+        if self._objects > _OBJECTS_PER_MANAGER:
+            for plan in self.plans:
+                plan.release()
+            self._open()
+        self._objects += count
+
+    def _open(self) -> None:
         try:
-            return _Plan(self, pipeline.shader, regions, views)
-        except (RuntimeError, MemoryError) as error:
-            raise _translated(error) from None
+            self.manager = self.kp.Manager(self._index)
+        except RuntimeError as error:
+            raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
+        self._objects = 0
 
     def close(self) -> None:
         self.manager.destroy()
@@ -92,6 +104,8 @@ class _Code:
 
 
 class _Plan:
+    """Its tensors, algorithm and sequence are made when first needed, and then kept."""
+
     def __init__(
         self,
         backend: KomputeBackend,
@@ -99,35 +113,10 @@ class _Plan:
         regions: Sequence[Region],
         views: Sequence[View],
     ) -> None:
-        import numpy as np
-
-        self._backend = backend
-        self._shader = shader
-        self._staging = host.Staging()
-        self._algorithm: Any = None
-        self._sequence: Any = None
-        self._grid: Triple | None = None
-        self._push: bytes | None = None
+        self._backend, self._shader, self._regions, self._views = backend, shader, regions, views
         self.scratch_bytes = sum(region.extent for region in regions)
-        kinds = backend.kp.TensorTypes
-        kind = kinds.host if backend.uses_host_tensors else kinds.device
-        # Kompute builds no algorithm without a tensor, so a kernel with no buffer gets a spare.
-        extents = [region.extent for region in regions] or [4]
-        self._tensors = [
-            backend.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents
-        ]
-        self._bound = [self._tensors[view.region] for view in views] or self._tensors
-        self._written = [
-            t for t, region in zip(self._tensors, regions, strict=False) if region.writes
-        ]
-        for index, region in enumerate(regions):
-            mapped = host.pointer_to(host.address_of(self._tensors[index].data()))
-            self._staging.add(index, region, mapped)
-        # In a submit of its own: the barrier of a dispatch orders its reads, but not its writes.
-        self._upload: Any = None
-        if not backend.uses_host_tensors:
-            self._upload = backend.manager.sequence()
-            self._upload.record(backend.kp.OpTensorSyncDevice(self._tensors))
+        self.release()
+        backend.plans.add(self)
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         try:
@@ -138,27 +127,61 @@ class _Plan:
                 self._upload.eval()
             self._sequence.eval()
         except (RuntimeError, MemoryError) as error:
+            self.release()
             raise _translated(error) from None
         self._staging.store(pointers)
+
+    def release(self) -> None:
+        self._sequence: Any = None
+        self._upload: Any = None
+        self._algorithm: Any = None
+        self._tensors: list[Any] = []
+        self._grid: Triple | None = None
+        self._push: bytes | None = None
+
+    def close(self) -> None:
+        self.release()
+        self._backend.plans.discard(self)
+
+    def _allocate(self) -> None:
+        import numpy as np
+
+        backend = self._backend
+        kinds = backend.kp.TensorTypes
+        kind = kinds.host if backend.uses_host_tensors else kinds.device
+        # Kompute builds no algorithm without a tensor, so a kernel with no buffer gets a spare.
+        extents = [region.extent for region in self._regions] or [4]
+        tensors = [backend.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents]
+        self._staging = host.Staging()
+        for index, region in enumerate(self._regions):
+            self._staging.add(
+                index, region, host.pointer_to(host.address_of(tensors[index].data()))
+            )
+        if not backend.uses_host_tensors:
+            # In a submit of its own: the barrier of a dispatch orders its reads, not its writes.
+            self._upload = backend.manager.sequence()
+            self._upload.record(backend.kp.OpTensorSyncDevice(tensors))
+        self._tensors = tensors
 
     def _record(self, grid: Triple, push: bytes) -> None:
         import numpy as np
 
+        self._backend.count_objects(2 if self._tensors else 3 + len(self._regions))
         kp, manager = self._backend.kp, self._backend.manager
         self._push = None
+        if not self._tensors:
+            self._allocate()
         if grid != self._grid:
             self._grid = None
+            bound = [self._tensors[view.region] for view in self._views] or self._tensors
             # These floats only reserve the space: `algorithm` would convert the real words.
             room = [0.0] * (self._shader.push_bytes // 4)
-            self._algorithm = manager.algorithm(self._bound, self._shader.code, grid, [], room)
+            self._algorithm = manager.algorithm(bound, self._shader.code, grid, [], room)
             self._grid = grid
         sequence = manager.sequence()
         words = [np.frombuffer(push, np.uint32)] if push else []
         sequence.record(kp.OpAlgoDispatch(self._algorithm, *words))
-        if self._upload and self._written:
-            sequence.record(kp.OpTensorSyncLocal(self._written))
+        written = [self._tensors[i] for i, region in enumerate(self._regions) if region.writes]
+        if self._upload and written:
+            sequence.record(kp.OpTensorSyncLocal(written))
         self._sequence, self._push = sequence, push
-
-    def close(self) -> None:
-        self._upload = self._sequence = self._algorithm = None
-        self._tensors = self._bound = self._written = []
