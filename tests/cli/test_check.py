@@ -77,6 +77,7 @@ def kernel(tmp_path):
             unwritten('argument 1 ("o", set 0 binding 1)', (2, 2), (5, 7)),
         ),
         ("o[i] += 0;", []),
+        ("frexp(2.0, o[i + 1]);", stray("write", 1, 8, 7)),
     ],
 )
 def test_glsl(device, kernel, statement, expected):

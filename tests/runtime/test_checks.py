@@ -34,6 +34,9 @@ def one_device(request, driver):
         ((A.astype("f8"), B), "argument 0 .* holds f64; .* declares 8xf32"),
         ((A.astype("i4"), B), "holds i32"),
         ((np.zeros(16, ml_dtypes.bfloat16), B), "holds bf16"),
+        ((np.ones(32, bool), B), "holds bool"),
+        ((np.ones(4, [("d", "f8")]), B), "holds f64"),
+        ((np.ones(8, [("x", ">f4")]), B), "big-endian"),
         ((A, B.astype("f4")), "argument 1 .* holds f32"),
         ((A, B.astype("i8")), "holds i64"),
         ((A.astype(">f4"), B), "big-endian"),
@@ -85,6 +88,7 @@ def test_narrow_integers_and_bytes_pass(one_device, narrow):
             'no member "facter"; its members are: factor',
         ),
         ({"grid": 1, "push": {"factor": 1e39}}, InputError, "does not fit in f32"),
+        ({"grid": 1, "push": np.int32(3)}, InputError, "push holds i32"),
         ({"grid": 1, "push": bytes(8)}, InputError, "8 bytes; .* has 4"),
     ],
 )

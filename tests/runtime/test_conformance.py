@@ -258,3 +258,21 @@ def test_eight_threads_at_once(add):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_a_pointer_given_to_modf_is_confined_too(each_device):
+    kernel = glsl("""layout(binding = 0) buffer A { float a[]; };
+    layout(binding = 1) buffer B { int indices[]; };
+    void main() { modf(7.5, a[indices[gl_GlobalInvocationID.x]]); }""")
+    whole = np.zeros(70_064, np.float32)
+    indices = np.array([2, -1, -3, 70_000, 1 << 24], np.int32)
+    vkrun.load(kernel, device=each_device)(whole[7:70_007], indices, grid=len(indices))
+    assert np.flatnonzero(whole).tolist() == [7 + 2]
+
+
+def test_a_buffer_may_be_longer_than_its_fixed_array(each_device):
+    kernel = glsl("""layout(binding = 0) buffer A { uint a[4]; };
+    void main() { a[gl_GlobalInvocationID.x] = gl_GlobalInvocationID.x; }""")
+    a = np.zeros(8, np.uint32)
+    vkrun.load(kernel, device=each_device)(a, grid=8)
+    assert a.tolist() == list(range(8))

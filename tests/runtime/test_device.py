@@ -1,7 +1,9 @@
 """Device memory, queued work, recording, features and lifetimes."""
 
+import copy
 import gc
 import itertools
+import signal
 import warnings
 
 import ml_dtypes
@@ -257,3 +259,43 @@ def test_kernels_outlive_kompute_s_manager(driver, monkeypatch):
         assert device._engine.planner.backend.manager is not first
         del first
     assert (x == 32 * 120).all()
+
+
+def test_a_buffer_cannot_be_copied_into_a_second_owner(vulkan):
+    with pytest.raises(vkrun.InputError, match="cannot be copied"):
+        copy.copy(vulkan.buffer(4))
+
+
+@pytest.mark.parametrize(("place", "feature"), [("a", "Buffer"), ("s", "Shared")])
+def test_float_atomics_need_their_exact_feature(device, place, feature):
+    code = glsl(
+        f"""layout(binding = 0) buffer A {{ float a; }}; shared float s;
+        void main() {{ s = a; a = atomicExchange({place}, 1.0) + 1; }}""",
+        extensions="EXT_shader_atomic_float",
+    )
+    feature, a = f"shader{feature}Float32Atomics", np.full(1, 4, np.float32)
+    assert vkrun.reflect(code).entry_points[0].features == {feature}
+    if feature in device.target.features:
+        vkrun.load(code, device=device)(a, grid=1)
+        assert (a[0], device.backend) == (5, "vulkan")
+    else:
+        with pytest.raises(vkrun.UnsupportedError, match=feature):
+            vkrun.load(code, device=device)
+
+
+def test_an_interrupt_loses_no_queued_launch(driver):
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with vkrun.Device(backend="vulkan") as device:
+        add, ones = vkrun.load(compiled(ADD), device=device), device.buffer(np.ones(1, np.float32))
+        x = device.buffer(np.zeros(1, np.float32))
+        add(x, ones, x, grid=1)
+        for attempt in range(60):
+            before, returned = x.numpy()[0], 0
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-3 + attempt * 1e-4)
+                while returned < 100_000:
+                    add(x, ones, x, grid=1)
+                    returned += 1
+            except KeyboardInterrupt:
+                assert x.numpy()[0] - before - returned in (0, 1)
+    signal.signal(signal.SIGALRM, previous)

@@ -175,10 +175,10 @@ def test_a_capture_stands_alone(tmp_path, capturing, two_drivers):
     assert x.tolist() == [0, 10, 20, 30, 40]
     folder = (tmp_path / "capture").rename(tmp_path / "moved")
     first, *others = sorted(folder.glob("*.vkrun.toml"))
-    assert len(others) == 3 and len(list(folder.glob("blobs/*"))) == 7
+    assert len(others) == 3 and len(list(folder.glob("blobs/*"))) == 8
     assert vkrun("test", folder).stdout.endswith("4 passed, 0 failed\n")
     assert json.loads(vkrun(first, "--json").stdout)["outputs"][0]["values"] == [10, 20, 30, 40]
-    for command in ["diff"], ["check"], ["bench", "--repeats", "1"]:
+    for command in ["diff"], ["check", "--allow-unwritten", "2"], ["bench", "--repeats", "1"]:
         assert vkrun(*command, first).returncode == 0
 
 
@@ -192,3 +192,17 @@ def test_a_capture_ends_at_its_cap(tmp_path, capturing):
             scale(x, grid=1, push={"factor": 2})
     assert (len(caught), x[0]) == (1, 2**20)
     assert 0 < len(list(tmp_path.glob("capture/*.toml"))) < 20
+
+
+def test_a_launch_that_hangs_is_captured(tmp_path, two_drivers):
+    body = (
+        "layout(binding = 0) volatile buffer O { uint o; }; void main() { while (o != 7) o += 2; }"
+    )
+    (tmp_path / "k.spv").write_bytes(glsl(body))
+    flags = "--device", "swiftshader", "--timeout", "1"
+    assert (
+        vkrun(tmp_path / "k.spv", "--args", "_", *flags, env={"VKRUN_CAPTURE": tmp_path}).returncode
+        == 4
+    )
+    (case,) = tmp_path.glob("*.toml")
+    assert_fails(vkrun(case, *flags), 4, "timeout")

@@ -12,6 +12,7 @@ from vkrun.errors import DeviceError, Error, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
+_GRIDS_PER_PLAN = 8
 _logger_methods: list[object] = []
 
 
@@ -134,7 +135,7 @@ class _Plan:
     def release(self) -> None:
         self._sequence: Any = None
         self._upload: Any = None
-        self._algorithm: Any = None
+        self._algorithms: dict[Triple, Any] = {}
         self._tensors: list[Any] = []
         self._grid: Triple | None = None
         self._push: bytes | None = None
@@ -171,17 +172,17 @@ class _Plan:
         self._push = None
         if not self._tensors:
             self._allocate()
-        if grid != self._grid:
-            self._grid = None
+        if grid not in self._algorithms:
+            if len(self._algorithms) >= _GRIDS_PER_PLAN:
+                self._algorithms.clear()
             bound = [self._tensors[view.region] for view in self._views] or self._tensors
             # These floats only reserve the space: `algorithm` would convert the real words.
             room = [0.0] * (self._shader.push_bytes // 4)
-            self._algorithm = manager.algorithm(bound, self._shader.code, grid, [], room)
-            self._grid = grid
+            self._algorithms[grid] = manager.algorithm(bound, self._shader.code, grid, [], room)
         sequence = manager.sequence()
         words = [np.frombuffer(push, np.uint32)] if push else []
-        sequence.record(kp.OpAlgoDispatch(self._algorithm, *words))
+        sequence.record(kp.OpAlgoDispatch(self._algorithms[grid], *words))
         written = [self._tensors[i] for i, region in enumerate(self._regions) if region.writes]
         if self._upload and written:
             sequence.record(kp.OpTensorSyncLocal(written))
-        self._sequence, self._push = sequence, push
+        self._sequence, self._grid, self._push = sequence, grid, push

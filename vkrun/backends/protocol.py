@@ -41,6 +41,7 @@ class Shader(NamedTuple):
     code: bytes
     slots: tuple[Slot, ...]
     push_bytes: int
+    full_subgroups: bool
 
 
 class Storage(Protocol):

@@ -13,7 +13,7 @@ from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine
 from vkrun.spirv.types import round_up
 
-# No host address is this high. Addresses are never reused, so a freed one is always caught.
+# For memory that is not shared with the host. These are never reused, so a freed one is caught.
 _DEVICE_ADDRESSES = 1 << 55
 _GAP = 4096
 _FILL_CHUNK = 1 << 20

@@ -1,7 +1,7 @@
 """Memory that stays on the device."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
 from vkrun.backends.vulkan.api import OutOfMemoryError
@@ -124,6 +124,9 @@ class Buffer(Resident):
             raise InputError(
                 "a buffer cannot be read or written while recording: nothing has run yet"
             )
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Buffer cannot be copied or pickled: use device.buffer(buffer.numpy())")
 
     def __repr__(self) -> str:
         element = element_of(self._span[3], "the buffer") or "u8"

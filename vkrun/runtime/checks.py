@@ -9,7 +9,7 @@ from vkrun.backends.protocol import Target, Triple
 from vkrun.backends.vulkan.adapter import what_enables
 from vkrun.errors import InputError, MissingFeatureError, UnsupportedError, counted, printable
 from vkrun.runtime.launchable import Parameter, label
-from vkrun.runtime.memref import Span, element_of
+from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.program import Program
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.module import malformed
@@ -48,6 +48,11 @@ def check_program(program: Program, target: Target, device: str) -> None:
             raise MissingFeatureError(
                 f"{title} multiplies cooperative matrices as {matrix}; {device} offers: {offered}"
             )
+    if program.uses_matrices and entry.local_size[0] % target.subgroup_size:
+        raise MissingFeatureError(
+            f"{title} has cooperative matrices, so its local size along x ({entry.local_size[0]}) "
+            f"must be a multiple of the subgroup size of {device} ({target.subgroup_size})"
+        )
     _check_counts(program, program.parameters, target, device)
     sizes = zip("xyz", entry.local_size, target.max_local_size, strict=True)
     amounts = [
@@ -121,12 +126,7 @@ def check_arguments(
         binding, what = parameter.binding, label(index, parameter)
         assert binding is not None
         _, _, size, form, read_only = span
-        element = element_of(form, what)
-        if element and not is_compatible(element, binding.scalars):
-            raise InputError(
-                f"{what} holds {element}; {program.title} declares {binding.block}: convert it, "
-                "or pass its bytes to reinterpret them"
-            )
+        check_type(form, binding.scalars, what, f"{program.title} declares {binding.block}")
         if usable_size(binding, size) < binding.min_size:
             raise TooSmallError(
                 f"{what} has {counted(size, 'byte')}; {program.title} needs "
@@ -144,6 +144,15 @@ def check_arguments(
             )
 
 
+def check_type(form: str, declared: frozenset[str], what: str, declaration: str) -> None:
+    for element in elements_of(form, what):
+        if not is_compatible(element, declared):
+            raise InputError(
+                f"{what} holds {element}; {declaration}: convert it, or pass its bytes to "
+                "reinterpret them"
+            )
+
+
 def usable_size(binding: Binding, size: int) -> int:
     """Narrow integers packed in 32-bit words may stop short of the last word's end."""
     return round_up(size, 4) if binding.scalars <= _INTEGER_WORDS else size
@@ -156,5 +165,5 @@ def is_compatible(element: str, declared: frozenset[str]) -> bool:
     if element[0] == "f":
         return False
     # Signs do not count, since MLIR's integers have none. It also packs narrow ones into words.
-    bits = int(element.lstrip("biuf"))
+    bits = 8 if element == "bool" else int(element.lstrip("biuf"))
     return any(name[0] in "iu" and int(name[1:]) in (bits, max(bits, 32)) for name in declared)

@@ -64,6 +64,10 @@ class Engine:
             raise
 
     @property
+    def is_intercepted(self) -> bool:
+        return self._interceptor is not None
+
+    @property
     def is_recording(self) -> bool:
         """On this thread."""
         return get_ident() in self.recorders

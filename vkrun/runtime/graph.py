@@ -3,10 +3,10 @@
 import functools
 import weakref
 from _thread import get_ident
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from vkrun.backends.vulkan.recording import Recording
-from vkrun.errors import InputError
+from vkrun.errors import InputError, KernelWarning
 from vkrun.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -47,8 +47,15 @@ class Graph:
 
     def __call__(self) -> None:
         recording = self._finished()
+        if self._engine.is_intercepted:
+            import warnings
+
+            warnings.warn("the launches of a graph are not captured", KernelWarning, stacklevel=2)
         with self._engine.locked():
             recording.replay()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Graph cannot be copied or pickled")
 
     def _measure(self) -> float:
         recording = self._finished()

@@ -53,3 +53,17 @@ def element_of(form: str, what: str) -> str | None:
     if form[0] in ">!":
         raise InputError(f"{what} is big-endian; convert it with astype() to the native byte order")
     return f"{_KINDS[code]}{struct.calcsize(form.replace('Z', '')) * 8}"
+
+
+def elements_of(form: str, what: str) -> list[str]:
+    """The types that must suit the kernel: a record's fields too, and "bool" apart from "u8"."""
+    order, elements = "@", []
+    # Between each pair of colons stands the name of a field.
+    for code in [form] if form == "bf16" else "".join(form.split(":")[::2]):
+        if code in "@=<>!":
+            order = code
+        elif code == "?":
+            elements.append("bool")
+        elif code[0].isalpha() and code not in "TZ":
+            elements.append(element_of(form if code == form else order + code, what) or "u8")
+    return elements

@@ -87,7 +87,7 @@ def place(
             in_place = group.size >= backend.import_threshold and (may_lead or not lead)
         else:
             in_place = not lead
-        in_place &= end == group.size
+        in_place &= end == group.size and lead % 4 == 0
         lead *= in_place
         spare = max(spare_bytes(bindings[index]) for index in padded) if whole else 0
         extent = lead + end if in_place else round_up(end + spare, 4)
@@ -111,16 +111,18 @@ def place(
 
 def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
     """Where an index must stop, if robust buffer access alone would not keep it in the argument."""
-    stride = binding.stride or 1
+    last = binding.last_array
     if not (whole or (lead and binding.written)):
         return None
-    if binding.stride and len(binding.variables) > 1:
+    if last and len(binding.variables) > 1:
         raise UnsupportedError("a buffer is declared with several types")
+    if last is None or binding.block is None:
+        return 0  # Every array has a fixed size, and is confined by that.
     if not whole:
-        return _FAR // stride  # A negative index would reach the lead, which is not the caller's.
-    if binding.stride and bound >= _WORTH_A_CONSTANT:
-        return (bound - binding.min_size) // stride - 1
-    return LAST_BOUND_ELEMENT
+        return _FAR // last.stride  # A negative index would reach the lead, which is not ours.
+    if last.length is None and bound < _WORTH_A_CONSTANT:
+        return LAST_BOUND_ELEMENT
+    return (bound - binding.block.members[-1].offset) // last.stride - 1
 
 
 def _padded_size(binding: Binding, size: int) -> int:

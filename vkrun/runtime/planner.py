@@ -197,9 +197,10 @@ class Planner:
             Slot(b.kind == "uniform", b.array_size or 1 + surplus) for b in entry.bindings
         )
         code = rewrite.normalize(program.reflector, entry, placement.adjustments)
-        pipelines[key] = self.backend.compile(
-            Shader(code, slots, round_up(entry.push_constant_bytes, 4))
-        )
+        # SPIR-V 1.6 implies them; cooperative matrices in an older module must ask.
+        full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
+        shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups)
+        pipelines[key] = self.backend.compile(shader)
         return pipelines[key]
 
     def _check_shift(self, program: Program, binding: Binding, shift: int) -> None:
@@ -212,6 +213,8 @@ class Planner:
             needed = (
                 16 if binding.kind == "uniform" else max(layout.alignment for layout in layouts)
             )
+        if program.uses_matrices:
+            needed = max(needed, 16)
         if shift % needed:
             raise UnsupportedError(
                 f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "

@@ -26,6 +26,7 @@ class Program:
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
         self.title = f"kernel {quoted(self.name)}"
+        self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self._refuse_what_cannot_run()
         self.parameters = [
             parameter_of(binding)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vkrun.errors import InputError, counted
+from vkrun.runtime.checks import check_type
 from vkrun.runtime.program import Program
-from vkrun.spirv.interface import Struct
+from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
 from vkrun.spirv.types import round_up
 
@@ -19,6 +20,7 @@ class PushPacker:
         self._title = program.title
         self._layout = program.entry.push_constants
         self._size = round_up(program.entry.push_constant_bytes, 4)
+        self._scalars = _scalars_in(self._layout) if self._layout else frozenset()
         self._keys = self._layout.keys if self._layout else []
         self._flat = _flat_packer(self._layout, self._size) if self._layout else None
 
@@ -36,9 +38,11 @@ class PushPacker:
                 return b""
             return pack(self._layout, push or {}, what).ljust(self._size, b"\0")
         try:
-            data = memoryview(push).tobytes()
+            view = memoryview(push)
         except (TypeError, ValueError):
             raise InputError(f"push takes a dict or bytes, not a {type(push).__name__}") from None
+        data = view.tobytes()
+        check_type(view.format, self._scalars, "push", f"{what} is {self._layout}")
         needed = self._layout.size if self._layout else 0
         if not needed <= len(data) <= self._size:
             raise InputError(f"push has {counted(len(data), 'byte')}; {what} has {needed}")
@@ -55,3 +59,9 @@ def _flat_packer(layout: Struct, size: int) -> struct.Struct | None:
         form += f"{member.offset - end}x{code}"
         end = member.offset + member.type.size
     return struct.Struct(f"{form}{size - end}x")
+
+
+def _scalars_in(layout: Type) -> frozenset[str]:
+    if isinstance(layout, Struct):
+        return frozenset().union(*(_scalars_in(member.type) for member in layout.members))
+    return _scalars_in(layout.element) if isinstance(layout, Array) else frozenset([layout.name])

@@ -9,7 +9,7 @@ from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.module import Instruction, malformed, type_of
 from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import ACCESSES, CHAINS, Usage
+from vkrun.spirv.usage import CHAINS, ESCAPES, Usage
 
 LAST_BOUND_ELEMENT = -1  # As a limit for `confine`: read it from the descriptor.
 
@@ -115,10 +115,12 @@ def spare_bytes(binding: Binding) -> int:
 def confine(reflector: Reflector, editor: Editor, usage: Usage, limits: dict[int, int]) -> None:
     """Keep the indices of some variables from reaching memory that is not the argument's.
 
-    An index past a runtime array stops at the variable's limit, and one past a last array of fixed
-    size just behind it. Either a spare element is there, or robust buffer access drops the access,
-    so a stray write is lost. Any other index stops at its array's end.
+    An index past the last array of a buffer stops at the variable's limit. Either a spare element
+    is there, or robust buffer access drops the access, so a stray write is lost. Any other index
+    stops at its array's end.
     """
+    if any(usage.access(variable) & ESCAPES for variable in limits):
+        raise UnsupportedError("a buffer is used in a way that cannot be traced")
     indexer = Indexer(reflector, editor)
     reachable = {id(instruction) for instruction in usage.instructions()}
 
@@ -130,13 +132,11 @@ def confine(reflector: Reflector, editor: Editor, usage: Usage, limits: dict[int
         for level, step in enumerate(access.steps):
             if limit is None or indexer.is_safe(step):
                 continue
-            if step.length is not None:
-                block = access.steps[0]
-                member = reflector.constants.bits(block.id)
-                is_last = level == 1 and member == len(block.composite) - 3
-                has_spare = is_last and step.composite[0] == Op.TypeArray
-                last = editor.constant(step.length - 1 + has_spare)
-            elif limit == LAST_BOUND_ELEMENT:
+            block = access.steps[0]
+            is_last = level == 1 and reflector.constants.bits(block.id) == len(block.composite) - 3
+            if step.length is not None and not (is_last and step.composite[0] == Op.TypeArray):
+                last = editor.constant(step.length - 1)
+            elif limit == LAST_BOUND_ELEMENT and step.length is None:
                 length = indexer.runtime_length(code, access, indices[:level])
                 last = editor.emit(code, Op.ISub, editor.uint, length, editor.constant(1))
             else:
@@ -151,7 +151,7 @@ def confine(reflector: Reflector, editor: Editor, usage: Usage, limits: dict[int
             return None
         code: list[Instruction] = []
         words = list(instruction)
-        for position in ACCESSES.get(instruction[0], ()):
+        for position in usage.pointers_of(instruction):
             kind = indexer.storage_class(words[position])
             if kind in (StorageClass.StorageBuffer, StorageClass.Uniform):
                 chain: list[Instruction] = []

@@ -14,7 +14,7 @@ from vkrun.spirv.indexing import Access, Indexer
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Struct, Type
 from vkrun.spirv.module import Instruction, Module, decode_string, encode_string, type_of
 from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import ACCESSES, WRITE, Usage
+from vkrun.spirv.usage import WRITE, Usage
 
 # The words of the log. Word 0 takes what is to be dropped. At ARGUMENTS, each argument has the
 # word where its map starts; the map has a bit for each byte. The sites' records follow.
@@ -69,7 +69,8 @@ class _Instrumenter:
         model = next(self._module.find(Op.MemoryModel))[2]
         scope = _QUEUE_FAMILY_SCOPE if model == _VULKAN_MEMORY_MODEL else _DEVICE_SCOPE
         self._relaxed = self._editor.constant(scope), self._editor.constant(0)
-        self._reachable = set(Usage(self._module, entry.function).functions)
+        self._usage = Usage(self._module, entry.function)
+        self._reachable = set(self._usage.functions)
         self._debug_lines = {
             (instruction[1], _DEBUG_LINE)
             for instruction in self._module.find(Op.ExtInstImport)
@@ -137,7 +138,7 @@ class _Instrumenter:
             total = self._uint(Op.Load, self._iterations)
             self._atomic(Op.AtomicUMax, editor.constant(LOOP_ITERATIONS), total)
         elif opcode != Op.ArrayLength:
-            for position, access in ACCESSES.get(opcode, {}).items():
+            for position, access in self._usage.pointers_of(instruction).items():
                 if self._indexer.storage_class(words[position]) in _CHECKED:
                     words[position] = self._guard(
                         instruction, words[position], bool(access & WRITE)

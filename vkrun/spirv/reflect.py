@@ -8,6 +8,7 @@ from vkrun.errors import InputError, quoted
 from vkrun.spirv import structure
 from vkrun.spirv.constants import Constants, decode
 from vkrun.spirv.generated_grammar import (
+    ATOMIC_OPS,
     CAPABILITY_NAMES,
     EXECUTION_MODEL_NAMES,
     BuiltIn,
@@ -40,6 +41,11 @@ _OPAQUE_KINDS = {
     Op.TypeSampler: "sampler",
     Op.TypeSampledImage: "combined_image_sampler",
     Op.TypeAccelerationStructureKHR: "acceleration_structure",
+}
+_FLOAT_ATOMICS = {
+    Op.AtomicFAddEXT: "AtomicAdd",
+    Op.AtomicFMinEXT: "AtomicMinMax",
+    Op.AtomicFMaxEXT: "AtomicMinMax",
 }
 _BUFFER_DIMENSION, _USED_AS_STORAGE = 5, 2  # Operands of OpTypeImage.
 
@@ -153,9 +159,25 @@ class Reflector:
                 and usage.reads_past_x(variable[2], self.constants)
                 for variable in used
             ),
-            frozenset(feature for feature, needed in features.items() if needed),
+            frozenset([*filter(features.get, features), *self._atomic_features(usage)]),
             tuple(dict.fromkeys(self._matrix_products(usage))),
         )
+
+    def _atomic_features(self, usage: Usage) -> Iterator[str]:
+        """One capability covers buffers and workgroup memory, but a device may have only one."""
+        for atomic in usage.instructions():
+            for position in usage.pointers_of(atomic) if atomic[0] in ATOMIC_OPS else ():
+                pointer = self.module.define(
+                    type_of(self.module.define(atomic[position])), Op.TypePointer
+                )
+                place = {StorageClass.Workgroup: "Shared", StorageClass.Image: ""}.get(
+                    pointer[2], "Buffer"
+                )
+                kind = self.module.define(pointer[3])
+                if place and kind[0] == Op.TypeFloat:
+                    yield f"shader{place}Float{kind[2]}{_FLOAT_ATOMICS.get(atomic[0], 'Atomics')}"
+                elif place and kind[0] == Op.TypeInt and kind[2] == 64:
+                    yield f"shader{place}Int64Atomics"
 
     def _local_size(self, function: int, name: str) -> tuple[int, int, int]:
         size = self.constants.parts(self._size_constant)  # The built-in overrides any mode.

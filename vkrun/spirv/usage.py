@@ -7,13 +7,13 @@ from vkrun.spirv.constants import Constants
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
 from vkrun.spirv.module import Instruction, Module, decode_string, malformed, used_ids
 
-READ, WRITE, MEASURE = 1, 2, 4
+READ, WRITE, MEASURE, ESCAPES = 1, 2, 4, 8
 CHAINS = frozenset([Op.AccessChain, Op.InBoundsAccessChain])
 _DERIVES = CHAINS | {Op.PtrAccessChain, Op.InBoundsPtrAccessChain, Op.CopyObject, Op.Select, Op.Phi}
 _COMPARISONS = frozenset([Op.PtrEqual, Op.PtrNotEqual, Op.PtrDiff])
 
 # By opcode: the position of each pointer operand, and what is done through it.
-ACCESSES: dict[int, dict[int, int]] = {
+_ACCESSES: dict[int, dict[int, int]] = {
     **{opcode: {3: READ | WRITE} for opcode in ATOMIC_OPS - {Op.AtomicFlagClear}},
     Op.Load: {3: READ},
     Op.AtomicLoad: {3: READ},
@@ -24,6 +24,7 @@ ACCESSES: dict[int, dict[int, int]] = {
     Op.CopyMemory: {1: WRITE, 2: READ},
     Op.ArrayLength: {3: MEASURE},
 }
+_WRITE_THROUGH_A_POINTER = (35, 51)  # Modf and Frexp of GLSL.std.450.
 
 
 def reachable_functions(module: Module, entry: int) -> list[int]:
@@ -56,11 +57,9 @@ class Usage:
         self.functions = reachable_functions(module, entry)
         self.users: dict[int, list[Instruction]] = defaultdict(list)
         self._returned_by: dict[int, list[int]] = defaultdict(list)
-        debug_sets = {
-            instruction[1]
-            for instruction in module.find(Op.ExtInstImport)
-            if decode_string(instruction[2:])[0].startswith("NonSemantic.")
-        }
+        sets = {i[1]: decode_string(i[2:])[0] for i in module.find(Op.ExtInstImport)}
+        debug_sets = {target for target, name in sets.items() if name.startswith("NonSemantic.")}
+        self._glsl_sets = {target for target, name in sets.items() if name == "GLSL.std.450"}
         for function in self.functions:
             for instruction in module.functions[function]:
                 if instruction[0] == Op.ReturnValue:
@@ -73,8 +72,18 @@ class Usage:
         for function in self.functions:
             yield from self._module.functions[function]
 
+    def pointers_of(self, instruction: Instruction) -> dict[int, int]:
+        """The position of each operand through which it reaches memory, and what it does there."""
+        if instruction[0] == Op.ExtInst and instruction[3] in self._glsl_sets:
+            return (
+                {6: WRITE}
+                if len(instruction) > 6 and instruction[4] in _WRITE_THROUGH_A_POINTER
+                else {}
+            )
+        return _ACCESSES.get(instruction[0], {})
+
     def access(self, variable: int) -> int:
-        """READ, WRITE and MEASURE bits. A pointer that cannot be followed has all three."""
+        """READ, WRITE and MEASURE bits. A pointer that cannot be followed has all, and ESCAPES."""
         bits = 0
         seen, pending = {variable}, [variable]
         while pending:
@@ -82,7 +91,7 @@ class Usage:
             for user in self.users.get(pointer, ()):
                 derived = self._derived(user, pointer)
                 if derived is None:
-                    bits |= _direct_access(user, pointer)
+                    bits |= self._direct_access(user, pointer)
                 else:
                     pending += derived - seen
                     seen |= derived
@@ -126,12 +135,11 @@ class Usage:
             return {call[2] for call in calls if call[0] == Op.FunctionCall}
         return None
 
-
-def _direct_access(user: Instruction, pointer: int) -> int:
-    if user[0] in _COMPARISONS:
-        return 0
-    bits = 0
-    for position, access in ACCESSES.get(user[0], {}).items():
-        if user[position] == pointer:
-            bits |= access
-    return bits or READ | WRITE | MEASURE
+    def _direct_access(self, user: Instruction, pointer: int) -> int:
+        if user[0] in _COMPARISONS:
+            return 0
+        bits = 0
+        for position, access in self.pointers_of(user).items():
+            if user[position] == pointer:
+                bits |= access
+        return bits or READ | WRITE | MEASURE | ESCAPES

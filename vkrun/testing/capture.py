@@ -1,5 +1,6 @@
 """VKRUN_CAPTURE: every launch of a process, saved as a case file that stands alone."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -20,6 +21,7 @@ from vkrun.testing.case import CASE_SUFFIX, Case, Step
 from vkrun.testing.snapshot import Snapshot
 
 DEFAULT_LIMIT_MIB = 1024
+_UNFINISHED = b"# This launch never finished, so its expectations are only its inputs.\n"
 _BLOBS = "blobs"
 _LEAST_FILE_BYTES = 4096  # What even a small file takes on a disk.
 
@@ -49,15 +51,26 @@ class _Capture:
         engine.check(launch)  # Before its pointers are read.
         with self._lock:
             before = Snapshot(engine, launch)
+            path = self._next_path(launch.program.name)
+            # First without its results: a launch that crashes or hangs is the one most wanted.
+            self._try_to_save(path, launch, before, None)
             engine.execute(launch)
-            try:
-                self._save(launch, before, Snapshot(engine, launch))
-            except InputError as error:  # The program goes on without it.
-                self._room = -1
-                warnings.warn(f"the capture has ended: {error}", KernelWarning, stacklevel=4)
+            self._try_to_save(path, launch, before, Snapshot(engine, launch))
         return None
 
-    def _save(self, launch: Launch, before: Snapshot, after: Snapshot) -> None:
+    def _try_to_save(
+        self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None
+    ) -> None:
+        try:
+            if self._room >= 0:
+                self._save(path, launch, before, after)
+        except InputError as error:  # The program goes on without it.
+            self._room = -1
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            warnings.warn(f"the capture has ended: {error}", KernelWarning, stacklevel=5)
+
+    def _save(self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None) -> None:
         contents: dict[files.Path, bytes | memoryview] = {}
 
         def blob(data: bytes | memoryview, suffix: str = ".bin") -> str:
@@ -80,7 +93,7 @@ class _Capture:
                 buffers[f"m{region}"] = f"{len(shared)}xu8=@{blob(shared)}"
                 args.append(f"{kind}$m{region}[{offset}:{offset + size}]")
             if parameter.written:
-                expect.append(f"{index}:{kind}@{blob(after.argument(index))}")
+                expect.append(f"{index}:{kind}@{blob((after or before).argument(index))}")
         program = launch.program
         layout = program.entry.push_constants
         members = layout.members if layout else ()
@@ -92,8 +105,10 @@ class _Capture:
         step = Step(
             kernel, program.name, tuple(args), launch.grid, push=tuple(push), expect=tuple(expect)
         )
-        contents[self._next_path(program.name)] = casefile.format_case(Case("", (step,), buffers))
+        text = casefile.format_case(Case("", (step,), buffers))
         self._room -= sum(max(len(data), _LEAST_FILE_BYTES) for data in contents.values())
+        self._room -= 0 if after else max(len(text), _LEAST_FILE_BYTES)
+        contents[path] = text if after else _UNFINISHED + text
         if self._room < 0:
             raise InputError(f"it has reached its cap of {self._limit} MiB (VKRUN_CAPTURE_LIMIT)")
         files.write_all_atomically(contents)

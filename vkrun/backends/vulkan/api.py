@@ -71,7 +71,8 @@ def new(name: str, **fields: object) -> Any:
 
 
 def keeping(data: Any, referents: object) -> Any:
-    return ffi.gc(data, lambda _: referents)
+    # A destructor written in Python could swallow a KeyboardInterrupt.
+    return ffi.gc(data, {0: referents}.get)
 
 
 def strings(names: list[str]) -> Any:

@@ -50,7 +50,9 @@ class VulkanBackend:
         self.shares_memory = adapter.kind in ("cpu", "integrated") and memory_path != "staged"
         self.importer: importing.Importer | None = None
         self.import_threshold = math.inf
-        if can_import and (self.shares_memory or memory_path == "import"):
+        # Without that feature a GPU may put a stray write anywhere in the imported pages.
+        drops_strays = adapter.kind == "cpu" or "robustBufferAccess2" in adapter.features
+        if can_import and ((self.shares_memory and drops_strays) or memory_path == "import"):
             self.importer = importing.Importer(self.device)
             self.import_threshold = 1 if memory_path == "import" else IMPORT_THRESHOLD
 

@@ -32,6 +32,7 @@ class CommandBuffer:
         check(device.call.AllocateCommandBuffers(device.handle, info, self._handles), "record")
         self.handle = self._handles[0]
         self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
+        self.is_short = False  # Whether its last run was.
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
@@ -52,7 +53,8 @@ class CommandBuffer:
     ) -> None:
         call, handle = self._call, self.handle
         if descriptors is not self._descriptors:
-            if pipeline is not self._pipeline:
+            bound, self._pipeline, self._descriptors = self._pipeline, None, None
+            if pipeline is not bound:
                 call.CmdBindPipeline(handle, _COMPUTE, pipeline.handle)
             call.CmdBindDescriptorSets(
                 handle, _COMPUTE, pipeline.layout, 0, 1, descriptors.handles, 0, NULL
@@ -62,8 +64,10 @@ class CommandBuffer:
             call.CmdPushConstants(
                 handle, pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(push), push
             )
-        call.CmdDispatch(handle, *grid)
-        self._barrier()
+        try:
+            call.CmdDispatch(handle, *grid)
+        finally:  # Even when interrupted.
+            self._barrier()
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if size:

@@ -10,6 +10,7 @@ from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
 
 _TYPES = {False: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, True: vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER}
+_FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 _EMPTY_CACHE_BYTES = 32
 
 
@@ -38,7 +39,7 @@ class Pipeline:
                 ),
             )
             owned.callback(device.destroy, "PipelineLayout", self.layout)
-            self.handle = _compile(device, shader.code, self.layout)
+            self.handle = _compile(device, shader, self.layout)
             owned.callback(device.destroy, "Pipeline", self.handle)
             self._owned = owned.pop_all()
 
@@ -46,7 +47,8 @@ class Pipeline:
         self._owned.close()
 
 
-def _compile(device: LogicalDevice, code: bytes, layout: Handle) -> Handle:
+def _compile(device: LogicalDevice, shader: Shader, layout: Handle) -> Handle:
+    code = shader.code
     module = device.create(
         "ShaderModule", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
     )
@@ -54,6 +56,7 @@ def _compile(device: LogicalDevice, code: bytes, layout: Handle) -> Handle:
         name = ffi.new("char[]", b"main")
         stage = new(
             "PipelineShaderStageCreateInfo",
+            flags=_FULL_SUBGROUPS * shader.full_subgroups,
             stage=vk.SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName=name,

@@ -1,5 +1,8 @@
 """The one queue: work in program order, submitted in batches."""
 
+import itertools
+import operator
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,9 +11,13 @@ from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.errors import DeviceError
 
-_BATCH_LENGTH = 64  # The device works on one batch while the next is recorded.
+_BATCH_LENGTH = 128  # The device works on one batch while the next is recorded.
 _BATCHES_IN_FLIGHT = 8
+# Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
+_POLLING_SECONDS = 150e-6
+_give_way = getattr(os, "sched_yield", int)
 
 
 class _Batch:
@@ -37,6 +44,7 @@ class Queue:
         self._spare: list[_Batch] = []
         self._in_flight: deque[_Batch] = deque()
         self._open: _Batch | None = None
+        self._failure = 0
 
     def command_buffer(self) -> CommandBuffer:
         return CommandBuffer(self._device, self._pool)
@@ -53,10 +61,10 @@ class Queue:
         return batch.commands
 
     def flush(self) -> None:
-        batch, self._open = self._open, None
-        if batch is not None:
-            batch.commands.end()
-            self._submit(batch, batch.commands)
+        if batch := self._open:
+            ending = self._call.EndCommandBuffer, batch.commands.handle
+            self._submit(batch, batch.commands, ending, (setattr, self, "_open", None))
+        self._check(0)
 
     def enqueue(self, commands: CommandBuffer) -> None:
         """Submit finished commands behind all that is queued, without waiting."""
@@ -65,15 +73,22 @@ class Queue:
 
     def run(self, commands: CommandBuffer) -> None:
         """Submit finished commands behind all that is queued, and wait."""
-        if self._open or self._in_flight:
+        if self._open or self._in_flight or self._failure:
             self.finish()
         call, device, fence = self._call, self._device.handle, self._fence
+        wait, now = call.WaitForFences, time.perf_counter
         try:
-            result = (
-                call.ResetFences(device, 1, fence)
-                or call.QueueSubmit(self._handle, 1, commands.submission, fence[0])
-                or call.WaitForFences(device, 1, fence, 1, FOREVER)
+            result = call.ResetFences(device, 1, fence) or call.QueueSubmit(
+                self._handle, 1, commands.submission, fence[0]
             )
+            if not result:
+                deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
+                while result == vk.TIMEOUT and commands.is_short and now() < deadline:
+                    _give_way()
+                    result = wait(device, 1, fence, 1, 0)
+                if result == vk.TIMEOUT:
+                    result = wait(device, 1, fence, 1, FOREVER)
+                    commands.is_short = now() < deadline
         except BaseException:  # Interrupted: the device may still be using the caller's memory.
             call.QueueWaitIdle(self._handle)
             raise
@@ -117,23 +132,31 @@ class Queue:
             return self._batches[-1]
         return self._spare.pop()
 
-    def _submit(self, batch: _Batch, commands: CommandBuffer) -> None:
-        check(self._call.ResetFences(self._device.handle, 1, batch.fence), "queue work")
-        check(
-            self._call.QueueSubmit(self._handle, 1, commands.submission, batch.fence[0]),
-            "queue work",
-        )
-        self._in_flight.append(batch)
+    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: tuple[object, ...]) -> None:
+        """The steps run as one call into C, so that no KeyboardInterrupt can fall between them."""
+        steps = [
+            *first,
+            (self._call.ResetFences, self._device.handle, 1, batch.fence),
+            (self._call.QueueSubmit, self._handle, 1, commands.submission, batch.fence[0]),
+            (self._in_flight.append, batch),
+        ]
+        self._check(next(filter(None, itertools.starmap(operator.call, steps)), 0))
 
     def _retire_oldest(self) -> None:
         batch = self._in_flight[0]
-        result = self._call.WaitForFences(self._device.handle, 1, batch.fence, 1, FOREVER)
+        self._check(self._call.WaitForFences(self._device.handle, 1, batch.fence, 1, FOREVER))
         self._in_flight.popleft()
         batch.length = 0
         batch.commands.reset()  # Some drivers hold on to what was recorded until then.
-        self._spare.append(batch)
         _drain(batch.afterwards)
-        check(result, "finish queued work")
+        self._spare.append(batch)
+
+    def _check(self, result: int) -> None:
+        """Once queued work is lost no buffer can be trusted, so the failure stays."""
+        self._failure = self._failure or result
+        if self._failure:
+            name = vk.RESULT_NAMES.get(self._failure, self._failure)
+            raise DeviceError(f"queued work was lost ({name}): open a new device")
 
     def close(self) -> None:
         """Wait for what was submitted. The rest is dropped: nobody could see its results."""
