@@ -45,7 +45,7 @@ def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
 def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
-        loops.known_iterations(program.reflector, entry.function)
+        loops.Loops(program.reflector, entry.function).iterations(loops.Inputs(b"", {}))
         changes = (rewrite.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
         rewrite.normalize(program.reflector, program.entry, changes)
 

@@ -29,6 +29,8 @@ def read_spirv(path: files.Path, source_lines: bool = False) -> bytes:
         return _compile_glsl(path, source_lines)
     if suffix == ".spvasm":
         return _assemble(path)
+    if suffix == ".toml":
+        raise InputError(f"{files.shown(path)} is a case file: give the kernel that it names")
     if suffix in _OTHER_STAGES:
         raise InputError(f"{files.shown(path)} is a {suffix[1:]} shader, not a compute kernel")
     return files.read_bytes(path, MAX_MODULE_BYTES)
@@ -53,6 +55,8 @@ def _compile_glsl(path: files.Path, source_lines: bool) -> bytes:
     from vkrun import external
 
     text = files.read_text(path, MAX_MODULE_BYTES)
+    if not text.strip():
+        raise InputError(f"{files.shown(path)} is empty")
     tool = external.require("glslangValidator", "glslang", package="glslang-tools")
     includes = os.path.dirname(os.path.abspath(path))
     try:

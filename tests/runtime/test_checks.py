@@ -159,3 +159,14 @@ def test_choosing_a_device_or_backend_that_is_not_there(driver, monkeypatch):
     monkeypatch.setenv("VKRUN_BACKEND", "cuda")
     with pytest.raises(InputError, match='VKRUN_BACKEND is "cuda"'):
         vkrun.Device()
+
+
+def test_rows_of_three_are_not_taken_for_padded_vectors(one_device):
+    kernel = vkrun.load(
+        glsl("layout(binding = 0) buffer V { vec3 v[]; }; void main() { v[1].x = 1; }"),
+        device=one_device,
+    )
+    with pytest.raises(InputError, match=r"rows of 12 bytes.*stride 16"):
+        kernel(np.zeros((4, 3), np.float32), grid=1)
+    kernel(padded := np.zeros((4, 4), np.float32), grid=1)
+    assert padded[1, 0] == 1

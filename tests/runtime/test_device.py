@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.support import ADD, SCALE, compiled, glsl, need_module
+from tests.support import ADD, SCALE, compiled, glsl, need_module, tool
 from vkrun.backends import kompute
 from vkrun.runtime import loops, planner
 
@@ -49,7 +49,7 @@ def test_buffers_are_written_and_read(vulkan):
     out = np.zeros(6, np.int8)
     buffer.read_into(out[::2])
     assert out.tolist() == [1, 0, 2, 0, 3, 0]
-    assert vulkan.buffer(5).numpy().tolist() == [0] * 5
+    assert vulkan.buffer(np.int64(5)).numpy().tolist() == [0] * 5
     assert vulkan.buffer(b"").numpy().size == 0
     with pytest.raises(vkrun.InputError, match="4 bytes; the buffer has 3"):
         buffer.write(np.zeros(4, np.int8))
@@ -299,3 +299,32 @@ def test_an_interrupt_loses_no_queued_launch(driver):
             except KeyboardInterrupt:
                 assert x.numpy()[0] - before - returned in (0, 1)
     signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("bound", ["n", "words.length() * 2"])
+def test_loops_that_are_known_only_at_the_launch(device, bound):
+    code = glsl(f"""layout(push_constant) uniform P {{ int unused; int n; }};
+    layout(binding = 0) volatile buffer O {{ uint count; uint words[]; }};
+    void main() {{ int end = {bound}; for (int i = 0; i < end; i++) count++; }}""")
+    kernel = vkrun.load(code, device=device)
+    for count in 60_000, 70_000:
+        out = np.zeros(1 + count // 2, np.uint32)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            kernel(out, grid=1, push={"unused": 0, "n": count})
+        assert len(caught) == (out[0] != count)
+
+
+def test_a_long_loop_from_mlir(device, tmp_path):
+    tool("mlir-opt-22")
+    (tmp_path / "k.mlir").write_text("""
+    func.func @k(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {
+      %r = linalg.matmul ins(%a, %b : tensor<?x?xf32>, tensor<?x?xf32>)
+                         outs(%c : tensor<?x?xf32>) -> tensor<?x?xf32>
+      return %r : tensor<?x?xf32>
+    }""")
+    row, out = np.ones((1, 70_000), np.float32), np.zeros((1, 1), np.float32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", vkrun.KernelWarning)
+        vkrun.load(tmp_path / "k.mlir", device=device)(row, row.T, out)
+    assert sum(w.category is vkrun.KernelWarning for w in caught) == (out[0, 0] != 70_000)

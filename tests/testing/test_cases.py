@@ -206,3 +206,22 @@ def test_a_launch_that_hangs_is_captured(tmp_path, two_drivers):
     )
     (case,) = tmp_path.glob("*.toml")
     assert_fails(vkrun(case, *flags), 4, "timeout")
+
+
+def test_one_tolerance_replaces_all_three(tmp_path, driver):
+    (tmp_path / "a.vkrun.toml").write_text(GOOD.replace("2:3", "2:3.5") + "atol = 1")
+    assert vkrun(tmp_path / "a.vkrun.toml").returncode == 0
+    assert vkrun(tmp_path / "a.vkrun.toml", "--rtol", "0").returncode == 1
+
+
+def test_no_output_overwrites_what_the_run_needs(tmp_path, driver):
+    shutil.copy(ADD, tmp_path)
+    (tmp_path / "a.csv").write_text("1")
+    (tmp_path / "a.vkrun.toml").write_text(GOOD)
+    words = "add.comp", "--args", "@a.csv", "2", "0"
+    for command in [
+        (*words, "--out", "c:@add.comp"),
+        (*words, "--out", "c:@a.csv", "--save-case", "b.vkrun.toml"),
+        ("a.vkrun.toml", "--save-case", "a.vkrun.toml"),
+    ]:
+        assert_fails(vkrun(*command, cwd=tmp_path), 2, "would overwrite")

@@ -97,6 +97,7 @@ def test_random_values_are_fixed_for_good():
         ("a.csv", b"Gr\xf6\xdfe\n1.5,-2,3\r4000.25,5,6"),
         ("é x.tsv", "x\ty\tz\n1,5\t-2\t3\n4000,25\t5\t6\n".encode("utf-16")),
         ("a.txt", b"  1.5  -2 3\n4000.25\t5 6\n"),
+        ("a.dat", b"1.5 -2 3\n4000.25 5 6\n"),
         ("a.json", b"\xef\xbb\xbf[[1.5, -2, 3],\r\n [4000.25, 5, 6]]"),
     ],
 )
@@ -116,6 +117,9 @@ def test_text_files(tmp_path, name, content):
         ('"1,234"\n"5"\n', "line 1: the comma .* decimals or thousands"),
         ("1,5;2.5\n", "disagree"),
         ("", "no numbers"),
+        ("value\n1,5\n2,25\n", "line 1 names one column"),
+        ('1\n""\n3\n', "line 2: a cell is empty"),
+        (",a\n0,1.5\n1,2.5\n", "like an index"),
     ],
 )
 def test_bad_tables(tmp_path, content, message):
@@ -165,7 +169,7 @@ def test_bad_binary_files(tmp_path):
     st.sampled_from(["", "npy", "csv", "json", "bin"]),
 )
 def test_what_is_written_reads_back(tmp_path_factory, name, data, suffix):
-    value = Value(np.frombuffer(data, dtype_named(name)).reshape(2, -1))
+    value = Value(np.frombuffer(data, dtype_named(name)).reshape(2, 3, -1))
     text = format_value(value)
     if suffix:
         path = tmp_path_factory.getbasetemp() / f"value.{suffix}"
@@ -197,3 +201,8 @@ def test_any_text_raises_only_our_errors(pieces):
         True,
         False,
     }
+
+
+def test_booleans_take_the_type_of_the_kernel(tmp_path):
+    np.save(tmp_path / "mask.npy", np.array([True, False]))
+    assert format_value(parse_value(f"@{tmp_path}/mask.npy", FLOATS)) == "2xf32=1,0"

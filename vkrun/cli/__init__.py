@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -59,6 +60,8 @@ def _dispatch(words: list[str]) -> int:
     if words[0] in ("-h", "--help", "help", "--version"):
         console.emit(f"vkrun {vkrun.__version__}" if words[0] == "--version" else overview)
         return 0
+    if words[0] not in COMMANDS and words[0].isalpha() and not os.path.exists(words[0]):
+        raise vkrun.InputError(f"{words[0]} is no file, and not one of: {', '.join(COMMANDS)}")
     name = words.pop(0) if words[0] in COMMANDS else "run"
     command = importlib.import_module(f"vkrun.cli.{name}")
     parser = argparse.ArgumentParser(

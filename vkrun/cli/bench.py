@@ -86,7 +86,8 @@ def _attempt_isolated(
     def attempt() -> Trial:
         device = options.open_device(arguments)
         ready = ReadyCase(case, device, arguments.dump_ir)
-        outputs = Outputs(arguments.out, ready.steps[-1])
+        ready.require_work()
+        outputs = Outputs(arguments.out, ready)
         for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
             console.note(guess)
         calls = [

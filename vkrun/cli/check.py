@@ -42,7 +42,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.values.formatting import strict
 
     ready = ReadyCase(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)
-    outputs = Outputs(arguments.out, ready.steps[-1])
+    outputs = Outputs(arguments.out, ready)
     sanitizer = Sanitizer(ready, arguments.runs)
     with on_the_device(arguments.timeout):
         sanitizer.run()

@@ -59,9 +59,11 @@ def main(arguments: argparse.Namespace) -> int:
             failures[name] = error
             console.note(f"{name}: {error}")
     if len(runs) < 2:
-        message = f"a comparison needs two results, not {len(runs)}: see `vkrun devices`"
+        message = f"a comparison needs two results, not {len(runs)}"
         crashed = any(isinstance(error, DeviceError) for error in failures.values())
-        raise DeviceError(message) if crashed else UnsupportedError(message)
+        raise (
+            DeviceError(message) if crashed else UnsupportedError(f"{message}: see `vkrun devices`")
+        )
     for guess in runs[0].guesses:
         console.note(guess)
     step = case.steps[-1]
@@ -103,6 +105,7 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
 
 def _run(name: str, case: Case, device: int, arguments: argparse.Namespace) -> Run:
     ready = ReadyCase(case, options.open_device(arguments, device), arguments.dump_ir)
+    ready.require_work()
     with on_the_device(arguments.timeout):
         for step in ready.steps:
             step.launch()

@@ -1,6 +1,7 @@
 """Run a kernel, print each buffer that it writes as ARG:VALUE, and check expectations."""
 
 import argparse
+import gc
 import os
 import threading
 from typing import TYPE_CHECKING
@@ -41,6 +42,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         if lowering.is_host_program(arguments.kernel):
             return _run_host_program(case, arguments)
     # NumPy and the driver each take long to load, and the driver needs no interpreter for it.
+    gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
     numpy_loading = threading.Thread(target=__import__, args=["numpy"])
     numpy_loading.start()
     try:
@@ -50,13 +53,17 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.cli.outputs import Outputs
     from vkrun.testing.running import ReadyCase
 
+    gc.freeze()
+    gc.enable()
     ready = ReadyCase(case, device, arguments.dump_ir)
-    outputs = Outputs(arguments.out, ready.steps[-1])
+    outputs = Outputs(arguments.out, ready)
     saver = None
     if arguments.save_case:
         from vkrun.testing.saving import CaseSaver
 
-        saver = CaseSaver(ready, arguments.save_case)
+        if os.path.realpath(arguments.save_case) == os.path.realpath(arguments.kernel):
+            raise InputError("--save-case would overwrite the file that is being run")
+        saver = CaseSaver(ready, arguments.save_case, outputs.paths)
     for step in ready.steps:
         if step.guess:
             console.note(step.guess)

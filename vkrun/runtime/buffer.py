@@ -1,5 +1,6 @@
 """Memory that stays on the device."""
 
+import numbers
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,6 +24,8 @@ NEED = "device memory"
 
 def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) -> Slice:
     """Storage, until it is passed to `free`. Its contents are undefined."""
+    if size < 0:
+        raise InputError(f"a buffer cannot have {size} bytes")
     if size > limit:
         raise UnsupportedError(
             f"a buffer of {size:,} bytes is past the limit of {engine.info.name}, {limit:,}"
@@ -56,9 +59,8 @@ class Buffer(Resident):
         self._device = device
         self._engine = engine = device._engine
         self._dtype: Any = "u1"
-        if isinstance(source, int) and not isinstance(source, bool):
-            if source < 0:
-                raise InputError(f"a buffer cannot have {source} bytes")
+        if isinstance(source, numbers.Integral) and not isinstance(source, bool):
+            source = int(source)
             view, form, size, self.shape = None, "", source, (source,)
         else:
             view, form = view_of(source, "the source of a buffer")

@@ -11,7 +11,7 @@ from vkrun.errors import InputError, MissingFeatureError, UnsupportedError, coun
 from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.program import Program
-from vkrun.spirv.interface import Binding
+from vkrun.spirv.interface import Array, Binding
 from vkrun.spirv.module import malformed
 from vkrun.spirv.types import round_up
 
@@ -151,6 +151,28 @@ def check_type(form: str, declared: frozenset[str], what: str, declaration: str)
                 f"{what} holds {element}; {declaration}: convert it, or pass its bytes to "
                 "reinterpret them"
             )
+
+
+def padded_arrays(program: Program) -> dict[int, Array]:
+    """By argument: the arrays of vectors, such as vec3, that have a gap after each element."""
+    return {
+        index: array
+        for index, parameter in enumerate(program.parameters)
+        if parameter.binding and parameter.element and (array := parameter.binding.last_array)
+        if isinstance(array.element, Array) and array.stride != array.element.size
+    }
+
+
+def check_padding(program: Program, padded: dict[int, Array], arguments: Sequence[object]) -> None:
+    for index, argument in enumerate(arguments):
+        shape, array = list(getattr(argument, "shape", None) or ()), padded.get(index)
+        if array and len(shape) > 1 and shape[-1] == getattr(array.element, "length", None):
+            row = getattr(argument, "nbytes", 0) // (math.prod(shape[:-1]) or 1)
+            if row == array.element.size:
+                raise InputError(
+                    f"{label(index, program.parameters[index])} has rows of {row} bytes; "
+                    f"{program.title} declares {array}: pad each row to that stride"
+                )
 
 
 def usable_size(binding: Binding, size: int) -> int:

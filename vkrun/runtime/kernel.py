@@ -34,7 +34,9 @@ class Kernel:
         self.device = device
         self._engine = device._engine
         self._engine.admit(self.program)
-        loops.warn_if_cut_short(self._engine, self.program)
+        watch = loops.LoopWatch(self._engine, self.program)
+        self._launch = watch.launch if watch.needs_launches else self._engine.launch
+        self._padded = checks.padded_arrays(self.program)
         self._pack = PushPacker(self.program)
         self._needs_push = self.program.entry.push_constants is not None
         forget = functools.partial(_forget, self._engine, self.program)
@@ -71,6 +73,8 @@ class Kernel:
         if threads is not None or type(grid) not in (int, tuple):
             grid = self._grid(grid, threads)
         push = self._pack(push) if self._needs_push or push is not None else b""
+        if self._padded:
+            checks.check_padding(self.program, self._padded, arguments)
         spans: list[Span] = []
         held = []  # While a view exists, its object cannot be resized.
         try:
@@ -85,7 +89,7 @@ class Kernel:
         except (TypeError, ValueError, BufferError):
             pass
         else:
-            return self._engine.launch(self.program, tuple(spans), grid, push, (self, arguments))
+            return self._launch(self.program, tuple(spans), grid, push, (self, arguments))
         return self._launch_any(arguments, checks.as_triple(grid, "grid"), push)
 
     def _launch_any(self, arguments: Sequence[object], grid: Triple, push: bytes) -> None:
@@ -93,7 +97,7 @@ class Kernel:
         parameters = parameters_for(self.name, self.parameters, len(arguments))
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
-            self._engine.launch(self.program, spans, grid, push, (self, arguments))
+            self._launch(self.program, spans, grid, push, (self, arguments))
 
     def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
         """An array of buffers may come as one list."""

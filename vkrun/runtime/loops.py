@@ -7,9 +7,10 @@ kernel finds out whether this one does, since that is surer than a list of versi
 from vkrun.backends import host
 from vkrun.errors import KernelWarning
 from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass
-from vkrun.spirv.loops import known_iterations
+from vkrun.spirv.loops import Inputs, Loops
 from vkrun.spirv.module import Module, encode_string
 
 LIMIT = 65_535
@@ -27,18 +28,47 @@ def loop_limit(engine: Engine) -> int | None:
     return LIMIT if engine.stops_loops else None
 
 
-def warn_if_cut_short(engine: Engine, program: Program) -> None:
-    iterations = known_iterations(program.reflector, program.entry.function)
-    if iterations >= LIMIT and loop_limit(engine):
-        import warnings
+class LoopWatch:
+    """Warns, once, of a kernel whose loops this driver will cut short."""
 
-        warnings.warn(
-            f"the loops of {program.title} make {iterations:,} iterations, but {engine.info.name} "
-            f"({engine.info.driver}) silently stops them after {LIMIT:,} in all: the result will "
-            "be wrong. Use a current lavapipe, or another driver",
-            KernelWarning,
-            stacklevel=5,
-        )
+    def __init__(self, engine: Engine, program: Program) -> None:
+        self._engine, self._program = engine, program
+        self._loops = Loops(program.reflector, program.entry.function)
+        self._last: object = None
+        self.needs_launches = self._loops.depends_on_inputs
+        self._judge(Inputs(b"", {}))
+
+    def launch(
+        self, program: Program, spans: tuple[Span, ...], grid: object, push: bytes, owners: object
+    ) -> None:
+        """As `Engine.launch`, for loops whose bounds are push constants or lengths of buffers."""
+        self._engine.launch(program, spans, grid, push, owners)
+        sizes = [span[2] for span in spans]
+        if self.needs_launches and (push, sizes) != self._last:
+            self._last = push, sizes
+            lengths = {
+                variable: -((binding.min_size - size) // binding.stride)
+                for parameter, size in zip(program.parameters, sizes, strict=False)
+                if (binding := parameter.binding) and binding.stride
+                for variable in binding.variables
+            }
+            self._judge(Inputs(push, lengths))
+
+    def _judge(self, inputs: Inputs) -> None:
+        iterations, info = self._loops.iterations(inputs), self._engine.info
+        if iterations < LIMIT:
+            return
+        self.needs_launches = False
+        if loop_limit(self._engine):
+            import warnings
+
+            warnings.warn(
+                f"the loops of {self._program.title} make {iterations:,} iterations, but "
+                f"{info.name} ({info.driver}) silently stops them after {LIMIT:,} in all, so the "
+                "result is wrong: use a current lavapipe, or another driver",
+                KernelWarning,
+                stacklevel=4,
+            )
 
 
 def _probe() -> bytes:

@@ -46,7 +46,7 @@ def choose(present: list[DeviceInfo], wanted: int | str | None) -> DeviceInfo:
     """By index, or by a part of the device's or the driver's name."""
     if wanted is None:
         wanted = os.environ.get("VKRUN_DEVICE", "")
-    text = str(wanted).strip().lower()
+    text = str(wanted.index if isinstance(wanted, DeviceInfo) else wanted).strip().lower()
     if text.lstrip("-").isdecimal():
         matches = [info for info in present if str(info.index) == text]
     else:

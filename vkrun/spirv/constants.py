@@ -15,7 +15,7 @@ def _truncated_division(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_UNSIGNED: dict[int, Callable[..., int]] = {
+UNSIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
     Op.IAdd: operator.add,
     Op.ISub: operator.sub,
     Op.IMul: operator.mul,
@@ -42,7 +42,7 @@ _UNSIGNED: dict[int, Callable[..., int]] = {
     Op.UGreaterThanEqual: operator.ge,
     Op.Select: lambda condition, a, b: a if condition else b,
 }
-_SIGNED: dict[int, Callable[..., int]] = {
+SIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
     Op.SDiv: _truncated_division,
     Op.SRem: lambda a, b: a - b * _truncated_division(a, b),
     Op.SMod: operator.mod,
@@ -124,11 +124,11 @@ class Constants:
                     return None
                 value = self._values.get(value[index])
             return value
-        function = _UNSIGNED.get(opcode) or _SIGNED.get(opcode)
+        function = UNSIGNED_OPERATIONS.get(opcode) or SIGNED_OPERATIONS.get(opcode)
         if function is None or any(self.bits(operand) is None for operand in operands):
             return None
         values = [self.integer(operand) for operand in operands]
-        if opcode in _SIGNED:
+        if opcode in SIGNED_OPERATIONS:
             values = [signed(v, self.width(o)) for v, o in zip(values, operands, strict=True)]
         try:
             return int(function(*values))

@@ -22,7 +22,8 @@ class Array(NamedTuple):
     size: int  # Up to the last byte of the last element.
 
     def __str__(self) -> str:
-        return f"{'?' if self.length is None else self.length}x{self.element}"
+        gaps = f" (stride {self.stride})" if self.stride != self.element.size else ""
+        return f"{'?' if self.length is None else self.length}x{self.element}{gaps}"
 
 
 class Member(NamedTuple):

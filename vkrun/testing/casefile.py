@@ -131,7 +131,7 @@ def parse_cases(text: str, stem: str, folder: str) -> list[Case]:
             f"it has version {version}, and this vkrun reads up to {VERSION}: upgrade vkrun"
         )
     if type(version) is not int or version != VERSION:
-        raise InputError(f"it must start with `version = {VERSION}`")
+        raise InputError(f"it must start with `version = {VERSION}`, as a number")
     shared = _read(document, _FILE_KEYS)
     if "case" not in shared:
         return [_case({"name": stem, **shared}, folder)]
@@ -164,9 +164,10 @@ def _read(table: _Table, readers: _Readers) -> _Table:
 
 
 def _merged(outer: _Table, inner: _Table) -> _Table:
-    """A key replaces the same key further out, and a grid replaces a thread count."""
-    if inner.keys() & {"grid", "threads"}:
-        outer = {key: value for key, value in outer.items() if key not in ("grid", "threads")}
+    """A key replaces the same key further out, and all that belong with it."""
+    for together in {"grid", "threads"}, {"rtol", "atol", "ulp"}:
+        if inner.keys() & together:
+            outer = {key: value for key, value in outer.items() if key not in together}
     return outer | inner
 
 

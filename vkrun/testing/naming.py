@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vkrun.errors import InputError, printable, quoted
 from vkrun.runtime.launchable import Parameter, label
 
-_PREFIX = re.compile(r"\s*(\$?[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
+_PREFIX = re.compile(r"\s*(\$[\w-]+(?:\[\d+:\d+\])?|[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
 
 
 def split_prefix(text: str) -> tuple[str | None, str]:

@@ -17,7 +17,7 @@ from vkrun.testing.naming import assignments, find_argument, in_order, split_pre
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
-from vkrun.values.parsing import Context, parse_value, shaped, split_type
+from vkrun.values.parsing import Context, can_stand_for, parse_value, shaped, split_type
 from vkrun.values.value import Value
 
 _REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
@@ -170,8 +170,7 @@ def _expected(actual: Value, text: str, context: Context) -> tuple[Value, Value]
         if expected.layout:
             return Value(actual.raw, expected.layout), expected
         return Value(actual.raw.view(expected.array.dtype).reshape(expected.array.shape)), expected
-    shapes = [[size for size in a.shape if size != 1] for a in (array, expected.array)]
-    if array.size != expected.array.size or (min(map(len, shapes)) > 1 and shapes[0] != shapes[1]):
+    if not can_stand_for(expected.array.shape, array.shape):
         raise InputError(f"it is {type_text(expected.array)}; the buffer is {type_text(array)}")
     return actual, Value(convert(expected.array, array.dtype).reshape(array.shape))
 
@@ -228,13 +227,19 @@ class ReadyCase:
             mismatches += [found._replace(what=prefix + found.what) for found in step.verify()]
         return mismatches
 
+    def require_work(self) -> None:
+        if all(step.grid and 0 in step.grid for step in self.steps):
+            raise InputError("the grid is empty, so nothing would run")
+
     def shared(self, reference: str, context: Context) -> Value:
         """`$NAME` or `$NAME[START:STOP]`. The first use gives an untyped buffer its type."""
         match = _REFERENCE.fullmatch(reference)
         names = list(self.case.buffers)
         if match is None or match[1] not in names:
             known = ", ".join(f"${printable(name)}" for name in names) or "none"
-            raise InputError(f"{quoted(reference[:40])} is no buffer of the case; it has: {known}")
+            raise InputError(
+                f"{quoted(reference[:40])} is not $NAME or $NAME[A:B] for a buffer of: {known}"
+            )
         name = match[1]
         if name not in self._shared:
             seed = self.case.seed, names.index(name), 1

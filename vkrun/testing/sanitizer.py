@@ -116,6 +116,12 @@ class Sanitizer:
                 bits = np.unpackbits(
                     log[starts[index] : starts[index + 1]].view(np.uint8), bitorder="little"
                 )
+                if bits[launch.spans[index][2] :].any():
+                    argument, what = self._name(launch, copy, index)
+                    message = f"out-of-bounds write of {what}: it ends inside an element"
+                    yield Finding(
+                        "out_of_bounds", message, {"access": "write", "argument": argument}
+                    )
                 self._add_to_map(launch, copy, index, bits, index in result.unmapped)
 
     def _instrument(

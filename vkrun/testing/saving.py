@@ -15,7 +15,7 @@ from vkrun.values.parsing import split_type
 class CaseSaver:
     """Made before the launch, so that a mistake does not cost the run."""
 
-    def __init__(self, ready: ReadyCase, path: str) -> None:
+    def __init__(self, ready: ReadyCase, path: str, overwritten: list[str]) -> None:
         if not is_case_file(path):
             raise InputError(
                 f"the name of a case file ends in {CASE_SUFFIX}; got {files.shown(path)}"
@@ -26,6 +26,14 @@ class CaseSaver:
             raise InputError("the kernel writes no buffer, so a case would have nothing to expect")
         self._ready, self._path = ready, path
         self._folder = os.path.realpath(os.path.dirname(path))
+        inputs = [
+            self._moved(text) for text in (*ready.steps[0].step.args, *ready.case.buffers.values())
+        ]
+        for output in map(os.path.abspath, overwritten):
+            if any(text.endswith(f"@{self._relative(output)}") for text in inputs):
+                raise InputError(
+                    f"--out would overwrite {files.shown(output)}, which the case needs"
+                )
 
     def save(self) -> None:
         case, ready = self._ready.case, self._ready.steps[0]

@@ -1,6 +1,7 @@
 """Timing kernels on the device: `vkrun.bench` and `vkrun.sweep`."""
 
 import itertools
+import numbers
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,6 +78,8 @@ def bench(
     flops: float | None = None,
 ) -> Measurement:
     """Time a launch on device copies of the arguments, which are left as they are."""
+    if not hasattr(kernel, "parameters"):
+        raise InputError("bench takes a kernel from vkrun.load")
     return measure(
         [(kernel, arguments, {"grid": grid, "threads": threads, "push": push})], repeats, flops
     )
@@ -142,6 +145,8 @@ def ranked(trials: list[Trial]) -> list[Trial]:
 def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> Measurement:
     if repeats is not None and (not isinstance(repeats, int) or repeats < 1):
         raise InputError(f"repeats must be a whole number above 0; got {repeats!r}")
+    if flops is not None and not isinstance(flops, numbers.Real):
+        raise InputError(f"flops must be a number; got {flops!r}")
     copies = _Copies(calls)
     with Graph(calls[0][0].device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):

@@ -45,8 +45,8 @@ def convert(array: Array, dtype: DType) -> Array:
     """A value that does not fit is an error."""
     if array.dtype == dtype:
         return array
-    source = array.astype(np.float64) if is_float(array.dtype) else array
     with np.errstate(all="ignore"):
+        source = array.astype(np.float64) if is_float(array.dtype) else array
         if is_float(dtype):
             result = source.astype(np.float64).astype(dtype)
             fits = np.isfinite(result) | ~np.isfinite(source)

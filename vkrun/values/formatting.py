@@ -13,6 +13,7 @@ from vkrun.values.dtypes import Array, is_float, name_of, type_text
 from vkrun.values.value import Value
 
 MAX_SHOWN = 64  # A longer buffer is abridged to its two ends.
+UNREAD_SUFFIXES = (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls")
 _SHOWN_AT_EACH_END = 8
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
@@ -51,7 +52,8 @@ def to_json(value: Value) -> Any:
     array = value.array
     if not is_float(array.dtype):
         return array.tolist()
-    wide = array.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # Of a signalling NaN.
+        wide = array.astype(np.float64)
     return wide.tolist() if np.isfinite(wide).all() else strict(wide.tolist())
 
 
@@ -64,6 +66,8 @@ def strict(item: Any) -> Any:
 
 
 def check_savable(value: Value, path: str) -> None:
+    if path.lower().endswith(UNREAD_SUFFIXES):
+        raise InputError("that format is not written: save it as .npy, .csv, .json or .bin")
     if value.layout is not None and os.path.splitext(path)[1].lower() in _SEPARATORS:
         raise InputError("a struct block is no table: save it as .json, .npy or raw bytes")
 

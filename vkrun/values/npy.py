@@ -39,7 +39,7 @@ def read_npy(data: bytes) -> Array:
     if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names and not dtype.shape:
         dtype = dtype_named("bf16")  # NumPy has no name for it, and saves it as two raw bytes.
     elif dtype.kind == "b":
-        dtype = np.dtype(np.uint8)
+        pass  # The caller knows what type its zeros and ones should have.
     elif not (dtype.names and dtype.isnative and dtype.itemsize) and name_of(dtype) not in NAMES:
         raise InputError(f"it holds {dtype}, which is no element type of a kernel")
     count, available = math.prod(shape), len(data) - stream.tell()

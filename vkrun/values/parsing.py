@@ -13,6 +13,7 @@ from vkrun.spirv.interface import Struct
 from vkrun.spirv.packing import pack
 from vkrun.values import npy
 from vkrun.values.dtypes import Array, DType, convert, dtype_named, is_float, name_of
+from vkrun.values.formatting import UNREAD_SUFFIXES
 from vkrun.values.numbers import (
     MAX_LITERAL_CHARACTERS,
     MAX_RANK,
@@ -27,6 +28,7 @@ Shape = tuple[int | None, ...]
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _WRAPPED = re.compile(r"(?:memref|tensor|vector)\s*<(.*)>", re.IGNORECASE | re.DOTALL)
 _TYPE = re.compile(r"((?:(?:[0-9]{1,20}|\?)x)*)([a-wyz][a-z]*[0-9]+)", re.IGNORECASE)
+_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")
 _RANDOM_INTEGERS = 100
 
 
@@ -80,6 +82,8 @@ def parse_value(text: str, context: Context) -> Value:
         return _read_file(path, stated, context)
     if body.startswith("{") or (stated is None and context.element is None and context.block):
         return _block(parse_constant(body), stated, context)
+    if body.lower().endswith((*TEXT_SUFFIXES, ".npy", ".json", ".bin")):
+        raise InputError(f"a file needs an @ in front, as in @{files.shown(body[:80])}")
     tokens, shape = split_literal(body)
     array = to_array(tokens, _dtype(stated, context)).reshape(shape)
     if not tokens and not (stated or body):
@@ -98,8 +102,7 @@ def shaped(array: Array, stated: Type | None, context: Context) -> Array:
         fitted = _fitted(array.size, stated.shape)
         if fitted is None:
             raise InputError(f"{counted(array.size, 'value')} cannot fill the shape {wanted}")
-        given, needed = ([size for size in shape if size != 1] for shape in (array.shape, fitted))
-        if len(given) > 1 and len(needed) > 1 and given != needed:
+        if not can_stand_for(array.shape, fitted):
             raise InputError(
                 f"the values have the shape {'x'.join(map(str, array.shape))}, not {wanted}"
             )
@@ -109,6 +112,13 @@ def shaped(array: Array, stated: Type | None, context: Context) -> Array:
         if fitted is not None:
             return array.reshape(fitted)
     return array
+
+
+def can_stand_for(given: tuple[int, ...], needed: tuple[int, ...]) -> bool:
+    """A flat list can, and so can a table of the rows. A transposed shape cannot."""
+    a, b = ([size for size in shape if size != 1] for shape in (given, needed))
+    is_flat = min(len(a), len(b)) <= 1
+    return math.prod(a) == math.prod(b) and (is_flat or a == b or (len(a) == 2 and a[1] == b[-1]))
 
 
 def _fitted(count: int, shape: Shape) -> tuple[int, ...] | None:
@@ -144,7 +154,9 @@ def _generate(stated: Type | None, kind: str, context: Context) -> Value:
         return Value(np.zeros(_checked((block.size,), np.dtype("u1"), context), np.uint8), block)
     if shape is None or None in shape:
         example = f"1024x{context.element or 'f32'}{'' if kind == '_' else '=' + kind}"
-        raise InputError(f"the kernel does not fix its size: give one, as in {example}")
+        raise InputError(
+            f"the kernel does not fix its size as a plain array: give one, as in {example}"
+        )
     dtype = _dtype(stated, context)
     sizes = _checked(shape, dtype, context)
     if kind == "_":
@@ -181,13 +193,25 @@ def _read_file(path: str, stated: Type | None, context: Context) -> Value:
     content = (
         files.read_text(path, MAX_LITERAL_CHARACTERS) if is_text else files.read_bytes(path, widest)
     )
+    # Text under another name, or from a pipe, must not be taken for raw bytes.
+    if (
+        isinstance(content, bytes)
+        and suffix not in (".bin", ".raw")
+        and _NUMBERS.fullmatch(content)
+    ):
+        content = content.decode().replace("\r", "\n")
     try:
         if isinstance(content, bytes):
             return _from_binary(content, suffix, stated, context)
         if suffix != ".json":
             from vkrun.values.tables import read_table
 
-            array = read_table(content, _dtype(stated, context), tabs=suffix == ".tsv")
+            array = read_table(
+                content,
+                _dtype(stated, context),
+                suffix == ".tsv",
+                sized=bool(stated and stated.shape),
+            )
             if not array.size and not stated:
                 raise InputError("it holds no numbers")
         elif "{" in content or (stated is None and context.element is None):
@@ -202,10 +226,12 @@ def _read_file(path: str, stated: Type | None, context: Context) -> Value:
 
 
 def _from_binary(data: bytes, suffix: str, stated: Type | None, context: Context) -> Value:
-    if suffix in (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls"):
+    if suffix in UNREAD_SUFFIXES:
         raise InputError(f"a {suffix} file is not read: save one array as .npy or .csv")
     if data.startswith(npy.MAGIC) or suffix == ".npy":
         array = npy.read_npy(data)
+        if array.dtype == bool:
+            array = convert(array.view(np.uint8), dtype_named(context.element or "u8"))
         array = convert(array, stated.dtype) if stated else array
     else:
         dtype = stated.dtype if stated else dtype_named(context.element or "u8")

@@ -4,20 +4,24 @@ import csv
 import re
 
 from vkrun.errors import InputError, counted, quoted
-from vkrun.values.dtypes import Array, DType
+from vkrun.values.dtypes import Array, DType, is_float
 from vkrun.values.numbers import NumberError, parse_number, to_array
 
 _Row = tuple[int, list[str]]  # A line number, and its cells.
 _STARTS_LIKE_A_NUMBER = re.compile(r"""[\s"',;]*[-+\N{MINUS SIGN}]?[.,]?\d""")
 _MISSING = re.compile(r"#?n/?a|null|none|#[a-z/0]+[!?]", re.IGNORECASE)
+_MARKED = re.compile(r"[^,]*,[^,.]*|[^.]*(\.[^,.]*)?")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?")
     for mark, point in [(",", "."), (".", ",")]
 }
 
 
-def read_table(text: str, dtype: DType, tabs: bool) -> Array:
-    """One row or one column gives a 1-D array. `tabs` says that a comma never separates."""
+def read_table(text: str, dtype: DType, tabs: bool, sized: bool = False) -> Array:
+    """One row or one column gives a 1-D array.
+
+    `tabs` says that a comma never separates, and `sized` that the caller will check the count.
+    """
     lines = [
         (number, line)
         for number, line in enumerate(text.split("\n"), 1)
@@ -28,6 +32,12 @@ def read_table(text: str, dtype: DType, tabs: bool) -> Array:
     headings = next((index for index, row in enumerate(rows) if not _is_heading(row[1])), len(rows))
     if rows and headings == len(rows):
         raise InputError(f"line {rows[0][0]}: {quoted(rows[0][1][0][:40])} is not a number")
+    if headings:
+        _check_header(
+            rows[headings - 1],
+            rows[headings:],
+            doubtful=separator == "," and is_float(dtype) and not sized,
+        )
     rows = rows[headings:]
     widths = {len(cells) for _, cells in rows}
     if separator and len(widths) > 1:
@@ -72,9 +82,25 @@ def _cells(number: int, line: str, separator: str | None) -> _Row:
         except csv.Error as error:
             raise InputError(f"line {number}: {error}") from None
     cells = [cell.strip() for cell in cells]
+    if cells == [""] and '"' in line:
+        raise InputError(f"line {number}: a cell is empty")
     while cells and not cells[-1]:
         cells.pop()
     return number, cells
+
+
+def _check_header(header: _Row, rows: list[_Row], doubtful: bool) -> None:
+    number, names = header
+    if not names[0] and len(names) == len(rows[0][1]):
+        raise InputError(
+            f"line {number}: the first column has no name, like an index: remove it, or name it"
+        )
+    is_pairs = all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(cells)) for _, cells in rows)
+    if doubtful and len(names) == 1 and is_pairs and any(len(cells) == 2 for _, cells in rows):
+        raise InputError(
+            f"line {number} names one column, so the commas below may mark decimals: write them "
+            "as points, or put a shape in front for two columns"
+        )
 
 
 def _is_heading(cells: list[str]) -> bool:
@@ -93,6 +119,9 @@ def _is_heading(cells: list[str]) -> bool:
 def _with_decimal_points(tokens: list[str], separator: str | None) -> list[str]:
     """A comma inside a cell marks decimals or thousands. The file as a whole must say which."""
     with_commas = [position for position, token in enumerate(tokens) if "," in token]
+    for position in with_commas:
+        if not _MARKED.fullmatch(tokens[position]):
+            raise NumberError(f"{quoted(tokens[position][:40])} is not one number", position)
     dotted = [position for position, token in enumerate(tokens) if "." in token]
     if not with_commas:
         return tokens

@@ -1,5 +1,7 @@
 """A command buffer in which everything happens in order."""
 
+import functools
+
 from vkrun.backends.protocol import Triple
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
@@ -32,6 +34,8 @@ class CommandBuffer:
         check(device.call.AllocateCommandBuffers(device.handle, info, self._handles), "record")
         self.handle = self._handles[0]
         self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
+        barrier = self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
+        self._barrier = functools.partial(device.call.CmdPipelineBarrier, *barrier)
         self.is_short = False  # Whether its last run was.
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
@@ -82,11 +86,6 @@ class CommandBuffer:
         if size:
             self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
             self._barrier()
-
-    def _barrier(self) -> None:
-        self._call.CmdPipelineBarrier(
-            self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
-        )
 
     def close(self) -> None:
         self._call.FreeCommandBuffers(self._device.handle, self._pool, 1, self._handles)

@@ -50,7 +50,9 @@ class Plan:
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         commands = self._commands
-        if commands is None:
+        if not (commands or self._inward):
+            self._queue.batch().dispatch(self._pipeline, self._descriptors, grid, push)
+        elif commands is None:
             self.record(self._queue.batch(), grid, push)
         elif self._imported:
             self._run_imported(commands, pointers, grid, push)
