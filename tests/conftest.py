@@ -19,7 +19,6 @@ import vkrun
 from tests import support
 from vkrun.backends.vulkan import api
 
-pytest_plugins = ["pytester"]
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ADD, compiled, need_module, python
+from tests.support import ADD, assert_fails, compiled, need_module, python, vkrun
 
 PRELUDE = """
 import os, sys, numpy as np, vkrun
@@ -77,3 +77,10 @@ print(x[0], device.buffer(100 << 20).nbytes)"""
     result = python(PRELUDE + script, kernel, "vulkan", env={"VKRUN_DEVICE": "llvmpipe"})
     assert "no memory left to allocate" in result.stdout, result.stderr
     assert result.stdout.split()[-2:] == ["4.0", str(100 << 20)]
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "kompute"])
+def test_no_loader(kernel, tmp_path, backend):
+    (tmp_path / "libvulkan.so.1").write_text("not a library")
+    words = kernel, "--args", "1", "2", "0", "--backend", backend
+    assert_fails(vkrun(*words, env={"LD_LIBRARY_PATH": tmp_path}), 3, "libvulkan1")

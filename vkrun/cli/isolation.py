@@ -76,6 +76,7 @@ def _serve(work: Callable[[], Any], writer: int) -> NoReturn:
         os.setpgid(0, 0)  # So that the compilers and runners that it starts can be ended with it.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         _end_with_parent()
+        sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
         answer: tuple[Any, Error | BrokenPipeError | None]
         try:
             answer = work(), None

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vkrun.cli import console
 from vkrun.errors import InputError, quoted
 from vkrun.testing.case import Case, Step, is_case_file
 
@@ -133,7 +134,10 @@ def open_device(arguments: argparse.Namespace, choice: int | str | None = None) 
     from vkrun.runtime.device import Device
 
     wanted = arguments.device if choice is None else choice
-    return Device(wanted, backend=arguments.backend, validate=arguments.validate)
+    device = Device(wanted, backend=arguments.backend, validate=arguments.validate)
+    if arguments.verbose:
+        console.note(f"device: {device.name}")
+    return device
 
 
 def device_json(device: "Device") -> dict[str, str]:

@@ -72,7 +72,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         if arguments.validate:
             device.close()
     if arguments.verbose:
-        console.note(f"ran on {device.name} through {device.backend}")
+        console.note(f"backend: {device.backend}")
     outputs.save()
     if saver:
         saver.save()

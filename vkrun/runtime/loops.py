@@ -64,7 +64,7 @@ class LoopWatch:
 
             warnings.warn(
                 f"the loops of {self._program.title} make {iterations:,} iterations, but "
-                f"{info.name} ({info.driver}) silently stops them after {LIMIT:,} in all, so the "
+                f"{info.driver or info.name} silently stops them after {LIMIT:,} in all, so the "
                 "result is wrong: use a current lavapipe, or another driver",
                 KernelWarning,
                 stacklevel=4,

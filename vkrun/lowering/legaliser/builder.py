@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from vkrun.errors import InputError, UnsupportedError
+from vkrun.errors import InputError, MissingFeatureError
 from vkrun.lowering import ir
 from vkrun.lowering.program import Target
 
@@ -70,8 +70,8 @@ class Builder:
     def refusal(self, reason: str) -> InputError:
         return ir.refusal(self.op, reason)
 
-    def unsupported(self, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{ir.where(self.op)}: {ir.name_of(self.op)} {reason}")
+    def unsupported(self, reason: str) -> MissingFeatureError:
+        return MissingFeatureError(f"{ir.where(self.op)}: {ir.name_of(self.op)} {reason}")
 
     def require(self, capability: str) -> None:
         if capability not in self.target.capabilities:
