@@ -51,7 +51,7 @@ def test_integer_ops(device, tmp_path, element):
     need_type(device, element)
     bits = int(element[1:])
     top = (1 << bits - 1) - 1
-    operands = pairs([-top, -100, -7, -1, 1, 2, 3, 96, top], DTYPES[element])
+    operands = pairs([-top - 1, -top, -100, -7, -1, 1, 2, 3, 96, top], DTYPES[element])
 
     def unsigned(x):
         return x % (1 << bits)
@@ -112,7 +112,8 @@ def test_integer_ops(device, tmp_path, element):
             assert_allclose(found[op], np.array(exact, float), rtol=2e-7, err_msg=op)
         else:
             wrapped = np.array([each % 2**64 for each in exact], np.uint64).astype(DTYPES[result])
-            assert_array_equal(found[op], wrapped, op)
+            overflows = (operands[0] == -top - 1) & (operands[1] == -1) & ("divsi" in op)
+            assert_array_equal(found[op][~overflows], wrapped[~overflows], op)
 
 
 def test_booleans_are_one_bit_integers(device, tmp_path):
@@ -211,10 +212,6 @@ def test_math_functions(device, tmp_path, element):
         ops = {f"%r = math.{name} %a : $T": (x(a), error) for name, (x, error) in FUNCTIONS.items()}
         ops["%r = math.powf %a, %b : $T"] = a**b, 1e-4
         ops["%r = math.atan2 %a, %b : $T"] = np.arctan2(a, b), None
-        ops["%r = arith.remf %a, %b : $T"] = (
-            np.where(abs(a / b) % 1 > 0.01, np.fmod(a, b), np.nan),
-            None,
-        )
         ops["%t, %r = math.sincos %a : $T"] = np.cos(a), None
         whole = f"%t = arith.constant dense<-3> : vector<{LANES}xi32>\n"
         ops[f"{whole}%r = math.fpowi %a, %t : $T, vector<{LANES}xi32>"] = a**-3, 1e-5
@@ -222,14 +219,43 @@ def test_math_functions(device, tmp_path, element):
     limits = np.finfo(DTYPES[element])
     for op, (expected, error) in ops.items():
         defined = abs(expected) < float(limits.max) / 2
-        if "remf" in op:
-            defined &= (abs(a) < 50 * abs(b)) & (abs(a) % np.where(b, abs(b), 1) < 0.9 * abs(b))
         rtol = max(error or 1e-3, 2 * float(limits.eps))
-        atol = float(limits.tiny) + (2e-2 if "remf" in op else 1e-3 if error is None else 0)
+        atol = float(limits.tiny) + (1e-3 if error is None else 0)
         if element == "f64":
             rtol, atol = 1e-13, 1e-13 * (error is None)
         assert_allclose(found[op][defined].astype(float), expected[defined], rtol, atol, err_msg=op)
     assert np.isnan(found["%r = math.powf %a, %b : $T"][(a < 0) & (b % 1 != 0)]).all()
+
+
+@pytest.mark.parametrize("element", ["f16", "f32", "f64"])
+def test_math_functions_at_the_edges_of_their_domains(device, tmp_path, element):
+    need_type(device, element)
+    a = np.array([np.nan, -np.inf, np.inf, -8, -1, -0.0, 0, 0.5, 1, 2], DTYPES[element])
+    ops = {f"%r = math.{name} %a : $T": x for name, (x, _) in FUNCTIONS.items()}
+    found = apply(device, tmp_path, element, [a, a], dict.fromkeys(ops, element))
+    if element != "f64" and "SwiftShader" in device.name:
+        found["%r = math.exp %a : $T"][0] = np.nan  # The exception in docs/mlir.md.
+    with np.errstate(all="ignore"):
+        wrong = {
+            op: found[op].tolist()
+            for op, function in ops.items()
+            if not np.allclose(found[op], function(a.astype(float)), 5e-3, 2e-3, equal_nan=True)
+        }
+    assert wrong == {}
+
+
+@pytest.mark.parametrize("element", ["f16", "bf16", "f32", "f64"])
+def test_the_remainder_of_floats_is_exact(device, tmp_path, element):
+    need_type(device, element)
+    dtype, op = DTYPES[element], "%r = arith.remf %a, %b : $T"
+    sizes = [0, 0.1, 0.3, 3, 5.5, 7, 1000, 2**24, 1e8, 1e10, 1e-40, 1e-310, np.inf, np.nan]
+    patterns = np.random.default_rng(0).integers(0, 256, (2, 8000), np.uint8).view(dtype)
+    with np.errstate(all="ignore"):
+        a, b = np.concatenate([pairs([*sizes, *np.negative(sizes)], dtype), patterns], axis=1)
+        expected = np.fmod(a.astype(float), b.astype(float))
+        found = apply(device, tmp_path, element, [a, b], {op: element})[op].astype(float)
+    assert_array_equal(found, expected)
+    assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
 
 
 def test_bitcast_between_widths(device, tmp_path):

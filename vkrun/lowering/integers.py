@@ -19,7 +19,6 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "arith.shli": lambda a, b: a << (b & 63),
     "arith.shrsi": lambda a, b: a >> (b & 63),
     "arith.divsi": _truncating_division,
-    "arith.remsi": lambda a, b: a - b * _truncating_division(a, b),
     "arith.floordivsi": operator.floordiv,
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.minsi": min,

@@ -12,6 +12,7 @@ from vkrun.lowering.legaliser import (  # noqa: F401
     functions,
     matrices,
     reductions,
+    remainders,
     shapes,
     subgroups,
     transfers,

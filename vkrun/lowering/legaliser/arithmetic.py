@@ -11,9 +11,9 @@ from vkrun.lowering.legaliser.converter import Converter, pattern
 from vkrun.lowering.legaliser.vector import PREDICATES, Vector, compute
 
 _ELEMENTWISE = [
-    *("addi", "subi", "muli", "divsi", "divui", "ceildivsi", "ceildivui", "floordivsi", "remsi"),
+    *("addi", "subi", "muli", "divsi", "divui", "ceildivsi", "ceildivui", "floordivsi"),
     *("remui", "andi", "ori", "xori", "shli", "shrsi", "shrui", "minsi", "minui", "maxsi"),
-    *("maxui", "addf", "subf", "mulf", "divf", "remf", "negf", "minimumf", "maximumf", "minnumf"),
+    *("maxui", "addf", "subf", "mulf", "divf", "negf", "minimumf", "maximumf", "minnumf"),
     "maxnumf",
 ]
 # The index dialect spells the integer ops without their last letter.

@@ -41,7 +41,11 @@ def _log(x: Vector) -> Vector:
     rest = casts.from_bits(bits - (exponent << 52), "f64")
     ratio = (rest - 1) / (rest + 1)
     series = ratio * polynomial(ratio * ratio, [2 / n for n in range(1, 23, 2)])
-    result = series + casts.convert(exponent, "f64") * math.log(2)
+    return logarithm_or_limit(x, series + casts.convert(exponent, "f64") * math.log(2))
+
+
+def logarithm_or_limit(x: Vector, result: Vector) -> Vector:
+    """`result` where `x` is positive and finite, and elsewhere what any logarithm gives."""
     ends = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, ends)
 

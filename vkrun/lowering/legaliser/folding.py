@@ -69,7 +69,7 @@ def fold_index(builder: Builder, name: str, lanes: Sequence[Lane]) -> Lane | Non
         return _combine(*addends)
     if name in ("arith.divui", "arith.divsi", "arith.ceildivsi") and lanes[1] == 1:
         return lanes[0]
-    if name in ("arith.remui", "arith.remsi") and lanes[1] == 1:
+    if name == "arith.remui" and lanes[1] == 1:
         return 0
     return None
 

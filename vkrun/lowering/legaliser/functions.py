@@ -18,11 +18,24 @@ _SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", 
 
 Function = Callable[..., Any]
 
+_DOMAINS: dict[str, Callable[[Vector], Vector]] = {
+    **dict.fromkeys(["exp", "spirv.GL.Exp2", "cosh", "atan"], lambda x: _is("nan", x) ^ 1),
+    **dict.fromkeys(["sin", "cos", "tan"], lambda x: _call("absf", x) < math.inf),
+    **dict.fromkeys(["asin", "acos"], lambda x: compute("cmpf.ole", _call("absf", x), 1)),
+    "acosh": lambda x: compute("cmpf.oge", x, 1),
+}
+
 
 def _call(name: str, x: Vector) -> Vector:
     if x.element == "f64" and name not in _ANY_PRECISION:
         return doubles.FUNCTIONS[name](x)
-    return compute(name if "." in name else f"math.{name}", x)
+    result = compute(name if "." in name else f"math.{name}", x)
+    # Outside its domain Vulkan leaves a function undefined, and SwiftShader's is finite there.
+    if name in ("log", "spirv.GL.Log2"):
+        return doubles.logarithm_or_limit(x, result)
+    if name in _DOMAINS:
+        return _DOMAINS[name](x).choose(result, math.nan)
+    return result
 
 
 def _terms(x: Vector, single: int, double: int) -> range:
@@ -229,7 +242,10 @@ def exact(c: Converter, op: Operation, *operands: Vector) -> Vector:
 def function(c: Converter, op: Operation, *operands: Vector) -> Vector:
     name = ir.name_of(op).removeprefix("math.")
     wide = [casts.convert(x, "f32") if x.element in ("f16", "bf16") else x for x in operands]
-    result = _BUILT[name](*wide) if name in _BUILT else _call(name, *wide)
+    if name == "exp" and wide[0].element == "f32":
+        result = compute("math.exp", *wide)  # Testing for NaN slows a softmax by a few percent.
+    else:
+        result = _BUILT[name](*wide) if name in _BUILT else _call(name, *wide)
     return casts.convert(result, ir.element_of(op.results[0].type))
 
 
