@@ -88,3 +88,39 @@ def test_a_launch_must_agree_with_the_declared_workgroup_size(tmp_path):
     text = PROGRAM.replace("kernel {", f"kernel attributes {{{abi}}} {{")
     with pytest.raises(vkrun.InputError, match=r"size \[1, 1, 1\], and its kernel declares \[8,"):
         lowering.compile_to_spirv(save(tmp_path, text), None)
+
+
+def test_a_failed_assertion_keeps_its_message_and_the_output(driver, tmp_path):
+    checks = """%zero = arith.constant 0.0 : f32
+    %first = memref.load %host[%c0, %c0] : !array
+    %above = arith.cmpf ogt, %first, %zero : f32
+    %below = arith.cmpf olt, %first, %zero : f32
+    cf.assert %above, "holds"
+    cf.assert %below, "100% négatif"
+    return
+  }"""
+    text = PROGRAM.replace("return\n  }", checks)
+    line = text[: text.index("100%")].count("\n") + 1
+    result = support.vkrun(save(tmp_path, text))
+    assert result.stderr == f"vkrun: line {line}: assertion failed: 100% négatif\n"
+    assert result.returncode == 1 and "sizes = [2, 5]" in result.stdout
+
+
+def test_an_undefined_function_is_an_input_error(driver, tmp_path):
+    result = support.vkrun(save(tmp_path, PROGRAM.replace("printMemrefF32", "printNothing")))
+    support.assert_fails(result, 2, "@printNothing, which neither it nor a library defines")
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_running_program_has_no_file_to_leave_behind(driver, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("JITDUMPDIR", str(tmp_path))  # For what LLVM itself writes, for perf.
+    text = f"""llvm.mlir.global private constant @folder("{scratch}\\00")
+    llvm.func @rmdir(!llvm.ptr) -> i32
+    func.func @main() -> i32 {{
+      %folder = llvm.mlir.addressof @folder : !llvm.ptr
+      %status = llvm.call @rmdir(%folder) : (!llvm.ptr) -> i32
+      return %status : i32
+    }}"""
+    assert support.vkrun(save(tmp_path, text)).stdout == "0\n"  # Only an empty folder is removed.

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import MemRefType
-from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
+from vkrun.errors import printable
 from vkrun.lowering import ir, launches
 from vkrun.lowering.captures import Root
 from vkrun.lowering.dispatches import Planner
@@ -26,6 +27,7 @@ TO_LLVM = [
 ]
 _NEED_A_STREAM = ("gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset")
 _TOKEN = "!gpu.async.token"
+_FROM_LIBC = {"write": "(i32, !llvm.ptr, i64) -> i64", "exit": "(i32) -> ()"}
 
 
 class Launched(NamedTuple):
@@ -79,11 +81,10 @@ def rewrite(
         if ir.name_of(op) == "func.func" and ir.get(op, "sym_name").startswith("fillResource"):
             op.attributes["llvm.emit_c_interface"] = ir.attribute("unit")
     for number, (sites, code) in enumerate(zip(found.values(), codes, strict=True)):
-        escaped = "".join(f"\\{byte:02X}" for byte in code)
         environment = "#spirv.target_env<#spirv.vce<v1.0, [], []>, #spirv.resource_limits<>>"
         attributes = {
             "sym_name": f'"vkrun_kernel{number}"',
-            "objects": f'[#gpu.object<{environment}, "{escaped}">]',
+            "objects": f'[#gpu.object<{environment}, "{_escaped(code)}">]',
             "offloadingHandler": "#gpu.select_object",
         }
         ir.insert_before(
@@ -95,6 +96,57 @@ def rewrite(
             _box_scalars(site)
     for op in [op for op in module.walk() if ir.name_of(op) == "gpu.module"]:
         Rewriter.erase_op(op)
+    _report_assertions(module)
+
+
+def _report_assertions(module: Operation) -> None:
+    """MLIR's own `cf.assert` aborts, which loses its message and all other buffered output."""
+    top = ir.body_of(module)
+    assertions = [op for op in module.walk() if ir.name_of(op) == "cf.assert"]
+    taken = {ir.get(op, "sym_name") for op in top.ops}
+
+    def define(kind: str, name: str, body: Block | None = None, **attributes: str) -> None:
+        op = ir.create(kind, (), (), {"sym_name": f'"{name}"', **attributes})
+        op.add_region(Region(body or []))
+        top.add_op(op)
+
+    for name, type_ in _FROM_LIBC.items():
+        if assertions and name not in taken:
+            define("func.func", name, function_type=type_, sym_visibility='"private"')
+    for number, op in enumerate(assertions):
+        message = printable(ir.get(op, "msg"))
+        said = f"vkrun: line {ir.line_of(op)}: assertion failed: {message}\n".encode()
+        name = f"vkrun_assert{number}"
+        define(
+            "llvm.mlir.global",
+            f"{name}_message",
+            global_type=f"!llvm.array<{len(said)} x i8>",
+            linkage="#llvm.linkage<private>",
+            value=f'"{_escaped(said)}"',
+        )
+        text = ir.create(
+            "llvm.mlir.addressof", (), ["!llvm.ptr"], {"global_name": f"@{name}_message"}
+        )
+        stderr, length, status = (
+            ir.create("arith.constant", (), [type_], {"value": f"{value} : {type_}"})
+            for value, type_ in ((2, "i32"), (len(said), "i64"), (1, "i32"))
+        )
+        written = [each.results[0] for each in (stderr, text, length)]
+        failing = [
+            *(text, stderr, length, status),
+            ir.create("func.call", written, ["i64"], {"callee": "@write"}),
+            ir.create("func.call", status.results, (), {"callee": "@exit"}),
+        ]
+        # A function of its own, since some regions cannot hold the blocks that a branch becomes.
+        body = Block(arg_types=op.operand_types)
+        arms = [Block([*ops, ir.create("scf.yield")]) for ops in ([], failing)]
+        body.add_ops([ir.create("scf.if", body.args, blocks=arms), ir.create("func.return")])
+        define("func.func", name, body, function_type="(i1) -> ()")
+        Rewriter.replace_op(op, ir.create("func.call", op.operands, (), {"callee": f"@{name}"}))
+
+
+def _escaped(data: bytes) -> str:
+    return "".join(f"\\{byte:02X}" for byte in data)
 
 
 def _make_asynchronous(op: Operation) -> None:

@@ -212,6 +212,8 @@ def plain(value: Any) -> Any:
             return value.value.data
         case builtin.StringAttr() | builtin.AffineMapAttr():
             return value.data
+        case builtin.BytesAttr():  # xDSL's reading of a string with escaped bytes.
+            return value.data.decode(errors="replace")
         case builtin.ArrayAttr():
             return [plain(item) for item in value.data]
         case builtin.DenseArrayBase():
