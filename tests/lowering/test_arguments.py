@@ -70,6 +70,7 @@ def test_arguments_are_checked_against_the_signature(device, tmp_path):
         ((a, 1, bytearray(12)), "has 12 bytes"),
         ((a, 300, sizes), "is 300, which does not fit in i8"),
         ((a, 1.0, sizes), "must be an integer"),
+        ((a, np.arange(2), sizes), r"takes one value \(i8\), but got 2"),
     ]:
         with pytest.raises(vkrun.InputError, match=message):
             function(*arguments, grid=1)

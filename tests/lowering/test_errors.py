@@ -50,6 +50,11 @@ def test_a_refusal_names_the_op_and_its_line(tmp_path, body, message):
     [
         ("", "has no gpu.func kernel and no func.func"),
         ("gpu.module @m { gpu.func @k() kernel { gpu.return } }", "1: .*needs a workgroup size"),
+        (
+            "!t = tensor<4xf32>\nfunc.func @f(%a: !t) -> !t {\n"
+            "%r = tosa.abs %a : (!t) -> !t\nreturn %r : !t }",
+            "3: cannot lower tosa.abs: convert its dialect to linalg first",
+        ),
         (kernel("%a: memref<*xf32>", ""), "2: .*%a cannot have the type"),
         (kernel("%a: memref<4xcomplex<f32>>", ""), "2: .*%a cannot have the type"),
         (

@@ -395,3 +395,91 @@ def test_more_workgroups_than_one_axis_of_the_grid_holds(device, tmp_path):
     x = np.zeros(65_536 * 256 + 3, np.int8)
     load(tmp_path, text, device)(x)
     assert x.all()
+
+
+def test_a_written_argument_cannot_share_memory_with_a_tensor(device, tmp_path):
+    text = """!t = tensor<4x4xf32>
+    func.func @f(%a: !t, %b: !t, %c: !t) -> !t {
+      %r = linalg.matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
+      return %r : !t
+    }"""
+    function, rows = load(tmp_path, text, device), np.ones((8, 4), np.float32)
+    a, buffer = rows[:4], device.buffer(rows[:4])
+    for first, written in (
+        (a, a),
+        (a, rows[3:7]),
+        (a.T, memoryview(a)),
+        (vkrun.MemRef(a.ctypes.data, a.nbytes), a),
+        (buffer, buffer),
+    ):
+        with pytest.raises(vkrun.InputError, match=r'"a".* shares memory with .*"c".*pass a copy'):
+            function(first, random(4, 4), written)
+    assert (rows == 1).all()
+    function(rows[::2], rows[::2], rows[1::2])  # Inputs may be one, and these rows only interleave.
+    assert rows[:, 0].tolist() == [1, 5] * 4
+
+
+def test_a_new_result_cannot_share_memory_with_a_tensor(device, tmp_path):
+    text = """!t = tensor<4x4xf32>
+    func.func @f(%a: !t) -> !t {
+      %e = tensor.empty() : !t
+      %r = linalg.transpose ins(%a : !t) outs(%e : !t) permutation = [1, 0]
+      return %r : !t
+    }"""
+    with pytest.raises(vkrun.InputError, match=r'shares memory with .*"result"'):
+        load(tmp_path, text, device)(*[random(4, 4)] * 2)
+
+
+def test_a_slice_must_lie_inside_its_tensor(device, tmp_path):
+    text = """func.func @f(%a: tensor<?xf32>, %first: index, %n: index) -> tensor<?xf32> {
+      %r = tensor.extract_slice %a[%first][%n][2] : tensor<?xf32> to tensor<?xf32>
+      return %r : tensor<?xf32>
+    }"""
+    function, a, result = load(tmp_path, text, device), random(10), np.zeros(3, np.float32)
+    function(a, 5, 3, result)
+    function(a, 10, 0, result[:0])
+    for first, reached in (6, 10), (-2, -2):
+        message = f'line 2: a slice reaches index {reached}, but dimension 0 of "a" is 10'
+        with pytest.raises(vkrun.InputError, match=message):
+            function(a, first, 3, result)
+    assert_array_equal(result, a[5::2])
+
+
+def test_a_slice_may_start_at_a_loaded_offset(device, tmp_path):
+    text = """func.func @f(%a: tensor<10xf32>, %at: tensor<index>) -> tensor<3xf32> {
+      %first = tensor.extract %at[] : tensor<index>
+      %r = tensor.extract_slice %a[%first][3][1] : tensor<10xf32> to tensor<3xf32>
+      return %r : tensor<3xf32>
+    }"""
+    a, result = random(10), np.zeros(3, np.float32)
+    load(tmp_path, text, device)(a, np.array(4, np.int32), result)
+    assert_array_equal(result, a[4:7])
+
+
+@pytest.mark.parametrize("size", ["5", "?"])
+@pytest.mark.parametrize("updates", [False, True])
+def test_one_tensor_may_be_returned_twice(device, tmp_path, size, updates):
+    op = "linalg.add ins(%a, %a : !t, !t) outs(%a : !t) ->" if updates else "arith.addf %a, %a :"
+    text = f"""!t = tensor<{size}xf32>
+    func.func @f(%a: !t) -> (!t, !t) {{
+      %r = {op} !t
+      return %r, %r : !t, !t
+    }}"""
+    arrays = [random(5), *np.zeros((1 if updates else 2, 5), np.float32)]
+    load(tmp_path, text, device)(*arrays)
+    assert_array_equal(arrays[-2:], [2 * random(5)] * 2)
+    assert updates or (arrays[0] == random(5)).all()
+
+
+def test_the_host_works_out_a_signed_remainder(device, tmp_path):
+    text = """func.func @f(%n: i32, %d: i32, %expected: i32) {
+      %r = arith.remsi %n, %d : i32
+      %same = arith.cmpi eq, %r, %expected : i32
+      cf.assert %same, "differs"
+      return
+    }"""
+    function = load(tmp_path, text, device)
+    for operands in (-(2**31), 3, -2), (7, -4, 3), (-7, -(2**31), -7):
+        function(*operands)
+    with pytest.raises(vkrun.InputError, match="differs"):
+        function(-(2**31), 3, 2)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vkrun.backends import host
 from vkrun.errors import InputError, counted
 from vkrun.lowering import integers
 from vkrun.lowering.program import Argument
@@ -63,6 +64,8 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
     """A number as the push constant that carries it."""
     if getattr(value, "size", None) == 1 and hasattr(value, "item"):
         value = value.item()
+    if isinstance(value, np.ndarray):
+        raise InputError(f"{what} takes one value ({element}), but got {value.size:,}")
     if element[0] != "i":
         if not isinstance(value, int | float):
             raise InputError(f"{what} must be a number ({element}), not a {type(value).__name__}")
@@ -77,6 +80,22 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
     if not -(1 << bits - 1) <= value < 1 << bits - (element == "index"):
         raise InputError(f"{what} is {value}, which does not fit in {element}")
     return integers.wrap(value, bits)
+
+
+def overlap(a: object, b: object) -> bool:
+    """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
+    if isinstance(a, Resident) and isinstance(b, Resident):
+        return a._span[0] is b._span[0]
+    if isinstance(a, Resident) or isinstance(b, Resident):
+        return False
+    return bool(np.shares_memory(_on_host(a), _on_host(b)))
+
+
+def _on_host(value: object) -> Any:
+    if isinstance(value, MemRef):
+        memory = host.ffi.buffer(host.ffi.cast("char *", value.pointer), value.size)
+        return np.frombuffer(memory, np.uint8)
+    return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])
 
 
 class _UntypedBuffer(Resident):

@@ -85,9 +85,10 @@ class Compiler:
     def _function(self, target: Target, entry: str | None) -> Program:
         function = signature.choose_entry(self.module, entry, self.tools.shown)
         names = signature.names_of(function, self.source)
+        written = function  # Only as written does it tell tensors from memrefs.
         if ir.name_of(function) == "func.func":
             function = self._bufferise(function, names)
-        arguments = signature.describe(function, names)
+        arguments = signature.describe(function, names, tensors.positions(written))
         planner = Planner(target, function, names)
         if ir.name_of(function) == "func.func":
             planner.add_block(ir.body_of(function))
@@ -106,6 +107,7 @@ class Compiler:
 
     def _bufferise(self, function: Operation, names: list[str]) -> Operation:
         name = ir.get(function, "sym_name")
+        tensors.check_dialects(function)
         for op in ir.body_of(self.module).ops:
             if ir.name_of(op) == "func.func":
                 op.properties["sym_visibility"] = StringAttr("private")

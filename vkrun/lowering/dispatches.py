@@ -1,5 +1,6 @@
 """Splitting a function into kernels, and the steps with which the host launches them."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from vkrun.errors import printable
+from vkrun.errors import InputError, printable
 from vkrun.lowering import ir, launches
 from vkrun.lowering.captures import Captures, Root, free_values
+from vkrun.lowering.legaliser import views
 from vkrun.lowering.legaliser.converter import Converter
 from vkrun.lowering.legaliser.vector import Vector, compute, index
 from vkrun.lowering.linalg import fusion, nests, tiling
@@ -78,6 +80,9 @@ class Planner(Captures):
                 said = printable(ir.get(op, "msg")).replace("{", "{{").replace("}", "}}")
                 sides = [self.on_host(op, op.operands[0]), 0]
                 self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(op)}: {said}"))
+            elif name == "memref.subview":
+                with contextlib.suppress(InputError):  # Only the device knows a loaded offset.
+                    self._check_slice(op)
             elif name in nests.NAMES:
                 self._add_nest(nests.nest_of(op))
             elif any(ir.name_of(inner) in _PARALLEL for inner in op.walk()):
@@ -166,6 +171,20 @@ class Planner(Captures):
                     self.steps.append(
                         Require("cmpi.sge" if loop is None else "cmpi.eq", sides, message)
                     )
+
+    def _check_slice(self, op: Operation) -> None:
+        c = self.host
+        self.bring(c, op.operands)
+        view, *slices = views.offsets_sizes_strides(c, op, [c.values[x] for x in op.operands])
+        root = self.roots.get(op.operands[0])
+        subject = f'"{root.name}"' if root else "its source"
+        for axis, parts in enumerate(zip(view.sizes, *slices, strict=True)):
+            extent, first, size, step = (self.expression(op, x) for x in parts)
+            last = ["arith.addi", first, ["arith.muli", ["arith.subi", size, 1], step]]
+            message = f"line {ir.line_of(op)}: a slice reaches index {{0:,}}, but dimension {axis}"
+            message += f" of {subject} is {{1:,}}"
+            ends: list[Step] = [Require("cmpi.ult", [x, extent], message) for x in (first, last)]
+            self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))  # Unless it is empty.
 
     def _flush(self) -> None:
         self._flush_serial()

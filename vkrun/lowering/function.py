@@ -1,5 +1,6 @@
 """A compiled MLIR kernel or function, as a callable."""
 
+import itertools
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,14 @@ class Function:
             for number, argument in enumerate(program.arguments)
         ]
         self._labels = [label(*each) for each in enumerate(self.parameters)]
+        # Bufferisation takes each tensor to have memory of its own.
+        used = sorted({buffer for buffer, use in uses if use.read or use.written})
+        self._kept_apart = [
+            (a, b)
+            for a, b in itertools.permutations([x for x in used if x < len(self.parameters)], 2)
+            if self.parameters[b].written
+            and (program.arguments[a].is_tensor or program.arguments[b].is_tensor)
+        ]
         self._in_words = {
             buffer
             for buffer, use in uses
@@ -89,6 +98,12 @@ class Function:
             if key != self._planned_for:
                 self._plan(self._variables(arguments))
                 self._planned_for = key
+            for a, b in self._kept_apart:
+                if checks.overlap(arguments[a], arguments[b]):
+                    raise InputError(
+                        f"{self._labels[a]} shares memory with {self._labels[b]}, which is "
+                        "written; tensors are values, so pass a copy of one"
+                    )
             values = list(arguments)
             for number in self._in_words:
                 values[number] = checks.as_integers(values[number], self._labels[number])

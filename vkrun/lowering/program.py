@@ -33,6 +33,7 @@ class Argument(NamedTuple):
     name: str
     element: str
     shape: list[int | None] | None  # None for a scalar.
+    is_tensor: bool
 
 
 class Allocate(NamedTuple):

@@ -1,7 +1,7 @@
 """Choosing the entry point, and reading its arguments."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -69,7 +69,7 @@ def names_of(function: Operation, source: str) -> list[str]:
     return names
 
 
-def describe(function: Operation, names: Sequence[str]) -> list[Argument]:
+def describe(function: Operation, names: Sequence[str], tensors: Container[int]) -> list[Argument]:
     arguments = []
     for name, value in zip(names, ir.body_of(function).args, strict=False):
         type_: Any = value.type
@@ -84,5 +84,5 @@ def describe(function: Operation, names: Sequence[str]) -> list[Argument]:
                 shape = [views.scalar_count(function, type_)]  # The storage that it is a view of.
                 if shape == [None]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
-        arguments.append(Argument(name, element, shape))
+        arguments.append(Argument(name, element, shape, value.index in tensors))
     return arguments

@@ -17,6 +17,30 @@ _DESTINATIONS = {
     "linalg.unpack": 1,
     "bufferization.materialize_in_destination": 1,
 }
+# The dialects that may work on tensors.
+_DIALECTS = {
+    *("arith", "bufferization", "builtin", "cf", "func", "linalg", "math", "scf", "tensor", "ub"),
+    "vector",
+}
+
+
+def positions(function: Operation) -> set[int]:
+    """Which arguments are tensors."""
+    return {x.index for x in ir.body_of(function).args if isinstance(x.type, builtin.TensorType)}
+
+
+def check_dialects(function: Operation) -> None:
+    """Bufferisation says only that some op was left over, without naming it."""
+    seen, waiting = {function}, [function]
+    while waiting:
+        for op in waiting.pop().walk():
+            name, types = ir.name_of(op), (*op.operand_types, *op.result_types)
+            on_tensors = any(isinstance(each, builtin.TensorType) for each in types)
+            if on_tensors and name.partition(".")[0] not in _DIALECTS:
+                raise ir.refusal(op, "convert its dialect to linalg first")
+            if name == "func.call" and (callee := ir.lookup(op, ir.get(op, "callee"))) not in seen:
+                seen.add(callee)
+                waiting.append(callee)
 
 
 def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
@@ -39,6 +63,7 @@ def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
         ):
             tied[number] = origin
     returned: dict[BlockArgument, SSAValue] = {}
+    saved: dict[SSAValue, SSAValue] = {}  # A repeated result is left to `copy_strays`.
     # An untied result may be an argument's old value, so it is saved before any is overwritten.
     for number in sorted(range(len(results)), key=tied.__contains__):
         result, target = results[number], tied.get(number)
@@ -50,11 +75,13 @@ def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
         if isinstance(type_, builtin.TensorType):
             if number not in tied:
                 _assert_same_shape(result, target, names[-1], terminator)
-            returned[target] = _materialised(result, target, terminator)
+            if number in tied or result not in (*saved, *(results[each] for each in tied)):
+                saved[result] = _materialised(result, target, terminator)
+            returned[target] = result
         else:
             name = "memref.copy" if ir.is_memref(result) else "memref.store"
             ir.insert_before(terminator, ir.create(name, [result, target]))
-    terminator.operands = list(returned.values())
+    terminator.operands = [saved[result] for result in returned.values()]
     types = [value.type for value in body.args], [value.type for value in returned]
     function.properties["function_type"] = builtin.FunctionType.from_lists(*types)
     # Bufferisation would otherwise use an input as scratch memory.

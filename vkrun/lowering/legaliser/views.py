@@ -124,7 +124,7 @@ def dimension(c: Converter, op: Operation, view: View, axis: Vector) -> Vector:
 
 @pattern("memref.subview")
 def subview(c: Converter, op: Operation, *operands: Any) -> View:
-    view, offsets, sizes, steps = _offsets_sizes_strides(c, op, operands)
+    view, offsets, sizes, steps = offsets_sizes_strides(c, op, operands)
     strides = [stride * step for stride, step in zip(view.strides, steps, strict=True)]
     # A rank-reducing subview drops dimensions of size 1, whose strides never matter.
     kept, wanted = [], list(ir.shape_of(op.results[0].type))
@@ -138,12 +138,12 @@ def subview(c: Converter, op: Operation, *operands: Any) -> View:
 
 @pattern("memref.reinterpret_cast")
 def reinterpret(c: Converter, op: Operation, *operands: Any) -> View:
-    view, [offset], sizes, strides = _offsets_sizes_strides(c, op, operands)
+    view, [offset], sizes, strides = offsets_sizes_strides(c, op, operands)
     scale = math.prod(view.inner)
     return View(view.buffer, offset * scale, sizes, [x * scale for x in strides], view.inner)
 
 
-def _offsets_sizes_strides(
+def offsets_sizes_strides(
     c: Converter, op: Operation, operands: Sequence[Any]
 ) -> tuple[View, list[Vector], list[Vector], list[Vector]]:
     [view], offsets, sizes, strides = ir.segments(op, operands)
