@@ -9,6 +9,7 @@ import functools
 import glob
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -83,6 +84,7 @@ def layer_version():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: runs on each driver, so `make test` repeats it")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Else children may inherit SIG_IGN.
     folder = tempfile.mkdtemp(prefix="vkrun-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     for name in [name for name in os.environ if name.startswith("VKRUN_") and "MLIR" not in name]:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -73,9 +74,11 @@ def run(command, env=None, timeout=120, **options):
     """`env` is added to the environment; a value of None takes a variable out."""
     merged = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.run(
-        list(map(str, command)), env=merged, text=True, timeout=timeout, **options
-    )
+    words = list(map(str, command))
+    result = subprocess.run(words, env=merged, text=True, timeout=timeout, **options)
+    if result.stdout:  # A current layer says there where its log goes.
+        result.stdout = re.sub(r"Validation Layer Info - Logging .*\n", "", result.stdout)
+    return result
 
 
 def vkrun(*words, **options):
