@@ -14,6 +14,7 @@ from vkrun.mgpu import devices
 @pytest.fixture
 def add(vulkan, monkeypatch):
     monkeypatch.setitem(devices.opened, 0, vulkan)
+    monkeypatch.setattr(devices, "queueing", set())
     module = mgpu.mgpuModuleLoad(compiled(ADD), len(compiled(ADD)))
     yield mgpu.mgpuModuleGetFunction(module, "main")
     mgpu.mgpuModuleUnload(module)

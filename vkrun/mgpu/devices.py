@@ -8,6 +8,7 @@ from vkrun.backends.protocol import Timing
 from vkrun.errors import UnsupportedError, counted
 from vkrun.runtime import selection
 from vkrun.runtime.device import Device
+from vkrun.runtime.engine import Engine
 
 
 class _Choice(_local):
@@ -16,6 +17,7 @@ class _Choice(_local):
 
 choice = _Choice()
 opened: dict[int, Device] = {}
+queueing: set[Engine] = set()  # Those with device memory; all other work is done when it returns.
 after_opening: list[Callable[[], None]] = []
 _opening = allocate_lock()
 
@@ -30,8 +32,8 @@ def current() -> Device:
 
 
 def synchronize() -> None:
-    for device in tuple(opened.values()):
-        device.synchronize()
+    for engine in tuple(queueing) if queueing else ():
+        engine.synchronize()
 
 
 def prepare_for_exit() -> None:
@@ -41,6 +43,7 @@ def prepare_for_exit() -> None:
         # It crashes after its destructors, unless it is unloaded now and loaded afresh then.
         if "SwiftShader" in device.name:
             device.close()
+            queueing.discard(device._engine)
             del opened[number]
 
 

@@ -44,6 +44,7 @@ def mgpuLaunchKernel(
     except RuntimeError:  # A null pointer among them.
         raise _other_convention(program, count) from None
     device = devices.current()
+    device._engine.refuse_after_fork()  # Python does not hear of a fork that C makes.
     last_words, last_device, changes, spans = target.last_launch
     if words != last_words or device is not last_device or changes != memory.heap.changes:
         changes, spans = memory.heap.changes, _spans(program, words)

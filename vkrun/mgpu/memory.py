@@ -48,6 +48,7 @@ def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
         heap.next_address += round_up(size + _GAP, _GAP)
         bisect.insort(heap.allocations, Allocation(address, engine, storage), key=_address)
         heap.changes += 1
+    devices.queueing.add(engine)
     return address
 
 

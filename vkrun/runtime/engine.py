@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from _thread import allocate_lock, get_ident
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -62,6 +63,7 @@ class Engine:
             self._instance.close()
             self._instance.raise_messages()
             raise
+        _open_engines.add(self)
 
     @property
     def is_intercepted(self) -> bool:
@@ -76,15 +78,14 @@ class Engine:
         self, program: Program, spans: tuple[Span, ...], grid: object, push: bytes, owners: object
     ) -> None:
         """`owners` keep the program and the spans alive, should the launch be recorded."""
-        if os.getpid() == self._process:
-            with self._lock:
-                planner = self.planner
-                ready = planner.recent.get((program, spans, grid)) or planner.recall(
-                    program, spans, grid
-                )
-                if ready:
-                    ready.plan.run(ready.pointers, ready.grid, push)
-                    return
+        with self._lock:
+            planner = self.planner
+            ready = planner.recent.get((program, spans, grid)) or planner.recall(
+                program, spans, grid
+            )
+            if ready:
+                plan, pointers, triple = ready
+                return plan.run(pointers, triple, push)
         launch = Launch(program, spans, checks.as_triple(grid, "grid"), push)
         if self.is_recording:
             self._record(launch, owners)
@@ -92,6 +93,7 @@ class Engine:
             self._interceptor(self, launch)
         else:
             self.execute(launch, grid)
+        return None
 
     def execute(self, launch: Launch, grid_as_given: object = None) -> None:
         with self.locked():
@@ -137,13 +139,16 @@ class Engine:
             with self.vulkan("queue") as backend:  # Only work on device memory is ever queued.
                 backend.finish()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def refuse_after_fork(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(
                 "this device was opened before a fork, and cannot be used in the child: open "
                 "devices after forking, or start processes with the 'spawn' method"
             )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.refuse_after_fork()
         with self._lock:
             if self.closed:
                 raise InputError("the device is closed")
@@ -263,3 +268,15 @@ class Engine:
             raise MissingFeatureError(
                 f"Kompute cannot be used: {reason}; choose the vulkan or auto backend"
             ) from None
+
+
+def _after_fork() -> None:
+    """Send every launch of the child down the path that refuses it."""
+    for engine in _open_engines:
+        engine._lock = allocate_lock()
+        engine.planner.forget_launches()
+
+
+_open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -16,7 +16,7 @@ from vkrun.backends.vulkan.recording import Recording
 from vkrun.errors import UnsupportedError
 
 # Where importing starts to beat copying: see the size curve in docs/performance.md.
-IMPORT_THRESHOLD = 128 << 10
+IMPORT_THRESHOLD = 384 << 10
 _TRANSFER_CHUNK = 32 << 20
 
 
