@@ -108,8 +108,7 @@ def test_capture(driver, tmp_path):
 
 def test_the_lit_configuration_in_the_docs(driver, tmp_path):
     llvm = Path(tool("mlir-opt-22")).resolve().parent.parent
-    lit = llvm / "build/utils/lit/lit.py"
-    lit.exists() or missing("lit")
+    lit = tool(llvm / "bin/lit", "lit")
     (lines,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/mgpu.md").read_text(), re.DOTALL)
     (tmp_path / "lit.cfg.py").write_text(
         'import lit.formats, os\nconfig.name = "t"\nconfig.test_format = lit.formats.ShTest()\n'
@@ -122,7 +121,7 @@ def test_the_lit_configuration_in_the_docs(driver, tmp_path):
         "// CHECK: Wait idle time\n// CHECK: 8\n" + (PROGRAMS / "plain.mlir").read_text()
     )
     result = run(
-        [sys.executable, lit, "-v", tmp_path],
+        [lit, "-v", tmp_path],
         env={"PATH": f"{Path(sys.executable).parent}:/usr/bin"},
     )
     assert result.returncode == 0, result.stdout + result.stderr
