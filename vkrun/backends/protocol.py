@@ -29,6 +29,10 @@ class Target(NamedTuple):
     max_allocation_bytes: int
     offset_alignment: int
 
+    def max_bytes(self, kind: str) -> int:
+        """For a "uniform" or a "storage" buffer."""
+        return self.max_uniform_bytes if kind == "uniform" else self.max_storage_bytes
+
 
 class Slot(NamedTuple):
     uniform: bool

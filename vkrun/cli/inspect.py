@@ -10,7 +10,16 @@ from vkrun import loading, sources
 from vkrun.cli import console
 from vkrun.errors import counted, printable, quoted
 from vkrun.runtime.program import choose_entry, parameter_of
-from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Struct, Type
+from vkrun.spirv.interface import (
+    Array,
+    Binding,
+    EntryPoint,
+    Reflection,
+    Scalar,
+    Struct,
+    Type,
+    scalar_bytes,
+)
 from vkrun.values.formatting import strict
 
 
@@ -110,7 +119,7 @@ def _value(binding: Binding, invocations: int) -> str:
     if binding.element is None:
         return f"{size}xu8"
     fill = "=random" if binding.read and "f" in binding.element else ""
-    return f"{-(-size * 8 // int(binding.element.lstrip('bfiuol') or 32))}x{binding.element}{fill}"
+    return f"{-(-size // scalar_bytes(binding.element))}x{binding.element}{fill}"
 
 
 def _ones(layout: Type) -> Any:

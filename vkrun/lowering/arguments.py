@@ -12,6 +12,7 @@ from vkrun.lowering.program import Argument
 from vkrun.runtime.arguments import Resident, describe, view_of
 from vkrun.runtime.launchable import Parameter
 from vkrun.runtime.memref import MemRef
+from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
 
@@ -44,7 +45,7 @@ def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
     expected = f"the signature has {_type_of(argument.element, declared)}"
     if element is not None and element.replace("u", "i") != wanted.replace("u", "i"):
         raise InputError(f"{what} holds {element}; {expected}: convert it")
-    item = int(wanted.lstrip("bfiu")) // 8
+    item = scalar_bytes(wanted)
     if shape is None or (element is None and item > 1):
         shape, given = (nbytes // item,), counted(nbytes, "byte")
     else:

@@ -8,7 +8,7 @@ from vkrun.backends import host
 from vkrun.errors import InputError
 from vkrun.runtime.launchable import Parameter
 from vkrun.runtime.memref import MemRef, Span, element_of
-from vkrun.spirv.interface import Scalar
+from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack, pack_scalar
 
 _DLPACK_CPU = 1
@@ -113,7 +113,7 @@ def packed(argument: object, parameter: Parameter, what: str) -> object:
     if binding is None or binding.block is None or not (is_number or isinstance(argument, Mapping)):
         return argument
     if is_number and binding.element:
-        size = int(binding.element.lstrip("bfiu") or 32) // 8
+        size = scalar_bytes(binding.element)
         return pack_scalar(Scalar(binding.element, size), argument, what)
     return pack(binding.block, argument, what)
 

@@ -136,7 +136,7 @@ def check_arguments(
             raise InputError(
                 f"{what} is read-only, but {program.title} writes it: pass a writable array"
             )
-        limit = target.max_uniform_bytes if binding.kind == "uniform" else target.max_storage_bytes
+        limit = target.max_bytes(binding.kind)
         if size > limit:
             raise UnsupportedError(
                 f"{what} of {program.title} has {size:,} bytes; the limit of {device} for a "

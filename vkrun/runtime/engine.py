@@ -215,10 +215,8 @@ class Engine:
             if isinstance(self.planner.backend, VulkanBackend):
                 raise
             # What the device itself cannot do is no fault of Kompute's.
-            target, parameters = (
-                self.adapter.target,
-                parameters_for(program.name, program.parameters, len(spans)),
-            )
+            target = self.adapter.target
+            parameters = parameters_for(program.name, program.parameters, len(spans))
             checks.check_grid(program, grid, target, self.info.name)
             checks.check_arguments(program, parameters, spans, target, self.info.name)
             self._leave_kompute(str(refusal))

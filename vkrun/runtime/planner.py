@@ -174,9 +174,7 @@ class Planner:
     ) -> Resource:
         target, entry = self.backend.target, program.entry
         for binding, view in zip(bindings, placement.views, strict=True):
-            limit = (
-                target.max_uniform_bytes if binding.kind == "uniform" else target.max_storage_bytes
-            )
+            limit = target.max_bytes(binding.kind)
             if view.size > limit:
                 raise UnsupportedError(
                     f"set {binding.set} binding {binding.binding} of {program.title} takes "

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, Module, malformed
 
+FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}  # For `struct`.
 # Bits of a scalar, or the ids of a composite's parts.
 _Value = int | tuple[int, ...]
 
@@ -65,7 +66,7 @@ def decode(bits: int, type_name: str) -> bool | int | float:
         return bool(bits)
     if type_name == "bf16":
         return decode(bits << 16, "f32")
-    if code := {"f16": "<e", "f32": "<f", "f64": "<d"}.get(type_name):
+    if code := FLOAT_CODES.get(type_name):
         return float(struct.unpack_from(code, bits.to_bytes(8, "little"))[0])
     return signed(bits, int(type_name[1:])) if type_name[0] == "i" else bits
 

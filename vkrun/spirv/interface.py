@@ -13,6 +13,11 @@ class Scalar(NamedTuple):
         return self.name
 
 
+def scalar_bytes(name: str) -> int:
+    """The size in a buffer of the scalar with this name."""
+    return 4 if name == "bool" else int(name.lstrip("bfiu")) // 8
+
+
 class Array(NamedTuple):
     """An array, a vector, or a matrix as an array of its columns."""
 

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from vkrun.errors import InputError, printable, quoted
-from vkrun.spirv.constants import decode
+from vkrun.spirv.constants import FLOAT_CODES, decode
 from vkrun.spirv.interface import Array, Scalar, Struct, Type
-
-_FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
 
 def pack_scalar(scalar: Scalar, value: Any, what: str) -> bytes:
@@ -17,8 +15,8 @@ def pack_scalar(scalar: Scalar, value: Any, what: str) -> bytes:
     try:
         if isinstance(value, (str, bytes)) or getattr(value, "ndim", 0) > 0:
             raise TypeError
-        if scalar.name in _FLOAT_CODES:
-            return struct.pack(_FLOAT_CODES[scalar.name], float(value))
+        if scalar.name in FLOAT_CODES:
+            return struct.pack(FLOAT_CODES[scalar.name], float(value))
         if scalar.name == "bf16":
             return _pack_bfloat16(float(value))
         whole = int(value)

@@ -15,6 +15,7 @@ from vkrun.errors import InputError, KernelWarning, quoted
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.memref import element_of
+from vkrun.spirv.interface import scalar_bytes
 from vkrun.spirv.packing import unpack
 from vkrun.testing import casefile
 from vkrun.testing.case import CASE_SUFFIX, Case, Step
@@ -130,5 +131,5 @@ def _type_text(element: str | None, size: int, is_struct: bool) -> str:
     """What stands in front of a raw file. A struct block is typed by the kernel instead."""
     if is_struct or element is None:
         return ""
-    width = int(element.lstrip("bfiuol") or 32) // 8
+    width = scalar_bytes(element)
     return f"{size}xu8=" if size % width or element == "bool" else f"{size // width}x{element}="
