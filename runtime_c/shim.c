@@ -80,8 +80,11 @@ static void fail(int status, const char *message) {
   call(status, message, user_data);
 }
 
+static atomic_bool installed;
+static void uninstall(void) { installed = false; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, uninstall); }
+
 static bool is_ready(bool needed) {
-  static atomic_bool installed;
   const char *problem = NULL;
   if (!installed && !(problem = interpreter_install(declarations, &table, fail, atexit)))
     installed = true;

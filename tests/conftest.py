@@ -30,7 +30,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LAYER = "VK_LAYER_KHRONOS_validation"
-SWIFTSHADER = support.ROOT / ".tools/swiftshader/vk_swiftshader_icd.json"
 DEVICE_FIXTURES = {"device", "each_device", "vulkan", "device_name"}
 # The backend, and the memory path. "staged" is what a discrete GPU gets.
 MODES = ["kompute", "kompute-staged", "vulkan", "vulkan-staged", "vulkan-import"]
@@ -96,7 +95,7 @@ def pytest_configure(config):
         drivers = glob.glob("/*/*/vulkan/icd.d/*.json") + glob.glob("/etc/vulkan/icd.d/*.json")
         if not glob.glob("/dev/dri/*") and not glob.glob("/dev/nvidia*"):
             drivers = [driver for driver in drivers if "lvp" in driver]
-        os.environ["VK_ICD_FILENAMES"] = ":".join([*drivers, *glob.glob(str(SWIFTSHADER))])
+        os.environ["VK_ICD_FILENAMES"] = ":".join([*drivers, *glob.glob(str(support.SWIFTSHADER))])
     config.validation_log = ValidationLog(folder) if layer_version() else None
 
 

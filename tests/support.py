@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 SHADERS = ROOT / "shaders"
 ADD = SHADERS / "add.comp"
 SCALE = SHADERS / "scale.comp"
+SWIFTSHADER = ROOT / ".tools/swiftshader/vk_swiftshader_icd.json"
 VKRUN = str(Path(sys.executable).with_name("vkrun"))
 
 

@@ -28,7 +28,8 @@ CreateCommandPool DestroyCommandPool AllocateCommandBuffers FreeCommandBuffers B
 EndCommandBuffer ResetCommandBuffer CmdBindPipeline CmdBindDescriptorSets CmdPushConstants
 CmdDispatch CmdPipelineBarrier CmdCopyBuffer CmdFillBuffer CreateQueryPool DestroyQueryPool
 CmdResetQueryPool CmdWriteTimestamp GetQueryPoolResults CreateFence DestroyFence ResetFences
-WaitForFences QueueSubmit QueueWaitIdle
+WaitForFences QueueSubmit QueueWaitIdle CreateEvent DestroyEvent ResetEvent GetEventStatus
+CmdSetEvent GetPhysicalDeviceExternalBufferProperties
 """
 # Reached only through pNext.
 CHAINED_STRUCTS = """

@@ -53,6 +53,7 @@ def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatc
         first, second = device.buffer(256), device.buffer(256)
         with device._engine.vulkan("copies") as backend:
             backend.copy(second._storage, 0, first._storage, 0, 256)
+            backend.finish()
     assert "SYNC-HAZARD" in validation_log.take()
 
 

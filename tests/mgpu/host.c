@@ -1,9 +1,11 @@
-/* A demanding host: threads, a constructor, a destructor, signals, a locale and a handler. */
+/* A demanding host: threads, a constructor, a destructor, signals, a locale, a fork and a handler. */
 #include <locale.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
 #include <vkrun_mgpu.h>
 
 static void *module;
@@ -58,4 +60,14 @@ int main(void) {
   printf("signals %d %d, locale %s\n", is_default(SIGINT), is_default(SIGPIPE), setlocale(LC_ALL, 0));
   vkrunSetErrorHandler(handle, "handled");
   printf("null %d\n", !mgpuModuleGetFunction(module, "nope"));
+  fflush(stdout);
+  for (int forked = 0; forked < 2; forked++) { /* The child repeats a launch of its parent. */
+    pid_t child = forked ? fork() : -1;
+    if (child > 0)
+      waitpid(child, NULL, 0);
+    printf("%s %g\n", child ? "parent" : "child", twice(1));
+    fflush(stdout);
+    if (!child)
+      _exit(0);
+  }
 }

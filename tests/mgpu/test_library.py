@@ -51,6 +51,11 @@ def test_a_demanding_host(kernel, tmp_path, device_name, backend):
         "signals 1 1, locale C",
         'handled 2 mgpuModuleGetFunction: the module has no entry point "nope"; it has: main',
         "null 1",
+        "parent 2",
+        "handled 4 mgpuLaunchKernel: this device was opened before a fork, and cannot be used in "
+        "the child: open devices after forking, or start processes with the 'spawn' method",
+        "child 1",
+        "parent 2",
         "destructor 8",
     ]
 

@@ -7,12 +7,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, assert_fails, missing, need_module, run, tool, vkrun
+from tests.support import (
+    ADD,
+    ROOT,
+    SWIFTSHADER,
+    assert_fails,
+    missing,
+    need_module,
+    run,
+    tool,
+    vkrun,
+)
 from vkrun import Device
 from vkrun.mgpu import library
 
 PROGRAMS = Path(__file__).with_name("programs")
 PAIRS = "{use-bare-pointers-for-kernels=true intersperse-sizes-for-kernels=true}"
+MLIRS_ATOMICS = "VUID-StandaloneSpirv-MemorySemantics-10870"
 PIPELINE = (
     "builtin.module(gpu-kernel-outlining,fold-memref-alias-ops,spirv-attach-target{ver=v1.3 "
     "caps=Shader,Float16,StorageBuffer16BitAccess "
@@ -58,7 +69,7 @@ def check(path, **env):
 
 
 @pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*.mlir")), ids=lambda path: path.stem)
-def test_on_vulkan(device_name, path):
+def test_on_vulkan(device_name, path, validation_log):
     with Device(device_name, backend="vulkan") as device:
         lacks_f16 = "Float16" not in device.target.capabilities
     env = {"VKRUN_DEVICE": device_name, "VKRUN_BACKEND": "vulkan"}
@@ -66,11 +77,25 @@ def test_on_vulkan(device_name, path):
         assert_fails(execute(lowered("f16"), **env), 3, "shaderFloat16")
     else:
         check(path, **env)
+    if validation_log and path.stem == "five_bytes":
+        # A current layer objects to the atomics that MLIR itself stores bytes with.
+        messages = re.findall(r"^(?:Validation|VUID|SYNC|UNASS).*", validation_log.take(), re.M)
+        assert all(MLIRS_ATOMICS in message for message in messages), messages
 
 
 @pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*.mlir")), ids=lambda path: path.stem)
 def test_on_auto(driver, path):
     check(path)
+
+
+@pytest.mark.device  # So that it meets each generation of the layer.
+def test_swiftshader_can_be_validated(driver, validation_log):
+    (validation_log and SWIFTSHADER.exists()) or missing("SwiftShader and the validation layer")
+    env = {"VK_ICD_FILENAMES": SWIFTSHADER, "VKRUN_VALIDATE": "1"}
+    check(PROGRAMS / "plain.mlir", **env)
+    large = ["1048576xf32=1", "1048576xf32=2", "1048576xf32", "--expect", "2:1048576xf32=3"]
+    result = vkrun(ADD, "--args", *large, env=env)
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_stock_pipeline_goes_through_kompute(driver):

@@ -89,7 +89,7 @@ def test_failures_name_their_cause(add):
 
 
 def test_another_block_size_gets_one_warning(add):
-    mgpu.modules.functions[add].accepted_blocks = {(64, 1, 1)}
+    mgpu.modules.functions[add].has_warned = False
     x = np.ones(4, np.float32)
     with pytest.warns(
         vkrun.KernelWarning, match="block size of 1x1x1.*local size of 64x1x1"

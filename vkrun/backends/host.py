@@ -65,8 +65,9 @@ class Staging:
         self._outward: list[tuple[Copy, int, int, Pointer, int]] = []
         self._paddings: list[tuple[Pointer, bytes]] = []
 
-    def add(self, index: int, region: Region, mapped: Pointer) -> None:
+    def add(self, region: Region, mapped: Pointer) -> None:
         data, padding = mapped + region.lead, region.extent - region.lead - region.size
+        index = region.argument
         self._inward.append((copier(region.size), index, data, region.size))
         for offset, size in region.writes:
             self._outward.append((copier(size), index, offset, data + offset, size))
@@ -83,4 +84,4 @@ class Staging:
 
     def store(self, pointers: Sequence[Pointer]) -> None:
         for copy, index, offset, mapped, size in self._outward:
-            copy(pointers[index] + offset, mapped, size)
+            copy(pointers[index] + offset if offset else pointers[index], mapped, size)

@@ -154,10 +154,8 @@ class _Plan:
         extents = [region.extent for region in self._regions] or [4]
         tensors = [backend.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents]
         self._staging = host.Staging()
-        for index, region in enumerate(self._regions):
-            self._staging.add(
-                index, region, host.pointer_to(host.address_of(tensors[index].data()))
-            )
+        for region, tensor in zip(self._regions, tensors, strict=False):
+            self._staging.add(region, host.pointer_to(host.address_of(tensor.data())))
         if not backend.uses_host_tensors:
             # In a submit of its own: the barrier of a dispatch orders its reads, not its writes.
             self._upload = backend.manager.sequence()

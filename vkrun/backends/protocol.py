@@ -65,6 +65,7 @@ class Region(NamedTuple):
     writes: tuple[tuple[int, int], ...]  # The offset and size of each part that may change.
     storage: Storage | None  # None for host memory, whose address comes with each run.
     offset: int  # In the storage.
+    argument: int  # One that starts where the region does.
 
 
 class View(NamedTuple):
@@ -94,7 +95,7 @@ class Plan(Resource, Protocol):
     def scratch_bytes(self) -> int: ...
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
-        """Launch with one pointer for each region. Host memory is up to date on return."""
+        """Launch with one pointer for each argument. Host memory is up to date on return."""
 
 
 class Backend(Resource, Protocol):

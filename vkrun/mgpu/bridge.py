@@ -12,6 +12,7 @@ from vkrun import mgpu
 from vkrun.backends.host import ffi
 from vkrun.errors import Error, as_error
 from vkrun.mgpu import devices, memory
+from vkrun.runtime import engine
 
 _FILL_PREFIX = "_mlir_ciface_fillResource"
 _FILL_FORMATS = {"Float": "f", "Int": "i", "Int8": "b"}
@@ -19,7 +20,11 @@ _callbacks: list[Any] = []  # C holds them for good.
 
 
 def install(declarations: str, table: int, fail: int, at_exit: int, embedded: int) -> None:
-    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`."""
+    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`.
+
+    The shim calls this again after a fork, since Python does not hear of one that C makes.
+    """
+    engine.notice_fork()
     slots = ffi.cast("void **", table)
     report = ffi.cast("void(*)(int, char *)", fail)
     for index, line in enumerate(declarations.splitlines()):

@@ -41,7 +41,8 @@ def prepare_for_exit() -> None:
     synchronize()
     for number, device in tuple(opened.items()):
         # It crashes after its destructors, unless it is unloaded now and loaded afresh then.
-        if "SwiftShader" in device.name:
+        # A layer may have run some of its destructors already, and would hang.
+        if "SwiftShader" in device.name and not device._engine.adapter.instance.has_layers:
             device.close()
             queueing.discard(device._engine)
             del opened[number]

@@ -1,15 +1,18 @@
 """Launches with {pointer, size} pairs."""
 
-from vkrun.backends.host import ffi
-from vkrun.backends.protocol import Triple
+import operator
+
+from vkrun.backends.host import CHAR_POINTER, ffi
+from vkrun.backends.protocol import Pointer, Triple
 from vkrun.errors import InputError, KernelWarning, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.checks import TooSmallError
+from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import label
-from vkrun.runtime.memref import Span
+from vkrun.runtime.memref import ON_DEVICE, Form
 from vkrun.runtime.program import Program
 
+_cast, _unpack, _pointee = ffi.cast, ffi.unpack, operator.itemgetter(0)
 _PARAMETERS = ffi.typeof("uintptr_t **")
 _MAX_PARAMETERS = 1 << 16
 _LIKE_AN_ADDRESS = 1 << 40
@@ -34,27 +37,23 @@ def mgpuLaunchKernel(
     if target is None:
         raise streams.stale("function", function)
     streams.check(stream)
-    program = target.program
     if count % 2 or not 0 <= count <= _MAX_PARAMETERS or (count and not params):
-        raise _other_convention(program, count)
+        raise _other_convention(target.program, count)
     try:
-        words = (
-            [word[0] for word in ffi.unpack(ffi.cast(_PARAMETERS, params), count)] if count else []
-        )
+        words = [*map(_pointee, _unpack(_cast(_PARAMETERS, params), count))] if count else []
     except RuntimeError:  # A null pointer among them.
-        raise _other_convention(program, count) from None
+        raise _other_convention(target.program, count) from None
     device = devices.current()
-    device._engine.refuse_after_fork()  # Python does not hear of a fork that C makes.
-    last_words, last_device, changes, spans = target.last_launch
-    if words != last_words or device is not last_device or changes != memory.heap.changes:
-        changes, spans = memory.heap.changes, _spans(program, words)
-        if device not in target.kernels:
-            target.kernels.setdefault(device, Kernel(program, device))
-        target.last_launch = words, device, changes, spans
-    if (block_x, block_y, block_z) not in target.accepted_blocks:
-        _warn_of_block(target, (block_x, block_y, block_z))
+    setting = device, memory.heap.changes, block_x, block_y, block_z
+    last_words, last_setting, forms, pointers = target.last_launch
+    if words != last_words or setting != last_setting:
+        forms, pointers = _arguments(target, words)
+        if setting != last_setting:
+            _get_ready(target, device, (block_x, block_y, block_z))
+        target.last_launch = words, setting, forms, pointers
     try:
-        device._engine.launch(program, spans, (grid_x, grid_y, grid_z), b"", None)
+        key = target.program, forms, (grid_x, grid_y, grid_z)
+        device._engine.launch(key, pointers, b"", None)
     except TooSmallError as error:
         raise InputError(
             f"{error}. A subview is the likely cause: MLIR passes its base pointer without the "
@@ -69,27 +68,30 @@ def mgpuLaunchClusterKernel(*arguments: int) -> None:
     )
 
 
-def _spans(program: Program, words: list[int]) -> tuple[Span, ...]:
-    pairs = list(zip(words[::2], words[1::2], strict=True))
+def _arguments(
+    function: modules.Function, words: list[int]
+) -> tuple[tuple[Form, ...], list[Pointer]]:
+    addresses, sizes = words[::2], words[1::2]
     # Under the other conventions a second pointer stands where the size belongs.
-    if any(
-        size >= _LIKE_AN_ADDRESS or (size > 0xFFFF and 0 <= size - at < 4096) for at, size in pairs
-    ):
-        raise _other_convention(program, len(words))
-    spans: list[Span] = []
-    for index, parameter in enumerate(program.parameters):
-        assert parameter.binding is not None
-        what = f"{label(index, parameter)} of {program.title}"
-        if parameter.binding.binding >= len(pairs):
-            needed = program.entry.bindings[-1].binding + 1
+    for address, size in zip(addresses, sizes, strict=True):
+        if size > 0xFFFF and (size >= _LIKE_AN_ADDRESS or 0 <= size - address < 4096):
+            raise _other_convention(function.program, len(words))
+    forms: list[Form] = []
+    pointers = []
+    for pair, what in function.memrefs:
+        if pair >= len(sizes):
             raise InputError(
-                f"{what} is missing: the launch has {counted(len(pairs), 'memref')}, "
-                f"and needs {needed}"
+                f"{what} is missing: the launch has {counted(len(sizes), 'memref')}, "
+                f"and needs {function.memrefs[-1][0] + 1}"
             )
-        pointer, size = pairs[parameter.binding.binding]
-        allocation, start = memory.locate(pointer, size, what)
-        spans.append((allocation.storage if allocation else None, start, size, "", False))
-    return tuple(spans)
+        allocation, start = memory.locate(addresses[pair], sizes[pair], what)
+        if allocation:
+            forms.append((allocation.storage, start, sizes[pair], "", False))
+            pointers.append(ON_DEVICE)
+        else:
+            forms.append((None, 0, sizes[pair], "", False))
+            pointers.append(_cast(CHAR_POINTER, start))
+    return tuple(forms), pointers
 
 
 def _other_convention(program: Program, count: int) -> InputError:
@@ -99,12 +101,14 @@ def _other_convention(program: Program, count: int) -> InputError:
     )
 
 
-def _warn_of_block(function: modules.Function, block: Triple) -> None:
-    import warnings
-
+def _get_ready(function: modules.Function, device: Device, block: Triple) -> None:
     program = function.program
-    if len(function.accepted_blocks) == 1:
-        function.accepted_blocks.add(block)
+    if device not in function.kernels:
+        function.kernels.setdefault(device, Kernel(program, device))
+    if block != program.entry.local_size and not function.has_warned:
+        import warnings
+
+        function.has_warned = True
         given, own = ("x".join(map(str, size)) for size in (block, program.entry.local_size))
         warnings.warn(
             f"{program.title} is launched with a block size of {given}, but runs with its own "

@@ -68,9 +68,11 @@ def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:
     """The allocation and the offset in it; or None and the address, for host memory."""
     if size and not pointer:
         raise InputError(f"{what} is a null pointer")
-    with heap.lock:
-        index = bisect.bisect_right(heap.allocations, pointer, key=_address)
-        allocation = heap.allocations[index - 1] if index else None
+    allocation = None
+    if heap.allocations:
+        with heap.lock:
+            index = bisect.bisect_right(heap.allocations, pointer, key=_address)
+            allocation = heap.allocations[index - 1] if index else None
     if allocation:
         offset, room = pointer - allocation.address, allocation.storage.size
         if offset + size <= room:

@@ -9,6 +9,7 @@ from vkrun.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale
 from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
+from vkrun.runtime.launchable import label
 from vkrun.runtime.program import Program
 from vkrun.spirv.module import MAX_MODULE_BYTES, parse
 from vkrun.spirv.reflect import Reflector
@@ -23,9 +24,15 @@ class Function:
                 "an mgpu launch gives only memref i as set 0 binding i"
             )
         self.program = program
+        # For each parameter: which of a launch's pairs it takes, and how messages name it.
+        self.memrefs = [
+            (binding.binding, f"{label(index, parameter)} of {program.title}")
+            for index, parameter in enumerate(program.parameters)
+            if (binding := parameter.binding)
+        ]
         self.kernels: dict[Device, Kernel] = {}
-        self.last_launch: tuple[Any, ...] = (None, None, None, ())  # To reuse its spans.
-        self.accepted_blocks = {entry.local_size}
+        self.last_launch: tuple[Any, ...] = (None,) * 4  # To reuse its arguments.
+        self.has_warned = False  # Of a block size that is not its own.
 
 
 class _Code:
@@ -37,6 +44,7 @@ class _Code:
 
 
 _code_for = functools.lru_cache(maxsize=32)(_Code)
+_cast, _string = host.ffi.cast, host.ffi.string
 _handles = itertools.count(0x6 << 48)
 _modules: dict[int, tuple[_Code, dict[bytes, int]]] = {}
 functions: dict[int, Function] = {}
@@ -79,7 +87,7 @@ def mgpuModuleGetFunction(module: int, name: int | bytes | str) -> int:
     if isinstance(name, int):
         if not name:
             raise InputError("the function's name is a null pointer")
-        key = host.ffi.string(host.ffi.cast(host.CHAR_POINTER, name))
+        key = _string(_cast(host.CHAR_POINTER, name))
     else:
         key = name.encode() if isinstance(name, str) else name
     code, handles = loaded

@@ -5,11 +5,11 @@ import os
 import weakref
 from _thread import allocate_lock, get_ident
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkrun.backends import kompute
-from vkrun.backends.protocol import Backend, Storage, Timing, Triple
+from vkrun.backends.protocol import Backend, Plan, Pointer, Storage, Timing, Triple
 from vkrun.backends.vulkan.adapter import find_adapters
 from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.instance import Instance
@@ -18,9 +18,10 @@ from vkrun.backends.vulkan.recording import Recording
 from vkrun.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
 from vkrun.runtime import checks, selection
 from vkrun.runtime.launchable import parameters_for
-from vkrun.runtime.memref import Span
-from vkrun.runtime.planner import Planner, Ready
+from vkrun.runtime.memref import Span, join, split
+from vkrun.runtime.planner import Planner
 from vkrun.runtime.program import Program
+from vkrun.runtime.recent import Key
 
 _KOMPUTE = "the kompute backend"
 
@@ -74,49 +75,34 @@ class Engine:
         """On this thread."""
         return get_ident() in self.recorders
 
-    def launch(
-        self, program: Program, spans: tuple[Span, ...], grid: object, push: bytes, owners: object
-    ) -> None:
-        """`owners` keep the program and the spans alive, should the launch be recorded."""
+    def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
+        """`owners` keep the program and the arguments alive, should the launch be recorded."""
         with self._lock:
-            planner = self.planner
-            ready = planner.recent.get((program, spans, grid)) or planner.recall(
-                program, spans, grid
-            )
-            if ready:
-                plan, pointers, triple = ready
+            if ready := self.planner.recent.find(key, pointers):
+                plan, triple = ready
                 return plan.run(pointers, triple, push)
-        launch = Launch(program, spans, checks.as_triple(grid, "grid"), push)
+        program, forms, grid = key
+        launch = Launch(program, join(forms, pointers), checks.as_triple(grid, "grid"), push)
         if self.is_recording:
             self._record(launch, owners)
         elif self._interceptor:
             self._interceptor(self, launch)
         else:
-            self.execute(launch, grid)
+            self._execute(launch, pointers, key)
         return None
 
-    def execute(self, launch: Launch, grid_as_given: object = None) -> None:
-        with self.locked():
-            ready = self._ready(launch)
-            if 0 in launch.grid:
-                return
-            self._instance.raise_messages()
-            if self._timing_listener and isinstance(ready.plan, VulkanPlan):
-                self._timing_listener(ready.plan.measure(ready.pointers, ready.grid, launch.push))
-                return
-            if not (self.recorders or self._interceptor or self._instance.validates):
-                self.planner.remember(launch.program, launch.spans, grid_as_given, ready)
-            ready.plan.run(ready.pointers, ready.grid, launch.push)
+    def execute(self, launch: Launch) -> None:
+        self._execute(launch, split(launch.spans)[1], None)
 
     def check(self, launch: Launch) -> None:
         """Raise what `execute` would, without running anything."""
         with self.locked():
-            self._ready(launch)
+            self._plan(launch)
 
     def report_timing(self, listener: Callable[[Timing], None]) -> None:
         """From now on every launch is timed, and waited for."""
         with self.vulkan("timestamps"):
-            self.planner.forget_launches()
+            self.planner.recent.clear()
             self._timing_listener = listener
 
     def admit(self, program: Program) -> None:
@@ -130,16 +116,16 @@ class Engine:
     def intercept(self, interceptor: Interceptor | None) -> Interceptor | None:
         """Returns the one before."""
         with self.locked():
-            self.planner.forget_launches()
+            self.planner.recent.clear()
             previous, self._interceptor = self._interceptor, interceptor
             return previous
 
     def synchronize(self) -> None:
-        if self.storages or self.closed or os.getpid() != self._process:
-            with self.vulkan("queue") as backend:  # Only work on device memory is ever queued.
-                backend.finish()
+        with self.locked():
+            if isinstance(self.planner.backend, VulkanBackend):  # Kompute queues nothing.
+                self.planner.backend.finish()
 
-    def refuse_after_fork(self) -> None:
+    def _refuse_after_fork(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(
                 "this device was opened before a fork, and cannot be used in the child: open "
@@ -148,7 +134,7 @@ class Engine:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self.refuse_after_fork()
+        self._refuse_after_fork()
         with self._lock:
             if self.closed:
                 raise InputError("the device is closed")
@@ -202,7 +188,20 @@ class Engine:
         while self._garbage and not self.closed:
             self._garbage.popleft()()
 
-    def _ready(self, launch: Launch, own_plans: dict[object, VulkanPlan] | None = None) -> Ready:
+    def _execute(self, launch: Launch, pointers: Sequence[Pointer], key: Key | None) -> None:
+        with self.locked():
+            plan = self._plan(launch)
+            if 0 in launch.grid:
+                return
+            self._instance.raise_messages()
+            if self._timing_listener and isinstance(plan, VulkanPlan):
+                self._timing_listener(plan.measure(pointers, launch.grid, launch.push))
+                return
+            if key and not (self.recorders or self._interceptor or self._instance.validates):
+                self.planner.recent.add(key, pointers, (plan, launch.grid))
+            plan.run(pointers, launch.grid, launch.push)
+
+    def _plan(self, launch: Launch, own_plans: dict[object, VulkanPlan] | None = None) -> Plan:
         program, spans, grid, _ = launch
         for index, span in enumerate(spans):
             if span[0] is not None and span[0] not in self.storages:
@@ -231,7 +230,7 @@ class Engine:
                     "recorded: put it on the device with device.buffer()"
                 )
         with self.locked():
-            plan = self._ready(launch, recording.plans).plan
+            plan = self._plan(launch, recording.plans)
             assert isinstance(plan, VulkanPlan)
             kept.append(owners)
             if 0 not in launch.grid:
@@ -268,13 +267,14 @@ class Engine:
             ) from None
 
 
-def _after_fork() -> None:
-    """Send every launch of the child down the path that refuses it."""
+def notice_fork() -> None:
+    """Send every launch on a parent's device down the path that refuses it."""
     for engine in _open_engines:
-        engine._lock = allocate_lock()
-        engine.planner.forget_launches()
+        if engine._process != os.getpid():
+            engine._lock = allocate_lock()
+            engine.planner.recent.clear()
 
 
 _open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=notice_fork)

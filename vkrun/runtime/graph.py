@@ -33,7 +33,7 @@ class Graph:
             recording = backend.record(self._timed)
             engine.recordings.add(recording)
             engine.recorders[get_ident()] = recording, self._owners
-            engine.planner.forget_launches()  # So that every launch is seen.
+            engine.planner.recent.clear()  # So that every launch is seen.
         discard = functools.partial(_discard, engine, recording, self._owners)
         weakref.finalize(self, engine.release, discard).atexit = False
         return self

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from vkrun.backends.host import UINTPTR, ffi
+from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Triple
 from vkrun.errors import InputError
 from vkrun.runtime import checks, loops
@@ -14,12 +14,12 @@ from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.launchable import Grid, Parameter, Push, label, parameters_for
-from vkrun.runtime.memref import Span
+from vkrun.runtime.memref import ON_DEVICE, Form, split
 from vkrun.runtime.program import Program, Spec
 from vkrun.runtime.push import PushPacker
 from vkrun.spirv.interface import Struct
 
-_cast, _from_buffer = ffi.cast, ffi.from_buffer
+_from_buffer = ffi.from_buffer
 
 
 class Kernel:
@@ -75,21 +75,23 @@ class Kernel:
         push = self._pack(push) if self._needs_push or push is not None else b""
         if self._padded:
             checks.check_padding(self.program, self._padded, arguments)
-        spans: list[Span] = []
-        held = []  # While a view exists, its object cannot be resized.
+        forms: list[Form] = []
+        pointers = []  # While one exists, its object cannot be resized.
         try:
             for argument in arguments:
                 if type(argument) is Buffer:
-                    spans.append(argument._span)
+                    forms.append(argument._span)
+                    pointers.append(ON_DEVICE)
                 else:
-                    held.append(view := memoryview(argument))
-                    address = int(_cast(UINTPTR, _from_buffer(view)))
-                    spans.append((None, address, view.nbytes, view.format, view.readonly))
+                    view = memoryview(argument)
+                    forms.append((None, 0, view.nbytes, view.format, view.readonly))
+                    pointers.append(_from_buffer(CHAR_POINTER, view))
             hash(grid)
         except (TypeError, ValueError, BufferError):
             pass
         else:
-            return self._launch(self.program, tuple(spans), grid, push, (self, arguments))
+            key = self.program, tuple(forms), grid
+            return self._launch(key, pointers, push, (self, arguments))
         return self._launch_any(arguments, checks.as_triple(grid, "grid"), push)
 
     def _launch_any(self, arguments: Sequence[object], grid: Triple, push: bytes) -> None:
@@ -97,7 +99,8 @@ class Kernel:
         parameters = parameters_for(self.name, self.parameters, len(arguments))
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
-            self._launch(self.program, spans, grid, push, (self, arguments))
+            forms, pointers = split(spans)
+            self._launch((self.program, forms, grid), pointers, push, (self, arguments))
 
     def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
         """An array of buffers may come as one list."""

@@ -4,11 +4,14 @@ Some versions of lavapipe give each invocation 65,535 iterations for all its loo
 kernel finds out whether this one does, since that is surer than a list of versions.
 """
 
+from collections.abc import Sequence
+
 from vkrun.backends import host
+from vkrun.backends.protocol import Pointer
 from vkrun.errors import KernelWarning
 from vkrun.runtime.engine import Engine, Launch
-from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
+from vkrun.runtime.recent import Key
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass
 from vkrun.spirv.loops import Inputs, Loops
 from vkrun.spirv.module import Module, encode_string
@@ -38,12 +41,10 @@ class LoopWatch:
         self.needs_launches = self._loops.depends_on_inputs
         self._judge(Inputs(b"", {}))
 
-    def launch(
-        self, program: Program, spans: tuple[Span, ...], grid: object, push: bytes, owners: object
-    ) -> None:
+    def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
         """As `Engine.launch`, for loops whose bounds are push constants or lengths of buffers."""
-        self._engine.launch(program, spans, grid, push, owners)
-        sizes = [span[2] for span in spans]
+        self._engine.launch(key, pointers, push, owners)
+        program, sizes = self._program, [form[2] for form in key[1]]
         if self.needs_launches and (push, sizes) != self._last:
             self._last = push, sizes
             lengths = {

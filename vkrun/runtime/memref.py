@@ -2,15 +2,20 @@
 
 import operator
 import struct
+from collections.abc import Sequence
 from typing import Any
 
-from vkrun.backends.protocol import Storage
+from vkrun.backends import host
+from vkrun.backends.protocol import Pointer, Storage
 from vkrun.errors import InputError, printable
 
 # Device storage or None for the host; the offset or address; the size in bytes; the format of the
-# elements ("" if untyped); whether it is read-only. A plain tuple: one is built for each argument
-# of each call, and then hashed.
+# elements ("" if untyped); whether it is read-only.
 Span = tuple[Storage | None, int, int, str, bool]
+# A span with 0 for a host address, which goes beside it as a pointer. A plain tuple: one is built
+# for each argument of each call, and then hashed.
+Form = Span
+ON_DEVICE: Pointer = True  # In the place of that pointer. Only a null one is false.
 
 _KINDS = {
     **dict.fromkeys("bhilqn", "i"),
@@ -35,6 +40,18 @@ class MemRef:
 
     def __repr__(self) -> str:
         return f"MemRef({self.pointer:#x}, {self.size})"
+
+
+def split(spans: Sequence[Span]) -> tuple[tuple[Form, ...], list[Pointer]]:
+    forms = tuple([span if span[0] else (None, 0, *span[2:]) for span in spans])
+    return forms, [ON_DEVICE if span[0] else host.pointer_to(span[1]) for span in spans]
+
+
+def join(forms: Sequence[Form], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
+    return tuple(
+        form if form[0] else (None, host.address_of(pointer), *form[2:])
+        for form, pointer in zip(forms, pointers, strict=True)
+    )
 
 
 def element_of(form: str, what: str) -> str | None:

@@ -102,8 +102,9 @@ def place(
             adjustments[index] = Adjustment(shift, surplus, limit, aliased=len(padded) > 1)
         writes = {(offset, sizes[i]) for i, offset in group.members if bindings[i].written}
         offset = 0 if group.storage is None else group.start
+        first = next(index for index, start in group.members if not start)
         regions.append(
-            Region(group.size, lead, extent, in_place, tuple(writes), group.storage, offset)
+            Region(group.size, lead, extent, in_place, tuple(writes), group.storage, offset, first)
         )
     ordered = [views[index] for index in range(len(sizes))]
     return Placement(regions, ordered, _by_binding(bindings, adjustments))

@@ -1,11 +1,9 @@
 """From a launch to a backend's plan, by way of caches: what was done once is not done again."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vkrun.backends import host
-from vkrun.backends.protocol import Backend, Plan, Pointer, Resource, Shader, Slot, Triple
+from vkrun.backends.protocol import Backend, Plan, Resource, Shader, Slot, Triple
 from vkrun.backends.vulkan.api import OutOfMemoryError
 from vkrun.errors import InputError, UnsupportedError
 from vkrun.runtime import checks
@@ -13,21 +11,14 @@ from vkrun.runtime.launchable import label, parameters_for
 from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import Group, Placement, group_overlaps, place
 from vkrun.runtime.program import Program
+from vkrun.runtime.recent import Recent
 from vkrun.spirv import rewrite
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.types import round_up
 
 MAX_PLANS = 256
 MAX_SCRATCH_BYTES = 512 << 20  # Beside that of the newest plan.
-_MAX_RECENT = 1024
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
-_cast, _start = host.ffi.cast, operator.itemgetter(1)
-
-
-class Ready(NamedTuple):
-    plan: Plan
-    pointers: list[Pointer]
-    grid: Triple
 
 
 class _Key(NamedTuple):
@@ -42,11 +33,9 @@ class Planner:
     def __init__(self, backend: Backend, device_name: str) -> None:
         self.backend = backend
         self.device_name = device_name
-        # By the exact launch, addresses and all, for the hot path to look up.
-        self.recent: dict[tuple[Program, tuple[Span, ...], object], Ready] = {}
-        self._separate: dict[object, Ready] = {}  # The same without the addresses.
         self._import_threshold = backend.import_threshold
         self._alignment = backend.target.offset_alignment
+        self.recent = Recent(self._import_threshold, self._alignment)
         self._plans: dict[Any, Plan] = {}
         self._pipelines: dict[Program, dict[object, Resource]] = {}
 
@@ -61,7 +50,7 @@ class Planner:
         spans: tuple[Span, ...],
         grid: Triple,
         own_plans: dict[Any, Any] | None,
-    ) -> Ready:
+    ) -> Plan:
         """The plan is cached in `own_plans` if that is given, and then never closed from here."""
         backend, parameters = self.backend, program.parameters
         if len(spans) != len(parameters):
@@ -69,7 +58,6 @@ class Planner:
         checks.check_grid(program, grid, backend.target, self.device_name)
         groups = group_overlaps(spans, [parameter.written for parameter in parameters])
         shapes: list[tuple[object, ...]] = []
-        pointers = []
         for members, storage, start, size in groups:
             if storage is None:
                 if size and not start:
@@ -79,49 +67,16 @@ class Planner:
                 shapes.append((members, None, start % self._alignment * imports))
             else:
                 shapes.append((members, storage, start))
-            pointers.append(host.pointer_to(start))
         key = _Key(program, tuple([span[2:] for span in spans]), tuple(shapes))
         plans = self._plans if own_plans is None else own_plans
-        plan = plans.get(key)
+        plan: Plan | None = plans.get(key)
         if plan is None:
             self.admit(program)
             checks.check_arguments(program, parameters, spans, backend.target, self.device_name)
             bindings = [parameter.binding for parameter in parameters if parameter.binding]
             self._trim()
             plan = plans[key] = self._build(program, bindings, [span[2] for span in spans], groups)
-        return Ready(plan, pointers, grid)
-
-    def remember(
-        self, program: Program, spans: tuple[Span, ...], grid: object, ready: Ready
-    ) -> None:
-        if len(self.recent) >= _MAX_RECENT or len(self._separate) >= _MAX_RECENT:
-            self.forget_launches()
-        self.recent[program, spans, grid] = ready
-        if len(ready.pointers) == len(spans) and _are_separate_host_arrays(spans):
-            self._separate[self._shape(program, spans, grid)] = ready
-
-    def recall(self, program: Program, spans: tuple[Span, ...], grid: object) -> Ready | None:
-        """For new arrays in the place of earlier ones just like them."""
-        like = self._separate.get(self._shape(program, spans, grid))
-        if like is None or not _are_separate_host_arrays(spans):
-            return None
-        pointers = [_cast(host.CHAR_POINTER, span[1]) for span in spans]
-        if len(self.recent) >= _MAX_RECENT:
-            self.recent.clear()
-        ready = self.recent[program, spans, grid] = Ready(like.plan, pointers, like.grid)
-        return ready
-
-    def _shape(self, program: Program, spans: tuple[Span, ...], grid: object) -> object:
-        threshold, alignment = self._import_threshold, self._alignment
-        forms = [
-            (n, form, fixed, n >= threshold and at % alignment) for _, at, n, form, fixed in spans
-        ]
-        return program, grid, *forms
-
-    def forget_launches(self) -> None:
-        """So that the next of each goes through `prepare`."""
-        self.recent.clear()
-        self._separate.clear()
+        return plan
 
     def forget(self, owner: object) -> None:
         """Close what depends on a program or a storage that is going away."""
@@ -143,13 +98,13 @@ class Planner:
 
     def _drop(self, is_stale: Callable[[_Key], bool]) -> None:
         for key in [key for key in self._plans if is_stale(key)]:
-            self.forget_launches()
+            self.recent.clear()
             self._plans.pop(key).close()
 
     def _trim(self) -> None:
         scratch = sum(plan.scratch_bytes for plan in self._plans.values())
         while len(self._plans) >= MAX_PLANS or scratch > MAX_SCRATCH_BYTES:
-            self.forget_launches()
+            self.recent.clear()
             oldest = self._plans.pop(next(iter(self._plans)))
             scratch -= oldest.scratch_bytes
             oldest.close()
@@ -218,12 +173,3 @@ class Planner:
                 f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "
                 f"argument at an offset that is no multiple of {needed} bytes; pass a copy of one"
             )
-
-
-def _are_separate_host_arrays(spans: tuple[Span, ...]) -> bool:
-    end = 1
-    for storage, start, size, _, _ in sorted(spans, key=_start):
-        if storage is not None or start < end:
-            return False
-        end = start + size
-    return True

@@ -1,5 +1,6 @@
 """The `vulkan` backend: its parts put together, and the moving of data to and from the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Shader, View
 from vkrun.backends.vulkan import importing
 from vkrun.backends.vulkan.adapter import Adapter
+from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.memory import Allocator, Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
@@ -37,10 +39,11 @@ class VulkanBackend:
 
     def __init__(self, adapter: Adapter, memory_path: str | None) -> None:
         """`memory_path` is "staged", "import", or None to choose by the kind of device."""
-        can_import = importing.EXTENSION in adapter.extensions
+        can_import = importing.is_offered(adapter)
         if memory_path == "import" and not can_import:
             raise UnsupportedError(
-                f"VKRUN_MEMORY=import needs {importing.EXTENSION}, which {adapter.name} lacks"
+                f"VKRUN_MEMORY=import needs {importing.EXTENSION} for buffers, which "
+                f"{adapter.name} does not offer"
             )
         self.target = adapter.target
         self.device = LogicalDevice(adapter)
@@ -48,13 +51,15 @@ class VulkanBackend:
         self.allocator = Allocator(self.device, self.queue.reclaim)
         # Whether kernels should work on mapped memory directly.
         self.shares_memory = adapter.kind in ("cpu", "integrated") and memory_path != "staged"
-        self.importer: importing.Importer | None = None
         self.import_threshold = math.inf
         # Without that feature a GPU may put a stray write anywhere in the imported pages.
         drops_strays = adapter.kind == "cpu" or "robustBufferAccess2" in adapter.features
         if can_import and ((self.shares_memory and drops_strays) or memory_path == "import"):
-            self.importer = importing.Importer(self.device)
             self.import_threshold = 1 if memory_path == "import" else IMPORT_THRESHOLD
+
+    @functools.cached_property
+    def importer(self) -> importing.Importer:
+        return importing.Importer(self.device)
 
     def compile(self, shader: Shader) -> Pipeline:
         return _Compiled(self, shader)
@@ -91,16 +96,16 @@ class VulkanBackend:
                 part = min(size - done, _TRANSFER_CHUNK)
                 if upload:
                     self.write(staging, 0, pointer + done, part)
-                    self.queue.batch().copy(memory, offset + done, staging, 0, part)
+                    self.queue.add(CommandBuffer.copy, memory, offset + done, staging, 0, part)
                 else:
-                    self.queue.batch().copy(staging, 0, memory, offset + done, part)
+                    self.queue.add(CommandBuffer.copy, staging, 0, memory, offset + done, part)
                     self.read(pointer + done, staging, 0, part)
         finally:
             self.free(staging)
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if to != origin or abs(to_offset - origin_offset) >= size:
-            self.queue.batch().copy(to, to_offset, origin, origin_offset, size)
+            self.queue.add(CommandBuffer.copy, to, to_offset, origin, origin_offset, size)
             return
         between = self.allocate(size, host_visible=False)  # Vulkan copies no overlapping ranges.
         self.copy(between, 0, origin, origin_offset, size)
@@ -113,9 +118,8 @@ class VulkanBackend:
         head = min(-offset % 4, size)
         tail = (size - head) % 4
         word = repeated[head : head + 4]
-        self.queue.batch().fill(
-            to, offset + head, size - head - tail, int.from_bytes(word, "little")
-        )
+        number = int.from_bytes(word, "little")
+        self.queue.add(CommandBuffer.fill, to, offset + head, size - head - tail, number)
         for start, data in (offset, repeated[:head]), (offset + size - tail, word[:tail]):
             if data:
                 self.write(to, start, host.ffi.from_buffer(data), len(data))

@@ -21,7 +21,7 @@ _READS = (
 )
 _BARRIER = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _BEGIN = new("CommandBufferBeginInfo")
-BEGIN_REPLAYABLE = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+_BEGIN_SHARED = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 
 
 class CommandBuffer:
@@ -40,8 +40,10 @@ class CommandBuffer:
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
-    def begin(self, how: Handle = _BEGIN) -> None:
+    def begin(self, overlapping: bool = False) -> None:
+        """With `overlapping`, it may be submitted again before the driver is done with it."""
         self._pipeline = self._descriptors = None
+        how = _BEGIN_SHARED if overlapping else _BEGIN
         if result := self._call.BeginCommandBuffer(self.handle, how):
             check(result, "record")
 
@@ -70,7 +72,7 @@ class CommandBuffer:
             )
         try:
             call.CmdDispatch(handle, *grid)
-        finally:  # Even when interrupted.
+        finally:  # Even when interrupted, since a recording goes on.
             self._barrier()
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:

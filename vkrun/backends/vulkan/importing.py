@@ -1,6 +1,7 @@
 """Lending the caller's own memory to the device for the length of one launch."""
 
 from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.adapter import Adapter
 from vkrun.backends.vulkan.api import NULL, Handle, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE, memory_types
@@ -8,6 +9,22 @@ from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE, memory_types
 EXTENSION = "VK_EXT_external_memory_host"
 _HOST_ALLOCATION = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 _VOID_POINTER = ffi.typeof("void *")
+
+
+def is_offered(adapter: Adapter) -> bool:
+    if EXTENSION not in adapter.extensions:
+        return False
+    # SwiftShader imports buffers without saying that it can, which a current layer reports.
+    if adapter.kind == "cpu" and not adapter.instance.validates:
+        return True
+    question = new(
+        "PhysicalDeviceExternalBufferInfo", usage=BUFFER_USAGE, handleType=_HOST_ALLOCATION
+    )
+    answer = new("ExternalBufferProperties")
+    call = adapter.instance.call
+    call.GetPhysicalDeviceExternalBufferProperties(adapter.handle, question, answer)
+    features = answer.externalMemoryProperties.externalMemoryFeatures
+    return bool(features & vk.EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
 
 
 class Importer:

@@ -1,5 +1,6 @@
 """The Vulkan instance, with the validation layer if asked for."""
 
+import os
 from typing import Any
 
 from vkrun.backends.vulkan import generated_constants as vk
@@ -12,6 +13,7 @@ NO_DRIVER = (
     "driver lavapipe), and check VK_ICD_FILENAMES and VK_DRIVER_FILES if they are set"
 )
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+_LAYER_VARIABLES = "VK_INSTANCE_LAYERS", "VK_LOADER_LAYERS_ENABLE"
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _MAX_MESSAGES = 10
 
@@ -20,6 +22,7 @@ class Instance:
     def __init__(self, validate: bool) -> None:
         look_up = loader().vkGetInstanceProcAddr
         self.validates = validate
+        self.has_layers = validate or any(map(os.environ.get, _LAYER_VARIABLES))
         self._messages: list[str] = []
         self._messenger = 0
         self.handle = self._create(Commands(look_up, NULL))

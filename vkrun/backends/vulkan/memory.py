@@ -5,7 +5,6 @@ Only coherent host-visible memory is mapped. Every device has some, and it needs
 
 import bisect
 from collections.abc import Callable
-from typing import NamedTuple
 
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.vulkan import generated_constants as vk
@@ -93,15 +92,10 @@ class Block:
         self._device.call.FreeMemory(self._device.handle, self._memory, NULL)
 
 
-class Slice(NamedTuple):
-    block: Block
-    offset: int
-    size: int
-
-    @property
-    def pointer(self) -> Pointer:
-        """None unless it is mapped."""
-        return None if self.block.pointer is None else self.block.pointer + self.offset
+class Slice:
+    def __init__(self, block: Block, offset: int, size: int) -> None:
+        self.block, self.offset, self.size = block, offset, size
+        self.pointer: Pointer = None if block.pointer is None else block.pointer + offset
 
 
 class Allocator:

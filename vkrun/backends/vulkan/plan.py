@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Timing, Triple, View
-from vkrun.backends.vulkan.api import ffi
+from vkrun.backends.vulkan.api import check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.pipeline import DescriptorSet, Pipeline
@@ -34,9 +34,10 @@ class Plan:
         self._paddings: list[tuple[Slice, int, int, int]] = []
         self._inward: list[_Copy] = []
         self._outward: list[_Copy] = []
-        self._imported: list[tuple[int, Region, list[tuple[Pointer, int]]]] = []
+        self._imported: list[tuple[Region, list[tuple[Pointer, int]]]] = []
         self._commands: CommandBuffer | None = None
-        self._recorded: tuple[Triple, bytes] | None = None
+        self._grid: Triple | None = None  # What `_commands` was recorded with.
+        self._push = b""
         self._without_imports: Plan | None = None
         self._descriptors = DescriptorSet(backend.device, pipeline)
         try:
@@ -50,17 +51,18 @@ class Plan:
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         commands = self._commands
-        if not (commands or self._inward):
-            self._queue.batch().dispatch(self._pipeline, self._descriptors, grid, push)
-        elif commands is None:
-            self.record(self._queue.batch(), grid, push)
+        if commands is None:
+            self._queue.add(self.record, grid, push)
         elif self._imported:
             self._run_imported(commands, pointers, grid, push)
         else:
-            if (grid, push) != self._recorded:
-                self._rerecord(commands, grid, push)
+            waiter = self._queue.drained()
             self._staging.load(pointers)
-            self._queue.run(commands)
+            if grid == self._grid and push == self._push:
+                waiter.rerun(commands)
+            else:
+                self._rerecord(commands, grid, push)
+                waiter.run(commands)
             self._staging.store(pointers)
 
     def record(self, commands: CommandBuffer, grid: Triple, push: bytes) -> None:
@@ -112,23 +114,23 @@ class Plan:
             for descriptor, view in views:
                 descriptor.range = view.size
             if region.storage is None and region.in_place:
-                self._imported.append((index, region, [(d, view.offset) for d, view in views]))
+                self._imported.append((region, [(d, view.offset) for d, view in views]))
                 continue
-            home, start = self._home(index, region)
+            home, start = self._home(region)
             for descriptor, view in views:
                 descriptor.buffer = home.block.buffer
                 descriptor.offset = home.offset + start + view.offset
         if not self._imported:
             self._descriptors.update()
 
-    def _home(self, index: int, region: Region) -> tuple[Slice, int]:
+    def _home(self, region: Region) -> tuple[Slice, int]:
         """The memory that the kernel sees for a region, and where the extent starts in it."""
         origin, start = cast(Slice | None, region.storage), region.offset
         if origin is not None and region.in_place:
             return origin, start - region.lead
         if origin is None:
             origin, start = self._allocate(region.extent, mapped=True), region.lead
-            self._staging.add(index, region, origin.pointer)
+            self._staging.add(region, origin.pointer)
             if self._backend.shares_memory:
                 return origin, 0
         home = self._allocate(region.extent, self._backend.shares_memory)
@@ -144,20 +146,21 @@ class Plan:
         return self._scratch[-1]
 
     def _rerecord(self, commands: CommandBuffer, grid: Triple, push: bytes) -> None:
-        self._recorded = None
-        commands.begin()
+        waiter, self._grid = self._queue.waiter, None
+        check(waiter.settle(), "run the kernel")
+        commands.begin(overlapping=waiter.watches_events)
         self.record(commands, grid, push)
+        waiter.mark_end(commands)
         commands.end()
-        self._recorded = grid, push
+        self._grid, self._push = grid, push
 
     def _run_imported(
         self, commands: CommandBuffer, pointers: Sequence[Pointer], grid: Triple, push: bytes
     ) -> None:
         importer = self._backend.importer
-        assert importer is not None
         try:
-            for index, region, descriptors in self._imported:
-                address = int(ffi.cast(host.UINTPTR, pointers[index]))
+            for region, descriptors in self._imported:
+                address = int(ffi.cast(host.UINTPTR, pointers[region.argument]))
                 lent = importer.lend(address - region.lead, region.extent)
                 if lent is None:
                     self._staged().run(pointers, grid, push)
@@ -165,9 +168,12 @@ class Plan:
                 for descriptor, offset in descriptors:
                     descriptor.buffer, descriptor.offset = lent[0], lent[1] + offset
             self._descriptors.update()
-            self._rerecord(commands, grid, push)
+            commands.begin()
+            self.record(commands, grid, push)
+            commands.end()
+            waiter = self._queue.drained()
             self._staging.load(pointers)
-            self._queue.run(commands)
+            waiter.run(commands)
             self._staging.store(pointers)
         finally:
             importer.take_back()

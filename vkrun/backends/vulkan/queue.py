@@ -2,33 +2,43 @@
 
 import itertools
 import operator
-import os
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import FOREVER, check, ffi
+from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.waiting import Waiter
 from vkrun.errors import DeviceError
 
-_BATCH_LENGTH = 128  # The device works on one batch while the next is recorded.
+_BATCH_LENGTH = 128  # The device works on one batch while the next is filled.
 _BATCHES_IN_FLIGHT = 8
-# Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
-_POLLING_SECONDS = 150e-6
-_give_way = getattr(os, "sched_yield", int)
+_BATCHES_KEPT = 24
+
+# A function, and what it takes after the command buffer. Equal steps record equal commands: plans
+# and slices compare by identity, so a step that names a destroyed one never comes again.
+Step = tuple[Any, ...]
+Action = Callable[[], None]
 
 
 class _Batch:
-    def __init__(self, device: LogicalDevice, commands: CommandBuffer) -> None:
+    def __init__(self, commands: CommandBuffer) -> None:
         self.commands = commands
-        self.fence = ffi.new("VkFence *", device.create("Fence"))
-        self.length = 0
-        self.afterwards: list[Callable[[], None]] = []
+        self.fence = ffi.new("VkFence *")
+        self.steps: list[Step] | None = None  # What `commands` holds.
+        self.afterwards: list[Action] = []
+
+    def forget(self) -> None:
+        self.steps = None
+        self.commands.reset()  # Some drivers hold on to what was recorded until then.
 
 
 class Queue:
+    """Programs queue the same work again and again, so a batch is recorded only if it is new."""
+
     def __init__(self, device: LogicalDevice) -> None:
         self._device, self._call = device, device.call
         handle = ffi.new("VkQueue *")
@@ -39,64 +49,46 @@ class Queue:
             flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
             queueFamilyIndex=device.family,
         )
-        self._fence = ffi.new("VkFence *", device.create("Fence"))
+        self.waiter = Waiter(device, self._handle)
+        self._steps: list[Step] = []
+        self._after_steps: list[Action] = []
         self._batches: list[_Batch] = []
-        self._spare: list[_Batch] = []
+        self._spare: list[_Batch] = []  # The longest unused first.
         self._in_flight: deque[_Batch] = deque()
-        self._open: _Batch | None = None
         self._failure = 0
 
     def command_buffer(self) -> CommandBuffer:
         return CommandBuffer(self._device, self._pool)
 
-    def batch(self) -> CommandBuffer:
-        """Where to record the next piece of queued work."""
-        batch = self._open
-        if batch is None or batch.length >= _BATCH_LENGTH:
+    def add(self, *step: object) -> None:
+        """Queue a step. What it refers to must be destroyed through `afterwards`."""
+        if len(self._steps) >= _BATCH_LENGTH or self._failure:
             self.flush()
-            batch = self._take_batch()
-            batch.commands.begin()
-            self._open = batch
-        batch.length += 1
-        return batch.commands
+        self._steps.append(step)
 
     def flush(self) -> None:
-        if batch := self._open:
-            ending = self._call.EndCommandBuffer, batch.commands.handle
-            self._submit(batch, batch.commands, ending, (setattr, self, "_open", None))
         self._check(0)
+        if self._steps:
+            batch = self._take_batch(self._steps)
+            if batch.steps is None:
+                self._record(batch)
+            hand_over = batch.afterwards.extend, self._after_steps
+            emptying = (self._steps.clear,), (self._after_steps.clear,)
+            self._submit(batch, batch.commands, hand_over, *emptying)
 
     def enqueue(self, commands: CommandBuffer) -> None:
         """Submit finished commands behind all that is queued, without waiting."""
         self.flush()
-        self._submit(self._take_batch(), commands)
+        self._submit(self._take_batch(None), commands)
 
-    def run(self, commands: CommandBuffer) -> None:
-        """Submit finished commands behind all that is queued, and wait."""
-        if self._open or self._in_flight or self._failure:
+    def drained(self) -> Waiter:
+        """For running commands at once, behind all that is queued."""
+        if self._steps or self._in_flight or self._failure:
             self.finish()
-        call, device, fence = self._call, self._device.handle, self._fence
-        wait, now = call.WaitForFences, time.perf_counter
-        try:
-            result = call.ResetFences(device, 1, fence) or call.QueueSubmit(
-                self._handle, 1, commands.submission, fence[0]
-            )
-            if not result:
-                deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
-                while result == vk.TIMEOUT and commands.is_short and now() < deadline:
-                    _give_way()
-                    result = wait(device, 1, fence, 1, 0)
-                if result == vk.TIMEOUT:
-                    result = wait(device, 1, fence, 1, FOREVER)
-                    commands.is_short = now() < deadline
-        except BaseException:  # Interrupted: the device may still be using the caller's memory.
-            call.QueueWaitIdle(self._handle)
-            raise
-        if result:
-            check(result, "run the kernel")
+        return self.waiter
 
     def run_timed(self, commands: CommandBuffer) -> tuple[float, float]:
-        """As `run`; the seconds that the submit and the wait took."""
+        """Submit and wait; the seconds that each took."""
         self.finish()
         start = time.perf_counter()
         try:
@@ -111,45 +103,65 @@ class Queue:
         while self._in_flight:
             self._retire_oldest()
 
-    def afterwards(self, action: Callable[[], None]) -> None:
-        """Do something once all that is queued now has run."""
-        batch = self._open or (self._in_flight[-1] if self._in_flight else None)
-        if batch:
-            batch.afterwards.append(action)
+    def afterwards(self, action: Action) -> None:
+        """Destroy something, once all that is queued now has run."""
+        if self._steps:
+            self._after_steps.append(action)
+        elif self._in_flight:
+            self._in_flight[-1].afterwards.append(action)
         else:
+            self._failure = self._failure or self.waiter.settle()
             action()
 
     def reclaim(self) -> None:
         """Wait, if that frees anything."""
-        if any(batch and batch.afterwards for batch in (self._open, *self._in_flight)):
+        if self._after_steps or any(batch.afterwards for batch in self._in_flight):
             self.finish()
 
-    def _take_batch(self) -> _Batch:
+    def _take_batch(self, steps: list[Step] | None) -> _Batch:
+        """One that holds these steps, or else an empty one. It stays spare until submitted."""
         if len(self._in_flight) >= _BATCHES_IN_FLIGHT:
             self._retire_oldest()
-        if not self._spare:
-            self._batches.append(_Batch(self._device, self.command_buffer()))
-            return self._batches[-1]
-        return self._spare.pop()
+        for wanted in steps, None:
+            for batch in self._spare:
+                if batch.steps == wanted:
+                    return batch
+        if len(self._batches) < _BATCHES_KEPT or not self._spare:
+            batch, info = _Batch(self.command_buffer()), new("FenceCreateInfo")
+            self._batches.append(batch)  # First, so that no interrupt can lose the fence.
+            check(self._call.CreateFence(self._device.handle, info, NULL, batch.fence), "queue")
+            self._spare.insert(0, batch)
+        self._spare[0].forget()
+        return self._spare[0]
 
-    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: tuple[object, ...]) -> None:
-        """The steps run as one call into C, so that no KeyboardInterrupt can fall between them."""
-        steps = [
+    def _record(self, batch: _Batch) -> None:
+        commands = batch.commands
+        try:
+            commands.begin()
+            for record, *arguments in self._steps:
+                record(commands, *arguments)
+            commands.end()
+        except BaseException:
+            batch.forget()  # The steps stay queued.
+            raise
+        batch.steps = self._steps.copy()
+
+    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: Step) -> None:
+        """The calls run as one call into C, so that no KeyboardInterrupt can fall between them."""
+        calls = [
             *first,
+            (self._spare.remove, batch),
             (self._call.ResetFences, self._device.handle, 1, batch.fence),
             (self._call.QueueSubmit, self._handle, 1, commands.submission, batch.fence[0]),
             (self._in_flight.append, batch),
         ]
-        self._check(next(filter(None, itertools.starmap(operator.call, steps)), 0))
+        self._check(next(filter(None, itertools.starmap(operator.call, calls)), 0))
 
     def _retire_oldest(self) -> None:
         batch = self._in_flight[0]
         self._check(self._call.WaitForFences(self._device.handle, 1, batch.fence, 1, FOREVER))
-        self._in_flight.popleft()
-        batch.length = 0
-        batch.commands.reset()  # Some drivers hold on to what was recorded until then.
+        self._spare.append(self._in_flight.popleft())
         _drain(batch.afterwards)
-        self._spare.append(batch)
 
     def _check(self, result: int) -> None:
         """Once queued work is lost no buffer can be trusted, so the failure stays."""
@@ -161,16 +173,19 @@ class Queue:
     def close(self) -> None:
         """Wait for what was submitted. The rest is dropped: nobody could see its results."""
         self._call.QueueWaitIdle(self._handle)
+        self._steps.clear()
         for batch in self._batches:
-            batch.commands.reset()
+            batch.forget()
         for batch in (*self._in_flight, *self._batches):
             _drain(batch.afterwards)
-        for fence in (self._fence, *(batch.fence for batch in self._batches)):
-            self._device.destroy("Fence", fence[0])
+        _drain(self._after_steps)
+        for batch in self._batches:
+            self._device.destroy("Fence", batch.fence[0])
+        self.waiter.close()
         self._device.destroy("CommandPool", self._pool)
 
 
-def _drain(actions: list[Callable[[], None]]) -> None:
+def _drain(actions: list[Action]) -> None:
     due, actions[:] = actions[:], []
     for action in due:
         action()

@@ -1,7 +1,6 @@
 """Launches recorded once, to be replayed with one submit."""
 
 from vkrun.backends.protocol import Triple
-from vkrun.backends.vulkan.commands import BEGIN_REPLAYABLE
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.plan import Plan
 from vkrun.backends.vulkan.queue import Queue
@@ -14,7 +13,7 @@ class Recording:
         self._stopwatch = Stopwatch(device) if timed else None
         self.commands = queue.command_buffer()
         self.plans: dict[object, Plan] = {}  # Its own, which no cache can take away.
-        self.commands.begin(BEGIN_REPLAYABLE)
+        self.commands.begin(overlapping=True)
         if self._stopwatch:
             self._stopwatch.start(self.commands)
 
@@ -32,7 +31,7 @@ class Recording:
     def measure(self) -> float:
         """Replay, wait, and give the seconds that the device took."""
         assert self._stopwatch is not None
-        self._queue.run(self.commands)
+        self._queue.drained().run(self.commands)
         return self._stopwatch.seconds()
 
     def close(self) -> None:

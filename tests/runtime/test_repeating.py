@@ -1,0 +1,135 @@
+"""A launch like an earlier one takes shortcuts. None of them may show."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import vkrun
+from tests.support import ADD, compiled, glsl
+from vkrun.backends.vulkan import commands, queue, waiting
+
+# No two of its launches commute, so a lost, doubled or stale one changes the result.
+MIX = """
+layout(binding = 0) buffer X { uint x; };
+layout(binding = 1) readonly buffer Y { uint y; };
+layout(push_constant) uniform P { uint k; };
+void main() { x = x * 31u + y + k; }"""
+COPY_AND_MARK = """
+layout(binding = 0) buffer A { uint a[]; };
+layout(binding = 1) buffer B { uint b[]; };
+layout(binding = 2) buffer C { uint c[]; };
+void main() { for (int i = 0; i < 4; i++) c[i] = a[i] + 100 * b[i]; }"""
+SPIN = """
+layout(binding = 0) volatile buffer S { uint rounds; uint counts[]; };
+void main() { for (uint i = 0; i < rounds; i++) counts[gl_GlobalInvocationID.x] += 1; }"""
+
+
+def word(value):
+    return np.array([value], np.uint32)
+
+
+@pytest.fixture
+def short_batches(monkeypatch):
+    monkeypatch.setattr(queue, "_BATCH_LENGTH", 4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_loops_of_queued_work_with_buffers_replaced_between(vulkan, short_batches, seed):
+    pick, mix = random.Random(seed), vkrun.load(glsl(MIX), device=vulkan)
+    values = [1, 2, 3]
+    buffers = [vulkan.buffer(word(value)) for value in values]
+    loops = [
+        [(*pick.sample(range(3), 2), pick.randrange(2)) for _ in range(length)]
+        for length in (1, 2, 3, 7)
+    ]
+    for _ in range(25):
+        for x, y, k in pick.choice(loops) * pick.randrange(1, 20):
+            mix(buffers[x], buffers[y], grid=1, push={"k": k})
+            values[x] = (values[x] * 31 + values[y] + k) % 2**32
+        which, change = pick.randrange(3), pick.choice(["buffer", "kernel", "read", None])
+        if change == "buffer":
+            buffers[which] = None  # So that the next may take its place in memory.
+            buffers[which] = vulkan.buffer(word(values[which]))
+        elif change == "kernel":
+            mix = vkrun.load(glsl(MIX), device=vulkan)
+        elif change == "read":
+            assert buffers[which].numpy()[0] == values[which]
+    assert [buffer.numpy()[0] for buffer in buffers] == values
+
+
+def test_work_that_is_queued_again_is_not_recorded_again(vulkan, short_batches, monkeypatch):
+    mix = vkrun.load(glsl(MIX), device=vulkan)
+    x, y = vulkan.buffer(word(0)), vulkan.buffer(word(1))
+
+    def step():
+        for k in range(10):
+            mix(x, y, grid=1, push={"k": k})
+        vulkan.synchronize()
+        return x.numpy()[0]
+
+    results = {step(), step()}
+    monkeypatch.delattr(commands.CommandBuffer, "dispatch")
+    assert step() not in results
+
+
+def test_an_interrupted_recording_loses_no_work(vulkan, monkeypatch):
+    mix = vkrun.load(glsl(MIX), device=vulkan)
+    x, y = vulkan.buffer(word(0)), vulkan.buffer(word(1))
+    for _ in range(3):
+        mix(x, y, grid=1, push={"k": 0})
+
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(commands.CommandBuffer, "end", interrupt)
+        vulkan.synchronize()
+    assert x.numpy()[0] == 31 * 31 + 31 + 1
+
+
+@pytest.fixture
+def always_short(monkeypatch):
+    """Under the validation layer, or on a busy machine, no launch might count as short."""
+    monkeypatch.setattr(waiting, "_POLLING_SECONDS", 10)
+
+
+def test_short_launches_see_their_own_results(vulkan, always_short, monkeypatch):
+    monkeypatch.setattr(waiting, "_RUNS_BETWEEN_FENCES", 50)
+    x, expected = word(0), 0
+    for _ in range(2):  # A kernel is dropped straight after a launch.
+        mix = vkrun.load(glsl(MIX), device=vulkan)
+        for step in range(200):
+            mix(x, word(step), grid=1, push={"k": step // 70})
+            expected = (expected * 31 + step + step // 70) % 2**32
+            assert x[0] == expected
+
+
+def test_a_long_launch_after_short_ones_is_waited_for(vulkan, always_short):
+    spin = vkrun.load(glsl(SPIN, 64), device=vulkan)
+    for rounds in 1, 1, 1, 30_000, 2, 2, 30_000, 3:
+        state = np.zeros(1 + 1024, np.uint32)
+        state[0] = rounds
+        spin(state, grid=16)
+        assert (state == rounds).all()
+
+
+def test_arrays_of_one_size_in_every_kind_of_overlap(each_device):
+    kernel, pick = vkrun.load(glsl(COPY_AND_MARK), device=each_device), random.Random(0)
+    layouts = [(0, 8, 16), (0, 4, 8), (0, 8, 0), (0, 0, 0), (0, 2, 16), (0, 3, 6), (6, 3, 0)]
+    for starts in pick.choices(layouts, k=40):
+        shift = pick.choice([0, 4])
+        memory, expected = np.arange(32, dtype=np.uint32), np.arange(32, dtype=np.uint32)
+        kernel(*(memory[shift + start :][:4] for start in starts), grid=1)
+        a, b, c = (expected[shift + start :][:4] for start in starts)
+        for i in range(4):
+            c[i] = a[i] + 100 * b[i]
+        assert_array_equal(memory, expected, str(starts))
+
+
+def test_a_null_pointer_is_refused_after_a_good_one(each_device):
+    add, c = vkrun.load(compiled(ADD), device=each_device), np.ones(4, np.float32)
+    add(c.copy(), c.copy(), vkrun.MemRef(c.ctypes.data, 16), grid=1)
+    with pytest.raises(vkrun.InputError, match="null pointer"):
+        add(c.copy(), c.copy(), vkrun.MemRef(0, 16), grid=1)

@@ -1,0 +1,97 @@
+"""Submitting commands and waiting for them, with the least delay."""
+
+import functools
+import os
+import time
+
+from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.api import FOREVER, Handle, check, ffi
+from vkrun.backends.vulkan.commands import CommandBuffer
+from vkrun.backends.vulkan.device import LogicalDevice
+
+# Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
+_POLLING_SECONDS = 150e-6
+_POLLS = range(200)  # At least that long, without reading the clock.
+_RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each until then.
+_ACTION = "run the kernel"
+_give_way = getattr(os, "sched_yield", int)
+
+
+class Waiter:
+    """Lavapipe has a launch's results ready some 15 µs before it signals the fence.
+
+    So on a CPU, commands end by setting an event, and a rerun watches that. The results can then
+    be read, but nothing that the commands use may be changed or destroyed until `settle`.
+    """
+
+    def __init__(self, device: LogicalDevice, queue: Handle) -> None:
+        self._device, self._queue, call = device, queue, device.call
+        self._fence = fence = device.create("Fence")
+        self._event = event = device.create("Event") if device.adapter.kind == "cpu" else 0
+        self._unfenced = 0
+        fences = device.handle, 1, ffi.new("VkFence *", fence)
+        self._submit = call.QueueSubmit
+        self._reset_fence = functools.partial(call.ResetFences, *fences)
+        self._wait_for_fence = functools.partial(call.WaitForFences, *fences, 1)
+        self._reset_event = functools.partial(call.ResetEvent, device.handle, event)
+        self._event_status = functools.partial(call.GetEventStatus, device.handle, event)
+        self.watches_events = bool(event)
+
+    def mark_end(self, commands: CommandBuffer) -> None:
+        """The last command of those that will be passed to `rerun`."""
+        if self._event:
+            stage = vk.PIPELINE_STAGE_ALL_COMMANDS_BIT
+            self._device.call.CmdSetEvent(commands.handle, self._event, stage)
+
+    def run(self, commands: CommandBuffer) -> None:
+        wait, now = self._wait_for_fence, time.perf_counter
+        self._unfenced = _RUNS_BETWEEN_FENCES  # Should this be cut short, the event may come late.
+        try:
+            result = self._reset_fence() or self._submit(
+                self._queue, 1, commands.submission, self._fence
+            )
+            if not result:
+                deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
+                while result == vk.TIMEOUT and commands.is_short and now() < deadline:
+                    _give_way()
+                    result = wait(0)
+                if result == vk.TIMEOUT:
+                    result = wait(FOREVER)
+                    commands.is_short = now() < deadline
+        except BaseException:  # Interrupted: the device may still be using the caller's memory.
+            self._device.call.QueueWaitIdle(self._queue)
+            raise
+        if result:
+            check(result, _ACTION)
+        self._unfenced = 0
+
+    def rerun(self, commands: CommandBuffer) -> None:
+        unfenced = self._unfenced
+        if not (commands.is_short and self._event and unfenced < _RUNS_BETWEEN_FENCES):
+            return self.run(commands)
+        self._unfenced = _RUNS_BETWEEN_FENCES
+        try:
+            if result := self._reset_event() or self._submit(
+                self._queue, 1, commands.submission, 0
+            ):
+                check(result, _ACTION)
+            for _ in _POLLS:
+                _give_way()
+                if self._event_status() == vk.EVENT_SET:
+                    self._unfenced = unfenced + 1
+                    return None
+        except BaseException:
+            self._device.call.QueueWaitIdle(self._queue)
+            raise
+        commands.is_short = False
+        return check(self.settle(), _ACTION)
+
+    def settle(self) -> int:
+        """Wait until the driver has let go of all that was run. Gives the driver's status."""
+        result: int = self._unfenced and self._device.call.QueueWaitIdle(self._queue)
+        self._unfenced = 0
+        return result
+
+    def close(self) -> None:
+        self._device.destroy("Fence", self._fence)
+        self._device.destroy("Event", self._event)
