@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "interpreter.h"
+#include "preload.h"
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
@@ -13,10 +14,25 @@
 #define VERSION(major, minor) TEXT(major) "." TEXT(minor)
 #define PYTHON "python" VERSION(PY_MAJOR_VERSION, PY_MINOR_VERSION)
 #define LIBPYTHON "lib" PYTHON ".so.1.0"
-#define PY(name) ((__typeof__(&name))dlsym(python, #name))
 
-static void *python;
-static int (*is_initialized)(void);
+// clang-format off
+#define API(EACH)                                                                                  \
+  EACH(Py_IsInitialized) EACH(PyPreConfig_InitIsolatedConfig) EACH(Py_PreInitialize)               \
+  EACH(PyConfig_InitIsolatedConfig) EACH(PyConfig_SetBytesString) EACH(PyConfig_Clear)             \
+  EACH(Py_InitializeFromConfig) EACH(PyStatus_Exception) EACH(PyGC_Disable) EACH(PyGC_Enable)      \
+  EACH(PyEval_SaveThread) EACH(PyGILState_Ensure) EACH(PyGILState_Release) EACH(Py_DecRef)         \
+  EACH(PyImport_ImportModule) EACH(PySys_GetObject) EACH(PyList_Append) EACH(PyObject_CallMethod)  \
+  EACH(PyUnicode_DecodeFSDefault) EACH(PyUnicode_AsUTF8) EACH(PyObject_Str) EACH(PyErr_Fetch)      \
+  EACH(PyErr_Clear)
+// clang-format on
+#define POINTER(name) __typeof__(&name) name;
+#define LOOK_UP(name) py.name = dlsym(library, #name);
+#define BRIDGE "vkrun.mgpu.bridge"
+
+static struct {
+  API(POINTER)
+} py;
+static bool usable;
 static bool embedded;
 static char packages[PATH_MAX]; /* The folder that holds the vkrun package. */
 static char problem[2 * PATH_MAX];
@@ -92,73 +108,84 @@ static void *open_libpython(const char *executable) {
 /* The isolated configuration leaves the locale, the signals and C's streams as they are. */
 static bool initialize(const char *executable) {
   PyPreConfig early;
-  PY(PyPreConfig_InitIsolatedConfig)(&early);
+  py.PyPreConfig_InitIsolatedConfig(&early);
   early.utf8_mode = 1;
-  PyStatus status = PY(Py_PreInitialize)(&early);
+  PyStatus status = py.Py_PreInitialize(&early);
   PyConfig config;
-  PY(PyConfig_InitIsolatedConfig)(&config);
+  py.PyConfig_InitIsolatedConfig(&config);
   config.isolated = 0;
   config.user_site_directory = 1;
-  if (!PY(PyStatus_Exception)(status))
-    status = PY(PyConfig_SetBytesString)(&config, &config.program_name, executable);
-  if (!PY(PyStatus_Exception)(status))
-    status = PY(Py_InitializeFromConfig)(&config);
-  PY(PyConfig_Clear)(&config);
-  if (PY(PyStatus_Exception)(status)) {
+  if (!py.PyStatus_Exception(status))
+    status = py.PyConfig_SetBytesString(&config, &config.program_name, executable);
+  if (!py.PyStatus_Exception(status))
+    status = py.Py_InitializeFromConfig(&config);
+  py.PyConfig_Clear(&config);
+  if (py.PyStatus_Exception(status)) {
     snprintf(problem, sizeof problem, "%s does not start: %s", executable, status.err_msg);
     return false;
   }
   /* The first import of this module takes SIGINT, whatever the configuration says. */
   struct sigaction interrupt;
   sigaction(SIGINT, NULL, &interrupt);
-  PY(Py_DecRef)(PY(PyImport_ImportModule)("_signal"));
+  py.Py_DecRef(py.PyImport_ImportModule("_signal"));
   sigaction(SIGINT, &interrupt, NULL);
-  PyObject *folder = PY(PyUnicode_DecodeFSDefault)(packages);
-  PY(PyList_Append)(PY(PySys_GetObject)("path"), folder);
-  PY(Py_DecRef)(folder);
-  PY(PyEval_SaveThread)();
+  PyObject *folder = py.PyUnicode_DecodeFSDefault(packages);
+  py.PyList_Append(py.PySys_GetObject("path"), folder);
+  py.Py_DecRef(folder);
+  py.PyGC_Disable(); /* Imports make no garbage to look for. */
+  py.Py_DecRef(py.PyImport_ImportModule(BRIDGE));
+  py.PyErr_Clear(); /* interpreter_install meets it again. */
+  py.PyGC_Enable();
+  py.PyEval_SaveThread();
   return true;
 }
 
+static void look_up_python(void *library) { API(LOOK_UP) }
+
 static void start(void) {
   char executable[PATH_MAX] = "";
-  python = RTLD_DEFAULT;
-  if (PY(Py_IsInitialized) && PY(Py_IsInitialized)())
-    is_initialized = PY(Py_IsInitialized);
-  else if (!find_executable(executable))
+  void *library;
+  look_up_python(RTLD_DEFAULT);
+  if (py.Py_IsInitialized && py.Py_IsInitialized()) {
+    usable = true;
+  } else if (!find_executable(executable)) {
     snprintf(problem, sizeof problem,
              "no " PYTHON " was found for %s/vkrun: set VKRUN_PYTHON to its interpreter", packages);
-  else if (!(python = open_libpython(executable)))
+  } else if (!(library = open_libpython(executable))) {
     snprintf(problem, sizeof problem,
              "%s has no " LIBPYTHON ": install it (Debian: lib" PYTHON ")", executable);
-  else if ((embedded = initialize(executable)))
-    is_initialized = PY(Py_IsInitialized);
+  } else {
+    look_up_python(library);
+    preload_begin();
+    usable = embedded = initialize(executable);
+    preload_end();
+  }
 }
 
 const char *interpreter_install(const char *functions, void *table, void *fail, void *at_exit) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, start);
-  if (!is_initialized)
+  if (!usable)
     return problem;
-  PyGILState_STATE lock = PY(PyGILState_Ensure)();
-  PyObject *bridge = PY(PyImport_ImportModule)("vkrun.mgpu.bridge");
+  PyGILState_STATE lock = py.PyGILState_Ensure();
+  PyObject *bridge = py.PyImport_ImportModule(BRIDGE);
   typedef unsigned long long Address;
   PyObject *result =
-      bridge ? PY(PyObject_CallMethod)(bridge, "install", "sKKKi", functions, (Address)table,
-                                       (Address)fail, (Address)at_exit, (int)embedded)
+      bridge ? py.PyObject_CallMethod(bridge, "install", "sKKKi", functions, (Address)table,
+                                      (Address)fail, (Address)at_exit, (int)embedded)
              : NULL;
   if (!result) {
     PyObject *kind, *error, *trace;
-    PY(PyErr_Fetch)(&kind, &error, &trace);
-    PyObject *text = PY(PyObject_Str)(error);
-    const char *cause = text ? PY(PyUnicode_AsUTF8)(text) : NULL;
+    py.PyErr_Fetch(&kind, &error, &trace);
+    PyObject *text = py.PyObject_Str(error);
+    const char *cause = text ? py.PyUnicode_AsUTF8(text) : NULL;
     snprintf(problem, sizeof problem, "Python cannot import vkrun: %s", cause ? cause : "?");
-    PY(PyErr_Clear)();
+    py.PyErr_Clear();
   }
-  PY(Py_DecRef)(result);
-  PY(Py_DecRef)(bridge);
-  PY(PyGILState_Release)(lock);
+  py.Py_DecRef(result);
+  py.Py_DecRef(bridge);
+  py.PyGILState_Release(lock);
   return result ? NULL : problem;
 }
 
-bool interpreter_is_running(void) { return is_initialized(); }
+bool interpreter_is_running(void) { return py.Py_IsInitialized(); }

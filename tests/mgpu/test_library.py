@@ -4,7 +4,18 @@ import re
 
 import pytest
 
-from tests.support import ADD, ROOT, assert_fails, compiled, python, run, tool, vkrun
+from tests.support import (
+    ADD,
+    ROOT,
+    SWIFTSHADER,
+    assert_fails,
+    compiled,
+    missing,
+    python,
+    run,
+    tool,
+    vkrun,
+)
 from vkrun.mgpu import library
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -16,13 +27,12 @@ def kernel(tmp_path):
     return tmp_path / "add.spv"
 
 
-def build(source, folder):
+def build(source, folder, *options, name="host"):
     flags = vkrun("config", "--cflags", "--ldflags").stdout.split()
-    result = run(
-        [tool("cc"), "-Wall", "-Werror", "-pthread", source, *flags, "-o", folder / "host"]
-    )
+    command = [tool("cc"), "-Wall", "-Werror", "-pthread", *options, source, *flags]
+    result = run([*command, "-o", folder / name])
     assert result.returncode == 0, result.stderr
-    return folder / "host"
+    return folder / name
 
 
 def test_the_example(kernel, tmp_path):
@@ -58,6 +68,18 @@ def test_a_demanding_host(kernel, tmp_path, device_name, backend):
         "parent 2",
         "destructor 8",
     ]
+
+
+@pytest.mark.parametrize("backend", ["auto", "vulkan"])
+def test_a_launch_while_dlopen_holds_its_lock(kernel, tmp_path, backend):
+    """Lavapipe cannot do it: its own threads call dlopen."""
+    SWIFTSHADER.exists() or missing("SwiftShader")
+    env = {"KERNEL": kernel, "VKRUN_BACKEND": backend, "VK_ICD_FILENAMES": SWIFTSHADER}
+    source = ROOT / "tests/mgpu/plugin.c"
+    plugin = build(source, tmp_path, "-DPLUGIN", "-shared", "-fPIC", name="plugin.so")
+    host = build(source, tmp_path, "-Wl,--as-needed")
+    result = run([host, plugin], env=env)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "42\n", "")
 
 
 def test_a_running_python_is_used():

@@ -1,7 +1,6 @@
 """Launches through Kompute's Python package, `kp`."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,8 @@ _logger_methods: list[object] = []
 
 
 def is_installed() -> bool:
+    import importlib.util
+
     return importlib.util.find_spec("kp") is not None
 
 
