@@ -1,6 +1,7 @@
 """The command line: one module for each subcommand, imported only when it is chosen."""
 
 import argparse
+import functools
 import importlib
 import os
 import re
@@ -67,7 +68,7 @@ def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog=f"vkrun {name}",
         description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=_width()),
         allow_abbrev=False,
     )
     command.add_arguments(parser)
@@ -78,3 +79,11 @@ def _dispatch(words: list[str]) -> int:
     console.show_warnings()
     status: int = command.main(arguments)
     return status
+
+
+def _width() -> int:
+    """Left to itself, argparse imports shutil for this, and three compression libraries with it."""
+    try:
+        return (os.get_terminal_size().columns or 80) - 2
+    except OSError:
+        return 78

@@ -4,6 +4,7 @@ The parent never opens Vulkan, which is what makes forking safe.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -23,6 +24,7 @@ def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float 
     """The result of `work`, or its error. `kernels` and `timeout` are for explaining a fault."""
     if not hasattr(os, "fork"):
         return work()
+    gc.freeze()  # Else the collector makes the child copy every page, and slows our own exit.
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import os
 import threading
 from typing import TYPE_CHECKING
@@ -41,15 +42,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
         if lowering.is_host_program(arguments.kernel):
             return _run_host_program(case, arguments)
-    # NumPy and the driver each take long to load, and the driver needs no interpreter for it.
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
-    numpy_loading = threading.Thread(target=__import__, args=["numpy"])
-    numpy_loading.start()
-    try:
-        device = options.open_device(arguments)
-    finally:
-        numpy_loading.join()
+    device = _open_device_beside_numpy(arguments)
     from vkrun.cli.outputs import Outputs
     from vkrun.testing.running import ReadyCase
 
@@ -78,6 +72,18 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         saver.save()
     _report(ready, mismatches, arguments.json)
     return 1 if mismatches else 0
+
+
+def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
+    """NumPy and the driver each take long to load, and the driver needs no interpreter for it."""
+    importlib.import_module("vkrun.loading")  # First: two threads that import slow each other.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
+    numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
+    numpy_loading.start()
+    try:
+        return options.open_device(arguments)
+    finally:
+        numpy_loading.join()
 
 
 def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> None:
