@@ -46,6 +46,7 @@ def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
         loops.Loops(program.reflector, entry.function).iterations(loops.Inputs(b"", {}))
+        program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
         changes = (rewrite.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
         rewrite.normalize(program.reflector, program.entry, changes)
 

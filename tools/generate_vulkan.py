@@ -36,6 +36,7 @@ CHAINED_STRUCTS = """
 ValidationFeaturesEXT ExternalMemoryBufferCreateInfo ImportMemoryHostPointerInfoEXT
 PhysicalDeviceSubgroupProperties PhysicalDeviceMaintenance3Properties PhysicalDeviceDriverProperties
 PhysicalDeviceFloatControlsProperties PhysicalDeviceExternalMemoryHostPropertiesEXT
+PipelineRobustnessCreateInfo
 """
 # The device extensions that matter to a compute kernel on buffers.
 EXTENSIONS = """
@@ -50,7 +51,7 @@ EXT_shader_replicated_composites KHR_shader_non_semantic_info EXT_scalar_block_l
 KHR_shader_relaxed_extended_instruction KHR_uniform_buffer_standard_layout EXT_robustness2
 KHR_zero_initialize_workgroup_memory GOOGLE_hlsl_functionality1 GOOGLE_user_type
 GOOGLE_decorate_string EXT_external_memory_host KHR_driver_properties KHR_portability_subset
-EXT_subgroup_size_control
+EXT_subgroup_size_control EXT_pipeline_robustness
 """
 # Features that no capability asks for.
 EXTRA_FEATURES = """
@@ -60,7 +61,7 @@ shaderSubgroupUniformControlFlow shaderRelaxedExtendedInstruction
 workgroupMemoryExplicitLayoutScalarBlockLayout vulkanMemoryModelAvailabilityVisibilityChains
 shaderBufferFloat16Atomics shaderBufferFloat32Atomics shaderBufferFloat64Atomics
 shaderSharedFloat16Atomics shaderSharedFloat32Atomics shaderSharedFloat64Atomics
-cooperativeMatrixRobustBufferAccess computeFullSubgroups
+cooperativeMatrixRobustBufferAccess computeFullSubgroups pipelineRobustness
 """
 CORE_FEATURES = "VkPhysicalDeviceFeatures"
 SCALAR_TYPES = {"VkBool32": "uint32_t", "VkDeviceSize": "uint64_t", "VkFlags": "uint32_t"}

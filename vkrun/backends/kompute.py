@@ -50,6 +50,7 @@ def _translated(error: Exception) -> Error:
 class KomputeBackend:
     name = "kompute"
     binds_whole = True
+    gains_from_proofs = False
     import_threshold = math.inf
 
     def __init__(self, index: int, name: str, host_tensors: bool, target: Target) -> None:

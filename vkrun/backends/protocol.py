@@ -46,6 +46,7 @@ class Shader(NamedTuple):
     slots: tuple[Slot, ...]
     push_bytes: int
     full_subgroups: bool
+    stays_in_bounds: bool  # Proven for every launch that it will get.
 
 
 class Storage(Protocol):
@@ -108,6 +109,10 @@ class Backend(Resource, Protocol):
     @property
     def binds_whole(self) -> bool:
         """Whether every view is its whole region, without robust buffer access."""
+
+    @property
+    def gains_from_proofs(self) -> bool:
+        """Whether a shader that is known to stay in bounds runs faster."""
 
     @property
     def import_threshold(self) -> float:

@@ -18,6 +18,7 @@ from vkrun.spirv.types import round_up
 
 MAX_PLANS = 256
 MAX_SCRATCH_BYTES = 512 << 20  # Beside that of the newest plan.
+_BYTES_WORTH_A_PROOF = 8 << 10
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
 
 
@@ -27,6 +28,7 @@ class _Key(NamedTuple):
     program: Program
     forms: tuple[tuple[int, str, bool], ...]
     groups: tuple[tuple[Any, ...], ...]
+    stays_in_bounds: bool
 
 
 class Planner:
@@ -67,7 +69,10 @@ class Planner:
                 shapes.append((members, None, start % self._alignment * imports))
             else:
                 shapes.append((members, storage, start))
-        key = _Key(program, tuple([span[2:] for span in spans]), tuple(shapes))
+        sizes = [span[2] for span in spans]
+        is_worth_proving = backend.gains_from_proofs and sum(sizes) >= _BYTES_WORTH_A_PROOF
+        proven = is_worth_proving and program.bounds.hold(grid, sizes)
+        key = _Key(program, tuple([span[2:] for span in spans]), tuple(shapes), proven)
         plans = self._plans if own_plans is None else own_plans
         plan: Plan | None = plans.get(key)
         if plan is None:
@@ -75,7 +80,7 @@ class Planner:
             checks.check_arguments(program, parameters, spans, backend.target, self.device_name)
             bindings = [parameter.binding for parameter in parameters if parameter.binding]
             self._trim()
-            plan = plans[key] = self._build(program, bindings, [span[2] for span in spans], groups)
+            plan = plans[key] = self._build(program, bindings, sizes, groups, proven)
         return plan
 
     def forget(self, owner: object) -> None:
@@ -110,14 +115,19 @@ class Planner:
             oldest.close()
 
     def _build(
-        self, program: Program, bindings: list[Binding], sizes: list[int], groups: list[Group]
+        self,
+        program: Program,
+        bindings: list[Binding],
+        sizes: list[int],
+        groups: list[Group],
+        proven: bool,
     ) -> Plan:
         try:
             placement = place(bindings, sizes, groups, self.backend, allow_leads=True)
-            pipeline = self._pipeline(program, bindings, placement)
+            pipeline = self._pipeline(program, bindings, placement, proven)
         except UnsupportedError:
             placement = place(bindings, sizes, groups, self.backend, allow_leads=False)
-            pipeline = self._pipeline(program, bindings, placement)
+            pipeline = self._pipeline(program, bindings, placement, proven)
         try:
             return self.backend.prepare(pipeline, placement.regions, placement.views)
         except OutOfMemoryError:
@@ -125,7 +135,7 @@ class Planner:
             return self.backend.prepare(pipeline, placement.regions, placement.views)
 
     def _pipeline(
-        self, program: Program, bindings: Sequence[Binding], placement: Placement
+        self, program: Program, bindings: Sequence[Binding], placement: Placement, proven: bool
     ) -> Resource:
         target, entry = self.backend.target, program.entry
         for binding, view in zip(bindings, placement.views, strict=True):
@@ -135,7 +145,7 @@ class Planner:
                     f"set {binding.set} binding {binding.binding} of {program.title} takes "
                     f"{view.size:,} bytes with its padding; the limit is {limit:,}"
                 )
-        pipelines, key = self._pipelines[program], (placement.adjustments, len(bindings))
+        pipelines, key = self._pipelines[program], (placement.adjustments, len(bindings), proven)
         if key in pipelines:
             return pipelines[key]
         if len(pipelines) >= _MAX_VARIANTS_FOR_LEADS and any(r.lead for r in placement.regions):
@@ -152,7 +162,7 @@ class Planner:
         code = rewrite.normalize(program.reflector, entry, placement.adjustments)
         # SPIR-V 1.6 implies them; cooperative matrices in an older module must ask.
         full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
-        shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups)
+        shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups, proven)
         pipelines[key] = self.backend.compile(shader)
         return pipelines[key]
 

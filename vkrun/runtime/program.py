@@ -1,6 +1,8 @@
 """One entry point of a checked module, with its constants chosen. It belongs to no device."""
 
+import functools
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from vkrun.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.launchable import Parameter
@@ -8,6 +10,9 @@ from vkrun.spirv import rewrite
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
 from vkrun.spirv.module import malformed, parse
 from vkrun.spirv.reflect import Reflector
+
+if TYPE_CHECKING:
+    from vkrun.spirv.bounds import Bounds
 
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
 _MAX_DESCRIPTORS = 1 << 16
@@ -33,6 +38,12 @@ class Program:
             for binding in self.entry.bindings
             for _ in range(binding.array_size or 1)
         ]
+
+    @functools.cached_property
+    def bounds(self) -> "Bounds":
+        from vkrun.spirv.bounds import Bounds  # A short program never needs it.
+
+        return Bounds(self.reflector, self.entry)
 
     def _refuse_what_cannot_run(self) -> None:
         bindings = self.entry.bindings

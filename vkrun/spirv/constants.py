@@ -54,6 +54,7 @@ SIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
     Op.SLessThanEqual: operator.le,
     Op.SGreaterThanEqual: operator.ge,
 }
+_SHIFTS = Op.ShiftLeftLogical, Op.ShiftRightLogical, Op.ShiftRightArithmetic
 
 
 def signed(bits: int, width: int) -> int:
@@ -129,6 +130,8 @@ class Constants:
         if function is None or any(self.bits(operand) is None for operand in operands):
             return None
         values = [self.integer(operand) for operand in operands]
+        if opcode in _SHIFTS and values[-1] >= self.width(operands[0]):
+            return None  # Undefined, so a driver may get another value.
         if opcode in SIGNED_OPERATIONS:
             values = [signed(v, self.width(o)) for v, o in zip(values, operands, strict=True)]
         try:

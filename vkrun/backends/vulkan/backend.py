@@ -51,6 +51,8 @@ class VulkanBackend:
         self.allocator = Allocator(self.device, self.queue.reclaim)
         # Whether kernels should work on mapped memory directly.
         self.shares_memory = adapter.kind in ("cpu", "integrated") and memory_path != "staged"
+        # Checking each access takes a CPU up to a fifth of a simple kernel's time.
+        self.gains_from_proofs = adapter.kind == "cpu" and "pipelineRobustness" in adapter.features
         self.import_threshold = math.inf
         # Without that feature a GPU may put a stray write anywhere in the imported pages.
         drops_strays = adapter.kind == "cpu" or "robustBufferAccess2" in adapter.features

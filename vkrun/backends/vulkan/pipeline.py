@@ -12,6 +12,11 @@ from vkrun.backends.vulkan.device import LogicalDevice
 _TYPES = {False: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, True: vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER}
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 _EMPTY_CACHE_BYTES = 32
+_OFF = vk.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED
+# SwiftShader checks every buffer unless vertex inputs are exempt too.
+_UNCHECKED = new(
+    "PipelineRobustnessCreateInfo", storageBuffers=_OFF, uniformBuffers=_OFF, vertexInputs=_OFF
+)
 
 
 class Pipeline:
@@ -61,7 +66,8 @@ def _compile(device: LogicalDevice, shader: Shader, layout: Handle) -> Handle:
             module=module,
             pName=name,
         )
-        info = new("ComputePipelineCreateInfo", stage=stage[0], layout=layout)
+        robustness = _UNCHECKED if shader.stays_in_bounds else NULL
+        info = new("ComputePipelineCreateInfo", pNext=robustness, stage=stage[0], layout=layout)
         handle = ffi.new("VkPipeline *")
         with _stored_cache(device, code) as stored:
             result = device.call.CreateComputePipelines(
