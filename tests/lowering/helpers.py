@@ -40,7 +40,7 @@ def load(folder, text, device, **options):
 def has_type(device, element):
     """Only the 64-bit types are never emulated."""
     needed = {"i64": "Int64", "f64": "Float64"}.get(element)
-    return needed is None or needed in device.target.capabilities
+    return needed is None or needed in device._target.capabilities
 
 
 def need_type(device, element):

@@ -42,7 +42,7 @@ def test_atomics_lose_no_update(device, tmp_path, element):
             f"memref.atomic_rmw {kind} %x, %totals[%c{n}] : ({element}, {memref}) -> {element}"
         )
     text = kernel(f"%values: {memref}, %totals: {memref}", "\n".join(lines), "16, 1, 1")
-    if element == "i64" and "Int64Atomics" not in device.target.capabilities:
+    if element == "i64" and "Int64Atomics" not in device._target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="Int64Atomics"):
             load(tmp_path, text, device)
         return
@@ -122,7 +122,7 @@ def test_all_reduce(device, tmp_path, threads, count):
 
 
 def test_subgroup_ops(device, tmp_path):
-    size = device.target.subgroup_size
+    size = device._target.subgroup_size
     x = np.random.default_rng(0).permutation(2 * size).astype(np.float32).reshape(2, size)
     lane = np.arange(size)
     shuffle = (
@@ -184,11 +184,11 @@ def product(operand, total, threads=8, size=8):
 @pytest.mark.parametrize(("operand", "total"), [("f16", "f32"), ("si8", "i32")])
 def test_cooperative_matrices(device, tmp_path, operand, total):
     element = operand.lstrip("s")
-    if (8, 8, 8, element, element, total, total) not in device.target.cooperative_matrices:
+    if (8, 8, 8, element, element, total, total) not in device._target.cooperative_matrices:
         pytest.skip(f"{device.name} has no such cooperative matrices")
     a, b = np.random.default_rng(0).integers(-9, 9, (2, 8, 8))
     c = np.ones((8, 8), DTYPES[total])
-    function = load(tmp_path, product(operand, total, device.target.subgroup_size), device)
+    function = load(tmp_path, product(operand, total, device._target.subgroup_size), device)
     function(a.astype(DTYPES[element]), b.astype(DTYPES[element]), c, grid=1)
     assert_array_equal(c, -(a @ b.T + 1))
 
@@ -201,7 +201,7 @@ def test_a_missing_cooperative_matrix_is_refused_with_the_list(device, tmp_path,
     ) as caught:
         load(tmp_path, product(element, element, size=size), device)
     assert str(caught.value).endswith(
-        ", ".join(map(str, device.target.cooperative_matrices)) or "none"
+        ", ".join(map(str, device._target.cooperative_matrices)) or "none"
     )
 
 

@@ -116,7 +116,7 @@ def test_arrays_of_buffers(vulkan, size):
         void main() {{ o[gl_WorkGroupID.x] = parts[gl_WorkGroupID.x].v[1]; }}""",
         extensions="EXT_nonuniform_qualifier",
     )
-    if not size and "RuntimeDescriptorArray" not in vulkan.target.capabilities:
+    if not size and "RuntimeDescriptorArray" not in vulkan._target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="runtimeDescriptorArray"):
             vkrun.load(code, device=vulkan)
         return
@@ -132,7 +132,7 @@ def test_arrays_of_buffers(vulkan, size):
 
 def test_a_feature_is_enabled_or_named(vulkan):
     code, h = glsl(HALF, extensions=HALF_EXTENSIONS), np.array([3, 0, 0], np.float16)
-    if "Float16" not in vulkan.target.capabilities:
+    if "Float16" not in vulkan._target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="shaderFloat16"):
             vkrun.load(code, device=vulkan)
         return
@@ -275,7 +275,7 @@ def test_float_atomics_need_their_exact_feature(device, place, feature):
     )
     feature, a = f"shader{feature}Float32Atomics", np.full(1, 4, np.float32)
     assert vkrun.reflect(code).entry_points[0].features == {feature}
-    if feature in device.target.features:
+    if feature in device._target.features:
         vkrun.load(code, device=device)(a, grid=1)
         assert (a[0], device.backend) == (5, "vulkan")
     else:

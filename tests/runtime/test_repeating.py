@@ -1,6 +1,8 @@
 """A launch like an earlier one takes shortcuts. None of them may show."""
 
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.support import ADD, compiled, glsl
+from vkrun.backends import kompute
 from vkrun.backends.vulkan import commands, queue, waiting
 
 # No two of its launches commute, so a lost, doubled or stale one changes the result.
@@ -133,3 +136,31 @@ def test_a_null_pointer_is_refused_after_a_good_one(each_device):
     add(c.copy(), c.copy(), vkrun.MemRef(c.ctypes.data, 16), grid=1)
     with pytest.raises(vkrun.InputError, match="null pointer"):
         add(c.copy(), c.copy(), vkrun.MemRef(0, 16), grid=1)
+
+
+def test_other_threads_run_while_a_launch_is_waited_for(each_device, monkeypatch):
+    """No thread is made to give the GIL up here, so the other runs only if the launch lets it."""
+    spin, state = vkrun.load(glsl(SPIN, 64), device=each_device), np.zeros(1025, np.uint32)
+    state[0] = 30_000
+    monkeypatch.setattr(kompute, "_SHORT_SECONDS", 1e-6)  # However fast the device is.
+    places, done = set(), threading.Event()
+
+    def watch(launcher):
+        while not done.wait(0.0005):
+            places.add(sys._current_frames()[launcher].f_code.co_qualname)
+
+    watcher = threading.Thread(target=watch, args=[threading.get_ident()])
+    interval = sys.getswitchinterval()
+    spin(state, grid=16)
+    sys.setswitchinterval(100)
+    watcher.start()
+    waits = {"Waiter.run", "Waiter.rerun", "Waiter.settle", "KomputeBackend.run_patiently"}
+    try:
+        for _ in range(100):
+            if not places & waits:
+                spin(state, grid=16)
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+        watcher.join()
+    assert places & waits

@@ -51,7 +51,7 @@ def test_the_gallery(device, path):
     try:
         assert not any(passes(path, device))
     except MissingFeatureError as error:
-        assert "coop" in path.name and not device.target.cooperative_matrices
+        assert "coop" in path.name and not device._target.cooperative_matrices
         pytest.skip(str(error))
 
 

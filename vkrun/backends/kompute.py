@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from vkrun.errors import DeviceError, Error, UnsupportedError
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
+_SHORT_SECONDS = 5e-3  # Python lets any thread keep the GIL for this long.
+_PATIENT_SECONDS = 60  # A lost device would never copy the word.
+_now = time.perf_counter
 _logger_methods: list[object] = []
 
 
@@ -85,6 +89,28 @@ class KomputeBackend:
             self._open()
         self._objects += count
 
+    def run_patiently(self, operations: list[Any]) -> None:
+        """Let other threads run. Kompute waits with the GIL, and cannot be asked if it is done.
+
+        So a last operation copies a word, and that is watched. It only says when to start waiting.
+        """
+        import numpy as np
+
+        kind, sequences = self.kp.TensorTypes.host, []
+        one, done = (self.manager.tensor_t(np.array([n], np.uint32), kind) for n in (1, 0))
+        self._objects += 3 + len(operations)
+        start, word = _now(), done.data()
+        try:
+            for operation in *operations, self.kp.OpTensorCopy([one, done]):
+                sequences.append(self.manager.sequence())
+                sequences[-1].eval_async(operation)  # Without an operation, it waits after all.
+            while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
+                time.sleep(max(waited / 32, _SHORT_SECONDS / 32))
+        finally:
+            for sequence in sequences:
+                if sequence.is_running():
+                    sequence.eval_await()
+
     def _open(self) -> None:
         try:
             self.manager = self.kp.Manager(self._index)
@@ -118,17 +144,25 @@ class _Plan:
     ) -> None:
         self._backend, self._shader, self._regions, self._views = backend, shader, regions, views
         self.scratch_bytes = sum(region.extent for region in regions)
+        self._is_short = False  # Whether its last run was.
         self.release()
         backend.plans.add(self)
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         try:
+            if not self._is_short:
+                self._backend.count_objects(0)  # Each patient run makes some.
             if grid != self._grid or push != self._push:
                 self._record(grid, push)
             self._staging.load(pointers)
             if self._upload:
                 self._upload.eval()
-            self._sequence.eval()
+            start = _now()
+            if self._is_short:
+                self._sequence.eval()
+            else:
+                self._backend.run_patiently(self._operations)
+            self._is_short = _now() - start < _SHORT_SECONDS
         except (RuntimeError, MemoryError) as error:
             self.release()
             raise _translated(error) from None
@@ -141,6 +175,7 @@ class _Plan:
         self._tensors: list[Any] = []
         self._grid: Triple | None = None
         self._push: bytes | None = None
+        self._operations: list[Any] = []
 
     def close(self) -> None:
         self.release()
@@ -179,10 +214,13 @@ class _Plan:
             # These floats only reserve the space: `algorithm` would convert the real words.
             room = [0.0] * (self._shader.push_bytes // 4)
             self._algorithms[grid] = manager.algorithm(bound, self._shader.code, grid, [], room)
-        sequence = manager.sequence()
+            self._is_short = False
         words = [np.frombuffer(push, np.uint32)] if push else []
-        sequence.record(kp.OpAlgoDispatch(self._algorithms[grid], *words))
+        self._operations = [kp.OpAlgoDispatch(self._algorithms[grid], *words)]
         written = [self._tensors[i] for i, region in enumerate(self._regions) if region.writes]
         if self._upload and written:
-            sequence.record(kp.OpTensorSyncLocal(written))
+            self._operations.append(kp.OpTensorSyncLocal(written))
+        sequence = manager.sequence()
+        for operation in self._operations:
+            sequence.record(operation)
         self._sequence, self._grid, self._push = sequence, grid, push

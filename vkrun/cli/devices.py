@@ -82,7 +82,7 @@ def _describe(info: selection.DeviceInfo) -> dict[str, Any]:
 
 def _probe(index: int) -> dict[str, Any]:
     device = Device(index, backend="vulkan")
-    target = device.target
+    target = device._target
     return {
         "types": [name for capability, name in _TYPES.items() if capability in target.capabilities],
         "subgroup_size": target.subgroup_size,

@@ -24,7 +24,7 @@ def compile_file(
 ) -> Program:
     target = _ANY_DEVICE
     if device is not None:
-        offered = device.target
+        offered = device._target
         capabilities = tuple(each for each in CAPABILITIES if each in offered.capabilities)
         target = Target(capabilities, offered.subgroup_size, offered.cooperative_matrices)
     source = files.read_text(path, _MOST_BYTES)

@@ -134,7 +134,7 @@ class Function:
                 return number
             nbytes, contents = declared[number]
             if (number, nbytes) not in temporaries:
-                make: Any = bytearray if self.device.pinned_to_kompute else self.device.buffer
+                make: Any = bytearray if self.device._pinned_to_kompute else self.device.buffer
                 earlier = self._temporaries.get((number, nbytes))
                 temporaries[number, nbytes] = (
                     make(contents or nbytes) if earlier is None else earlier

@@ -38,14 +38,14 @@ class Device:
         return self._engine.planner.backend.name
 
     @property
-    def pinned_to_kompute(self) -> bool:
+    def _pinned_to_kompute(self) -> bool:
         return self._engine.choice == "kompute"
 
     @property
-    def target(self) -> Target:
+    def _target(self) -> Target:
         """What a kernel may ask of this device."""
         engine = self._engine
-        return engine.planner.backend.target if self.pinned_to_kompute else engine.adapter.target
+        return engine.planner.backend.target if self._pinned_to_kompute else engine.adapter.target
 
     def buffer(self, source: object) -> Buffer:
         """Device memory with a copy of an array, or with `source` zero bytes."""

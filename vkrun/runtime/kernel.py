@@ -30,37 +30,37 @@ class Kernel:
         entry: str | None = None,
         spec: Spec | None = None,
     ) -> None:
-        self.program = code if isinstance(code, Program) else Program(code, entry, spec)
+        self._program = code if isinstance(code, Program) else Program(code, entry, spec)
         self.device = device
         self._engine = device._engine
-        self._engine.admit(self.program)
-        watch = loops.LoopWatch(self._engine, self.program)
+        self._engine.admit(self._program)
+        watch = loops.LoopWatch(self._engine, self._program)
         self._launch = watch.launch if watch.needs_launches else self._engine.launch
-        self._padded = checks.padded_arrays(self.program)
-        self._pack = PushPacker(self.program)
-        self._needs_push = self.program.entry.push_constants is not None
-        forget = functools.partial(_forget, self._engine, self.program)
+        self._padded = checks.padded_arrays(self._program)
+        self._pack = PushPacker(self._program)
+        self._needs_push = self._program.entry.push_constants is not None
+        forget = functools.partial(_forget, self._engine, self._program)
         weakref.finalize(self, self._engine.release, forget).atexit = False
 
     @property
     def name(self) -> str:
-        return self.program.name
+        return self._program.name
 
     @property
     def parameters(self) -> Sequence[Parameter]:
-        return self.program.parameters
+        return self._program.parameters
 
     @property
     def push_constants(self) -> Struct | None:
-        return self.program.entry.push_constants
+        return self._program.entry.push_constants
 
     @property
     def local_size(self) -> Triple:
-        return self.program.entry.local_size
+        return self._program.entry.local_size
 
     @property
     def reads_yz(self) -> bool:
-        return self.program.entry.reads_yz
+        return self._program.entry.reads_yz
 
     def __call__(
         self,
@@ -74,7 +74,7 @@ class Kernel:
             grid = self._grid(grid, threads)
         push = self._pack(push) if self._needs_push or push is not None else b""
         if self._padded:
-            checks.check_padding(self.program, self._padded, arguments)
+            checks.check_padding(self._program, self._padded, arguments)
         forms: list[Form] = []
         pointers = []  # While one exists, its object cannot be resized.
         try:
@@ -90,7 +90,7 @@ class Kernel:
         except (TypeError, ValueError, BufferError):
             pass
         else:
-            key = self.program, tuple(forms), grid
+            key = self._program, tuple(forms), grid
             return self._launch(key, pointers, push, (self, arguments))
         return self._launch_any(arguments, checks.as_triple(grid, "grid"), push)
 
@@ -100,11 +100,11 @@ class Kernel:
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
             forms, pointers = split(spans)
-            self._launch((self.program, forms, grid), pointers, push, (self, arguments))
+            self._launch((self._program, forms, grid), pointers, push, (self, arguments))
 
     def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
         """An array of buffers may come as one list."""
-        bindings = self.program.entry.bindings
+        bindings = self._program.entry.bindings
         if len(arguments) != len(bindings):
             return arguments
         flat: list[object] = []
@@ -115,7 +115,7 @@ class Kernel:
                 flat += argument
             else:
                 raise InputError(
-                    f"set {binding.set} binding {binding.binding} of {self.program.title} is an "
+                    f"set {binding.set} binding {binding.binding} of {self._program.title} is an "
                     f"array of {binding.array_size} buffers, but got {len(argument)}"
                 )
         return flat
@@ -123,14 +123,14 @@ class Kernel:
     def _grid(self, grid: Grid | None, threads: Grid | None) -> Triple:
         if (grid is None) == (threads is None):
             raise InputError(
-                f"{self.program.title} needs either grid= (workgroups) or threads= (invocations)"
+                f"{self._program.title} needs either grid= (workgroups) or threads= (invocations)"
             )
         if threads is None:
             return checks.as_triple(grid, "grid")
         return checks.grid_for(threads, self.local_size)
 
     def __repr__(self) -> str:
-        return f"<vkrun {self.program.title} on {self.device.name}>"
+        return f"<vkrun {self._program.title} on {self.device.name}>"
 
 
 def _forget(engine: Engine, program: Program) -> None:

@@ -67,7 +67,7 @@ class ReadyStep:
         if block and shape and None in shape:
             shape = (None,)  # An array of vectors is written as a plain list.
         # Kompute's limit is the same, and the launch check holds each kind of buffer to its own.
-        limit = self.kernel.device.target.max_storage_bytes
+        limit = self.kernel.device._target.max_storage_bytes
         return Context(parameter.element, shape, block, case.folder, (case.seed, index), limit)
 
     def _value(self, index: int, text: str) -> Value:
@@ -202,7 +202,7 @@ class ReadyCase:
     ) -> None:
         self.case = case
         self.device = device
-        self.context = Context(folder=case.folder, max_bytes=device.target.max_storage_bytes)
+        self.context = Context(folder=case.folder, max_bytes=device._target.max_storage_bytes)
         self._shared: dict[str, Value] = {}
         self.steps: list[ReadyStep] = []
         kernels: dict[object, Launchable] = {}
