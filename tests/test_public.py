@@ -1,4 +1,4 @@
-"""What programs may rely on. Names and arguments may be added here, but never changed or removed."""
+"""What programs may rely on. Names and arguments may be added, but never changed or removed."""
 
 import inspect
 
