@@ -135,6 +135,38 @@ def test_from_python(device):
     assert (x == 1).all()
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"spec": None}, "spec= takes a dict"),
+        ({"spec": {"GROUP": []}}, "no value to try for GROUP"),
+        ({"expect": 5}, "expect= takes a dict"),
+        ({"expect": {"x": 5}}, "positions of arguments"),
+        ({"flops": float("nan")}, "above 0"),
+        ({"repeats": 0}, "above 0"),
+        ({"threads": 0}, "nothing to time"),
+    ],
+)
+def test_bad_sweeps(driver, options, message):
+    good = {"spec": {"GROUP": [8]}, "threads": 8, "push": {"factor": 2}, "repeats": 1}
+    with pytest.raises(library.InputError, match=message):
+        library.sweep(compiled(SCALE), np.ones(8, np.float32), **good | options)
+
+
+@pytest.mark.parametrize("values", [lambda: np.array([4, 8]), lambda: (n for n in (4, 8))])
+def test_a_sweep_takes_any_iterable(driver, values):
+    options = {"threads": 8, "push": {"factor": 2}, "repeats": np.int64(1), "expect": {0: 3}}
+    x = np.ones(8, np.float32)
+    trials = library.sweep(compiled(SCALE), x, spec={"GROUP": values()}, **options)
+    assert [(t.spec["GROUP"], t.reason[:10]) for t in trials] == [(n, "argument 0") for n in (4, 8)]
+
+
+def test_a_sweep_names_its_combinations(driver):
+    words = "bench", SCALE, "--args", "8xf32=1", "--push", "factor=2", "--repeats", "1", "--spec"
+    assert '"spec": {"GROUP": 8}' in vkrun(*words, "GROUP=4,8", "--json").stdout
+    assert_fails(vkrun(*words, "GROUP=4,0"), 2, "GROUP=0: ")
+
+
 def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
     from vkrun.testing import timing
 

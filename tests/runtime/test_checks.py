@@ -1,5 +1,7 @@
 """A launch that is wrong is refused with its cause, and changes nothing."""
 
+import warnings
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -170,3 +172,16 @@ def test_rows_of_three_are_not_taken_for_padded_vectors(one_device):
         kernel(np.zeros((4, 3), np.float32), grid=1)
     kernel(padded := np.zeros((4, 4), np.float32), grid=1)
     assert padded[1, 0] == 1
+
+
+def test_one_constant_with_two_defaults_gets_a_warning(one_device):
+    code = glsl(
+        """layout(local_size_x_id = 0) in; layout(constant_id = 0) const uint TILE = 8;
+        layout(binding = 0) buffer O { uint o; }; void main() { o = TILE; }""",
+        0,
+    )
+    with pytest.warns(vkrun.KernelWarning, match=r"TILE .* different defaults \(1, 8\)") as caught:
+        vkrun.load(code, device=one_device)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert vkrun.load(code, spec={"TILE": 8}, device=one_device).local_size == (8, 1, 1)

@@ -1,9 +1,11 @@
 """Device memory, queued work, recording, features and lifetimes."""
 
+import contextlib
 import copy
 import gc
 import itertools
 import signal
+import sys
 import warnings
 
 import ml_dtypes
@@ -328,3 +330,26 @@ def test_a_long_loop_from_mlir(device, tmp_path):
         warnings.simplefilter("always", vkrun.KernelWarning)
         vkrun.load(tmp_path / "k.mlir", device=device)(row, row.T, out)
     assert sum(w.category is vkrun.KernelWarning for w in caught) == (out[0, 0] != 70_000)
+
+
+def test_an_interrupt_leaves_no_recording_open(driver):
+    """It comes at each call that a `with device.record()` makes, in turn."""
+
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_name in entered and not next(calls_left):
+            raise KeyboardInterrupt
+
+    entered = {"clear", "__exit__", "end", "locked", "raise_messages"}
+    with vkrun.Device(backend="vulkan") as device:
+        buffer = device.buffer(4)
+        for count in range(20):
+            calls_left = itertools.count(count, -1)
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                try:
+                    with device.record():
+                        pass
+                finally:
+                    sys.setprofile(None)
+            gc.collect()
+            assert buffer.numpy().tolist() == [0] * 4

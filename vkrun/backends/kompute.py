@@ -94,28 +94,32 @@ class KomputeBackend:
 
         So a last operation copies a word, and that is watched. It only says when to start waiting.
         """
-        import numpy as np
-
-        kind, sequences = self.kp.TensorTypes.host, []
-        one, done = (self.manager.tensor_t(np.array([n], np.uint32), kind) for n in (1, 0))
-        self._objects += 3 + len(operations)
-        start, word = _now(), done.data()
+        sequences, word = [], self._word
+        self._objects += 1 + len(operations)
+        start, word[0] = _now(), 0
         try:
-            for operation in *operations, self.kp.OpTensorCopy([one, done]):
+            for operation in *operations, self._copy_word:
                 sequences.append(self.manager.sequence())
                 sequences[-1].eval_async(operation)  # Without an operation, it waits after all.
             while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
-                time.sleep(max(waited / 32, _SHORT_SECONDS / 32))
+                time.sleep(waited / 32)
         finally:
             for sequence in sequences:
                 if sequence.is_running():
                     sequence.eval_await()
 
     def _open(self) -> None:
+        import numpy as np
+
+        self._word: Any = None  # Dropped before the manager that they belong to.
+        self._copy_word: Any = None
         try:
             self.manager = self.kp.Manager(self._index)
+            kind = self.kp.TensorTypes.host
+            one, done = (self.manager.tensor_t(np.ones(1, np.uint32), kind) for _ in range(2))
         except RuntimeError as error:
             raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
+        self._word, self._copy_word = done.data(), self.kp.OpTensorCopy([one, done])
         self._objects = 0
 
     def close(self) -> None:
@@ -150,16 +154,14 @@ class _Plan:
 
     def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
         try:
-            if not self._is_short:
-                self._backend.count_objects(0)  # Each patient run makes some.
-            if grid != self._grid or push != self._push:
-                self._record(grid, push)
+            if not (self._is_short and grid == self._grid and push == self._push):
+                self._get_ready(grid, push)
             self._staging.load(pointers)
             if self._upload:
                 self._upload.eval()
             start = _now()
             if self._is_short:
-                self._sequence.eval()
+                (self._sequence or self._record()).eval()
             else:
                 self._backend.run_patiently(self._operations)
             self._is_short = _now() - start < _SHORT_SECONDS
@@ -199,12 +201,13 @@ class _Plan:
             self._upload.record(backend.kp.OpTensorSyncDevice(tensors))
         self._tensors = tensors
 
-    def _record(self, grid: Triple, push: bytes) -> None:
+    def _get_ready(self, grid: Triple, push: bytes) -> None:
+        """For a launch that may be long: a new one, or one that was."""
         import numpy as np
 
+        self._is_short, self._sequence = False, None
         self._backend.count_objects(2 if self._tensors else 3 + len(self._regions))
         kp, manager = self._backend.kp, self._backend.manager
-        self._push = None
         if not self._tensors:
             self._allocate()
         if grid not in self._algorithms:
@@ -214,13 +217,16 @@ class _Plan:
             # These floats only reserve the space: `algorithm` would convert the real words.
             room = [0.0] * (self._shader.push_bytes // 4)
             self._algorithms[grid] = manager.algorithm(bound, self._shader.code, grid, [], room)
-            self._is_short = False
         words = [np.frombuffer(push, np.uint32)] if push else []
         self._operations = [kp.OpAlgoDispatch(self._algorithms[grid], *words)]
         written = [self._tensors[i] for i, region in enumerate(self._regions) if region.writes]
         if self._upload and written:
             self._operations.append(kp.OpTensorSyncLocal(written))
-        sequence = manager.sequence()
+        self._grid, self._push = grid, push
+
+    def _record(self) -> Any:
+        sequence = self._backend.manager.sequence()
         for operation in self._operations:
             sequence.record(operation)
-        self._sequence, self._grid, self._push = sequence, grid, push
+        self._sequence = sequence
+        return sequence

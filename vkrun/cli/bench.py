@@ -7,7 +7,7 @@ from typing import Any
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
 from vkrun.cli.outputs import Outputs
-from vkrun.errors import DeviceError, InputError, UnsupportedError, printable
+from vkrun.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.testing import casefile, timing
 from vkrun.testing.case import Case
 from vkrun.testing.naming import assignments
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--repeats",
         type=options.count,
         metavar="N",
-        help="timed launches (default: half a second of them)",
+        help="timed launches (default: half a second of them, from 5 to 1,000)",
     )
 
 
@@ -53,7 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         for done, choice in enumerate(combinations):
             progress.show(done, _name(choice))
-            trials.append(timing.skipping(attempt, choice) if sweeps else attempt(choice))
+            with about(_name(choice) if sweeps else None):
+                trials.append(timing.skipping(attempt, choice) if sweeps else attempt(choice))
     finally:
         progress.clear()
     trials = timing.ranked(trials)

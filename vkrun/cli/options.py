@@ -39,7 +39,7 @@ def _number(
 
 amount = _number(float, 0, 1e18, "a finite number that is not negative")
 positive = _number(float, math.ulp(0), 1e30, "a number above 0")
-count = _number(int, 1, 10**9, "a whole number above 0")
+count = _number(int, 1, 10**9, "a whole number from 1 to 1000000000")
 _whole = _number(int, 0, 2**62, "a whole number that is not negative")
 _seconds = _number(float, 1e-6, 1e8, "a number of seconds above 0")
 _seed = _number(int, 0, 2**32 - 1, "a whole number from 0 to 4294967295")

@@ -7,7 +7,14 @@ from typing import Any
 
 from vkrun.backends.protocol import Target, Triple
 from vkrun.backends.vulkan.adapter import what_enables
-from vkrun.errors import InputError, MissingFeatureError, UnsupportedError, counted, printable
+from vkrun.errors import (
+    InputError,
+    KernelWarning,
+    MissingFeatureError,
+    UnsupportedError,
+    counted,
+    printable,
+)
 from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.program import Program
@@ -62,6 +69,22 @@ def check_program(program: Program, target: Target, device: str) -> None:
         ("bytes of push constants", entry.push_constant_bytes, target.max_push_bytes),
     ]
     _check_limits(program, amounts, device)
+
+
+def warn_of_split_constants(program: Program) -> None:
+    """glslang gives `local_size_x_id = 0` a default of its own, apart from `constant_id = 0`."""
+    declared = program.reflector.spec_constants().values()
+    for constant in program.reflection.spec_constants:
+        if len(values := sorted({str(c.value) for c in declared if c.id == constant.id})) > 1:
+            import warnings
+
+            warnings.warn(
+                f"specialization constant {printable(constant.name or str(constant.id))} of "
+                f"{program.title} has different defaults ({', '.join(values)}), and each holds "
+                "where it is used: give it a value, or set local_size_x beside local_size_x_id",
+                KernelWarning,
+                stacklevel=5,
+            )
 
 
 def _check_counts(

@@ -29,17 +29,22 @@ class Graph:
         engine = self._engine
         if engine.is_recording or self._recording:
             raise InputError("a recording cannot be nested in another, or made twice")
-        with engine.vulkan(_NEED) as backend:
-            recording = backend.record(self._timed)
-            engine.recordings.add(recording)
-            engine.recorders[get_ident()] = recording, self._owners
-            engine.planner.recent.clear()  # So that every launch is seen.
-        discard = functools.partial(_discard, engine, recording, self._owners)
-        weakref.finalize(self, engine.release, discard).atexit = False
+        self._thread = get_ident()
+        try:
+            with engine.vulkan(_NEED) as backend:
+                recording = backend.record(self._timed)
+                engine.recordings.add(recording)
+                discard = functools.partial(_discard, engine, recording, self._owners)
+                weakref.finalize(self, engine.release, discard).atexit = False
+                engine.recorders[self._thread] = recording, self._owners
+                engine.planner.recent.clear()  # So that every launch is seen.
+        except BaseException:  # Such as an interrupt: no __exit__ will follow.
+            engine.recorders.pop(self._thread, None)
+            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        recording, _ = self._engine.recorders.pop(get_ident())
+        recording, _ = self._engine.recorders.pop(self._thread)
         if kind is None:
             with self._engine.locked():
                 recording.end()
@@ -71,6 +76,9 @@ class Graph:
 
 
 def _discard(engine: Engine, recording: Recording, owners: list[object]) -> None:
+    for thread, (unfinished, _) in list(engine.recorders.items()):
+        if unfinished is recording:  # An interrupt came just as __exit__ began.
+            del engine.recorders[thread]
     engine.recordings.discard(recording)
     recording.close()
     owners.clear()

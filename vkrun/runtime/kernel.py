@@ -34,6 +34,7 @@ class Kernel:
         self.device = device
         self._engine = device._engine
         self._engine.admit(self._program)
+        checks.warn_of_split_constants(self._program)
         watch = loops.LoopWatch(self._engine, self._program)
         self._launch = watch.launch if watch.needs_launches else self._engine.launch
         self._padded = checks.padded_arrays(self._program)

@@ -33,7 +33,8 @@ def specialize(reflector: Reflector, values: Mapping[str | int, object]) -> Modu
     for key, value in values.items():
         chosen = {c.id for c in declared.values() if str(key) in (c.name, str(c.id))}
         if not chosen:
-            known = ", ".join(printable(c.name or str(c.id)) for c in declared.values()) or "none"
+            distinct = reflector.reflection.spec_constants
+            known = ", ".join(printable(c.name or str(c.id)) for c in distinct) or "none"
             raise InputError(
                 f"no specialization constant is called {quoted(str(key))}; the kernel has: {known}"
             )

@@ -4,7 +4,7 @@ import itertools
 import numbers
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from vkrun.backends.vulkan.memory import Slice
 from vkrun.errors import InputError, UnsupportedError
 from vkrun.runtime import buffer
 from vkrun.runtime.arguments import Resident, packed, view_of
+from vkrun.runtime.checks import as_triple
 from vkrun.runtime.device import Device
 from vkrun.runtime.graph import Graph
 from vkrun.runtime.launchable import Grid, Launchable, Push, parameters_for
@@ -106,27 +107,37 @@ def sweep(
     `expect` has the right results by argument position; a combination that fails it is not timed.
     """
     options: dict[str, Any] = {"grid": grid, "threads": threads, "push": push}
-    if any(index not in range(len(arguments)) for index in expect or ()):
-        raise InputError(f"the keys of expect= are positions of arguments, below {len(arguments)}")
+    if not isinstance(spec, Mapping):
+        raise InputError("spec= takes a dict of names or ids, and the values to try for each")
+    expect = {} if expect is None else expect
+    if not isinstance(expect, Mapping) or any(key not in range(len(arguments)) for key in expect):
+        raise InputError(
+            f"expect= takes a dict whose keys are positions of arguments, below {len(arguments)}"
+        )
 
     def attempt(choice: dict[Any, Any]) -> Trial:
         kernel = loading.load(source, entry=entry, spec=choice, device=device)
         copies = _Copies([(kernel, arguments, options)])
         kernel(*copies.arguments[0], **options)
-        for index, expected in (expect or {}).items():
+        for index, expected in expect.items():
             if report := mismatch_report(copies.read(index), expected, rtol, atol, ulp):
-                return Trial(choice, "wrong", reason=report)
+                return Trial(choice, "wrong", reason=f"argument {index}: {report}")
         return Trial(choice, "ok", measure([(kernel, arguments, options)], repeats, flops))
 
     return ranked([skipping(attempt, choice) for choice in combinations(spec)])
 
 
 def combinations(choices: Mapping[T, Sequence[Any]]) -> Iterator[dict[T, Any]]:
-    listed = [
-        values if isinstance(values, (list, tuple, range)) else [values]
-        for values in choices.values()
-    ]
+    listed = [[*values] if _is_several(values) else [values] for values in choices.values()]
+    for name, values in zip(choices, listed, strict=True):
+        if not values:
+            raise InputError(f"there is no value to try for {name}")
     return (dict(zip(choices, values, strict=True)) for values in itertools.product(*listed))
+
+
+def _is_several(values: object) -> bool:
+    is_single = isinstance(values, (str, bytes)) or getattr(values, "ndim", 1) == 0
+    return isinstance(values, Iterable) and not is_single
 
 
 def skipping(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, Any]) -> Trial:
@@ -143,10 +154,14 @@ def ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> Measurement:
-    if repeats is not None and (not isinstance(repeats, int) or repeats < 1):
+    if repeats is not None and (not isinstance(repeats, numbers.Integral) or repeats < 1):
         raise InputError(f"repeats must be a whole number above 0; got {repeats!r}")
-    if flops is not None and not isinstance(flops, numbers.Real):
-        raise InputError(f"flops must be a number; got {flops!r}")
+    if flops is not None and not (isinstance(flops, numbers.Real) and 0 < float(flops) < np.inf):
+        raise InputError(f"flops must be a number above 0; got {flops!r}")
+    for _, _, options in calls:
+        for name in "grid", "threads":
+            if options.get(name) is not None and 0 in as_triple(options[name], name):
+                raise InputError(f"there is nothing to time: {name}= has a 0")
     copies = _Copies(calls)
     with Graph(calls[0][0].device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):

@@ -15,6 +15,7 @@ MAX_LITERAL_CHARACTERS = 1 << 28
 MAX_RANK = 32
 _MAX_NUMBER_CHARACTERS = 400
 _WORDS = {"true": 1, "false": 0}
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")  # Not -0, which only a float can hold.
 _TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
 
 
@@ -169,4 +170,5 @@ def parse_constant(text: str) -> Any:
     tokens, shape = split_literal(text)
     if not tokens:
         raise InputError("a value is missing")
-    return np.array([parse_number(token) for token in tokens], object).reshape(shape).tolist()
+    numbers = [int(n) if _WHOLE.fullmatch(n) else parse_number(n) for n in tokens]
+    return np.array(numbers, object).reshape(shape).tolist()
