@@ -142,6 +142,11 @@ static bool initialize(const char *executable) {
 
 static void look_up_python(void *library) { API(LOOK_UP) }
 
+/* A driver that was loaded before exit() is gone by the time a linked host's destructors run, and
+ * their launch may be its first. Code from a JIT, such as mlir-runner's, has ended by then. */
+static const void *_Atomic first_caller;
+static bool is_called_by_jit(void) { return !dladdr(first_caller, &(Dl_info){0}); }
+
 static void start(void) {
   char executable[PATH_MAX] = "";
   void *library;
@@ -156,17 +161,22 @@ static void start(void) {
              "%s has no " LIBPYTHON ": install it (Debian: lib" PYTHON ")", executable);
   } else {
     look_up_python(library);
-    preload_begin();
+    if (is_called_by_jit())
+      preload_begin();
     usable = embedded = initialize(executable);
     preload_end();
   }
 }
 
-const char *interpreter_install(const char *functions, void *table, void *fail, void *at_exit) {
+const char *interpreter_install(const char *functions, void *table, void *fail, void *at_exit,
+                                const void *caller) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
+  first_caller = caller;
   pthread_once(&once, start);
   if (!usable)
     return problem;
+  if (!py.Py_IsInitialized()) /* In the destructors of a forked Python. */
+    return NULL;
   PyGILState_STATE lock = py.PyGILState_Ensure();
   PyObject *bridge = py.PyImport_ImportModule(BRIDGE);
   typedef unsigned long long Address;

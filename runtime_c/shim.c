@@ -84,9 +84,9 @@ static atomic_bool installed;
 static void uninstall(void) { installed = false; }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, uninstall); }
 
-static bool is_ready(bool needed) {
+static bool is_ready(bool needed, const void *caller) {
   const char *problem = NULL;
-  if (!installed && !(problem = interpreter_install(declarations, &table, fail, atexit)))
+  if (!installed && !(problem = interpreter_install(declarations, &table, fail, atexit, caller)))
     installed = true;
   if (!problem && interpreter_is_running())
     return true;
@@ -95,11 +95,12 @@ static bool is_ready(bool needed) {
   return false;
 }
 
+#define IS_READY(needed) is_ready(needed, __builtin_return_address(0))
 #define RETURNS(name, parameters, arguments)                                                       \
-  void *name parameters { return is_ready(true) ? table.name arguments : NULL; }
+  void *name parameters { return IS_READY(true) ? table.name arguments : NULL; }
 #define FORWARD(name, parameters, arguments, needed)                                               \
   void name parameters {                                                                           \
-    if (is_ready(needed))                                                                          \
+    if (IS_READY(needed))                                                                          \
       table.name arguments;                                                                        \
   }
 #define DOES(name, parameters, arguments) FORWARD(name, parameters, arguments, true)

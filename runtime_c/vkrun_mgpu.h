@@ -3,7 +3,7 @@
  * Compile with `vkrun config --cflags` and link with `vkrun config --ldflags`.
  *
  * Any thread may call any function, also from a global constructor or destructor. The first call
- * starts Python and loads the Vulkan drivers, unless the process is already running a Python.
+ * starts Python, unless the process is already running one.
  * On lavapipe, no kernel can run until dlopen has returned from the constructors that it calls.
  *
  * No function returns a status. A failure prints one message and ends the process with status 2

@@ -50,10 +50,12 @@ def test_a_demanding_host(kernel, tmp_path, device_name, backend):
         "LC_ALL": "C.UTF-8",
         "PYTHONHOME": "/nowhere",
         "VK_INSTANCE_LAYERS": None,
+        "VKRUN_BACKEND": backend,
+        "VKRUN_DEVICE": device_name,
     }
     result = run(
         [build(ROOT / "tests/mgpu/host.c", tmp_path)],
-        env=env | {"VKRUN_BACKEND": backend, "VKRUN_DEVICE": device_name},
+        env=env,
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.splitlines() == [
@@ -68,6 +70,8 @@ def test_a_demanding_host(kernel, tmp_path, device_name, backend):
         "parent 2",
         "destructor 8",
     ]
+    idle = run([tmp_path / "host"], env=env | {"IDLE": 1})
+    assert (idle.returncode, idle.stdout) == (0, "destructor 8\n")
 
 
 @pytest.mark.parametrize("backend", ["auto", "vulkan"])
@@ -95,6 +99,18 @@ library.mgpuStreamSynchronize(ctypes.c_void_p(stream))"""
     result = python(script, library.path())
     assert_fails(result, 2, "stale")
     assert result.stdout == "shared\n"
+
+
+def test_a_forked_python_can_end_with_a_module_loaded(kernel, tmp_path):
+    source = ROOT / "tests/mgpu/plugin.c"
+    plugin = build(source, tmp_path, "-DPLUGIN", "-DIDLE", "-shared", "-fPIC", name="plugin.so")
+    script = """
+import ctypes, os, sys
+ctypes.CDLL(sys.argv[1])
+if os.fork():
+    print(os.wait()[1])"""
+    result = python(script, plugin, env={"KERNEL": kernel})
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 
 def test_it_exports_its_header_and_nothing_else():

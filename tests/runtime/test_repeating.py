@@ -1,17 +1,21 @@
 """A launch like an earlier one takes shortcuts. None of them may show."""
 
+import itertools
 import random
 import sys
 import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.support import ADD, compiled, glsl
 from vkrun.backends import kompute
 from vkrun.backends.vulkan import commands, queue, waiting
+from vkrun.runtime import memref, placement, recent
 
 # No two of its launches commute, so a lost, doubled or stale one changes the result.
 MIX = """
@@ -116,6 +120,38 @@ def test_a_long_launch_after_short_ones_is_waited_for(vulkan, always_short):
         state[0] = rounds
         spin(state, grid=16)
         assert (state == rounds).all()
+
+
+@pytest.mark.parametrize("place", ["give_way", "end"])
+def test_an_interrupted_launch_does_not_reach_the_next(vulkan, always_short, monkeypatch, place):
+    spin = vkrun.load(glsl(SPIN, 64), device=vulkan)
+
+    def launch(rounds, grid=16):
+        state = np.zeros(1 + 1024, np.uint32)
+        state[0] = rounds
+        spin(state, grid=grid)
+        return state
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    launch(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(waiting if place == "give_way" else commands.CommandBuffer, place, interrupt)
+        launch(30_000, 16 if place == "give_way" else 15)
+    assert (launch(5) == 5).all()
+
+
+@given(st.data())
+def test_launches_with_one_layout_are_placed_alike(data):
+    sizes = data.draw(st.lists(st.integers(0, 6), min_size=1, max_size=3))
+    written = [data.draw(st.booleans()) for _ in sizes]
+    family, placed = recent._Family(dict(enumerate(sizes)), 5, 4), {}
+    for starts in itertools.product([8, 9, 12, 13, 16, 30], repeat=len(sizes)):
+        spans = [(None, at, size, "", False) for at, size in zip(starts, sizes, strict=True)]
+        groups = placement.group_overlaps(spans, written)
+        shape = [(group.members, group.size >= 5 and group.start % 4) for group in groups]
+        assert placed.setdefault(family.layout(memref.split(spans)[1]), shape) == shape
 
 
 def test_arrays_of_one_size_in_every_kind_of_overlap(each_device):

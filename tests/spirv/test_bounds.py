@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkrun
-from tests.support import glsl, python
+from tests.support import assemble, glsl, python, run, tool
 from vkrun.runtime.program import Program
 
 HEAD = """
@@ -112,6 +112,10 @@ def test_plain_indices_are_proven_exactly(body, needed):
         ("wide = 0; barrier(); a[wide] = 0;", "shared uint wide;"),
         ("outer = 0; grow(); a[outer] = 0;", "uint outer; void grow() { outer = count; }"),
         ("a[1u << FAR] = 0;", "layout(constant_id = 0) const uint FAR = 51;"),
+        (
+            "uint t[T.x]; t[X % 2] = 1; a[0] = t[0];",
+            "layout(constant_id = 0) const uint N = 2; const uvec2 T = uvec2(N, N) * 2u;",
+        ),
         ("clear(count);", "void clear(uint i) { a[i] = 0; }"),
     ],
 )
@@ -143,3 +147,40 @@ vkrun.load(bytes.fromhex(sys.argv[1]), device=device)(pages[3 : size // 4], thre
 print(pages[: size // 4].sum())"""
     result = python(script, glsl(COUNT_UP, 3).hex(), device_name)
     assert (result.returncode, result.stdout) == (0, f"{3 * 65536 - 3}\n"), result.stderr
+
+
+def test_each_of_two_linked_kernels_runs_with_the_size_that_was_checked(each_device, tmp_path):
+    sizes = {"one": 1, "many": 64}
+    for name, size in sizes.items():
+        flags = f"--target-env vulkan1.1 -e {name} --source-entrypoint main"
+        (tmp_path / name).write_bytes(glsl(COUNT_UP, size, flags=flags))
+    command = [tool("spirv-link"), "--target-env", "spv1.3", *sizes, "-o", "both.spv"]
+    assert run(command, cwd=tmp_path).returncode == 0
+    for name, size in sizes.items():
+        kernel = vkrun.load(tmp_path / "both.spv", entry=name, device=each_device)
+        counts = np.zeros(4096, np.uint32)
+        kernel(counts, grid=32)
+        assert (kernel.local_size[0], counts.sum()) == (size, 32 * size)
+
+
+def test_a_workgroup_size_that_cannot_be_worked_out_is_refused():
+    code = assemble("""
+        OpCapability Shader
+        OpMemoryModel Logical GLSL450
+        OpEntryPoint GLCompute %main "main"
+        OpExecutionMode %main LocalSize 1 1 1
+        OpDecorate %size BuiltIn WorkgroupSize
+        %void = OpTypeVoid
+        %fn = OpTypeFunction %void
+        %uint = OpTypeInt 32 0
+        %triple = OpTypeVector %uint 3
+        %one = OpConstant %uint 1
+        %many = OpConstant %uint 64
+        %ones = OpConstantComposite %triple %one %one %one
+        %size = OpSpecConstantOp %triple CompositeInsert %many %ones 0
+        %main = OpFunction %void None %fn
+        %start = OpLabel
+        OpReturn
+        OpFunctionEnd""")
+    with pytest.raises(vkrun.UnsupportedError, match="WorkgroupSize is an expression"):
+        Program(code)

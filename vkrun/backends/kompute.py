@@ -14,6 +14,7 @@ _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
 _SHORT_SECONDS = 5e-3  # Python lets any thread keep the GIL for this long.
+_SPINNING_SECONDS = 1e-3  # Getting the GIL back from a busy thread would take far longer.
 _PATIENT_SECONDS = 60  # A lost device would never copy the word.
 _now = time.perf_counter
 _logger_methods: list[object] = []
@@ -94,19 +95,22 @@ class KomputeBackend:
 
         So a last operation copies a word, and that is watched. It only says when to start waiting.
         """
-        sequences, word = [], self._word
+        sequences: list[Any] = []
+        awaiting = map(self.kp.Sequence.eval_await, filter(self.kp.Sequence.is_running, sequences))
         self._objects += 1 + len(operations)
-        start, word[0] = _now(), 0
+        start, word = _now(), self._word
+        word[0] = 0
         try:
             for operation in *operations, self._copy_word:
                 sequences.append(self.manager.sequence())
                 sequences[-1].eval_async(operation)  # Without an operation, it waits after all.
             while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
-                time.sleep(waited / 32)
+                if waited < _SPINNING_SECONDS:
+                    host.give_way()
+                else:
+                    time.sleep(waited / 32)
         finally:
-            for sequence in sequences:
-                if sequence.is_running():
-                    sequence.eval_await()
+            list(awaiting)  # In one call into C, which a second interrupt cannot cut short.
 
     def _open(self) -> None:
         import numpy as np

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+from vkrun.errors import InputError
 from vkrun.spirv.editor import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.indexing import Access, Indexer
@@ -48,8 +49,10 @@ class Bounds:
             and not self._usage.access(binding.variables[0]) & ESCAPES
             for binding in entry.bindings
         )
-        # What fails for one workgroup fails for more.
-        self._has_a_chance = is_traceable and self._lengths((1, 1, 1)) is not None
+        try:  # What fails for one workgroup fails for more.
+            self._has_a_chance = is_traceable and self._lengths((1, 1, 1)) is not None
+        except InputError:  # Such as a local array whose length only the driver can work out.
+            self._has_a_chance = False
 
     def hold(self, grid: Sequence[int], sizes: Sequence[int]) -> bool:
         """Whether no access can leave its array. `sizes` has the bytes of each binding."""
@@ -72,18 +75,15 @@ class Bounds:
                     if index is None or (step.length is not None and index >= step.length):
                         return None
                     if step.length is None:
-                        if not self._is_last_array(access, level):
+                        if not self._is_sized_by_argument(access, level):
                             return None
                         lengths[access.variable] = max(lengths.get(access.variable, 0), index + 1)
         return lengths
 
-    def _is_last_array(self, access: Access, level: int) -> bool:
-        """Of a binding: the only runtime array whose length the argument's size gives."""
-        block = access.steps[0]
-        return (
-            level == 1
-            and self._constants.bits(block.id) == len(block.composite) - 3
-            and any(b.stride and b.variables == (access.variable,) for b in self._entry.bindings)
+    def _is_sized_by_argument(self, access: Access, level: int) -> bool:
+        return self._indexer.is_last_member(access, level) and any(
+            binding.stride and binding.variables == (access.variable,)
+            for binding in self._entry.bindings
         )
 
     def _largest_values(self, grid: Sequence[int]) -> dict[int, int]:
@@ -107,7 +107,8 @@ class Bounds:
                 if instruction[0] == Op.Label:
                     blocks, held = blocks + 1, {}
                 elif instruction[0] == Op.Store and (stores := stores_to(instruction[1])):
-                    known = lasting if blocks == stores == 1 else held
+                    is_set_once_at_the_start = blocks == 1 and stores == 1
+                    known = lasting if is_set_once_at_the_start else held
                     known[instruction[1]] = self._value(instruction[2], largest)
                 elif (result := result_of(instruction)) and self._is_integer(instruction):
                     value = self._evaluate(instruction, largest, positions)
@@ -152,7 +153,7 @@ class Bounds:
             return None
         components = positions.get(self._module.decoration(access.variable, Decoration.BuiltIn), [])
         path = [*map(self._constants.bits, access.indices), *within] or [0]
-        return dict[int | None, int](enumerate(components)).get(path[0]) if len(path) == 1 else None
+        return next((value for axis, value in enumerate(components) if path == [axis]), None)
 
     def _value(self, target: int, largest: dict[int, int]) -> int | None:
         bits = self._constants.bits(target)

@@ -76,6 +76,12 @@ class Indexer:
         value = self._constants.bits(step.id)
         return value is not None and step.length is not None and value < step.length
 
+    def is_last_member(self, access: Access, level: int) -> bool:
+        """Whether this step indexes the last member of the variable's block."""
+        block = access.steps[0]
+        members = block.composite[2:]
+        return level == 1 and self._constants.bits(block.id) == len(members) - 1
+
     def as_uint(self, code: list[Instruction], index: int) -> int:
         """The index in 32 bits. One that does not fit stays out of every bound."""
         editor = self._editor
@@ -132,8 +138,7 @@ def confine(reflector: Reflector, editor: Editor, usage: Usage, limits: dict[int
         for level, step in enumerate(access.steps):
             if limit is None or indexer.is_safe(step):
                 continue
-            block = access.steps[0]
-            is_last = level == 1 and reflector.constants.bits(block.id) == len(block.composite) - 3
+            is_last = indexer.is_last_member(access, level)
             if step.length is not None and not (is_last and step.composite[0] == Op.TypeArray):
                 last = editor.constant(step.length - 1)
             elif limit == LAST_BOUND_ELEMENT and step.length is None:

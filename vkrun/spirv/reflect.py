@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vkrun.errors import InputError, quoted
+from vkrun.errors import InputError, UnsupportedError, quoted
 from vkrun.spirv import structure
 from vkrun.spirv.constants import Constants, decode
 from vkrun.spirv.generated_grammar import (
@@ -65,14 +65,12 @@ class Reflector:
         self.variables = [v for v in module.find(Op.Variable) if v[3] != StorageClass.Function]
         self._entries = list(module.find(Op.EntryPoint))
         self._modes = [*module.find(Op.ExecutionMode), *module.find(Op.ExecutionModeId)]
-        self._size_constant = next(
-            (
-                i[1]
-                for i in module.find(Op.Decorate)
-                if i[2:] == (Decoration.BuiltIn, BuiltIn.WorkgroupSize)
-            ),
-            0,
-        )
+        self.size_constants = [
+            i[1]
+            for i in module.find(Op.Decorate)
+            if i[2:] == (Decoration.BuiltIn, BuiltIn.WorkgroupSize)
+            and module.define(i[1])[0] != Op.Variable
+        ]
 
     @functools.cached_property
     def reflection(self) -> Reflection:
@@ -180,7 +178,7 @@ class Reflector:
                     yield f"shader{place}Int64Atomics"
 
     def _local_size(self, function: int, name: str) -> tuple[int, int, int]:
-        size = self.constants.parts(self._size_constant)  # The built-in overrides any mode.
+        size = self._built_in_size()  # It overrides any mode.
         for _, target, mode, *operands in self._modes:
             if target == function and not size:
                 if mode == ExecutionMode.LocalSize:
@@ -190,6 +188,18 @@ class Reflector:
         if len(size) != 3:
             raise malformed(f"the entry point {quoted(name)} has no local size")
         return size[0], size[1], size[2]
+
+    def _built_in_size(self) -> list[int]:
+        """Linked modules have one for each kernel, and then each kernel's own mode holds."""
+        sizes = [self.constants.parts(constant) for constant in self.size_constants]
+        if all(size and size == sizes[0] for size in sizes):
+            return sizes[0] if sizes else []
+        if any(self.module.define(c)[0] != Op.ConstantComposite for c in self.size_constants):
+            raise UnsupportedError(
+                "the module's WorkgroupSize is an expression, or is several that can be "
+                "specialized: give it as one vector of constants"
+            )
+        return []
 
     def _bindings(self, variables: list[Instruction], usage: Usage) -> Iterator[Binding]:
         slots = defaultdict(list)

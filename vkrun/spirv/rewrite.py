@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkrun.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.spirv.constants import signed
 from vkrun.spirv.editor import Editor
-from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op
+from vkrun.spirv.generated_grammar import BuiltIn, Decoration, ExecutionMode, Op
 from vkrun.spirv.indexing import Indexer, confine
 from vkrun.spirv.interface import Binding, EntryPoint, SpecConstant
 from vkrun.spirv.module import Instruction, Module, decode_string, encode_string
@@ -71,7 +71,7 @@ def normalize(reflector: Reflector, entry: EntryPoint, adjustments: Sequence[Adj
     limits = {v: a.limit for binding, a in pairs for v in binding.variables if a.limit is not None}
     if limits:
         confine(reflector, editor, usage, limits)
-    _keep_one_entry(editor, entry)
+    _keep_one_entry(editor, entry, reflector.size_constants)
     _renumber(editor, pairs)
     surpluses = {v: change.surplus for binding, change in pairs for v in binding.variables}
     if any(surpluses.values()):
@@ -82,27 +82,26 @@ def normalize(reflector: Reflector, entry: EntryPoint, adjustments: Sequence[Adj
     return editor.finish().to_bytes()
 
 
-def _keep_one_entry(editor: Editor, entry: EntryPoint) -> None:
+def _keep_one_entry(editor: Editor, entry: EntryPoint, size_constants: list[int]) -> None:
+    """Its local size is stated once, as a literal: the driver must use the one that was checked."""
+    built_ins = {
+        (Op.Decorate, c, Decoration.BuiltIn, BuiltIn.WorkgroupSize) for c in size_constants
+    }
+    size_modes = ExecutionMode.LocalSizeId, ExecutionMode.LocalSize
     kept: list[Instruction] = []
     named = False
     for instruction in editor.preamble:
         if instruction[0] == Op.EntryPoint:
-            if named or instruction[2] != entry.function:
-                continue
-            interface = instruction[3 + decode_string(instruction[3:])[1] :]
-            instruction, named = (*instruction[:3], *encode_string(ENTRY_NAME), *interface), True
+            if not named and instruction[2] == entry.function:
+                interface = instruction[3 + decode_string(instruction[3:])[1] :]
+                kept.append((*instruction[:3], *encode_string(ENTRY_NAME), *interface))
+                kept.append((Op.ExecutionMode, entry.function, size_modes[1], *entry.local_size))
+                named = True
         elif instruction[0] in (Op.ExecutionMode, Op.ExecutionModeId):
-            if instruction[1] != entry.function:
-                continue
-            if instruction[2] in (ExecutionMode.LocalSizeId, ExecutionMode.LocalSize):
-                # The literal form needs no device feature.
-                instruction = (
-                    Op.ExecutionMode,
-                    entry.function,
-                    ExecutionMode.LocalSize,
-                    *entry.local_size,
-                )
-        kept.append(instruction)
+            if instruction[1] == entry.function and instruction[2] not in size_modes:
+                kept.append(instruction)
+        elif instruction not in built_ins:
+            kept.append(instruction)
     editor.preamble = kept
 
 

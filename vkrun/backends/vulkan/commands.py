@@ -37,12 +37,16 @@ class CommandBuffer:
         barrier = self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
         self._barrier = functools.partial(device.call.CmdPipelineBarrier, *barrier)
         self.is_short = False  # Whether its last run was.
+        self._is_open = False
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
     def begin(self, overlapping: bool = False) -> None:
         """With `overlapping`, it may be submitted again before the driver is done with it."""
+        if self._is_open:  # An interrupt cut the last recording short.
+            self.reset()
         self._pipeline = self._descriptors = None
+        self._is_open = True
         how = _BEGIN_SHARED if overlapping else _BEGIN
         if result := self._call.BeginCommandBuffer(self.handle, how):
             check(result, "record")
@@ -50,9 +54,11 @@ class CommandBuffer:
     def end(self) -> None:
         if result := self._call.EndCommandBuffer(self.handle):
             check(result, "record")
+        self._is_open = False
 
     def reset(self) -> None:
         self._call.ResetCommandBuffer(self.handle, 0)
+        self._is_open = False
 
     def dispatch(
         self, pipeline: Pipeline, descriptors: DescriptorSet, grid: Triple, push: bytes

@@ -29,7 +29,7 @@ class _Batch:
         self.commands = commands
         self.fence = ffi.new("VkFence *")
         self.steps: list[Step] | None = None  # What `commands` holds.
-        self.afterwards: list[Action] = []
+        self.afterwards: deque[Action] = deque()
 
     def forget(self) -> None:
         self.steps = None
@@ -51,7 +51,7 @@ class Queue:
         )
         self.waiter = Waiter(device, self._handle)
         self._steps: list[Step] = []
-        self._after_steps: list[Action] = []
+        self._after_steps: deque[Action] = deque()
         self._batches: list[_Batch] = []
         self._spare: list[_Batch] = []  # The longest unused first.
         self._in_flight: deque[_Batch] = deque()
@@ -83,7 +83,7 @@ class Queue:
 
     def drained(self) -> Waiter:
         """For running commands at once, behind all that is queued."""
-        if self._steps or self._in_flight or self._failure:
+        if self._steps or self._in_flight or self._failure or self.waiter.was_cut_short:
             self.finish()
         return self.waiter
 
@@ -99,6 +99,8 @@ class Queue:
         return submitted - start, time.perf_counter() - submitted
 
     def finish(self) -> None:
+        if self.waiter.was_cut_short:
+            self._check(self.waiter.settle())
         self.flush()
         while self._in_flight:
             self._retire_oldest()
@@ -136,18 +138,13 @@ class Queue:
 
     def _record(self, batch: _Batch) -> None:
         commands = batch.commands
-        try:
-            commands.begin()
-            for record, *arguments in self._steps:
-                record(commands, *arguments)
-            commands.end()
-        except BaseException:
-            batch.forget()  # The steps stay queued.
-            raise
+        commands.begin()
+        for record, *arguments in self._steps:
+            record(commands, *arguments)
+        commands.end()
         batch.steps = self._steps.copy()
 
     def _submit(self, batch: _Batch, commands: CommandBuffer, *first: Step) -> None:
-        """The calls run as one call into C, so that no KeyboardInterrupt can fall between them."""
         calls = [
             *first,
             (self._spare.remove, batch),
@@ -155,12 +152,12 @@ class Queue:
             (self._call.QueueSubmit, self._handle, 1, commands.submission, batch.fence[0]),
             (self._in_flight.append, batch),
         ]
-        self._check(next(filter(None, itertools.starmap(operator.call, calls)), 0))
+        self._check(_uninterrupted(calls))
 
     def _retire_oldest(self) -> None:
         batch = self._in_flight[0]
         self._check(self._call.WaitForFences(self._device.handle, 1, batch.fence, 1, FOREVER))
-        self._spare.append(self._in_flight.popleft())
+        _uninterrupted([(self._in_flight.remove, batch), (self._spare.append, batch)])
         _drain(batch.afterwards)
 
     def _check(self, result: int) -> None:
@@ -185,7 +182,14 @@ class Queue:
         self._device.destroy("CommandPool", self._pool)
 
 
-def _drain(actions: list[Action]) -> None:
-    due, actions[:] = actions[:], []
-    for action in due:
-        action()
+def _uninterrupted(calls: list[Step]) -> int:
+    """Call C functions with no chance of a KeyboardInterrupt between them.
+
+    Each gives None or a Vulkan status. The first failure ends them, and is the result.
+    """
+    return next(filter(None, itertools.starmap(operator.call, calls)), vk.SUCCESS)
+
+
+def _drain(actions: deque[Action]) -> None:
+    while actions:
+        actions.popleft()()

@@ -1,9 +1,9 @@
 """Submitting commands and waiting for them, with the least delay."""
 
 import functools
-import os
 import time
 
+from vkrun.backends.host import give_way
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, Handle, check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
@@ -11,10 +11,9 @@ from vkrun.backends.vulkan.device import LogicalDevice
 
 # Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
 _POLLING_SECONDS = 150e-6
-_POLLS = range(200)  # At least that long, without reading the clock.
+_POLLS = range(200)  # A poll takes about a microsecond; counting them spares reading the clock.
 _RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each until then.
 _ACTION = "run the kernel"
-_give_way = getattr(os, "sched_yield", int)
 
 
 class Waiter:
@@ -29,6 +28,7 @@ class Waiter:
         self._fence = fence = device.create("Fence")
         self._event = event = device.create("Event") if device.adapter.kind == "cpu" else 0
         self._unfenced = 0
+        self.was_cut_short = False  # By an interrupt, so that a kernel may still be running.
         fences = device.handle, 1, ffi.new("VkFence *", fence)
         self._submit = call.QueueSubmit
         self._reset_fence = functools.partial(call.ResetFences, *fences)
@@ -45,7 +45,7 @@ class Waiter:
 
     def run(self, commands: CommandBuffer) -> None:
         wait, now = self._wait_for_fence, time.perf_counter
-        self._unfenced = _RUNS_BETWEEN_FENCES  # Should this be cut short, the event may come late.
+        self.was_cut_short = True
         try:
             result = self._reset_fence() or self._submit(
                 self._queue, 1, commands.submission, self._fence
@@ -53,7 +53,7 @@ class Waiter:
             if not result:
                 deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
                 while result == vk.TIMEOUT and commands.is_short and now() < deadline:
-                    _give_way()
+                    give_way()
                     result = wait(0)
                 if result == vk.TIMEOUT:
                     result = wait(FOREVER)
@@ -63,33 +63,30 @@ class Waiter:
             raise
         if result:
             check(result, _ACTION)
-        self._unfenced = 0
+        self._unfenced, self.was_cut_short = 0, False
 
     def rerun(self, commands: CommandBuffer) -> None:
-        unfenced = self._unfenced
-        if not (commands.is_short and self._event and unfenced < _RUNS_BETWEEN_FENCES):
+        """For commands that use none of the caller's memory."""
+        if not (commands.is_short and self._event and self._unfenced < _RUNS_BETWEEN_FENCES):
             return self.run(commands)
-        self._unfenced = _RUNS_BETWEEN_FENCES
-        try:
-            if result := self._reset_event() or self._submit(
-                self._queue, 1, commands.submission, 0
-            ):
-                check(result, _ACTION)
-            for _ in _POLLS:
-                _give_way()
-                if self._event_status() == vk.EVENT_SET:
-                    self._unfenced = unfenced + 1
-                    return None
-        except BaseException:
-            self._device.call.QueueWaitIdle(self._queue)
-            raise
+        self._unfenced += 1
+        self.was_cut_short = True
+        if result := self._reset_event() or self._submit(self._queue, 1, commands.submission, 0):
+            check(result, _ACTION)
+        for _ in _POLLS:
+            give_way()
+            if self._event_status() == vk.EVENT_SET:
+                self.was_cut_short = False
+                return None
         commands.is_short = False
         return check(self.settle(), _ACTION)
 
     def settle(self) -> int:
         """Wait until the driver has let go of all that was run. Gives the driver's status."""
-        result: int = self._unfenced and self._device.call.QueueWaitIdle(self._queue)
-        self._unfenced = 0
+        if not (self._unfenced or self.was_cut_short):
+            return vk.SUCCESS
+        result: int = self._device.call.QueueWaitIdle(self._queue)
+        self._unfenced, self.was_cut_short = 0, False
         return result
 
     def close(self) -> None:
