@@ -122,7 +122,7 @@ def test_a_long_launch_after_short_ones_is_waited_for(vulkan, always_short):
         assert (state == rounds).all()
 
 
-@pytest.mark.parametrize("place", ["give_way", "end"])
+@pytest.mark.parametrize("place", ["_give_way", "end"])
 def test_an_interrupted_launch_does_not_reach_the_next(vulkan, always_short, monkeypatch, place):
     spin = vkrun.load(glsl(SPIN, 64), device=vulkan)
 
@@ -137,8 +137,8 @@ def test_an_interrupted_launch_does_not_reach_the_next(vulkan, always_short, mon
 
     launch(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(waiting if place == "give_way" else commands.CommandBuffer, place, interrupt)
-        launch(30_000, 16 if place == "give_way" else 15)
+        patch.setattr(waiting if place == "_give_way" else commands.CommandBuffer, place, interrupt)
+        launch(30_000, 16 if place == "_give_way" else 15)
     assert (launch(5) == 5).all()
 
 
@@ -178,7 +178,8 @@ def test_other_threads_run_while_a_launch_is_waited_for(each_device, monkeypatch
     """No thread is made to give the GIL up here, so the other runs only if the launch lets it."""
     spin, state = vkrun.load(glsl(SPIN, 64), device=each_device), np.zeros(1025, np.uint32)
     state[0] = 30_000
-    monkeypatch.setattr(kompute, "_SHORT_SECONDS", 1e-6)  # However fast the device is.
+    monkeypatch.setattr(kompute, "_SHORT_SECONDS", 0)  # However fast the device is.
+    monkeypatch.setattr(kompute, "_SPINNING_SECONDS", 0)
     places, done = set(), threading.Event()
 
     def watch(launcher):

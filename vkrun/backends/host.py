@@ -14,8 +14,6 @@ UINTPTR = ffi.typeof("uintptr_t")
 _LARGE_COPY_BYTES = 4 << 20
 _COPY_THREADS = min(4, os.cpu_count() or 1)
 
-give_way: Callable[[], object] = getattr(os, "sched_yield", int)  # To a CPU driver's threads.
-
 Copy = Callable[[Pointer, Pointer, int], object]
 
 

@@ -14,7 +14,7 @@ _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
 _SHORT_SECONDS = 5e-3  # Python lets any thread keep the GIL for this long.
-_SPINNING_SECONDS = 1e-3  # Getting the GIL back from a busy thread would take far longer.
+_SPINNING_SECONDS = 3e-4  # Getting the GIL back from a busy thread would take far longer.
 _PATIENT_SECONDS = 60  # A lost device would never copy the word.
 _now = time.perf_counter
 _logger_methods: list[object] = []
@@ -105,9 +105,7 @@ class KomputeBackend:
                 sequences.append(self.manager.sequence())
                 sequences[-1].eval_async(operation)  # Without an operation, it waits after all.
             while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
-                if waited < _SPINNING_SECONDS:
-                    host.give_way()
-                else:
+                if waited > _SPINNING_SECONDS:
                     time.sleep(waited / 32)
         finally:
             list(awaiting)  # In one call into C, which a second interrupt cannot cut short.

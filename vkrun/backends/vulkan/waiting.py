@@ -1,9 +1,9 @@
 """Submitting commands and waiting for them, with the least delay."""
 
 import functools
+import os
 import time
 
-from vkrun.backends.host import give_way
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, Handle, check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
@@ -14,6 +14,7 @@ _POLLING_SECONDS = 150e-6
 _POLLS = range(200)  # A poll takes about a microsecond; counting them spares reading the clock.
 _RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each until then.
 _ACTION = "run the kernel"
+_give_way = getattr(os, "sched_yield", int)
 
 
 class Waiter:
@@ -53,7 +54,7 @@ class Waiter:
             if not result:
                 deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
                 while result == vk.TIMEOUT and commands.is_short and now() < deadline:
-                    give_way()
+                    _give_way()
                     result = wait(0)
                 if result == vk.TIMEOUT:
                     result = wait(FOREVER)
@@ -74,7 +75,7 @@ class Waiter:
         if result := self._reset_event() or self._submit(self._queue, 1, commands.submission, 0):
             check(result, _ACTION)
         for _ in _POLLS:
-            give_way()
+            _give_way()
             if self._event_status() == vk.EVENT_SET:
                 self.was_cut_short = False
                 return None
