@@ -33,7 +33,8 @@ def current() -> Device:
 
 def synchronize() -> None:
     for engine in tuple(queueing) if queueing else ():
-        engine.synchronize()
+        if engine.has_queued_work():
+            engine.synchronize()
 
 
 def prepare_for_exit() -> None:

@@ -120,6 +120,12 @@ class Engine:
             previous, self._interceptor = self._interceptor, interceptor
             return previous
 
+    def has_queued_work(self) -> bool:
+        """Far cheaper than a `synchronize` that finds none."""
+        with self._lock:
+            backend = self.planner.backend
+            return isinstance(backend, VulkanBackend) and backend.queue.is_busy()
+
     def synchronize(self) -> None:
         with self.locked():
             if isinstance(self.planner.backend, VulkanBackend):  # Kompute queues nothing.

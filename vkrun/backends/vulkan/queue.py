@@ -81,9 +81,12 @@ class Queue:
         self.flush()
         self._submit(self._take_batch(None), commands)
 
+    def is_busy(self) -> bool:
+        return bool(self._steps or self._in_flight or self._failure or self.waiter.was_cut_short)
+
     def drained(self) -> Waiter:
         """For running commands at once, behind all that is queued."""
-        if self._steps or self._in_flight or self._failure or self.waiter.was_cut_short:
+        if self.is_busy():
             self.finish()
         return self.waiter
 
