@@ -82,7 +82,9 @@ static void fail(int status, const char *message) {
 
 static atomic_bool installed;
 static void uninstall(void) { installed = false; }
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, uninstall); }
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, uninstall);
+}
 
 static bool is_ready(bool needed, const void *caller) {
   const char *problem = NULL;
