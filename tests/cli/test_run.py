@@ -219,3 +219,8 @@ def test_a_fault_comes_with_the_verdict_of_spirv_val(tmp_path, add, two_drivers)
     )
     assert_fails(result, 4, "spirv-val finds the module invalid")
     assert not result.stdout
+
+
+def test_help_is_as_wide_as_columns_says():
+    narrow, wide = (vkrun("run", "--help", env={"COLUMNS": n}).stdout for n in (60, 200))
+    assert len(narrow.splitlines()) > len(wide.splitlines())

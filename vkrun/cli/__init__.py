@@ -83,6 +83,8 @@ def _dispatch(words: list[str]) -> int:
 
 def _width() -> int:
     """Left to itself, argparse imports shutil for this, and three compression libraries with it."""
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns) - 2
     try:
         return (os.get_terminal_size().columns or 80) - 2
     except OSError:
