@@ -15,6 +15,7 @@
 #define PYTHON "python" VERSION(PY_MAJOR_VERSION, PY_MINOR_VERSION)
 #define LIBPYTHON "lib" PYTHON ".so.1.0"
 
+/* All are looked up at once: while the drivers preload, dlsym would wait for them. */
 // clang-format off
 #define API(EACH)                                                                                  \
   EACH(Py_IsInitialized) EACH(PyPreConfig_InitIsolatedConfig) EACH(Py_PreInitialize)               \

@@ -73,6 +73,8 @@ def check_program(program: Program, target: Target, device: str) -> None:
 
 def warn_of_split_constants(program: Program) -> None:
     """glslang gives `local_size_x_id = 0` a default of its own, apart from `constant_id = 0`."""
+    if not program.reflection.spec_constants:
+        return
     declared = program.reflector.spec_constants().values()
     for constant in program.reflection.spec_constants:
         if len(values := sorted({str(c.value) for c in declared if c.id == constant.id})) > 1:

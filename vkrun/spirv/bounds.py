@@ -19,6 +19,7 @@ from vkrun.spirv.reflect import Reflector
 from vkrun.spirv.usage import ESCAPES, Usage
 
 _LIMIT = 1 << 31
+_MAX_GRIDS = 64
 _COPIES = Op.CopyObject, Op.Bitcast, Op.UConvert, Op.SConvert
 # From the largest values of both operands.
 _GROWING: dict[int, Callable[[int, int], int]] = {
@@ -49,14 +50,24 @@ class Bounds:
             and not self._usage.access(binding.variables[0]) & ESCAPES
             for binding in entry.bindings
         )
+        # A launch that is recorded or validated asks again each time.
+        self._lengths_by_grid: dict[tuple[int, ...], dict[int, int] | None] = {}
         try:  # What fails for one workgroup fails for more.
             self._has_a_chance = is_traceable and self._lengths((1, 1, 1)) is not None
         except InputError:  # Such as a local array whose length only the driver can work out.
             self._has_a_chance = False
 
-    def hold(self, grid: Sequence[int], sizes: Sequence[int]) -> bool:
+    def hold(self, grid: tuple[int, ...], sizes: Sequence[int]) -> bool:
         """Whether no access can leave its array. `sizes` has the bytes of each binding."""
-        lengths = self._lengths(grid) if self._has_a_chance and all(grid) else None
+        if not (self._has_a_chance and all(grid)):
+            return False
+        known = self._lengths_by_grid
+        try:
+            lengths = known[grid]
+        except KeyError:
+            if len(known) >= _MAX_GRIDS:
+                known.clear()
+            lengths = known[grid] = self._lengths(grid)
         return lengths is not None and all(
             binding.min_size + binding.stride * lengths.get(binding.variables[0], 0) <= size
             for binding, size in zip(self._entry.bindings, sizes, strict=True)

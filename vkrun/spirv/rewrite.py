@@ -87,6 +87,8 @@ def _keep_one_entry(editor: Editor, entry: EntryPoint, size_constants: list[int]
     built_ins = {
         (Op.Decorate, c, Decoration.BuiltIn, BuiltIn.WorkgroupSize) for c in size_constants
     }
+    # Unlike LocalSizeId, it needs no device feature.
+    literal_size = Op.ExecutionMode, entry.function, ExecutionMode.LocalSize, *entry.local_size
     size_modes = ExecutionMode.LocalSizeId, ExecutionMode.LocalSize
     kept: list[Instruction] = []
     named = False
@@ -95,7 +97,7 @@ def _keep_one_entry(editor: Editor, entry: EntryPoint, size_constants: list[int]
             if not named and instruction[2] == entry.function:
                 interface = instruction[3 + decode_string(instruction[3:])[1] :]
                 kept.append((*instruction[:3], *encode_string(ENTRY_NAME), *interface))
-                kept.append((Op.ExecutionMode, entry.function, size_modes[1], *entry.local_size))
+                kept.append(literal_size)
                 named = True
         elif instruction[0] in (Op.ExecutionMode, Op.ExecutionModeId):
             if instruction[1] == entry.function and instruction[2] not in size_modes:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, cast
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Timing, Triple, View
-from vkrun.backends.vulkan.api import check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.pipeline import DescriptorSet, Pipeline
@@ -147,11 +146,9 @@ class Plan:
 
     def _rerecord(self, commands: CommandBuffer, grid: Triple, push: bytes) -> None:
         waiter, self._grid = self._queue.waiter, None
-        check(waiter.settle(), "run the kernel")
-        commands.begin(overlapping=waiter.watches_events)
+        waiter.begin(commands)
         self.record(commands, grid, push)
-        waiter.mark_end(commands)
-        commands.end()
+        waiter.end(commands)
         self._grid, self._push = grid, push
 
     def _run_imported(
@@ -160,7 +157,7 @@ class Plan:
         importer = self._backend.importer
         try:
             for region, descriptors in self._imported:
-                address = int(ffi.cast(host.UINTPTR, pointers[region.argument]))
+                address = host.address_of(pointers[region.argument])
                 lent = importer.lend(address - region.lead, region.extent)
                 if lent is None:
                     self._staged().run(pointers, grid, push)

@@ -36,13 +36,17 @@ class Waiter:
         self._wait_for_fence = functools.partial(call.WaitForFences, *fences, 1)
         self._reset_event = functools.partial(call.ResetEvent, device.handle, event)
         self._event_status = functools.partial(call.GetEventStatus, device.handle, event)
-        self.watches_events = bool(event)
 
-    def mark_end(self, commands: CommandBuffer) -> None:
-        """The last command of those that will be passed to `rerun`."""
+    def begin(self, commands: CommandBuffer) -> None:
+        """Start recording commands that will be passed to `rerun`."""
+        check(self.settle(), _ACTION)
+        commands.begin(overlapping=bool(self._event))
+
+    def end(self, commands: CommandBuffer) -> None:
         if self._event:
             stage = vk.PIPELINE_STAGE_ALL_COMMANDS_BIT
             self._device.call.CmdSetEvent(commands.handle, self._event, stage)
+        commands.end()
 
     def run(self, commands: CommandBuffer) -> None:
         wait, now = self._wait_for_fence, time.perf_counter
