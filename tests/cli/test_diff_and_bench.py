@@ -167,6 +167,20 @@ def test_a_sweep_names_its_combinations(driver):
     assert_fails(vkrun(*words, "GROUP=4,0"), 2, "GROUP=0: ")
 
 
+def test_a_case_is_timed_though_one_of_its_launches_is_empty(driver, tmp_path):
+    text = f"""version = 1
+        kernel = "{SCALE}"
+        args = ["8xf32=1"]
+        push = ["factor=2"]
+        expect = ["x:2"]
+        [[launch]]
+        grid = 0
+        [[launch]]
+        grid = 1"""
+    result = vkrun("bench", written(tmp_path, "two.vkrun.toml", text), "--repeats", "1")
+    assert (result.returncode, result.stdout[:6]) == (0, "median"), result.stderr
+
+
 def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
     from vkrun.testing import timing
 

@@ -94,7 +94,7 @@ def overlap(a: object, b: object) -> bool:
 
 def _on_host(value: object) -> Any:
     if isinstance(value, MemRef):
-        memory = host.ffi.buffer(host.ffi.cast("char *", value.pointer), value.size)
+        memory = host.ffi.buffer(host.pointer_to(value.pointer), value.size)
         return np.frombuffer(memory, np.uint8)
     return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])
 

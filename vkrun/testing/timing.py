@@ -158,10 +158,8 @@ def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> 
         raise InputError(f"repeats must be a whole number above 0; got {repeats!r}")
     if flops is not None and not (isinstance(flops, numbers.Real) and 0 < float(flops) < np.inf):
         raise InputError(f"flops must be a number above 0; got {flops!r}")
-    for _, _, options in calls:
-        for name in "grid", "threads":
-            if options.get(name) is not None and 0 in as_triple(options[name], name):
-                raise InputError(f"there is nothing to time: {name}= has a 0")
+    if all(_is_empty(options) for _, _, options in calls):
+        raise InputError("there is nothing to time: the grid is empty")
     copies = _Copies(calls)
     with Graph(calls[0][0].device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
@@ -178,6 +176,11 @@ def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> 
     while repeats is None and len(samples) < _MOST and time.monotonic() < deadline:
         samples.append(once())
     return Measurement(tuple(samples), copies.traffic, flops)
+
+
+def _is_empty(options: dict[str, Any]) -> bool:
+    sizes = {name: options.get(name) for name in ("grid", "threads")}
+    return any(0 in as_triple(size, name) for name, size in sizes.items() if size is not None)
 
 
 class _Window(Resident):
