@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vkrun import hooks
-from vkrun.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
+from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from vkrun.loading import load, reflect

@@ -2,8 +2,9 @@
 
 import os
 
-from vkrun import files, sources
-from vkrun.errors import InputError, about
+from vkrun import sources
+from vkrun.base import files
+from vkrun.base.errors import InputError, about
 from vkrun.runtime.device import Device, default_device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable

@@ -3,8 +3,8 @@
 import os
 import re
 
-from vkrun import files
-from vkrun.errors import InputError, printable
+from vkrun.base import files
+from vkrun.base.errors import InputError, printable
 from vkrun.spirv.module import MAX_MODULE_BYTES
 
 _GLSL_SUFFIXES = (".comp", ".glsl")
@@ -37,7 +37,7 @@ def read_spirv(path: files.Path, source_lines: bool = False) -> bytes:
 
 
 def _assemble(path: files.Path) -> bytes:
-    from vkrun import external
+    from vkrun.base import external
 
     text = files.read_text(path, MAX_MODULE_BYTES)
     stated = re.search(r"^; Version: (1\.[0-6])\s*$", text, re.MULTILINE)  # As spirv-dis writes it.
@@ -52,7 +52,7 @@ def _assemble(path: files.Path) -> bytes:
 def _compile_glsl(path: files.Path, source_lines: bool) -> bytes:
     import tempfile
 
-    from vkrun import external
+    from vkrun.base import external
 
     text = files.read_text(path, MAX_MODULE_BYTES)
     if not text.strip():
@@ -101,7 +101,7 @@ def _tidy(output: bytes) -> str:
 
 def validate(code: bytes) -> str | None:
     """What spirv-val has against a module; None if it has nothing, or is not installed."""
-    from vkrun import external
+    from vkrun.base import external
 
     tool = external.find("spirv-val")
     if tool is None:

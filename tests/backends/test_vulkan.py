@@ -5,8 +5,8 @@ import pytest
 
 import vkrun
 from tests.support import ADD, assemble, compiled, missing
-from vkrun import cache
 from vkrun.backends.vulkan import api, commands, importing, stopwatch
+from vkrun.base import cache
 
 COUNT = 1 << 20
 

@@ -9,7 +9,8 @@ import pytest
 import vkrun
 from tests import support
 from tests.lowering.helpers import kernel, save
-from vkrun import cli, external, lowering
+from vkrun import cli, lowering
+from vkrun.base import external
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import decode_string, parse
 

@@ -22,7 +22,7 @@ from tests.support import (
     tool,
     vkrun,
 )
-from vkrun.errors import MissingFeatureError
+from vkrun.base.errors import MissingFeatureError
 from vkrun.testing import casefile
 from vkrun.testing.running import ReadyCase
 

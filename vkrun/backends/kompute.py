@@ -8,7 +8,7 @@ from typing import Any
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Shader, Target, Triple, View
-from vkrun.errors import DeviceError, Error, UnsupportedError
+from vkrun.base.errors import DeviceError, Error, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096

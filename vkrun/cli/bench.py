@@ -4,10 +4,10 @@ import argparse
 import functools
 from typing import Any
 
+from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
 from vkrun.cli.outputs import Outputs
-from vkrun.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.testing import casefile, timing
 from vkrun.testing.case import Case
 from vkrun.testing.naming import assignments

@@ -2,9 +2,9 @@
 
 import argparse
 
+from vkrun.base.errors import counted
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.errors import counted
 from vkrun.testing.case import Case
 
 

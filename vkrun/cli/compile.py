@@ -3,9 +3,10 @@
 import argparse
 import os
 
-from vkrun import files, lowering, sources
+from vkrun import lowering, sources
+from vkrun.base import files
+from vkrun.base.errors import InputError
 from vkrun.cli import console
-from vkrun.errors import InputError
 from vkrun.runtime.device import Device
 
 

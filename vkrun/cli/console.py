@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TextIO
 
-from vkrun.errors import InputError, as_error
+from vkrun.base.errors import InputError, as_error
 
 
 def emit(text: str) -> None:

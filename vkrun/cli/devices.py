@@ -3,11 +3,12 @@
 import argparse
 from typing import Any
 
-from vkrun import external, lowering
+from vkrun import lowering
 from vkrun.backends import kompute
+from vkrun.base import external
+from vkrun.base.errors import Error
 from vkrun.cli import console
 from vkrun.cli.isolation import isolated
-from vkrun.errors import Error
 from vkrun.mgpu import library
 from vkrun.runtime import loops, selection
 from vkrun.runtime.device import Device

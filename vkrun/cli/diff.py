@@ -4,10 +4,10 @@ import argparse
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vkrun import files
+from vkrun.base import files
+from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError, counted
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.errors import DeviceError, Error, InputError, UnsupportedError, counted
 from vkrun.runtime import selection
 from vkrun.testing.case import Case
 from vkrun.testing.running import ReadyCase

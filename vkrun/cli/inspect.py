@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vkrun import loading, sources
+from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console
-from vkrun.errors import counted, printable, quoted
 from vkrun.runtime.program import choose_entry, parameter_of
 from vkrun.spirv.interface import (
     Array,

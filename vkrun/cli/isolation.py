@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from vkrun.errors import DeviceError, Error, as_error
+from vkrun.base.errors import DeviceError, Error, as_error
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vkrun.base.errors import InputError, quoted
 from vkrun.cli import console
-from vkrun.errors import InputError, quoted
 from vkrun.testing.case import Case, Step, is_case_file
 
 if TYPE_CHECKING:

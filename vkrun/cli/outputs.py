@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from vkrun import files
+from vkrun.base import files
+from vkrun.base.errors import InputError, quoted
 from vkrun.cli.options import kernels_of
-from vkrun.errors import InputError, quoted
 from vkrun.testing.naming import find_argument, split_prefix
 from vkrun.testing.running import ReadyCase
 from vkrun.values.formatting import check_savable, file_contents

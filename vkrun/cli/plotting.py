@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 
-from vkrun import files
-from vkrun.errors import UnsupportedError
+from vkrun.base import files
+from vkrun.base.errors import UnsupportedError
 from vkrun.values.dtypes import Array
 
 _MAX_MAPS = 6

@@ -8,9 +8,9 @@ import threading
 from typing import TYPE_CHECKING
 
 from vkrun import sources
+from vkrun.base.errors import InputError, counted
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.errors import InputError, counted
 from vkrun.testing.case import Case, Step
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ import argparse
 from collections import Counter
 from typing import NamedTuple
 
-from vkrun import files
+from vkrun.base import files
+from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
 from vkrun.cli import console, options
 from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.errors import Error, InputError, MissingFeatureError, printable
 from vkrun.testing import casefile
 from vkrun.testing.case import CASE_SUFFIX, Case
 

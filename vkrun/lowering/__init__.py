@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from vkrun import files
-from vkrun.errors import InputError
+from vkrun.base import files
+from vkrun.base.errors import InputError
 from vkrun.lowering import runner
 from vkrun.lowering.cached import compile_file, is_host_program
 from vkrun.lowering.function import Function

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vkrun.backends import host
-from vkrun.errors import InputError, counted
-from vkrun.lowering import integers
+from vkrun.base import integers
+from vkrun.base.errors import InputError, counted
 from vkrun.lowering.program import Argument
 from vkrun.runtime.arguments import Resident, describe, view_of
 from vkrun.runtime.launchable import Parameter

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vkrun import cache, files
-from vkrun.errors import UnsupportedError
+from vkrun.base import cache, files
+from vkrun.base.errors import UnsupportedError
 from vkrun.lowering import program, tools
 from vkrun.lowering.program import CAPABILITIES, Program, Target
 

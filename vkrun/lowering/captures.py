@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from vkrun.lowering import integers, ir
+from vkrun.base import integers
+from vkrun.lowering import ir
 from vkrun.lowering.legaliser import casts, memory, views
 from vkrun.lowering.legaliser.builder import Part
 from vkrun.lowering.legaliser.converter import Converter

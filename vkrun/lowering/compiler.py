@@ -7,8 +7,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Operation
 
-from vkrun import files
-from vkrun.errors import InputError
+from vkrun.base import files
+from vkrun.base.errors import InputError
 from vkrun.lowering import binary, host, ir, launches, signature, tensors
 from vkrun.lowering.dispatches import Planner
 from vkrun.lowering.legaliser import converter

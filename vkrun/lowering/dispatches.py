@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from vkrun.errors import InputError, printable
+from vkrun.base.errors import InputError, printable
 from vkrun.lowering import ir, launches
 from vkrun.lowering.captures import Captures, Root, free_values
 from vkrun.lowering.legaliser import views

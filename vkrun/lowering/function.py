@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vkrun.errors import InputError, counted, quoted
+from vkrun.base import integers
+from vkrun.base.errors import InputError, counted, quoted
 from vkrun.lowering import arguments as checks
-from vkrun.lowering import integers
 from vkrun.lowering.program import (
     Allocate,
     Dispatch,

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from vkrun.errors import printable
+from vkrun.base.errors import printable
 from vkrun.lowering import ir, launches
 from vkrun.lowering.captures import Root
 from vkrun.lowering.dispatches import Planner

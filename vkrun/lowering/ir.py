@@ -19,7 +19,7 @@ from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
-from vkrun.errors import InputError, printable
+from vkrun.base.errors import InputError, printable
 
 DYNAMIC = builtin.DYNAMIC_INDEX
 _CONTEXT = Context(allow_unregistered=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from vkrun.lowering import integers
+from vkrun.base import integers
 
 # A constant, the name of a variable, or an integer operation followed by its operands.
 Expression = int | str | list[Any]

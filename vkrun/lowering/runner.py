@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from vkrun.errors import DeviceError, InputError, UnsupportedError, printable
+from vkrun.base.errors import DeviceError, InputError, UnsupportedError, printable
 from vkrun.lowering import tools
 from vkrun.lowering.program import Program
 

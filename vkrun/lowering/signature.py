@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.dialects import builtin
 from xdsl.ir import Operation
 
-from vkrun.errors import InputError, quoted
+from vkrun.base.errors import InputError, quoted
 from vkrun.lowering import ir
 from vkrun.lowering.legaliser import views
 from vkrun.lowering.program import Argument

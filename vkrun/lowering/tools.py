@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vkrun import external, files
-from vkrun.errors import InputError, UnsupportedError, printable
+from vkrun.base import external, files
+from vkrun.base.errors import InputError, UnsupportedError, printable
 
 _PACKAGE = "mlir-22-tools"
 _NAMES = ["mlir-opt-22", "mlir-opt", *(f"mlir-opt-{version}" for version in (24, 23, 21, 20))]

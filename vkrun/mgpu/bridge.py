@@ -10,7 +10,7 @@ from typing import Any
 
 from vkrun import mgpu
 from vkrun.backends.host import ffi
-from vkrun.errors import Error, as_error
+from vkrun.base.errors import Error, as_error
 from vkrun.mgpu import devices, memory
 from vkrun.runtime import engine
 

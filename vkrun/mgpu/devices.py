@@ -5,7 +5,7 @@ from _thread import _local, allocate_lock
 from collections.abc import Callable
 
 from vkrun.backends.protocol import Timing
-from vkrun.errors import UnsupportedError, counted
+from vkrun.base.errors import UnsupportedError, counted
 from vkrun.runtime import selection
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine

@@ -4,7 +4,7 @@ import operator
 
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Pointer, Triple
-from vkrun.errors import InputError, KernelWarning, UnsupportedError, counted
+from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.checks import TooSmallError
 from vkrun.runtime.device import Device

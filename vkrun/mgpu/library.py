@@ -2,7 +2,7 @@
 
 import os
 
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _HEADER = "vkrun_mgpu.h"

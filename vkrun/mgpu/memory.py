@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vkrun.backends import host
 from vkrun.backends.vulkan.memory import Slice
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.mgpu import devices, streams
 from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine

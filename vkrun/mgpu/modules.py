@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from vkrun.backends import host
-from vkrun.errors import InputError, UnsupportedError
+from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale
 from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel

@@ -7,7 +7,7 @@ a stream where an event belongs.
 
 import itertools
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.mgpu import devices
 
 _FIRST = 0x5 << 48

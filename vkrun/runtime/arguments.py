@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.backends import host
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.runtime.launchable import Parameter
 from vkrun.runtime.memref import MemRef, Span, element_of
 from vkrun.spirv.interface import Scalar, scalar_bytes

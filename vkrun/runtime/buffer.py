@@ -8,7 +8,7 @@ from vkrun.backends import host
 from vkrun.backends.vulkan.api import OutOfMemoryError
 from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.memory import Slice
-from vkrun.errors import InputError, UnsupportedError, counted
+from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.memref import element_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends.protocol import Target, Triple
 from vkrun.backends.vulkan.adapter import what_enables
-from vkrun.errors import (
+from vkrun.base.errors import (
     InputError,
     KernelWarning,
     MissingFeatureError,

@@ -15,7 +15,7 @@ from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.instance import Instance
 from vkrun.backends.vulkan.plan import Plan as VulkanPlan
 from vkrun.backends.vulkan.recording import Recording
-from vkrun.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
+from vkrun.base.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
 from vkrun.runtime import checks, selection
 from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span, join, split

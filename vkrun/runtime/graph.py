@@ -6,7 +6,7 @@ from _thread import get_ident
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from vkrun.backends.vulkan.recording import Recording
-from vkrun.errors import InputError, KernelWarning
+from vkrun.base.errors import InputError, KernelWarning
 from vkrun.runtime.engine import Engine
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Triple
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.runtime import checks, loops
 from vkrun.runtime.arguments import as_spans
 from vkrun.runtime.buffer import Buffer

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from vkrun.errors import InputError, counted, printable, quoted
+from vkrun.base.errors import InputError, counted, printable, quoted
 from vkrun.spirv.interface import Binding, Struct
 
 if TYPE_CHECKING:

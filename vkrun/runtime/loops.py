@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer
-from vkrun.errors import KernelWarning
+from vkrun.base.errors import KernelWarning
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Storage
-from vkrun.errors import InputError, printable
+from vkrun.base.errors import InputError, printable
 
 # Device storage or None for the host; the offset or address; the size in bytes; the format of the
 # elements ("" if untyped); whether it is read-only.

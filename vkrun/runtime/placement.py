@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.backends.protocol import Backend, Region, Storage, View
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 from vkrun.runtime.memref import Span
 from vkrun.spirv.indexing import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.interface import Binding

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from vkrun.backends.protocol import Backend, Plan, Resource, Shader, Slot, Triple
 from vkrun.backends.vulkan.api import OutOfMemoryError
-from vkrun.errors import InputError, UnsupportedError
+from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.runtime import checks
 from vkrun.runtime.launchable import label, parameters_for
 from vkrun.runtime.memref import Span

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from vkrun.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.launchable import Parameter
 from vkrun.spirv import rewrite
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type

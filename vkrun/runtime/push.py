@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from vkrun.errors import InputError, counted
+from vkrun.base.errors import InputError, counted
 from vkrun.runtime.checks import check_type
 from vkrun.runtime.program import Program
 from vkrun.spirv.interface import Array, Struct, Type

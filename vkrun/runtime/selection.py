@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vkrun.backends.vulkan.adapter import KINDS, Adapter, find_adapters
 from vkrun.backends.vulkan.instance import Instance
-from vkrun.errors import InputError, UnsupportedError, quoted
+from vkrun.base.errors import InputError, UnsupportedError, quoted
 
 BACKENDS = ("auto", "kompute", "vulkan")
 

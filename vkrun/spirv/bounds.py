@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.spirv.editor import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.indexing import Access, Indexer

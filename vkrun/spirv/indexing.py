@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.editor import Editor
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.interface import Binding

@@ -7,7 +7,7 @@ that do nothing when it is inside. All of it goes to one more storage buffer of 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.editor import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.indexing import Access, Indexer

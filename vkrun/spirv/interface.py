@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkrun.errors import printable
+from vkrun.base.errors import printable
 
 
 class Scalar(NamedTuple):

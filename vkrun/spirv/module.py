@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.spirv.generated_grammar import SIGNATURES, Op
 
 # The opcode, then the operand words.

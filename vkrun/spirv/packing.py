@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-from vkrun.errors import InputError, printable, quoted
+from vkrun.base.errors import InputError, printable, quoted
 from vkrun.spirv.constants import FLOAT_CODES, decode
 from vkrun.spirv.interface import Array, Scalar, Struct, Type
 

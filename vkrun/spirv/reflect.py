@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vkrun.errors import InputError, UnsupportedError, quoted
+from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.spirv import structure
 from vkrun.spirv.constants import Constants, decode
 from vkrun.spirv.generated_grammar import (

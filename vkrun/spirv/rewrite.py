@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vkrun.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.spirv.constants import signed
 from vkrun.spirv.editor import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, ExecutionMode, Op

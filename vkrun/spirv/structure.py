@@ -4,7 +4,7 @@ Drivers crash on a broken module. These checks catch damage and truncation in li
 are not the full validation of spirv-val.
 """
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.spirv.generated_grammar import TYPE_OPS, Op
 from vkrun.spirv.module import Instruction, Module, malformed, op_name, result_of, type_of, used_ids
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.spirv.constants import Constants
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.runtime.buffer import Buffer
 from vkrun.values.comparison import Tolerance, compare
 from vkrun.values.dtypes import NAMES, Array, convert, name_of

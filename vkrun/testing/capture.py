@@ -10,8 +10,8 @@ import re
 import threading
 import warnings
 
-from vkrun import files
-from vkrun.errors import InputError, KernelWarning, quoted
+from vkrun.base import files
+from vkrun.base.errors import InputError, KernelWarning, quoted
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.memref import element_of

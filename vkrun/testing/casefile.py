@@ -7,8 +7,8 @@ import tomllib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vkrun import files
-from vkrun.errors import InputError, about, quoted
+from vkrun.base import files
+from vkrun.base.errors import InputError, about, quoted
 from vkrun.testing.case import CASE_SUFFIX, Case, Step
 
 VERSION = 1

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vkrun.errors import InputError, printable, quoted
+from vkrun.base.errors import InputError, printable, quoted
 from vkrun.runtime.launchable import Parameter, label
 
 _PREFIX = re.compile(r"\s*(\$[\w-]+(?:\[\d+:\d+\])?|[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)

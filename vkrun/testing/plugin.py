@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
-from vkrun.errors import Error, MissingFeatureError
+from vkrun.base.errors import Error, MissingFeatureError
 from vkrun.testing.case import CASE_SUFFIX, Case
 
 if TYPE_CHECKING:

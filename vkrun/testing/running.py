@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkrun import loading
-from vkrun.errors import InputError, about, counted, printable, quoted
+from vkrun.base.errors import InputError, about, counted, printable, quoted
 from vkrun.runtime import checks
 from vkrun.runtime.device import Device
 from vkrun.runtime.launchable import Launchable, Parameter, label, parameters_for

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkrun.backends import host
-from vkrun.errors import counted, printable, quoted
+from vkrun.base.errors import counted, printable, quoted
 from vkrun.runtime import loops
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.launchable import label

@@ -2,8 +2,8 @@
 
 import os
 
-from vkrun import files
-from vkrun.errors import InputError
+from vkrun.base import files
+from vkrun.base.errors import InputError
 from vkrun.testing import casefile
 from vkrun.testing.case import CASE_SUFFIX, Case, is_case_file
 from vkrun.testing.naming import split_prefix

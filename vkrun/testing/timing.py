@@ -12,7 +12,7 @@ import numpy as np
 from vkrun import loading
 from vkrun.backends import host
 from vkrun.backends.vulkan.memory import Slice
-from vkrun.errors import InputError, UnsupportedError
+from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.runtime import buffer
 from vkrun.runtime.arguments import Resident, packed, view_of
 from vkrun.runtime.checks import as_triple

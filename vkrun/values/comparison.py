@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.values.dtypes import Array, is_float, name_of, type_text
 from vkrun.values.formatting import format_number
 from vkrun.values.value import Value

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vkrun.errors import InputError, quoted
+from vkrun.base.errors import InputError, quoted
 
 Array = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]

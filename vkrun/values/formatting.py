@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.values import npy
 from vkrun.values.dtypes import Array, is_float, name_of, type_text
 from vkrun.values.value import Value

@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 
-from vkrun.errors import InputError
+from vkrun.base.errors import InputError
 from vkrun.values.dtypes import NAMES, Array, dtype_named, name_of
 
 MAGIC = b"\x93NUMPY"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vkrun.errors import InputError, quoted
+from vkrun.base.errors import InputError, quoted
 from vkrun.values.dtypes import Array, DType, convert, is_float, name_of
 
 MAX_LITERAL_CHARACTERS = 1 << 28

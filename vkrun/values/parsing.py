@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkrun import files
-from vkrun.errors import InputError, UnsupportedError, counted, quoted
+from vkrun.base import files
+from vkrun.base.errors import InputError, UnsupportedError, counted, quoted
 from vkrun.spirv.interface import Struct
 from vkrun.spirv.packing import pack
 from vkrun.values import npy

@@ -3,7 +3,7 @@
 import csv
 import re
 
-from vkrun.errors import InputError, counted, quoted
+from vkrun.base.errors import InputError, counted, quoted
 from vkrun.values.dtypes import Array, DType, is_float
 from vkrun.values.numbers import NumberError, parse_number, to_array
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkrun.errors import printable
+from vkrun.base.errors import printable
 from vkrun.spirv import interface
 from vkrun.values.dtypes import Array, dtype_named
 

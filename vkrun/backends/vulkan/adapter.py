@@ -14,7 +14,7 @@ from vkrun.backends.vulkan.generated_features import (
     WANTED_FEATURES,
 )
 from vkrun.backends.vulkan.instance import API_VERSION, NO_DRIVER, Instance
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.interface import CooperativeMatrix
 
 # In order of preference.

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan import generated_ffi
-from vkrun.errors import DeviceError, InputError, UnsupportedError
+from vkrun.base.errors import DeviceError, InputError, UnsupportedError
 
 ffi: Any = generated_ffi.ffi
 NULL: Any = ffi.NULL

@@ -15,7 +15,7 @@ from vkrun.backends.vulkan.pipeline import Pipeline
 from vkrun.backends.vulkan.plan import Plan
 from vkrun.backends.vulkan.queue import Queue
 from vkrun.backends.vulkan.recording import Recording
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 
 # Where importing starts to beat copying: see the size curve in docs/performance.md.
 IMPORT_THRESHOLD = 384 << 10

@@ -6,7 +6,7 @@ from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.adapter import Adapter, FeatureChain
 from vkrun.backends.vulkan.api import NULL, Commands, Handle, check, ffi, listed, new, strings
 from vkrun.backends.vulkan.generated_features import EXTENSIONS
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 
 
 class LogicalDevice:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Commands, check, ffi, listed, loader, new, strings, text
-from vkrun.errors import InputError, UnsupportedError
+from vkrun.base.errors import InputError, UnsupportedError
 
 API_VERSION = (1, 4)
 NO_DRIVER = (

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from vkrun import cache
 from vkrun.backends.protocol import Shader
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.base import cache
 
 _TYPES = {False: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, True: vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER}
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT

@@ -12,7 +12,7 @@ from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.waiting import Waiter
-from vkrun.errors import DeviceError
+from vkrun.base.errors import DeviceError
 
 _BATCH_LENGTH = 128  # The device works on one batch while the next is filled.
 _BATCHES_IN_FLIGHT = 8

@@ -4,7 +4,7 @@ from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 
 _WHEN_ALL_IS_DONE = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 

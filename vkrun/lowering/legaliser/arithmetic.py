@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation
 
-from vkrun.lowering import integers, ir
+from vkrun.base import integers
+from vkrun.lowering import ir
 from vkrun.lowering.legaliser import casts
 from vkrun.lowering.legaliser.converter import Converter, pattern
 from vkrun.lowering.legaliser.vector import PREDICATES, Vector, compute

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from vkrun.errors import InputError, MissingFeatureError
+from vkrun.base.errors import InputError, MissingFeatureError
 from vkrun.lowering import ir
 from vkrun.lowering.program import Target
 

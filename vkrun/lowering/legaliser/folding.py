@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from vkrun.lowering import integers, ir
+from vkrun.base import integers
+from vkrun.lowering import ir
 from vkrun.lowering.legaliser.builder import WIDTH, Builder, Lane, Part, Sum
 
 _MOST_TERMS = 8  # Longer sums are emitted, so that a chain of additions takes linear time.

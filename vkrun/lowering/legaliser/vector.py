@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkrun.lowering import integers, ir
+from vkrun.base import integers
+from vkrun.lowering import ir
 from vkrun.lowering.legaliser import folding
 from vkrun.lowering.legaliser.builder import WIDTH, Builder, Lane, Part, parts_of, type_of
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import stat
 
-from vkrun.errors import InputError, printable
+from vkrun.base.errors import InputError, printable
 
 Path = str | os.PathLike[str]
 

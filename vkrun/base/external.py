@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from vkrun.errors import UnsupportedError
+from vkrun.base.errors import UnsupportedError
 
 
 def find(*names: str) -> str | None:

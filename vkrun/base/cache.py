@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from vkrun import files
-from vkrun.errors import InputError
+from vkrun.base import files
+from vkrun.base.errors import InputError
 
 _DIGEST_BYTES = 32
 

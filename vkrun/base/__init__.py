@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: errors, files, the disk cache and other programs."""
