@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 
 import vkrun
+from vkrun.cases import casefile
 from vkrun.runtime.program import Program
 from vkrun.spirv import loops, rewrite
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
-from vkrun.testing import casefile
 from vkrun.values import formatting, npy, parsing, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)

@@ -11,13 +11,13 @@ from vkrun import hooks
 from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
 
 if TYPE_CHECKING:
-    from vkrun.loading import load, reflect
+    from vkrun.api import load, reflect
+    from vkrun.backends.selection import devices
+    from vkrun.devtools.timing import bench, sweep
     from vkrun.runtime.buffer import Buffer
     from vkrun.runtime.device import Device
     from vkrun.runtime.graph import Graph
     from vkrun.runtime.memref import MemRef
-    from vkrun.runtime.selection import devices
-    from vkrun.testing.timing import bench, sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,11 +41,11 @@ _HOMES = {
     "Device": "runtime.device",
     "Graph": "runtime.graph",
     "MemRef": "runtime.memref",
-    "devices": "runtime.selection",
-    "bench": "testing.timing",
-    "sweep": "testing.timing",
-    "load": "loading",
-    "reflect": "loading",
+    "devices": "backends.selection",
+    "bench": "devtools.timing",
+    "sweep": "devtools.timing",
+    "load": "api",
+    "reflect": "api",
 }
 
 
@@ -62,7 +62,7 @@ def __dir__() -> list[str]:
 
 def _capture_if_asked(device: "Device") -> None:
     if folder := os.environ.get("VKRUN_CAPTURE"):
-        from vkrun.testing import capture
+        from vkrun.devtools import capture
 
         capture.attach(device, folder)
 

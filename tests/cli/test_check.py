@@ -5,13 +5,13 @@ import json
 import pytest
 
 from tests.support import SHADERS, assert_valid, glsl_text, tool, vkrun
-from vkrun import Device, UnsupportedError, loading
+from vkrun import Device, UnsupportedError, api
+from vkrun.cases import casefile
+from vkrun.cases.case import Case, Step
+from vkrun.cases.running import ReadyCase
+from vkrun.devtools.sanitizer.session import Sanitizer
 from vkrun.runtime.program import Program
 from vkrun.spirv import instrument
-from vkrun.testing import casefile
-from vkrun.testing.case import Case, Step
-from vkrun.testing.running import ReadyCase
-from vkrun.testing.sanitizer import Sanitizer
 
 GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
 layout(binding = 1) buffer O {{ int o[]; }};
@@ -144,7 +144,7 @@ def test_the_gallery_is_clean(device, path):
     sanitizer.run()
     assert (sanitizer.findings, sanitizer.notes) == ([], [])
     if "coop" not in path.name:  # The validation layer has judged those; an old spirv-val cannot.
-        for code in loading.modules_of(path.parent / case.steps[0].kernel):
+        for code in api.modules_of(path.parent / case.steps[0].kernel):
             program = Program(code)
             counts = [1] * len(program.parameters)
             assert_valid(

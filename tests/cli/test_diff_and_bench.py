@@ -182,7 +182,7 @@ def test_a_case_is_timed_though_one_of_its_launches_is_empty(driver, tmp_path):
 
 
 def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
-    from vkrun.testing import timing
+    from vkrun.devtools import timing
 
     made = []
     monkeypatch.setattr(

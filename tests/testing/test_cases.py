@@ -23,8 +23,8 @@ from tests.support import (
     vkrun,
 )
 from vkrun.base.errors import MissingFeatureError
-from vkrun.testing import casefile
-from vkrun.testing.running import ReadyCase
+from vkrun.cases import casefile
+from vkrun.cases.running import ReadyCase
 
 VERSION_1 = Path(__file__).with_name("version1.vkrun.toml")
 GOOD = f'version = 1\nkernel = "{ADD}"\nargs = ["1", "2", "0"]\nexpect = ["2:3"]\n'

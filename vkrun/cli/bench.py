@@ -5,14 +5,15 @@ import functools
 from typing import Any
 
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
+from vkrun.cases import casefile
+from vkrun.cases.case import Case
+from vkrun.cases.naming import assignments
+from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, options
-from vkrun.cli.isolation import isolated, on_the_device
 from vkrun.cli.outputs import Outputs
-from vkrun.testing import casefile, timing
-from vkrun.testing.case import Case
-from vkrun.testing.naming import assignments
-from vkrun.testing.running import ReadyCase
-from vkrun.testing.timing import Measurement, Trial
+from vkrun.devtools import timing
+from vkrun.devtools.isolation import isolated, on_the_device
+from vkrun.devtools.timing import Measurement, Trial
 from vkrun.values.formatting import strict
 
 _EXAMPLES = """\

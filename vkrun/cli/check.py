@@ -3,9 +3,9 @@
 import argparse
 
 from vkrun.base.errors import counted
+from vkrun.cases.case import Case
 from vkrun.cli import console, options
-from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.testing.case import Case
+from vkrun.devtools.isolation import isolated, on_the_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
+    from vkrun.cases.running import ReadyCase
     from vkrun.cli.outputs import Outputs
-    from vkrun.testing.running import ReadyCase
-    from vkrun.testing.sanitizer import Sanitizer
+    from vkrun.devtools.sanitizer.session import Sanitizer
     from vkrun.values.formatting import strict
 
     ready = ReadyCase(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)

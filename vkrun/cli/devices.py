@@ -4,13 +4,13 @@ import argparse
 from typing import Any
 
 from vkrun import lowering
-from vkrun.backends import kompute
+from vkrun.backends import kompute, selection
 from vkrun.base import external
 from vkrun.base.errors import Error
 from vkrun.cli import console
-from vkrun.cli.isolation import isolated
+from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
-from vkrun.runtime import loops, selection
+from vkrun.runtime import loops
 from vkrun.runtime.device import Device
 
 _TYPES = {

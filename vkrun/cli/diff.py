@@ -4,13 +4,13 @@ import argparse
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError, counted
+from vkrun.cases.case import Case
+from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, options
-from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.runtime import selection
-from vkrun.testing.case import Case
-from vkrun.testing.running import ReadyCase
+from vkrun.devtools.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance, compare_values
 from vkrun.values.dtypes import type_text
 from vkrun.values.formatting import strict
@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.expect or arguments.out:
         raise InputError("diff compares runs with each other: leave out --expect and --out")
     if arguments.plot:
-        from vkrun.cli import plotting
+        from vkrun.devtools import plotting
 
         plotting.require()
     case = options.case_from(arguments)

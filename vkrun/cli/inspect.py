@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun import loading, sources
+from vkrun import api, sources
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console
 from vkrun.runtime.program import choose_entry, parameter_of
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    reflection = loading.reflect(arguments.kernel)
+    reflection = api.reflect(arguments.kernel)
     entries = reflection.entry_points
     if arguments.entry:
         entries = (choose_entry(reflection, arguments.entry),)

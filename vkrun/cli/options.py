@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vkrun.base.errors import InputError, quoted
+from vkrun.cases.case import Case, Step, is_case_file
 from vkrun.cli import console
-from vkrun.testing.case import Case, Step, is_case_file
 
 if TYPE_CHECKING:
     from vkrun.runtime.device import Device
@@ -106,7 +106,7 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
             raise InputError("--case is for a case file")
         case = Case(os.path.basename(kernel), (Step(kernel, **given),), {})
     else:
-        from vkrun.testing import casefile
+        from vkrun.cases import casefile
 
         if fixed := sorted(given.keys() & {"args", "expect"}):
             raise InputError(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
+from vkrun.cases.naming import find_argument, split_prefix
+from vkrun.cases.running import ReadyCase
 from vkrun.cli.options import kernels_of
-from vkrun.testing.naming import find_argument, split_prefix
-from vkrun.testing.running import ReadyCase
 from vkrun.values.formatting import check_savable, file_contents
 from vkrun.values.value import Value
 

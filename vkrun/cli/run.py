@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from vkrun import sources
 from vkrun.base.errors import InputError, counted
+from vkrun.cases.case import Case, Step
 from vkrun.cli import console, options
-from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.testing.case import Case, Step
+from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
+    from vkrun.cases.running import ReadyCase
     from vkrun.runtime.device import Device
-    from vkrun.testing.running import ReadyCase
     from vkrun.values.comparison import Mismatch
 
 _EXAMPLES = """\
@@ -44,8 +44,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
             return _run_host_program(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
+    from vkrun.cases.running import ReadyCase
     from vkrun.cli.outputs import Outputs
-    from vkrun.testing.running import ReadyCase
 
     gc.freeze()
     gc.enable()
@@ -53,7 +53,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
     outputs = Outputs(arguments.out, ready)
     saver = None
     if arguments.save_case:
-        from vkrun.testing.saving import CaseSaver
+        from vkrun.cases.saving import CaseSaver
 
         if os.path.realpath(arguments.save_case) == os.path.realpath(arguments.kernel):
             raise InputError("--save-case would overwrite the file that is being run")
@@ -76,7 +76,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
 def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     """NumPy and the driver each take long to load, and the driver needs no interpreter for it."""
-    importlib.import_module("vkrun.loading")  # First: two threads that import slow each other.
+    importlib.import_module("vkrun.api")  # First: two threads that import slow each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from vkrun.base import files
 from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
+from vkrun.cases import casefile
+from vkrun.cases.case import CASE_SUFFIX, Case
 from vkrun.cli import console, options
-from vkrun.cli.isolation import isolated, on_the_device
-from vkrun.testing import casefile
-from vkrun.testing.case import CASE_SUFFIX, Case
+from vkrun.devtools.isolation import isolated, on_the_device
 
 
 class Result(NamedTuple):
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import vkrun.testing.running  # noqa: F401 (once, and not in every child)
+    import vkrun.cases.running  # noqa: F401 (once, and not in every child)
 
     paths = casefile.find_case_files(arguments.paths)
     if not paths:
@@ -64,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _result(name: str, case: Case, arguments: argparse.Namespace) -> Result:
     def run() -> list[str]:
-        from vkrun.testing.running import ReadyCase
+        from vkrun.cases.running import ReadyCase
 
         ready = ReadyCase(case, options.open_device(arguments))
         with on_the_device(arguments.timeout):

@@ -4,9 +4,9 @@ import os
 from _thread import _local, allocate_lock
 from collections.abc import Callable
 
+from vkrun.backends import selection
 from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted
-from vkrun.runtime import selection
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from vkrun.backends import kompute
+from vkrun.backends import kompute, selection
 from vkrun.backends.protocol import Backend, Plan, Pointer, Storage, Timing, Triple
 from vkrun.backends.vulkan.adapter import find_adapters
 from vkrun.backends.vulkan.backend import VulkanBackend
@@ -16,7 +16,7 @@ from vkrun.backends.vulkan.instance import Instance
 from vkrun.backends.vulkan.plan import Plan as VulkanPlan
 from vkrun.backends.vulkan.recording import Recording
 from vkrun.base.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
-from vkrun.runtime import checks, selection
+from vkrun.runtime import checks
 from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span, join, split
 from vkrun.runtime.planner import Planner

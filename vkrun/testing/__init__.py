@@ -18,7 +18,7 @@ def assert_close(
     `actual` is an array or a Buffer. `expected` is rounded to its type; a scalar stands for all.
     """
     __tracebackhide__ = True
-    from vkrun.testing.assertions import mismatch_report
+    from vkrun.devtools.compare import mismatch_report
 
     if report := mismatch_report(actual, expected, rtol, atol, ulp):
         raise AssertionError(report)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from vkrun.base.errors import Error, MissingFeatureError
-from vkrun.testing.case import CASE_SUFFIX, Case
+from vkrun.cases.case import CASE_SUFFIX, Case
 
 if TYPE_CHECKING:
     from vkrun.runtime.device import Device
@@ -55,7 +55,7 @@ def _devices(wanted: list[str] | None) -> dict[int | str | None, str]:
     """Workers on different machines must agree on test names, so a given name is kept as it is."""
     import os
 
-    from vkrun.runtime import selection
+    from vkrun.backends import selection
 
     wanted = wanted or [os.environ.get("VKRUN_DEVICE") or "all"]
     if "all" not in wanted:
@@ -114,7 +114,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 class _CaseFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        from vkrun.testing import casefile
+        from vkrun.cases import casefile
 
         try:
             cases = casefile.read_cases(self.path)
@@ -132,7 +132,7 @@ class _CaseItem(pytest.Item):
         self._case, self._choice = case, choice
 
     def runtest(self) -> None:
-        from vkrun.testing.running import ReadyCase
+        from vkrun.cases.running import ReadyCase
 
         if mismatches := ReadyCase(self._case, _open(self.config, self._choice)).run():
             pytest.fail("\n".join(mismatch.report() for mismatch in mismatches), pytrace=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, about, quoted
-from vkrun.testing.case import CASE_SUFFIX, Case, Step
+from vkrun.cases.case import CASE_SUFFIX, Case, Step
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20

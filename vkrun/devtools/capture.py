@@ -12,14 +12,14 @@ import warnings
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning, quoted
+from vkrun.cases import casefile
+from vkrun.cases.case import CASE_SUFFIX, Case, Step
+from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.memref import element_of
 from vkrun.spirv.interface import scalar_bytes
 from vkrun.spirv.packing import unpack
-from vkrun.testing import casefile
-from vkrun.testing.case import CASE_SUFFIX, Case, Step
-from vkrun.testing.snapshot import Snapshot
 
 DEFAULT_LIMIT_MIB = 1024
 _UNFINISHED = b"# This launch never finished, so its expectations are only its inputs.\n"

@@ -7,6 +7,9 @@ import numpy as np
 
 from vkrun.backends import host
 from vkrun.base.errors import counted, printable, quoted
+from vkrun.cases.naming import find_argument
+from vkrun.cases.running import ReadyCase
+from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime import loops
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.launchable import label
@@ -14,9 +17,6 @@ from vkrun.runtime.memref import element_of
 from vkrun.runtime.program import Program
 from vkrun.spirv import instrument
 from vkrun.spirv.reflect import Reflector
-from vkrun.testing.naming import find_argument
-from vkrun.testing.running import ReadyCase
-from vkrun.testing.snapshot import Snapshot
 from vkrun.values.dtypes import Array, dtype_named
 from vkrun.values.value import Value
 

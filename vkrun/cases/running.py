@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkrun import loading
+from vkrun import api
 from vkrun.base.errors import InputError, about, counted, printable, quoted
+from vkrun.cases.case import Case, Step
+from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix
 from vkrun.runtime import checks
 from vkrun.runtime.device import Device
 from vkrun.runtime.launchable import Launchable, Parameter, label, parameters_for
-from vkrun.testing.case import Case, Step
-from vkrun.testing.naming import assignments, find_argument, in_order, split_prefix
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
@@ -214,7 +214,7 @@ class ReadyCase:
                         os.path.join(case.folder, step.kernel),
                         constants(step.spec, "--spec"),
                     )
-                    kernels[key] = loading.load_with(
+                    kernels[key] = api.load_with(
                         path, step.entry, spec, device, dump_ir, source_lines
                     )
                 self.steps.append(ReadyStep(self, step, kernels[key]))

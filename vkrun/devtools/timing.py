@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vkrun import loading
+from vkrun import api
 from vkrun.backends import host
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.devtools.compare import mismatch_report
 from vkrun.runtime import buffer
 from vkrun.runtime.arguments import Resident, packed, view_of
 from vkrun.runtime.checks import as_triple
@@ -21,7 +22,6 @@ from vkrun.runtime.graph import Graph
 from vkrun.runtime.launchable import Grid, Launchable, Push, parameters_for
 from vkrun.runtime.memref import MemRef
 from vkrun.runtime.placement import group_overlaps
-from vkrun.testing.assertions import mismatch_report
 from vkrun.values.dtypes import dtype_named
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def bench(
 
 
 def sweep(
-    source: loading.Source,
+    source: api.Source,
     *arguments: Any,
     spec: Mapping[Any, Sequence[Any]],
     grid: Grid | None = None,
@@ -116,7 +116,7 @@ def sweep(
         )
 
     def attempt(choice: dict[Any, Any]) -> Trial:
-        kernel = loading.load(source, entry=entry, spec=choice, device=device)
+        kernel = api.load(source, entry=entry, spec=choice, device=device)
         copies = _Copies([(kernel, arguments, options)])
         kernel(*copies.arguments[0], **options)
         for index, expected in expect.items():

@@ -4,10 +4,10 @@ import os
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.testing import casefile
-from vkrun.testing.case import CASE_SUFFIX, Case, is_case_file
-from vkrun.testing.naming import split_prefix
-from vkrun.testing.running import ReadyCase
+from vkrun.cases import casefile
+from vkrun.cases.case import CASE_SUFFIX, Case, is_case_file
+from vkrun.cases.naming import split_prefix
+from vkrun.cases.running import ReadyCase
 from vkrun.values.formatting import MAX_SHOWN, file_contents, format_value
 from vkrun.values.parsing import split_type
 

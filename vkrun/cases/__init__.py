@@ -1,0 +1,1 @@
+"""A case: its settings, its file, and running it."""

@@ -1,0 +1,1 @@
+"""Tools for a kernel's author: the sanitizer, capture, timing, comparison and isolation."""

@@ -1,0 +1,1 @@
+"""`vkrun check`: launches run under checks that look for what a driver forgives."""
