@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from vkrun import sources
+from vkrun.compilers import shaders
 
 ROOT = Path(__file__).parent.parent
 SHADERS = ROOT / "shaders"
@@ -58,7 +58,7 @@ def glsl(body, local_size=1, extensions="", flags="--target-env vulkan1.1"):
 @functools.cache
 def compiled(path):
     tool("glslangValidator")
-    return sources.read_spirv(path)
+    return shaders.read_spirv(path)
 
 
 def assemble(text, version="1.3"):
@@ -68,7 +68,7 @@ def assemble(text, version="1.3"):
 
 def assert_valid(code):
     tool("spirv-val")
-    assert sources.validate(code) is None
+    assert shaders.validate(code) is None
 
 
 def run(command, env=None, timeout=120, **options):

@@ -2,9 +2,9 @@
 
 import os
 
-from vkrun import sources
 from vkrun.base import files
 from vkrun.base.errors import InputError, about
+from vkrun.compilers import shaders
 from vkrun.runtime.device import Device, default_device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable
@@ -39,12 +39,12 @@ def load_with(
 ) -> Launchable:
     if device is not None and not isinstance(device, Device):
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
-    if isinstance(source, (str, os.PathLike)) and sources.is_mlir(source):
-        from vkrun import lowering
+    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
+        from vkrun.compilers import mlir
 
         if spec:
             raise InputError("a kernel from MLIR has no specialization constants")
-        return lowering.load(source, device or default_device(), entry=entry, dump_ir=dump_ir)
+        return mlir.load(source, device or default_device(), entry=entry, dump_ir=dump_ir)
     code = _code_of(source, source_lines)
     with about(_name_of(source)):
         program = Program(code, entry, spec)
@@ -67,16 +67,16 @@ def reflect(source: Source) -> Reflection:
 
 def modules_of(source: Source) -> list[bytes]:
     """An MLIR function may lower to several."""
-    if isinstance(source, (str, os.PathLike)) and sources.is_mlir(source):
-        from vkrun import lowering
+    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
+        from vkrun.compilers import mlir
 
-        return lowering.compile_to_spirv(source, None)
+        return mlir.compile_to_spirv(source, None)
     return [_code_of(source, source_lines=False)]
 
 
 def _code_of(source: Source, source_lines: bool) -> bytes:
     if isinstance(source, (str, os.PathLike)):
-        return sources.read_spirv(source, source_lines)
+        return shaders.read_spirv(source, source_lines)
     try:
         return memoryview(source).tobytes()
     except TypeError:

@@ -3,10 +3,10 @@
 import argparse
 import os
 
-from vkrun import lowering, sources
 from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console
+from vkrun.compilers import mlir, shaders
 from vkrun.runtime.device import Device
 
 
@@ -22,14 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     path, output = arguments.kernel, arguments.output
-    if not sources.is_mlir(path):
+    if not shaders.is_mlir(path):
         raise InputError(f"{files.shown(path)} is not a .mlir file")
-    if sources.is_mlir(output):
+    if shaders.is_mlir(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
     device = None if arguments.device is None else Device(arguments.device)
-    modules = lowering.compile_to_spirv(
-        path, device, entry=arguments.entry, dump_ir=arguments.dump_ir
-    )
+    modules = mlir.compile_to_spirv(path, device, entry=arguments.entry, dump_ir=arguments.dump_ir)
     if not modules:
         raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
     stem, suffix = os.path.splitext(output)

@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from vkrun import lowering
 from vkrun.backends import kompute, selection
 from vkrun.base import external
 from vkrun.base.errors import Error
 from vkrun.cli import console
+from vkrun.compilers import mlir
 from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
 from vkrun.runtime import loops
@@ -61,7 +61,7 @@ def _optional_parts() -> dict[str, str | None]:
 
     return {
         "Kompute": "installed" if kompute.is_installed() else None,
-        "MLIR": lowering.find_mlir_opt(),
+        "MLIR": mlir.find_mlir_opt(),
         "xDSL": "installed" if importlib.util.find_spec("xdsl") else None,
         "glslang": external.find("glslangValidator", "glslang"),
         "spirv-val": external.find("spirv-val"),

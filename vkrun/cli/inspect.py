@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun import api, sources
+from vkrun import api
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console
+from vkrun.compilers import shaders
 from vkrun.runtime.program import choose_entry, parameter_of
 from vkrun.spirv.interface import (
     Array,
@@ -88,7 +89,7 @@ def _member_lines(block: Struct) -> Iterator[str]:
 def _command(path: str, entry: EntryPoint, several: bool) -> str:
     """Positions stand for names here: a name from a module must never become a shell word."""
     words = ["vkrun", path]
-    if sources.is_mlir(path):
+    if shaders.is_mlir(path):
         return f"{shlex.join(words)} --args VALUE...   # one for each argument; _ is zeros"
     if several:
         words += ["--entry", entry.name if _is_plain(entry.name) else "NAME"]

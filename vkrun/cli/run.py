@@ -7,10 +7,10 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from vkrun import sources
 from vkrun.base.errors import InputError, counted
 from vkrun.cases.case import Case, Step
 from vkrun.cli import console, options
+from vkrun.compilers import shaders
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:
-    if sources.is_mlir(arguments.kernel):
-        from vkrun import lowering
+    if shaders.is_mlir(arguments.kernel):
+        from vkrun.compilers import mlir
 
-        if lowering.is_host_program(arguments.kernel):
+        if mlir.is_host_program(arguments.kernel):
             return _run_host_program(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
@@ -124,7 +124,7 @@ def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> 
 
 
 def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun import lowering
+    from vkrun.compilers import mlir
     from vkrun.mgpu import library
 
     if (
@@ -145,7 +145,7 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     environment |= {f"VKRUN_{name}": value for name, value in settings.items() if value}
     device: Device = options.open_device(arguments)
     with on_the_device(arguments.timeout):
-        return lowering.run_host_program(
+        return mlir.run_host_program(
             arguments.kernel,
             device,
             library.path(),

@@ -122,12 +122,12 @@ def _crash(status: int) -> DeviceError:
 
 
 def _verdict(kernels: Sequence[str]) -> str:
-    from vkrun import sources
+    from vkrun.compilers import shaders
 
     for path in dict.fromkeys(kernels):
         with contextlib.suppress(Error):
-            if not sources.is_mlir(path) and (
-                verdict := sources.validate(sources.read_spirv(path))
+            if not shaders.is_mlir(path) and (
+                verdict := shaders.validate(shaders.read_spirv(path))
             ):
                 return f"; spirv-val finds the module invalid:\n{verdict}"
     return ""

@@ -1,0 +1,86 @@
+"""Atomic updates: one instruction where the device has it, and else a compare-and-swap loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import memory
+from vkrun.compilers.mlir.codegen.builder import Part
+from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.memory import View
+from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+
+# In the order of MLIR's AtomicRMWKind, with the instruction for a 32-bit or 64-bit integer.
+_KINDS = [
+    ("addf", None),
+    ("addi", "IAdd"),
+    ("andi", "And"),
+    ("assign", "Exchange"),
+    ("maximumf", None),
+    ("maxnumf", None),
+    ("maxsi", "SMax"),
+    ("maxui", "UMax"),
+    ("minimumf", None),
+    ("minnumf", None),
+    ("minsi", "SMin"),
+    ("minui", "UMin"),
+    ("mulf", None),
+    ("muli", None),
+    ("ori", "Or"),
+    ("xori", "Xor"),
+]
+
+
+@pattern("memref.atomic_rmw")
+def update(c: Converter, op: Operation, value: Vector, view: View, *indices: Vector) -> Vector:
+    (kind, instruction), buffer = _KINDS[ir.get(op, "kind")], view.buffer
+    address = view.address(indices)
+    if buffer.storage_class != "Function":
+        if instruction and value.element in ("i32", "i64", "index"):
+            if value.element == "i64":
+                c.require("Int64Atomics")
+            place = memory.pointer(c, buffer, address)
+            return memory.atomic(c, f"spirv.Atomic{instruction}", buffer, place, value)
+        # Workgroup memory has a device feature of its own, which the capability does not imply.
+        adds = (kind, value.element, buffer.storage_class) == ("addf", "f32", "StorageBuffer")
+        if adds and not buffer.layout.words and "AtomicFloat32AddEXT" in c.target.capabilities:
+            place = memory.pointer(c, buffer, address)
+            return memory.atomic(c, "spirv.EXT.AtomicFAdd", buffer, place, value)
+    if kind == "assign":
+        return _swap(c, view, address, lambda _: value)
+    return _swap(c, view, address, lambda old: compute(f"arith.{kind}", old, value))
+
+
+@pattern("memref.generic_atomic_rmw")
+def generic_update(c: Converter, op: Operation, view: View, *indices: Vector) -> Vector:
+    return _swap(c, view, view.address(indices), lambda old: c.run(ir.body_of(op), [old])[0])
+
+
+def _swap(c: Converter, view: View, address: Vector, change: Callable[[Vector], Vector]) -> Vector:
+    buffer = view.buffer
+    if buffer.storage_class == "Function":
+        old = memory.read(c, buffer, address)
+        memory.write(c, buffer, address, change(old))
+        return old
+    c.interface.address(c, buffer, width=1, words=True)
+    stored, packed = buffer.stored(c)
+    if stored == "i64":
+        c.require("Int64Atomics")
+        c.interface.capabilities.add("Int64Atomics")
+    place = memory.pointer(c, buffer, address // packed)
+    shift = memory.shift_of(address, packed) if packed > 1 else index(c, 0).labelled(stored)
+
+    def attempt(carried: list[Any]) -> list[Vector]:
+        _, expected = carried
+        wanted = memory.encode(buffer, change(memory.decode(buffer, expected >> shift)))
+        if packed > 1:
+            others = (expected.constant(memory.field_of(packed)) << shift) ^ -1
+            wanted = (expected & others) | (wanted << shift)
+        found = memory.atomic(c, "spirv.AtomicCompareExchange", buffer, place, wanted, expected)
+        return [compute("cmpi.ne", found, expected), found]
+
+    first = Vector.of(c, Part(c.emit("spirv.Load", [place], [stored])[0]), stored)
+    _, word = c.repeat([Vector.of(c, 1, "i1"), first], lambda carried: carried[0], attempt)
+    return memory.decode(buffer, word >> shift)

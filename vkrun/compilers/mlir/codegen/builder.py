@@ -1,0 +1,181 @@
+"""Emitting ops, and packing lanes into the scalars and short vectors that SPIR-V has."""
+
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import Block, Operation, SSAValue
+
+from vkrun.base.errors import InputError, MissingFeatureError
+from vkrun.compilers.mlir import ir
+from vkrun.executable import Target
+
+WIDTH = 4  # The most lanes that a SPIR-V vector has.
+NATIVE_WITH = {
+    "i1": (),
+    "i8": ("Int8", "StorageBuffer8BitAccess"),
+    "i16": ("Int16", "StorageBuffer16BitAccess"),
+    "i32": (),
+    "i64": ("Int64",),
+    "f16": ("Float16", "StorageBuffer16BitAccess"),
+    "f32": (),
+    "f64": ("Float64",),
+}
+_CARRIED_IN_I32 = {"index", *(f"i{bits}" for bits in range(2, 32))}
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A scalar, or one lane of a vector of `width`."""
+
+    value: SSAValue
+    index: int = 0
+    width: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """`constant + value * factor + ...`, not yet emitted. It shows which addresses are adjacent."""
+
+    terms: tuple[tuple[SSAValue, int], ...]
+    constant: int
+
+
+Lane = Part | Sum | int | float
+
+
+def type_of(element: str, width: int) -> str:
+    return element if width == 1 else f"vector<{width}x{element}>"
+
+
+def parts_of(value: SSAValue, width: int) -> list[Lane]:
+    return [Part(value, index, width) for index in range(width)]
+
+
+class Builder:
+    """Appends to a block, and never emits the same pure op twice where the first is in scope."""
+
+    def __init__(self, target: Target, op: Operation) -> None:
+        self.target = target
+        self.op = op  # The user's op that is being lowered.
+        self.prologue = Block()  # Constants and variables, which every block may use.
+        self.block = Block()
+        self.alignments: dict[SSAValue, int] = {}  # A known divisor of some integers, up to WIDTH.
+        self._declared: dict[object, SSAValue] = {}
+        self._emitted: ChainMap[object, SSAValue] = ChainMap()
+
+    def refusal(self, reason: str) -> InputError:
+        return ir.refusal(self.op, reason)
+
+    def unsupported(self, reason: str) -> MissingFeatureError:
+        return MissingFeatureError(f"{ir.where(self.op)}: {ir.name_of(self.op)} {reason}")
+
+    def require(self, capability: str) -> None:
+        if capability not in self.target.capabilities:
+            raise self.unsupported(f"needs the capability {capability}, which this device lacks")
+
+    def carrier(self, element: str) -> str:
+        """The type that holds `element` in registers: itself, or else its 32-bit kin."""
+        if element in ("i64", "f64"):
+            self.require(NATIVE_WITH[element][0])
+        needs = NATIVE_WITH.get(element)
+        if needs is not None and all(each in self.target.capabilities for each in needs):
+            return element
+        if element in ("f16", "bf16"):
+            return "f32"
+        if element in _CARRIED_IN_I32:
+            return "i32"
+        raise self.refusal(f"the type {element} is not supported")
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[SSAValue] = (),
+        results: Sequence[str] = (),
+        blocks: Sequence[Block] = (),
+        **attributes: str,
+    ) -> Sequence[SSAValue]:
+        op = ir.create(name, operands, results, attributes, blocks, self.op.location)
+        self.block.add_op(op)
+        return op.results
+
+    def pure(
+        self, name: str, operands: Sequence[SSAValue], result: str, **attributes: str
+    ) -> SSAValue:
+        key = (name, *operands, result, *attributes.values())
+        value = self._emitted.get(key)
+        if value is None:
+            [value] = self.emit(name, operands, [result], (), **attributes)
+            self._emitted[key] = value
+        return value
+
+    def declare(self, name: str, result: str, key: object = None, **attributes: str) -> SSAValue:
+        """An op without operands, emitted once at the top of the kernel."""
+        key = (name, result, key, *attributes.values())
+        if key not in self._declared:
+            op = ir.create(name, (), [result], attributes, (), self.op.location)
+            self.prologue.add_op(op)
+            self._declared[key] = op.results[0]
+        return self._declared[key]
+
+    @contextlib.contextmanager
+    def nested(self, argument_types: Sequence[str] = ()) -> Iterator[Block]:
+        outer = self.block, self._emitted
+        self.block = Block(arg_types=[ir.attribute(each) for each in argument_types])
+        self._emitted = self._emitted.new_child()
+        yield self.block
+        self.block, self._emitted = outer
+
+    def pack(self, lanes: Sequence[Lane], carrier: str) -> SSAValue:
+        """One value with these lanes, reusing whole vectors where it can."""
+        if len(lanes) == 1:
+            return self.scalar(lanes[0], carrier)
+        result = type_of(carrier, len(lanes))
+        parts = [lane for lane in lanes if isinstance(lane, Part) and lane.width > 1]
+        sources = list({part.value: part.width for part in parts}.items())
+        if len(parts) < len(lanes) or len(sources) > 2:
+            scalars = [self.scalar(lane, carrier) for lane in lanes]
+            return self.pure("vector.from_elements", scalars, result)
+        (first, width), (second, _) = sources[0], sources[-1]
+        mask = [part.index + (0 if part.value is first else width) for part in parts]
+        if mask == list(range(width)):
+            return first
+        listed = f"array<i64: {', '.join(map(str, mask))}>"
+        return self.pure("vector.shuffle", [first, second], result, mask=listed)
+
+    def scalar(self, lane: Lane, carrier: str = "i32") -> SSAValue:
+        if isinstance(lane, Part):
+            if lane.width == 1:
+                return lane.value
+            position = f"array<i64: {lane.index}>"
+            return self.pure("vector.extract", [lane.value], carrier, static_position=position)
+        if isinstance(lane, Sum):
+            return self._total(lane)
+        literal = str(lane)
+        if ir.is_float(carrier):
+            dtype = ir.dtype_of(carrier)
+            literal = hex(np.array(lane, dtype).view(f"u{dtype.itemsize}").item())
+        return self.declare("arith.constant", carrier, value=f"{literal} : {carrier}")
+
+    def alignment(self, lane: Lane) -> int:
+        """The largest divisor of WIDTH that is known to divide an integer."""
+        if isinstance(lane, Part):
+            return self.alignments.get(lane.value, 1)
+        if isinstance(lane, Sum):
+            products = (self.alignments.get(value, 1) * factor for value, factor in lane.terms)
+            return math.gcd(WIDTH, lane.constant, *products)
+        return math.gcd(WIDTH, int(lane))
+
+    def _total(self, lane: Sum) -> SSAValue:
+        addends = [
+            value if factor == 1 else self.pure("arith.muli", [value, self.scalar(factor)], "i32")
+            for value, factor in lane.terms
+        ]
+        total, *rest = addends + ([self.scalar(lane.constant)] if lane.constant else [])
+        for addend in rest:
+            total = self.pure("arith.addi", [total, addend], "i32")
+        self.alignments[total] = self.alignment(lane)
+        return total

@@ -1,0 +1,88 @@
+"""Loops, branches and calls. Whatever they carry crosses in pieces."""
+
+from typing import Any
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.vector import Vector
+
+
+@pattern("scf.for")
+def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
+    def body(counter: Vector, carried: list[Any]) -> list[Any]:
+        return c.run(ir.body_of(op), [counter, *carried])
+
+    comparison = "cmpi.ult" if ir.get(op, "unsignedCmp") else "cmpi.slt"
+    return c.count(operands[:3], operands[3:], body, comparison)
+
+
+@pattern("scf.parallel")
+def parallel_loop(c: Converter, op: Operation, *operands: Any) -> None:
+    if op.results:
+        raise c.refusal("its reductions are not supported: use scf.for or linalg.reduce")
+    bounds = list(zip(*ir.segments(op, operands)[:3], strict=True))
+
+    def along(point: list[Vector]) -> list[Any]:
+        if len(point) == len(bounds):
+            return c.run(ir.body_of(op), point)
+        return c.count(bounds[len(point)], [], lambda position, _: along([*point, position]))
+
+    along([])
+
+
+@pattern("scf.while")
+def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
+    before, after = ir.body_of(op, 0), ir.body_of(op, 1)
+    # The loop carries what its first region gives: the condition, and then the results.
+    first = c.run(before, initial)
+    return c.repeat(first, lambda x: x[0], lambda x: c.run(before, c.run(after, x[1:])))[1:]
+
+
+@pattern("scf.if")
+def conditional(c: Converter, op: Operation, condition: Vector) -> list[Any]:
+    def arm(region: int) -> list[Any]:
+        return c.run(ir.body_of(op, region)) if op.regions[region].blocks else []
+
+    return c.branch(condition, lambda: arm(0), lambda: arm(1))
+
+
+@pattern("scf.index_switch")
+def switch(c: Converter, op: Operation, selector: Vector) -> list[Any]:
+    cases = ir.get(op, "cases")
+
+    def starting_at(case: int) -> list[Any]:
+        if case == len(cases):
+            return c.run(ir.body_of(op, 0))
+        return c.branch(
+            selector.equals(cases[case]),
+            lambda: c.run(ir.body_of(op, case + 1)),
+            lambda: starting_at(case + 1),
+        )
+
+    return starting_at(0)
+
+
+@pattern("scf.execute_region", "memref.alloca_scope")
+def region(c: Converter, op: Operation) -> list[Any]:
+    return c.run(ir.body_of(op))
+
+
+@pattern("func.call")
+def call(c: Converter, op: Operation, *arguments: Any) -> list[Any]:
+    callee = ir.lookup(op, ir.get(op, "callee"))
+    if callee in c.callers:
+        raise c.refusal("Vulkan has no recursion")
+    if not callee.regions[0].blocks:
+        raise c.refusal("the function that it calls has no body")
+    c.callers.append(callee)
+    results = c.run(ir.body_of(callee), arguments)
+    c.callers.pop()
+    return results
+
+
+@pattern("linalg.index")
+def loop_index(c: Converter, op: Operation) -> Vector:
+    loop: int = ir.get(op, "dim")
+    return c.loop_indices[loop]

@@ -1,0 +1,190 @@
+"""The walk over the user's ops, and the structured control flow that patterns build with."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from xdsl.dialects import builtin
+from xdsl.ir import Block, Operation, SSAValue
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.vector import Vector, compute
+from vkrun.executable import Target
+
+MOST_LANES = 65_536
+
+# A pattern takes the converter, the op and its lowered operands, and gives the lowered results.
+Pattern = TypeVar("Pattern", bound=Callable[..., object])
+_PATTERNS: dict[str, Callable[..., Any]] = {}
+
+
+def pattern(*names: str) -> Callable[[Pattern], Pattern]:
+    def register(function: Pattern) -> Pattern:
+        _PATTERNS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A cooperative matrix, which is opaque and so never unrolled."""
+
+    value: SSAValue
+
+
+def check_lanes(op: Operation, shape: Sequence[int]) -> None:
+    if math.prod(shape) > MOST_LANES:
+        lanes = f"{math.prod(shape):,} elements"
+        raise ir.refusal(op, f"it unrolls to {lanes}, and the limit is {MOST_LANES:,}: use a loop")
+
+
+def check_vectors(root: Operation) -> None:
+    """Refuse a vector that cannot be unrolled, before any work is done."""
+    for op in root.walk():
+        for value in (*op.results, *op.operands):
+            if isinstance(value.type, builtin.VectorType):
+                check_lanes(op, value.type.get_shape())
+                if value.type.get_num_scalable_dims():
+                    raise ir.refusal(op, "Vulkan has no scalable vectors")
+
+
+class Converter(Builder):
+    """Lowers one kernel."""
+
+    def __init__(self, target: Target, op: Operation, interface: Interface) -> None:
+        super().__init__(target, op)
+        self.interface = interface
+        self.values: dict[SSAValue, Any] = {}
+        self.globals: dict[Operation, Any] = {}
+        self.mask: Vector | None = None  # That of the `vector.mask` around the current op.
+        self.loop_indices: Sequence[Vector] = ()  # Those of the linalg op around it.
+        self.callers: list[Operation] = []
+
+    def convert(self, op: Operation) -> None:
+        outer, self.op = self.op, op
+        lower = _PATTERNS.get(ir.name_of(op))
+        if lower is None:
+            raise self.refusal("it has no lowering inside a Vulkan kernel")
+        if any(isinstance(value.type, builtin.TensorType) for value in op.results):
+            raise self.refusal("a kernel cannot hold a tensor")
+        results = lower(self, op, *(self.values[operand] for operand in op.operands))
+        if op.results:
+            results = results if isinstance(results, list) else [results]
+            self.values.update(zip(op.results, results, strict=True))
+        self.op = outer
+
+    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+        """Lower a block in place, and give the operands of its terminator."""
+        self.values.update(zip(block.args, arguments, strict=True))
+        *ops, terminator = block.ops
+        for op in ops:
+            self.convert(op)
+        return [self.values[operand] for operand in terminator.operands]
+
+    def branch(
+        self,
+        condition: Vector,
+        if_true: Callable[[], Sequence[Any] | None],
+        if_false: Callable[[], Sequence[Any] | None] = lambda: None,
+    ) -> list[Any]:
+        if isinstance(condition.lane, int):
+            return list((if_true() if condition.lane else if_false()) or ())
+        test, blocks = self.scalar(condition.lane, "i1"), []
+        for arm in (if_true, if_false):
+            with self.nested() as block:
+                results = arm() or ()
+                yielded = self._flatten(results)
+                self.emit("scf.yield", yielded)
+            blocks.append(block)
+        return self._rebuild(results, self.emit("scf.if", [test], _types(yielded), blocks))
+
+    def repeat(
+        self,
+        initial: Sequence[Any],
+        test: Callable[[list[Any]], Vector],
+        body: Callable[[list[Any]], Sequence[Any]],
+    ) -> list[Any]:
+        """An `scf.while` whose results are just the values that it carries.
+
+        On SwiftShader, any other value is lost in an invocation that leaves before its neighbours.
+        """
+        operands = self._flatten(initial)
+        types = _types(operands)
+        with self.nested(types) as head:
+            condition = test(self._rebuild(initial, head.args))
+            self.emit("scf.condition", [self.scalar(condition.lane, "i1"), *head.args])
+        with self.nested(types) as block:
+            self.emit("scf.yield", self._flatten(body(self._rebuild(initial, block.args))))
+        return self._rebuild(initial, self.emit("scf.while", operands, types, [head, block]))
+
+    def count(
+        self,
+        bounds: Sequence[Vector],
+        initial: Sequence[Any],
+        body: Callable[[Vector, list[Any]], Sequence[Any]],
+        comparison: str = "cmpi.slt",
+    ) -> list[Any]:
+        """An `scf.for`, emitted as a while loop: MLIR's own loses its results on zero trips."""
+        lower, upper, step = bounds
+
+        def iterate(values: list[Any]) -> list[Any]:
+            counter, *carried = values
+            assert isinstance(counter.lane, Part)
+            self.alignments[counter.lane.value] = min(self.alignment(x.lane) for x in (lower, step))
+            results = body(counter, carried)
+            return [counter + step, *results]
+
+        return self.repeat([lower, *initial], lambda x: compute(comparison, x[0], upper), iterate)[
+            1:
+        ]
+
+    def _flatten(self, values: Sequence[Any]) -> list[SSAValue]:
+        flat = []
+        for value in values:
+            if isinstance(value, Vector):
+                flat += [self.pack(x, value.carrier) for x in value.pieces(value.piece_width)]
+            elif isinstance(value, Matrix):
+                flat.append(value.value)
+            else:
+                raise self.refusal("a memref cannot be chosen or carried at run time")
+        return flat
+
+    def _rebuild(self, like: Sequence[Any], flat: Sequence[SSAValue]) -> list[Any]:
+        remaining: Iterator[SSAValue] = iter(flat)
+
+        def rebuilt(value: Vector | Matrix) -> Vector | Matrix:
+            if isinstance(value, Matrix):
+                return Matrix(next(remaining))
+            pieces = value.pieces(value.piece_width)
+            lanes = [lane for piece in pieces for lane in parts_of(next(remaining), len(piece))]
+            return value.with_lanes(lanes).reshape(value.shape)
+
+        return [rebuilt(value) for value in like]
+
+    def built_in(self, name: str, axis: int | None = None) -> Vector:
+        """One of SPIR-V's input variables, or one axis of it."""
+        width = 1 if axis is None else 3
+        loaded = type_of("i32", width)
+        pointer = self.interface.built_in(self, name, loaded)
+        value = self.pure("spirv.Load", [pointer], loaded)
+        return Vector.of(self, Part(value, axis or 0, width), "index")
+
+    def barrier(self, orders_buffers: bool = True) -> None:
+        # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.
+        semantics = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_buffers
+        if self.interface.vulkan_memory_model:
+            semantics += "|MakeAvailable|MakeVisible"
+        self.emit(
+            "spirv.ControlBarrier",
+            execution_scope="#spirv.scope<Workgroup>",
+            memory_scope="#spirv.scope<Workgroup>",
+            memory_semantics=f"#spirv.memory_semantics<{semantics}>",
+        )
+
+
+def _types(values: Sequence[SSAValue]) -> list[str]:
+    return [str(value.type) for value in values]

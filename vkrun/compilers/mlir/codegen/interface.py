@@ -1,0 +1,201 @@
+"""A kernel's variables (buffers, push constants, built-ins), and the `gpu.module` around it."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen.builder import Builder, type_of
+from vkrun.executable import Expression, push_format
+
+_EXTENSIONS = [
+    *("SPV_KHR_storage_buffer_storage_class", "SPV_KHR_8bit_storage", "SPV_KHR_16bit_storage"),
+    *("SPV_EXT_shader_atomic_float_add", "SPV_KHR_cooperative_matrix"),
+]
+
+
+@dataclass
+class Layout:
+    """How a buffer is declared. Accesses narrow it, so it outlives an attempt at lowering."""
+
+    width: int | None = None  # The lanes of one array element; None until the first access.
+    words: bool = False  # Atomics need it to hold plain integers.
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    element: str
+    count: int | None  # Of scalars; None when it is dynamic.
+    storage_class: str
+    layout: Layout
+    key: object  # What it stands for, to the caller.
+    used: bool = False
+
+    def stored(self, builder: Builder) -> tuple[str, int]:
+        """The scalar type in memory, and how many elements are packed into one."""
+        carrier = builder.carrier(self.element)
+        if self.storage_class != "StorageBuffer":
+            carrier = "i32" if carrier == "i1" else carrier
+            if not self.layout.words:
+                return carrier, 1
+            return f"i{max(ir.bits_of(carrier), 32)}", 1
+        bits = 8 * ir.dtype_of(self.element).itemsize
+        if self.layout.words:
+            return f"i{max(bits, 32)}", max(32 // bits, 1)
+        if carrier == self.element != "i1":
+            return carrier, 1
+        integer = builder.carrier(f"i{bits}")
+        return integer, ir.bits_of(integer) // bits
+
+    def pointer_type(self, builder: Builder) -> str:
+        (stored, packed), width = self.stored(builder), self.layout.width or 1
+        item, length = type_of(stored, width), -(-(self.count or 0) // (packed * width))
+        if self.storage_class != "StorageBuffer":
+            return f"!spirv.ptr<!spirv.array<{max(length, 1)} x {item}>, {self.storage_class}>"
+        item += f", stride={width * ir.bits_of(stored) // 8}"
+        array = f"!spirv.array<{length} x {item}>" if length else f"!spirv.rtarray<{item}>"
+        return f"!spirv.ptr<!spirv.struct<({array} [0]), Block>, StorageBuffer>"
+
+
+class PushConstant(NamedTuple):
+    name: str
+    type: str
+    source: Expression
+    value: SSAValue  # A placeholder, until it is known which ones the kernel uses.
+
+
+class Interface:
+    def __init__(
+        self, name: str, local_size: Sequence[int], earlier: "Interface | None" = None
+    ) -> None:
+        """`earlier` is that of the last attempt at the same kernel."""
+        self.name = name
+        self.local_size = local_size
+        self.stale = False  # A layout changed after code that relies on it was emitted.
+        # Those that MLIR does not deduce.
+        self.capabilities: set[str] = earlier.capabilities if earlier else set()
+        self.buffers: list[Buffer] = []
+        self.push_constants: list[PushConstant] = []
+        self._layouts: dict[object, Layout] = earlier._layouts if earlier else {}
+        self._names = {name}
+        self._built_ins: dict[str, Operation] = {}
+        self._placeholders = Block()
+
+    @property
+    def vulkan_memory_model(self) -> bool:
+        return "VulkanMemoryModel" in self.capabilities
+
+    def use_vulkan_memory_model(self) -> None:
+        self.stale |= not self.vulkan_memory_model
+        self.capabilities.add("VulkanMemoryModel")
+
+    def buffer(
+        self, key: object, name: str, element: str, count: int | None, storage_class: str
+    ) -> Buffer:
+        layout = self._layouts.setdefault(key, Layout())
+        self.buffers.append(Buffer(self._unique(name), element, count, storage_class, layout, key))
+        return self.buffers[-1]
+
+    def address(self, builder: Builder, buffer: Buffer, width: int, words: bool) -> SSAValue:
+        """The buffer's variable, in a layout that allows such an access."""
+        layout = buffer.layout
+        narrowed = min(layout.width or width, width), layout.words or words
+        self.stale |= layout.width is not None and narrowed != (layout.width, layout.words)
+        layout.width, layout.words = narrowed
+        buffer.used = True
+        if buffer.storage_class == "Function":
+            storage = "#spirv.storage_class<Function>"
+            pointer = buffer.pointer_type(builder)
+            return builder.declare("spirv.Variable", pointer, buffer, storage_class=storage)
+        return _address_of(builder, buffer.name, buffer.pointer_type(builder))
+
+    def built_in(self, builder: Builder, name: str, type_: str) -> SSAValue:
+        pointer = f"!spirv.ptr<{type_}, Input>"
+        if name not in self._built_ins:
+            self._built_ins[name] = _variable(self._unique(name), pointer, built_in=f'"{name}"')
+        return _address_of(builder, ir.get(self._built_ins[name], "sym_name"), pointer)
+
+    def push_constant(self, name: str, type_: str, source: Expression) -> SSAValue:
+        value = self._placeholders.insert_arg(ir.attribute(type_), len(self._placeholders.args))
+        self.push_constants.append(PushConstant(name, type_, source, value))
+        return value
+
+    def finish(self, builder: Builder, module_name: str, bound: Sequence[Buffer]) -> Operation:
+        """The `gpu.module`, with the storage buffers `bound` in that order."""
+        variables = list(self._built_ins.values())
+        for binding, buffer in enumerate(bound):
+            place = {"descriptor_set": "0 : i32", "binding": f"{binding} : i32"}
+            variables.append(_variable(buffer.name, buffer.pointer_type(builder), **place))
+        for buffer in self.buffers:
+            if buffer.used and buffer.storage_class == "Workgroup":
+                variables.append(_variable(buffer.name, buffer.pointer_type(builder)))
+        builder.emit("gpu.return")
+        body = builder.block
+        with builder.nested() as loads:
+            variables += self._load_push_constants(builder)
+        for block in (loads, body):
+            builder.prologue.add_ops([block.detach_op(op) for op in list(block.ops)])
+        size = list(self.local_size)
+        attributes: dict[str, str | Attribute] = {
+            "sym_name": StringAttr(self.name),
+            "function_type": "() -> ()",
+            "gpu.kernel": "unit",
+            "spirv.entry_point_abi": f"#spirv.entry_point_abi<workgroup_size = {size}>",
+        }
+        function = ir.create(
+            "gpu.func", (), (), attributes, [builder.prologue], builder.op.location
+        )
+        contents = Block([*variables, function])
+        # Past 1.3, MLIR lists an entry point's variables in a way that older versions forbid.
+        version = "v1.6" if self.vulkan_memory_model else "v1.3"
+        capabilities = ", ".join(["Shader", *builder.target.capabilities])
+        allowed = f"#spirv.vce<{version}, [{capabilities}], [{', '.join(_EXTENSIONS)}]>"
+        attributes = {
+            "sym_name": StringAttr(module_name),
+            "spirv.target_env": f"#spirv.target_env<{allowed}, #spirv.resource_limits<>>",
+        }
+        return ir.create("gpu.module", (), (), attributes, [contents])
+
+    def _load_push_constants(self, builder: Builder) -> list[Operation]:
+        self.push_constants = [each for each in self.push_constants if each.value.first_use]
+        if not self.push_constants:
+            return []
+        types = [each.type for each in self.push_constants]
+        members = [
+            f"{each} [{struct.calcsize(push_format(types[: n + 1])) - ir.bits_of(each) // 8}]"
+            for n, each in enumerate(types)
+        ]
+        pointer = f"!spirv.ptr<!spirv.struct<({', '.join(members)}), Block>, PushConstant>"
+        name = self._unique("push")
+        for number, each in enumerate(self.push_constants):
+            path = [_address_of(builder, name, pointer), member(builder, number)]
+            field = builder.emit(
+                "spirv.AccessChain", path, [f"!spirv.ptr<{each.type}, PushConstant>"]
+            )
+            each.value.replace_all_uses_with(builder.emit("spirv.Load", field, [each.type])[0])
+        return [_variable(name, pointer)]
+
+    def _unique(self, name: str) -> str:
+        if name in self._names:
+            return self._unique(f"{name}_{len(self._names)}")
+        self._names.add(name)
+        return name
+
+
+def member(builder: Builder, number: int) -> SSAValue:
+    """An index into a struct, which MLIR wants to be a SPIR-V constant already."""
+    return builder.declare("spirv.Constant", "i32", value=f"{number} : i32")
+
+
+def _address_of(builder: Builder, name: str, pointer: str) -> SSAValue:
+    return builder.declare("spirv.mlir.addressof", pointer, variable=str(SymbolRefAttr(name)))
+
+
+def _variable(name: str, pointer: str, **attributes: str) -> Operation:
+    named: dict[str, str | Attribute] = {"sym_name": StringAttr(name), "type": pointer}
+    return ir.create("spirv.GlobalVariable", attributes={**named, **attributes})

@@ -1,0 +1,190 @@
+"""The `gpu` dialect: ids, barriers, and exchange within a subgroup or a workgroup."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import casts, memory, reductions
+from vkrun.compilers.mlir.codegen.builder import WIDTH, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, unroll
+
+_SUBGROUP = "#spirv.scope<Subgroup>"
+_BY_AXIS = {
+    "gpu.thread_id": "LocalInvocationId",
+    "gpu.block_id": "WorkgroupId",
+    "gpu.grid_dim": "NumWorkgroups",
+    "gpu.global_id": "GlobalInvocationId",
+}
+_OF_SUBGROUP = {
+    "gpu.lane_id": "SubgroupLocalInvocationId",
+    "gpu.subgroup_id": "SubgroupId",
+    "gpu.num_subgroups": "NumSubgroups",
+    "gpu.subgroup_size": "SubgroupSize",
+}
+_REDUCTIONS = {
+    "addi": "IAdd",
+    "muli": "IMul",
+    "addf": "FAdd",
+    "mulf": "FMul",
+    "minsi": "SMin",
+    "minui": "UMin",
+    "maxsi": "SMax",
+    "maxui": "UMax",
+    "minnumf": "FMin",
+    "maxnumf": "FMax",
+    "minimumf": "FMin",
+    "maximumf": "FMax",
+    "andi": "BitwiseAnd",
+    "ori": "BitwiseOr",
+    "xori": "BitwiseXor",
+}
+
+
+@pattern(*_BY_AXIS, "gpu.block_dim")
+def along_axis(c: Converter, op: Operation) -> Vector:
+    axis = "xyz".index(ir.get(op, "dimension"))
+    if ir.name_of(op) == "gpu.block_dim":
+        return index(c, c.interface.local_size[axis])
+    return c.built_in(_BY_AXIS[ir.name_of(op)], axis)
+
+
+@pattern(*_OF_SUBGROUP)
+def of_subgroup(c: Converter, op: Operation) -> Vector:
+    return _subgroup_id(c, _OF_SUBGROUP[ir.name_of(op)])
+
+
+def _subgroup_id(c: Converter, name: str) -> Vector:
+    c.require("GroupNonUniform")
+    c.interface.capabilities.add("GroupNonUniform")
+    if name != "NumSubgroups":
+        return c.built_in(name)
+    # lavapipe 22.3 does not count a last subgroup that is only partly full.
+    size = c.built_in("SubgroupSize")
+    return compute(
+        "arith.maxui", c.built_in(name), (size + (math.prod(c.interface.local_size) - 1)) // size
+    )
+
+
+@pattern("gpu.barrier")
+def barrier(c: Converter, op: Operation) -> None:
+    c.barrier()
+
+
+def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes: str) -> Vector:
+    """A subgroup instruction on each piece. Narrow types would need a device feature."""
+    wide = value
+    if ir.bits_of(value.element) < 32:
+        wide = casts.convert(value, "f32" if ir.is_float(value.element) else "i32")
+    attributes["execution_scope"] = _SUBGROUP
+    lanes = []
+    for piece in wide.pieces(WIDTH if lane == () else 1):
+        operands = [c.pack(piece, wide.carrier), *(c.scalar(each.lane) for each in lane)]
+        result = type_of(wide.carrier, len(piece))
+        [found] = c.emit(f"spirv.GroupNonUniform{name}", operands, [result], (), **attributes)
+        lanes += parts_of(found, len(piece))
+    return casts.convert(wide.with_lanes(lanes).reshape(value.shape), value.element)
+
+
+def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
+    c.require("GroupNonUniformShuffle")
+    return _across(c, "Shuffle", value, lane)
+
+
+def _own_lane(c: Converter) -> Vector:
+    return _subgroup_id(c, "SubgroupLocalInvocationId").labelled("i32")
+
+
+def _is_elected(c: Converter) -> Vector:
+    [elected] = c.emit("spirv.GroupNonUniformElect", (), ["i1"], execution_scope=_SUBGROUP)
+    return Vector.of(c, Part(elected), "i1")
+
+
+def _reduce(c: Converter, name: str, value: Vector) -> Vector:
+    c.require("GroupNonUniformArithmetic")
+    kind = name.removeprefix("arith.")
+    total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
+    if kind in ("minimumf", "maximumf"):  # The instruction ignores a NaN, and these keep it.
+        return _reduce(c, "arith.ori", unroll("math.isnan", [value], "i1")).choose(math.nan, total)
+    return total
+
+
+@pattern("gpu.shuffle")
+def shuffle(
+    c: Converter, op: Operation, value: Vector, offset: Vector, width: Vector
+) -> list[Vector]:
+    own, mode = _own_lane(c), ir.get(op, "mode")
+    steps = {"xor": "arith.xori", "up": "arith.subi", "down": "arith.addi"}
+    source = offset if mode == "idx" else compute(steps[mode], own, offset)
+    valid = compute("cmpi.ult", source, width) & (source < _subgroup_id(c, "SubgroupSize"))
+    return [_from_lane(c, value, valid.choose(source, own)), valid]
+
+
+@pattern("gpu.rotate")
+def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
+    own, width = _own_lane(c), ir.get(op, "width")
+    source = own - own % width + (own + ir.get(op, "offset")) % width
+    return [_from_lane(c, value, source), own < width]
+
+
+@pattern("gpu.subgroup_broadcast")
+def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vector:
+    return _from_lane(c, value, lane[0] if lane else _reduce(c, "arith.minui", _own_lane(c)))
+
+
+@pattern("gpu.subgroup_reduce")
+def subgroup_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
+    name, size = reductions.combiner(ir.get(op, "op"), value.element), ir.get(op, "cluster_size")
+    if size is None:
+        return _reduce(c, name, value)
+    stride = ir.get(op, "cluster_stride", 1)
+    if size * stride > c.target.subgroup_size:
+        found = f"this device's subgroups have {c.target.subgroup_size}"
+        raise c.unsupported(f"spans {size * stride} invocations, and {found}")
+    for step in range(size.bit_length() - 1):
+        value = compute(name, value, _from_lane(c, value, _own_lane(c) ^ (stride << step)))
+    return value
+
+
+@pattern("gpu.all_reduce")
+def all_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
+    if (kind := ir.get(op, "op")) is not None:
+        return reduce_workgroup(c, op, reductions.combiner(kind, value.element), value)
+    return _gather(c, op, value, lambda *pair: c.run(ir.body_of(op), pair)[0])
+
+
+def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vector:
+    """Combine a scalar over the workgroup. Every invocation gets the result."""
+    combine = functools.partial(compute, name)
+    # lavapipe 22.3 numbers the subgroups wrongly in a workgroup of more than one dimension.
+    flat = math.prod(c.interface.local_size[1:]) == 1
+    if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
+        return _gather(c, key, value, combine)
+    slots = _subgroup_id(c, "SubgroupId"), _subgroup_id(c, "NumSubgroups")
+    return _gather(c, key, _reduce(c, name, value), combine, slots)
+
+
+def _gather(
+    c: Converter,
+    key: object,
+    value: Vector,
+    combine: Callable[[Vector, Vector], Vector],
+    slots: Sequence[Vector] = (),
+) -> Vector:
+    """Combine one value from each slot, through workgroup memory. By default a slot is a thread."""
+    size = math.prod(c.interface.local_size)
+    own, count = slots or (c.built_in("LocalInvocationIndex"), index(c, size))
+    partials = c.interface.buffer(key, "partials", value.element, size, "Workgroup")
+    first_in_slot = _is_elected(c) if slots else None
+    memory.write(c, partials, own, value, first_in_slot)
+    c.barrier(orders_buffers=False)
+    totals: list[Vector] = c.count(
+        [index(c, 1), count, index(c, 1)],
+        [memory.read(c, partials, index(c, 0))],
+        lambda slot, carried: [combine(carried[0], memory.read(c, partials, slot))],
+    )
+    c.barrier(orders_buffers=False)  # A loop may come back and write the partials again.
+    return totals[0]

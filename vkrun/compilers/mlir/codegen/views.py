@@ -1,0 +1,195 @@
+"""Memrefs: where they come from, and the ops that view one differently."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation, SSAValue
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import arithmetic, memory
+from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, pattern
+from vkrun.compilers.mlir.codegen.interface import Buffer
+from vkrun.compilers.mlir.codegen.memory import View
+from vkrun.compilers.mlir.codegen.vector import Vector, index
+
+_WORKGROUP = ("#gpu.address_space<workgroup>", "#spirv.storage_class<Workgroup>", "3 : i64")
+
+
+def scalar_count(op: Operation, type_: Any) -> int | None:
+    """How many scalars a memref's storage holds; None when that is dynamic."""
+    shape, inner = type_.get_shape(), math.prod(ir.shape_of(type_.element_type))
+    if ir.DYNAMIC in shape:
+        return None
+    strides, offset = _layout(op, type_)
+    if None in strides or 0 in shape:
+        count = math.prod(shape) + offset
+    else:
+        count = offset + 1 + sum((n - 1) * (s or 0) for n, s in zip(shape, strides, strict=True))
+    if count * inner >= 2**31:
+        raise ir.refusal(op, f"{type_} is too large for 32-bit indices")
+    return int(count * inner)
+
+
+def is_contiguous(op: Operation, type_: Any) -> bool:
+    (strides, offset), expected = _layout(op, type_), 1
+    for size, stride in reversed(list(zip(type_.get_shape(), strides, strict=True))):
+        if stride not in (None, expected) and size != 1:
+            return False
+        expected *= size
+    return offset == 0
+
+
+def _layout(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
+    """The strides that a type fixes. Arrays are contiguous, which settles the dynamic ones."""
+    if isinstance(type_.layout, builtin.NoneAttr):
+        return [None] * len(type_.shape), 0
+    if not isinstance(type_.layout, builtin.StridedLayoutAttr):
+        raise ir.refusal(op, f"the layout of {type_} is not strided<...>")
+    return type_.layout.get_strides(), type_.layout.get_offset() or 0
+
+
+def whole(c: Converter, buffer: Buffer, type_: Any, dynamic: Sequence[Vector] = ()) -> View:
+    """The view of all of `buffer` that has this memref type."""
+    inner = ir.shape_of(type_.element_type)
+    sizes = mixed(c, type_.get_shape(), dynamic)
+    fixed, offset = _layout(c.op, type_)
+    strides, stride = [], index(c, math.prod(inner))
+    for axis in reversed(range(len(sizes))):
+        if (given := fixed[axis]) is not None:
+            stride = index(c, given * math.prod(inner))
+        strides.append(stride)
+        stride = stride * sizes[axis] if axis else stride
+    return View(buffer, index(c, offset * math.prod(inner)), sizes, strides[::-1], inner)
+
+
+def mixed(c: Converter, static: Sequence[int], dynamic: Sequence[Vector]) -> list[Vector]:
+    remaining = iter(dynamic)
+    return [next(remaining) if each == ir.DYNAMIC else index(c, each) for each in static]
+
+
+def local(c: Converter, value: SSAValue, shared: bool = False) -> View:
+    """New memory for one workgroup or one invocation, as the memref type says."""
+    type_: Any = value.type
+    count = scalar_count(c.op, type_)
+    if count is None:
+        raise c.refusal("memory inside a kernel needs a static size")
+    shared |= str(type_.memory_space) in _WORKGROUP
+    name, storage = ("shared", "Workgroup") if shared else ("private", "Function")
+    return whole(c, c.interface.buffer(value, name, ir.element_of(type_), count, storage), type_)
+
+
+@pattern("memref.alloc", "memref.alloca")
+def allocate(c: Converter, op: Operation, *sizes: Vector) -> View:
+    return local(c, op.results[0])
+
+
+@pattern("memref.dealloc")
+def deallocate(c: Converter, op: Operation, view: View) -> None:
+    """A kernel's memory lasts as long as the kernel."""
+
+
+@pattern("memref.get_global")
+def get_global(c: Converter, op: Operation) -> View:
+    definition = ir.lookup(op, ir.get(op, "name"))
+    contents = ir.get(definition, "initial_value")
+    if str(ir.get(definition, "type").memory_space) in _WORKGROUP:
+        if definition not in c.globals:
+            c.globals[definition] = local(c, op.results[0])
+        shared: View = c.globals[definition]
+        return shared
+    if not (isinstance(contents, ir.Dense) and ir.get(definition, "constant")):
+        raise c.refusal("a kernel can use only a constant global, or one in workgroup memory")
+    check_lanes(op, ir.shape_of(op.results[0].type))
+    view = local(c, op.results[0])
+    table = arithmetic.literal(c, contents.values().ravel(), view.buffer.element)
+    memory.write(c, view.buffer, index(c, range(table.lanes.size)), table)
+    return view
+
+
+@pattern("memref.cast", "memref.memory_space_cast", "memref.assume_alignment")
+def cast(c: Converter, op: Operation, view: View) -> View:
+    return view
+
+
+@pattern("memref.dim")
+def dimension(c: Converter, op: Operation, view: View, axis: Vector) -> Vector:
+    size = view.sizes[0]
+    for number, other in enumerate(view.sizes):
+        size = axis.equals(number).choose(other, size)
+    return size
+
+
+@pattern("memref.subview")
+def subview(c: Converter, op: Operation, *operands: Any) -> View:
+    view, offsets, sizes, steps = offsets_sizes_strides(c, op, operands)
+    strides = [stride * step for stride, step in zip(view.strides, steps, strict=True)]
+    # A rank-reducing subview drops dimensions of size 1, whose strides never matter.
+    kept, wanted = [], list(ir.shape_of(op.results[0].type))
+    for axis, size in enumerate(ir.get(op, "static_sizes")):
+        if wanted and size == wanted[0]:
+            kept.append(axis)
+            wanted.pop(0)
+    sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
+    return View(view.buffer, view.address(offsets), sizes, strides, view.inner)
+
+
+@pattern("memref.reinterpret_cast")
+def reinterpret(c: Converter, op: Operation, *operands: Any) -> View:
+    view, [offset], sizes, strides = offsets_sizes_strides(c, op, operands)
+    scale = math.prod(view.inner)
+    return View(view.buffer, offset * scale, sizes, [x * scale for x in strides], view.inner)
+
+
+def offsets_sizes_strides(
+    c: Converter, op: Operation, operands: Sequence[Any]
+) -> tuple[View, list[Vector], list[Vector], list[Vector]]:
+    [view], offsets, sizes, strides = ir.segments(op, operands)
+    return (
+        view,
+        mixed(c, ir.get(op, "static_offsets"), offsets),
+        mixed(c, ir.get(op, "static_sizes"), sizes),
+        mixed(c, ir.get(op, "static_strides"), strides),
+    )
+
+
+@pattern("memref.extract_strided_metadata")
+def metadata(c: Converter, op: Operation, view: View) -> list[Any]:
+    scale = math.prod(view.inner)
+    base = View(view.buffer, index(c, 0), [], [], view.inner)
+    return [base, view.offset // scale, *view.sizes, *(x // scale for x in view.strides)]
+
+
+@pattern("memref.collapse_shape")
+def collapse(c: Converter, op: Operation, view: View) -> View:
+    sizes, strides = [], []
+    for group in ir.get(op, "reassociation"):
+        axes = [axis for axis in group if view.sizes[axis].lane != 1] or group
+        sizes.append(math.prod((view.sizes[axis] for axis in axes), start=index(c, 1)))
+        strides.append(view.strides[axes[-1]])
+    return dataclasses.replace(view, sizes=sizes, strides=strides)
+
+
+@pattern("memref.expand_shape")
+def expand(c: Converter, op: Operation, view: View, *dynamic: Vector) -> View:
+    sizes = mixed(c, ir.get(op, "static_output_shape"), dynamic)
+    strides = [index(c, 0)] * len(sizes)
+    for stride, group in zip(view.strides, ir.get(op, "reassociation"), strict=True):
+        for axis in reversed(group):
+            strides[axis], stride = stride, stride * sizes[axis]
+    return dataclasses.replace(view, sizes=sizes, strides=strides)
+
+
+@pattern("memref.transpose")
+def transpose(c: Converter, op: Operation, view: View) -> View:
+    axes = [axis or 0 for axis in ir.dimensions_of(ir.get(op, "permutation"))]
+    sizes, strides = [view.sizes[x] for x in axes], [view.strides[x] for x in axes]
+    return dataclasses.replace(view, sizes=sizes, strides=strides)
+
+
+@pattern("vector.type_cast")
+def type_cast(c: Converter, op: Operation, view: View) -> View:
+    result: Any = op.results[0].type
+    return View(view.buffer, view.offset, [], [], ir.shape_of(result.element_type))

@@ -1,0 +1,1 @@
+"""Reading a function: its entry point, its signature, and its tensors."""

@@ -1,0 +1,88 @@
+"""Choosing the entry point, and reading its arguments."""
+
+import itertools
+from collections.abc import Container, Sequence
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation
+
+from vkrun.base.errors import InputError, quoted
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import views
+from vkrun.executable import Argument
+
+_ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
+
+
+def host_main(module: Operation) -> Operation | None:
+    """A `@main` that takes nothing and gives at most a number is a program, not a function."""
+    for op in ir.children_of(module):
+        if ir.name_of(op) == "func.func" and ir.get(op, "sym_name") == "main":
+            type_ = ir.get(op, "function_type")
+            if not type_.inputs.data and [*map(str, type_.outputs)] in (
+                [],
+                ["i32"],
+                ["i64"],
+                ["f32"],
+            ):
+                return op
+    return None
+
+
+def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
+    functions = [
+        op
+        for op in ir.children_of(module)
+        if ir.name_of(op) == "func.func" and op.regions[0].blocks
+    ]
+    kernels = [
+        op for op in module.walk() if ir.name_of(op) == "gpu.func" and ir.get(op, "gpu.kernel")
+    ]
+    everything: list[Operation] = functions + kernels
+    found: list[Operation]
+    if entry is not None:
+        found = [op for op in everything if ir.get(op, "sym_name") == entry]
+    else:
+        called = {ir.get(op, "callee")[0] for op in module.walk() if ir.name_of(op) == "func.call"}
+        public = [op for op in functions if ir.get(op, "sym_visibility") != "private"]
+        found = [op for op in public if ir.get(op, "sym_name") not in called] or kernels
+    if len(found) == 1:
+        return found[0]
+    if not everything:
+        raise InputError(f"{file} has no gpu.func kernel and no func.func")
+    names = ", ".join(quoted(ir.get(op, "sym_name")) for op in found or everything)
+    if entry is not None and not found:
+        raise InputError(f"{file} has no entry point {quoted(entry)}; it has {names}")
+    raise InputError(f"{file} has the entry points {names}: choose one with --entry")
+
+
+def names_of(function: Operation, source: str) -> list[str]:
+    """MLIR drops the names of values, but says where in the source each argument stands."""
+    lines, names = source.encode().split(b"\n"), []
+    for argument in ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]:
+        place, text = argument.location, ""
+        if isinstance(place, builtin.FileLineColLoc):
+            text = lines[place.line.data - 1][place.column.data :].decode(errors="replace")
+        name = "".join(itertools.takewhile(lambda x: x.isalnum() or x in "_$.-", text))
+        names.append(name if name and not name[0].isdigit() else f"arg{argument.index}")
+    return names
+
+
+def describe(function: Operation, names: Sequence[str], tensors: Container[int]) -> list[Argument]:
+    arguments = []
+    for name, value in zip(names, ir.body_of(function).args, strict=False):
+        type_: Any = value.type
+        element = ir.element_of(type_)
+        if element not in _ELEMENTS or not (ir.is_memref(value) or str(type_) == element):
+            raise ir.refusal(function, f"the argument %{name} cannot have the type {type_}")
+        shape: list[int | None] | None = None
+        if ir.is_memref(value):
+            sizes = (*type_.get_shape(), *ir.shape_of(type_.element_type))
+            shape = [None if size == ir.DYNAMIC else size for size in sizes]
+            if not views.is_contiguous(function, type_):
+                shape = [views.scalar_count(function, type_)]  # The storage that it is a view of.
+                if shape == [None]:
+                    raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
+        arguments.append(Argument(name, element, shape, value.index in tensors))
+    return arguments

@@ -1,0 +1,182 @@
+"""What a function on tensors needs on either side of MLIR's fusion and bufferisation."""
+
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from vkrun.compilers.mlir import ir
+
+# The operand that an op updates to give its result.
+_DESTINATIONS = {
+    "tensor.cast": 0,
+    "tensor.insert": 1,
+    "tensor.insert_slice": 1,
+    "vector.transfer_write": 1,
+    "linalg.pack": 1,
+    "linalg.unpack": 1,
+    "bufferization.materialize_in_destination": 1,
+}
+# The dialects that may work on tensors.
+_DIALECTS = {
+    *("arith", "bufferization", "builtin", "cf", "func", "linalg", "math", "scf", "tensor", "ub"),
+    "vector",
+}
+
+
+def positions(function: Operation) -> set[int]:
+    """Which arguments are tensors."""
+    return {x.index for x in ir.body_of(function).args if isinstance(x.type, builtin.TensorType)}
+
+
+def check_dialects(function: Operation) -> None:
+    """Bufferisation says only that some op was left over, without naming it."""
+    seen, waiting = {function}, [function]
+    while waiting:
+        for op in waiting.pop().walk():
+            name, types = ir.name_of(op), (*op.operand_types, *op.result_types)
+            on_tensors = any(isinstance(each, builtin.TensorType) for each in types)
+            if on_tensors and name.partition(".")[0] not in _DIALECTS:
+                raise ir.refusal(op, "convert its dialect to linalg first")
+            if name == "func.call" and (callee := ir.lookup(op, ir.get(op, "callee"))) not in seen:
+                seen.add(callee)
+                waiting.append(callee)
+
+
+def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
+    """Write each result to the argument that it updates, or else to a new one, named in `names`.
+
+    The function goes on returning its tensors. This gives the argument for each of them.
+    """
+    body = ir.body_of(function)
+    terminator: Any = body.last_op
+    results = list(terminator.operands)
+    tied: dict[int, BlockArgument] = {}
+    for number, result in enumerate(results):
+        origin = _origin(result)
+        free = origin in body.args and origin not in tied.values()
+        if (
+            free
+            and isinstance(origin, BlockArgument)
+            and ir.is_array(result)
+            and origin.type == result.type
+        ):
+            tied[number] = origin
+    returned: dict[BlockArgument, SSAValue] = {}
+    saved: dict[SSAValue, SSAValue] = {}  # A repeated result is left to `copy_strays`.
+    # An untied result may be an argument's old value, so it is saved before any is overwritten.
+    for number in sorted(range(len(results)), key=tied.__contains__):
+        result, target = results[number], tied.get(number)
+        type_: Any = result.type
+        if target is None:
+            boxed = type_ if ir.is_array(result) else builtin.MemRefType(type_, [])
+            target = body.insert_arg(boxed, len(body.args))
+            names.append("result" if len(results) == 1 else f"result{number}")
+        if isinstance(type_, builtin.TensorType):
+            if number not in tied:
+                _assert_same_shape(result, target, names[-1], terminator)
+            if number in tied or result not in (*saved, *(results[each] for each in tied)):
+                saved[result] = _materialised(result, target, terminator)
+            returned[target] = result
+        else:
+            name = "memref.copy" if ir.is_memref(result) else "memref.store"
+            ir.insert_before(terminator, ir.create(name, [result, target]))
+    terminator.operands = [saved[result] for result in returned.values()]
+    types = [value.type for value in body.args], [value.type for value in returned]
+    function.properties["function_type"] = builtin.FunctionType.from_lists(*types)
+    # Bufferisation would otherwise use an input as scratch memory.
+    flags = (f"{{bufferization.writable = {str(x in returned).lower()}}}" for x in body.args)
+    function.properties["arg_attrs"] = ir.attribute(f"[{', '.join(flags)}]")
+    function.properties.pop("res_attrs", None)
+    function.properties.pop("sym_visibility", None)
+    return [target.index for target in returned]
+
+
+def carry_in_place(module: Operation) -> None:
+    """Bufferisation refuses a loop whose next tensor is not in the memory of the last one."""
+    for loop in [op for op in module.walk() if ir.name_of(op) == "scf.for"]:
+        body = ir.body_of(loop)
+        terminator: Any = body.last_op
+        terminator.operands = [
+            _materialised(new, old, terminator) if isinstance(new.type, builtin.TensorType) else new
+            for new, old in zip(terminator.operands, body.args[1:], strict=True)
+        ]
+
+
+def read_only_inputs(module: Operation) -> None:
+    """Give an elementwise op that reads its `outs` those tensors as inputs too.
+
+    MLIR's elementwise fusion otherwise repeats its update for every step of a larger consumer.
+    """
+    for op in [op for op in module.walk() if ir.name_of(op) == "linalg.generic" and op.results]:
+        if set(ir.get(op, "iterator_types")) - {"parallel"}:
+            continue
+        body, maps = ir.body_of(op), [*map(builtin.AffineMapAttr, ir.get(op, "indexing_maps"))]
+        inputs, outputs = ir.segments(op, list(zip(op.operands, maps, body.args, strict=True)))
+        for tensor, map_, element in outputs:
+            if element.first_use:
+                element.replace_all_uses_with(body.insert_arg(element.type, len(inputs)))
+                inputs.append((tensor, map_, element))
+        op.operands = [tensor for tensor, _, _ in inputs + outputs]
+        op.properties["indexing_maps"] = builtin.ArrayAttr(map_ for _, map_, _ in inputs + outputs)
+        op.properties["operandSegmentSizes"] = ir.attribute(
+            f"array<i32: {len(inputs)}, {len(outputs)}>"
+        )
+
+
+def copy_strays(function: Operation, targets: list[int]) -> None:
+    """After bufferisation, for the results that it has left in a temporary."""
+    body = ir.body_of(function)
+    terminator: Any = body.last_op
+    for result, target in zip(terminator.operands, targets, strict=True):
+        if result is not body.args[target]:
+            ir.insert_before(terminator, ir.create("memref.copy", [result, body.args[target]]))
+
+
+def _assert_same_shape(result: SSAValue, target: SSAValue, name: str, before: Operation) -> None:
+    """Bufferisation takes it on trust, and would let the target decide the result's size."""
+    for axis, size in enumerate(ir.shape_of(result.type)):
+        if size == ir.DYNAMIC:
+            number = ir.create("arith.constant", (), ["index"], {"value": f"{axis} : index"})
+            sizes = [
+                ir.create("tensor.dim", [x, *number.results], ["index"]) for x in (result, target)
+            ]
+            equal = ir.create(
+                "arith.cmpi", [x.results[0] for x in sizes], ["i1"], {"predicate": "0"}
+            )
+            message = builtin.StringAttr(
+                f'dimension {axis} of "{name}" is not the size of the result'
+            )
+            check = ir.create("cf.assert", equal.results, (), {"msg": message})
+            ir.insert_before(before, number, *sizes, equal, check)
+
+
+def _materialised(value: SSAValue, target: SSAValue, before: Operation) -> SSAValue:
+    # MLIR sees a conflict in doing this to a loop that updates the target itself.
+    from_loop = isinstance(value, OpResult) and ir.name_of(value.op).startswith("scf.for")
+    if value is target or (from_loop and _origin(value) is target):
+        return value
+    op = ir.create("bufferization.materialize_in_destination", [value, target], [value.type])
+    ir.insert_before(before, op)
+    return op.results[0]
+
+
+def _origin(value: SSAValue) -> SSAValue:
+    """The value that this one is an updated version of."""
+    while isinstance(value, OpResult):
+        op, name = value.op, ir.name_of(value.op)
+        if name in _DESTINATIONS:
+            value = op.operands[_DESTINATIONS[name]]
+        elif name.startswith(("linalg.", "scf.for")) and op.operands:
+            value = op.operands[value.index - len(op.results)]
+        elif name == "func.call" and (
+            blocks := ir.lookup(op, ir.get(op, "callee")).regions[0].blocks
+        ):
+            terminator: Any = blocks[0].last_op
+            origin = _origin(terminator.operands[value.index]) if len(blocks) == 1 else value
+            if not isinstance(origin, BlockArgument):
+                break
+            value = op.operands[origin.index]
+        else:
+            break
+    return value

@@ -1,0 +1,138 @@
+"""A linalg op, or a copy, as a nest of loops over memrefs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import VectorType
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import affine as af
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import reductions
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+
+NAMES = ("linalg.generic", "memref.copy", "gpu.memcpy", "gpu.memset")
+_LANEWISE = (
+    "arith.",
+    "math.",
+    "index.",
+    "linalg.index",
+    "linalg.yield",
+    "memref.load",
+    "memref.dim",
+)
+_AFFINE = {
+    af.AffineBinaryOpKind.Add: "arith.addi",
+    af.AffineBinaryOpKind.Mul: "arith.muli",
+    af.AffineBinaryOpKind.FloorDiv: "arith.floordivsi",
+    af.AffineBinaryOpKind.CeilDiv: "arith.ceildivsi",
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    value: SSAValue
+    map: af.AffineMap
+    reads: bool
+
+    @property
+    def loops(self) -> list[int | None]:
+        """For each dimension, the loop that indexes it directly."""
+        return ir.dimensions_of(self.map)
+
+
+@dataclass(frozen=True)
+class Nest:
+    op: Operation
+    inputs: Sequence[Access]
+    outputs: Sequence[Access]
+    reduced: frozenset[int]
+    body: Block | None  # None copies the input.
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.inputs, *self.outputs]
+
+    @functools.cached_property
+    def places(self) -> list[list[tuple[SSAValue, int]]]:
+        """For each loop, the memrefs and dimensions that give its extent."""
+        return [
+            [
+                (x.value, axis)
+                for x in self.accesses
+                for axis, it in enumerate(x.loops)
+                if it == loop
+            ]
+            for loop in range(self.outputs[0].map.num_dims)
+        ]
+
+    @functools.cached_property
+    def extents(self) -> list[int | None]:
+        """None for a dynamic one."""
+        sizes = ([ir.shape_of(value.type)[axis] for value, axis in each] for each in self.places)
+        return [next((size for size in each if size != ir.DYNAMIC), None) for each in sizes]
+
+    def extent(self, c: Converter, loop: int) -> Vector:
+        value, axis = self.places[loop][0]
+        size: Vector = c.values[value].sizes[axis]
+        return size if self.extents[loop] is None else index(c, self.extents[loop])
+
+    @property
+    def vectorises(self) -> bool:
+        """Whether the body means the same on vectors as on each of their lanes."""
+        return all(
+            ir.name_of(op).startswith(_LANEWISE)
+            and not any(isinstance(value.type, VectorType) for value in op.results)
+            for op in (self.body.walk() if self.body else ())
+        )
+
+    @functools.cached_property
+    def combiners(self) -> list[str] | None:
+        """For each output, the op that folds new terms into it, if the order does not matter."""
+        if self.body is None or self.body.last_op is None:
+            return None
+        names = []
+        totals = self.body.args[len(self.inputs) :]
+        for total, result in zip(totals, self.body.last_op.operands, strict=True):
+            if not (isinstance(result, OpResult) and result.has_one_use() and total.has_one_use()):
+                return None
+            names.append(ir.name_of(result.op))
+            if total not in result.op.operands or names[-1] not in reductions.COMBINERS:
+                return None
+        return names
+
+
+def nest_of(op: Operation) -> Nest:
+    for value in filter(ir.is_memref, op.operands):
+        if isinstance(value.type.element_type, VectorType):  # type: ignore[attr-defined]
+            raise ir.refusal(op, "it needs memrefs of scalars")
+    if ir.name_of(op) != "linalg.generic":
+        source, target = (
+            op.operands[-2:] if ir.name_of(op) == "memref.copy" else op.operands[::-1][:2]
+        )
+        identity = af.AffineMap.identity(len(ir.shape_of(target.type)))
+        read = identity if ir.is_memref(source) else af.AffineMap(identity.num_dims, 0, ())
+        return Nest(
+            op, [Access(source, read, True)], [Access(target, identity, False)], frozenset(), None
+        )
+    body = ir.body_of(op)
+    operands = zip(op.operands, ir.get(op, "indexing_maps"), body.args, strict=True)
+    accesses = [Access(value, map_, bool(element.first_use)) for value, map_, element in operands]
+    inputs, outputs = ir.segments(op, accesses)
+    kinds = ir.get(op, "iterator_types")
+    reduced = frozenset(loop for loop, kind in enumerate(kinds) if kind != "parallel")
+    return Nest(op, inputs, outputs, reduced, body)
+
+
+def evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:
+    if isinstance(expression, af.AffineDimExpr):
+        return indices[expression.position]
+    if isinstance(expression, af.AffineConstantExpr):
+        return index(c, expression.value)
+    assert isinstance(expression, af.AffineBinaryOpExpr)
+    a, b = (evaluate(c, side, indices) for side in (expression.lhs, expression.rhs))
+    if expression.kind == af.AffineBinaryOpKind.Mod:
+        return a - compute("arith.floordivsi", a, b) * b
+    return compute(_AFFINE[expression.kind], a, b)

@@ -1,0 +1,1 @@
+"""Splitting a function or a host program into kernels and the steps that launch them."""

@@ -1,0 +1,123 @@
+"""Giving a kernel the values from outside it.
+
+Only roots are passed: arguments, temporaries and the counters of host loops. Whatever the host
+code derives from them, views and index arithmetic alike, the kernel works out again for itself.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from vkrun.base import integers
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import casts, memory, views
+from vkrun.compilers.mlir.codegen.builder import Part
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.interface import Buffer, Interface
+from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, index
+from vkrun.executable import Expression, Target
+
+
+class Root(NamedTuple):
+    name: str
+    buffer: int | None  # A scalar has one when it is passed in memory.
+    values: Sequence[Expression] = ()  # A memref's dynamic sizes, or a scalar itself.
+
+
+def free_values(op: Operation) -> Iterator[SSAValue]:
+    """What the op and its regions use from outside it."""
+    for inner in op.walk():
+        for value in inner.operands:
+            if not op.is_ancestor(value.owner) and "gpu.async.token" not in str(value.type):
+                yield value
+
+
+class Captures:
+    def __init__(self, target: Target, function: Operation) -> None:
+        self.target = target
+        self.roots: dict[SSAValue, Root] = {}
+        # Sizes that the host needs are lowered like a kernel's, and then read back as expressions.
+        self.host = Converter(target, function, Interface("", ()))
+
+    def kernel(
+        self, op: Operation, name: str, local_size: Sequence[int], body: Callable[[Converter], None]
+    ) -> Converter:
+        """Lower `body`, again if one access ruled out the layout that an earlier one assumed."""
+        c = None
+        while c is None or c.interface.stale:
+            c = Converter(self.target, op, Interface(name, local_size, c.interface if c else None))
+            body(c)
+        return c
+
+    def bring(self, c: Converter, values: Iterable[SSAValue]) -> None:
+        for value in values:
+            if value in c.values:
+                continue
+            if value in self.roots:
+                c.values[value] = self._receive(c, value)
+            else:
+                assert isinstance(value, OpResult)
+                self.bring(c, free_values(value.op))
+                c.convert(value.op)
+
+    def buffer(self, c: Converter, value: SSAValue) -> Buffer:
+        for buffer in c.interface.buffers:
+            if buffer.key is value:
+                return buffer
+        lanes = math.prod(ir.shape_of(value.type))
+        count = views.scalar_count(c.op, value.type) if ir.is_memref(value) else lanes
+        name, element = self.roots[value].name, ir.element_of(value.type)
+        return c.interface.buffer(value, name, element, count, "StorageBuffer")
+
+    def spill(self, c: Converter, value: SSAValue) -> None:
+        lanes = c.values[value].reshape([-1])
+        memory.write(c, self.buffer(c, value), index(c, range(lanes.shape[0])), lanes)
+
+    def _receive(self, c: Converter, value: SSAValue) -> Vector | memory.View:
+        root, shape, element = self.roots[value], ir.shape_of(value.type), ir.element_of(value.type)
+
+        def pushed(name: str, type_: str, source: Expression) -> Vector:
+            return Vector.of(c, Part(c.interface.push_constant(name, type_, source)), type_)
+
+        if ir.is_memref(value):
+            names = [f"{root.name}_size{axis}" for axis, n in enumerate(shape) if n == ir.DYNAMIC]
+            sizes = [pushed(name, "i32", x) for name, x in zip(names, root.values, strict=True)]
+            return views.whole(
+                c, self.buffer(c, value), value.type, [x.labelled("index") for x in sizes]
+            )
+        if root.buffer is not None:
+            return memory.read(
+                c, self.buffer(c, value), index(c, range(math.prod(shape))).reshape(shape)
+            )
+        wide = f"{'f' if ir.is_float(element) else 'i'}{max(ir.bits_of(c.carrier(element)), 32)}"
+        return casts.convert(pushed(root.name, wide, root.values[0]), element)
+
+    def on_host(self, op: Operation, value: SSAValue) -> Expression:
+        self.bring(self.host, [value])
+        return self.expression(op, self.host.values[value])
+
+    def expression(self, op: Operation, size: Vector) -> Expression:
+        """A value of `self.host` as something that the host can work out at each call."""
+        if isinstance(size.lane, int):
+            return size.lane
+        passed = {each.value: each.source for each in self.host.interface.push_constants}
+
+        def read_back(value: SSAValue) -> Expression:
+            if value in passed:
+                return passed[value]
+            assert isinstance(value, OpResult)
+            name = ir.name_of(value.op)
+            if name == "arith.constant":
+                return integers.wrap(ir.get(value.op, "value"), ir.bits_of(str(value.type)))
+            if name in ("arith.trunci", "arith.extsi"):
+                return read_back(value.op.operands[0])
+            if name == "arith.cmpi":
+                name = f"cmpi.{PREDICATES['cmpi'][ir.get(value.op, 'predicate')]}"
+            if name not in integers.OPERATIONS:
+                needed = "its sizes and bounds must follow from integer arguments and shapes alone"
+                raise ir.refusal(op, needed)
+            return [name, *map(read_back, value.op.operands)]
+
+        return read_back(self.host.scalar(size.lane, size.carrier))

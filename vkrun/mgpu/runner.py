@@ -1,0 +1,60 @@
+"""Running a lowered host program under mlir-runner."""
+
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from vkrun.base.errors import DeviceError, InputError, UnsupportedError, printable
+from vkrun.compilers.mlir import tools
+from vkrun.executable import Program
+
+_UNDEFINED = re.compile(rb"JIT session error: Symbols not found: \[ (.*) \]")
+
+
+def run(program: Program, mgpu_library: str, environment: Mapping[str, str]) -> int:
+    runner = Path(tools.companion("mlir-runner")).resolve()
+    libraries = [mgpu_library]
+    for name in ("c_runner_utils", "runner_utils"):  # For vector.print and printMemrefF32.
+        found = sorted(runner.parent.parent.glob(f"lib*/libmlir_{name}.[sd]*"))
+        libraries += map(str, found[:1])
+    options = [
+        f"--entry-point-result={program.host_result}",
+        f"--shared-libs={','.join(libraries)}",
+    ]
+    try:
+        # The program keeps its standard input, and a file without a name outlives no signal.
+        with tempfile.TemporaryFile() as file:
+            file.write((program.host or "").encode())
+            file.seek(0)
+            process = subprocess.Popen(
+                [runner, f"/dev/fd/{file.fileno()}", *options],
+                env=environment,
+                pass_fds=[file.fileno()],
+                stderr=subprocess.PIPE,
+            )
+    except OSError as error:
+        raise UnsupportedError(f"cannot run MLIR's tools: {error}") from None
+    with process:
+        try:
+            _relay_errors(process)
+        except BaseException:
+            process.kill()
+            raise
+    status = process.returncode
+    if status < 0:
+        raise DeviceError(f"the program ended with the signal {signal.Signals(-status).name}")
+    return status
+
+
+def _relay_errors(process: subprocess.Popen[bytes]) -> None:
+    """Only its message tells the runner's failure to link from the program's own status 1."""
+    for line in process.stderr or ():
+        if undefined := _UNDEFINED.match(line):
+            names = sorted(undefined[1].decode(errors="replace").split(", "))
+            listed = printable(", ".join(f"@{name}" for name in names))
+            raise InputError(f"the program uses {listed}, which neither it nor a library defines")
+        print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)

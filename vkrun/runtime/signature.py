@@ -1,0 +1,114 @@
+"""Checking a call's arguments against the signature in the source."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from vkrun.backends import host
+from vkrun.base import integers
+from vkrun.base.errors import InputError, counted
+from vkrun.executable import Argument
+from vkrun.runtime.arguments import Resident, describe, view_of
+from vkrun.runtime.launchable import Parameter
+from vkrun.runtime.memref import MemRef
+from vkrun.spirv.interface import scalar_bytes
+
+_STORED_AS = {"index": "i32", "i1": "u8"}
+
+
+def parameter_for(argument: Argument, written: bool, read: bool) -> Parameter:
+    element = _STORED_AS.get(argument.element, argument.element)
+    return Parameter(argument.name, element, tuple(argument.shape or ()), written, read)
+
+
+def _type_of(element: str, shape: Any) -> str:
+    return "x".join([*("?" if size is None else str(size) for size in shape), element])
+
+
+def fingerprint(value: object, argument: Argument) -> object:
+    """Equal for two values only if the checks below give the same for both, and quicker."""
+    if argument.shape is None:
+        is_number = isinstance(value, int | float | np.generic)
+        return (type(value), repr(value)) if is_number else object()  # 0.0 is not -0.0.
+    if isinstance(value, Resident):
+        return value.shape, value._span[3]
+    return (
+        (value.shape, value.dtype.str, value.dtype.type) if type(value) is np.ndarray else object()
+    )
+
+
+def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
+    """The shape of an array. A flat or an untyped one takes the declared shape, if it fits."""
+    declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)
+    element, shape, nbytes = describe(value, what)
+    expected = f"the signature has {_type_of(argument.element, declared)}"
+    if element is not None and element.replace("u", "i") != wanted.replace("u", "i"):
+        raise InputError(f"{what} holds {element}; {expected}: convert it")
+    item = scalar_bytes(wanted)
+    if shape is None or (element is None and item > 1):
+        shape, given = (nbytes // item,), counted(nbytes, "byte")
+    else:
+        given = f"the type {_type_of(element or 'u8', shape)}"
+    if len(shape) <= 1 and len(declared) != len(shape) and declared.count(None) <= 1:
+        fixed = math.prod(size for size in declared if size is not None)
+        shape = tuple(nbytes // item // (fixed or 1) if size is None else size for size in declared)
+    fits = len(shape) == len(declared) and math.prod(shape) * item == nbytes
+    if not fits or any(
+        size not in (None, found) for size, found in zip(declared, shape, strict=True)
+    ):
+        raise InputError(f"{what} has {given}; {expected}")
+    return shape
+
+
+def scalar_of(value: Any, element: str, what: str) -> int | float:
+    """A number as the push constant that carries it."""
+    if getattr(value, "size", None) == 1 and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        raise InputError(f"{what} takes one value ({element}), but got {value.size:,}")
+    if element[0] != "i":
+        if not isinstance(value, int | float):
+            raise InputError(f"{what} must be a number ({element}), not a {type(value).__name__}")
+        largest = float(np.finfo({"f16": "f2", "f64": "f8"}.get(element, "f4")).max)
+        if largest < abs(value) < math.inf:
+            raise InputError(f"{what} is {value}, which does not fit in {element}")
+        return float(value)
+    if not isinstance(value, int):
+        raise InputError(f"{what} must be an integer ({element}), not a {type(value).__name__}")
+    bits = 32 if element == "index" else int(element[1:])
+    # MLIR's integers have no sign, so either reading may be meant. An index is signed.
+    if not -(1 << bits - 1) <= value < 1 << bits - (element == "index"):
+        raise InputError(f"{what} is {value}, which does not fit in {element}")
+    return integers.wrap(value, bits)
+
+
+def overlap(a: object, b: object) -> bool:
+    """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
+    if isinstance(a, Resident) and isinstance(b, Resident):
+        return a._span[0] is b._span[0]
+    if isinstance(a, Resident) or isinstance(b, Resident):
+        return False
+    return bool(np.shares_memory(_on_host(a), _on_host(b)))
+
+
+def _on_host(value: object) -> Any:
+    if isinstance(value, MemRef):
+        memory = host.ffi.buffer(host.pointer_to(value.pointer), value.size)
+        return np.frombuffer(memory, np.uint8)
+    return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])
+
+
+class _UntypedBuffer(Resident):
+    def __init__(self, buffer: Resident) -> None:
+        storage, offset, size, _, read_only = buffer._span
+        self._span, self.shape = (storage, offset, size, "", read_only), (size,)
+        self._owner = buffer
+
+
+def as_integers(value: object, what: str) -> object:
+    """The same memory, for a kernel that keeps floats in a buffer of integer words."""
+    if isinstance(value, Resident | MemRef):
+        return _UntypedBuffer(value) if isinstance(value, Resident) else value
+    array = np.asarray(view_of(value, what)[0])
+    return array.view(f"u{array.itemsize}")
