@@ -13,8 +13,9 @@ import numpy as np
 import vkrun
 from vkrun.cases import casefile
 from vkrun.runtime.program import Program
-from vkrun.spirv import loops, rewrite
+from vkrun.spirv.analysis import loops
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
+from vkrun.spirv.passes import normalize
 from vkrun.values import formatting, npy, parsing, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
@@ -47,8 +48,8 @@ def spirv(data: bytes) -> None:
         program = Program(data, entry.name)
         loops.Loops(program.reflector, entry.function).iterations(loops.Inputs(b"", {}))
         program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
-        changes = (rewrite.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
-        rewrite.normalize(program.reflector, program.entry, changes)
+        changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
+        normalize.normalize(program.reflector, program.entry, changes)
 
 
 @accepts

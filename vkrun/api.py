@@ -9,7 +9,7 @@ from vkrun.runtime.device import Device, default_device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable
 from vkrun.runtime.program import Program, Spec
-from vkrun.spirv import reflect as reflection
+from vkrun.spirv.analysis import reflect as reflection
 from vkrun.spirv.interface import Reflection
 
 Source = files.Path | bytes | bytearray | memoryview

@@ -11,7 +11,7 @@ from vkrun.cases.case import Case, Step
 from vkrun.cases.running import ReadyCase
 from vkrun.devtools.sanitizer.session import Sanitizer
 from vkrun.runtime.program import Program
-from vkrun.spirv import instrument
+from vkrun.spirv.passes import instrument
 
 GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
 layout(binding = 1) buffer O {{ int o[]; }};

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import vkrun
 from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
 from vkrun.runtime.program import Program
-from vkrun.spirv import instrument, rewrite
 from vkrun.spirv.interface import Array
+from vkrun.spirv.passes import instrument, normalize
 
 RICH = """
 layout(constant_id = 4) const int N = 3;
@@ -219,9 +219,9 @@ def test_limits_on_size_and_bound():
 @pytest.mark.parametrize("target", ["vulkan1.0", "vulkan1.3"])
 def test_rewritten_modules_are_valid(target):
     program = Program(glsl(RICH, 0, flags=f"--target-env {target}"), spec={"N": 5})
-    adjust = rewrite.Adjustment
+    adjust = normalize.Adjustment
     changes = adjust(limit=9), adjust(32, limit=9), adjust(16, 1, -1, aliased=True)
-    assert_valid(rewrite.normalize(program.reflector, program.entry, changes))
+    assert_valid(normalize.normalize(program.reflector, program.entry, changes))
     assert_valid(
         instrument.instrument(program.reflector, program.entry, [2, 1, 1]).module.to_bytes()
     )

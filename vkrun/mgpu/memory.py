@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError
 from vkrun.mgpu import devices, streams
 from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine
-from vkrun.spirv.types import round_up
+from vkrun.spirv.analysis.layouts import round_up
 
 # For memory that is not shared with the host. These are never reused, so a freed one is caught.
 _DEVICE_ADDRESSES = 1 << 55

@@ -11,8 +11,8 @@ from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import label
 from vkrun.runtime.program import Program
+from vkrun.spirv.analysis.reflect import Reflector
 from vkrun.spirv.module import MAX_MODULE_BYTES, parse
-from vkrun.spirv.reflect import Reflector
 
 
 class Function:

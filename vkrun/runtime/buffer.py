@@ -12,7 +12,7 @@ from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.memref import element_of
-from vkrun.spirv.types import round_up
+from vkrun.spirv.analysis.layouts import round_up
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -18,9 +18,9 @@ from vkrun.base.errors import (
 from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.program import Program
+from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Array, Binding
 from vkrun.spirv.module import malformed
-from vkrun.spirv.types import round_up
 
 _INTEGER_WORDS = {"i32", "u32"}
 

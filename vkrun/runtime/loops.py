@@ -12,8 +12,8 @@ from vkrun.base.errors import KernelWarning
 from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
+from vkrun.spirv.analysis.loops import Inputs, Loops
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass
-from vkrun.spirv.loops import Inputs, Loops
 from vkrun.spirv.module import Module, encode_string
 
 LIMIT = 65_535

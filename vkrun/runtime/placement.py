@@ -11,10 +11,10 @@ from typing import NamedTuple
 from vkrun.backends.protocol import Backend, Region, Storage, View
 from vkrun.base.errors import UnsupportedError
 from vkrun.runtime.memref import Span
-from vkrun.spirv.indexing import LAST_BOUND_ELEMENT, spare_bytes
+from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Binding
-from vkrun.spirv.rewrite import Adjustment
-from vkrun.spirv.types import round_up
+from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
+from vkrun.spirv.passes.normalize import Adjustment
 
 # No offset up to here wraps around in 32 signed bits, and no region with a lead reaches it.
 _FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30

@@ -12,9 +12,9 @@ from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import Group, Placement, group_overlaps, place
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Recent
-from vkrun.spirv import rewrite
+from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Binding
-from vkrun.spirv.types import round_up
+from vkrun.spirv.passes import normalize
 
 MAX_PLANS = 256
 MAX_SCRATCH_BYTES = 512 << 20  # Beside that of the newest plan.
@@ -159,7 +159,7 @@ class Planner:
         slots = tuple(
             Slot(b.kind == "uniform", b.array_size or 1 + surplus) for b in entry.bindings
         )
-        code = rewrite.normalize(program.reflector, entry, placement.adjustments)
+        code = normalize.normalize(program.reflector, entry, placement.adjustments)
         # SPIR-V 1.6 implies them; cooperative matrices in an older module must ask.
         full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
         shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups, proven)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.launchable import Parameter
-from vkrun.spirv import rewrite
+from vkrun.spirv.analysis.reflect import Reflector
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
 from vkrun.spirv.module import malformed, parse
-from vkrun.spirv.reflect import Reflector
+from vkrun.spirv.passes import normalize
 
 if TYPE_CHECKING:
-    from vkrun.spirv.bounds import Bounds
+    from vkrun.spirv.analysis.bounds import Bounds
 
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
 _MAX_DESCRIPTORS = 1 << 16
@@ -26,7 +26,7 @@ class Program:
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
-            self.reflector = Reflector(rewrite.specialize(self.reflector, dict(spec.items())))
+            self.reflector = Reflector(normalize.specialize(self.reflector, dict(spec.items())))
         self.reflection = self.reflector.reflection
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
@@ -41,7 +41,7 @@ class Program:
 
     @functools.cached_property
     def bounds(self) -> "Bounds":
-        from vkrun.spirv.bounds import Bounds  # A short program never needs it.
+        from vkrun.spirv.analysis.bounds import Bounds
 
         return Bounds(self.reflector, self.entry)
 

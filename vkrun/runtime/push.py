@@ -7,9 +7,9 @@ from typing import Any
 from vkrun.base.errors import InputError, counted
 from vkrun.runtime.checks import check_type
 from vkrun.runtime.program import Program
+from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
-from vkrun.spirv.types import round_up
 
 _CODES = {"f16": "e", "f32": "f", "f64": "d", "i8": "b", "i16": "h", "i32": "i", "i64": "q"}
 _CODES |= {f"u{name[1:]}": code.upper() for name, code in _CODES.items() if name[0] == "i"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from vkrun.base.errors import InputError, printable, quoted
-from vkrun.spirv.constants import FLOAT_CODES, decode
+from vkrun.spirv.analysis.constants import FLOAT_CODES, decode
 from vkrun.spirv.interface import Array, Scalar, Struct, Type
 
 

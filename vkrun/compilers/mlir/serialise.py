@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from vkrun.spirv.editor import Editor
+from vkrun.spirv.builder import Editor
 from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction, encode_string, parse, result_of
 

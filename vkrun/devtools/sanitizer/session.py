@@ -15,8 +15,8 @@ from vkrun.runtime.engine import Engine, Launch
 from vkrun.runtime.launchable import label
 from vkrun.runtime.memref import element_of
 from vkrun.runtime.program import Program
-from vkrun.spirv import instrument
-from vkrun.spirv.reflect import Reflector
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.passes import instrument
 from vkrun.values.dtypes import Array, dtype_named
 from vkrun.values.value import Value
 

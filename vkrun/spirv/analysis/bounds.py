@@ -10,13 +10,13 @@ import operator
 from collections.abc import Callable, Sequence
 
 from vkrun.base.errors import InputError
-from vkrun.spirv.editor import Editor
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.usage import ESCAPES, Usage
+from vkrun.spirv.builder import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
-from vkrun.spirv.indexing import Access, Indexer
 from vkrun.spirv.interface import EntryPoint
 from vkrun.spirv.module import Instruction, result_of, type_of
-from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import ESCAPES, Usage
+from vkrun.spirv.passes.confine import Access, Indexer
 
 _LIMIT = 1 << 31
 _MAX_GRIDS = 64

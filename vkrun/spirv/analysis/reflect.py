@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vkrun.base.errors import InputError, UnsupportedError, quoted
-from vkrun.spirv import structure
-from vkrun.spirv.constants import Constants, decode
+from vkrun.spirv.analysis import structure
+from vkrun.spirv.analysis.constants import Constants, decode
+from vkrun.spirv.analysis.layouts import Layout, Types, round_up
+from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
 from vkrun.spirv.generated_grammar import (
     ATOMIC_OPS,
     CAPABILITY_NAMES,
@@ -26,8 +28,6 @@ from vkrun.spirv.interface import (
     Struct,
 )
 from vkrun.spirv.module import Instruction, Module, decode_string, malformed, parse, type_of
-from vkrun.spirv.types import Layout, Types, round_up
-from vkrun.spirv.usage import MEASURE, READ, WRITE, Usage
 
 SPEC_CONSTANT_OPS = (Op.SpecConstant, Op.SpecConstantTrue, Op.SpecConstantFalse)
 _RESOURCES = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.UniformConstant)

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
-from vkrun.spirv.constants import signed
-from vkrun.spirv.editor import Editor
+from vkrun.spirv.analysis.constants import signed
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.usage import CHAINS, Usage
+from vkrun.spirv.builder import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, ExecutionMode, Op
-from vkrun.spirv.indexing import Indexer, confine
 from vkrun.spirv.interface import Binding, EntryPoint, SpecConstant
 from vkrun.spirv.module import Instruction, Module, decode_string, encode_string
 from vkrun.spirv.packing import pack_scalar
-from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import CHAINS, Usage
+from vkrun.spirv.passes.confine import Indexer, confine
 
 ENTRY_NAME = "main"
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vkrun.base.errors import UnsupportedError
-from vkrun.spirv.editor import Editor
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.usage import CHAINS, ESCAPES, Usage
+from vkrun.spirv.builder import Editor
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.module import Instruction, malformed, type_of
-from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import CHAINS, ESCAPES, Usage
 
 LAST_BOUND_ELEMENT = -1  # As a limit for `confine`: read it from the descriptor.
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vkrun.spirv.constants import Constants
+from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
 from vkrun.spirv.module import Instruction, Module, decode_string, malformed, used_ids
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vkrun.base.errors import InputError
-from vkrun.spirv.constants import Constants
+from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
 from vkrun.spirv.module import Instruction, Module, malformed, op_name

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from vkrun.spirv.constants import SIGNED_OPERATIONS, UNSIGNED_OPERATIONS, signed
+from vkrun.spirv.analysis.constants import SIGNED_OPERATIONS, UNSIGNED_OPERATIONS, signed
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.usage import CHAINS, reachable_functions
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction
-from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import CHAINS, reachable_functions
 
 # How far past its bound the counter goes on, in the direction of its step.
 _COMPARISONS = {

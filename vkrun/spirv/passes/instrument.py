@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.base.errors import UnsupportedError
-from vkrun.spirv.editor import Editor
+from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.usage import WRITE, Usage
+from vkrun.spirv.builder import Editor
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
-from vkrun.spirv.indexing import Access, Indexer
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Struct, Type
 from vkrun.spirv.module import Instruction, Module, decode_string, encode_string, type_of
-from vkrun.spirv.reflect import Reflector
-from vkrun.spirv.usage import WRITE, Usage
+from vkrun.spirv.passes.confine import Access, Indexer
 
 # The words of the log. Word 0 takes what is to be dropped. At ARGUMENTS, each argument has the
 # word where its map starts; the map has a bit for each byte. The sites' records follow.

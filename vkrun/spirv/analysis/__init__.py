@@ -1,0 +1,1 @@
+"""What can be learnt of a module without running it. `facts.Analysis` shares the results."""
