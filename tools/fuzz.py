@@ -46,10 +46,10 @@ def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
 def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
-        loops.Loops(program.reflector, entry.function).iterations(loops.Inputs(b"", {}))
+        loops.Loops(program.analysis, entry.function).iterations(loops.Inputs(b"", {}))
         program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
         changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
-        normalize.normalize(program.reflector, program.entry, changes)
+        normalize.normalize(program.analysis, program.entry, changes)
 
 
 @accepts

@@ -10,7 +10,9 @@ from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable
 from vkrun.runtime.program import Program, Spec
 from vkrun.spirv.analysis import reflect as reflection
+from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
+from vkrun.spirv.parsing import parse
 
 Source = files.Path | bytes | bytearray | memoryview
 
@@ -55,7 +57,7 @@ def reflect(source: Source) -> Reflection:
     """The interface of a module. It needs no device."""
     modules = modules_of(source)
     with about(_name_of(source)):
-        found = [reflection.reflect(code) for code in modules]
+        found = [reflection.reflect(Analysis(parse(code))) for code in modules]
     return Reflection(
         max(module.version for module in found),
         tuple(dict.fromkeys(name for module in found for name in module.capabilities)),

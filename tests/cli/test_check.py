@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from tests.support import SHADERS, assert_valid, glsl_text, tool, vkrun
+from tests.support import SHADERS, assert_valid, glsl_text, instrumented, tool, vkrun
 from vkrun import Device, UnsupportedError, api
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
 from vkrun.cases.running import ReadyCase
 from vkrun.devtools.sanitizer.session import Sanitizer
 from vkrun.runtime.program import Program
-from vkrun.spirv.passes import instrument
 
 GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
 layout(binding = 1) buffer O {{ int o[]; }};
@@ -147,9 +146,7 @@ def test_the_gallery_is_clean(device, path):
         for code in api.modules_of(path.parent / case.steps[0].kernel):
             program = Program(code)
             counts = [1] * len(program.parameters)
-            assert_valid(
-                instrument.instrument(program.reflector, program.entry, counts).module.to_bytes()
-            )
+            assert_valid(instrumented(program, counts))
 
 
 def test_a_buffer_that_ends_inside_an_element(device, tmp_path):
@@ -160,3 +157,21 @@ def test_a_buffer_that_ends_inside_an_element(device, tmp_path):
     assert [found["kind"] for found in findings(device, tmp_path / "k.comp", ("3xf32",))] == [
         "out_of_bounds"
     ]
+
+
+@pytest.mark.parametrize(
+    ("statement", "status"), [("o[i] = a[i] + 1;", 0), ("o[i] = a[i + 1];", 1)]
+)
+def test_a_capture_under_check_holds_the_user_s_own_kernel(
+    driver, kernel, tmp_path, statement, status
+):
+    path, folder = kernel(statement), tmp_path / "captured"
+    result = vkrun("check", path, "--args", "8xi32=iota", "8xi32", env={"VKRUN_CAPTURE": folder})
+    assert result.returncode == status
+    [case] = folder.glob("*.vkrun.toml")
+    [module] = folder.glob("blobs/*.spv")
+    assert [binding.name for binding in api.reflect(module).entry_points[0].bindings] == ["a", "o"]
+    # A kernel with a stray index is never run as it is, so its case has no results.
+    assert ("never finished" in case.read_text()) == bool(status)
+    if not status:
+        assert vkrun(case).stdout == "1:8xi32=1,2,3,4,5,6,7,8\n"

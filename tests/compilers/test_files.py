@@ -13,7 +13,7 @@ from vkrun import cli
 from vkrun.base import external
 from vkrun.compilers import mlir
 from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.module import decode_string, parse
+from vkrun.spirv.parsing import parse
 
 SCALE = kernel(
     "%unused: memref<2xi32>, %out: memref<4xf32>, %factor: f32, %x: memref<4xf32>",
@@ -93,8 +93,8 @@ def test_any_line_ends_and_no_usable_cache(tmp_path, monkeypatch):
 
 def test_memory_accesses_keep_their_source_lines(tmp_path):
     module = parse(*mlir.compile_to_spirv(save(tmp_path, SCALE), None))
-    assert [decode_string(each[2:])[0] for each in module.find(Op.String)] == ["kernel.mlir"]
-    assert [each[2] for each in module.find(Op.Line)] == [4, 6]
+    assert [each.string for each in module.find(Op.String)] == ["kernel.mlir"]
+    assert [each.line for each in module.find(Op.Line)] == [4, 6]
 
 
 def test_the_signature_gives_the_command_line_its_types_and_sizes(driver, tmp_path):

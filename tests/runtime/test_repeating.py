@@ -148,7 +148,7 @@ def test_launches_with_one_layout_are_placed_alike(data):
     written = [data.draw(st.booleans()) for _ in sizes]
     family, placed = recent._Family(dict(enumerate(sizes)), 5, 4), {}
     for starts in itertools.product([8, 9, 12, 13, 16, 30], repeat=len(sizes)):
-        spans = [(None, at, size, "", False) for at, size in zip(starts, sizes, strict=True)]
+        spans = [memref.Span(None, at, size) for at, size in zip(starts, sizes, strict=True)]
         groups = placement.group_overlaps(spans, written)
         shape = [(group.members, group.size >= 5 and group.start % 4) for group in groups]
         assert placed.setdefault(family.layout(memref.split(spans)[1]), shape) == shape

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkrun
-from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
+from tests.support import SCALE, assemble, assert_valid, compiled, glsl, instrumented, run, tool
 from vkrun.runtime.program import Program
 from vkrun.spirv.interface import Array
-from vkrun.spirv.passes import instrument, normalize
+from vkrun.spirv.passes import normalize
 
 RICH = """
 layout(constant_id = 4) const int N = 3;
@@ -221,10 +221,8 @@ def test_rewritten_modules_are_valid(target):
     program = Program(glsl(RICH, 0, flags=f"--target-env {target}"), spec={"N": 5})
     adjust = normalize.Adjustment
     changes = adjust(limit=9), adjust(32, limit=9), adjust(16, 1, -1, aliased=True)
-    assert_valid(normalize.normalize(program.reflector, program.entry, changes))
-    assert_valid(
-        instrument.instrument(program.reflector, program.entry, [2, 1, 1]).module.to_bytes()
-    )
+    assert_valid(normalize.normalize(program.analysis, program.entry, changes))
+    assert_valid(instrumented(program, [2, 1, 1]))
 
 
 @settings(max_examples=400)

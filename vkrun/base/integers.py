@@ -1,10 +1,14 @@
-"""MLIR's integer arithmetic on Python integers: for constant folding, and for launch sizes."""
+"""Fixed-width integer arithmetic on Python integers, with the operations named as in MLIR."""
 
 import operator
 from collections.abc import Callable
 
 
-def _truncating_division(a: int, b: int) -> int:
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def truncating_division(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
@@ -18,7 +22,7 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "arith.xori": operator.xor,
     "arith.shli": lambda a, b: a << (b & 63),
     "arith.shrsi": lambda a, b: a >> (b & 63),
-    "arith.divsi": _truncating_division,
+    "arith.divsi": truncating_division,
     "arith.floordivsi": operator.floordiv,
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.minsi": min,

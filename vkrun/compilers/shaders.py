@@ -5,7 +5,7 @@ import re
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable
-from vkrun.spirv.module import MAX_MODULE_BYTES
+from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
 _GLSL_SUFFIXES = (".comp", ".glsl")
 _OTHER_STAGES = (".vert", ".frag", ".geom", ".tesc", ".tese", ".mesh", ".task", ".rgen")

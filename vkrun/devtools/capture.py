@@ -16,7 +16,8 @@ from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
 from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime.device import Device
-from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.engine import Engine
+from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import element_of
 from vkrun.spirv.interface import scalar_bytes
 from vkrun.spirv.packing import unpack
@@ -28,10 +29,13 @@ _LEAST_FILE_BYTES = 4096  # What even a small file takes on a disk.
 
 
 def attach(device: Device, folder: str) -> None:
-    device._engine.intercept(_capture_into(os.path.abspath(folder)))
+    capture = _capture_into(os.path.abspath(folder))
+    device._engine.intercept(functools.partial(capture.intercept, device._engine))
 
 
 class _Capture:
+    """Writes the launches of every device of this process into one folder."""
+
     def __init__(self, folder: str) -> None:
         limit = os.environ.get("VKRUN_CAPTURE_LIMIT") or str(DEFAULT_LIMIT_MIB)
         if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", limit):
@@ -42,22 +46,22 @@ class _Capture:
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
 
-    def __call__(self, engine: Engine, launch: Launch) -> None:
+    def intercept(self, engine: Engine, launch: Launch, proceed: Link) -> bool:
         if (
             self._room < 0
             or 0 in launch.grid
             or not any(p.written for p in launch.program.parameters)
         ):
-            return engine.execute(launch)
-        engine.check(launch)  # Before its pointers are read.
+            return proceed(launch)
+        engine.check(launch)  # A bad pointer must be refused before it is read.
         with self._lock:
             before = Snapshot(engine, launch)
             path = self._next_path(launch.program.name)
-            # First without its results: a launch that crashes or hangs is the one most wanted.
+            # It is saved before it runs too, since a launch that crashes is the one most wanted.
             self._try_to_save(path, launch, before, None)
-            engine.execute(launch)
-            self._try_to_save(path, launch, before, Snapshot(engine, launch))
-        return None
+            if has_run := proceed(launch):
+                self._try_to_save(path, launch, before, Snapshot(engine, launch))
+        return has_run
 
     def _try_to_save(
         self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None
@@ -82,7 +86,7 @@ class _Capture:
 
         buffers, args, expect = {}, [], []
         for index, parameter in enumerate(before.parameters):
-            size, form = launch.spans[index][2:4]
+            size, form = launch.spans[index].size, launch.spans[index].format
             kind = _type_text(
                 element_of(form, "") or parameter.element, size, parameter.element is None
             )
@@ -102,7 +106,7 @@ class _Capture:
             f"{i}={json.dumps(unpack(m.type, launch.push, m.offset))}"
             for i, m in enumerate(members)
         ]
-        kernel = blob(program.reflector.module.to_bytes(), ".spv")
+        kernel = blob(program.analysis.module.to_bytes(), ".spv")
         step = Step(
             kernel, program.name, tuple(args), launch.grid, push=tuple(push), expect=tuple(expect)
         )

@@ -1,19 +1,22 @@
-"""A copy of all the memory that a launch can see, with its overlaps kept."""
+"""Copying the memory of a launch."""
 
 from vkrun.backends import host
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.runtime import buffer
-from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.engine import Engine
+from vkrun.runtime.interception import Launch
 from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import group_overlaps
 
 
 class Snapshot:
+    """A copy on the host of all the memory that a launch can see, with its overlaps kept."""
+
     def __init__(self, engine: Engine, launch: Launch) -> None:
         program = launch.program
         self.parameters = parameters_for(program.name, program.parameters, len(launch.spans))
-        self._spans = launch.spans
+        self._launch = launch
         self.groups = group_overlaps(launch.spans, [p.written for p in self.parameters])
         self.regions = [bytearray(group.size) for group in self.groups]
         for group, region in zip(self.groups, self.regions, strict=True):
@@ -32,11 +35,13 @@ class Snapshot:
 
     def argument(self, index: int) -> memoryview:
         number, offset = self.places[index]
-        return memoryview(self.regions[number])[offset : offset + self._spans[index][2]]
+        return memoryview(self.regions[number])[offset : offset + self._launch.spans[index].size]
 
-    def spans(self) -> tuple[Span, ...]:
-        """For launching on the copy, while this object lives."""
-        return tuple(
-            (None, host.address_of(self.argument(index)), span[2], span[3], False)
-            for index, span in enumerate(self._spans)
+    def launch(self) -> Launch:
+        """The same launch on this copy. It is valid while this object lives."""
+        original = self._launch
+        spans = tuple(
+            Span(None, host.address_of(self.argument(index)), span.size, span.format)
+            for index, span in enumerate(original.spans)
         )
+        return Launch(original.program, spans, original.grid, original.push)

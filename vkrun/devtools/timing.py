@@ -20,7 +20,7 @@ from vkrun.runtime.checks import as_triple
 from vkrun.runtime.device import Device
 from vkrun.runtime.graph import Graph
 from vkrun.runtime.launchable import Grid, Launchable, Push, parameters_for
-from vkrun.runtime.memref import MemRef
+from vkrun.runtime.memref import MemRef, Span
 from vkrun.runtime.placement import group_overlaps
 from vkrun.values.dtypes import dtype_named
 
@@ -190,7 +190,7 @@ class _Window(Resident):
         self, whole: buffer.Buffer, offset: int, size: int, form: str, shape: tuple[int, ...]
     ) -> None:
         self._whole, self.shape = whole, shape
-        self._span = whole._span[0], offset, size, form, False
+        self._span = Span(whole._span.storage, offset, size, form)
 
 
 class _Copies:
@@ -212,7 +212,7 @@ class _Copies:
                 self._hosts[number, index] = view, form
                 self.traffic += view.nbytes * (parameter.read + parameter.written)
                 written.append(parameter.written)
-                spans.append((None, host.address_of(view), view.nbytes, form, False))
+                spans.append(Span(None, host.address_of(view), view.nbytes, form))
         keys = list(self._hosts)
         self._changing: list[tuple[Slice, Slice, object]] = []
         for members, _, start, size in group_overlaps(spans, written):

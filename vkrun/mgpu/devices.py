@@ -9,6 +9,7 @@ from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
+from vkrun.runtime.interception import Launch, Link
 
 
 class _Choice(_local):
@@ -54,7 +55,9 @@ def _open(number: int) -> Device:
         if number not in opened:
             device = Device(_index_of(number) if number else None)
             if selection.setting("VKRUN_TIMING", ("0", "1")) == "1":
-                device._engine.report_timing(_print_timing)
+                with device._engine.vulkan("timestamps"):
+                    pass
+                device._engine.intercept(_time)
             opened[number] = device
             for action in after_opening:
                 action()
@@ -70,6 +73,10 @@ def _index_of(number: int) -> int:
         )
     present.remove(selection.choose(present, None))
     return present[number - 1].index
+
+
+def _time(launch: Launch, proceed: Link) -> bool:
+    return proceed(launch._replace(on_timing=_print_timing))
 
 
 def _print_timing(timing: Timing) -> None:

@@ -9,7 +9,7 @@ from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.checks import TooSmallError
 from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.memref import ON_DEVICE, Form
+from vkrun.runtime.memref import ON_DEVICE, Form, Span, host_form
 from vkrun.runtime.program import Program
 
 _cast, _unpack, _pointee = ffi.cast, ffi.unpack, operator.itemgetter(0)
@@ -86,10 +86,10 @@ def _arguments(
             )
         allocation, start = memory.locate(addresses[pair], sizes[pair], what)
         if allocation:
-            forms.append((allocation.storage, start, sizes[pair], "", False))
+            forms.append(Span(allocation.storage, start, sizes[pair]))
             pointers.append(ON_DEVICE)
         else:
-            forms.append((None, 0, sizes[pair], "", False))
+            forms.append(host_form(sizes[pair], "", False))
             pointers.append(_cast(CHAR_POINTER, start))
     return tuple(forms), pointers
 

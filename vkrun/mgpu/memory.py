@@ -8,10 +8,10 @@ from typing import NamedTuple
 from vkrun.backends import host
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.base.errors import InputError
+from vkrun.base.integers import round_up
 from vkrun.mgpu import devices, streams
 from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine
-from vkrun.spirv.analysis.layouts import round_up
 
 # For memory that is not shared with the host. These are never reused, so a freed one is caught.
 _DEVICE_ADDRESSES = 1 << 55

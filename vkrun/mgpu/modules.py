@@ -11,8 +11,8 @@ from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import label
 from vkrun.runtime.program import Program
-from vkrun.spirv.analysis.reflect import Reflector
-from vkrun.spirv.module import MAX_MODULE_BYTES, parse
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse
 
 
 class Function:
@@ -39,7 +39,7 @@ class _Code:
     """Shared by all loads of the same bytes, so that it is reflected and compiled once."""
 
     def __init__(self, code: bytes) -> None:
-        self.reflector = Reflector(parse(code))
+        self.analysis = Analysis(parse(code))
         self.functions: dict[bytes, Function] = {}
 
 
@@ -93,7 +93,7 @@ def mgpuModuleGetFunction(module: int, name: int | bytes | str) -> int:
     code, handles = loaded
     if key not in handles:
         if key not in code.functions:
-            function = Function(Program(code.reflector, key.decode(errors="replace")))
+            function = Function(Program(code.analysis, key.decode(errors="replace")))
             code.functions.setdefault(key, function)
         handle = next(_handles)
         functions[handle] = code.functions[key]

@@ -90,7 +90,7 @@ def as_spans(
         if isinstance(argument, Resident):
             spans[index] = argument._span
         elif isinstance(argument, MemRef):
-            spans[index] = None, argument.pointer, argument.size, "", False
+            spans[index] = Span(None, argument.pointer, argument.size)
         else:
             views[index] = view_of(packed(argument, parameter, labels[index]), labels[index])
     strided = [index for index, (view, _) in views.items() if not view.c_contiguous]
@@ -99,7 +99,7 @@ def as_spans(
     copies = _gather(strided, views, parameters, labels) if strided else {}
     for index, (view, form) in views.items():
         address = host.address_of(copies[index][1] if index in copies else view)
-        spans[index] = None, address, view.nbytes, form, view.readonly
+        spans[index] = Span(None, address, view.nbytes, form, view.readonly)
     yield tuple(spans[index] for index in range(len(arguments)))
     for index, (array, copy) in copies.items():
         if parameters[index].written:

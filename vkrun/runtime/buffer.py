@@ -9,10 +9,10 @@ from vkrun.backends.vulkan.api import OutOfMemoryError
 from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.base.errors import InputError, UnsupportedError, counted
+from vkrun.base.integers import round_up
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.engine import Engine
-from vkrun.runtime.memref import element_of
-from vkrun.spirv.analysis.layouts import round_up
+from vkrun.runtime.memref import Span, element_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -69,7 +69,7 @@ class Buffer(Resident):
             self._dtype = _dtype_of(source, view, form)
         self._storage = allocate(engine, size, engine.adapter.target.max_storage_bytes)
         weakref.finalize(self, free, engine, self._storage).atexit = False
-        self._span = self._storage, 0, size, form, False
+        self._span = Span(self._storage, 0, size, form)
         with engine.vulkan(NEED) as backend:
             if view is None:
                 backend.fill(self._storage, 0, round_up(size, 4), b"\0")
@@ -112,7 +112,7 @@ class Buffer(Resident):
 
     def _matching(self, array: object) -> memoryview:
         view, form = view_of(array, "the array")
-        given, held = element_of(form, "the array"), element_of(self._span[3], "the buffer")
+        given, held = element_of(form, "the array"), element_of(self._span.format, "the buffer")
         if given and held and given != held:
             raise InputError(f"the array holds {given}; the buffer holds {held}")
         if view.nbytes != self.nbytes:
@@ -131,7 +131,7 @@ class Buffer(Resident):
         raise InputError("a Buffer cannot be copied or pickled: use device.buffer(buffer.numpy())")
 
     def __repr__(self) -> str:
-        element = element_of(self._span[3], "the buffer") or "u8"
+        element = element_of(self._span.format, "the buffer") or "u8"
         return f"<vkrun.Buffer {'x'.join([*map(str, self.shape), element])}>"
 
 

@@ -15,10 +15,10 @@ from vkrun.base.errors import (
     counted,
     printable,
 )
+from vkrun.base.integers import round_up
 from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.program import Program
-from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Array, Binding
 from vkrun.spirv.module import malformed
 
@@ -47,7 +47,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
         raise MissingFeatureError(
             f"{title} needs {', '.join(features)}, which {device} does not offer"
         )
-    if unknown := program.reflector.module.unknown_opcodes:
+    if unknown := program.analysis.module.unknown_opcodes:
         raise malformed(f"it has an instruction with the unknown opcode {min(unknown)}")
     for matrix in entry.cooperative_matrices:
         if matrix not in target.cooperative_matrices:
@@ -75,7 +75,7 @@ def warn_of_split_constants(program: Program) -> None:
     """glslang gives `local_size_x_id = 0` a default of its own, apart from `constant_id = 0`."""
     if not program.reflection.spec_constants:
         return
-    declared = program.reflector.spec_constants().values()
+    declared = program.analysis.spec_constants().values()
     for constant in program.reflection.spec_constants:
         if len(values := sorted({str(c.value) for c in declared if c.id == constant.id})) > 1:
             import warnings

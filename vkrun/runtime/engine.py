@@ -6,10 +6,9 @@ import weakref
 from _thread import allocate_lock, get_ident
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from vkrun.backends import kompute, selection
-from vkrun.backends.protocol import Backend, Plan, Pointer, Storage, Timing, Triple
+from vkrun.backends.protocol import Backend, Plan, Pointer, Storage
 from vkrun.backends.vulkan.adapter import find_adapters
 from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.instance import Instance
@@ -17,24 +16,14 @@ from vkrun.backends.vulkan.plan import Plan as VulkanPlan
 from vkrun.backends.vulkan.recording import Recording
 from vkrun.base.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
 from vkrun.runtime import checks
+from vkrun.runtime.interception import Chain, Interceptor, Launch
 from vkrun.runtime.launchable import parameters_for
-from vkrun.runtime.memref import Span, join, split
+from vkrun.runtime.memref import join, split
 from vkrun.runtime.planner import Planner
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
 
 _KOMPUTE = "the kompute backend"
-
-
-class Launch(NamedTuple):
-    program: Program
-    spans: tuple[Span, ...]
-    grid: Triple
-    push: bytes
-
-
-# Stands between the front ends and the device. It runs a launch with `Engine.execute`.
-Interceptor = Callable[["Engine", Launch], None]
 
 
 class Engine:
@@ -45,8 +34,7 @@ class Engine:
         self._lock = allocate_lock()
         self.closed = False
         self._garbage: deque[Callable[[], None]] = deque()
-        self._interceptor: Interceptor | None = None
-        self._timing_listener: Callable[[Timing], None] | None = None
+        self._chain = Chain()
         self.stops_loops: bool | None = None  # Until `loops` has tried it.
         self.storages: set[Storage] = set()
         self.recordings: set[Recording] = set()
@@ -68,7 +56,7 @@ class Engine:
 
     @property
     def is_intercepted(self) -> bool:
-        return self._interceptor is not None
+        return bool(self._chain.interceptors)
 
     @property
     def is_recording(self) -> bool:
@@ -85,25 +73,20 @@ class Engine:
         launch = Launch(program, join(forms, pointers), checks.as_triple(grid, "grid"), push)
         if self.is_recording:
             self._record(launch, owners)
-        elif self._interceptor:
-            self._interceptor(self, launch)
+        elif self._chain.interceptors:
+            self._chain.run(launch, self.execute)
         else:
             self._execute(launch, pointers, key)
         return None
 
-    def execute(self, launch: Launch) -> None:
+    def execute(self, launch: Launch) -> bool:
         self._execute(launch, split(launch.spans)[1], None)
+        return True
 
     def check(self, launch: Launch) -> None:
         """Raise what `execute` would, without running anything."""
         with self.locked():
             self._plan(launch)
-
-    def report_timing(self, listener: Callable[[Timing], None]) -> None:
-        """From now on every launch is timed, and waited for."""
-        with self.vulkan("timestamps"):
-            self.planner.recent.clear()
-            self._timing_listener = listener
 
     def admit(self, program: Program) -> None:
         with self.locked():
@@ -113,12 +96,13 @@ class Engine:
             except UnsupportedError as refusal:
                 self._leave_kompute(str(refusal))
 
-    def intercept(self, interceptor: Interceptor | None) -> Interceptor | None:
-        """Returns the one before."""
+    def intercept(self, interceptor: Interceptor) -> None:
         with self.locked():
             self.planner.recent.clear()
-            previous, self._interceptor = self._interceptor, interceptor
-            return previous
+            self._chain.interceptors.append(interceptor)
+
+    def stop_intercepting(self, interceptor: Interceptor) -> None:
+        self._chain.interceptors.remove(interceptor)
 
     def has_queued_work(self) -> bool:
         """Far cheaper than a `synchronize` that finds none."""
@@ -200,15 +184,15 @@ class Engine:
             if 0 in launch.grid:
                 return
             self._instance.raise_messages()
-            if self._timing_listener and isinstance(plan, VulkanPlan):
-                self._timing_listener(plan.measure(pointers, launch.grid, launch.push))
+            if launch.on_timing and isinstance(plan, VulkanPlan):
+                launch.on_timing(plan.measure(pointers, launch.grid, launch.push))
                 return
-            if key and not (self.recorders or self._interceptor or self._instance.validates):
+            if key and not (self.recorders or self._chain.interceptors or self._instance.validates):
                 self.planner.recent.add(key, pointers, (plan, launch.grid))
             plan.run(pointers, launch.grid, launch.push)
 
     def _plan(self, launch: Launch, own_plans: dict[object, VulkanPlan] | None = None) -> Plan:
-        program, spans, grid, _ = launch
+        program, spans, grid, *_ = launch
         for index, span in enumerate(spans):
             if span[0] is not None and span[0] not in self.storages:
                 raise InputError(

@@ -14,7 +14,7 @@ from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.launchable import Grid, Parameter, Push, label, parameters_for
-from vkrun.runtime.memref import ON_DEVICE, Form, split
+from vkrun.runtime.memref import ON_DEVICE, Form, host_form, split
 from vkrun.runtime.program import Program, Spec
 from vkrun.runtime.push import PushPacker
 from vkrun.spirv.interface import Struct
@@ -85,7 +85,7 @@ class Kernel:
                     pointers.append(ON_DEVICE)
                 else:
                     view = memoryview(argument)
-                    forms.append((None, 0, view.nbytes, view.format, view.readonly))
+                    forms.append(host_form(view.nbytes, view.format, view.readonly))
                     pointers.append(_from_buffer(CHAR_POINTER, view))
             hash(grid)
         except (TypeError, ValueError, BufferError):

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer
 from vkrun.base.errors import KernelWarning
-from vkrun.runtime.engine import Engine, Launch
+from vkrun.runtime.engine import Engine
+from vkrun.runtime.interception import Launch
+from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
 from vkrun.spirv.analysis.loops import Inputs, Loops
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass
-from vkrun.spirv.module import Module, encode_string
+from vkrun.spirv.module import Module, encode_string, make
 
 LIMIT = 65_535
 
@@ -23,9 +25,7 @@ def loop_limit(engine: Engine) -> int | None:
     if engine.stops_loops is None:
         words = host.ffi.new("uint32_t[]", [2 * LIMIT, 0])
         probe = Program(_probe())
-        engine.execute(
-            Launch(probe, ((None, host.address_of(words), 8, "", False),), (1, 1, 1), b"")
-        )
+        engine.execute(Launch(probe, (Span(None, host.address_of(words), 8),), (1, 1, 1), b""))
         engine.stops_loops = words[1] < 2 * LIMIT - 1
         engine.release(lambda: engine.planner.forget(probe))
     return LIMIT if engine.stops_loops else None
@@ -36,7 +36,7 @@ class LoopWatch:
 
     def __init__(self, engine: Engine, program: Program) -> None:
         self._engine, self._program = engine, program
-        self._loops = Loops(program.reflector, program.entry.function)
+        self._loops = Loops(program.analysis, program.entry.function)
         self._last: object = None
         self.needs_launches = self._loops.depends_on_inputs
         self._judge(Inputs(b"", {}))
@@ -44,7 +44,7 @@ class LoopWatch:
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
         """As `Engine.launch`, for loops whose bounds are push constants or lengths of buffers."""
         self._engine.launch(key, pointers, push, owners)
-        program, sizes = self._program, [form[2] for form in key[1]]
+        program, sizes = self._program, [form.size for form in key[1]]
         if self.needs_launches and (push, sizes) != self._last:
             self._last = push, sizes
             lengths = {
@@ -115,4 +115,4 @@ def _probe() -> bytes:
         (Op.Return,),
         (Op.FunctionEnd,),
     ]
-    return Module(0x10300, goes_on + 1, instructions).to_bytes()
+    return Module(0x10300, goes_on + 1, (make(*each) for each in instructions)).to_bytes()

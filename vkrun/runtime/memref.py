@@ -1,21 +1,30 @@
 """Memory as a launch sees it."""
 
+import functools
 import operator
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Storage
 from vkrun.base.errors import InputError, printable
 
-# Device storage or None for the host; the offset or address; the size in bytes; the format of the
-# elements ("" if untyped); whether it is read-only.
-Span = tuple[Storage | None, int, int, str, bool]
-# A span with 0 for a host address, which goes beside it as a pointer. A plain tuple: one is built
-# for each argument of each call, and then hashed.
+
+class Span(NamedTuple):
+    """The memory of one argument."""
+
+    storage: Storage | None  # None for host memory.
+    start: int  # The offset in the storage, or the address on the host.
+    size: int
+    format: str = ""  # That of its elements in the buffer protocol, or "" if it is untyped.
+    read_only: bool = False
+
+
+# A span whose host address is left out, so that launches on different arrays have equal forms.
+# The address travels beside it, as a pointer.
 Form = Span
-ON_DEVICE: Pointer = True  # In the place of that pointer. Only a null one is false.
+ON_DEVICE: Pointer = True  # The pointer beside device memory. Only a null pointer may be false.
 
 _KINDS = {
     **dict.fromkeys("bhilqn", "i"),
@@ -42,14 +51,21 @@ class MemRef:
         return f"MemRef({self.pointer:#x}, {self.size})"
 
 
+@functools.lru_cache(maxsize=4096)  # Finding a record is quicker than making one for each call.
+def host_form(size: int, format: str, read_only: bool) -> Form:
+    return Span(None, 0, size, format, read_only)
+
+
 def split(spans: Sequence[Span]) -> tuple[tuple[Form, ...], list[Pointer]]:
-    forms = tuple([span if span[0] else (None, 0, *span[2:]) for span in spans])
-    return forms, [ON_DEVICE if span[0] else host.pointer_to(span[1]) for span in spans]
+    forms = [s if s.storage else host_form(s.size, s.format, s.read_only) for s in spans]
+    return tuple(forms), [ON_DEVICE if s.storage else host.pointer_to(s.start) for s in spans]
 
 
 def join(forms: Sequence[Form], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
     return tuple(
-        form if form[0] else (None, host.address_of(pointer), *form[2:])
+        form
+        if form.storage
+        else Span(None, host.address_of(pointer), form.size, form.format, form.read_only)
         for form, pointer in zip(forms, pointers, strict=True)
     )
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from vkrun.backends.protocol import Backend, Region, Storage, View
 from vkrun.base.errors import UnsupportedError
+from vkrun.base.integers import round_up
 from vkrun.runtime.memref import Span
-from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.passes.normalize import Adjustment

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from vkrun.backends.protocol import Backend, Plan, Resource, Shader, Slot, Triple
 from vkrun.backends.vulkan.api import OutOfMemoryError
 from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.base.integers import round_up
 from vkrun.runtime import checks
 from vkrun.runtime.launchable import label, parameters_for
 from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import Group, Placement, group_overlaps, place
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Recent
-from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.passes import normalize
 
@@ -159,7 +159,7 @@ class Planner:
         slots = tuple(
             Slot(b.kind == "uniform", b.array_size or 1 + surplus) for b in entry.bindings
         )
-        code = normalize.normalize(program.reflector, entry, placement.adjustments)
+        code = normalize.normalize(program.analysis, entry, placement.adjustments)
         # SPIR-V 1.6 implies them; cooperative matrices in an older module must ask.
         full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
         shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups, proven)
@@ -167,7 +167,7 @@ class Planner:
         return pipelines[key]
 
     def _check_shift(self, program: Program, binding: Binding, shift: int) -> None:
-        layouts = [program.reflector.block_layout(variable) for variable in binding.variables]
+        layouts = [program.analysis.block_layout(variable) for variable in binding.variables]
         if "scalarBlockLayout" in self.backend.target.features:
             needed = max(
                 (scalar.size for layout in layouts for scalar in layout.scalars), default=1

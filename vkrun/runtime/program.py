@@ -1,4 +1,4 @@
-"""One entry point of a checked module, with its constants chosen. It belongs to no device."""
+"""One entry point of a checked module, with its constants chosen."""
 
 import functools
 from collections.abc import Mapping
@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.launchable import Parameter
-from vkrun.spirv.analysis.reflect import Reflector
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.reflect import reflect
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
-from vkrun.spirv.module import malformed, parse
-from vkrun.spirv.passes import normalize
+from vkrun.spirv.module import malformed
+from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.specialize import specialize
 
 if TYPE_CHECKING:
     from vkrun.spirv.analysis.bounds import Bounds
@@ -19,15 +21,17 @@ _MAX_DESCRIPTORS = 1 << 16
 
 
 class Program:
+    """A kernel that belongs to no device. It refuses what vkrun cannot run on any."""
+
     def __init__(
-        self, code: bytes | Reflector, entry: str | None = None, spec: Spec | None = None
+        self, code: bytes | Analysis, entry: str | None = None, spec: Spec | None = None
     ) -> None:
-        self.reflector = code if isinstance(code, Reflector) else Reflector(parse(code))
+        self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
-            self.reflector = Reflector(normalize.specialize(self.reflector, dict(spec.items())))
-        self.reflection = self.reflector.reflection
+            self.analysis = Analysis(specialize(self.analysis, dict(spec.items())))
+        self.reflection = reflect(self.analysis)
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
         self.title = f"kernel {quoted(self.name)}"
@@ -43,7 +47,7 @@ class Program:
     def bounds(self) -> "Bounds":
         from vkrun.spirv.analysis.bounds import Bounds
 
-        return Bounds(self.reflector, self.entry)
+        return Bounds(self.analysis, self.entry)
 
     def _refuse_what_cannot_run(self) -> None:
         bindings = self.entry.bindings

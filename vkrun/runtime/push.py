@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vkrun.base.errors import InputError, counted
+from vkrun.base.integers import round_up
 from vkrun.runtime.checks import check_type
 from vkrun.runtime.program import Program
-from vkrun.spirv.analysis.layouts import round_up
 from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
 

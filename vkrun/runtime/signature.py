@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError, counted
 from vkrun.executable import Argument
 from vkrun.runtime.arguments import Resident, describe, view_of
 from vkrun.runtime.launchable import Parameter
-from vkrun.runtime.memref import MemRef
+from vkrun.runtime.memref import MemRef, Span
 from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
@@ -102,7 +102,7 @@ def _on_host(value: object) -> Any:
 class _UntypedBuffer(Resident):
     def __init__(self, buffer: Resident) -> None:
         storage, offset, size, _, read_only = buffer._span
-        self._span, self.shape = (storage, offset, size, "", read_only), (size,)
+        self._span, self.shape = Span(storage, offset, size, "", read_only), (size,)
         self._owner = buffer
 
 

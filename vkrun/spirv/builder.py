@@ -1,73 +1,100 @@
-"""A module opened for change."""
+"""The one way to add to a module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from vkrun.spirv.generated_grammar import TYPE_OPS, Op
-from vkrun.spirv.module import Instruction, Module, result_of, type_of
+from vkrun.spirv.module import Instruction, Module, Words, make
 
+# Declaring one of these again gives the id that it has already.
 _SHAREABLE = frozenset([Op.TypeBool, Op.TypeInt, Op.TypeVector, Op.TypePointer, Op.Constant])
+_ALL_ONES = 0xFFFFFFFF
 
 
-class Editor:
-    """Holds the three parts that grow separately: decorations go at the end of `preamble`."""
+class ModuleBuilder:
+    """A copy of a module, open for change. Its three sections grow separately."""
 
     def __init__(self, module: Module) -> None:
-        self.module = module
+        self._module = module
         self._bound = module.bound
         instructions = module.instructions
-        opcodes = [instruction[0] for instruction in instructions]
+        opcodes = [instruction.opcode for instruction in instructions]
         code = opcodes.index(Op.Function)
         types = next((i for i in range(code) if opcodes[i] in TYPE_OPS or opcodes[i] == Op.Line), 0)
-        self.preamble = instructions[:types]
+        self.preamble = instructions[:types]  # It ends with the decorations.
         self.globals = instructions[types:code]
         self.code = instructions[code:]
-        self._shared = {
-            _without_result(i): result_of(i) for i in self.globals if i[0] in _SHAREABLE
-        }
+        self._shared = {_identity(i): i.result for i in self.globals if i.opcode in _SHAREABLE}
 
     def finish(self) -> Module:
-        return Module(
-            self.module.version_word, self._bound, self.preamble + self.globals + self.code
-        )
+        instructions = self.preamble + self.globals + self.code
+        return Module(self._module.version_word, self._bound, instructions)
 
     def new_id(self) -> int:
         self._bound += 1
         return self._bound - 1
 
     def declare(self, opcode: int, *operands: int) -> int:
-        """The id of a type, or of a constant (whose first operand is its type), added if new."""
+        """The id of a type, or of a constant or variable, whose first operand is its type."""
         key = (opcode, *operands)
         if opcode not in _SHAREABLE or key not in self._shared:
             result = self._shared[key] = self.new_id()
             split = 0 if opcode in TYPE_OPS else 1
-            self.globals.append((opcode, *operands[:split], result, *operands[split:]))
+            self.globals.append(make(opcode, *operands[:split], result, *operands[split:]))
         return self._shared[key]
+
+    def variable(self, storage_class: int, pointee: int, *initializer: int) -> int:
+        pointer = self.declare(Op.TypePointer, storage_class, pointee)
+        return self.declare(Op.Variable, pointer, storage_class, *initializer)
 
     @property
     def uint(self) -> int:
         return self.declare(Op.TypeInt, 32, 0)
 
-    @property
-    def boolean(self) -> int:
-        return self.declare(Op.TypeBool)
-
     def constant(self, value: int) -> int:
-        return self.declare(Op.Constant, self.uint, value & 0xFFFFFFFF)
+        return self.declare(Op.Constant, self.uint, value & _ALL_ONES)
 
     def decorate(self, target: int, *decoration: int) -> None:
-        self.preamble.append((Op.Decorate, target, *decoration))
+        self.preamble.append(make(Op.Decorate, target, *decoration))
 
-    def emit(self, code: list[Instruction], opcode: int, result_type: int, *operands: int) -> int:
-        """Append an instruction that has a result to `code`, and return that result."""
+    def rewrite_code(self, rewrite: Callable[[Instruction], Instruction]) -> None:
+        """Replace each instruction. What `rewrite` emits meanwhile goes in front of it."""
+        old, self.code = self.code, []
+        for instruction in old:
+            self.code.append(rewrite(instruction))
+
+    def add(self, opcode: int, *operands: int) -> None:
+        """Emit an instruction that has no result."""
+        self.code.append(make(opcode, *operands))
+
+    def emit(self, opcode: int, result_type: int, *operands: int) -> int:
+        """Emit an instruction, and give its result."""
         result = self.new_id()
-        code.append((opcode, result_type, result, *operands))
+        self.add(opcode, result_type, result, *operands)
         return result
 
-    def replace_code(self, replace: Callable[[Instruction], Iterable[Instruction] | None]) -> None:
-        """Put `replace(instruction)` in the place of each instruction for which it is not None."""
-        self.code = [new for old in self.code for new in replace(old) or [old]]
+    def emit_uint(self, opcode: int, *operands: int) -> int:
+        return self.emit(opcode, self.uint, *operands)
+
+    def emit_bool(self, opcode: int, *operands: int) -> int:
+        return self.emit(opcode, self.declare(Op.TypeBool), *operands)
+
+    def as_uint(self, index: int) -> int:
+        """An index of the original module in 32 bits. One that does not fit becomes the largest."""
+        kind = self._module.type_of(index, Op.TypeInt)
+        if kind.width < 32:
+            return self.emit_uint(Op.SConvert, index)
+        if kind.width == 32:
+            return self.emit_uint(Op.Bitcast, index) if kind.signedness else index
+        largest = self.declare(Op.Constant, kind.result, _ALL_ONES, 0)
+        fits = self.emit_bool(Op.ULessThan, index, largest)
+        narrow = self.emit_uint(Op.UConvert, index)
+        return self.emit_uint(Op.Select, fits, narrow, self.constant(_ALL_ONES))
+
+    def chain(self, like: int, variable: int, indices: list[int]) -> int:
+        """A pointer into `variable`, of the same type as the pointer `like`."""
+        return self.emit(Op.AccessChain, self._module.define(like).result_type, variable, *indices)
 
 
-def _without_result(instruction: Instruction) -> Instruction:
-    position = 2 if type_of(instruction) else 1
-    return instruction[:position] + instruction[position + 1 :]
+def _identity(declaration: Instruction) -> Words:
+    typed = [declaration.result_type] if declaration.result_type else []
+    return declaration.opcode, *typed, *declaration.operands

@@ -6,6 +6,8 @@ from vkrun.base.errors import printable
 
 
 class Scalar(NamedTuple):
+    """A number or a boolean."""
+
     name: str  # "f32", "u8", "bool"...
     size: int
 
@@ -32,12 +34,16 @@ class Array(NamedTuple):
 
 
 class Member(NamedTuple):
+    """One member of a struct."""
+
     name: str | None
     offset: int
     type: "Type"
 
 
 class Struct(NamedTuple):
+    """A struct, or the block of a buffer."""
+
     name: str | None
     members: tuple[Member, ...]
     size: int
@@ -58,9 +64,11 @@ Type = Scalar | Array | Struct
 
 
 class Binding(NamedTuple):
+    """One set and binding number, and what the entry point does with it."""
+
     set: int
     binding: int
-    names: tuple[str, ...]  # Of the variable, its only member and its block, where present.
+    names: tuple[str, ...]  # Those of the variable, its only member and its block, if any.
     kind: str  # "storage", "uniform", or another descriptor type.
     array_size: int | None  # 1 for a plain binding, and None for an array without a size.
     block: Struct | None
@@ -89,7 +97,7 @@ class Binding(NamedTuple):
 
     @property
     def stride(self) -> int:
-        """Of the last array, if the size of the buffer decides its length; otherwise 0."""
+        """The stride of the last array if the buffer's size decides its length, or else 0."""
         last = self.last_array
         return last.stride if last and last.length is None else 0
 
@@ -99,6 +107,8 @@ class Binding(NamedTuple):
 
 
 class SpecConstant(NamedTuple):
+    """A specialization constant, with its default."""
+
     id: int
     name: str | None
     type: Scalar
@@ -121,6 +131,8 @@ class CooperativeMatrix(NamedTuple):
 
 
 class EntryPoint(NamedTuple):
+    """One kernel of a module."""
+
     name: str
     function: int
     local_size: tuple[int, int, int]
@@ -137,6 +149,8 @@ class EntryPoint(NamedTuple):
 
 
 class Reflection(NamedTuple):
+    """The interface of a whole module."""
+
     version: tuple[int, int]
     capabilities: tuple[str, ...]
     extensions: tuple[str, ...]

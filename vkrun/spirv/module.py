@@ -1,18 +1,19 @@
-"""A SPIR-V binary as a list of instructions, with its ids indexed."""
+"""A SPIR-V module as a list of instructions with named operands.
 
+This is the only file that knows at which position in an instruction an operand stands.
+"""
+
+import functools
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from vkrun.base.errors import InputError
-from vkrun.spirv.generated_grammar import SIGNATURES, Op
-
-# The opcode, then the operand words.
-Instruction = tuple[int, ...]
+from vkrun.spirv.generated_grammar import OPERANDS, Op
 
 MAGIC = 0x07230203
-MAX_MODULE_BYTES = 64 << 20
-MAX_ID_BOUND = 4_194_303  # SPIR-V's own universal limit.
-_HEADER_WORDS = 5
+Words = tuple[int, ...]
 
 
 def malformed(cause: str) -> InputError:
@@ -24,69 +25,247 @@ def op_name(opcode: int) -> str:
     return f"Op{next(names, opcode)}"
 
 
-def decode_string(words: Sequence[int]) -> tuple[str, int]:
-    """The string at the start of `words`, and how many words it takes."""
-    text, terminator, _ = struct.pack(f"<{len(words)}I", *words).partition(b"\0")
-    if not terminator:
-        raise malformed("a string has no end")
-    return text.decode(errors="replace"), len(text) // 4 + 1
-
-
-def encode_string(text: str) -> tuple[int, ...]:
+def encode_string(text: str) -> Words:
     data = text.encode()
     count = len(data) // 4 + 1
     return struct.unpack(f"<{count}I", data.ljust(count * 4, b"\0"))
 
 
-class _Form:
-    """Where the operands of one opcode stand."""
-
-    def __init__(self, signature: str) -> None:
-        required, _, rest = signature.partition("|")
-        self.least = len(required) + 1
-        self.fixed = not rest and "s" not in required
-        self.typed = required.startswith("t")
-        self.result = required.find("r") + 1
-        self.ids = [i + 1 for i, letter in enumerate(required.split("s")[0]) if letter == "i"]
-        self.more_ids = rest == "i" and "s" not in required
+def _bytes_of_string(words: Sequence[int]) -> bytes:
+    text, terminator, _ = struct.pack(f"<{len(words)}I", *words).partition(b"\0")
+    if not terminator:
+        raise malformed("a string has no end")
+    return text
 
 
-_FORMS = {signature: _Form(signature) for signature in set(SIGNATURES.values())}
-_FORM_OF = {opcode: _FORMS[signature] for opcode, signature in SIGNATURES.items()}
+class _Operand(NamedTuple):
+    """One operand of an opcode, as the grammar describes it."""
+
+    name: str
+    kind: str  # One of the letters in `generated_grammar.OPERANDS`.
+    quantifier: str  # "?" if it is optional, "*" if it repeats, and otherwise empty.
 
 
-def result_of(instruction: Instruction) -> int:
-    """The id that the instruction defines, or 0."""
-    form = _FORM_OF.get(instruction[0])
-    return instruction[form.result] if form and form.result else 0
+class Instruction(Words):
+    """The opcode and the operand words. Each opcode has a subclass, which names its operands.
+
+    An optional operand that is absent is None. The annotations list the names that vkrun reads.
+    """
+
+    __slots__ = ()
+    _grammar: Sequence[_Operand] = ()
+    _least_words = 1  # The opcode and the required operands.
+    _result_words = 0  # How many of the result and its type the opcode has.
+    _has_fixed_length = False
+    _id_positions: Words = ()
+    _ends_with_ids = True
+
+    opcode: int
+    result = 0
+    result_type = 0
+    # Strings.
+    name: str
+    string: str
+    # The header, and annotations.
+    capability: int
+    memory_model: int
+    execution_model: int
+    entry_point: int
+    interface: Words
+    mode: int
+    target: int
+    targets: Words
+    structure_type: int
+    member: int
+    decoration: int
+    decoration_group: int
+    parameters: Words  # Those of a decoration, a mode or another enumerant.
+    file: int
+    line: int
+    # Types and constants.
+    type: int
+    pointer_type: int
+    storage_class: int
+    width: int
+    signedness: int
+    floating_point_encoding: int | None
+    component_type: int
+    component_count: int
+    column_type: int
+    column_count: int
+    element_type: int
+    length: int
+    member_types: Words
+    parameter_types: Words
+    rows: int
+    columns: int
+    dim: int
+    sampled: int
+    operation: int
+    constituents: Words
+    # Memory and values.
+    initializer: int | None
+    pointer: int
+    object: int
+    source: int
+    base: int
+    indexes: Words
+    structure: int
+    composite: int
+    operand: int
+    operand_1: int
+    operand_2: int
+    value: int
+    set: int
+    instruction: int
+    memory_layout: int
+    stride: int | None
+    a: int
+    b: int
+    c: int
+    cooperative_matrix_operands: int | None
+    # Control flow.
+    function: int
+    function_type: int
+    arguments: Words
+    sources: Words  # Of a phi: each value, followed by the block that it comes from.
+    condition: int
+    target_label: int
+    true_label: int
+    false_label: int
+    default: int
+    merge_block: int
+    continue_target: int
+
+    @property
+    def operands(self) -> Words:
+        """All the words after the result."""
+        return self[1 + self._result_words :]
+
+    @property
+    def used_ids(self) -> Sequence[int]:
+        """The operands that are ids. Any operand of an unknown instruction may be one."""
+        ids = [self[position] for position in self._id_positions]
+        return [*ids, *self[self._least_words :]] if self._ends_with_ids else ids
+
+    @property
+    def has_valid_length(self) -> bool:
+        surplus = len(self) - self._least_words
+        return surplus == 0 if self._has_fixed_length else surplus >= 0
+
+    def replace(self, **operands: int | str | Words) -> Self:
+        """A copy with new values for the named operands."""
+        for name, value in operands.items():
+            start, stop = self._place_of(name)
+            words = encode_string(value) if isinstance(value, str) else value
+            words = (words,) if isinstance(words, int) else words
+            self = self.__class__((*self[:start], *words, *self[stop:]))
+        return self
+
+    def replace_id(self, old: int, new: int) -> Self:
+        """A copy that uses `new` wherever this one uses `old`."""
+        words = list(self)
+        last_ids = range(self._least_words, len(self) if self._ends_with_ids else 0)
+        for position in *self._id_positions, *last_ids:
+            if words[position] == old:
+                words[position] = new
+        return self.__class__(words)
+
+    def _place_of(self, name: str) -> tuple[int, int]:
+        start = 1
+        for operand in self._grammar:
+            if operand.quantifier == "*":
+                stop = len(self)
+            elif operand.kind == "s" and not (operand.quantifier and start >= len(self)):
+                stop = start + len(_bytes_of_string(self[start:])) // 4 + 1
+            else:
+                stop = start + 1
+            if operand.name == name:
+                return start, stop
+            start = stop
+        raise AttributeError(f"{op_name(self.opcode)} has no operand {name}")
+
+    def _read(self, operand: _Operand) -> Any:
+        start, stop = self._place_of(operand.name)
+        words = self[start:stop]
+        if operand.quantifier == "*":
+            return words
+        if not words:
+            return None
+        return _bytes_of_string(words).decode(errors="replace") if operand.kind == "s" else words[0]
 
 
-def type_of(instruction: Instruction) -> int:
-    """The id of the result's type, or 0."""
-    form = _FORM_OF.get(instruction[0])
-    return instruction[1] if form and form.typed else 0
+class _UnknownInstruction(Instruction):
+    """An instruction that is newer than our grammar."""
+
+    __slots__ = ()
+    opcode: Any = property(operator.itemgetter(0))
 
 
-def used_ids(instruction: Instruction) -> Sequence[int]:
-    """The operands that are ids. Any operand of an unknown instruction may be one."""
-    form = _FORM_OF.get(instruction[0])
-    if form is None:
-        return instruction[1:]
-    ids = [instruction[position] for position in form.ids]
-    return [*ids, *instruction[form.least :]] if form.more_ids else ids
+def _parse_operand(word: str) -> _Operand:
+    kind, name = word[0], word[1:].lstrip("?*")
+    quantifier = word[1:].removesuffix(name)
+    return _Operand(name or {"t": "result_type", "r": "result"}[kind], kind, quantifier)
+
+
+@functools.cache
+def _class_of(opcode: int) -> type[Instruction]:
+    """Made on first use, since a module has few of the 800 opcodes."""
+    if opcode not in OPERANDS:
+        return _UnknownInstruction
+    grammar = [*map(_parse_operand, OPERANDS[opcode].split())]
+    required = next((n for n, operand in enumerate(grammar) if operand.quantifier), len(grammar))
+    # Operands in front of the first string or optional operand always have the same position.
+    fixed = next((n for n in range(required) if grammar[n].kind == "s"), required)
+    readers = {}
+    for number, operand in reversed(list(enumerate(grammar))):
+        read: Any = functools.partial(Instruction._read, operand=operand)
+        if number < fixed:
+            read = operator.itemgetter(1 + number)
+        elif number == fixed and operand.quantifier == "*":
+            read = operator.itemgetter(slice(1 + number, None))
+        readers[operand.name] = property(read)
+    shape = {
+        "__slots__": (),
+        "opcode": opcode,
+        "_grammar": grammar,
+        "_least_words": 1 + required,
+        "_result_words": sum(operand.kind in "tr" for operand in grammar),
+        "_has_fixed_length": fixed == len(grammar),
+        "_id_positions": tuple(1 + n for n in range(fixed) if grammar[n].kind == "i"),
+        "_ends_with_ids": {operand.kind for operand in grammar[fixed:]} == {"i"},
+    }
+    return type(f"Op{opcode}", (Instruction,), readers | shape)
+
+
+def make(opcode: int, *words: int) -> Instruction:
+    """An instruction, from its operand words in the order of the grammar."""
+    return _class_of(opcode)((opcode, *words))
 
 
 class Module:
+    """Instructions in their order, with indexes of their ids, names and decorations."""
+
     def __init__(self, version: int, bound: int, instructions: Iterable[Instruction]) -> None:
         self.version_word = version
         self.bound = bound
         self.instructions = list(instructions)
         self.definitions: dict[int, Instruction] = {}
         self.functions: dict[int, list[Instruction]] = {}
-        self.unknown_opcodes: set[int] = set()
-        self.names: dict[tuple[int, int | None], str] = {}
-        self._decorations: dict[tuple[int, int | None, int], Instruction] = {}
+        self._by_opcode: dict[int, list[Instruction]] = {}
         self._index()
+        self.unknown_opcodes = self._by_opcode.keys() - OPERANDS.keys()
+        self._names: dict[tuple[int, int | None], str] = {
+            **{(i.target, None): i.name for i in self.find(Op.Name)},
+            **{(i.type, i.member): i.name for i in self.find(Op.MemberName)},
+        }
+        self._decorations: dict[tuple[int, int | None, int], Words] = {
+            **{(i.target, None, i.decoration): i.parameters for i in self.find(Op.Decorate)},
+            **{
+                (i.structure_type, i.member, i.decoration): i.parameters
+                for i in self.find(Op.MemberDecorate)
+            },
+        }
 
     @property
     def version(self) -> tuple[int, int]:
@@ -95,119 +274,59 @@ class Module:
     def to_bytes(self) -> bytes:
         words = [MAGIC, self.version_word, 0, self.bound, 0]
         for instruction in self.instructions:
-            words.append(len(instruction) << 16 | instruction[0])
+            words.append(len(instruction) << 16 | instruction.opcode)
             words += instruction[1:]
         return struct.pack(f"<{len(words)}I", *words)
 
     def find(self, opcode: int) -> Iterator[Instruction]:
-        return (instruction for instruction in self.instructions if instruction[0] == opcode)
+        return iter(self._by_opcode.get(opcode, ()))
 
     def define(self, target: int, *opcodes: int) -> Instruction:
         """The instruction that defines an id, which must be one of `opcodes` if any are given."""
         instruction = self.definitions.get(target)
         if instruction is None:
             raise malformed(f"id %{target} is used but never defined")
-        if opcodes and instruction[0] not in opcodes:
+        if opcodes and instruction.opcode not in opcodes:
             raise malformed(
-                f"%{target} is an {op_name(instruction[0])}, not an {op_name(opcodes[0])}"
+                f"%{target} is an {op_name(instruction.opcode)}, not an {op_name(opcodes[0])}"
             )
         return instruction
 
+    def type_of(self, value: int, *opcodes: int) -> Instruction:
+        """The declaration of a value's type, which must be one of `opcodes` if any are given."""
+        return self.define(self.define(value).result_type, *opcodes)
+
     def pointee(self, pointer: int) -> int:
-        return self.define(type_of(self.define(pointer)), Op.TypePointer)[3]
+        return self.type_of(pointer, Op.TypePointer).type
+
+    def storage_class(self, pointer: int) -> int:
+        return self.type_of(pointer, Op.TypePointer).storage_class
 
     def name(self, target: int, member: int | None = None) -> str | None:
-        return self.names.get((target, member)) or None
+        return self._names.get((target, member)) or None
 
     def has(self, target: int, decoration: int, member: int | None = None) -> bool:
         return (target, member, decoration) in self._decorations
 
     def decoration(self, target: int, decoration: int, member: int | None = None) -> int | None:
-        """The decoration's first operand."""
-        operands = self._decorations.get((target, member, decoration))
-        return operands[0] if operands else None
+        """The decoration's first parameter."""
+        parameters = self._decorations.get((target, member, decoration))
+        return parameters[0] if parameters else None
 
     def _index(self) -> None:
         body: list[Instruction] | None = None
         for instruction in self.instructions:
-            opcode = instruction[0]
-            if opcode not in _FORM_OF:
-                self.unknown_opcodes.add(opcode)
-            elif _FORM_OF[opcode].result:
-                result = result_of(instruction)
+            opcode = instruction.opcode
+            self._by_opcode.setdefault(opcode, []).append(instruction)
+            if instruction._result_words:
+                result = instruction.result
                 if not 0 < result < self.bound:
                     raise malformed(f"id %{result} is outside the header's bound of {self.bound}")
                 if self.definitions.setdefault(result, instruction) is not instruction:
                     raise malformed(f"id %{result} is defined twice")
             if opcode == Op.Function:
-                body = self.functions[instruction[2]] = []
+                body = self.functions[instruction.result] = []
             if body is not None:
                 body.append(instruction)
                 if opcode == Op.FunctionEnd:
                     body = None
-            elif opcode == Op.Name:
-                self.names[instruction[1], None] = decode_string(instruction[2:])[0]
-            elif opcode == Op.MemberName:
-                self.names[instruction[1], instruction[2]] = decode_string(instruction[3:])[0]
-            elif opcode == Op.Decorate:
-                self._decorations[instruction[1], None, instruction[2]] = instruction[3:]
-            elif opcode == Op.MemberDecorate:
-                self._decorations[instruction[1], instruction[2], instruction[3]] = instruction[4:]
-
-
-def parse(code: bytes) -> Module:
-    """Read a binary of either byte order."""
-    if len(code) > MAX_MODULE_BYTES:
-        raise InputError(f"the module has {len(code):,} bytes; the limit is {MAX_MODULE_BYTES:,}")
-    order = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}.get(code[:4])
-    if order is None:
-        raise malformed("it does not start with SPIR-V's magic number" if code else "it is empty")
-    if len(code) % 4 or len(code) < _HEADER_WORDS * 4:
-        raise malformed(f"it is truncated: {len(code)} bytes are not a header and whole words")
-    words = struct.unpack(f"{order}{len(code) // 4}I", code)
-    _, version, _, bound, _ = words[:_HEADER_WORDS]
-    if version not in range(0x10000, 0x10700, 0x100):
-        raise malformed(f"version {version >> 16}.{version >> 8 & 0xFF} is not one of 1.0 to 1.6")
-    if bound > MAX_ID_BOUND:
-        raise InputError(f"the module's id bound is {bound:,}; the limit is {MAX_ID_BOUND:,}")
-    return Module(version, bound, _without_groups(list(_split(words))))
-
-
-def _split(words: tuple[int, ...]) -> Iterator[Instruction]:
-    position = _HEADER_WORDS
-    while position < len(words):
-        count, opcode = divmod(words[position], 1 << 16)
-        if position + count > len(words):
-            raise malformed(f"it is truncated inside the {op_name(opcode)} at word {position}")
-        form = _FORM_OF.get(opcode)
-        if not count or (form and (count < form.least or (form.fixed and count > form.least))):
-            raise malformed(f"the {op_name(opcode)} at word {position} has a length of {count}")
-        yield (opcode, *words[position + 1 : position + count])
-        position += count
-
-
-def _without_groups(instructions: list[Instruction]) -> Iterator[Instruction]:
-    """Spell decoration groups out, so that nothing later needs to know of them."""
-    groups: dict[int, list[Instruction]] = {
-        instruction[1]: [] for instruction in instructions if instruction[0] == Op.DecorationGroup
-    }
-    budget = MAX_MODULE_BYTES // 16
-    for instruction in instructions:
-        opcode = instruction[0]
-        if opcode in (Op.GroupDecorate, Op.GroupMemberDecorate):
-            shared, targets = groups.get(instruction[1], []), instruction[2:]
-            budget -= len(shared) * len(targets)
-            if budget < 0:
-                raise malformed("its decoration groups expand past the limit on module size")
-            for decoration in shared:
-                if opcode == Op.GroupDecorate:
-                    yield from ((Op.Decorate, target, *decoration) for target in targets)
-                else:
-                    pairs = zip(targets[::2], targets[1::2], strict=False)
-                    yield from ((Op.MemberDecorate, *pair, *decoration) for pair in pairs)
-        elif (
-            opcode not in (Op.Decorate, Op.Name, Op.DecorationGroup) or instruction[1] not in groups
-        ):
-            yield instruction
-        elif opcode == Op.Decorate:
-            groups[instruction[1]].append(instruction[2:])

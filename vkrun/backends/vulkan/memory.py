@@ -10,7 +10,7 @@ from vkrun.backends.protocol import Pointer
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, OutOfMemoryError, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.spirv.analysis.layouts import round_up
+from vkrun.base.integers import round_up
 
 BUFFER_USAGE = (
     vk.BUFFER_USAGE_STORAGE_BUFFER_BIT

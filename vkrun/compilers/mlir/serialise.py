@@ -2,49 +2,53 @@
 
 from collections.abc import Iterator, Sequence
 
-from vkrun.spirv.builder import Editor
+from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, StorageClass
-from vkrun.spirv.module import Instruction, encode_string, parse, result_of
+from vkrun.spirv.module import Instruction, encode_string, make
+from vkrun.spirv.parsing import parse
 
 _VULKAN_MEMORY_MODEL = 3
 _DONT_UNROLL = 2
-_LONG_LOOP = 64  # Instructions.
+_LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
 _CAPABILITIES = {name: number for number, name in CAPABILITY_NAMES.items()}
 
 
 def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[str]) -> bytes:
+    """Add them to a module. Codegen has put each source line into a Location decoration."""
     module = parse(code)
-    editor = Editor(module)
-    source = editor.new_id()
+    builder = ModuleBuilder(module)
+    source = builder.new_id()
 
-    def with_line(instruction: Instruction) -> list[Instruction] | None:
-        line = module.decoration(result_of(instruction), Decoration.Location)
-        return [(Op.Line, source, line, 0), instruction] if line else None
+    def with_line(instruction: Instruction) -> Instruction:
+        if line := module.decoration(instruction.result, Decoration.Location):
+            builder.add(Op.Line, source, line, 0)
+        return instruction
 
     def debug_section() -> Iterator[Instruction]:
-        yield Op.String, source, *encode_string(file)
-        for _, _, variable, storage, *_ in module.find(Op.Variable):
-            if storage == StorageClass.PushConstant:
+        yield make(Op.String, source, *encode_string(file))
+        for variable in module.find(Op.Variable):
+            if variable.storage_class == StorageClass.PushConstant:
+                block = module.pointee(variable.result)
                 for number, name in enumerate(members):
-                    yield Op.MemberName, module.pointee(variable), number, *encode_string(name)
+                    yield make(Op.MemberName, block, number, *encode_string(name))
 
-    editor.replace_code(with_line)
-    _keep_long_loops_rolled(editor.code)
-    declared = {(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
-    preamble: list[Instruction] = sorted(declared.difference(editor.preamble))
-    for instruction in editor.preamble:
-        if instruction[0] == Op.MemoryModel and "VulkanMemoryModel" in capabilities:
-            instruction = (*instruction[:2], _VULKAN_MEMORY_MODEL)
-        if instruction[0] != Op.Decorate or instruction[2] != Decoration.Location:
+    builder.rewrite_code(with_line)
+    _keep_long_loops_rolled(builder.code)
+    declared = {make(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
+    preamble = sorted(declared.difference(builder.preamble))
+    for instruction in builder.preamble:
+        if instruction.opcode == Op.MemoryModel and "VulkanMemoryModel" in capabilities:
+            instruction = instruction.replace(memory_model=_VULKAN_MEMORY_MODEL)
+        if instruction.opcode != Op.Decorate or instruction.decoration != Decoration.Location:
             preamble.append(instruction)
-    names = next(n for n, instruction in enumerate(preamble) if instruction[0] == Op.Name)
-    editor.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
-    return editor.finish().to_bytes()
+    names = next(n for n, instruction in enumerate(preamble) if instruction.opcode == Op.Name)
+    builder.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
+    return builder.finish().to_bytes()
 
 
 def _keep_long_loops_rolled(code: list[Instruction]) -> None:
-    """Their vectors are unrolled already. Mesa would unroll again, which is slower."""
-    labels = {each[1]: n for n, each in enumerate(code) if each[0] == Op.Label}
-    for position, instruction in enumerate(code):
-        if instruction[0] == Op.LoopMerge and labels[instruction[1]] - position > _LONG_LOOP:
-            code[position] = (*instruction[:3], _DONT_UNROLL)
+    """We have unrolled their vectors already. Mesa would unroll them again, which is slower."""
+    labels = {each.result: n for n, each in enumerate(code) if each.opcode == Op.Label}
+    for position, each in enumerate(code):
+        if each.opcode == Op.LoopMerge and labels[each.merge_block] - position > _LONG_LOOP:
+            code[position] = each.replace(loop_control=_DONT_UNROLL, parameters=())

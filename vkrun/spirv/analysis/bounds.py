@@ -10,25 +10,24 @@ import operator
 from collections.abc import Callable, Sequence
 
 from vkrun.base.errors import InputError
-from vkrun.spirv.analysis.reflect import Reflector
-from vkrun.spirv.analysis.usage import ESCAPES, Usage
-from vkrun.spirv.builder import Editor
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.pointers import PointerPath
+from vkrun.spirv.analysis.usage import ESCAPES
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.interface import EntryPoint
-from vkrun.spirv.module import Instruction, result_of, type_of
-from vkrun.spirv.passes.confine import Access, Indexer
+from vkrun.spirv.module import Instruction
 
 _LIMIT = 1 << 31
 _MAX_GRIDS = 64
 _COPIES = Op.CopyObject, Op.Bitcast, Op.UConvert, Op.SConvert
-# From the largest values of both operands.
+# These give the largest result from the largest values of both operands.
 _GROWING: dict[int, Callable[[int, int], int]] = {
     Op.IAdd: operator.add,
     Op.IMul: operator.mul,
     Op.BitwiseAnd: min,
     Op.ShiftLeftLogical: lambda a, b: a << b if b < 32 else _LIMIT,
 }
-# From the largest value of the first, and a second that is a constant above 0.
+# These need a second operand that is a constant above 0.
 _BY_CONSTANT: dict[int, Callable[[int, int], int]] = {
     **dict.fromkeys([Op.UDiv, Op.SDiv], operator.floordiv),
     **dict.fromkeys([Op.UMod, Op.SMod, Op.SRem], lambda a, b: min(a, b - 1)),
@@ -40,21 +39,23 @@ _Positions = dict[int | None, list[int]]  # By built-in, the largest value of ea
 
 
 class Bounds:
-    def __init__(self, reflector: Reflector, entry: EntryPoint) -> None:
-        self._module, self._constants, self._entry = reflector.module, reflector.constants, entry
-        self._usage = Usage(reflector.module, entry.function)
-        self._indexer = Indexer(reflector, Editor(reflector.module))
-        # A matrix is loaded through a pointer to its first element only.
+    """Says for which grids and buffer sizes an entry point needs no bounds checks."""
+
+    def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
+        self._module, self._constants, self._entry = analysis.module, analysis.constants, entry
+        self._usage = analysis.usage(entry.function)
+        self._pointers = analysis.pointers
+        # A pointer to a cooperative matrix shows where it starts, but not how far it reaches.
         is_traceable = not any(self._module.find(Op.TypeCooperativeMatrixKHR)) and all(
             binding.array_size == len(binding.variables) == 1
             and not self._usage.access(binding.variables[0]) & ESCAPES
             for binding in entry.bindings
         )
-        # A launch that is recorded or validated asks again each time.
+        # Results are kept, since a recorded or validated launch asks each time that it runs.
         self._lengths_by_grid: dict[tuple[int, ...], dict[int, int] | None] = {}
-        try:  # What fails for one workgroup fails for more.
+        try:  # A proof that fails for one workgroup fails for every grid.
             self._has_a_chance = is_traceable and self._lengths((1, 1, 1)) is not None
-        except InputError:  # Such as a local array whose length only the driver can work out.
+        except InputError:  # A local array may have a length that only the driver works out.
             self._has_a_chance = False
 
     def hold(self, grid: tuple[int, ...], sizes: Sequence[int]) -> bool:
@@ -77,23 +78,25 @@ class Bounds:
         """How many elements of each variable's runtime array may be reached."""
         largest, lengths = self._largest_values(grid), dict[int, int]()
         for instruction in self._usage.instructions():
-            for position in self._usage.pointers_of(instruction):
-                access = self._indexer.trace(instruction[position])
-                if access is None:
+            for pointer, _ in self._usage.pointers_of(instruction):
+                path = self._pointers.trace(pointer)
+                if path is None:
                     return None
-                for level, step in enumerate(access.steps):
-                    index = self._value(step.id, largest)
-                    if index is None or (step.length is not None and index >= step.length):
+                for level, subscript in enumerate(path.subscripts):
+                    index = self._value(subscript.id, largest)
+                    if index is None or (
+                        subscript.length is not None and index >= subscript.length
+                    ):
                         return None
-                    if step.length is None:
-                        if not self._is_sized_by_argument(access, level):
+                    if subscript.length is None:
+                        if not self._is_sized_by_argument(path, level):
                             return None
-                        lengths[access.variable] = max(lengths.get(access.variable, 0), index + 1)
+                        lengths[path.variable] = max(lengths.get(path.variable, 0), index + 1)
         return lengths
 
-    def _is_sized_by_argument(self, access: Access, level: int) -> bool:
-        return self._indexer.is_last_member(access, level) and any(
-            binding.stride and binding.variables == (access.variable,)
+    def _is_sized_by_argument(self, path: PointerPath, level: int) -> bool:
+        return path.is_last_member(level) and any(
+            binding.stride and binding.variables == (path.variable,)
             for binding in self._entry.bindings
         )
 
@@ -115,56 +118,59 @@ class Bounds:
             lasting: dict[int, int | None] = {}
             blocks = 0
             for instruction in self._module.functions[function]:
-                if instruction[0] == Op.Label:
+                if instruction.opcode == Op.Label:
                     blocks, held = blocks + 1, {}
-                elif instruction[0] == Op.Store and (stores := stores_to(instruction[1])):
+                elif instruction.opcode == Op.Store and (stores := stores_to(instruction.pointer)):
                     is_set_once_at_the_start = blocks == 1 and stores == 1
                     known = lasting if is_set_once_at_the_start else held
-                    known[instruction[1]] = self._value(instruction[2], largest)
-                elif (result := result_of(instruction)) and self._is_integer(instruction):
+                    known[instruction.pointer] = self._value(instruction.object, largest)
+                elif (result := instruction.result) and self._is_integer(instruction):
                     value = self._evaluate(instruction, largest, positions)
-                    if instruction[0] == Op.Load and value is None:
-                        value = held.get(instruction[3], lasting.get(instruction[3]))
+                    if instruction.opcode == Op.Load and value is None:
+                        value = held.get(instruction.pointer, lasting.get(instruction.pointer))
                     if value is not None and value < _LIMIT:
                         largest[result] = value
         return largest
 
     def _stores_to(self, variable: int) -> int:
-        """How many there are, if it is a local variable that nothing else can change; else 0."""
-        source, users = self._module.define(variable), self._usage.users[variable]
-        if source[0] != Op.Variable or source[3] != StorageClass.Function:
+        """The number of stores to a local variable that nothing else can change; else 0."""
+        source, users = self._module.define(variable), self._usage.users.get(variable, [])
+        if source.opcode != Op.Variable or source.storage_class != StorageClass.Function:
             return 0
-        stores = sum(user[0] == Op.Store and user[2] != variable for user in users)
-        return stores if stores + sum(user[0] == Op.Load for user in users) == len(users) else 0
+        stores = sum(user.opcode == Op.Store and user.object != variable for user in users)
+        return stores if stores + sum(user.opcode == Op.Load for user in users) == len(users) else 0
 
     def _evaluate(
         self, instruction: Instruction, largest: dict[int, int], positions: _Positions
     ) -> int | None:
-        opcode, operands = instruction[0], instruction[3:]
+        opcode, operands = instruction.opcode, instruction.operands
         if opcode == Op.Load:
-            return self._position(operands[0], (), positions)
+            return self._position(instruction.pointer, (), positions)
         if opcode == Op.CompositeExtract:
-            vector = self._module.define(operands[0])
-            is_loaded = vector[0] == Op.Load
-            return self._position(vector[3], operands[1:], positions) if is_loaded else None
+            vector = self._module.define(instruction.composite)
+            if vector.opcode != Op.Load:
+                return None
+            return self._position(vector.pointer, instruction.indexes, positions)
         if opcode in _COPIES:
-            return self._value(operands[0], largest)
+            (original,) = operands
+            return self._value(original, largest)
         if opcode not in _GROWING and opcode not in _BY_CONSTANT:
             return None
-        first, second = (self._value(operand, largest) for operand in operands)
+        left, right = operands
+        first, second = self._value(left, largest), self._value(right, largest)
         if first is None or second is None:
             return None
         if opcode in _GROWING:
             return _GROWING[opcode](first, second)
-        return _BY_CONSTANT[opcode](first, second) if self._constants.bits(operands[1]) else None
+        return _BY_CONSTANT[opcode](first, second) if self._constants.bits(right) else None
 
     def _position(self, pointer: int, within: Sequence[int], positions: _Positions) -> int | None:
-        access = self._indexer.trace(pointer)
-        if access is None:
+        path = self._pointers.trace(pointer)
+        if path is None:
             return None
-        components = positions.get(self._module.decoration(access.variable, Decoration.BuiltIn), [])
-        path = [*map(self._constants.bits, access.indices), *within] or [0]
-        return next((value for axis, value in enumerate(components) if path == [axis]), None)
+        components = positions.get(self._module.decoration(path.variable, Decoration.BuiltIn), [])
+        axes = [*(subscript.value for subscript in path.subscripts), *within] or [0]
+        return next((value for axis, value in enumerate(components) if axes == [axis]), None)
 
     def _value(self, target: int, largest: dict[int, int]) -> int | None:
         bits = self._constants.bits(target)
@@ -173,6 +179,6 @@ class Bounds:
         return bits if bits < _LIMIT and self._is_integer(self._module.define(target)) else None
 
     def _is_integer(self, instruction: Instruction) -> bool:
-        """Of at least 32 bits."""
-        kind = self._module.definitions.get(type_of(instruction))
-        return kind is not None and kind[0] == Op.TypeInt and kind[2] >= 32
+        """Whether the result is an integer of at least 32 bits."""
+        kind = self._module.definitions.get(instruction.result_type)
+        return kind is not None and kind.opcode == Op.TypeInt and kind.width >= 32

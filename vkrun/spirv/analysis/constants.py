@@ -4,16 +4,13 @@ import operator
 import struct
 from collections.abc import Callable
 
+from vkrun.base.integers import truncating_division
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, Module, malformed
 
 FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}  # For `struct`.
 # Bits of a scalar, or the ids of a composite's parts.
 _Value = int | tuple[int, ...]
-
-
-def _truncated_division(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 UNSIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
@@ -44,8 +41,8 @@ UNSIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
     Op.Select: lambda condition, a, b: a if condition else b,
 }
 SIGNED_OPERATIONS: dict[int, Callable[..., int]] = {
-    Op.SDiv: _truncated_division,
-    Op.SRem: lambda a, b: a - b * _truncated_division(a, b),
+    Op.SDiv: truncating_division,
+    Op.SRem: lambda a, b: a - b * truncating_division(a, b),
     Op.SMod: operator.mod,
     Op.SConvert: operator.pos,
     Op.ShiftRightArithmetic: operator.rshift,
@@ -73,17 +70,19 @@ def decode(bits: int, type_name: str) -> bool | int | float:
 
 
 class Constants:
+    """The value of each constant in a module, where that is defined."""
+
     def __init__(self, module: Module) -> None:
         self._module = module
         self._values: dict[int, _Value] = {}
         for instruction in module.instructions:
-            if instruction[0] == Op.Function:
+            if instruction.opcode == Op.Function:
                 break
             value = self._evaluate(instruction)
             if isinstance(value, int):
-                value &= (1 << self.width(instruction[2])) - 1
+                value &= (1 << self.width(instruction.result)) - 1
             if value is not None:
-                self._values[instruction[2]] = value
+                self._values[instruction.result] = value
 
     def bits(self, target: int) -> int | None:
         """The value of a scalar constant, unsigned; None for any other id."""
@@ -101,27 +100,29 @@ class Constants:
         return [self.integer(part) for part in value] if isinstance(value, tuple) else []
 
     def width(self, target: int) -> int:
-        kind = self._module.define(self._module.define(target)[1])
-        return min(max(kind[2], 1), 64) if kind[0] in (Op.TypeInt, Op.TypeFloat) else 1
+        kind = self._module.type_of(target)
+        return min(max(kind.width, 1), 64) if kind.opcode in (Op.TypeInt, Op.TypeFloat) else 1
 
     def _evaluate(self, instruction: Instruction) -> _Value | None:
-        match instruction[0]:
+        match instruction.opcode:
             case Op.Constant | Op.SpecConstant:
-                return sum(word << 32 * index for index, word in enumerate(instruction[3:5]))
+                low, high, *_ = *instruction.operands, 0
+                return high << 32 | low
             case Op.ConstantTrue | Op.SpecConstantTrue:
                 return 1
             case Op.ConstantFalse | Op.SpecConstantFalse | Op.ConstantNull:
                 return 0
             case Op.ConstantComposite | Op.SpecConstantComposite:
-                return instruction[3:]
-            case Op.SpecConstantOp if len(instruction) > 4:
-                return self._operation(instruction[3], instruction[4:])
+                return instruction.constituents
+            case Op.SpecConstantOp if instruction.parameters:
+                return self._operation(instruction.operation, instruction.parameters)
         return None
 
     def _operation(self, opcode: int, operands: tuple[int, ...]) -> _Value | None:
+        first, *others = operands
         if opcode == Op.CompositeExtract:
-            value = self._values.get(operands[0])
-            for index in operands[1:]:
+            value = self._values.get(first)
+            for index in others:
                 if not isinstance(value, tuple) or index >= len(value):
                     return None
                 value = self._values.get(value[index])
@@ -130,8 +131,8 @@ class Constants:
         if function is None or any(self.bits(operand) is None for operand in operands):
             return None
         values = [self.integer(operand) for operand in operands]
-        if opcode in _SHIFTS and values[-1] >= self.width(operands[0]):
-            return None  # Undefined, so a driver may get another value.
+        if opcode in _SHIFTS and values[-1] >= self.width(first):
+            return None  # The result is undefined, so a driver may get any value.
         if opcode in SIGNED_OPERATIONS:
             values = [signed(v, self.width(o)) for v, o in zip(values, operands, strict=True)]
         try:

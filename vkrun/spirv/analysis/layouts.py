@@ -3,21 +3,20 @@
 from typing import NamedTuple
 
 from vkrun.base.errors import InputError
+from vkrun.base.integers import round_up
 from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
 from vkrun.spirv.module import Instruction, Module, malformed, op_name
 
 MAX_NESTING = 64
-MAX_MEMBERS = 65_536  # Of one type with its nested structs written out.
+MAX_MEMBERS = 65_536  # In one type, counting those of nested structs.
 _BFLOAT16_ENCODING = 0
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 class Layout(NamedTuple):
+    """A type as it lies in memory."""
+
     type: Type
     alignment: int  # By the standard rules for storage buffers.
     scalars: frozenset[Scalar]
@@ -26,7 +25,9 @@ class Layout(NamedTuple):
     members: int = 0
 
 
-class Types:
+class Layouts:
+    """The layouts of the types of one module. Each is worked out once."""
+
     def __init__(self, module: Module, constants: Constants) -> None:
         self._module = module
         self._constants = constants
@@ -34,19 +35,20 @@ class Types:
 
     def scalar(self, target: int) -> Scalar:
         instruction = self._module.define(target)
-        if instruction[0] == Op.TypeBool:
+        if instruction.opcode == Op.TypeBool:
             return Scalar("bool", 4)
-        if instruction[0] == Op.TypePointer:
+        if instruction.opcode == Op.TypePointer:
             return Scalar("u64", 8)
-        if instruction[0] not in (Op.TypeInt, Op.TypeFloat):
-            raise malformed(f"an {op_name(instruction[0])} stands where data is expected")
-        width = instruction[2]
+        if instruction.opcode not in (Op.TypeInt, Op.TypeFloat):
+            raise malformed(f"an {op_name(instruction.opcode)} stands where data is expected")
+        width = instruction.width
         if width not in (8, 16, 32, 64):
             raise malformed(f"the type %{target} is {width} bits wide")
-        if instruction[0] == Op.TypeInt:
-            prefix = "i" if instruction[3] else "u"
+        if instruction.opcode == Op.TypeInt:
+            prefix = "i" if instruction.signedness else "u"
         else:
-            prefix = "bf" if (width, *instruction[3:]) == (16, _BFLOAT16_ENCODING) else "f"
+            is_bfloat = width == 16 and instruction.floating_point_encoding == _BFLOAT16_ENCODING
+            prefix = "bf" if is_bfloat else "f"
         return Scalar(f"{prefix}{width}", width // 8)
 
     def layout(
@@ -65,15 +67,16 @@ class Types:
 
     def _build(self, target: int, matrix_stride: int | None, row_major: bool, depth: int) -> Layout:
         instruction = self._module.define(target)
-        match instruction[0]:
+        match instruction.opcode:
             case Op.TypeVector:
-                return self._vector(self.scalar(instruction[2]), instruction[3])
+                scalar = self.scalar(instruction.component_type)
+                return self._vector(scalar, instruction.component_count)
             case Op.TypeMatrix:
                 return self._matrix(instruction, matrix_stride, row_major)
             case Op.TypeArray | Op.TypeRuntimeArray:
-                element = self.layout(instruction[2], matrix_stride, row_major, depth)
-                fixed = instruction[0] == Op.TypeArray
-                length = self._constants.integer(instruction[3]) if fixed else None
+                element = self.layout(instruction.element_type, matrix_stride, row_major, depth)
+                fixed = instruction.opcode == Op.TypeArray
+                length = self._constants.integer(instruction.length) if fixed else None
                 stride = self._module.decoration(target, Decoration.ArrayStride)
                 return _repeat(element, length, stride)
             case Op.TypeStruct:
@@ -87,8 +90,9 @@ class Types:
         return Layout(array, alignment, frozenset([scalar]))
 
     def _matrix(self, matrix: Instruction, stride: int | None, row_major: bool) -> Layout:
-        _, _, component, rows = self._module.define(matrix[2], Op.TypeVector)
-        scalar, columns = self.scalar(component), matrix[3]
+        vector = self._module.define(matrix.column_type, Op.TypeVector)
+        scalar = self.scalar(vector.component_type)
+        rows, columns = vector.component_count, matrix.column_count
         if not row_major:
             return _repeat(self._vector(scalar, rows), columns, stride)
         by_rows = _repeat(self._vector(scalar, columns), rows, stride)
@@ -98,9 +102,9 @@ class Types:
         return by_rows._replace(type=Array(column, columns, scalar.size, by_rows.type.size))
 
     def _struct(self, instruction: Instruction, depth: int) -> Layout:
-        module, target = self._module, instruction[1]
+        module, target = self._module, instruction.result
         members, layouts, end, standard = [], [], 0, True
-        for index, member_type in enumerate(instruction[2:]):
+        for index, member_type in enumerate(instruction.member_types):
             stride = module.decoration(target, Decoration.MatrixStride, index)
             row_major = module.has(target, Decoration.RowMajor, index)
             layout = self.layout(member_type, stride, row_major, depth)
@@ -108,7 +112,7 @@ class Types:
             if offset is None:
                 offset = round_up(end, layout.alignment)
             size = layout.type.size
-            if module.define(member_type)[0] == Op.TypeVector:
+            if module.define(member_type).opcode == Op.TypeVector:
                 standard &= offset % 16 + size <= 16 or offset % 16 == 0
             else:
                 standard &= layout.standard and offset % layout.alignment == 0

@@ -1,13 +1,11 @@
 """From a module to its interface."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
 from vkrun.base.errors import InputError, UnsupportedError, quoted
-from vkrun.spirv.analysis import structure
-from vkrun.spirv.analysis.constants import Constants, decode
-from vkrun.spirv.analysis.layouts import Layout, Types, round_up
+from vkrun.base.integers import round_up
+from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
 from vkrun.spirv.generated_grammar import (
     ATOMIC_OPS,
@@ -19,17 +17,9 @@ from vkrun.spirv.generated_grammar import (
     Op,
     StorageClass,
 )
-from vkrun.spirv.interface import (
-    Binding,
-    CooperativeMatrix,
-    EntryPoint,
-    Reflection,
-    SpecConstant,
-    Struct,
-)
-from vkrun.spirv.module import Instruction, Module, decode_string, malformed, parse, type_of
+from vkrun.spirv.interface import Binding, CooperativeMatrix, EntryPoint, Reflection, Struct
+from vkrun.spirv.module import Instruction, malformed
 
-SPEC_CONSTANT_OPS = (Op.SpecConstant, Op.SpecConstantTrue, Op.SpecConstantFalse)
 _RESOURCES = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.UniformConstant)
 _GRID_BUILT_INS = (
     BuiltIn.GlobalInvocationId,
@@ -47,114 +37,83 @@ _FLOAT_ATOMICS = {
     Op.AtomicFMinEXT: "AtomicMinMax",
     Op.AtomicFMaxEXT: "AtomicMinMax",
 }
+_ATOMIC_PLACES = {StorageClass.Workgroup: "Shared", StorageClass.Image: None}
 _BUFFER_DIMENSION, _USED_AS_STORAGE = 5, 2  # Operands of OpTypeImage.
 
 
-def reflect(code: bytes) -> Reflection:
-    return Reflector(parse(code)).reflection
+def reflect(analysis: Analysis) -> Reflection:
+    module = analysis.module
+    entries = list(module.find(Op.EntryPoint))
+    stages = [EXECUTION_MODEL_NAMES.get(entry.execution_model, "unknown") for entry in entries]
+    if not stages:
+        raise malformed("it has no entry point; it may be truncated, or a library")
+    if "GLCompute" not in stages:
+        raise InputError(f"this is a {stages[0]} shader, not a compute kernel")
+    capabilities = (each.capability for each in module.find(Op.Capability))
+    reflector = _Reflector(analysis, has_one_entry=len(entries) == 1)
+    return Reflection(
+        module.version,
+        tuple(CAPABILITY_NAMES.get(number, f"#{number}") for number in capabilities),
+        tuple(each.name for each in module.find(Op.Extension)),
+        tuple(analysis.distinct_spec_constants()),
+        tuple(
+            reflector.entry_point(entry)
+            for entry, stage in zip(entries, stages, strict=True)
+            if stage == "GLCompute"
+        ),
+    )
 
 
-class Reflector:
-    """Checks a module's structure, and describes it."""
+class _Reflector:
+    """Describes the entry points of one module."""
 
-    def __init__(self, module: Module) -> None:
-        structure.check(module)
-        self.module = module
-        self.constants = Constants(module)
-        self.types = Types(module, self.constants)
-        self.variables = [v for v in module.find(Op.Variable) if v[3] != StorageClass.Function]
-        self._entries = list(module.find(Op.EntryPoint))
-        self._modes = [*module.find(Op.ExecutionMode), *module.find(Op.ExecutionModeId)]
-        self.size_constants = [
-            i[1]
-            for i in module.find(Op.Decorate)
-            if i[2:] == (Decoration.BuiltIn, BuiltIn.WorkgroupSize)
-            and module.define(i[1])[0] != Op.Variable
-        ]
-
-    @functools.cached_property
-    def reflection(self) -> Reflection:
-        module = self.module
-        stages = [EXECUTION_MODEL_NAMES.get(entry[1], "unknown") for entry in self._entries]
-        if not stages:
-            raise malformed("it has no entry point; it may be truncated, or a library")
-        if "GLCompute" not in stages:
-            raise InputError(f"this is a {stages[0]} shader, not a compute kernel")
-        entries = zip(self._entries, stages, strict=True)
-        return Reflection(
-            module.version,
-            tuple(CAPABILITY_NAMES.get(i[1], f"#{i[1]}") for i in module.find(Op.Capability)),
-            tuple(decode_string(i[1:])[0] for i in module.find(Op.Extension)),
-            tuple(self._distinct_spec_constants()),
-            tuple(self._entry_point(entry) for entry, stage in entries if stage == "GLCompute"),
+    def __init__(self, analysis: Analysis, has_one_entry: bool) -> None:
+        self._analysis, self._module, self._constants = (
+            analysis,
+            analysis.module,
+            analysis.constants,
         )
+        self._has_one_entry = has_one_entry
+        variables = self._module.find(Op.Variable)
+        self._globals = [v for v in variables if v.storage_class != StorageClass.Function]
+        self._modes = [*self._module.find(Op.ExecutionMode), *self._module.find(Op.ExecutionModeId)]
 
-    def spec_constants(self) -> dict[int, SpecConstant]:
-        """By the id of the instruction."""
-        found = {}
-        for target, instruction in self.module.definitions.items():
-            if instruction[0] in SPEC_CONSTANT_OPS:
-                spec_id = self.module.decoration(target, Decoration.SpecId)
-                if spec_id is not None:
-                    scalar = self.types.scalar(instruction[1])
-                    value = decode(self.constants.integer(target), scalar.name)
-                    found[target] = SpecConstant(spec_id, self.module.name(target), scalar, value)
-        return found
-
-    def _distinct_spec_constants(self) -> list[SpecConstant]:
-        """glslang declares one that sets the local size twice, once without its name."""
-        unnamed_first = sorted(self.spec_constants().values(), key=lambda c: (c.id, bool(c.name)))
-        return list({constant.id: constant for constant in unnamed_first}.values())
-
-    def descriptor_type(self, variable: int) -> tuple[int, int | None]:
-        """The type of one descriptor of a resource variable, and how many there are."""
-        pointee = self.module.define(self.module.pointee(variable))
-        if pointee[0] == Op.TypeArray:
-            return pointee[2], self.constants.integer(pointee[3])
-        if pointee[0] == Op.TypeRuntimeArray:
-            return pointee[2], None
-        return self.module.pointee(variable), 1
-
-    def block_layout(self, variable: int) -> Layout:
-        block = self.module.define(self.descriptor_type(variable)[0], Op.TypeStruct)
-        return self.types.layout(block[1])
-
-    def _entry_point(self, entry: Instruction) -> EntryPoint:
-        function = entry[2]
-        name, length = decode_string(entry[3:])
-        usage = Usage(self.module, function)
-        interface = set(entry[3 + length :])
-        used = [v for v in self.variables if v[2] in usage.users]
+    def entry_point(self, entry: Instruction) -> EntryPoint:
+        function, name, interface = entry.entry_point, entry.name, set(entry.interface)
+        usage = self._analysis.usage(function)
+        used = [v for v in self._globals if v.result in usage.users]
         own = [
             variable
-            for variable in self.variables
-            if len(self._entries) == 1
-            or variable[2] in usage.users
-            or variable[2] in interface
-            # MLIR's only trace of which kernel an unused argument belongs to.
-            or (self.module.name(variable[2]) or "").startswith(f"{name}_arg_")
+            for variable in self._globals
+            if self._has_one_entry
+            or variable.result in usage.users
+            or variable.result in interface
+            # In MLIR's modules, only its name says which kernel an unused argument belongs to.
+            or (self._module.name(variable.result) or "").startswith(f"{name}_arg_")
         ]
-        pushed = [v[2] for v in used + own if v[3] == StorageClass.PushConstant]
-        push = self.block_layout(pushed[0]).type if pushed else None
+        pushed = [v.result for v in used + own if v.storage_class == StorageClass.PushConstant]
+        push = self._analysis.block_layout(pushed[0]).type if pushed else None
         assert push is None or isinstance(push, Struct)
-        shared = [v for v in used if v[3] == StorageClass.Workgroup]
+        shared = [v for v in used if v.storage_class == StorageClass.Workgroup]
         blocks = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.PushConstant)
         features = {
             "scalarBlockLayout": any(
-                not self.block_layout(v[2]).standard for v in own if v[3] in blocks
+                not self._analysis.block_layout(v.result).standard
+                for v in own
+                if v.storage_class in blocks
             ),
-            "shaderZeroInitializeWorkgroupMemory": any(len(v) > 4 for v in shared),
+            "shaderZeroInitializeWorkgroupMemory": any(v.initializer for v in shared),
         }
         return EntryPoint(
             name,
             function,
             self._local_size(function, name),
-            tuple(self._bindings([v for v in own if v[3] in _RESOURCES], usage)),
+            tuple(self._bindings([v for v in own if v.storage_class in _RESOURCES], usage)),
             push,
             self._workgroup_bytes(shared),
             any(
-                self.module.decoration(variable[2], Decoration.BuiltIn) in _GRID_BUILT_INS
-                and usage.reads_past_x(variable[2], self.constants)
+                self._module.decoration(variable.result, Decoration.BuiltIn) in _GRID_BUILT_INS
+                and usage.reads_past_x(variable.result, self._constants)
                 for variable in used
             ),
             frozenset([*filter(features.get, features), *self._atomic_features(usage)]),
@@ -164,37 +123,34 @@ class Reflector:
     def _atomic_features(self, usage: Usage) -> Iterator[str]:
         """One capability covers buffers and workgroup memory, but a device may have only one."""
         for atomic in usage.instructions():
-            for position in usage.pointers_of(atomic) if atomic[0] in ATOMIC_OPS else ():
-                pointer = self.module.define(
-                    type_of(self.module.define(atomic[position])), Op.TypePointer
-                )
-                place = {StorageClass.Workgroup: "Shared", StorageClass.Image: ""}.get(
-                    pointer[2], "Buffer"
-                )
-                kind = self.module.define(pointer[3])
-                if place and kind[0] == Op.TypeFloat:
-                    yield f"shader{place}Float{kind[2]}{_FLOAT_ATOMICS.get(atomic[0], 'Atomics')}"
-                elif place and kind[0] == Op.TypeInt and kind[2] == 64:
+            if atomic.opcode in ATOMIC_OPS:
+                place = _ATOMIC_PLACES.get(self._module.storage_class(atomic.pointer), "Buffer")
+                kind = self._module.define(self._module.pointee(atomic.pointer))
+                if place and kind.opcode == Op.TypeFloat:
+                    operation = _FLOAT_ATOMICS.get(atomic.opcode, "Atomics")
+                    yield f"shader{place}Float{kind.width}{operation}"
+                elif place and kind.opcode == Op.TypeInt and kind.width == 64:
                     yield f"shader{place}Int64Atomics"
 
     def _local_size(self, function: int, name: str) -> tuple[int, int, int]:
-        size = self._built_in_size()  # It overrides any mode.
-        for _, target, mode, *operands in self._modes:
-            if target == function and not size:
-                if mode == ExecutionMode.LocalSize:
-                    size = operands
-                elif mode == ExecutionMode.LocalSizeId:
-                    size = [self.constants.integer(operand) for operand in operands]
+        size = self._built_in_size()  # The built-in overrides any execution mode.
+        for each in self._modes:
+            if each.entry_point == function and not size:
+                if each.mode == ExecutionMode.LocalSize:
+                    size = list(each.parameters)
+                elif each.mode == ExecutionMode.LocalSizeId:
+                    size = [self._constants.integer(operand) for operand in each.parameters]
         if len(size) != 3:
             raise malformed(f"the entry point {quoted(name)} has no local size")
         return size[0], size[1], size[2]
 
     def _built_in_size(self) -> list[int]:
-        """Linked modules have one for each kernel, and then each kernel's own mode holds."""
-        sizes = [self.constants.parts(constant) for constant in self.size_constants]
+        """Empty if there is none, or if a linked module has a different one for each kernel."""
+        constants = self._analysis.size_constants
+        sizes = [self._constants.parts(constant) for constant in constants]
         if all(size and size == sizes[0] for size in sizes):
             return sizes[0] if sizes else []
-        if any(self.module.define(c)[0] != Op.ConstantComposite for c in self.size_constants):
+        if any(self._module.define(c).opcode != Op.ConstantComposite for c in constants):
             raise UnsupportedError(
                 "the module's WorkgroupSize is an expression, or is several that can be "
                 "specialized: give it as one vector of constants"
@@ -204,25 +160,29 @@ class Reflector:
     def _bindings(self, variables: list[Instruction], usage: Usage) -> Iterator[Binding]:
         slots = defaultdict(list)
         for variable in variables:
-            binding = self.module.decoration(variable[2], Decoration.Binding)
+            binding = self._module.decoration(variable.result, Decoration.Binding)
             if binding is not None:
-                group = self.module.decoration(variable[2], Decoration.DescriptorSet) or 0
+                group = self._module.decoration(variable.result, Decoration.DescriptorSet) or 0
                 slots[group, binding].append(self._binding(variable, group, binding, usage))
-            elif variable[2] in usage.users:
-                raise malformed(f"the resource %{variable[2]} has no Binding decoration")
+            elif variable.result in usage.users:
+                raise malformed(f"the resource %{variable.result} has no Binding decoration")
         for _, views in sorted(slots.items()):
             yield views[0] if len(views) == 1 else _merged(views)
 
     def _binding(self, variable: Instruction, group: int, binding: int, usage: Usage) -> Binding:
-        target = variable[2]
-        descriptor, count = self.descriptor_type(target)
-        names, block, scalars = [self.module.name(target)], None, frozenset[str]()
-        if variable[3] == StorageClass.UniformConstant:
-            kind = _opaque_kind(self.module.define(descriptor))
+        target = variable.result
+        descriptor, count = self._analysis.descriptor_type(target)
+        names, block, scalars = [self._module.name(target)], None, frozenset[str]()
+        if variable.storage_class == StorageClass.UniformConstant:
+            kind = _opaque_kind(self._module.define(descriptor))
         else:
-            legacy = self.module.has(descriptor, Decoration.BufferBlock)
-            kind = "storage" if legacy or variable[3] == StorageClass.StorageBuffer else "uniform"
-            layout = self.block_layout(target)
+            legacy = self._module.has(descriptor, Decoration.BufferBlock)
+            kind = (
+                "storage"
+                if legacy or variable.storage_class == StorageClass.StorageBuffer
+                else "uniform"
+            )
+            layout = self._analysis.block_layout(target)
             assert isinstance(layout.type, Struct)
             block, scalars = layout.type, frozenset(scalar.name for scalar in layout.scalars)
             names += [block.members[0].name if len(block.members) == 1 else None, block.name]
@@ -246,10 +206,10 @@ class Reflector:
     def _workgroup_bytes(self, variables: list[Instruction]) -> int:
         total = 0
         for variable in variables:
-            pointee = self.module.pointee(variable[2])
-            layout = self.types.layout(pointee)
+            pointee = self._module.pointee(variable.result)
+            layout = self._analysis.layouts.layout(pointee)
             size = round_up(layout.type.size, layout.alignment)
-            if self.module.has(pointee, Decoration.Block):  # Explicit layouts share their memory.
+            if self._module.has(pointee, Decoration.Block):  # Explicit layouts share their memory.
                 total = max(total, size)
             else:
                 total = round_up(total, layout.alignment) + size
@@ -257,15 +217,16 @@ class Reflector:
 
     def _matrix_products(self, usage: Usage) -> Iterator[CooperativeMatrix]:
         for product in usage.instructions():
-            if product[0] == Op.CooperativeMatrixMulAddKHR:
-                kinds = [type_of(self.module.define(operand)) for operand in product[3:6]]
+            if product.opcode == Op.CooperativeMatrixMulAddKHR:
                 a, b, c, result = (
-                    self.module.define(kind, Op.TypeCooperativeMatrixKHR)
-                    for kind in (*kinds, product[1])
+                    self._module.type_of(value, Op.TypeCooperativeMatrixKHR)
+                    for value in (product.a, product.b, product.c, product.result)
                 )
-                m, n, k = map(self.constants.integer, (a[4], b[5], a[5]))
-                names = [self.types.scalar(matrix[2]).name for matrix in (a, b, c, result)]
-                signs = product[6] if len(product) > 6 else 0  # The types' own signs do not count.
+                m, n, k = map(self._constants.integer, (a.rows, b.columns, a.columns))
+                elements = (matrix.component_type for matrix in (a, b, c, result))
+                names = [self._analysis.layouts.scalar(element).name for element in elements]
+                # The instruction says which integers are signed, whatever their types say.
+                signs = product.cooperative_matrix_operands or 0
                 for index, name in enumerate(names):
                     if name[0] in "iu":
                         names[index] = "ui"[signs >> index & 1] + name[1:]
@@ -273,10 +234,10 @@ class Reflector:
 
 
 def _opaque_kind(descriptor: Instruction) -> str:
-    if descriptor[0] != Op.TypeImage:
-        return _OPAQUE_KINDS.get(descriptor[0], "opaque")
-    stored = descriptor[7] == _USED_AS_STORAGE
-    if descriptor[3] == _BUFFER_DIMENSION:
+    if descriptor.opcode != Op.TypeImage:
+        return _OPAQUE_KINDS.get(descriptor.opcode, "opaque")
+    stored = descriptor.sampled == _USED_AS_STORAGE
+    if descriptor.dim == _BUFFER_DIMENSION:
         return "storage_texel_buffer" if stored else "uniform_texel_buffer"
     return "storage_image" if stored else "sampled_image"
 

@@ -6,7 +6,7 @@ are not the full validation of spirv-val.
 
 from vkrun.base.errors import InputError
 from vkrun.spirv.generated_grammar import TYPE_OPS, Op
-from vkrun.spirv.module import Instruction, Module, malformed, op_name, result_of, type_of, used_ids
+from vkrun.spirv.module import Instruction, Module, malformed, op_name
 
 TERMINATORS = frozenset(
     [
@@ -16,12 +16,11 @@ TERMINATORS = frozenset(
     ]
 )
 _LABEL_OPERANDS = {
-    Op.Branch: slice(1, 2),
-    Op.BranchConditional: slice(2, 4),
-    Op.Switch: slice(2, 3),
-    Op.LoopMerge: slice(1, 3),
-    Op.SelectionMerge: slice(1, 2),
-    Op.Phi: slice(4, None, 2),
+    Op.Branch: ["target_label"],
+    Op.BranchConditional: ["true_label", "false_label"],
+    Op.Switch: ["default"],
+    Op.LoopMerge: ["merge_block", "continue_target"],
+    Op.SelectionMerge: ["merge_block"],
 }
 _ANYWHERE = frozenset([Op.Line, Op.NoLine, Op.Nop, Op.ExtInst])
 _OPENCL_MEMORY_MODEL = 2
@@ -32,28 +31,28 @@ def check(module: Module) -> None:
     models = list(module.find(Op.MemoryModel))
     if len(models) != 1:
         raise malformed(f"it has {len(models)} OpMemoryModel instructions; it may be truncated")
-    if models[0][2] == _OPENCL_MEMORY_MODEL or (Op.Capability, _KERNEL_CAPABILITY) in module.find(
-        Op.Capability
-    ):
+    capabilities = {each.capability for each in module.find(Op.Capability)}
+    if models[0].memory_model == _OPENCL_MEMORY_MODEL or _KERNEL_CAPABILITY in capabilities:
         raise InputError("this is OpenCL SPIR-V (the Kernel capability), which Vulkan cannot run")
     _check_blocks(module)
     if module.unknown_opcodes:
-        return  # They may define ids. Such a module can be described, and is never launched.
+        return  # They may define ids, so none can be checked. Such a module is never launched.
     _check_ids(module)
-    for function in module.functions.values():
-        _check_branches(function)
+    for function, body in module.functions.items():
+        _check_branches(function, body)
     for entry in module.find(Op.EntryPoint):
-        module.define(entry[2], Op.Function)
+        module.define(entry.entry_point, Op.Function)
     for call in module.find(Op.FunctionCall):
-        signature = module.define(module.define(call[3], Op.Function)[4], Op.TypeFunction)
-        if len(call) - 4 != len(signature) - 3:
-            raise malformed(f"the call %{call[2]} has the wrong number of arguments")
+        callee = module.define(call.function, Op.Function)
+        signature = module.define(callee.function_type, Op.TypeFunction)
+        if len(call.arguments) != len(signature.parameter_types):
+            raise malformed(f"the call %{call.result} has the wrong number of arguments")
 
 
 def _check_blocks(module: Module) -> None:
     in_function = in_block = False
     for instruction in module.instructions:
-        opcode = instruction[0]
+        opcode = instruction.opcode
         if opcode == Op.Function:
             fits, in_function = not in_function, True
         elif opcode == Op.FunctionEnd:
@@ -75,24 +74,30 @@ def _check_blocks(module: Module) -> None:
 
 
 def _check_ids(module: Module) -> None:
-    declared = {instruction[1] for instruction in module.find(Op.TypeForwardPointer)}
+    declared = {instruction.pointer_type for instruction in module.find(Op.TypeForwardPointer)}
     for instruction in module.instructions:
-        used = used_ids(instruction)
+        used = instruction.used_ids
         for target in used:
             module.define(target)
-        if result_type := type_of(instruction):
-            if module.define(result_type)[0] not in TYPE_OPS:
-                raise malformed(f"the type of %{instruction[2]} is not a type")
-        elif instruction[0] in TYPE_OPS and not declared.issuperset(used):
-            raise malformed(f"the type %{instruction[1]} uses an id before its definition")
-        declared.add(result_of(instruction))
+        if result_type := instruction.result_type:
+            if module.define(result_type).opcode not in TYPE_OPS:
+                raise malformed(f"the type of %{instruction.result} is not a type")
+        elif instruction.opcode in TYPE_OPS and not declared.issuperset(used):
+            raise malformed(f"the type %{instruction.result} uses an id before its definition")
+        declared.add(instruction.result)
 
 
-def _check_branches(function: list[Instruction]) -> None:
-    labels = {instruction[1] for instruction in function if instruction[0] == Op.Label}
+def _check_branches(function: int, body: list[Instruction]) -> None:
+    labels = {instruction.result for instruction in body if instruction.opcode == Op.Label}
     if not labels:
-        raise malformed(f"the function %{function[0][2]} has no body")
-    for instruction in function:
-        operands = _LABEL_OPERANDS.get(instruction[0])
-        if operands and not labels.issuperset(instruction[operands]):
-            raise malformed(f"an {op_name(instruction[0])} names a block outside its function")
+        raise malformed(f"the function %{function} has no body")
+    for instruction in body:
+        opcode = instruction.opcode
+        if opcode == Op.Phi:
+            named = list(instruction.sources[1::2])
+        elif opcode in _LABEL_OPERANDS:
+            named = [getattr(instruction, name) for name in _LABEL_OPERANDS[opcode]]
+        else:
+            continue
+        if not labels.issuperset(named):
+            raise malformed(f"an {op_name(opcode)} names a block outside its function")

@@ -1,0 +1,92 @@
+"""Following a pointer back to the variable that it points into."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vkrun.spirv.analysis.constants import Constants
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.module import Instruction, Module, Words, malformed
+
+CHAINS = frozenset([Op.AccessChain, Op.InBoundsAccessChain])
+_COMPOSITES = Op.TypeArray, Op.TypeRuntimeArray, Op.TypeVector, Op.TypeMatrix, Op.TypeStruct
+
+
+class Subscript(NamedTuple):
+    """One index of an access chain."""
+
+    id: int
+    value: int | None  # None unless the index is a constant.
+    composite: Instruction  # The type that it selects from.
+    length: int | None  # None for a runtime array.
+
+    @property
+    def is_safe(self) -> bool:
+        return self.value is not None and self.length is not None and self.value < self.length
+
+
+class PointerPath(NamedTuple):
+    """A pointer, as a variable and the indices that lead from it."""
+
+    variable: int
+    subscripts: list[Subscript]
+
+    @property
+    def indices(self) -> list[int]:
+        return [subscript.id for subscript in self.subscripts]
+
+    def is_last_member(self, level: int) -> bool:
+        """Whether the subscript at this level indexes the last member of the variable's block."""
+        block = self.subscripts[0]
+        is_block = block.composite.opcode == Op.TypeStruct
+        return level == 1 and is_block and block.value == len(block.composite.member_types) - 1
+
+
+class Pointers:
+    """The paths of a module's pointers. Each is traced once."""
+
+    def __init__(self, module: Module, constants: Constants) -> None:
+        self._module, self._constants = module, constants
+        self._paths: dict[int, PointerPath | None] = {}
+
+    def trace(self, pointer: int) -> PointerPath | None:
+        """None if the pointer is a parameter or is chosen at run time."""
+        if pointer not in self._paths:
+            self._paths[pointer] = self._follow(pointer)
+        return self._paths[pointer]
+
+    def _follow(self, pointer: int) -> PointerPath | None:
+        indices: Words = ()
+        seen = set()
+        source = self._module.define(pointer)
+        while source.opcode in CHAINS or source.opcode == Op.CopyObject:
+            if source.result in seen:
+                raise malformed(f"the pointer %{pointer} is derived from itself")
+            seen.add(source.result)
+            base, *own_indices = source.operands
+            indices = (*own_indices, *indices)
+            source = self._module.define(base)
+        if source.opcode != Op.Variable:
+            return None
+        subscripts = self._subscripts(self._module.pointee(source.result), indices)
+        return PointerPath(source.result, list(subscripts))
+
+    def _subscripts(self, current: int, indices: Words) -> Iterator[Subscript]:
+        for index in indices:
+            composite = self._module.define(current, *_COMPOSITES)
+            length: int | None
+            match composite.opcode:
+                case Op.TypeStruct:
+                    member, length = self._constants.integer(index), len(composite.member_types)
+                    if member >= length:
+                        raise malformed(f"the struct %{current} has no member {member}")
+                    current = composite.member_types[member]
+                case Op.TypeArray:
+                    length = self._constants.integer(composite.length)
+                    current = composite.element_type
+                case Op.TypeRuntimeArray:
+                    length, current = None, composite.element_type
+                case Op.TypeVector:
+                    length, current = composite.component_count, composite.component_type
+                case _:
+                    length, current = composite.column_count, composite.column_type
+            yield Subscript(index, self._constants.bits(index), composite, length)
