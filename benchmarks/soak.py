@@ -112,7 +112,7 @@ def validation_report(count: int, leak: bool) -> str:
                 for number in range(count):
                     step(number)
             if leak:
-                device._engine.planner.backend.device.create("Fence")
+                device._engine.planner.launcher.device.create("Fence")
     except vkrun.Error as error:
         return str(error)
     return ""

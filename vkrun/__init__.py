@@ -4,18 +4,15 @@ The public names are those in `__all__` here, in `vkrun.testing` and in `vkrun.m
 imported on first use, so that a host pays only for what it calls.
 """
 
-import os
 from typing import TYPE_CHECKING, Any
 
-from vkrun import hooks
 from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
 
 if TYPE_CHECKING:
-    from vkrun.api import load, reflect
+    from vkrun.api import Device, load, reflect, sweep
     from vkrun.backends.selection import devices
-    from vkrun.devtools.timing import bench, sweep
+    from vkrun.devtools.timing import bench
     from vkrun.runtime.buffer import Buffer
-    from vkrun.runtime.device import Device
     from vkrun.runtime.graph import Graph
     from vkrun.runtime.memref import MemRef
 
@@ -38,12 +35,12 @@ __all__ = [
 ]
 _HOMES = {
     "Buffer": "runtime.buffer",
-    "Device": "runtime.device",
+    "Device": "api",
     "Graph": "runtime.graph",
     "MemRef": "runtime.memref",
     "devices": "backends.selection",
     "bench": "devtools.timing",
-    "sweep": "devtools.timing",
+    "sweep": "api",
     "load": "api",
     "reflect": "api",
 }
@@ -58,13 +55,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-def _capture_if_asked(device: "Device") -> None:
-    if folder := os.environ.get("VKRUN_CAPTURE"):
-        from vkrun.devtools import capture
-
-        capture.attach(device, folder)
-
-
-hooks.device_opened.append(_capture_if_asked)

@@ -1,4 +1,4 @@
-"""What the compiler produces and the cache keeps: SPIR-V modules, and the steps to launch them."""
+"""What a compiler gives the runtime: modules, a signature, temporaries and launch steps."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,23 +8,6 @@ from vkrun.base import integers
 
 # A constant, the name of a variable, or an integer operation followed by its operands.
 Expression = int | str | list[Any]
-
-
-# The capabilities that change what the compiler emits.
-CAPABILITIES = (
-    *("Int8", "Int16", "Int64", "Float16", "Float64"),
-    *("StorageBuffer8BitAccess", "StorageBuffer16BitAccess", "Int64Atomics", "AtomicFloat32AddEXT"),
-    *("GroupNonUniform", "GroupNonUniformArithmetic", "GroupNonUniformShuffle"),
-    *("CooperativeMatrixKHR", "VulkanMemoryModel"),
-)
-
-
-class Target(NamedTuple):
-    """All that the compiler knows of a device."""
-
-    capabilities: tuple[str, ...]
-    subgroup_size: int
-    cooperative_matrices: tuple[tuple[object, ...], ...] | None  # None allows any.
 
 
 class Argument(NamedTuple):
@@ -37,13 +20,15 @@ class Argument(NamedTuple):
 
 
 class Allocate(NamedTuple):
+    """Declares a temporary buffer, which starts as `contents` if those are given."""
+
     buffer: int
     nbytes: Expression
     contents: bytes | None
 
 
 class Require(NamedTuple):
-    """A relation between two integers. The message may refer to them as {0} and {1}."""
+    """Fails the call unless two integers compare so. The message may name them as {0} and {1}."""
 
     comparison: str
     sides: list[Expression]
@@ -51,6 +36,8 @@ class Require(NamedTuple):
 
 
 class Dispatch(NamedTuple):
+    """Launches one module on some buffers."""
+
     module: int
     buffers: list[int]
     push: list[list[Any]]  # The type and the expression of each push constant.
@@ -58,24 +45,30 @@ class Dispatch(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """Repeats its steps. The bounds are the start, the end and the stride."""
+
     variable: str
     bounds: list[Expression]
-    steps: list["Step"]
+    steps: list["HostStep"]
 
 
-Step = Allocate | Require | Dispatch | Loop
+HostStep = Allocate | Require | Dispatch | Loop
 
 
-class Program(NamedTuple):
+class Executable(NamedTuple):
+    """A compiled function or host program. It refers to no device, so it can be cached."""
+
     name: str
     arguments: list[Argument]
     modules: list[bytes]
-    steps: list[Step]
+    steps: list[HostStep]
     host: str | None = None  # A host program's own side, in the LLVM dialect.
     host_result: str = "void"
 
 
-_RECORDS = {kind.__name__: kind for kind in (Argument, Allocate, Require, Dispatch, Loop, Program)}
+_RECORDS = {
+    kind.__name__: kind for kind in (Argument, Allocate, Require, Dispatch, Loop, Executable)
+}
 
 
 def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
@@ -90,7 +83,7 @@ def push_format(types: Iterable[str]) -> str:
     return "@" + "".join({"i32": "i", "i64": "q", "f32": "f", "f64": "d"}[each] for each in types)
 
 
-def encode(program: Program) -> bytes:
+def encode(executable: Executable) -> bytes:
     def plain(value: object) -> object:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
@@ -98,13 +91,13 @@ def encode(program: Program) -> bytes:
             return {type(value).__name__: [plain(field) for field in value]}
         return [plain(item) for item in value] if isinstance(value, list) else value
 
-    return json.dumps(plain(program)).encode()
+    return json.dumps(plain(executable)).encode()
 
 
-def decode(data: bytes) -> Program:
+def decode(data: bytes) -> Executable:
     def record(tagged: dict[str, Any]) -> object:
         [(tag, fields)] = tagged.items()
         return bytes.fromhex(fields) if tag == "bytes" else _RECORDS[tag](*fields)
 
-    program: Program = json.loads(data, object_hook=record)
-    return program
+    executable: Executable = json.loads(data, object_hook=record)
+    return executable

@@ -6,7 +6,6 @@ import pytest
 import vkrun
 from tests.support import ADD, assemble, compiled, missing
 from vkrun.backends.vulkan import api, commands, importing, stopwatch
-from vkrun.base import cache
 
 COUNT = 1 << 20
 
@@ -27,7 +26,8 @@ def test_large_arrays_are_imported_unless_staging_is_forced(
         add, c = vkrun.load(compiled(ADD), device=device), page_aligned(0)
         add(page_aligned(1), page_aligned(2), c, threads=COUNT)
         assert (c == 3).all()
-        assert [plan.scratch_bytes for plan in device._engine.planner._plans.values()] == [scratch]
+        plans = device._engine.planner.plans._kept.values()
+        assert [plan.scratch_bytes for plan, _ in plans] == [scratch]
 
 
 def test_a_failed_import_falls_back_to_a_copy(device_name, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatc
     monkeypatch.setattr(commands, "_BARRIER", api.new("MemoryBarrier"))
     with vkrun.Device(device_name, backend="vulkan") as device:
         first, second = device.buffer(256), device.buffer(256)
-        with device._engine.vulkan("copies") as backend:
+        with device._engine.using_backend("copies") as backend:
             backend.copy(second._storage, 0, first._storage, 0, 256)
             backend.finish()
     assert "SYNC-HAZARD" in validation_log.take()
@@ -60,7 +60,7 @@ def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatc
 def test_a_leaked_object_would_be_seen(driver, validation_log):
     validation_log or missing("the validation layer")
     device = vkrun.Device(backend="vulkan", validate=True)
-    device._engine.planner.backend.device.create("Fence")
+    device._engine.planner.launcher.device.create("Fence")
     with pytest.raises(vkrun.InputError, match=r"(?s)validation layer reports.*VkFence"):
         device.close()
     assert "VkFence" in validation_log.take()
@@ -91,15 +91,3 @@ def test_validate_turns_an_invalid_module_into_an_error(device_name, validation_
 
 def test_timestamps_honour_the_period_and_the_valid_bits():
     assert stopwatch.elapsed_seconds(2**36 - 10, 30, 36, 2.5) == pytest.approx(100e-9)
-
-
-def test_the_disk_cache_survives_damage_and_an_unwritable_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("VKRUN_CACHE_DIR", str(tmp_path))
-    cache.store("things", b"key", b"value")
-    assert cache.fetch("things", b"key") == b"value"
-    (entry,) = (tmp_path / "things").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.fetch("things", b"key") is None
-    monkeypatch.setenv("VKRUN_CACHE_DIR", str(entry))
-    cache.store("things", b"key", b"value")
-    assert cache.fetch("things", b"key") is None

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support import SHADERS, assert_valid, glsl_text, instrumented, tool, vkrun
 from vkrun import Device, UnsupportedError, api
+from vkrun.api import prepare_case
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
-from vkrun.cases.running import ReadyCase
 from vkrun.devtools.sanitizer.session import Sanitizer
 from vkrun.runtime.program import Program
 
@@ -38,7 +38,7 @@ GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
 
 def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
     case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
-    sanitizer = Sanitizer(ReadyCase(case, device, source_lines=True), runs=20)
+    sanitizer = Sanitizer(prepare_case(case, device, source_lines=True), runs=20)
     sanitizer.run()
     return [{"kind": finding.kind, **finding.details} for finding in sanitizer.findings]
 
@@ -114,7 +114,7 @@ def test_races(driver, kernel, update, kinds):
 def test_a_loop_that_the_driver_cut_short(device, kernel):
     path = kernel("for (int j = 0; j < a[0]; j++) o[0] += 1;", 1)
     case = Case("", (Step(str(path), args=("70000", "0"), grid=(1,)),), {})
-    ready = ReadyCase(case, device)
+    ready = prepare_case(case, device)
     ready.run()
     was_cut = ready.steps[0].values[1].array[0] != 70000
     assert [found["kind"] for found in findings(device, path, ("70000", "0"))] == [
@@ -136,7 +136,7 @@ def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")
     case = casefile.read_cases(path)[0]
     try:
-        sanitizer = Sanitizer(ReadyCase(case, device), runs=2)
+        sanitizer = Sanitizer(prepare_case(case, device), runs=2)
     except UnsupportedError as error:
         assert "ooperative" in str(error)
         pytest.skip(str(error))

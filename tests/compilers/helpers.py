@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import vkrun
+from vkrun.api import compile_mlir
 
 DTYPES = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -35,6 +36,10 @@ def save(folder, text):
 
 def load(folder, text, device, **options):
     return vkrun.load(save(folder, text), device=device, **options)
+
+
+def compile_to_spirv(path, device, **options):
+    return compile_mlir(path, device, **options).modules
 
 
 def has_type(device, element):

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.compilers.helpers import DTYPES, has_type, kernel, load, random, save
-from vkrun.compilers import mlir
+from tests.compilers.helpers import DTYPES, compile_to_spirv, has_type, kernel, load, random, save
 
 
 def test_scalars_of_every_type(device, tmp_path):
@@ -95,7 +94,7 @@ def test_only_buffers_whose_every_access_is_aligned_hold_16_byte_vectors(tmp_pat
     """
     arguments = "%turned: memref<9x64xf32>, %unaligned: memref<64xf32>, "
     arguments += "%aligned: memref<?xf32>, %mixed: memref<64xf32>"
-    [code] = mlir.compile_to_spirv(save(tmp_path, kernel(arguments, body)), None)
+    [code] = compile_to_spirv(save(tmp_path, kernel(arguments, body)), None)
     bindings = vkrun.reflect(code).entry_points[0].bindings
     strides = {each.name: each.block.members[0].type.stride for each in bindings}
     assert strides == {"turned": 16, "unaligned": 4, "aligned": 16, "mixed": 4}

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import vkrun
-from tests.compilers.helpers import kernel, save
-from vkrun.compilers import mlir
+from tests.compilers.helpers import compile_to_spirv, kernel, save
 
 ARGUMENTS = "%a: memref<8xf32>, %b: memref<8xf32>, %x: f64, %n: index, %c: i1"
 CONTRACT = (
@@ -19,7 +18,7 @@ CONTRACT = (
 
 
 def compile_text(folder, text, **options):
-    return mlir.compile_to_spirv(save(folder, text), None, **options)
+    return compile_to_spirv(save(folder, text), None, **options)
 
 
 @pytest.mark.parametrize(

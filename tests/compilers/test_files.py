@@ -8,10 +8,11 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.compilers.helpers import kernel, save
+from tests.compilers.helpers import compile_to_spirv, kernel, save
 from vkrun import cli
 from vkrun.base import external
-from vkrun.compilers import mlir
+from vkrun.compilers.mlir.cached import is_host_program
+from vkrun.compilers.mlir.tools import companion, find_mlir_opt
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
 
@@ -43,15 +44,15 @@ def test_a_second_compile_starts_nothing_until_the_source_or_the_tool_changes(
     tmp_path, cache, started, monkeypatch
 ):
     tool = tmp_path / "mlir-opt"
-    tool.write_text(f'#!/bin/sh\nexec {mlir.find_mlir_opt()} "$@"\n')
+    tool.write_text(f'#!/bin/sh\nexec {find_mlir_opt()} "$@"\n')
     tool.chmod(0o755)
     monkeypatch.setenv("VKRUN_MLIR_OPT", str(tool))
 
     def compiles(text):
         started.clear()
         path = save(tmp_path, text + "// @main")
-        assert not mlir.is_host_program(path)
-        assert mlir.compile_to_spirv(path, None)
+        assert not is_host_program(path)
+        assert compile_to_spirv(path, None)
         return bool(started)
 
     assert [compiles(SCALE), compiles(SCALE), compiles(SCALE.replace("mulf", "addf"))] == [
@@ -63,9 +64,35 @@ def test_a_second_compile_starts_nothing_until_the_source_or_the_tool_changes(
     assert compiles(SCALE)
 
 
+def test_the_key_covers_all_the_code_that_a_compilation_loads(tmp_path, cache):
+    script = """
+import sys
+from vkrun.compilers.mlir import cached, target
+cached.compile_file(sys.argv[1], target.ANY_DEVICE, None, None)
+names = [name for name in sys.modules if name.startswith("vkrun.")] + ["xdsl", "numpy"]
+keyed = cached._key().decode()
+print(len(names) > 30, *[n for n in names if ascii(sys.modules[n].__file__) not in keyed])"""
+    assert support.python(script, save(tmp_path, SCALE)).stdout == "True\n"
+
+
+@pytest.mark.parametrize("name", ["mlir-translate", "spirv-val"])
+def test_another_tool_means_another_compile(tmp_path, cache, started, monkeypatch, name):
+    tools = {"mlir-opt": find_mlir_opt(), "mlir-translate": companion("mlir-translate")}
+    for each, real in {**tools, "spirv-val": support.tool("spirv-val")}.items():
+        (tmp_path / each).write_text(f'#!/bin/sh\nexec {real} "$@"\n')
+        (tmp_path / each).chmod(0o755)
+    monkeypatch.setenv("VKRUN_MLIR_OPT", str(tmp_path / "mlir-opt"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    compile_to_spirv(save(tmp_path, SCALE), None)
+    started.clear()
+    os.utime(tmp_path / name, (0, 0))
+    compile_to_spirv(save(tmp_path, SCALE), None)
+    assert started
+
+
 def test_a_cached_kernel_does_not_import_xdsl(tmp_path, cache):
     path = save(tmp_path, SCALE)
-    mlir.compile_to_spirv(path, None)
+    compile_to_spirv(path, None)
     script = "import sys, vkrun; vkrun.reflect(sys.argv[1]); print('xdsl' in sys.modules)"
     assert support.python(script, path).stdout == "False\n"
 
@@ -73,26 +100,26 @@ def test_a_cached_kernel_does_not_import_xdsl(tmp_path, cache):
 def test_the_cache_survives_concurrent_writers_and_damage(tmp_path, cache, started):
     path = save(tmp_path, SCALE)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        first, *others = pool.map(lambda _: mlir.compile_to_spirv(path, None), range(3))
+        first, *others = pool.map(lambda _: compile_to_spirv(path, None), range(3))
     assert others == [first, first]
     [entry] = (cache / "mlir").iterdir()
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-9])
-    assert mlir.compile_to_spirv(path, None) == first
+    assert compile_to_spirv(path, None) == first
     assert entry.read_bytes() == whole
 
 
 def test_any_line_ends_and_no_usable_cache(tmp_path, monkeypatch):
-    expected = mlir.compile_to_spirv(save(tmp_path, SCALE), None)
+    expected = compile_to_spirv(save(tmp_path, SCALE), None)
     path = tmp_path / "déjà vu" / "kernel.mlir"
     path.parent.mkdir()
     path.write_bytes(SCALE.replace("\n", "\r\n").encode("utf-8-sig"))
     monkeypatch.setenv("VKRUN_CACHE_DIR", str(path / "not a folder"))
-    assert mlir.compile_to_spirv(path, None) == expected
+    assert compile_to_spirv(path, None) == expected
 
 
 def test_memory_accesses_keep_their_source_lines(tmp_path):
-    module = parse(*mlir.compile_to_spirv(save(tmp_path, SCALE), None))
+    module = parse(*compile_to_spirv(save(tmp_path, SCALE), None))
     assert [each.string for each in module.find(Op.String)] == ["kernel.mlir"]
     assert [each.line for each in module.find(Op.Line)] == [4, 6]
 

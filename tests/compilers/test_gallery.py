@@ -5,9 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
-from tests.compilers.helpers import random
+from tests.compilers.helpers import compile_to_spirv, random
 from tests.support import SHADERS
-from vkrun.compilers import mlir
 
 
 def run(device, name, *arguments, **launch):
@@ -80,7 +79,7 @@ def test_rowsum(device, name):
     assert_allclose(
         out, (x if name == "rowsum" else np.full_like(x, 5)) - (x.sum(1) * g)[:, None], atol=1e-4
     )
-    assert len(mlir.compile_to_spirv(SHADERS / f"{name}.mlir", device)) == 1
+    assert len(compile_to_spirv(SHADERS / f"{name}.mlir", device)) == 1
 
 
 def test_the_two_forms_of_rowsum_agree_on_fives(device):

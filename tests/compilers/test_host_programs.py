@@ -4,8 +4,7 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.compilers.helpers import save
-from vkrun.compilers import mlir
+from tests.compilers.helpers import compile_to_spirv, save
 
 PROGRAM = """
 !array = memref<2x5xf32>
@@ -80,14 +79,14 @@ def test_a_dynamic_shape_cannot_be_passed(tmp_path):
     text = text.replace("args(%x : !array,", "args(%x : !array, %y : memref<?x5xf32>,")
     text = text.replace("scf.for", "%y = memref.alloc(%c1) : memref<?x5xf32>\nscf.for")
     with pytest.raises(vkrun.InputError, match=r"mlir:6: .*the dynamic type memref<\?x5xf32>"):
-        mlir.compile_to_spirv(save(tmp_path, text), None)
+        compile_to_spirv(save(tmp_path, text), None)
 
 
 def test_a_launch_must_agree_with_the_declared_workgroup_size(tmp_path):
     abi = "spirv.entry_point_abi = #spirv.entry_point_abi<workgroup_size = [8, 1, 1]>"
     text = PROGRAM.replace("kernel {", f"kernel attributes {{{abi}}} {{")
     with pytest.raises(vkrun.InputError, match=r"size \[1, 1, 1\], and its kernel declares \[8,"):
-        mlir.compile_to_spirv(save(tmp_path, text), None)
+        compile_to_spirv(save(tmp_path, text), None)
 
 
 def test_a_failed_assertion_keeps_its_message_and_the_output(driver, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
-from tests.compilers.helpers import load, random, save, shaped
-from vkrun.compilers import mlir
+from tests.compilers.helpers import compile_to_spirv, load, random, save, shaped
+from vkrun.compilers.mlir.cached import is_host_program
 
 
 def tensor(*shape):
@@ -21,7 +21,7 @@ def filled(name, type_):
 
 
 def dispatches(folder, text, device):
-    return len(mlir.compile_to_spirv(save(folder, text), device))
+    return len(compile_to_spirv(save(folder, text), device))
 
 
 def dense_layer(m, k, n):
@@ -378,7 +378,7 @@ def test_launches_take_the_arguments_of_the_function_in_its_order(device, tmp_pa
       return
     }}"""
     function = load(tmp_path, text, device)
-    assert not mlir.is_host_program(tmp_path / "kernel.mlir")
+    assert not is_host_program(tmp_path / "kernel.mlir")
     for size, shifts in (70, True), (9, False):
         x, out = random(size), np.zeros(size, np.float32)
         function(out, 2, x, shifts)

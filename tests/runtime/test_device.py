@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests.support import ADD, SCALE, compiled, glsl, need_module, tool
 from vkrun.backends import kompute
-from vkrun.runtime import loops, planner
+from vkrun.runtime import loops, plan_cache
 
 UNIFORM = """
 layout(binding = 0) uniform U { int n; float scale; };
@@ -65,7 +65,7 @@ def test_dropped_buffers_do_not_disturb_queued_work(vulkan):
     for step in range(100):
         add(total, vulkan.buffer(np.full(64, step, np.float32)), total, grid=1)
     assert (total.numpy() == 4950).all()
-    assert len(vulkan._engine.storages) == 1
+    assert len(vulkan._engine.lifetimes.storages) == 1
 
 
 def test_many_buffers_share_few_allocations(vulkan):
@@ -186,18 +186,57 @@ def test_auto_leaves_kompute_for_good_and_an_explicit_choice_refuses(driver, nee
 @pytest.mark.parametrize("backend", ["vulkan", "kompute"])
 def test_the_cache_of_plans_is_bounded(driver, backend, monkeypatch):
     need_module("kp")
-    monkeypatch.setattr(planner, "MAX_PLANS", 4)
     with vkrun.Device(backend=backend) as device:
+        plans = device._engine.planner.plans
         add, arrays = (
             vkrun.load(compiled(ADD), device=device),
             [np.ones(n, np.float32) for n in range(1, 8)],
         )
+        add(*[np.ones(1, np.float32)] * 3, grid=1)
+        monkeypatch.setattr(plan_cache, "MAX_BYTES", plans._bytes * 39 // 10)
         for x in arrays * 2:
             add(x, x, x, grid=1)
         assert all((x == 4).all() for x in arrays)
-        assert len(device._engine.planner._plans) == 4
+        assert len(plans) == 4
         del add
-        assert not device._engine.planner._plans
+        assert not plans
+
+
+def count_plans_built(device, monkeypatch):
+    launcher, built = device._engine.planner.launcher, []
+    prepare = launcher.prepare
+    monkeypatch.setattr(launcher, "prepare", lambda *given: built.append(1) or prepare(*given))
+    return built
+
+
+def test_a_loop_over_many_buffers_builds_each_plan_once(vulkan, monkeypatch):
+    add, built = vkrun.load(compiled(ADD), device=vulkan), count_plans_built(vulkan, monkeypatch)
+    buffers = [vulkan.buffer(np.full(4, number, np.float32)) for number in range(1100)]
+    for x in buffers * 2:
+        add(x, x, x, grid=1)
+    assert len(built) == len(buffers)
+    assert [x.numpy()[0] for x in buffers] == [4 * number for number in range(1100)]
+
+
+def test_a_loop_that_is_just_too_long_for_the_cache_rebuilds_few_plans(vulkan, monkeypatch):
+    add, built = vkrun.load(compiled(ADD), device=vulkan), count_plans_built(vulkan, monkeypatch)
+    buffers = [vulkan.buffer(np.ones(4, np.float32)) for _ in range(130)]
+    for x in buffers[:125]:
+        add(x, x, x, grid=1)
+    monkeypatch.setattr(plan_cache, "MAX_BYTES", vulkan._engine.planner.plans._bytes)
+    for x in buffers[125:] + buffers * 5:
+        add(x, x, x, grid=1)
+    assert 0 < len(built) - 130 < 5 * 130 / 3
+    assert all((x.numpy() == 64).all() for x in buffers)
+
+
+def test_a_dropped_buffer_takes_only_its_own_plans_along(vulkan, monkeypatch):
+    add, built = vkrun.load(compiled(ADD), device=vulkan), count_plans_built(vulkan, monkeypatch)
+    kept = vulkan.buffer(np.ones(4, np.float32))
+    for _ in range(5):
+        add(kept, kept, kept, grid=1)
+        add(kept, kept, vulkan.buffer(16), grid=1)
+    assert (len(built), len(vulkan._engine.planner.plans)) == (6, 1)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -214,9 +253,9 @@ def test_objects_can_be_dropped_in_any_order(driver, order):
     objects[1](objects[2], grid=1, push={"factor": 2})
     del device
     for index in order:
-        assert not engine.closed
+        assert not engine.lock.is_closed
         objects[index] = None
-    assert engine.closed
+    assert engine.lock.is_closed
     assert result.tolist() == [2] * 4
 
 
@@ -252,13 +291,13 @@ def test_kernels_outlive_kompute_s_manager(driver, monkeypatch):
     need_module("kp")
     monkeypatch.setattr(kompute, "_OBJECTS_PER_MANAGER", 6)
     with vkrun.Device(backend="kompute") as device:
-        first = device._engine.planner.backend.manager
+        first = device._engine.planner.launcher.manager
         add, scale = (vkrun.load(compiled(path), device=device) for path in (ADD, SCALE))
         x = np.ones(4, np.float32)
         for factor in range(1, 6):
             add(x, x, x, grid=1)
             scale(x, grid=1, push={"factor": factor})
-        assert device._engine.planner.backend.manager is not first
+        assert device._engine.planner.launcher.manager is not first
         del first
     assert (x == 32 * 120).all()
 
@@ -339,10 +378,10 @@ def test_an_interrupt_leaves_no_recording_open(driver):
         if event == "call" and frame.f_code.co_name in entered and not next(calls_left):
             raise KeyboardInterrupt
 
-    entered = {"clear", "__exit__", "end", "locked", "raise_messages"}
+    entered = {"clear", "start", "__exit__", "end", "locked", "raise_messages"}
     with vkrun.Device(backend="vulkan") as device:
         buffer = device.buffer(4)
-        for count in range(20):
+        for count in range(25):
             calls_left = itertools.count(count, -1)
             with contextlib.suppress(KeyboardInterrupt):
                 sys.setprofile(interrupt)

@@ -191,7 +191,7 @@ def test_other_threads_run_while_a_launch_is_waited_for(each_device, monkeypatch
     spin(state, grid=16)
     sys.setswitchinterval(100)
     watcher.start()
-    waits = {"Waiter.run", "Waiter.rerun", "Waiter.settle", "KomputeBackend.run_patiently"}
+    waits = {"Waiter.run", "Waiter.rerun", "Waiter.settle", "KomputeLauncher.run_patiently"}
     try:
         for _ in range(100):
             if not places & waits:

@@ -22,9 +22,9 @@ from tests.support import (
     tool,
     vkrun,
 )
+from vkrun.api import prepare_case
 from vkrun.base.errors import MissingFeatureError
 from vkrun.cases import casefile
-from vkrun.cases.running import ReadyCase
 
 VERSION_1 = Path(__file__).with_name("version1.vkrun.toml")
 GOOD = f'version = 1\nkernel = "{ADD}"\nargs = ["1", "2", "0"]\nexpect = ["2:3"]\n'
@@ -32,7 +32,7 @@ DOUBLES = "layout(binding = 0) buffer O { double o; }; void main() { o = 1; }"
 
 
 def passes(path, device):
-    return [ReadyCase(case, device).run() for case in casefile.read_cases(path)]
+    return [prepare_case(case, device).run() for case in casefile.read_cases(path)]
 
 
 def test_version_1_still_passes(device):

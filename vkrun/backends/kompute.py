@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Pointer, Region, Shader, Target, Triple, View
+from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Work
+from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import DeviceError, Error, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
+_PLAN_BYTES = 2 << 20  # A guess at a plan's own pipelines and allocations, which are scarce too.
 _SHORT_SECONDS = 5e-3  # Python lets any thread keep the GIL for this long.
 _SPINNING_SECONDS = 3e-4  # Getting the GIL back from a busy thread would take far longer.
-_PATIENT_SECONDS = 60  # A lost device would never copy the word.
+_PATIENT_SECONDS = 60  # The watching must end, since a lost device never copies the word.
 _now = time.perf_counter
 _logger_methods: list[object] = []
 
@@ -52,35 +54,38 @@ def _translated(error: Exception) -> Error:
     return DeviceError(f"Kompute failed: {error}")
 
 
-class KomputeBackend:
-    name = "kompute"
+class KomputeLauncher:
+    """The `Launcher` over one `kp.Manager`."""
+
+    name, title = "kompute", "the kompute backend"
     binds_whole = True
     gains_from_proofs = False
     import_threshold = math.inf
 
     def __init__(self, index: int, name: str, host_tensors: bool, target: Target) -> None:
-        """The caller has found the device already: `kp.Manager` crashes when there is none."""
+        """The caller has found the device already, since `kp.Manager` crashes if there is none.
+
+        Host tensors save a copy, but Kompute gives them no host-read barrier.
+        """
         self.target = target._replace(max_uniform_buffers=0)
         self.kp = _import_kp()
         self._index = index
-        self.plans: set[_Plan] = set()
+        self.plans: set[_KomputePlan] = set()
         self._open()
         opened = self.manager.get_device_properties()["device_name"]
         if opened != name:
             self.close()
             raise UnsupportedError(f"Kompute sees {opened} as device {index}, not {name}")
-        # Host tensors save a copy but get no host-read barrier, which only a CPU can do without.
         self.uses_host_tensors = host_tensors
 
-    def compile(self, shader: Shader) -> "_Code":
+    def compile(self, shader: Shader) -> "_KomputePipeline":
         if any(slot.descriptors != 1 for slot in shader.slots):
             raise UnsupportedError("it binds no arrays of buffers")
-        return _Code(shader)
+        return _KomputePipeline(shader)
 
-    def prepare(
-        self, pipeline: "_Code", regions: Sequence[Region], views: Sequence[View]
-    ) -> "_Plan":
-        return _Plan(self, pipeline.shader, regions, views)
+    def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> "_KomputePlan":
+        [stage] = stages
+        return _KomputePlan(self, regions, stage)
 
     def count_objects(self, count: int) -> None:
         """A manager remembers all that it ever made, so it is replaced now and then."""
@@ -91,9 +96,10 @@ class KomputeBackend:
         self._objects += count
 
     def run_patiently(self, operations: list[Any]) -> None:
-        """Let other threads run. Kompute waits with the GIL, and cannot be asked if it is done.
+        """Run operations, and let other threads run meanwhile.
 
-        So a last operation copies a word, and that is watched. It only says when to start waiting.
+        Kompute holds the GIL while it waits, and cannot be asked whether it is done. So a last
+        operation copies a word, and Kompute's wait starts only once that word has arrived.
         """
         sequences: list[Any] = []
         awaiting = map(self.kp.Sequence.eval_await, filter(self.kp.Sequence.is_running, sequences))
@@ -103,17 +109,17 @@ class KomputeBackend:
         try:
             for operation in *operations, self._copy_word:
                 sequences.append(self.manager.sequence())
-                sequences[-1].eval_async(operation)  # Without an operation, it waits after all.
+                sequences[-1].eval_async(operation)  # Given no operation, eval_async would block.
             while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
                 if waited > _SPINNING_SECONDS:
                     time.sleep(waited / 32)
         finally:
-            list(awaiting)  # In one call into C, which a second interrupt cannot cut short.
+            list(awaiting)  # This is one call into C, which a second interrupt cannot cut short.
 
     def _open(self) -> None:
         import numpy as np
 
-        self._word: Any = None  # Dropped before the manager that they belong to.
+        self._word: Any = None  # These must be dropped before the manager that they belong to.
         self._copy_word: Any = None
         try:
             self.manager = self.kp.Manager(self._index)
@@ -128,8 +134,8 @@ class KomputeBackend:
         self.manager.destroy()
 
 
-class _Code:
-    """Kompute has no pipeline apart from an algorithm, which also owns the tensors and the grid."""
+class _KomputePipeline:
+    """Only the shader. In Kompute a pipeline is part of an algorithm, which a plan owns."""
 
     def __init__(self, shader: Shader) -> None:
         self.shader = shader
@@ -138,23 +144,19 @@ class _Code:
         pass
 
 
-class _Plan:
-    """Its tensors, algorithm and sequence are made when first needed, and then kept."""
+class _KomputePlan:
+    """A `Plan` whose tensors, algorithm and sequence are made when first needed."""
 
-    def __init__(
-        self,
-        backend: KomputeBackend,
-        shader: Shader,
-        regions: Sequence[Region],
-        views: Sequence[View],
-    ) -> None:
-        self._backend, self._shader, self._regions, self._views = backend, shader, regions, views
-        self.scratch_bytes = sum(region.extent for region in regions)
-        self._is_short = False  # Whether its last run was.
+    def __init__(self, launcher: KomputeLauncher, regions: Sequence[Region], stage: Stage) -> None:
+        self._launcher, self._regions = launcher, regions
+        self._shader, self._ranges = stage.pipeline.shader, stage.ranges
+        self.footprint = _PLAN_BYTES + sum(region.extent for region in regions)
+        self._is_short = False  # Whether its last run was short enough to wait for with the GIL.
         self.release()
-        backend.plans.add(self)
+        launcher.plans.add(self)
 
-    def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
+    def run(self, pointers: Sequence[Pointer], work: Work) -> None:
+        [(_, grid, push)] = work
         try:
             if not (self._is_short and grid == self._grid and push == self._push):
                 self._get_ready(grid, push)
@@ -165,7 +167,7 @@ class _Plan:
             if self._is_short:
                 (self._sequence or self._record()).eval()
             else:
-                self._backend.run_patiently(self._operations)
+                self._launcher.run_patiently(self._operations)
             self._is_short = _now() - start < _SHORT_SECONDS
         except (RuntimeError, MemoryError) as error:
             self.release()
@@ -183,39 +185,39 @@ class _Plan:
 
     def close(self) -> None:
         self.release()
-        self._backend.plans.discard(self)
+        self._launcher.plans.discard(self)
 
     def _allocate(self) -> None:
         import numpy as np
 
-        backend = self._backend
-        kinds = backend.kp.TensorTypes
-        kind = kinds.host if backend.uses_host_tensors else kinds.device
+        launcher = self._launcher
+        kinds = launcher.kp.TensorTypes
+        kind = kinds.host if launcher.uses_host_tensors else kinds.device
         # Kompute builds no algorithm without a tensor, so a kernel with no buffer gets a spare.
         extents = [region.extent for region in self._regions] or [4]
-        tensors = [backend.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents]
+        tensors = [launcher.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents]
         self._staging = host.Staging()
         for region, tensor in zip(self._regions, tensors, strict=False):
             self._staging.add(region, host.pointer_to(host.address_of(tensor.data())))
-        if not backend.uses_host_tensors:
-            # In a submit of its own: the barrier of a dispatch orders its reads, not its writes.
-            self._upload = backend.manager.sequence()
-            self._upload.record(backend.kp.OpTensorSyncDevice(tensors))
+        if not launcher.uses_host_tensors:
+            # The upload gets its own submit, since a dispatch's barrier orders only its reads.
+            self._upload = launcher.manager.sequence()
+            self._upload.record(launcher.kp.OpTensorSyncDevice(tensors))
         self._tensors = tensors
 
     def _get_ready(self, grid: Triple, push: bytes) -> None:
-        """For a launch that may be long: a new one, or one that was."""
+        """Build the operations of a launch that is new, or that was long the last time."""
         import numpy as np
 
         self._is_short, self._sequence = False, None
-        self._backend.count_objects(2 if self._tensors else 3 + len(self._regions))
-        kp, manager = self._backend.kp, self._backend.manager
+        self._launcher.count_objects(2 if self._tensors else 3 + len(self._regions))
+        kp, manager = self._launcher.kp, self._launcher.manager
         if not self._tensors:
             self._allocate()
         if grid not in self._algorithms:
             if len(self._algorithms) >= _GRIDS_PER_PLAN:
                 self._algorithms.clear()
-            bound = [self._tensors[view.region] for view in self._views] or self._tensors
+            bound = [self._tensors[each.region] for each in self._ranges] or self._tensors
             # These floats only reserve the space: `algorithm` would convert the real words.
             room = [0.0] * (self._shader.push_bytes // 4)
             self._algorithms[grid] = manager.algorithm(bound, self._shader.code, grid, [], room)
@@ -227,7 +229,7 @@ class _Plan:
         self._grid, self._push = grid, push
 
     def _record(self) -> Any:
-        sequence = self._backend.manager.sequence()
+        sequence = self._launcher.manager.sequence()
         for operation in self._operations:
             sequence.record(operation)
         self._sequence = sequence

@@ -3,39 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from vkrun.spirv.interface import CooperativeMatrix
+from vkrun.backends.descriptors import DescriptorKind
+from vkrun.backends.target import Target, Triple
 
-Triple = tuple[int, int, int]
 Pointer = Any  # A cffi `char *`.
-
-
-class Target(NamedTuple):
-    """What a kernel may ask of a device."""
-
-    spirv_version: tuple[int, int]
-    capabilities: frozenset[str]  # SPIR-V capabilities and extensions.
-    features: frozenset[str]
-    cooperative_matrices: tuple[CooperativeMatrix, ...]
-    subgroup_size: int
-    max_grid: Triple
-    max_local_size: Triple
-    max_invocations: int
-    max_workgroup_bytes: int
-    max_push_bytes: int
-    max_storage_buffers: int
-    max_storage_bytes: int
-    max_uniform_buffers: int
-    max_uniform_bytes: int
-    max_allocation_bytes: int
-    offset_alignment: int
-
-    def max_bytes(self, kind: str) -> int:
-        """For a "uniform" or a "storage" buffer."""
-        return self.max_uniform_bytes if kind == "uniform" else self.max_storage_bytes
+# What a plan runs. Each dispatch is the number of a stage, a grid, and push constants.
+Work = tuple[tuple[int, Triple, bytes], ...]
 
 
 class Slot(NamedTuple):
-    uniform: bool
+    """One binding of a shader."""
+
+    kind: DescriptorKind
     descriptors: int
 
 
@@ -46,7 +25,7 @@ class Shader(NamedTuple):
     slots: tuple[Slot, ...]
     push_bytes: int
     full_subgroups: bool
-    stays_in_bounds: bool  # Proven for every launch that it will get.
+    stays_in_bounds: bool  # This has been proven for every launch that it will get.
 
 
 class Storage(Protocol):
@@ -55,30 +34,44 @@ class Storage(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def pointer(self) -> Pointer:
+        """Where the host sees it, or None if it cannot."""
+
 
 class Region(NamedTuple):
-    """One stretch of the caller's memory, which one or more arguments show."""
+    """One stretch of the caller's memory, which one or more arguments show.
+
+    The kernel sees `lead` bytes, then the data, and then zeros, up to `extent` bytes in all.
+    """
 
     size: int
-    lead: int  # The kernel sees this many bytes in front of it,
-    extent: int  # and this many in all. What lies behind the data starts as zeros.
+    lead: int
+    extent: int
     in_place: bool  # False if the kernel must work on a copy.
     writes: tuple[tuple[int, int], ...]  # The offset and size of each part that may change.
     storage: Storage | None  # None for host memory, whose address comes with each run.
-    offset: int  # In the storage.
-    argument: int  # One that starts where the region does.
+    offset: int  # Where the data starts in the storage.
+    argument: int  # An argument that starts where the data does.
 
 
-class View(NamedTuple):
-    """One descriptor."""
+class BoundRange(NamedTuple):
+    """The bytes that one descriptor shows."""
 
     region: int
-    offset: int  # In the region's extent.
+    offset: int  # From the start of the region's extent.
     size: int
 
 
+class Stage(NamedTuple):
+    """A pipeline from `Launcher.compile`, and the range for each of its descriptors."""
+
+    pipeline: Any
+    ranges: Sequence[BoundRange]
+
+
 class Timing(NamedTuple):
-    """In seconds."""
+    """How many seconds the parts of a launch took."""
 
     device: float
     submit: float
@@ -86,29 +79,39 @@ class Timing(NamedTuple):
 
 
 class Resource(Protocol):
-    def close(self) -> None: ...
+    """Something of a backend's that its owner must close."""
+
+    def close(self) -> None:
+        """Work that is queued may still use it. The backend destroys it after that."""
 
 
 class Plan(Resource, Protocol):
-    """All that a launch of one shape needs, kept so that repeating it allocates nothing."""
+    """All that launches of one shape need, kept so that repeating one allocates nothing."""
 
     @property
-    def scratch_bytes(self) -> int: ...
+    def footprint(self) -> int:
+        """About how many bytes it holds: its scratch memory, and the driver's objects."""
 
-    def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
-        """Launch with one pointer for each argument. Host memory is up to date on return."""
+    def run(self, pointers: Sequence[Pointer], work: Work) -> None:
+        """Run with a pointer for each argument. Host memory is up to date on return."""
 
 
-class Backend(Resource, Protocol):
+class Launcher(Resource, Protocol):
+    """Runs one dispatch at a time on host memory. Kompute can do this much."""
+
     @property
     def name(self) -> str: ...
+
+    @property
+    def title(self) -> str:
+        """What a message calls the owner of the limits in `target`."""
 
     @property
     def target(self) -> Target: ...
 
     @property
     def binds_whole(self) -> bool:
-        """Whether every view is its whole region, without robust buffer access."""
+        """Whether every range is its whole region, without robust buffer access."""
 
     @property
     def gains_from_proofs(self) -> bool:
@@ -120,5 +123,54 @@ class Backend(Resource, Protocol):
 
     def compile(self, shader: Shader) -> Resource: ...
 
-    def prepare(self, pipeline: Any, regions: Sequence[Region], views: Sequence[View]) -> Plan:
-        """`pipeline` is from `compile`."""
+    def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> Plan:
+        """Only a `Backend` takes more than one stage. It runs them with one submit."""
+
+
+class Recording(Resource, Protocol):
+    """Work that is recorded once, and replayed with one submit."""
+
+    def add(self, plan: Any, work: Work) -> None:
+        """The plan has no host memory, and must stay open as long as the recording."""
+
+    def end(self) -> None: ...
+
+    def replay(self) -> None:
+        """Queue it."""
+
+    def measure(self) -> float:
+        """Replay a timed recording, wait, and give the seconds that the device took."""
+
+
+class Backend(Launcher, Protocol):
+    """A launcher with device memory, a queue, recordings and timestamps.
+
+    Everything happens in the order of the calls. Work on device memory alone is only queued.
+    """
+
+    def allocate(self, size: int, host_visible: bool) -> Storage:
+        """Its contents are undefined. With `host_visible`, it has a pointer."""
+
+    def free(self, memory: Any) -> None: ...
+
+    def write(self, to: Any, offset: int, source: Pointer, size: int) -> None:
+        """The source may be reused on return."""
+
+    def read(self, to: Pointer, origin: Any, offset: int, size: int) -> None:
+        """The data is there on return."""
+
+    def copy(self, to: Any, to_offset: int, origin: Any, origin_offset: int, size: int) -> None:
+        """The two ranges may overlap."""
+
+    def fill(self, to: Any, offset: int, size: int, pattern: bytes) -> None:
+        """Repeat a pattern of 1, 2 or 4 bytes."""
+
+    def has_queued_work(self) -> bool: ...
+
+    def finish(self) -> None:
+        """Wait for all queued work."""
+
+    def record(self, timed: bool) -> Recording: ...
+
+    def measure(self, plan: Any, pointers: Sequence[Pointer], work: Work) -> Timing:
+        """Run a plan between timestamps, and wait for it."""

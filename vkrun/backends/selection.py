@@ -1,16 +1,24 @@
-"""Which device, and which backend."""
+"""Which device, and which backend. Only this module names a concrete backend."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from vkrun.backends import kompute
+from vkrun.backends.protocol import Backend, Launcher
+from vkrun.backends.quirks import quirks_of
 from vkrun.backends.vulkan.adapter import KINDS, Adapter, find_adapters
+from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.instance import Instance
-from vkrun.base.errors import InputError, UnsupportedError, quoted
+from vkrun.base.errors import Error, InputError, MissingFeatureError, UnsupportedError, quoted
 
 BACKENDS = ("auto", "kompute", "vulkan")
 
 
 class DeviceInfo(NamedTuple):
+    """One device, as `vkrun.devices` lists it."""
+
     index: int  # type: ignore[assignment]
     name: str
     kind: str  # "discrete", "integrated", "virtual", "cpu" or "other".
@@ -18,7 +26,7 @@ class DeviceInfo(NamedTuple):
     vulkan_version: tuple[int, int]
 
 
-def info_of(adapter: Adapter) -> DeviceInfo:
+def _info_of(adapter: Adapter) -> DeviceInfo:
     return DeviceInfo(adapter.index, adapter.name, adapter.kind, adapter.driver, adapter.version)
 
 
@@ -26,13 +34,13 @@ def devices() -> list[DeviceInfo]:
     """Every Vulkan device on this machine."""
     instance = Instance(validate=False)
     try:
-        return [info_of(adapter) for adapter in find_adapters(instance)]
+        return [_info_of(adapter) for adapter in find_adapters(instance)]
     finally:
         instance.close()
 
 
 def setting(variable: str, choices: tuple[str, ...], given: str | None = None) -> str | None:
-    """`given`, or else the environment variable."""
+    """A setting that must be one of some choices: `given`, or else the environment variable."""
     value = given or os.environ.get(variable) or None
     if value is not None and value not in choices:
         origin = variable.removeprefix("VKRUN_").lower() if given else variable
@@ -55,7 +63,73 @@ def choose(present: list[DeviceInfo], wanted: int | str | None) -> DeviceInfo:
     if not matches:
         known = "; ".join(f"{info.index}: {info.name}" for info in present)
         raise UnsupportedError(f"no device matches {quoted(str(wanted))}; there are: {known}")
-    # Of two CPU drivers, lavapipe has the more features.
+    kinds = list(KINDS.values())
     return min(
-        matches, key=lambda i: (list(KINDS.values()).index(i.kind), "llvmpipe" not in i.name)
+        matches, key=lambda i: (kinds.index(i.kind), not quirks_of(i.kind, i.name).is_preferred)
     )
+
+
+def has_kompute() -> bool:
+    return kompute.is_installed()
+
+
+class Selection:
+    """The device that was chosen, and the opening of backends on it. It owns the instance."""
+
+    def __init__(self, wanted: int | str | None, backend: str | None, validate: bool) -> None:
+        self._choice = setting("VKRUN_BACKEND", BACKENDS, backend) or "auto"
+        self.is_pinned_to_kompute = self._choice == "kompute"
+        self._memory_path = setting("VKRUN_MEMORY", ("staged", "import"))
+        self.validates = validate or setting("VKRUN_VALIDATE", ("0", "1")) == "1"
+        self._instance = Instance(self.validates)
+        self.has_layers = self._instance.has_layers
+        with self.closed_on_failure():
+            adapters = find_adapters(self._instance)
+            self.info = choose([_info_of(adapter) for adapter in adapters], wanted)
+            self._adapter = adapters[self.info.index]
+            self.quirks = self._adapter.quirks
+            self.target = self._adapter.target  # What the device can do on its best backend.
+
+    def open_kompute(self) -> Launcher | None:
+        """None if Kompute is not wanted, or if `auto` finds that it cannot be used."""
+        if self._choice == "vulkan" or (self._choice == "auto" and not has_kompute()):
+            return None
+        try:
+            if self.validates:
+                raise UnsupportedError("it discards the validation layer's messages")
+            if self._memory_path == "import":
+                raise UnsupportedError("it cannot import host memory (VKRUN_MEMORY=import)")
+            host_tensors = self.quirks.needs_no_host_barrier and self._memory_path != "staged"
+            target = self._adapter.featureless_target
+            return kompute.KomputeLauncher(self.info.index, self.info.name, host_tensors, target)
+        except Error as refusal:
+            self.refuse_if_pinned(str(refusal))
+            return None
+
+    def open_backend(self) -> Backend:
+        return VulkanBackend(self._adapter, self._memory_path)
+
+    def refuse_if_pinned(self, reason: str) -> None:
+        """An explicit choice of Kompute never moves to the other backend."""
+        if self.is_pinned_to_kompute:
+            raise MissingFeatureError(
+                f"Kompute cannot be used: {reason}; choose the vulkan or auto backend"
+            ) from None
+
+    def raise_messages(self) -> None:
+        """Raise what the validation layer has reported since the last call."""
+        self._instance.raise_messages()
+
+    @contextlib.contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        """For the steps of opening a device, before anything else owns the instance."""
+        try:
+            yield
+            self.raise_messages()
+        except BaseException:
+            self.close()
+            self.raise_messages()
+            raise
+
+    def close(self) -> None:
+        self._instance.close()

@@ -26,6 +26,10 @@ class MissingFeatureError(UnsupportedError):
     """The kernel needs what this device or backend does not have. Test runners skip it."""
 
 
+class OutOfMemoryError(UnsupportedError):
+    """The device is out of memory. Dropping caches may make room."""
+
+
 class DeviceError(Error):
     """A timeout, a lost device or a fault in the driver."""
 

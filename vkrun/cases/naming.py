@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vkrun.base.errors import InputError, printable, quoted
-from vkrun.runtime.launchable import Parameter, label
+from vkrun.runtime.parameters import Parameter, label
 
 _PREFIX = re.compile(r"\s*(\$[\w-]+(?:\[\d+:\d+\])?|[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
 

@@ -2,18 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkrun import api
 from vkrun.base.errors import InputError, about, counted, printable, quoted
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix
 from vkrun.runtime import checks
-from vkrun.runtime.device import Device
-from vkrun.runtime.launchable import Launchable, Parameter, label, parameters_for
+from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.launchable import Launchable
+from vkrun.runtime.parameters import Parameter, label, parameters_for
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
@@ -21,15 +21,21 @@ from vkrun.values.parsing import Context, can_stand_for, parse_value, shaped, sp
 from vkrun.values.value import Value
 
 _REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
+# From the path of a kernel, its entry point and its specialization constants.
+Loader = Callable[[str, str | None, dict[str, Any]], Launchable]
 
 
 class Expectation(NamedTuple):
+    """What one buffer must hold after a launch."""
+
     what: str
     actual: Value  # It will hold the result.
     expected: Value
 
 
 class ReadyStep:
+    """One launch of a case, with its arguments and expectations as arrays."""
+
     def __init__(self, owner: "ReadyCase", step: Step, kernel: Launchable) -> None:
         self.step = step
         self.kernel = kernel
@@ -197,9 +203,9 @@ def constants(texts: Sequence[str], flag: str) -> dict[str, Any]:
 
 
 class ReadyCase:
-    def __init__(
-        self, case: Case, device: Device, dump_ir: str | None = None, source_lines: bool = False
-    ) -> None:
+    """The launches of a case on one device, and the buffers that they share."""
+
+    def __init__(self, case: Case, device: PlainDevice, load: Loader) -> None:
         self.case = case
         self.device = device
         self.context = Context(folder=case.folder, max_bytes=device._target.max_storage_bytes)
@@ -214,9 +220,7 @@ class ReadyCase:
                         os.path.join(case.folder, step.kernel),
                         constants(step.spec, "--spec"),
                     )
-                    kernels[key] = api.load_with(
-                        path, step.entry, spec, device, dump_ir, source_lines
-                    )
+                    kernels[key] = load(path, step.entry, spec)
                 self.steps.append(ReadyStep(self, step, kernels[key]))
 
     def run(self) -> list[Mismatch]:

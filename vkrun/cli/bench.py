@@ -4,11 +4,11 @@ import argparse
 import functools
 from typing import Any
 
+from vkrun.api import prepare_case
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.cases import casefile
 from vkrun.cases.case import Case
 from vkrun.cases.naming import assignments
-from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, options
 from vkrun.cli.outputs import Outputs
 from vkrun.devtools import timing
@@ -87,7 +87,7 @@ def _attempt_isolated(
 
     def attempt() -> Trial:
         device = options.open_device(arguments)
-        ready = ReadyCase(case, device, arguments.dump_ir)
+        ready = prepare_case(case, device, arguments.dump_ir)
         ready.require_work()
         outputs = Outputs(arguments.out, ready)
         for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):

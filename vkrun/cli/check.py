@@ -36,12 +36,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.cases.running import ReadyCase
+    from vkrun.api import prepare_case
     from vkrun.cli.outputs import Outputs
     from vkrun.devtools.sanitizer.session import Sanitizer
     from vkrun.values.formatting import strict
 
-    ready = ReadyCase(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)
+    ready = prepare_case(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)
     outputs = Outputs(arguments.out, ready)
     sanitizer = Sanitizer(ready, arguments.runs)
     with on_the_device(arguments.timeout):

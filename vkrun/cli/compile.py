@@ -3,11 +3,11 @@
 import argparse
 import os
 
+from vkrun.api import Device, compile_mlir
 from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console
-from vkrun.compilers import mlir, shaders
-from vkrun.runtime.device import Device
+from vkrun.compilers import shaders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     if shaders.is_mlir(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
     device = None if arguments.device is None else Device(arguments.device)
-    modules = mlir.compile_to_spirv(path, device, entry=arguments.entry, dump_ir=arguments.dump_ir)
+    modules = compile_mlir(path, device, arguments.entry, arguments.dump_ir).modules
     if not modules:
         raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
     stem, suffix = os.path.splitext(output)

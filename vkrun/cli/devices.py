@@ -3,15 +3,15 @@
 import argparse
 from typing import Any
 
-from vkrun.backends import kompute, selection
+from vkrun.api import Device
+from vkrun.backends import selection
 from vkrun.base import external
 from vkrun.base.errors import Error
 from vkrun.cli import console
-from vkrun.compilers import mlir
+from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
 from vkrun.runtime import loops
-from vkrun.runtime.device import Device
 
 _TYPES = {
     "Float16": "f16",
@@ -60,8 +60,8 @@ def _optional_parts() -> dict[str, str | None]:
     import importlib.util
 
     return {
-        "Kompute": "installed" if kompute.is_installed() else None,
-        "MLIR": mlir.find_mlir_opt(),
+        "Kompute": "installed" if selection.has_kompute() else None,
+        "MLIR": find_mlir_opt(),
         "xDSL": "installed" if importlib.util.find_spec("xdsl") else None,
         "glslang": external.find("glslangValidator", "glslang"),
         "spirv-val": external.find("spirv-val"),

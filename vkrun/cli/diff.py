@@ -4,11 +4,11 @@ import argparse
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vkrun.api import prepare_case
 from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError, counted
 from vkrun.cases.case import Case
-from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, options
 from vkrun.devtools.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance, compare_values
@@ -104,7 +104,7 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
 
 
 def _run(name: str, case: Case, device: int, arguments: argparse.Namespace) -> Run:
-    ready = ReadyCase(case, options.open_device(arguments, device), arguments.dump_ir)
+    ready = prepare_case(case, options.open_device(arguments, device), arguments.dump_ir)
     ready.require_work()
     with on_the_device(arguments.timeout):
         for step in ready.steps:

@@ -11,7 +11,8 @@ from vkrun.cases.case import Case, Step, is_case_file
 from vkrun.cli import console
 
 if TYPE_CHECKING:
-    from vkrun.runtime.device import Device
+    from vkrun.api import Device
+    from vkrun.runtime.device import PlainDevice
 
 VALUES_HELP = """\
 values:
@@ -131,7 +132,7 @@ def kernels_of(case: Case) -> list[str]:
 
 
 def open_device(arguments: argparse.Namespace, choice: int | str | None = None) -> "Device":
-    from vkrun.runtime.device import Device
+    from vkrun.api import Device
 
     wanted = arguments.device if choice is None else choice
     device = Device(wanted, backend=arguments.backend, validate=arguments.validate)
@@ -140,5 +141,5 @@ def open_device(arguments: argparse.Namespace, choice: int | str | None = None) 
     return device
 
 
-def device_json(device: "Device") -> dict[str, str]:
+def device_json(device: "PlainDevice") -> dict[str, str]:
     return {"backend": device.backend, "device": device.name}

@@ -14,8 +14,8 @@ from vkrun.compilers import shaders
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
+    from vkrun.api import Device
     from vkrun.cases.running import ReadyCase
-    from vkrun.runtime.device import Device
     from vkrun.values.comparison import Mismatch
 
 _EXAMPLES = """\
@@ -38,18 +38,18 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:
     if shaders.is_mlir(arguments.kernel):
-        from vkrun.compilers import mlir
+        from vkrun.compilers.mlir import cached
 
-        if mlir.is_host_program(arguments.kernel):
+        if cached.is_host_program(arguments.kernel):
             return _run_host_program(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
-    from vkrun.cases.running import ReadyCase
+    from vkrun.api import prepare_case
     from vkrun.cli.outputs import Outputs
 
     gc.freeze()
     gc.enable()
-    ready = ReadyCase(case, device, arguments.dump_ir)
+    ready = prepare_case(case, device, arguments.dump_ir)
     outputs = Outputs(arguments.out, ready)
     saver = None
     if arguments.save_case:
@@ -124,8 +124,8 @@ def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> 
 
 
 def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.compilers import mlir
-    from vkrun.mgpu import library
+    from vkrun.api import compile_mlir
+    from vkrun.mgpu import library, runner
 
     if (
         case.steps[0] != Step(arguments.kernel)
@@ -145,10 +145,6 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     environment |= {f"VKRUN_{name}": value for name, value in settings.items() if value}
     device: Device = options.open_device(arguments)
     with on_the_device(arguments.timeout):
-        return mlir.run_host_program(
-            arguments.kernel,
-            device,
-            library.path(),
-            dump_ir=arguments.dump_ir,
-            environment=environment,
-        )
+        mgpu_library = library.path()
+        executable = compile_mlir(arguments.kernel, device, dump_ir=arguments.dump_ir)
+        return runner.run(executable, mgpu_library, environment)

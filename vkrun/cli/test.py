@@ -64,9 +64,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _result(name: str, case: Case, arguments: argparse.Namespace) -> Result:
     def run() -> list[str]:
-        from vkrun.cases.running import ReadyCase
+        from vkrun.api import prepare_case
 
-        ready = ReadyCase(case, options.open_device(arguments))
+        ready = prepare_case(case, options.open_device(arguments))
         with on_the_device(arguments.timeout):
             return [mismatch.report() for mismatch in ready.run()]
 

@@ -15,7 +15,6 @@ from vkrun.base.errors import InputError, KernelWarning, quoted
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
 from vkrun.devtools.snapshot import Snapshot
-from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import element_of
@@ -28,9 +27,9 @@ _BLOBS = "blobs"
 _LEAST_FILE_BYTES = 4096  # What even a small file takes on a disk.
 
 
-def attach(device: Device, folder: str) -> None:
+def attach(engine: Engine, folder: str) -> None:
     capture = _capture_into(os.path.abspath(folder))
-    device._engine.intercept(functools.partial(capture.intercept, device._engine))
+    engine.intercept(functools.partial(capture.intercept, engine))
 
 
 class _Capture:

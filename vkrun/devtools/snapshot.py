@@ -1,12 +1,10 @@
 """Copying the memory of a launch."""
 
 from vkrun.backends import host
-from vkrun.backends.vulkan.memory import Slice
-from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch
-from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span
+from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.placement import group_overlaps
 
 
@@ -20,8 +18,8 @@ class Snapshot:
         self.groups = group_overlaps(launch.spans, [p.written for p in self.parameters])
         self.regions = [bytearray(group.size) for group in self.groups]
         for group, region in zip(self.groups, self.regions, strict=True):
-            if isinstance(group.storage, Slice):
-                with engine.vulkan(buffer.NEED) as backend:
+            if group.storage:
+                with engine.using_backend() as backend:
                     backend.read(
                         host.ffi.from_buffer(region), group.storage, group.start, group.size
                     )

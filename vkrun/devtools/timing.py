@@ -9,18 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vkrun import api
 from vkrun.backends import host
-from vkrun.backends.vulkan.memory import Slice
+from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.devtools.compare import mismatch_report
 from vkrun.runtime import buffer
-from vkrun.runtime.arguments import Resident, packed, view_of
+from vkrun.runtime.arguments import BufferView, packed, view_of
 from vkrun.runtime.checks import as_triple
-from vkrun.runtime.device import Device
 from vkrun.runtime.graph import Graph
-from vkrun.runtime.launchable import Grid, Launchable, Push, parameters_for
+from vkrun.runtime.launchable import Grid, Launchable, Push
 from vkrun.runtime.memref import MemRef, Span
+from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.placement import group_overlaps
 from vkrun.values.dtypes import dtype_named
 
@@ -32,7 +31,7 @@ _SECONDS, _FEWEST, _MOST = 0.5, 5, 1000
 
 
 class Measurement(NamedTuple):
-    """Times are in seconds, on the device."""
+    """The times of a launch on the device, in seconds."""
 
     samples: tuple[float, ...]
     nbytes: int  # Those read, plus those written.
@@ -87,26 +86,16 @@ def bench(
 
 
 def sweep(
-    source: api.Source,
-    *arguments: Any,
+    load: Callable[[dict[Any, Any]], Launchable],
+    arguments: Sequence[Any],
+    options: dict[str, Any],
     spec: Mapping[Any, Sequence[Any]],
-    grid: Grid | None = None,
-    threads: Grid | None = None,
-    push: Push | None = None,
-    expect: Mapping[int, Any] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    ulp: int | None = None,
-    entry: str | None = None,
-    device: Device | None = None,
-    repeats: int | None = None,
-    flops: float | None = None,
+    expect: Mapping[int, Any] | None,
+    tolerance: tuple[float | None, float | None, int | None],
+    repeats: int | None,
+    flops: float | None,
 ) -> list[Trial]:
-    """Time every combination of the specialization constants, and rank them: the fastest first.
-
-    `expect` has the right results by argument position; a combination that fails it is not timed.
-    """
-    options: dict[str, Any] = {"grid": grid, "threads": threads, "push": push}
+    """The work of `vkrun.sweep`. `load` gives the kernel for one combination."""
     if not isinstance(spec, Mapping):
         raise InputError("spec= takes a dict of names or ids, and the values to try for each")
     expect = {} if expect is None else expect
@@ -116,11 +105,11 @@ def sweep(
         )
 
     def attempt(choice: dict[Any, Any]) -> Trial:
-        kernel = api.load(source, entry=entry, spec=choice, device=device)
+        kernel = load(choice)
         copies = _Copies([(kernel, arguments, options)])
         kernel(*copies.arguments[0], **options)
         for index, expected in expect.items():
-            if report := mismatch_report(copies.read(index), expected, rtol, atol, ulp):
+            if report := mismatch_report(copies.read(index), expected, *tolerance):
                 return Trial(choice, "wrong", reason=f"argument {index}: {report}")
         return Trial(choice, "ok", measure([(kernel, arguments, options)], repeats, flops))
 
@@ -161,7 +150,7 @@ def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> 
     if all(_is_empty(options) for _, _, options in calls):
         raise InputError("there is nothing to time: the grid is empty")
     copies = _Copies(calls)
-    with Graph(calls[0][0].device, timed=True) as graph:
+    with Graph(copies.device._engine, copies.device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
             kernel(*arguments, **options)
 
@@ -183,21 +172,11 @@ def _is_empty(options: dict[str, Any]) -> bool:
     return any(0 in as_triple(size, name) for name, size in sizes.items() if size is not None)
 
 
-class _Window(Resident):
-    """A part of a device buffer, typed like the argument that it stands for."""
-
-    def __init__(
-        self, whole: buffer.Buffer, offset: int, size: int, form: str, shape: tuple[int, ...]
-    ) -> None:
-        self._whole, self.shape = whole, shape
-        self._span = Span(whole._span.storage, offset, size, form)
-
-
 class _Copies:
     """The array arguments of some calls, copied to the device with their overlaps kept."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._device = device = calls[0][0].device
+        self.device = device = calls[0][0].device
         self.arguments = [list(arguments) for _, arguments, _ in calls]
         self.traffic = 0
         self._hosts: dict[tuple[int, int], Any] = {}
@@ -214,13 +193,13 @@ class _Copies:
                 written.append(parameter.written)
                 spans.append(Span(None, host.address_of(view), view.nbytes, form))
         keys = list(self._hosts)
-        self._changing: list[tuple[Slice, Slice, object]] = []
+        self._changing: list[tuple[Storage, Storage, object]] = []
         for members, _, start, size in group_overlaps(spans, written):
             data = host.ffi.buffer(host.pointer_to(start), size)
             whole = device.buffer(data)
             for position, offset in members:
                 (number, index), (view, form) = keys[position], self._hosts[keys[position]]
-                self.arguments[number][index] = _Window(
+                self.arguments[number][index] = BufferView(
                     whole, offset, view.nbytes, form, view.shape
                 )
             if any(written[position] for position, _ in members):
@@ -237,14 +216,14 @@ class _Copies:
         return view if view.c_contiguous else np.ascontiguousarray(view).data, form
 
     def restore(self) -> None:
-        with self._device._engine.vulkan(buffer.NEED) as backend:
+        with self.device._engine.using_backend() as backend:
             for changed, original, _ in self._changing:
                 backend.copy(changed, 0, original, 0, changed.size)
 
     def read(self, index: int) -> Any:
         """The contents now of an argument of the first call."""
-        window, (view, form) = self.arguments[0][index], self._hosts[0, index]
-        data = window._whole.numpy()[window._span[1] :][: view.nbytes]
+        copy, (view, form) = self.arguments[0][index], self._hosts[0, index]
+        data = copy.buffer.numpy()[copy.offset :][: view.nbytes]
         return data.view(dtype_named("bf16") if form == "bf16" else np.asarray(view).dtype).reshape(
             view.shape
         )

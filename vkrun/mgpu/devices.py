@@ -4,21 +4,23 @@ import os
 from _thread import _local, allocate_lock
 from collections.abc import Callable
 
+from vkrun.api import Device
 from vkrun.backends import selection
 from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted
-from vkrun.runtime.device import Device
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 
 
-class _Choice(_local):
+class _ThreadChoice(_local):
+    """The number of the device that each thread uses."""
+
     number = 0
 
 
-choice = _Choice()
+choice = _ThreadChoice()
 opened: dict[int, Device] = {}
-queueing: set[Engine] = set()  # Those with device memory; all other work is done when it returns.
+queueing: set[Engine] = set()  # Only engines with device memory can have queued work.
 after_opening: list[Callable[[], None]] = []
 _opening = allocate_lock()
 
@@ -42,9 +44,9 @@ def prepare_for_exit() -> None:
     """The drivers' destructors run next, and then the host's, which may still launch."""
     synchronize()
     for number, device in tuple(opened.items()):
-        # It crashes after its destructors, unless it is unloaded now and loaded afresh then.
-        # A layer may have run some of its destructors already, and would hang.
-        if "SwiftShader" in device.name and not device._engine.adapter.instance.has_layers:
+        chosen = device._engine.selection
+        # A layer may have run some of its destructors already, and closing it would then hang.
+        if chosen.quirks.must_unload_before_exit and not chosen.has_layers:
             device.close()
             queueing.discard(device._engine)
             del opened[number]
@@ -55,8 +57,6 @@ def _open(number: int) -> Device:
         if number not in opened:
             device = Device(_index_of(number) if number else None)
             if selection.setting("VKRUN_TIMING", ("0", "1")) == "1":
-                with device._engine.vulkan("timestamps"):
-                    pass
                 device._engine.intercept(_time)
             opened[number] = device
             for action in after_opening:

@@ -2,12 +2,13 @@
 
 import operator
 
+from vkrun.api import Device
 from vkrun.backends.host import CHAR_POINTER, ffi
-from vkrun.backends.protocol import Pointer, Triple
+from vkrun.backends.protocol import Pointer
+from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.checks import TooSmallError
-from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.memref import ON_DEVICE, Form, Span, host_form
 from vkrun.runtime.program import Program
@@ -41,7 +42,7 @@ def mgpuLaunchKernel(
         raise _other_convention(target.program, count)
     try:
         words = [*map(_pointee, _unpack(_cast(_PARAMETERS, params), count))] if count else []
-    except RuntimeError:  # A null pointer among them.
+    except RuntimeError:  # One of the parameters is a null pointer.
         raise _other_convention(target.program, count) from None
     device = devices.current()
     setting = device, memory.heap.changes, block_x, block_y, block_z
@@ -69,7 +70,7 @@ def mgpuLaunchClusterKernel(*arguments: int) -> None:
 
 
 def _arguments(
-    function: modules.Function, words: list[int]
+    function: modules.ModuleFunction, words: list[int]
 ) -> tuple[tuple[Form, ...], list[Pointer]]:
     addresses, sizes = words[::2], words[1::2]
     # Under the other conventions a second pointer stands where the size belongs.
@@ -101,7 +102,7 @@ def _other_convention(program: Program, count: int) -> InputError:
     )
 
 
-def _get_ready(function: modules.Function, device: Device, block: Triple) -> None:
+def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) -> None:
     program = function.program
     if device not in function.kernels:
         function.kernels.setdefault(device, Kernel(program, device))

@@ -6,31 +6,36 @@ from collections import Counter
 from typing import NamedTuple
 
 from vkrun.backends import host
-from vkrun.backends.vulkan.memory import Slice
+from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError
 from vkrun.base.integers import round_up
 from vkrun.mgpu import devices, streams
 from vkrun.runtime import buffer
 from vkrun.runtime.engine import Engine
 
-# For memory that is not shared with the host. These are never reused, so a freed one is caught.
+# Memory that the host cannot see gets made-up addresses from here on. None is used twice, so that
+# a freed pointer is always caught.
 _DEVICE_ADDRESSES = 1 << 55
 _GAP = 4096
 _FILL_CHUNK = 1 << 20
 
 
 class Allocation(NamedTuple):
+    """The memory behind one pointer from mgpuMemAlloc."""
+
     address: int
     engine: Engine
-    storage: Slice
+    storage: Storage
 
 
 class _Heap:
+    """The live allocations of every device."""
+
     def __init__(self) -> None:
         self.lock = allocate_lock()
         self.allocations: list[Allocation] = []  # By address.
         self.next_address = _DEVICE_ADDRESSES
-        self.changes = 0
+        self.changes = 0  # A launch reuses its last arguments only while this stays the same.
 
 
 heap = _Heap()
@@ -41,7 +46,7 @@ def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
     streams.check(stream)
     engine = devices.current()._engine
     storage = buffer.allocate(
-        engine, size, engine.adapter.target.max_allocation_bytes, bool(host_shared)
+        engine, size, engine.selection.target.max_allocation_bytes, bool(host_shared)
     )
     with heap.lock:
         address = host.address_of(storage.pointer) if host_shared else heap.next_address
@@ -93,16 +98,16 @@ def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:
     target, to = locate(to, size, "the destination")
     source, origin = locate(origin, size, "the source")
     if source and target and source.engine is target.engine:
-        with target.engine.vulkan(buffer.NEED) as backend:
+        with target.engine.using_backend() as backend:
             backend.copy(target.storage, to, source.storage, origin, size)
         return
     data = host.pointer_to(origin)
     if source:
         data = host.ffi.new("char[]", size) if target else host.pointer_to(to)
-        with source.engine.vulkan(buffer.NEED) as backend:
+        with source.engine.using_backend() as backend:
             backend.read(data, source.storage, origin, size)
     if target:
-        with target.engine.vulkan(buffer.NEED) as backend:
+        with target.engine.using_backend() as backend:
             backend.write(target.storage, to, data, size)
     elif not source:
         host.ffi.memmove(host.pointer_to(to), data, size)
@@ -124,7 +129,7 @@ def fill(to: int, pattern: bytes, count: int, wait: bool = False) -> None:
         return
     target, to = locate(to, size, "the destination")
     if target:
-        with target.engine.vulkan(buffer.NEED) as backend:
+        with target.engine.using_backend() as backend:
             backend.fill(target.storage, to, size, pattern)
             if wait:
                 backend.finish()

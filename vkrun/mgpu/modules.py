@@ -4,18 +4,20 @@ import functools
 import itertools
 from typing import Any
 
+from vkrun.api import Device
 from vkrun.backends import host
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale
-from vkrun.runtime.device import Device
 from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import label
+from vkrun.runtime.parameters import label
 from vkrun.runtime.program import Program
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse
 
 
-class Function:
+class ModuleFunction:
+    """An entry point that a host has looked up, and its kernel on each device."""
+
     def __init__(self, program: Program) -> None:
         entry = program.entry
         if entry.push_constants or any(b.set or b.array_size != 1 for b in entry.bindings):
@@ -31,25 +33,25 @@ class Function:
             if (binding := parameter.binding)
         ]
         self.kernels: dict[Device, Kernel] = {}
-        self.last_launch: tuple[Any, ...] = (None,) * 4  # To reuse its arguments.
-        self.has_warned = False  # Of a block size that is not its own.
+        self.last_launch: tuple[Any, ...] = (None,) * 4  # The next launch may reuse its arguments.
+        self.has_warned = False  # A block size that is not its own is warned of only once.
 
 
-class _Code:
+class _LoadedCode:
     """Shared by all loads of the same bytes, so that it is reflected and compiled once."""
 
     def __init__(self, code: bytes) -> None:
         self.analysis = Analysis(parse(code))
-        self.functions: dict[bytes, Function] = {}
+        self.functions: dict[bytes, ModuleFunction] = {}
 
 
-_code_for = functools.lru_cache(maxsize=32)(_Code)
+_code_for = functools.lru_cache(maxsize=32)(_LoadedCode)
 _cast, _string = host.ffi.cast, host.ffi.string
 _handles = itertools.count(0x6 << 48)
-_modules: dict[int, tuple[_Code, dict[bytes, int]]] = {}
-functions: dict[int, Function] = {}
+_modules: dict[int, tuple[_LoadedCode, dict[bytes, int]]] = {}
+functions: dict[int, ModuleFunction] = {}
 # Unloading runs in global destructors, after the driver's own: freeing waits for the next load.
-_unloaded: list[_Code] = []
+_unloaded: list[_LoadedCode] = []
 
 
 def mgpuModuleLoad(data: int | bytes, size: int) -> int:
@@ -93,7 +95,7 @@ def mgpuModuleGetFunction(module: int, name: int | bytes | str) -> int:
     code, handles = loaded
     if key not in handles:
         if key not in code.functions:
-            function = Function(Program(code.analysis, key.decode(errors="replace")))
+            function = ModuleFunction(Program(code.analysis, key.decode(errors="replace")))
             code.functions.setdefault(key, function)
         handle = next(_handles)
         functions[handle] = code.functions[key]

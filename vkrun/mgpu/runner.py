@@ -10,25 +10,26 @@ from pathlib import Path
 
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, printable
 from vkrun.compilers.mlir import tools
-from vkrun.executable import Program
+from vkrun.executable import Executable
 
 _UNDEFINED = re.compile(rb"JIT session error: Symbols not found: \[ (.*) \]")
 
 
-def run(program: Program, mgpu_library: str, environment: Mapping[str, str]) -> int:
+def run(executable: Executable, mgpu_library: str, environment: Mapping[str, str]) -> int:
+    """Run `@main` in the whole of `environment`, and give mlir-runner's exit status."""
     runner = Path(tools.companion("mlir-runner")).resolve()
     libraries = [mgpu_library]
     for name in ("c_runner_utils", "runner_utils"):  # For vector.print and printMemrefF32.
         found = sorted(runner.parent.parent.glob(f"lib*/libmlir_{name}.[sd]*"))
         libraries += map(str, found[:1])
     options = [
-        f"--entry-point-result={program.host_result}",
+        f"--entry-point-result={executable.host_result}",
         f"--shared-libs={','.join(libraries)}",
     ]
     try:
-        # The program keeps its standard input, and a file without a name outlives no signal.
+        # A pipe would take the program's standard input, and a signal could leave a named file.
         with tempfile.TemporaryFile() as file:
-            file.write((program.host or "").encode())
+            file.write((executable.host or "").encode())
             file.seek(0)
             process = subprocess.Popen(
                 [runner, f"/dev/fd/{file.fileno()}", *options],

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from vkrun.backends import host
 from vkrun.base.errors import InputError
-from vkrun.runtime.launchable import Parameter
 from vkrun.runtime.memref import MemRef, Span, element_of
+from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack, pack_scalar
 
@@ -15,13 +15,33 @@ _DLPACK_CPU = 1
 
 
 class Resident:
-    """Memory that is on a device already."""
+    """Memory that is on a device already: a whole buffer, or a view of one."""
 
     _span: Span
     shape: tuple[int, ...]
 
 
+class BufferView(Resident):
+    """`size` bytes of a buffer from `offset` on, with a type and a shape of their own."""
+
+    def __init__(
+        self,
+        buffer: Resident,
+        offset: int,
+        size: int,
+        form: str = "",
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.buffer, self.offset = buffer, offset
+        self._span = buffer._span._replace(
+            start=buffer._span.start + offset, size=size, format=form
+        )
+        self.shape = (size,) if shape is None else shape
+
+
 class Description(NamedTuple):
+    """The type and the size of an argument."""
+
     element: str | None  # None for untyped bytes.
     shape: tuple[int, ...] | None
     nbytes: int
@@ -31,7 +51,7 @@ def describe(argument: object, what: str = "the argument") -> Description:
     if isinstance(argument, MemRef):
         return Description(None, None, argument.size)
     if isinstance(argument, Resident):
-        _, _, size, form, _ = argument._span
+        size, form = argument._span.size, argument._span.format
         return Description(element_of(form, what), argument.shape if form else None, size)
     view, form = view_of(argument, what)
     element = element_of(form, what)
@@ -44,7 +64,7 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
     if getattr(getattr(argument, "dtype", None), "name", None) == "bfloat16":
         import numpy as np
 
-        bits = np.asarray(argument).view(np.uint16).data  # The protocol has no format for it.
+        bits = np.asarray(argument).view(np.uint16).data  # The buffer protocol has no bf16.
         return bits if isinstance(argument, np.ndarray) else bits.toreadonly(), "bf16"
     try:
         view = memoryview(argument)
@@ -102,7 +122,7 @@ def as_spans(
         spans[index] = Span(None, address, view.nbytes, form, view.readonly)
     yield tuple(spans[index] for index in range(len(arguments)))
     for index, (array, copy) in copies.items():
-        if parameters[index].written:
+        if parameters[index].written and array.flags.writeable:
             array[...] = copy
 
 

@@ -5,10 +5,8 @@ import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
-from vkrun.backends.vulkan.api import OutOfMemoryError
-from vkrun.backends.vulkan.backend import VulkanBackend
-from vkrun.backends.vulkan.memory import Slice
-from vkrun.base.errors import InputError, UnsupportedError, counted
+from vkrun.backends.protocol import Storage
+from vkrun.base.errors import InputError, OutOfMemoryError, UnsupportedError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.engine import Engine
@@ -17,47 +15,43 @@ from vkrun.runtime.memref import Span, element_of
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from vkrun.runtime.device import Device
 
-NEED = "device memory"
-
-
-def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) -> Slice:
-    """Storage, until it is passed to `free`. Its contents are undefined."""
+def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) -> Storage:
+    """Storage with undefined contents, which lives until it is passed to `free`."""
     if size < 0:
         raise InputError(f"a buffer cannot have {size} bytes")
     if size > limit:
         raise UnsupportedError(
             f"a buffer of {size:,} bytes is past the limit of {engine.info.name}, {limit:,}"
         )
-    with engine.vulkan(NEED) as backend:
+    with engine.using_backend() as backend:
         try:
             storage = backend.allocate(size, host_visible)
         except OutOfMemoryError:
-            engine.planner.drop_plans()
+            engine.planner.plans.clear()
             storage = backend.allocate(size, host_visible)
-        engine.storages.add(storage)
+        engine.lifetimes.storages.add(storage)
         return storage
 
 
-def free(engine: Engine, storage: Slice) -> None:
-    """Once queued work is done with it."""
+def free(engine: Engine, storage: Storage) -> None:
+    """Free the storage once queued work is done with it. A finalizer may call this."""
 
     def action() -> None:
-        engine.storages.discard(storage)
-        engine.planner.forget(storage)
-        assert isinstance(engine.planner.backend, VulkanBackend)
-        engine.planner.backend.free(storage)
+        engine.lifetimes.storages.discard(storage)
+        engine.planner.plans.forget(storage)
+        assert engine.backend is not None
+        engine.backend.free(storage)
 
-    engine.release(action)
+    engine.lifetimes.release(action)
 
 
 class Buffer(Resident):
     """Made by `Device.buffer`, and freed when dropped."""
 
-    def __init__(self, device: "Device", source: object) -> None:
-        self._device = device
-        self._engine = engine = device._engine
+    def __init__(self, engine: Engine, device: object, source: object) -> None:
+        self._engine = engine
+        self._device = device  # A device closes when nothing refers to it any more.
         self._dtype: Any = "u1"
         if isinstance(source, numbers.Integral) and not isinstance(source, bool):
             source = int(source)
@@ -67,10 +61,10 @@ class Buffer(Resident):
             element_of(form, "the source of a buffer")
             size, self.shape = view.nbytes, view.shape or ()
             self._dtype = _dtype_of(source, view, form)
-        self._storage = allocate(engine, size, engine.adapter.target.max_storage_bytes)
+        self._storage = allocate(engine, size, engine.selection.target.max_storage_bytes)
         weakref.finalize(self, free, engine, self._storage).atexit = False
         self._span = Span(self._storage, 0, size, form)
-        with engine.vulkan(NEED) as backend:
+        with engine.using_backend() as backend:
             if view is None:
                 backend.fill(self._storage, 0, round_up(size, 4), b"\0")
             else:
@@ -94,7 +88,7 @@ class Buffer(Resident):
         if view.readonly:
             raise InputError("the array is read-only")
         scratch = view if view.c_contiguous else bytearray(view.nbytes)
-        with self._engine.vulkan(NEED) as backend:
+        with self._engine.using_backend() as backend:
             self._refuse_while_recording()
             backend.read(host.ffi.from_buffer(scratch), self._storage, 0, self.nbytes)
         if scratch is not view:
@@ -106,7 +100,7 @@ class Buffer(Resident):
     def write(self, array: object) -> None:
         """Replace the contents, after queued work, with an array of the same size and type."""
         view = self._matching(array)
-        with self._engine.vulkan(NEED) as backend:
+        with self._engine.using_backend() as backend:
             self._refuse_while_recording()
             backend.write(self._storage, 0, _contiguous(view), self.nbytes)
 
@@ -122,7 +116,7 @@ class Buffer(Resident):
         return view
 
     def _refuse_while_recording(self) -> None:
-        if self._engine.is_recording:
+        if self._engine.recorders.current:
             raise InputError(
                 "a buffer cannot be read or written while recording: nothing has run yet"
             )

@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
-from vkrun.backends.protocol import Target, Triple
-from vkrun.backends.vulkan.adapter import what_enables
+from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import (
     InputError,
     KernelWarning,
@@ -16,9 +16,10 @@ from vkrun.base.errors import (
     printable,
 )
 from vkrun.base.integers import round_up
-from vkrun.runtime.launchable import Parameter, label
 from vkrun.runtime.memref import Span, elements_of
+from vkrun.runtime.parameters import Parameter, label
 from vkrun.runtime.program import Program
+from vkrun.runtime.sequence import LaunchSequence
 from vkrun.spirv.interface import Array, Binding
 from vkrun.spirv.module import malformed
 
@@ -37,7 +38,9 @@ def check_program(program: Program, target: Target, device: str) -> None:
     for declared in reflection.capabilities, reflection.extensions:
         if missing := [name for name in declared if name not in target.capabilities]:
             needs = [
-                f"{feature} (for {name})" if (feature := what_enables(name)) else printable(name)
+                f"{feature} (for {name})"
+                if (feature := target.lacking.get(name))
+                else printable(name)
                 for name in missing
             ]
             raise MissingFeatureError(
@@ -92,10 +95,10 @@ def warn_of_split_constants(program: Program) -> None:
 def _check_counts(
     program: Program, parameters: Sequence[Parameter], target: Target, device: str
 ) -> None:
-    uniforms = sum(p.binding is not None and p.binding.kind == "uniform" for p in parameters)
+    kinds = [parameter.binding.kind for parameter in parameters if parameter.binding]
     amounts = [
-        ("uniform buffers", uniforms, target.max_uniform_buffers),
-        ("storage buffers", len(parameters) - uniforms, target.max_storage_buffers),
+        (f"{kind.noun}s", kinds.count(name), kind.most_bound(target))
+        for name, kind in DESCRIPTOR_KINDS.items()
     ]
     _check_limits(program, amounts, device)
 
@@ -130,16 +133,40 @@ def grid_for(threads: object, local_size: Triple) -> Triple:
     return x, y, z
 
 
-def check_grid(program: Program, grid: Triple, target: Target, device: str) -> None:
-    for axis, size, limit in zip("xyz", grid, target.max_grid, strict=True):
-        if size > limit:
-            raise UnsupportedError(
-                f"the grid of {program.title} has {size:,} workgroups along {axis}; the limit of "
-                f"{device} is {limit:,}: use larger workgroups, or more than one axis"
-            )
+def check_grids(sequence: LaunchSequence, target: Target, device: str) -> None:
+    for stage, grid, _ in sequence.work:
+        for axis, size, limit in zip("xyz", grid, target.max_grid, strict=True):
+            if size > limit:
+                raise UnsupportedError(
+                    f"the grid of {sequence.uses[stage].program.title} has {size:,} workgroups "
+                    f"along {axis}; the limit of {device} is {limit:,}: use larger workgroups, or "
+                    "more than one axis"
+                )
 
 
-def check_arguments(
+def check_owner(sequence: LaunchSequence, storages: Container[object]) -> None:
+    for use in sequence.uses:
+        for index, span in enumerate(sequence.spans_of(use)):
+            if span.storage is not None and span.storage not in storages:
+                raise InputError(
+                    f"argument {index} of {use.program.title} is a Buffer of another device"
+                )
+
+
+def check_pointers(sequence: LaunchSequence) -> None:
+    for use in sequence.uses:
+        for index, span in enumerate(sequence.spans_of(use)):
+            if span.size and not (span.storage or span.start):
+                what = label(index, use.parameters[index])
+                raise InputError(f"{what} of {use.program.title} is a null pointer")
+
+
+def check_arguments(sequence: LaunchSequence, target: Target, device: str) -> None:
+    for use in sequence.uses:
+        _check_spans(use.program, use.parameters, sequence.spans_of(use), target, device)
+
+
+def _check_spans(
     program: Program,
     parameters: Sequence[Parameter],
     spans: Sequence[Span],
@@ -150,22 +177,22 @@ def check_arguments(
     for index, (parameter, span) in enumerate(zip(parameters, spans, strict=True)):
         binding, what = parameter.binding, label(index, parameter)
         assert binding is not None
-        _, _, size, form, read_only = span
-        check_type(form, binding.scalars, what, f"{program.title} declares {binding.block}")
+        size, kind = span.size, DESCRIPTOR_KINDS[binding.kind]
+        check_type(span.format, binding.scalars, what, f"{program.title} declares {binding.block}")
         if usable_size(binding, size) < binding.min_size:
             raise TooSmallError(
                 f"{what} has {counted(size, 'byte')}; {program.title} needs "
                 f"{binding.min_size:,} ({binding.block})"
             )
-        if read_only and binding.written:
+        if span.read_only and binding.written:
             raise InputError(
                 f"{what} is read-only, but {program.title} writes it: pass a writable array"
             )
-        limit = target.max_bytes(binding.kind)
+        limit = kind.most_bytes(target)
         if size > limit:
             raise UnsupportedError(
                 f"{what} of {program.title} has {size:,} bytes; the limit of {device} for a "
-                f"{binding.kind} buffer is {limit:,}"
+                f"{kind.noun} is {limit:,}"
             )
 
 

@@ -1,267 +1,235 @@
-"""The state behind a Device: its backend, its lock, and the launch path."""
+"""The launch path, and the parts of a device that it goes through."""
 
 import contextlib
 import os
 import weakref
-from _thread import allocate_lock, get_ident
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from vkrun.backends import kompute, selection
-from vkrun.backends.protocol import Backend, Plan, Pointer, Storage
-from vkrun.backends.vulkan.adapter import find_adapters
-from vkrun.backends.vulkan.backend import VulkanBackend
-from vkrun.backends.vulkan.instance import Instance
-from vkrun.backends.vulkan.plan import Plan as VulkanPlan
-from vkrun.backends.vulkan.recording import Recording
-from vkrun.base.errors import DeviceError, Error, InputError, MissingFeatureError, UnsupportedError
+from vkrun.backends.protocol import Backend, Plan, Pointer, Work
+from vkrun.backends.selection import Selection
+from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.runtime import checks
 from vkrun.runtime.interception import Chain, Interceptor, Launch
-from vkrun.runtime.launchable import parameters_for
-from vkrun.runtime.memref import join, split
+from vkrun.runtime.lifetimes import Lifetimes
+from vkrun.runtime.locking import DeviceLock
+from vkrun.runtime.memref import Form, join, split
 from vkrun.runtime.planner import Planner
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
-
-_KOMPUTE = "the kompute backend"
+from vkrun.runtime.recorders import Recorder, Recorders
+from vkrun.runtime.sequence import KernelUse, LaunchSequence
 
 
 class Engine:
+    """The state behind one open device. Each of its parts has one job, and this joins them."""
+
     def __init__(self, wanted: int | str | None, backend: str | None, validate: bool) -> None:
-        self.choice = selection.setting("VKRUN_BACKEND", selection.BACKENDS, backend) or "auto"
-        self._memory_path = selection.setting("VKRUN_MEMORY", ("staged", "import"))
-        self._process = os.getpid()
-        self._lock = allocate_lock()
-        self.closed = False
-        self._garbage: deque[Callable[[], None]] = deque()
-        self._chain = Chain()
-        self.stops_loops: bool | None = None  # Until `loops` has tried it.
-        self.storages: set[Storage] = set()
-        self.recordings: set[Recording] = set()
-        self.recorders: dict[int, tuple[Recording, list[object]]] = {}  # By thread.
-        self._instance = Instance(
-            validate or selection.setting("VKRUN_VALIDATE", ("0", "1")) == "1"
-        )
-        try:
-            adapters = find_adapters(self._instance)
-            self.info = selection.choose([selection.info_of(a) for a in adapters], wanted)
-            self.adapter = adapters[self.info.index]
-            self.planner = self._first_planner()
-            self._instance.raise_messages()
-        except BaseException:
-            self._instance.close()
-            self._instance.raise_messages()
-            raise
+        self.lock = DeviceLock()
+        self.lifetimes = Lifetimes(self.lock)
+        self.recorders = Recorders()
+        self.chain = Chain()
+        self.stops_loops: bool | None = None  # It is None until `loops` has tried the driver.
+        self.backend: Backend | None = None  # It is None while launches go through Kompute.
+        self.selection = Selection(wanted, backend, validate)
+        self.info = self.selection.info
+        with self.selection.closed_on_failure():
+            kompute = self.selection.open_kompute()
+            self.planner = Planner(kompute or self._open_backend())
         _open_engines.add(self)
 
-    @property
-    def is_intercepted(self) -> bool:
-        return bool(self._chain.interceptors)
-
-    @property
-    def is_recording(self) -> bool:
-        """On this thread."""
-        return get_ident() in self.recorders
-
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
-        """`owners` keep the program and the arguments alive, should the launch be recorded."""
-        with self._lock:
+        """Every front end's launch starts here. A recording keeps `owners` alive."""
+        with self.lock.mutex:
             if ready := self.planner.recent.find(key, pointers):
-                plan, triple = ready
-                return plan.run(pointers, triple, push)
+                plan, grid = ready
+                return plan.run(pointers, ((0, grid, push),))
         program, forms, grid = key
         launch = Launch(program, join(forms, pointers), checks.as_triple(grid, "grid"), push)
-        if self.is_recording:
-            self._record(launch, owners)
-        elif self._chain.interceptors:
-            self._chain.run(launch, self.execute)
+        if recorder := self.recorders.current:
+            self._record(launch, recorder, owners)
+        elif self.chain.interceptors:
+            self.chain.run(launch, self.execute)
         else:
-            self._execute(launch, pointers, key)
+            self._run(launch, pointers, key)
         return None
 
+    @property
+    def can_launch_together(self) -> bool:
+        """Kompute, interceptors and recordings each take launches one by one."""
+        return bool(self.backend) and not (self.chain.interceptors or self.recorders.current)
+
+    def launch_together(
+        self,
+        uses: tuple[KernelUse, ...],
+        forms: tuple[Form, ...],
+        pointers: Sequence[Pointer],
+        work: Work,
+    ) -> bool:
+        """Run several dispatches as one plan. If this gives False, nothing has run."""
+        key = uses, forms, tuple([(stage, grid) for stage, grid, _ in work])
+        with self.locked():
+            plan, _ = self.planner.recent.find(key, pointers) or (None, None)
+            if plan is None:
+                try:
+                    plan = self._plan(LaunchSequence(uses, join(forms, pointers), work))
+                except UnsupportedError:
+                    return False  # Memory that no one plan can bind may suit each launch alone.
+                self._remember(key, pointers, plan, None)
+            plan.run(pointers, work)
+        return True
+
     def execute(self, launch: Launch) -> bool:
-        self._execute(launch, split(launch.spans)[1], None)
+        """Run a launch without showing it to any interceptor. This is the end of their chain."""
+        _, pointers = split(launch.spans)
+        self._run(launch, pointers, None)
         return True
 
     def check(self, launch: Launch) -> None:
         """Raise what `execute` would, without running anything."""
         with self.locked():
-            self._plan(launch)
+            self._plan(_alone(launch))
+
+    def _run(self, launch: Launch, pointers: Sequence[Pointer], key: Key | None) -> None:
+        sequence = _alone(launch)
+        with self.locked():
+            if launch.on_timing:
+                self._require_backend("timestamps")
+            plan = self._plan(sequence)
+            if 0 in launch.grid:
+                return
+            self._remember(key, pointers, plan, launch.grid)
+            if launch.on_timing and self.backend:
+                launch.on_timing(self.backend.measure(plan, pointers, sequence.work))
+            else:
+                plan.run(pointers, sequence.work)
+
+    def _record(self, launch: Launch, recorder: Recorder, owners: object) -> None:
+        for index, span in enumerate(launch.spans):
+            if span.storage is None:
+                raise InputError(
+                    f"argument {index} of {launch.program.title} is host memory, which cannot be "
+                    "recorded: put it on the device with device.buffer()"
+                )
+        sequence = _alone(launch)
+        with self.locked():
+            plan = self._plan(sequence, recorder.plans)
+            recorder.owners.append(owners)
+            if 0 not in launch.grid:
+                recorder.recording.add(plan, sequence.work)
+
+    def _plan(self, sequence: LaunchSequence, own_plans: dict[object, Plan] | None = None) -> Plan:
+        checks.check_owner(sequence, self.lifetimes.storages)
+        try:
+            plan = self.planner.prepare(sequence, own_plans)
+        except UnsupportedError as refusal:
+            if self.backend:
+                raise
+            # Leaving Kompute is no use if the device itself cannot run this.
+            checks.check_grids(sequence, self.selection.target, self.info.name)
+            checks.check_arguments(sequence, self.selection.target, self.info.name)
+            self._leave_kompute(str(refusal))
+            plan = self.planner.prepare(sequence, own_plans)
+        self.selection.raise_messages()  # A module that the layer rejects must not run.
+        return plan
+
+    def _remember(
+        self, key: Key | None, pointers: Sequence[Pointer], plan: Plan, grid: object
+    ) -> None:
+        """Let the next such launch skip its checks, unless something must see every launch."""
+        if key and not (self.recorders or self.chain.interceptors or self.selection.validates):
+            self.planner.recent.add(key, pointers, (plan, grid))
 
     def admit(self, program: Program) -> None:
+        """Refuse a program that the device cannot run, and leave Kompute if only that cannot."""
         with self.locked():
-            checks.check_program(program, self.adapter.target, self.info.name)
+            checks.check_program(program, self.selection.target, self.info.name)
             try:
-                self.planner.admit(program)
+                self.planner.pipelines.admit(program)
             except UnsupportedError as refusal:
                 self._leave_kompute(str(refusal))
+
+    def forget(self, program: Program) -> None:
+        """Free all that was made for a program. A finalizer may call this."""
+        self.lifetimes.release(lambda: self.planner.forget(program))
 
     def intercept(self, interceptor: Interceptor) -> None:
         with self.locked():
             self.planner.recent.clear()
-            self._chain.interceptors.append(interceptor)
+            self.chain.interceptors.append(interceptor)
 
     def stop_intercepting(self, interceptor: Interceptor) -> None:
-        self._chain.interceptors.remove(interceptor)
+        self.chain.interceptors.remove(interceptor)
 
     def has_queued_work(self) -> bool:
-        """Far cheaper than a `synchronize` that finds none."""
-        with self._lock:
-            backend = self.planner.backend
-            return isinstance(backend, VulkanBackend) and backend.queue.is_busy()
+        """This is far cheaper than a `synchronize` that finds none."""
+        with self.lock.mutex:
+            return self.backend is not None and self.backend.has_queued_work()
 
     def synchronize(self) -> None:
         with self.locked():
-            if isinstance(self.planner.backend, VulkanBackend):  # Kompute queues nothing.
-                self.planner.backend.finish()
-
-    def _refuse_after_fork(self) -> None:
-        if os.getpid() != self._process:
-            raise DeviceError(
-                "this device was opened before a fork, and cannot be used in the child: open "
-                "devices after forking, or start processes with the 'spawn' method"
-            )
+            if self.backend:  # Kompute queues nothing.
+                self.backend.finish()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self._refuse_after_fork()
-        with self._lock:
-            if self.closed:
-                raise InputError("the device is closed")
+        self.lock.refuse_if_inherited()
+        with self.lock.mutex:
+            self.lock.refuse_if_closed()
             try:
-                self._collect()
+                self.lifetimes.collect()
                 yield
             finally:
-                self._instance.raise_messages()  # They explain a failure better than its status.
+                self.selection.raise_messages()  # They explain a failure better than its status.
 
     @contextlib.contextmanager
-    def vulkan(self, need: str) -> Iterator[VulkanBackend]:
-        """Lock the device, for something that only the vulkan backend has."""
+    def using_backend(self, need: str = "device memory") -> Iterator[Backend]:
+        """Lock the device, for something that Kompute does not have."""
         with self.locked():
-            if not isinstance(self.planner.backend, VulkanBackend):
-                self._leave_kompute(f"it has no {need}")
-            assert isinstance(self.planner.backend, VulkanBackend)
-            yield self.planner.backend
+            yield self._require_backend(need)
 
-    def release(self, action: Callable[[], None]) -> None:
-        """For finalizers, which may run on any thread at any time, even under the lock."""
-        if os.getpid() != self._process or self.closed:
-            return
-        self._garbage.append(action)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self._lock.release()
+    def _require_backend(self, need: str) -> Backend:
+        return self.backend or self._leave_kompute(f"it has no {need}")
+
+    def _leave_kompute(self, reason: str) -> Backend:
+        """Kompute holds only caches, so nothing is lost."""
+        self.selection.refuse_if_pinned(reason)
+        backend = self._open_backend()
+        self.planner, kompute = Planner(backend), self.planner
+        kompute.close()
+        return backend
+
+    def _open_backend(self) -> Backend:
+        self.backend = self.selection.open_backend()
+        return self.backend
 
     def close(self) -> None:
-        if os.getpid() != self._process:
+        if self.lock.is_inherited:
             import ctypes
 
             # Kompute's destructors would wait for the parent's threads, so they must never run.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
-        with self._lock:
-            if self.closed:
+        with self.lock.mutex:
+            if self.lock.is_closed:
                 return
-            self._collect()
-            self.closed = True
-            for recording in self.recordings:
+            self.lifetimes.collect()
+            self.lock.is_closed = True
+            for recording in self.lifetimes.recordings:
                 recording.close()
             self.planner.close()
-            self._instance.close()
+            self.selection.close()
 
-    def raise_messages(self) -> None:
-        self._instance.raise_messages()
 
-    def _collect(self) -> None:
-        while self._garbage and not self.closed:
-            self._garbage.popleft()()
-
-    def _execute(self, launch: Launch, pointers: Sequence[Pointer], key: Key | None) -> None:
-        with self.locked():
-            plan = self._plan(launch)
-            if 0 in launch.grid:
-                return
-            self._instance.raise_messages()
-            if launch.on_timing and isinstance(plan, VulkanPlan):
-                launch.on_timing(plan.measure(pointers, launch.grid, launch.push))
-                return
-            if key and not (self.recorders or self._chain.interceptors or self._instance.validates):
-                self.planner.recent.add(key, pointers, (plan, launch.grid))
-            plan.run(pointers, launch.grid, launch.push)
-
-    def _plan(self, launch: Launch, own_plans: dict[object, VulkanPlan] | None = None) -> Plan:
-        program, spans, grid, *_ = launch
-        for index, span in enumerate(spans):
-            if span[0] is not None and span[0] not in self.storages:
-                raise InputError(
-                    f"argument {index} of {program.title} is a Buffer of another device"
-                )
-        try:
-            return self.planner.prepare(program, spans, grid, own_plans)
-        except UnsupportedError as refusal:
-            if isinstance(self.planner.backend, VulkanBackend):
-                raise
-            # What the device itself cannot do is no fault of Kompute's.
-            target = self.adapter.target
-            parameters = parameters_for(program.name, program.parameters, len(spans))
-            checks.check_grid(program, grid, target, self.info.name)
-            checks.check_arguments(program, parameters, spans, target, self.info.name)
-            self._leave_kompute(str(refusal))
-        return self.planner.prepare(program, spans, grid, own_plans)
-
-    def _record(self, launch: Launch, owners: object) -> None:
-        recording, kept = self.recorders[get_ident()]
-        for index, span in enumerate(launch.spans):
-            if span[0] is None:
-                raise InputError(
-                    f"argument {index} of {launch.program.title} is host memory, which cannot be "
-                    "recorded: put it on the device with device.buffer()"
-                )
-        with self.locked():
-            plan = self._plan(launch, recording.plans)
-            assert isinstance(plan, VulkanPlan)
-            kept.append(owners)
-            if 0 not in launch.grid:
-                recording.add(plan, launch.grid, launch.push)
-
-    def _first_planner(self) -> Planner:
-        if self.choice == "kompute" or (self.choice == "auto" and kompute.is_installed()):
-            try:
-                return Planner(self._open_kompute(), _KOMPUTE)
-            except Error as refusal:
-                self._insist_on_vulkan(str(refusal))
-        return Planner(VulkanBackend(self.adapter, self._memory_path), self.info.name)
-
-    def _open_kompute(self) -> Backend:
-        if self._instance.validates:
-            raise UnsupportedError("it discards the validation layer's messages")
-        if self._memory_path == "import":
-            raise UnsupportedError("it cannot import host memory (VKRUN_MEMORY=import)")
-        shares_memory = self.info.kind == "cpu" and self._memory_path != "staged"
-        target = self.adapter.featureless_target
-        return kompute.KomputeBackend(self.info.index, self.info.name, shares_memory, target)
-
-    def _leave_kompute(self, reason: str) -> None:
-        """Kompute holds only caches, so nothing is lost."""
-        self._insist_on_vulkan(reason)
-        planner = Planner(VulkanBackend(self.adapter, self._memory_path), self.info.name)
-        self.planner, planner = planner, self.planner
-        planner.close()
-
-    def _insist_on_vulkan(self, reason: str) -> None:
-        if self.choice == "kompute":
-            raise MissingFeatureError(
-                f"Kompute cannot be used: {reason}; choose the vulkan or auto backend"
-            ) from None
+def _alone(launch: Launch) -> LaunchSequence:
+    use = KernelUse(launch.program, tuple(range(len(launch.spans))))
+    return LaunchSequence((use,), launch.spans, ((0, launch.grid, launch.push),))
 
 
 def notice_fork() -> None:
     """Send every launch on a parent's device down the path that refuses it."""
     for engine in _open_engines:
-        if engine._process != os.getpid():
-            engine._lock = allocate_lock()
+        if engine.lock.is_inherited:
+            engine.lock.renew()
             engine.planner.recent.clear()
 
 

@@ -1,58 +1,50 @@
 """Recorded launches."""
 
-import functools
 import weakref
-from _thread import get_ident
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import NoReturn, Self
 
-from vkrun.backends.vulkan.recording import Recording
+from vkrun.backends.protocol import Recording
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.runtime.engine import Engine
-
-if TYPE_CHECKING:
-    from vkrun.runtime.device import Device
-
-_NEED = "recording"
+from vkrun.runtime.recorders import Recorder
 
 
 class Graph:
     """Made by `Device.record`. A call queues all that was recorded, with one submit."""
 
-    def __init__(self, device: "Device", timed: bool = False) -> None:
-        self._device = device
-        self._engine = device._engine
+    def __init__(self, engine: Engine, device: object, timed: bool = False) -> None:
+        self._engine = engine
+        self._device = device  # A device closes when nothing refers to it any more.
         self._timed = timed
-        self._owners: list[object] = []  # The kernels and buffers that it uses.
-        self._recording: Recording | None = None
+        self._recorder: Recorder | None = None
+        self._recording: Recording | None = None  # It is set once the `with` block has ended well.
 
     def __enter__(self) -> Self:
         engine = self._engine
-        if engine.is_recording or self._recording:
+        if engine.recorders.current or self._recording:
             raise InputError("a recording cannot be nested in another, or made twice")
-        self._thread = get_ident()
         try:
-            with engine.vulkan(_NEED) as backend:
-                recording = backend.record(self._timed)
-                engine.recordings.add(recording)
-                discard = functools.partial(_discard, engine, recording, self._owners)
-                weakref.finalize(self, engine.release, discard).atexit = False
-                engine.recorders[self._thread] = recording, self._owners
-                engine.planner.recent.clear()  # So that every launch is seen.
-        except BaseException:  # Such as an interrupt: no __exit__ will follow.
-            engine.recorders.pop(self._thread, None)
+            with engine.using_backend("recording") as backend:
+                self._recorder = recorder = Recorder(backend.record(self._timed))
+                engine.lifetimes.recordings.add(recorder)
+                weakref.finalize(self, _discard, engine, recorder).atexit = False
+                engine.recorders.start(recorder)
+                engine.planner.recent.clear()  # A recent launch would run, and not be recorded.
+        except BaseException:  # No __exit__ follows a failure here, or an interrupt.
+            engine.recorders.stop(self._recorder)
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        recording, _ = self._engine.recorders.pop(self._thread)
-        if kind is None:
+        self._engine.recorders.stop(self._recorder)
+        if kind is None and self._recorder:
             with self._engine.locked():
-                recording.end()
-            self._recording = recording
+                self._recorder.recording.end()
+            self._recording = self._recorder.recording
 
     def __call__(self) -> None:
         recording = self._finished()
-        if self._engine.is_intercepted:
+        if self._engine.chain.interceptors:
             import warnings
 
             warnings.warn("the launches of a graph are not captured", KernelWarning, stacklevel=2)
@@ -68,17 +60,17 @@ class Graph:
             return recording.measure()
 
     def _finished(self) -> Recording:
-        if self._recording is None or self._engine.is_recording:
+        if self._recording is None or self._engine.recorders.current:
             raise InputError(
                 "a graph runs only after its `with` block has ended well, and not inside another"
             )
         return self._recording
 
 
-def _discard(engine: Engine, recording: Recording, owners: list[object]) -> None:
-    for thread, (unfinished, _) in list(engine.recorders.items()):
-        if unfinished is recording:  # An interrupt came just as __exit__ began.
-            del engine.recorders[thread]
-    engine.recordings.discard(recording)
-    recording.close()
-    owners.clear()
+def _discard(engine: Engine, recorder: Recorder) -> None:
+    def action() -> None:
+        engine.recorders.stop(recorder)  # It is still open if an interrupt cut __exit__ short.
+        engine.lifetimes.recordings.discard(recorder)
+        recorder.close()
+
+    engine.lifetimes.release(action)

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vkrun.backends.protocol import Timing, Triple
+from vkrun.backends.protocol import Timing
+from vkrun.backends.target import Triple
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 

@@ -1,21 +1,20 @@
 """A SPIR-V kernel on a device, as a callable."""
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from vkrun.backends.host import CHAR_POINTER, ffi
-from vkrun.backends.protocol import Triple
+from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
 from vkrun.runtime import checks, loops
 from vkrun.runtime.arguments import as_spans
 from vkrun.runtime.buffer import Buffer
-from vkrun.runtime.device import Device
-from vkrun.runtime.engine import Engine
-from vkrun.runtime.launchable import Grid, Parameter, Push, label, parameters_for
+from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.launchable import Grid, Push
 from vkrun.runtime.memref import ON_DEVICE, Form, host_form, split
-from vkrun.runtime.program import Program, Spec
+from vkrun.runtime.parameters import Parameter, label, parameters_for
+from vkrun.runtime.program import Program
 from vkrun.runtime.push import PushPacker
 from vkrun.spirv.interface import Struct
 
@@ -23,25 +22,20 @@ _from_buffer = ffi.from_buffer
 
 
 class Kernel:
-    def __init__(
-        self,
-        code: bytes | Program,
-        device: Device,
-        entry: str | None = None,
-        spec: Spec | None = None,
-    ) -> None:
-        self._program = code if isinstance(code, Program) else Program(code, entry, spec)
+    """A program on a device. Calling it launches it."""
+
+    def __init__(self, program: Program, device: PlainDevice) -> None:
+        self._program = program
         self.device = device
         self._engine = device._engine
         self._engine.admit(self._program)
         checks.warn_of_split_constants(self._program)
-        watch = loops.LoopWatch(self._engine, self._program)
+        self._watch = watch = loops.LoopWatch(self._engine, self._program)
         self._launch = watch.launch if watch.needs_launches else self._engine.launch
         self._padded = checks.padded_arrays(self._program)
         self._pack = PushPacker(self._program)
         self._needs_push = self._program.entry.push_constants is not None
-        forget = functools.partial(_forget, self._engine, self._program)
-        weakref.finalize(self, self._engine.release, forget).atexit = False
+        weakref.finalize(self, self._engine.forget, program).atexit = False
 
     @property
     def name(self) -> str:
@@ -77,7 +71,7 @@ class Kernel:
         if self._padded:
             checks.check_padding(self._program, self._padded, arguments)
         forms: list[Form] = []
-        pointers = []  # While one exists, its object cannot be resized.
+        pointers = []  # Each pins its object, so that no other thread can resize that meanwhile.
         try:
             for argument in arguments:
                 if type(argument) is Buffer:
@@ -89,7 +83,7 @@ class Kernel:
                     pointers.append(_from_buffer(CHAR_POINTER, view))
             hash(grid)
         except (TypeError, ValueError, BufferError):
-            pass
+            pass  # Some argument is not plain, contiguous memory, so it takes the general path.
         else:
             key = self._program, tuple(forms), grid
             return self._launch(key, pointers, push, (self, arguments))
@@ -132,7 +126,3 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<vkrun {self._program.title} on {self.device.name}>"
-
-
-def _forget(engine: Engine, program: Program) -> None:
-    engine.planner.forget(program)

@@ -27,7 +27,7 @@ def loop_limit(engine: Engine) -> int | None:
         probe = Program(_probe())
         engine.execute(Launch(probe, (Span(None, host.address_of(words), 8),), (1, 1, 1), b""))
         engine.stops_loops = words[1] < 2 * LIMIT - 1
-        engine.release(lambda: engine.planner.forget(probe))
+        engine.forget(probe)
     return LIMIT if engine.stops_loops else None
 
 
@@ -44,7 +44,12 @@ class LoopWatch:
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
         """As `Engine.launch`, for loops whose bounds are push constants or lengths of buffers."""
         self._engine.launch(key, pointers, push, owners)
-        program, sizes = self._program, [form.size for form in key[1]]
+        _, forms, _ = key
+        self.notice([form.size for form in forms], push)
+
+    def notice(self, sizes: list[int], push: bytes) -> None:
+        """Judge a launch whose arguments have these sizes."""
+        program = self._program
         if self.needs_launches and (push, sizes) != self._last:
             self._last = push, sizes
             lengths = {
@@ -68,7 +73,7 @@ class LoopWatch:
                 f"{info.driver or info.name} silently stops them after {LIMIT:,} in all, so the "
                 "result is wrong: use a current lavapipe, or another driver",
                 KernelWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

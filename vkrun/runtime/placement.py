@@ -5,20 +5,23 @@ memory. A descriptor can start only at an aligned offset and cover only whole wo
 adjusted for the difference.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vkrun.backends.protocol import Backend, Region, Storage, View
+from vkrun.backends.protocol import BoundRange, Launcher, Region, Storage
 from vkrun.base.errors import UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.runtime.memref import Span
+from vkrun.runtime.sequence import LaunchSequence
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.passes.normalize import Adjustment
 
-# No offset up to here wraps around in 32 signed bits, and no region with a lead reaches it.
+# A stray index is clamped to the offset _FAR. That does not wrap around in 32 signed bits, and it
+# lies past the end of every region that has a lead, so the driver drops the access.
 _FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30
-# From this size, a pipeline for the exact length is worth more than reading it at each access.
+# From this size on, compiling a buffer's length into the kernel pays for the extra pipeline.
 _WORTH_A_CONSTANT = 64 << 10
 
 
@@ -31,18 +34,30 @@ class Group(NamedTuple):
     size: int
 
 
-class Placement(NamedTuple):
-    regions: list[Region]
-    views: list[View]
+class Fit(NamedTuple):
+    """How one kernel sees the regions."""
+
+    ranges: list[BoundRange]  # One for each argument.
     adjustments: tuple[Adjustment, ...]  # One for each binding.
+    has_lead: bool
+
+
+class _User(NamedTuple):
+    """An argument of one kernel, inside a group."""
+
+    stage: int
+    position: int  # Among the kernel's arguments.
+    binding: Binding
+    offset: int  # From the start of the group.
+    size: int
 
 
 def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group]:
-    """In the order of their first arguments."""
+    """The groups come in the order of their first arguments."""
     clusters: list[list[int]] = []
     space = end = 0
-    for owner, start, index in sorted([(id(s[0]), s[1], i) for i, s in enumerate(spans)]):
-        size = spans[index][2]
+    for owner, start, index in sorted([(id(s.storage), s.start, i) for i, s in enumerate(spans)]):
+        size = spans[index].size
         if not size:
             clusters.insert(0, [index])
         elif owner == space and start < end:
@@ -53,61 +68,74 @@ def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group
             space, end = owner, start + size
     groups = []
     for cluster in clusters:
-        if len(cluster) > 1 and any(written[index] for index in cluster):
-            storage, start = spans[cluster[0]][:2]
-            members = tuple((index, spans[index][1] - start) for index in sorted(cluster))
-            size = max(offset + spans[index][2] for index, offset in members)
-            groups.append(Group(members, storage, start, size))
-        else:
-            groups += [Group(((index, 0),), *spans[index][:3]) for index in cluster]
+        is_shared = len(cluster) > 1 and any(written[index] for index in cluster)
+        for part in [cluster] if is_shared else [[index] for index in cluster]:
+            first = spans[part[0]]
+            members = tuple([(index, spans[index].start - first.start) for index in sorted(part)])
+            size = max([offset + spans[index].size for index, offset in members])
+            groups.append(Group(members, first.storage, first.start, size))
     return sorted(groups)
 
 
 def place(
-    bindings: Sequence[Binding],
-    sizes: Sequence[int],
-    groups: Sequence[Group],
-    backend: Backend,
-    allow_leads: bool,
-) -> Placement:
-    """`bindings` and `sizes` have an item for each argument.
+    sequence: LaunchSequence, groups: Sequence[Group], launcher: Launcher, allow_leads: bool
+) -> tuple[list[Region], list[Fit]]:
+    """A region for each group, and a fit for each kernel of the sequence.
 
     With `allow_leads`, large host memory at a misaligned address is used in place all the same.
     """
-    alignment, whole = backend.target.offset_alignment, backend.binds_whole
+    alignment, whole = launcher.target.offset_alignment, launcher.binds_whole
     regions: list[Region] = []
-    views: dict[int, View] = {}
-    adjustments: dict[int, Adjustment] = {}
-    for group in groups:
-        padded = {index: _padded_size(bindings[index], sizes[index]) for index, _ in group.members}
-        end = max(offset + padded[index] for index, offset in group.members)
-        lead = group.start % alignment
-        if group.storage is None:
-            may_lead = allow_leads and group.size <= _LARGEST_WITH_LEAD
-            in_place = group.size >= backend.import_threshold and (may_lead or not lead)
-        else:
-            in_place = not lead
-        in_place &= end == group.size and lead % 4 == 0
-        lead *= in_place
-        spare = max(spare_bytes(bindings[index]) for index in padded) if whole else 0
-        extent = lead + end if in_place else round_up(end + spare, 4)
-        for index, offset in group.members:
-            shift = offset if whole else (lead + offset) % alignment
-            view = View(
-                len(regions), lead + offset - shift, extent if whole else shift + padded[index]
-            )
-            surplus = _surplus(bindings[index], sizes[index], view.size - shift)
-            limit = _limit(bindings[index], view.size - shift, lead, whole)
-            views[index] = view
-            adjustments[index] = Adjustment(shift, surplus, limit, aliased=len(padded) > 1)
-        writes = {(offset, sizes[i]) for i, offset in group.members if bindings[i].written}
-        offset = 0 if group.storage is None else group.start
-        first = next(index for index, start in group.members if not start)
-        regions.append(
-            Region(group.size, lead, extent, in_place, tuple(writes), group.storage, offset, first)
-        )
-    ordered = [views[index] for index in range(len(sizes))]
-    return Placement(regions, ordered, _by_binding(bindings, adjustments))
+    placed: list[dict[int, tuple[Binding, BoundRange, Adjustment]]] = [{} for _ in sequence.uses]
+    for group, users in zip(groups, _users_of(groups, sequence), strict=True):
+        region = _region(group, users, launcher, allow_leads)
+        sharers = Counter(user.stage for user in users)
+        for stage, position, binding, offset, size in users:
+            shift = offset if whole else (region.lead + offset) % alignment
+            seen = region.extent - shift if whole else _padded_size(binding, size)
+            bound = BoundRange(len(regions), region.lead + offset - shift, shift + seen)
+            limit = _limit(binding, seen, region.lead, whole)
+            change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers[stage] > 1)
+            placed[stage][position] = binding, bound, change
+        regions.append(region)
+    fits = []
+    for arguments in placed:
+        ordered = [arguments[position] for position in range(len(arguments))]
+        ranges = [bound for _, bound, _ in ordered]
+        adjustments = _by_binding([(binding, change) for binding, _, change in ordered])
+        fits.append(Fit(ranges, adjustments, any(regions[each.region].lead for each in ranges)))
+    return regions, fits
+
+
+def _users_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_User]]:
+    users: list[list[_User]] = [[] for _ in groups]
+    homes = {i: (n, offset) for n, group in enumerate(groups) for i, offset in group.members}
+    for stage, use in enumerate(sequence.uses):
+        for position, (index, parameter) in enumerate(
+            zip(use.arguments, use.parameters, strict=True)
+        ):
+            assert parameter.binding is not None
+            (group, offset), size = homes[index], sequence.spans[index].size
+            users[group].append(_User(stage, position, parameter.binding, offset, size))
+    return users
+
+
+def _region(group: Group, users: list[_User], launcher: Launcher, allow_leads: bool) -> Region:
+    end = max(user.offset + _padded_size(user.binding, user.size) for user in users)
+    lead = group.start % launcher.target.offset_alignment
+    if group.storage is None:
+        may_lead = allow_leads and group.size <= _LARGEST_WITH_LEAD
+        in_place = group.size >= launcher.import_threshold and (may_lead or not lead)
+    else:
+        in_place = not lead
+    in_place &= end == group.size and lead % 4 == 0
+    lead *= in_place
+    spare = max(spare_bytes(user.binding) for user in users) if launcher.binds_whole else 0
+    extent = lead + end if in_place else round_up(end + spare, 4)
+    writes = tuple({(user.offset, user.size) for user in users if user.binding.written})
+    offset = 0 if group.storage is None else group.start
+    first = next(index for index, start in group.members if not start)
+    return Region(group.size, lead, extent, in_place, writes, group.storage, offset, first)
 
 
 def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
@@ -134,20 +162,20 @@ def _padded_size(binding: Binding, size: int) -> int:
 
 
 def _surplus(binding: Binding, size: int, bound: int) -> int:
+    """How many elements of padding a kernel that asks for its array's length would count."""
     if not (binding.measured and binding.stride):
         return 0
     given = -(-max(size - binding.min_size, 0) // binding.stride)
     return (bound - binding.min_size) // binding.stride - given
 
 
-def _by_binding(
-    bindings: Sequence[Binding], adjustments: dict[int, Adjustment]
-) -> tuple[Adjustment, ...]:
+def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> tuple[Adjustment, ...]:
+    """The buffers of an array share one variable, so they must agree on their adjustment."""
     merged: dict[tuple[int, int], Adjustment] = {}
-    for index, binding in enumerate(bindings):
-        change = adjustments[index]
+    for binding, change in changes:
         first = merged.setdefault((binding.set, binding.binding), change)
-        if first[:3] != change[:3] or (change.surplus and len(binding.variables) > 1):
+        differs = first._replace(aliased=change.aliased) != change
+        if differs or (change.surplus and len(binding.variables) > 1):
             raise UnsupportedError(
                 f"the buffers of set {binding.set} binding {binding.binding} need different "
                 "padding or offsets; pass whole, separate arrays"

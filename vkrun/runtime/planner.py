@@ -1,185 +1,108 @@
-"""From a launch to a backend's plan, by way of caches: what was done once is not done again."""
+"""From a sequence of launches to a plan that runs it, which is built only if none is kept."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from vkrun.backends.protocol import Backend, Plan, Resource, Shader, Slot, Triple
-from vkrun.backends.vulkan.api import OutOfMemoryError
-from vkrun.base.errors import InputError, UnsupportedError
-from vkrun.base.integers import round_up
+from vkrun.backends.protocol import Launcher, Plan, Region, Stage
+from vkrun.base.errors import OutOfMemoryError, UnsupportedError
 from vkrun.runtime import checks
-from vkrun.runtime.launchable import label, parameters_for
-from vkrun.runtime.memref import Span
-from vkrun.runtime.placement import Group, Placement, group_overlaps, place
+from vkrun.runtime.pipelines import Pipelines
+from vkrun.runtime.placement import Group, group_overlaps, place
+from vkrun.runtime.plan_cache import PlanCache
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Recent
-from vkrun.spirv.interface import Binding
-from vkrun.spirv.passes import normalize
+from vkrun.runtime.sequence import KernelUse, LaunchSequence
 
-MAX_PLANS = 256
-MAX_SCRATCH_BYTES = 512 << 20  # Beside that of the newest plan.
 _BYTES_WORTH_A_PROOF = 8 << 10
-_MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
 
 
-class _Key(NamedTuple):
+class _PlanKey(NamedTuple):
     """All that a plan depends on. Host addresses count only by how they overlap and align."""
 
-    program: Program
+    uses: tuple[KernelUse, ...]
     forms: tuple[tuple[int, str, bool], ...]
-    groups: tuple[tuple[Any, ...], ...]
-    stays_in_bounds: bool
+    groups: tuple[Group, ...]
+    stays_in_bounds: tuple[bool, ...]  # For each use.
 
 
 class Planner:
-    def __init__(self, backend: Backend, device_name: str) -> None:
-        self.backend = backend
-        self.device_name = device_name
-        self._import_threshold = backend.import_threshold
-        self._alignment = backend.target.offset_alignment
-        self.recent = Recent(self._import_threshold, self._alignment)
-        self._plans: dict[Any, Plan] = {}
-        self._pipelines: dict[Program, dict[object, Resource]] = {}
+    """Owns one launcher, and everything that is cached for it."""
 
-    def admit(self, program: Program) -> None:
-        if program not in self._pipelines:
-            checks.check_program(program, self.backend.target, self.device_name)
-            self._pipelines[program] = {}
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self.recent = Recent(launcher.import_threshold, launcher.target.offset_alignment)
+        self.plans = PlanCache(self.recent)
+        self.pipelines = Pipelines(launcher)
 
     def prepare(
-        self,
-        program: Program,
-        spans: tuple[Span, ...],
-        grid: Triple,
-        own_plans: dict[Any, Any] | None,
+        self, sequence: LaunchSequence, own_plans: dict[object, Plan] | None = None
     ) -> Plan:
-        """The plan is cached in `own_plans` if that is given, and then never closed from here."""
-        backend, parameters = self.backend, program.parameters
-        if len(spans) != len(parameters):
-            parameters = parameters_for(program.name, parameters, len(spans))
-        checks.check_grid(program, grid, backend.target, self.device_name)
-        groups = group_overlaps(spans, [parameter.written for parameter in parameters])
-        shapes: list[tuple[object, ...]] = []
-        for members, storage, start, size in groups:
-            if storage is None:
-                if size and not start:
-                    what = label(members[0][0], parameters[members[0][0]])
-                    raise InputError(f"{what} of {program.title} is a null pointer")
-                imports = size >= self._import_threshold
-                shapes.append((members, None, start % self._alignment * imports))
-            else:
-                shapes.append((members, storage, start))
-        sizes = [span[2] for span in spans]
-        is_worth_proving = backend.gains_from_proofs and sum(sizes) >= _BYTES_WORTH_A_PROOF
-        proven = is_worth_proving and program.bounds.hold(grid, sizes)
-        key = _Key(program, tuple([span[2:] for span in spans]), tuple(shapes), proven)
-        plans = self._plans if own_plans is None else own_plans
-        plan: Plan | None = plans.get(key)
+        """If `own_plans` is given, the plan is kept there instead, and the caller must close it."""
+        launcher, (uses, spans, _) = self.launcher, sequence
+        written = [False] * len(spans)
+        for index, parameter in sequence.parameters():
+            written[index] |= parameter.written
+        checks.check_grids(sequence, launcher.target, launcher.title)
+        checks.check_pointers(sequence)
+        groups = group_overlaps(spans, written)
+        forms = tuple([(span.size, span.format, span.read_only) for span in spans])
+        shapes = tuple([group if group.storage else self._shape(group) for group in groups])
+        key = _PlanKey(uses, forms, shapes, self._proofs(sequence))
+        plan = self.plans.get(key) if own_plans is None else own_plans.get(key)
         if plan is None:
-            self.admit(program)
-            checks.check_arguments(program, parameters, spans, backend.target, self.device_name)
-            bindings = [parameter.binding for parameter in parameters if parameter.binding]
-            self._trim()
-            plan = plans[key] = self._build(program, bindings, sizes, groups, proven)
+            for use in uses:
+                self.pipelines.admit(use.program)
+            checks.check_arguments(sequence, launcher.target, launcher.title)
+            self.plans.make_room()
+            plan = self._build(sequence, groups, key.stays_in_bounds)
+            if own_plans is None:
+                storages = [span.storage for span in spans if span.storage]
+                self.plans.add(key, plan, [*(use.program for use in uses), *storages])
+            else:
+                own_plans[key] = plan
         return plan
 
-    def forget(self, owner: object) -> None:
-        """Close what depends on a program or a storage that is going away."""
-        self._drop(
-            lambda key: key.program is owner or any(group[1] is owner for group in key.groups)
-        )
-        if isinstance(owner, Program):
-            for pipeline in self._pipelines.pop(owner, {}).values():
-                pipeline.close()
-
-    def drop_plans(self) -> None:
-        self._drop(lambda key: True)
+    def forget(self, program: Program) -> None:
+        self.plans.forget(program)
+        self.pipelines.forget(program)
 
     def close(self) -> None:
-        self.drop_plans()
-        for program in list(self._pipelines):
-            self.forget(program)
-        self.backend.close()
+        self.plans.clear()
+        self.pipelines.close()
+        self.launcher.close()
 
-    def _drop(self, is_stale: Callable[[_Key], bool]) -> None:
-        for key in [key for key in self._plans if is_stale(key)]:
-            self.recent.clear()
-            self._plans.pop(key).close()
+    def _shape(self, group: Group) -> Group:
+        """A group of host memory, with no more of its address than a plan depends on."""
+        is_imported = group.size >= self.launcher.import_threshold
+        start = group.start % self.launcher.target.offset_alignment if is_imported else 0
+        return Group(group.members, None, start, group.size)
 
-    def _trim(self) -> None:
-        scratch = sum(plan.scratch_bytes for plan in self._plans.values())
-        while len(self._plans) >= MAX_PLANS or scratch > MAX_SCRATCH_BYTES:
-            self.recent.clear()
-            oldest = self._plans.pop(next(iter(self._plans)))
-            scratch -= oldest.scratch_bytes
-            oldest.close()
+    def _proofs(self, sequence: LaunchSequence) -> tuple[bool, ...]:
+        """For each use, whether all its dispatches are known to stay inside their buffers."""
+        if not self.launcher.gains_from_proofs:
+            return (False,) * len(sequence.uses)
+        sizes = [[span.size for span in sequence.spans_of(use)] for use in sequence.uses]
+        proven = [sum(each) >= _BYTES_WORTH_A_PROOF for each in sizes]
+        for stage, grid, _ in sequence.work:
+            program = sequence.uses[stage].program
+            proven[stage] = proven[stage] and program.bounds.hold(grid, sizes[stage])
+        return tuple(proven)
 
     def _build(
-        self,
-        program: Program,
-        bindings: list[Binding],
-        sizes: list[int],
-        groups: list[Group],
-        proven: bool,
+        self, sequence: LaunchSequence, groups: list[Group], proofs: tuple[bool, ...]
     ) -> Plan:
+        def lay_out(allow_leads: bool) -> tuple[list[Region], list[Stage]]:
+            regions, fits = place(sequence, groups, self.launcher, allow_leads)
+            return regions, [
+                Stage(self.pipelines.get(use, fit, proven), fit.ranges)
+                for use, fit, proven in zip(sequence.uses, fits, proofs, strict=True)
+            ]
+
         try:
-            placement = place(bindings, sizes, groups, self.backend, allow_leads=True)
-            pipeline = self._pipeline(program, bindings, placement, proven)
-        except UnsupportedError:
-            placement = place(bindings, sizes, groups, self.backend, allow_leads=False)
-            pipeline = self._pipeline(program, bindings, placement, proven)
+            regions, stages = lay_out(allow_leads=True)
+        except UnsupportedError:  # A copy is aligned, so it may work where the original does not.
+            regions, stages = lay_out(allow_leads=False)
         try:
-            return self.backend.prepare(pipeline, placement.regions, placement.views)
+            return self.launcher.prepare(regions, stages)
         except OutOfMemoryError:
-            self.drop_plans()
-            return self.backend.prepare(pipeline, placement.regions, placement.views)
-
-    def _pipeline(
-        self, program: Program, bindings: Sequence[Binding], placement: Placement, proven: bool
-    ) -> Resource:
-        target, entry = self.backend.target, program.entry
-        for binding, view in zip(bindings, placement.views, strict=True):
-            limit = target.max_bytes(binding.kind)
-            if view.size > limit:
-                raise UnsupportedError(
-                    f"set {binding.set} binding {binding.binding} of {program.title} takes "
-                    f"{view.size:,} bytes with its padding; the limit is {limit:,}"
-                )
-        pipelines, key = self._pipelines[program], (placement.adjustments, len(bindings), proven)
-        if key in pipelines:
-            return pipelines[key]
-        if len(pipelines) >= _MAX_VARIANTS_FOR_LEADS and any(r.lead for r in placement.regions):
-            raise UnsupportedError("too many variants")
-        if self.backend.binds_whole and len(pipelines) >= MAX_PLANS:
-            pipelines.clear()  # There, a plan owns its pipeline, and these are only code.
-        for binding, change in zip(entry.bindings, placement.adjustments, strict=True):
-            if change.shift:
-                self._check_shift(program, binding, change.shift)
-        surplus = len(bindings) - len(program.parameters)
-        slots = tuple(
-            Slot(b.kind == "uniform", b.array_size or 1 + surplus) for b in entry.bindings
-        )
-        code = normalize.normalize(program.analysis, entry, placement.adjustments)
-        # SPIR-V 1.6 implies them; cooperative matrices in an older module must ask.
-        full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
-        shader = Shader(code, slots, round_up(entry.push_constant_bytes, 4), full_subgroups, proven)
-        pipelines[key] = self.backend.compile(shader)
-        return pipelines[key]
-
-    def _check_shift(self, program: Program, binding: Binding, shift: int) -> None:
-        layouts = [program.analysis.block_layout(variable) for variable in binding.variables]
-        if "scalarBlockLayout" in self.backend.target.features:
-            needed = max(
-                (scalar.size for layout in layouts for scalar in layout.scalars), default=1
-            )
-        else:
-            needed = (
-                16 if binding.kind == "uniform" else max(layout.alignment for layout in layouts)
-            )
-        if program.uses_matrices:
-            needed = max(needed, 16)
-        if shift % needed:
-            raise UnsupportedError(
-                f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "
-                f"argument at an offset that is no multiple of {needed} bytes; pass a copy of one"
-            )
+            self.plans.clear()
+            return self.launcher.prepare(regions, stages)

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
-from vkrun.runtime.launchable import Parameter
+from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.reflect import reflect
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
@@ -45,6 +46,7 @@ class Program:
 
     @functools.cached_property
     def bounds(self) -> "Bounds":
+        # Only large launches need a proof, so the others do not pay for this import.
         from vkrun.spirv.analysis.bounds import Bounds
 
         return Bounds(self.analysis, self.entry)
@@ -52,7 +54,7 @@ class Program:
     def _refuse_what_cannot_run(self) -> None:
         bindings = self.entry.bindings
         for binding in bindings:
-            if binding.block is None:
+            if binding.kind not in DESCRIPTOR_KINDS:
                 name = f" ({quoted(binding.name)})" if binding.name else ""
                 raise UnsupportedError(
                     f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "

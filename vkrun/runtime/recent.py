@@ -2,17 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from vkrun.backends.host import address_of
-from vkrun.backends.protocol import Plan, Pointer, Triple
+from vkrun.backends.protocol import Plan, Pointer
 from vkrun.runtime.memref import Form
-from vkrun.runtime.program import Program
 
-_MAX_LAUNCHES = 1024
 _MAX_HOST_ARGUMENTS = 32  # Past this, comparing each pair costs more than checking afresh.
+# The plans share this many entries, and each may have a few however many plans there are.
+_SHARED_ENTRIES, _ENTRIES_PER_PLAN = 4096, 8
 
-Key = tuple[Program, tuple[Form, ...], object]  # The last is the grid, as the caller gave it.
-Ready = tuple[Plan, Triple]
+# What is launched, the forms of its arguments, and its grid or grids as the caller gave them.
+Key = tuple[Any, tuple[Form, ...], Any]
+Ready = tuple[Plan, Any]  # A plan, and the first grid as three numbers.
+_Layout = tuple[int, ...]
 
 
 class _Family:
@@ -23,10 +26,10 @@ class _Family:
         self._pairs = [(one, other, -sizes[one], sizes[other]) for one, other in pairs]
         self._imported = [index for index, size in sizes.items() if size >= import_threshold]
         self._alignment = alignment
-        self.launches: dict[tuple[int, ...], Ready] = {}
+        self.launches: dict[_Layout, Ready] = {}
 
-    def layout(self, pointers: Sequence[Pointer]) -> tuple[int, ...]:
-        layout: tuple[int, ...] = ()
+    def layout(self, pointers: Sequence[Pointer]) -> _Layout:
+        layout: _Layout = ()
         for one, other, low, high in self._pairs:
             if low < (distance := pointers[one] - pointers[other]) < high:
                 layout += one, other, distance, address_of(pointers[one]) % self._alignment
@@ -36,27 +39,43 @@ class _Family:
 
 
 class Recent:
+    """An index from what a caller passes to the plan that runs it."""
+
     def __init__(self, import_threshold: float, alignment: int) -> None:
         self._import_threshold, self._alignment = import_threshold, alignment
         self._families: dict[Key, _Family] = {}
-        self._count = 0
+        self._entries: dict[Plan, set[tuple[Key, _Layout]]] = {}
 
     def find(self, key: Key, pointers: Sequence[Pointer]) -> Ready | None:
         family = self._families.get(key)
         return family.launches.get(family.layout(pointers)) if family and all(pointers) else None
 
     def add(self, key: Key, pointers: Sequence[Pointer], ready: Ready) -> None:
-        sizes = {index: form[2] for index, form in enumerate(key[1]) if form[0] is None}
+        (_, forms, _), (plan, _) = key, ready
+        sizes = {index: form.size for index, form in enumerate(forms) if form.storage is None}
         if len(sizes) > _MAX_HOST_ARGUMENTS:
             return
-        if self._count >= _MAX_LAUNCHES:
-            self.clear()
+        entries = self._entries.setdefault(plan, set())
+        if len(entries) >= max(_SHARED_ENTRIES // len(self._entries), _ENTRIES_PER_PLAN):
+            self._remove(*entries.pop())
         if key not in self._families:
             self._families[key] = _Family(sizes, self._import_threshold, self._alignment)
         family = self._families[key]
-        family.launches[family.layout(pointers)] = ready
-        self._count += 1
+        layout = family.layout(pointers)
+        entries.add((key, layout))
+        family.launches[layout] = ready
+
+    def forget(self, plan: Plan) -> None:
+        for entry in self._entries.get(plan, ()):
+            self._remove(*entry)
+        self._entries.pop(plan, None)
 
     def clear(self) -> None:
         self._families.clear()
-        self._count = 0
+        self._entries.clear()
+
+    def _remove(self, key: Key, layout: _Layout) -> None:
+        if family := self._families.get(key):
+            family.launches.pop(layout, None)
+            if not family.launches:
+                del self._families[key]

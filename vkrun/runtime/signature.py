@@ -9,9 +9,9 @@ from vkrun.backends import host
 from vkrun.base import integers
 from vkrun.base.errors import InputError, counted
 from vkrun.executable import Argument
-from vkrun.runtime.arguments import Resident, describe, view_of
-from vkrun.runtime.launchable import Parameter
-from vkrun.runtime.memref import MemRef, Span
+from vkrun.runtime.arguments import BufferView, Resident, describe, view_of
+from vkrun.runtime.memref import MemRef
+from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
@@ -27,12 +27,12 @@ def _type_of(element: str, shape: Any) -> str:
 
 
 def fingerprint(value: object, argument: Argument) -> object:
-    """Equal for two values only if the checks below give the same for both, and quicker."""
+    """A quick summary of a value. Two values with equal summaries pass the checks below alike."""
     if argument.shape is None:
         is_number = isinstance(value, int | float | np.generic)
-        return (type(value), repr(value)) if is_number else object()  # 0.0 is not -0.0.
+        return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
     if isinstance(value, Resident):
-        return value.shape, value._span[3]
+        return value.shape, value._span.format
     return (
         (value.shape, value.dtype.str, value.dtype.type) if type(value) is np.ndarray else object()
     )
@@ -86,7 +86,7 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
 def overlap(a: object, b: object) -> bool:
     """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
     if isinstance(a, Resident) and isinstance(b, Resident):
-        return a._span[0] is b._span[0]
+        return a._span.storage is b._span.storage
     if isinstance(a, Resident) or isinstance(b, Resident):
         return False
     return bool(np.shares_memory(_on_host(a), _on_host(b)))
@@ -99,16 +99,9 @@ def _on_host(value: object) -> Any:
     return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])
 
 
-class _UntypedBuffer(Resident):
-    def __init__(self, buffer: Resident) -> None:
-        storage, offset, size, _, read_only = buffer._span
-        self._span, self.shape = Span(storage, offset, size, "", read_only), (size,)
-        self._owner = buffer
-
-
 def as_integers(value: object, what: str) -> object:
     """The same memory, for a kernel that keeps floats in a buffer of integer words."""
     if isinstance(value, Resident | MemRef):
-        return _UntypedBuffer(value) if isinstance(value, Resident) else value
+        return BufferView(value, 0, value._span.size) if isinstance(value, Resident) else value
     array = np.asarray(view_of(value, what)[0])
     return array.view(f"u{array.itemsize}")

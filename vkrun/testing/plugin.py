@@ -10,17 +10,19 @@ from vkrun.base.errors import Error, MissingFeatureError
 from vkrun.cases.case import CASE_SUFFIX, Case
 
 if TYPE_CHECKING:
-    from vkrun.runtime.device import Device
+    from vkrun.api import Device
 
 
-class _Choice(NamedTuple):
+class _Setup(NamedTuple):
+    """One device and one backend, on which a test runs."""
+
     id: str
     device: int | str | None
     backend: str | None
 
 
-_CHOICES = pytest.StashKey[list[_Choice]]()
-_DEVICES = pytest.StashKey["dict[_Choice, Device]"]()
+_CHOICES = pytest.StashKey[list[_Setup]]()
+_DEVICES = pytest.StashKey["dict[_Setup, Device]"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,12 +41,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _choices(config: pytest.Config) -> list[_Choice]:
+def _choices(config: pytest.Config) -> list[_Setup]:
     """A device that is not there stays in the list, so that its tests fail with the reason."""
     if _CHOICES not in config.stash:
         backends = config.getoption("vk_backend") or [None]
         config.stash[_CHOICES] = [
-            _Choice(f"{name}-{backend}" if backend else name, device, backend)
+            _Setup(f"{name}-{backend}" if backend else name, device, backend)
             for device, name in _devices(config.getoption("vk_device")).items()
             for backend in dict.fromkeys(backends)
         ]
@@ -68,11 +70,11 @@ def _devices(wanted: list[str] | None) -> dict[int | str | None, str]:
     return {i: name if names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names)}
 
 
-def _open(config: pytest.Config, choice: _Choice) -> "Device":
-    from vkrun.runtime.device import Device
+def _open(config: pytest.Config, choice: _Setup) -> "Device":
+    from vkrun.api import Device
 
     opened = config.stash.setdefault(_DEVICES, {})
-    if choice not in opened or opened[choice]._engine.closed:
+    if choice not in opened or opened[choice]._engine.lock.is_closed:
         try:
             opened[choice] = Device(choice.device, backend=choice.backend)
         except Error as error:
@@ -113,6 +115,8 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 class _CaseFile(pytest.File):
+    """A case file, as pytest collects it."""
+
     def collect(self) -> Iterator[pytest.Item]:
         from vkrun.cases import casefile
 
@@ -127,14 +131,16 @@ class _CaseFile(pytest.File):
 
 
 class _CaseItem(pytest.Item):
-    def __init__(self, *, case: Case, choice: _Choice, **arguments: Any) -> None:
+    """One case on one setup."""
+
+    def __init__(self, *, case: Case, choice: _Setup, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._case, self._choice = case, choice
 
     def runtest(self) -> None:
-        from vkrun.cases.running import ReadyCase
+        from vkrun.api import prepare_case
 
-        if mismatches := ReadyCase(self._case, _open(self.config, self._choice)).run():
+        if mismatches := prepare_case(self._case, _open(self.config, self._choice)).run():
             pytest.fail("\n".join(mismatch.report() for mismatch in mismatches), pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

@@ -3,7 +3,8 @@
 import functools
 from typing import Any
 
-from vkrun.backends.protocol import Target
+from vkrun.backends.quirks import quirks_of
+from vkrun.backends.target import Target
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, ffi, keeping, listed, new, text
 from vkrun.backends.vulkan.generated_features import (
@@ -17,7 +18,7 @@ from vkrun.backends.vulkan.instance import API_VERSION, NO_DRIVER, Instance
 from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.interface import CooperativeMatrix
 
-# In order of preference.
+# The kinds of device, in order of preference.
 KINDS = {
     vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -41,11 +42,9 @@ def find_adapters(instance: Instance) -> list["Adapter"]:
     return [Adapter(instance, index, handle) for index, handle in enumerate(handles)]
 
 
-def what_enables(capability: str) -> str | None:
+def _what_enables(capability: str) -> str:
     """The feature or extension to name when a device lacks a SPIR-V capability or extension."""
-    conditions = REQUIREMENTS.get(capability)
-    if not conditions:
-        return None
+    conditions = REQUIREMENTS[capability]
     kind, value = conditions[-1] if conditions[0][0] == "version" else conditions[0]
     names = {"subgroup": f"subgroup support for {capability}", "version": "a later Vulkan version"}
     return names.get(kind, str(value))
@@ -76,6 +75,8 @@ class FeatureChain:
 
 
 class Adapter:
+    """One physical device. Each fact about it is asked for when it is first needed."""
+
     def __init__(self, instance: Instance, index: int, handle: Handle) -> None:
         self.instance = instance
         self.index = index
@@ -84,6 +85,7 @@ class Adapter:
         instance.call.GetPhysicalDeviceProperties(handle, self.properties)
         self.name = text(self.properties.deviceName)
         self.kind = KINDS.get(self.properties.deviceType, "other")
+        self.quirks = quirks_of(self.kind, self.name)
         version = self.properties.apiVersion
         self.version = min((version >> 22 & 0x7F, version >> 12 & 0x3FF), API_VERSION)
 
@@ -96,7 +98,7 @@ class Adapter:
 
     @functools.cached_property
     def extensions(self) -> frozenset[str]:
-        """Offered, or core in this version."""
+        """Those that the driver lists, and those that are core in its version."""
         core = {name for name, version in EXTENSIONS.items() if version and version <= self.version}
         return self.offered_extensions | core
 
@@ -124,12 +126,12 @@ class Adapter:
 
     @functools.cached_property
     def target(self) -> Target:
-        """With every feature on. A device is opened once, before its kernels are known."""
+        """Every feature is on, since a device is opened before its kernels are known."""
         return self._target(self.version, self.extensions, self.features)
 
     @functools.cached_property
     def featureless_target(self) -> Target:
-        """As Kompute opens the device."""
+        """The target with no feature on, which is how Kompute opens a device."""
         return self._target((1, 1), frozenset(), frozenset())
 
     def _target(
@@ -148,12 +150,14 @@ class Adapter:
                 return "VK_KHR_shader_float_controls" in extensions and bool(getattr(floats, value))
             return value in features or value in extensions
 
+        offered = {name for name, ways in REQUIREMENTS.items() if any(holds(*way) for way in ways)}
         by_extension = (1, 4) if "VK_KHR_spirv_1_4" in extensions else (1, 0)
         return Target(
             spirv_version=max(_SPIRV_VERSIONS.get(version, (1, 6)), by_extension),
-            capabilities=frozenset(
-                name for name, ways in REQUIREMENTS.items() if any(holds(*way) for way in ways)
-            ),
+            capabilities=frozenset(offered),
+            lacking={
+                n: _what_enables(n) for n, ways in REQUIREMENTS.items() if ways and n not in offered
+            },
             features=features,
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             subgroup_size=subgroups.subgroupSize,

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan import generated_ffi
-from vkrun.base.errors import DeviceError, InputError, UnsupportedError
+from vkrun.base.errors import DeviceError, InputError, OutOfMemoryError, UnsupportedError
 
 ffi: Any = generated_ffi.ffi
 NULL: Any = ffi.NULL
@@ -16,10 +16,6 @@ FOREVER = 2**64 - 1
 
 _LOADER_NAMES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _EXHAUSTED = (vk.ERROR_OUT_OF_HOST_MEMORY, vk.ERROR_OUT_OF_DEVICE_MEMORY, vk.ERROR_TOO_MANY_OBJECTS)
-
-
-class OutOfMemoryError(UnsupportedError):
-    pass
 
 
 @functools.cache
@@ -71,7 +67,8 @@ def new(name: str, **fields: object) -> Any:
 
 
 def keeping(data: Any, referents: object) -> Any:
-    # A destructor written in Python could swallow a KeyboardInterrupt.
+    """`data`, which from now on keeps `referents` alive."""
+    # The destructor only holds the referents. One written in Python could swallow an interrupt.
     return ffi.gc(data, {0: referents}.get)
 
 

@@ -1,20 +1,18 @@
 """The `vulkan` backend: its parts put together, and the moving of data to and from the device."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Pointer, Region, Shader, View
+from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Timing, Work
 from vkrun.backends.vulkan import importing
 from vkrun.backends.vulkan.adapter import Adapter
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import Allocator, Slice
+from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
-from vkrun.backends.vulkan.plan import Plan
-from vkrun.backends.vulkan.queue import Queue
-from vkrun.backends.vulkan.recording import Recording
+from vkrun.backends.vulkan.plan import VulkanPlan, Workshop
+from vkrun.backends.vulkan.recording import VulkanRecording
 from vkrun.base.errors import UnsupportedError
 
 # Where importing starts to beat copying: see the size curve in docs/performance.md.
@@ -22,18 +20,20 @@ IMPORT_THRESHOLD = 384 << 10
 _TRANSFER_CHUNK = 32 << 20
 
 
-class _Compiled(Pipeline):
-    """A pipeline that is not destroyed under queued work."""
+class _QueuedPipeline(Pipeline):
+    """A pipeline that is destroyed only after the queued work that may use it."""
 
-    def __init__(self, backend: "VulkanBackend", shader: Shader) -> None:
-        super().__init__(backend.device, shader)
-        self._queue = backend.queue
+    def __init__(self, workshop: Workshop, shader: Shader) -> None:
+        super().__init__(workshop.device, shader)
+        self._queue = workshop.queue
 
     def close(self) -> None:
         self._queue.afterwards(super().close)
 
 
 class VulkanBackend:
+    """The `Backend` that calls Vulkan directly."""
+
     name = "vulkan"
     binds_whole = False
 
@@ -45,32 +45,30 @@ class VulkanBackend:
                 f"VKRUN_MEMORY=import needs {importing.EXTENSION} for buffers, which "
                 f"{adapter.name} does not offer"
             )
-        self.target = adapter.target
+        self.title, self.target = adapter.name, adapter.target
+        quirks, features = adapter.quirks, adapter.features
+        self.shares_memory = quirks.shares_memory and memory_path != "staged"
         self.device = LogicalDevice(adapter)
-        self.queue = Queue(self.device)
-        self.allocator = Allocator(self.device, self.queue.reclaim)
-        # Whether kernels should work on mapped memory directly.
-        self.shares_memory = adapter.kind in ("cpu", "integrated") and memory_path != "staged"
-        # Checking each access takes a CPU up to a fifth of a simple kernel's time.
-        self.gains_from_proofs = adapter.kind == "cpu" and "pipelineRobustness" in adapter.features
+        self._workshop = Workshop(self.device, self.shares_memory)
+        self.queue, self.allocator = self._workshop.queue, self._workshop.allocator
+        self.gains_from_proofs = quirks.checks_bounds_slowly and "pipelineRobustness" in features
         self.import_threshold = math.inf
-        # Without that feature a GPU may put a stray write anywhere in the imported pages.
-        drops_strays = adapter.kind == "cpu" or "robustBufferAccess2" in adapter.features
+        # A stray write that is not dropped could land anywhere in the imported pages.
+        drops_strays = quirks.drops_stray_writes or "robustBufferAccess2" in features
         if can_import and ((self.shares_memory and drops_strays) or memory_path == "import"):
             self.import_threshold = 1 if memory_path == "import" else IMPORT_THRESHOLD
 
-    @functools.cached_property
-    def importer(self) -> importing.Importer:
-        return importing.Importer(self.device)
-
     def compile(self, shader: Shader) -> Pipeline:
-        return _Compiled(self, shader)
+        return _QueuedPipeline(self._workshop, shader)
 
-    def prepare(self, pipeline: Pipeline, regions: Sequence[Region], views: Sequence[View]) -> Plan:
-        return Plan(self, pipeline, regions, views)
+    def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> VulkanPlan:
+        return VulkanPlan(self._workshop, regions, stages)
 
-    def record(self, timed: bool) -> Recording:
-        return Recording(self.device, self.queue, timed)
+    def record(self, timed: bool) -> VulkanRecording:
+        return VulkanRecording(self.device, self.queue, timed)
+
+    def measure(self, plan: VulkanPlan, pointers: Sequence[Pointer], work: Work) -> Timing:
+        return plan.measure(pointers, work)
 
     def allocate(self, size: int, host_visible: bool) -> Slice:
         return self.allocator.allocate(size, host_visible or self.shares_memory)
@@ -115,7 +113,7 @@ class VulkanBackend:
         self.free(between)
 
     def fill(self, to: Slice, offset: int, size: int, pattern: bytes) -> None:
-        """Repeat a pattern of 1, 2 or 4 bytes. Vulkan fills only whole words."""
+        """Vulkan fills only whole words, so the bytes at either end are written instead."""
         repeated = pattern * (8 // len(pattern))
         head = min(-offset % 4, size)
         tail = (size - head) % 4
@@ -125,6 +123,9 @@ class VulkanBackend:
         for start, data in (offset, repeated[:head]), (offset + size - tail, word[:tail]):
             if data:
                 self.write(to, start, host.ffi.from_buffer(data), len(data))
+
+    def has_queued_work(self) -> bool:
+        return self.queue.is_busy()
 
     def finish(self) -> None:
         self.queue.finish()

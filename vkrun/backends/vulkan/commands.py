@@ -2,12 +2,13 @@
 
 import functools
 
-from vkrun.backends.protocol import Triple
+from vkrun.backends.target import Triple
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.descriptors import DescriptorSet
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.memory import Slice
-from vkrun.backends.vulkan.pipeline import DescriptorSet, Pipeline
+from vkrun.backends.vulkan.pipeline import Pipeline
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
 _EARLIER = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
@@ -36,7 +37,7 @@ class CommandBuffer:
         self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
         barrier = self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
         self._barrier = functools.partial(device.call.CmdPipelineBarrier, *barrier)
-        self.is_short = False  # Whether its last run was.
+        self.is_short = False  # Whether its last run was short enough to poll for.
         self._is_open = False
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
@@ -78,7 +79,7 @@ class CommandBuffer:
             )
         try:
             call.CmdDispatch(handle, *grid)
-        finally:  # Even when interrupted, since a recording goes on.
+        finally:  # The barrier must follow even after an interrupt, since a recording goes on.
             self._barrier()
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:

@@ -10,6 +10,8 @@ from vkrun.base.errors import UnsupportedError
 
 
 class LogicalDevice:
+    """A VkDevice with one compute queue."""
+
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         call = adapter.instance.call

@@ -14,8 +14,8 @@ _VOID_POINTER = ffi.typeof("void *")
 def is_offered(adapter: Adapter) -> bool:
     if EXTENSION not in adapter.extensions:
         return False
-    # SwiftShader imports buffers without saying that it can, which a current layer reports.
-    if adapter.kind == "cpu" and not adapter.instance.validates:
+    # A current validation layer would report an import that the driver has not announced.
+    if adapter.quirks.imports_unannounced and not adapter.instance.validates:
         return True
     question = new(
         "PhysicalDeviceExternalBufferInfo", usage=BUFFER_USAGE, handleType=_HOST_ALLOCATION

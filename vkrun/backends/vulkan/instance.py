@@ -19,6 +19,8 @@ _MAX_MESSAGES = 10
 
 
 class Instance:
+    """A VkInstance. It collects the validation layer's messages until they are raised."""
+
     def __init__(self, validate: bool) -> None:
         look_up = loader().vkGetInstanceProcAddr
         self.validates = validate
@@ -73,7 +75,8 @@ class Instance:
         def receive(severity: int, kinds: int, data: Any, user_data: Any) -> bool:
             if len(messages) < _MAX_MESSAGES:
                 messages.append(text(data.pMessage))
-            return severity >= vk.DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT  # Spare the driver.
+            # True makes the layer skip the call, so that an invalid one cannot crash the driver.
+            return severity >= vk.DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT
 
         self._callback = ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", receive)
         info = new(

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, OutOfMemoryError, check, ffi, new
+from vkrun.backends.vulkan.api import NULL, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.base.errors import OutOfMemoryError
 from vkrun.base.integers import round_up
 
 BUFFER_USAGE = (
@@ -39,7 +40,7 @@ class Block:
     def __init__(self, device: LogicalDevice, size: int, mapped: bool) -> None:
         self._device = device
         self.size = size
-        self.holes = [(0, size)]  # Offsets and sizes, in order.
+        self.holes = [(0, size)]  # The offset and size of each free part, in order.
         self.pointer: Pointer = None
         self.buffer = device.create("Buffer", size=size, usage=BUFFER_USAGE)
         self._memory = 0
@@ -54,7 +55,8 @@ class Block:
         needs = new("MemoryRequirements")
         call.GetBufferMemoryRequirements(handle, self.buffer, needs)
         required = MAPPABLE if mapped else vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-        preferred = vk.MEMORY_PROPERTY_HOST_CACHED_BIT if mapped else 0  # Else reading back crawls.
+        # The host reads uncached memory very slowly.
+        preferred = vk.MEMORY_PROPERTY_HOST_CACHED_BIT if mapped else 0
         _, _, index = min(
             (flags & ~_ORDINARY, preferred & ~flags, index)
             for index, flags in enumerate(memory_types(self._device))
@@ -93,6 +95,8 @@ class Block:
 
 
 class Slice:
+    """A part of a block. This is the `Storage` of the vulkan backend."""
+
     def __init__(self, block: Block, offset: int, size: int) -> None:
         self.block, self.offset, self.size = block, offset, size
         self.pointer: Pointer = None if block.pointer is None else block.pointer + offset

@@ -1,4 +1,4 @@
-"""A compiled shader, and the descriptor sets that feed it."""
+"""A compiled shader."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from vkrun.backends.protocol import Shader
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.descriptors import SetLayout
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.base import cache
 
-_TYPES = {False: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, True: vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER}
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 _EMPTY_CACHE_BYTES = 32
 _OFF = vk.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED
@@ -20,24 +20,17 @@ _UNCHECKED = new(
 
 
 class Pipeline:
+    """A compute pipeline, with its layouts."""
+
     def __init__(self, device: LogicalDevice, shader: Shader) -> None:
-        self.shader = shader
         with contextlib.ExitStack() as owned:
             stage = vk.SHADER_STAGE_COMPUTE_BIT
-            bindings = [
-                (number, _TYPES[slot.uniform], slot.descriptors, stage)
-                for number, slot in enumerate(shader.slots)
-            ]
-            self.set_layout = device.create(
-                "DescriptorSetLayout",
-                bindingCount=len(bindings),
-                pBindings=ffi.new("VkDescriptorSetLayoutBinding[]", bindings),
-            )
-            owned.callback(device.destroy, "DescriptorSetLayout", self.set_layout)
+            self.set_layout = SetLayout(device, shader.slots)
+            owned.callback(self.set_layout.close)
             self.layout = device.create(
                 "PipelineLayout",
                 setLayoutCount=1,
-                pSetLayouts=ffi.new("VkDescriptorSetLayout *", self.set_layout),
+                pSetLayouts=ffi.new("VkDescriptorSetLayout *", self.set_layout.handle),
                 pushConstantRangeCount=1 if shader.push_bytes else 0,
                 pPushConstantRanges=new(
                     "PushConstantRange", stageFlags=stage, size=shader.push_bytes
@@ -97,49 +90,3 @@ def _stored_cache(device: LogicalDevice, code: bytes) -> Iterator[Handle]:
                 cache.store(section, code, ffi.unpack(data, size[0]))
     finally:
         device.destroy("PipelineCache", handle)
-
-
-class DescriptorSet:
-    """Fill `buffers`, one entry for each descriptor, then call `update`."""
-
-    def __init__(self, device: LogicalDevice, pipeline: Pipeline) -> None:
-        self._device = device
-        slots = pipeline.shader.slots
-        sizes = [(_TYPES[slot.uniform], slot.descriptors) for slot in slots] or [(_TYPES[False], 1)]
-        self._pool = device.create(
-            "DescriptorPool",
-            maxSets=1,
-            poolSizeCount=len(sizes),
-            pPoolSizes=ffi.new("VkDescriptorPoolSize[]", sizes),
-        )
-        layouts = ffi.new("VkDescriptorSetLayout *", pipeline.set_layout)
-        info = new(
-            "DescriptorSetAllocateInfo",
-            descriptorPool=self._pool,
-            descriptorSetCount=1,
-            pSetLayouts=layouts,
-        )
-        self.handles = ffi.new("VkDescriptorSet *")
-        if result := device.call.AllocateDescriptorSets(device.handle, info, self.handles):
-            self.close()
-            check(result, "allocate descriptors")
-        self.buffers = ffi.new("VkDescriptorBufferInfo[]", sum(slot.descriptors for slot in slots))
-        self._writes = ffi.new("VkWriteDescriptorSet[]", len(slots))
-        first = 0
-        for number, slot in enumerate(slots):
-            self._writes[number] = {
-                "sType": vk.STRUCTURE_TYPES["VkWriteDescriptorSet"],
-                "dstSet": self.handles[0],
-                "dstBinding": number,
-                "descriptorCount": slot.descriptors,
-                "descriptorType": _TYPES[slot.uniform],
-                "pBufferInfo": self.buffers + first,
-            }
-            first += slot.descriptors
-
-    def update(self) -> None:
-        writes = self._writes
-        self._device.call.UpdateDescriptorSets(self._device.handle, len(writes), writes, 0, NULL)
-
-    def close(self) -> None:
-        self._device.destroy("DescriptorPool", self._pool)

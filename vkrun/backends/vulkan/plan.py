@@ -1,33 +1,53 @@
 """Launches of one shape: their descriptors, their scratch memory and their commands."""
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Pointer, Region, Timing, Triple, View
+from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
 from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.memory import Slice
-from vkrun.backends.vulkan.pipeline import DescriptorSet, Pipeline
+from vkrun.backends.vulkan.descriptors import DescriptorSet
+from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.importing import Importer
+from vkrun.backends.vulkan.memory import Allocator, Slice
+from vkrun.backends.vulkan.pipeline import Pipeline
+from vkrun.backends.vulkan.queue import Queue
 from vkrun.backends.vulkan.stopwatch import Stopwatch
 
-if TYPE_CHECKING:
-    from vkrun.backends.vulkan.backend import VulkanBackend
-
+# Generous guesses at what a driver holds for a descriptor set, and for a command buffer.
+_SET_BYTES, _COMMANDS_BYTES = 32 << 10, 128 << 10
 _Copy = tuple[Slice, int, Slice, int, int]  # The arguments of CommandBuffer.copy.
 
 
-class Plan:
-    """With device memory alone, a launch is queued. With any host memory, it is waited for."""
+class Workshop:
+    """What all the plans of one device share."""
+
+    def __init__(self, device: LogicalDevice, shares_memory: bool) -> None:
+        self.device = device
+        self.shares_memory = shares_memory  # Whether kernels should work on mapped memory directly.
+        self.queue = Queue(device)
+        self.allocator = Allocator(device, self.queue.reclaim)
+        # A plan whose import failed has a twin that copies. Twins are large, so one is kept.
+        self.twins: dict[VulkanPlan, VulkanPlan] = {}
+
+    @functools.cached_property
+    def importer(self) -> Importer:
+        return Importer(self.device)
+
+
+class VulkanPlan:
+    """With device memory alone, its work is queued. With any host memory, it is waited for.
+
+    The regions are copied in once before all the dispatches, and out once after them.
+    """
 
     def __init__(
-        self,
-        backend: "VulkanBackend",
-        pipeline: Pipeline,
-        regions: Sequence[Region],
-        views: Sequence[View],
+        self, workshop: Workshop, regions: Sequence[Region], stages: Sequence[Stage]
     ) -> None:
-        self._backend, self._queue, self._pipeline = backend, backend.queue, pipeline
-        self._regions, self._views = regions, views
+        self._workshop, self._queue = workshop, workshop.queue
+        self._regions, self._stages = regions, stages
+        self._bound: list[tuple[Pipeline, DescriptorSet]] = []  # For each stage.
         self._scratch: list[Slice] = []
         self._staging = host.Staging()
         self._paddings: list[tuple[Slice, int, int, int]] = []
@@ -35,10 +55,7 @@ class Plan:
         self._outward: list[_Copy] = []
         self._imported: list[tuple[Region, list[tuple[Pointer, int]]]] = []
         self._commands: CommandBuffer | None = None
-        self._grid: Triple | None = None  # What `_commands` was recorded with.
-        self._push = b""
-        self._without_imports: Plan | None = None
-        self._descriptors = DescriptorSet(backend.device, pipeline)
+        self._work: Work = ()  # What `_commands` holds.
         try:
             self._bind()
             if any(region.storage is None for region in regions):
@@ -47,41 +64,45 @@ class Plan:
             self.close()
             raise
         self.scratch_bytes = sum(memory.size for memory in self._scratch)
+        objects = _SET_BYTES * len(stages) + (_COMMANDS_BYTES if self._commands else 0)
+        self.footprint = self.scratch_bytes + objects
 
-    def run(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> None:
+    def run(self, pointers: Sequence[Pointer], work: Work) -> None:
         commands = self._commands
         if commands is None:
-            self._queue.add(self.record, grid, push)
+            self._queue.add(self.record, work)
         elif self._imported:
-            self._run_imported(commands, pointers, grid, push)
+            self._run_imported(commands, pointers, work)
         else:
             waiter = self._queue.drained()
             self._staging.load(pointers)
-            if grid == self._grid and push == self._push:
+            if work == self._work:
                 waiter.rerun(commands)
             else:
-                self._rerecord(commands, grid, push)
+                self._rerecord(commands, work)
                 waiter.run(commands)
             self._staging.store(pointers)
 
-    def record(self, commands: CommandBuffer, grid: Triple, push: bytes) -> None:
+    def record(self, commands: CommandBuffer, work: Work) -> None:
         for padding in self._paddings:
             commands.fill(*padding)
         for copy in self._inward:
             commands.copy(*copy)
-        commands.dispatch(self._pipeline, self._descriptors, grid, push)
+        for stage, grid, push in work:
+            pipeline, descriptors = self._bound[stage]
+            commands.dispatch(pipeline, descriptors, grid, push)
         for copy in self._outward:
             commands.copy(*copy)
 
-    def measure(self, pointers: Sequence[Pointer], grid: Triple, push: bytes) -> Timing:
+    def measure(self, pointers: Sequence[Pointer], work: Work) -> Timing:
         """Run once between timestamps, and wait."""
         if self._imported:
-            return self._staged().measure(pointers, grid, push)
-        stopwatch, commands = Stopwatch(self._backend.device), self._queue.command_buffer()
+            return self._twin().measure(pointers, work)
+        stopwatch, commands = Stopwatch(self._workshop.device), self._queue.command_buffer()
         try:
             commands.begin()
             stopwatch.start(commands)
-            self.record(commands, grid, push)
+            self.record(commands, work)
             stopwatch.stop(commands)
             commands.end()
             self._staging.load(pointers)
@@ -93,34 +114,41 @@ class Plan:
             stopwatch.close()
 
     def close(self) -> None:
-        if self._without_imports:
-            self._without_imports.close()
+        if twin := self._workshop.twins.pop(self, None):
+            twin.close()
         self._queue.afterwards(self._release)
 
     def _release(self) -> None:
         if self._commands:
             self._commands.close()
-        self._descriptors.close()
+        for _, descriptors in self._bound:
+            descriptors.close()
         for memory in self._scratch:
-            self._backend.allocator.free(memory)
+            self._workshop.allocator.free(memory)
 
     def _bind(self) -> None:
-        buffers = self._descriptors.buffers
-        for index, region in enumerate(self._regions):
-            views = [
-                (buffers + i, view) for i, view in enumerate(self._views) if view.region == index
-            ]
-            for descriptor, view in views:
-                descriptor.range = view.size
+        # For each region, the descriptors that show it, and where in it each one starts.
+        showing: list[list[tuple[Pointer, int]]] = [[] for _ in self._regions]
+        for pipeline, ranges in self._stages:
+            descriptors = DescriptorSet(pipeline.set_layout)
+            self._bound.append((pipeline, descriptors))
+            for number, bound in enumerate(ranges):
+                descriptors.buffers[number].range = bound.size
+                showing[bound.region].append((descriptors.buffers + number, bound.offset))
+        for region, shown in zip(self._regions, showing, strict=True):
             if region.storage is None and region.in_place:
-                self._imported.append((region, [(d, view.offset) for d, view in views]))
+                self._imported.append((region, shown))
                 continue
             home, start = self._home(region)
-            for descriptor, view in views:
+            for descriptor, offset in shown:
                 descriptor.buffer = home.block.buffer
-                descriptor.offset = home.offset + start + view.offset
+                descriptor.offset = home.offset + start + offset
         if not self._imported:
-            self._descriptors.update()
+            self._update_descriptors()
+
+    def _update_descriptors(self) -> None:
+        for _, descriptors in self._bound:
+            descriptors.update()
 
     def _home(self, region: Region) -> tuple[Slice, int]:
         """The memory that the kernel sees for a region, and where the extent starts in it."""
@@ -130,9 +158,9 @@ class Plan:
         if origin is None:
             origin, start = self._allocate(region.extent, mapped=True), region.lead
             self._staging.add(region, origin.pointer)
-            if self._backend.shares_memory:
+            if self._workshop.shares_memory:
                 return origin, 0
-        home = self._allocate(region.extent, self._backend.shares_memory)
+        home = self._allocate(region.extent, self._workshop.shares_memory)
         whole_words = (region.lead + region.size) // 4 * 4
         self._paddings.append((home, whole_words, region.extent - whole_words, 0))
         self._inward.append((home, region.lead, origin, start, region.size))
@@ -141,32 +169,32 @@ class Plan:
         return home, 0
 
     def _allocate(self, size: int, mapped: bool) -> Slice:
-        self._scratch.append(self._backend.allocator.allocate(size, mapped))
+        self._scratch.append(self._workshop.allocator.allocate(size, mapped))
         return self._scratch[-1]
 
-    def _rerecord(self, commands: CommandBuffer, grid: Triple, push: bytes) -> None:
-        waiter, self._grid = self._queue.waiter, None
+    def _rerecord(self, commands: CommandBuffer, work: Work) -> None:
+        waiter, self._work = self._queue.waiter, ()
         waiter.begin(commands)
-        self.record(commands, grid, push)
+        self.record(commands, work)
         waiter.end(commands)
-        self._grid, self._push = grid, push
+        self._work = work
 
     def _run_imported(
-        self, commands: CommandBuffer, pointers: Sequence[Pointer], grid: Triple, push: bytes
+        self, commands: CommandBuffer, pointers: Sequence[Pointer], work: Work
     ) -> None:
-        importer = self._backend.importer
+        importer = self._workshop.importer
         try:
             for region, descriptors in self._imported:
                 address = host.address_of(pointers[region.argument])
                 lent = importer.lend(address - region.lead, region.extent)
                 if lent is None:
-                    self._staged().run(pointers, grid, push)
+                    self._twin().run(pointers, work)
                     return
                 for descriptor, offset in descriptors:
                     descriptor.buffer, descriptor.offset = lent[0], lent[1] + offset
-            self._descriptors.update()
+            self._update_descriptors()
             commands.begin()
-            self.record(commands, grid, push)
+            self.record(commands, work)
             commands.end()
             waiter = self._queue.drained()
             self._staging.load(pointers)
@@ -175,10 +203,13 @@ class Plan:
         finally:
             importer.take_back()
 
-    def _staged(self) -> "Plan":
-        """The same launch on copies, for when the driver turns an import down."""
-        if self._without_imports is None:
+    def _twin(self) -> "VulkanPlan":
+        """The same plan on copies, for when the driver turns an import down."""
+        twins = self._workshop.twins
+        if self not in twins:
+            while twins:
+                _, other = twins.popitem()
+                other.close()
             regions = [r if r.storage else r._replace(in_place=False) for r in self._regions]
-            self._without_imports = Plan(self._backend, self._pipeline, regions, self._views)
-            self.scratch_bytes += self._without_imports.scratch_bytes
-        return self._without_imports
+            twins[self] = VulkanPlan(self._workshop, regions, self._stages)
+        return twins[self]

@@ -20,15 +20,17 @@ _BATCHES_KEPT = 24
 
 # A function, and what it takes after the command buffer. Equal steps record equal commands: plans
 # and slices compare by identity, so a step that names a destroyed one never comes again.
-Step = tuple[Any, ...]
+_Call = tuple[Any, ...]
 Action = Callable[[], None]
 
 
 class _Batch:
+    """A command buffer with its fence, and what is to be destroyed once it has run."""
+
     def __init__(self, commands: CommandBuffer) -> None:
         self.commands = commands
         self.fence = ffi.new("VkFence *")
-        self.steps: list[Step] | None = None  # What `commands` holds.
+        self.steps: list[_Call] | None = None  # What `commands` holds.
         self.afterwards: deque[Action] = deque()
 
     def forget(self) -> None:
@@ -50,10 +52,10 @@ class Queue:
             queueFamilyIndex=device.family,
         )
         self.waiter = Waiter(device, self._handle)
-        self._steps: list[Step] = []
+        self._steps: list[_Call] = []
         self._after_steps: deque[Action] = deque()
         self._batches: list[_Batch] = []
-        self._spare: list[_Batch] = []  # The longest unused first.
+        self._spare: list[_Batch] = []  # The one that has been unused for longest comes first.
         self._in_flight: deque[_Batch] = deque()
         self._failure = 0
 
@@ -85,13 +87,13 @@ class Queue:
         return bool(self._steps or self._in_flight or self._failure or self.waiter.was_cut_short)
 
     def drained(self) -> Waiter:
-        """For running commands at once, behind all that is queued."""
+        """Wait for queued work, and give the waiter, which runs commands at once."""
         if self.is_busy():
             self.finish()
         return self.waiter
 
     def run_timed(self, commands: CommandBuffer) -> tuple[float, float]:
-        """Submit and wait; the seconds that each took."""
+        """Submit and wait, and give the seconds that each of the two took."""
         self.finish()
         start = time.perf_counter()
         try:
@@ -119,12 +121,12 @@ class Queue:
             action()
 
     def reclaim(self) -> None:
-        """Wait, if that frees anything."""
+        """Wait for queued work, if something is to be freed after it."""
         if self._after_steps or any(batch.afterwards for batch in self._in_flight):
             self.finish()
 
-    def _take_batch(self, steps: list[Step] | None) -> _Batch:
-        """One that holds these steps, or else an empty one. It stays spare until submitted."""
+    def _take_batch(self, steps: list[_Call] | None) -> _Batch:
+        """A spare batch that holds these steps, or else an empty one."""
         if len(self._in_flight) >= _BATCHES_IN_FLIGHT:
             self._retire_oldest()
         for wanted in steps, None:
@@ -133,7 +135,7 @@ class Queue:
                     return batch
         if len(self._batches) < _BATCHES_KEPT or not self._spare:
             batch, info = _Batch(self.command_buffer()), new("FenceCreateInfo")
-            self._batches.append(batch)  # First, so that no interrupt can lose the fence.
+            self._batches.append(batch)  # This comes first, so an interrupt loses no fence.
             check(self._call.CreateFence(self._device.handle, info, NULL, batch.fence), "queue")
             self._spare.insert(0, batch)
         self._spare[0].forget()
@@ -147,7 +149,7 @@ class Queue:
         commands.end()
         batch.steps = self._steps.copy()
 
-    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: Step) -> None:
+    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: _Call) -> None:
         calls = [
             *first,
             (self._spare.remove, batch),
@@ -185,7 +187,7 @@ class Queue:
         self._device.destroy("CommandPool", self._pool)
 
 
-def _uninterrupted(calls: list[Step]) -> int:
+def _uninterrupted(calls: list[_Call]) -> int:
     """Call C functions with no chance of a KeyboardInterrupt between them.
 
     Each gives None or a Vulkan status. The first failure ends them, and is the result.

@@ -1,24 +1,25 @@
 """Launches recorded once, to be replayed with one submit."""
 
-from vkrun.backends.protocol import Triple
+from vkrun.backends.protocol import Work
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.plan import Plan
+from vkrun.backends.vulkan.plan import VulkanPlan
 from vkrun.backends.vulkan.queue import Queue
 from vkrun.backends.vulkan.stopwatch import Stopwatch
 
 
-class Recording:
+class VulkanRecording:
+    """One command buffer, which may be submitted again while it still runs."""
+
     def __init__(self, device: LogicalDevice, queue: Queue, timed: bool) -> None:
         self._queue = queue
         self._stopwatch = Stopwatch(device) if timed else None
         self.commands = queue.command_buffer()
-        self.plans: dict[object, Plan] = {}  # Its own, which no cache can take away.
         self.commands.begin(overlapping=True)
         if self._stopwatch:
             self._stopwatch.start(self.commands)
 
-    def add(self, plan: Plan, grid: Triple, push: bytes) -> None:
-        plan.record(self.commands, grid, push)
+    def add(self, plan: VulkanPlan, work: Work) -> None:
+        plan.record(self.commands, work)
 
     def end(self) -> None:
         if self._stopwatch:
@@ -29,7 +30,6 @@ class Recording:
         self._queue.enqueue(self.commands)
 
     def measure(self) -> float:
-        """Replay, wait, and give the seconds that the device took."""
         assert self._stopwatch is not None
         self._queue.drained().run(self.commands)
         return self._stopwatch.seconds()
@@ -38,5 +38,3 @@ class Recording:
         self._queue.afterwards(self.commands.close)
         if self._stopwatch:
             self._queue.afterwards(self._stopwatch.close)
-        for plan in self.plans.values():
-            plan.close()

@@ -15,6 +15,8 @@ def elapsed_seconds(start: int, stop: int, valid_bits: int, nanoseconds_per_tick
 
 
 class Stopwatch:
+    """Two timestamps, to be put around some commands."""
+
     def __init__(self, device: LogicalDevice) -> None:
         if not device.timestamp_bits:
             raise UnsupportedError(f"{device.adapter.name} has no timestamps on its compute queue")

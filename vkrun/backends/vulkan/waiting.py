@@ -12,24 +12,27 @@ from vkrun.backends.vulkan.device import LogicalDevice
 # Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
 _POLLING_SECONDS = 150e-6
 _POLLS = range(200)  # A poll takes about a microsecond; counting them spares reading the clock.
-_RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each until then.
+_RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each run until a fence.
 _ACTION = "run the kernel"
 _give_way = getattr(os, "sched_yield", int)
 
 
 class Waiter:
-    """Lavapipe has a launch's results ready some 15 µs before it signals the fence.
+    """Submits one command buffer at a time, and waits for it.
 
-    So on a CPU, commands end by setting an event, and a rerun watches that. The results can then
-    be read, but nothing that the commands use may be changed or destroyed until `settle`.
+    On a driver that signals fences late, commands end by setting an event, and a rerun watches
+    that instead. The results can then be read, but nothing that the commands use may be changed
+    or destroyed until `settle`.
     """
 
     def __init__(self, device: LogicalDevice, queue: Handle) -> None:
         self._device, self._queue, call = device, queue, device.call
         self._fence = fence = device.create("Fence")
-        self._event = event = device.create("Event") if device.adapter.kind == "cpu" else 0
+        self._event = event = (
+            device.create("Event") if device.adapter.quirks.signals_fences_late else 0
+        )
         self._unfenced = 0
-        self.was_cut_short = False  # By an interrupt, so that a kernel may still be running.
+        self.was_cut_short = False  # After an interrupt, a kernel may still be running.
         fences = device.handle, 1, ffi.new("VkFence *", fence)
         self._submit = call.QueueSubmit
         self._reset_fence = functools.partial(call.ResetFences, *fences)
@@ -71,7 +74,7 @@ class Waiter:
         self._unfenced, self.was_cut_short = 0, False
 
     def rerun(self, commands: CommandBuffer) -> None:
-        """For commands that use none of the caller's memory."""
+        """Run commands again, which must use none of the caller's own memory."""
         if not (commands.is_short and self._event and self._unfenced < _RUNS_BETWEEN_FENCES):
             return self.run(commands)
         self._unfenced += 1

@@ -1,33 +1,29 @@
-"""Compiling a file for a device, unless the cache on disk already has the result."""
+"""Compiling a file for a target, unless the cache on disk already has the result."""
 
+import contextlib
 import functools
+import importlib.machinery
 import os
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from vkrun import executable
-from vkrun.base import cache, files
+from vkrun.base import cache, external, files
 from vkrun.base.errors import UnsupportedError
 from vkrun.compilers.mlir import tools
-from vkrun.executable import CAPABILITIES, Program, Target
+from vkrun.compilers.mlir.target import CompileTarget
 
 if TYPE_CHECKING:
     from vkrun.compilers.mlir.compiler import Compiler
-    from vkrun.runtime.device import Device
 
 _MOST_BYTES = 64 << 20
-# With no device, nothing is emulated, and the launch checks what the module turned out to need.
-_ANY_DEVICE = Target(CAPABILITIES, subgroup_size=128, cooperative_matrices=None)
+_LIBRARIES = "xdsl", "numpy", "ml_dtypes"
+_OWN_FOLDERS = "base", "compilers", "spirv"  # With `executable`, all that a compiler may import.
 
 
 def compile_file(
-    path: files.Path, device: "Device | None", entry: str | None, dump_ir: files.Path | None
-) -> Program:
-    target = _ANY_DEVICE
-    if device is not None:
-        offered = device._target
-        capabilities = tuple(each for each in CAPABILITIES if each in offered.capabilities)
-        target = Target(capabilities, offered.subgroup_size, offered.cooperative_matrices)
+    path: files.Path, target: CompileTarget, entry: str | None, dump_ir: files.Path | None
+) -> executable.Executable:
     source = files.read_text(path, _MOST_BYTES)
     key = _key(source, os.path.basename(path), entry, target)
     if dump_ir is None and (stored := cache.fetch("mlir", key)) is not None:
@@ -58,16 +54,31 @@ def _compiler(path: files.Path, source: str, dump_ir: files.Path | None) -> "Com
     return Compiler(path, source, dump_ir)
 
 
-def _key(*parts: object) -> bytes:
-    # Asking mlir-opt for its version would start it, so its file stands for the version.
-    return ascii((_version_of(Path(tools.require_mlir_opt())), _own_version(), parts)).encode()
+def _key(*inputs: object) -> bytes:
+    """The inputs, and the version of every program and every line of code that handles them."""
+    programs = [tools.require_mlir_opt(), external.find("spirv-val")]
+    with contextlib.suppress(UnsupportedError):  # The step that needs it will say so.
+        programs.append(tools.companion("mlir-translate"))
+    versions = [_version_of(os.path.realpath(path)) for path in programs if path]
+    return ascii((versions, _code_versions(), inputs)).encode()
 
 
-def _version_of(path: Path) -> tuple[str, int, int]:
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
+def _version_of(path: str) -> tuple[str, int, int]:
+    """Asking a program or a library for its version would load it, so its file stands for that."""
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns
 
 
 @functools.cache
-def _own_version() -> list[tuple[str, int, int]]:
-    return sorted(map(_version_of, Path(__file__).parent.rglob("*.py")))
+def _code_versions() -> list[tuple[str, int, int]]:
+    return sorted(map(_version_of, _code_files()))
+
+
+def _code_files() -> Iterator[str]:
+    yield executable.__file__
+    for top in _OWN_FOLDERS:
+        for folder, _, names in os.walk(os.path.join(os.path.dirname(executable.__file__), top)):
+            yield from (os.path.join(folder, name) for name in names if name.endswith(".py"))
+    for library in _LIBRARIES:
+        if (found := importlib.machinery.PathFinder.find_spec(library)) and found.origin:
+            yield found.origin

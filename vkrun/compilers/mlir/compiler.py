@@ -1,4 +1,4 @@
-"""The stages from a file's text to a `Program`."""
+"""The stages from a file's text to a `Executable`."""
 
 import os
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ from vkrun.compilers.mlir.codegen import converter, launches
 from vkrun.compilers.mlir.frontend import signature, tensors
 from vkrun.compilers.mlir.partition import host
 from vkrun.compilers.mlir.partition.dispatches import Planner
+from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.mlir.tools import Tools
-from vkrun.executable import Program, Target
+from vkrun.executable import Executable
 
 _PARSE = ["lift-cf-to-scf", "lower-affine"]
 _BUFFERISE = [
@@ -73,7 +74,7 @@ class Compiler:
     def is_host_program(self) -> bool:
         return signature.host_main(self.module) is not None
 
-    def compile(self, target: Target, entry: str | None) -> Program:
+    def compile(self, target: CompileTarget, entry: str | None) -> Executable:
         converter.check_vectors(self.module)
         try:
             with np.errstate(all="ignore"):  # A constant may overflow to infinity.
@@ -84,7 +85,7 @@ class Compiler:
         except RecursionError:
             raise InputError(f"{self.tools.shown} nests its ops or its calls too deeply") from None
 
-    def _function(self, target: Target, entry: str | None) -> Program:
+    def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         function = signature.choose_entry(self.module, entry, self.tools.shown)
         names = signature.names_of(function, self.source)
         written = function  # Only as written does it tell tensors from memrefs.
@@ -96,7 +97,7 @@ class Compiler:
             planner.add_block(ir.body_of(function))
         else:
             planner.add_kernel(function, self._local_size(function))
-        return Program(planner.name, arguments, self._to_spirv([planner]), planner.steps)
+        return Executable(planner.name, arguments, self._to_spirv([planner]), planner.steps)
 
     def _local_size(self, function: Operation) -> Sequence[int]:
         if size := launches.declared_size(function):
@@ -125,14 +126,14 @@ class Compiler:
         tensors.copy_strays(function, targets)
         return function
 
-    def _host_program(self, target: Target, main: Operation) -> Program:
+    def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
         module = self._run("outlined", ir.to_text(self.module), host.OUTLINE)
         found = host.find_launches(module)
         codes = self._to_spirv([host.plan(target, kernel) for kernel in found])
         host.rewrite(module, found, codes)
         text = self.tools.optimise("host", ir.to_text(module), host.TO_LLVM)
-        return Program("main", [], codes, [], text, result)
+        return Executable("main", [], codes, [], text, result)
 
     def _to_spirv(self, planners: Sequence[Planner]) -> list[bytes]:
         modules: list[Operation] = []

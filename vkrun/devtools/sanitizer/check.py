@@ -11,7 +11,7 @@ from vkrun.cases.running import ReadyStep
 from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch
-from vkrun.runtime.launchable import label
+from vkrun.runtime.parameters import label
 from vkrun.spirv.passes.instrument import Instrumenter, Probe
 from vkrun.values.dtypes import Array
 

@@ -12,8 +12,8 @@ from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
 from vkrun.devtools.sanitizer.races import RaceCheck
 from vkrun.devtools.sanitizer.unwritten import UnwrittenCheck
 from vkrun.runtime.interception import Launch, Link
-from vkrun.runtime.launchable import parameters_for
 from vkrun.runtime.memref import Span
+from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.program import Program
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.passes.instrument import Instrumenter

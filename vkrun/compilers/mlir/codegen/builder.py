@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.base.errors import InputError, MissingFeatureError
 from vkrun.compilers.mlir import ir
-from vkrun.executable import Target
+from vkrun.compilers.mlir.target import CompileTarget
 
 WIDTH = 4  # The most lanes that a SPIR-V vector has.
 NATIVE_WITH = {
@@ -58,7 +58,7 @@ def parts_of(value: SSAValue, width: int) -> list[Lane]:
 class Builder:
     """Appends to a block, and never emits the same pure op twice where the first is in scope."""
 
-    def __init__(self, target: Target, op: Operation) -> None:
+    def __init__(self, target: CompileTarget, op: Operation) -> None:
         self.target = target
         self.op = op  # The user's op that is being lowered.
         self.prologue = Block()  # Constants and variables, which every block may use.

@@ -12,7 +12,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.interface import Interface
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
-from vkrun.executable import Target
+from vkrun.compilers.mlir.target import CompileTarget
 
 MOST_LANES = 65_536
 
@@ -55,7 +55,7 @@ def check_vectors(root: Operation) -> None:
 class Converter(Builder):
     """Lowers one kernel."""
 
-    def __init__(self, target: Target, op: Operation, interface: Interface) -> None:
+    def __init__(self, target: CompileTarget, op: Operation, interface: Interface) -> None:
         super().__init__(target, op)
         self.interface = interface
         self.values: dict[SSAValue, Any] = {}

@@ -17,7 +17,8 @@ from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.interface import Buffer, Interface
 from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, index
-from vkrun.executable import Expression, Target
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Expression
 
 
 class Root(NamedTuple):
@@ -35,7 +36,7 @@ def free_values(op: Operation) -> Iterator[SSAValue]:
 
 
 class Captures:
-    def __init__(self, target: Target, function: Operation) -> None:
+    def __init__(self, target: CompileTarget, function: Operation) -> None:
         self.target = target
         self.roots: dict[SSAValue, Root] = {}
         # Sizes that the host needs are lowered like a kernel's, and then read back as expressions.

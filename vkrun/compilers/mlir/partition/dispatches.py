@@ -15,7 +15,8 @@ from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.partition.captures import Captures, Root, free_values
-from vkrun.executable import Allocate, Dispatch, Expression, Loop, Require, Step, Target
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Allocate, Dispatch, Expression, HostStep, Loop, Require
 
 _MOST_GROUPS = 65_535  # Along one axis of the grid, on any device.
 _PARALLEL = {"gpu.launch", "gpu.launch_func", "scf.parallel", *nests.NAMES}
@@ -44,11 +45,11 @@ def _is_pure(op: Operation) -> bool:
 
 
 class Planner(Captures):
-    def __init__(self, target: Target, function: Operation, names: Sequence[str]) -> None:
+    def __init__(self, target: CompileTarget, function: Operation, names: Sequence[str]) -> None:
         super().__init__(target, function)
         self.name = ir.get(function, "sym_name")
         self.kernels: list[Converter] = []
-        self.steps: list[Step] = []
+        self.steps: list[HostStep] = []
         self.arguments = ir.body_of(function).args[: len(names)]
         self._dispatches: list[Dispatch] = []
         self._group: list[fusion.Member] = []
@@ -183,7 +184,9 @@ class Planner(Captures):
             last = ["arith.addi", first, ["arith.muli", ["arith.subi", size, 1], step]]
             message = f"line {ir.line_of(op)}: a slice reaches index {{0:,}}, but dimension {axis}"
             message += f" of {subject} is {{1:,}}"
-            ends: list[Step] = [Require("cmpi.ult", [x, extent], message) for x in (first, last)]
+            ends: list[HostStep] = [
+                Require("cmpi.ult", [x, extent], message) for x in (first, last)
+            ]
             self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))  # Unless it is empty.
 
     def _flush(self) -> None:

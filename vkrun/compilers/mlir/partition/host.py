@@ -12,7 +12,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import launches
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.dispatches import Planner
-from vkrun.executable import Target
+from vkrun.compilers.mlir.target import CompileTarget
 
 OUTLINE = ["gpu-launch-sink-index-computations", "gpu-kernel-outlining", "canonicalize"]
 TO_LLVM = [
@@ -53,7 +53,7 @@ def _constant(value: SSAValue) -> object:
     return ir.get(value.op, "value") if isinstance(value, OpResult) else None
 
 
-def plan(target: Target, kernel: Launched) -> Planner:
+def plan(target: CompileTarget, kernel: Launched) -> Planner:
     """The mgpu calls pass only pointers, so a scalar comes in a buffer of its own."""
     function, count = kernel.function, len(ir.get(kernel.function, "function_type").inputs)
     planner = Planner(target, function, [f"arg{number}" for number in range(count)])

@@ -1,0 +1,145 @@
+"""An MLIR function of several dispatches goes to the device in one piece."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import vkrun
+from tests.support import tool
+from vkrun.backends import host
+from vkrun.backends.vulkan import api
+from vkrun.runtime import function
+
+# Each trip of the loop is two dispatches, and no two of them commute.
+STEPS = """
+#same = affine_map<(i) -> (i)>
+#next = affine_map<(i) -> ((i + 1) mod {size})>
+func.func @steps(%x: memref<{size}x{t}>, %y: memref<{size}x{t}>, %trips: index, %k: {t}) {{
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %t = memref.alloc() : memref<{size}x{t}>
+  scf.for %i = %c0 to %trips step %c1 {{
+    linalg.generic {{indexing_maps = [#next, #same, #same], iterator_types = ["parallel"]}}
+        ins(%x, %y : memref<{size}x{t}>, memref<{size}x{t}>) outs(%t : memref<{size}x{t}>) {{
+    ^bb0(%a: {t}, %b: {t}, %o: {t}):
+      %sum = arith.addi %a, %b : {t}
+      linalg.yield %sum : {t}
+    }}
+    linalg.generic {{indexing_maps = [#next, #same], iterator_types = ["parallel"]}}
+        ins(%t : memref<{size}x{t}>) outs(%x : memref<{size}x{t}>) {{
+    ^bb0(%a: {t}, %o: {t}):
+      %product = arith.muli %a, %k : {t}
+      linalg.yield %product : {t}
+    }}
+  }}
+  return
+}}"""
+
+
+def on_the_host(x, y, trips, k):
+    for _ in range(trips):
+        x[:] = np.roll(np.roll(x, -1) + y, -1) * x.dtype.type(k)
+
+
+@pytest.fixture
+def load(tmp_path):
+    tool("mlir-opt-22")
+
+    def load(device, size=100, element="i32"):
+        (tmp_path / "steps.mlir").write_text(STEPS.format(size=size, t=element))
+        return vkrun.load(tmp_path / "steps.mlir", device=device)
+
+    return load
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """Counts submits at the driver's own entry point, and copies to and from mapped memory."""
+    counts, look_up = Counter(), api.Commands.__getattr__
+
+    def counting(name, real):
+        return lambda *given: counts.update([name]) or real(*given)
+
+    def find(commands, name):
+        command = look_up(commands, name)
+        if name in ("QueueSubmit", "CmdCopyBuffer"):
+            setattr(commands, name, counting(name, command))
+        return getattr(commands, name)
+
+    monkeypatch.setattr(api.Commands, "__getattr__", find)
+    for name in "load", "store":
+        monkeypatch.setattr(host.Staging, name, counting(name, getattr(host.Staging, name)))
+    return counts
+
+
+@pytest.mark.parametrize("size", [100, 200_000])
+@pytest.mark.parametrize("trips", [6, 70])
+def test_one_upload_one_submit_one_download(counts, vulkan, load, size, trips):
+    trips = min(trips, 1_500_000 // size)
+    steps, x, y = load(vulkan, size), np.arange(size, dtype=np.int32), np.ones(size, np.int32)
+    expected = x.copy()
+    steps(x, y, 1, 3)
+    counts.clear()
+    steps(x, y, trips, 5)
+    assert (counts["load"], counts["QueueSubmit"], counts["store"]) == (1, 1, 1)
+    assert counts["CmdCopyBuffer"] in (0, 3)  # With staging: x and y go in, and x comes out.
+    on_the_host(expected, y, 1, 3)
+    on_the_host(expected, y, trips, 5)
+    assert_array_equal(x, expected)
+
+
+def test_with_buffers_it_is_queued_and_can_be_recorded(counts, vulkan, load):
+    steps, expected = load(vulkan), np.arange(100, dtype=np.int32)
+    x, y = vulkan.buffer(expected), vulkan.buffer(np.ones(100, np.int32))
+    counts.clear()
+    steps(x, y, 100, 3)
+    with vulkan.record() as graph:
+        steps(x, y, 2, 5)
+    assert not counts["QueueSubmit"]
+    graph()
+    graph()
+    on_the_host(expected, 1, 100, 3)
+    on_the_host(expected, 1, 4, 5)
+    assert_array_equal(x.numpy(), expected)
+
+
+@pytest.mark.parametrize("element", ["i32", "i8"])
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda whole: (whole[:101], whole[101:202]),
+        lambda whole: (whole[:101], whole[:101]),
+        lambda whole: (whole[4:105], whole[:101]),
+        lambda whole: (whole[:202:2], whole[202:]),
+    ],
+    ids=["apart", "same", "overlapping", "strided"],
+)
+def test_every_placement_gives_the_result_of_one_launch_after_another(
+    each_device, load, element, views
+):
+    whole = np.arange(303).astype(f"int{element[1:]}")
+    expected = whole.copy()
+    load(each_device, 101, element)(*views(whole), 3, 7)
+    on_the_host(*views(expected), 3, 7)
+    assert_array_equal(whole, expected)
+
+
+def test_a_long_sequence_is_run_in_parts(counts, vulkan, load, monkeypatch):
+    monkeypatch.setattr(function, "_MAX_DISPATCHES_PER_SUBMIT", 5)
+    steps, x, y = load(vulkan), np.arange(100, dtype=np.int32), np.ones(100, np.int32)
+    expected = x.copy()
+    steps(x, y, 1, 3)
+    counts.clear()
+    steps(x, y, 8, 3)
+    assert counts["QueueSubmit"] == 4
+    on_the_host(expected, y, 9, 3)
+    assert_array_equal(x, expected)
+
+
+def test_a_capture_has_each_dispatch(device_name, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("VKRUN_CAPTURE", str(tmp_path / "captured"))
+    with vkrun.Device(device_name) as device:
+        load(device)(np.ones(100, np.int32), np.ones(100, np.int32), 3, 2)
+    assert len(list(tmp_path.glob("captured/*.vkrun.toml"))) == 6

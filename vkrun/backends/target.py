@@ -1,0 +1,30 @@
+"""What a kernel may ask of a device."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vkrun.spirv.interface import CooperativeMatrix
+
+Triple = tuple[int, int, int]
+
+
+class Target(NamedTuple):
+    """The features and limits of a device, as one backend opens it."""
+
+    spirv_version: tuple[int, int]
+    capabilities: frozenset[str]  # SPIR-V capabilities and extensions.
+    lacking: Mapping[str, str]  # For each other one that Vulkan knows, what would enable it.
+    features: frozenset[str]
+    cooperative_matrices: tuple[CooperativeMatrix, ...]
+    subgroup_size: int
+    max_grid: Triple
+    max_local_size: Triple
+    max_invocations: int
+    max_workgroup_bytes: int
+    max_push_bytes: int
+    max_storage_buffers: int
+    max_storage_bytes: int
+    max_uniform_buffers: int
+    max_uniform_bytes: int
+    max_allocation_bytes: int
+    offset_alignment: int

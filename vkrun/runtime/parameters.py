@@ -1,0 +1,43 @@
+"""The parameters of a kernel or a function, and how messages name them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vkrun.base.errors import InputError, counted, printable, quoted
+from vkrun.spirv.interface import Binding
+
+
+class Parameter(NamedTuple):
+    """One positional argument."""
+
+    name: str | None
+    element: str | None  # "f32", "i8", "bf16"...; None for a block of mixed types.
+    shape: tuple[int | None, ...] | None  # None for a dynamic size, or for an unknown shape.
+    written: bool
+    read: bool
+    binding: Binding | None = None  # Set when the argument is exactly one descriptor.
+
+
+def label(index: int, parameter: Parameter) -> str:
+    """How messages name an argument."""
+    details = [quoted(parameter.name)] if parameter.name else []
+    if parameter.binding:
+        details.append(f"set {parameter.binding.set} binding {parameter.binding.binding}")
+    return f"argument {index} ({', '.join(details)})" if details else f"argument {index}"
+
+
+def parameters_for(name: str, parameters: Sequence[Parameter], count: int) -> list[Parameter]:
+    """One for each of `count` arguments. An array of buffers without a size takes the rest."""
+    fitted = list(parameters)
+    for index, parameter in enumerate(parameters):
+        if parameter.binding and parameter.binding.array_size is None:
+            fitted[index:index] = [parameter] * (count - len(parameters))
+            break
+    if len(fitted) != count:
+        names = [printable(p.name or str(index)) for index, p in enumerate(parameters)]
+        listed = f" ({', '.join(names)})" if any(p.name for p in parameters) else ""
+        raise InputError(
+            f"kernel {quoted(name)} takes {counted(len(parameters), 'argument')}{listed}, "
+            f"but got {count}"
+        )
+    return fitted

@@ -1,0 +1,43 @@
+"""Which threads record their launches instead of queueing them."""
+
+from _thread import get_ident
+
+from vkrun.backends.protocol import Plan, Recording
+
+
+class Recorder:
+    """A recording, with all that must live as long as it does."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
+        self.owners: list[object] = []  # The kernels and buffers that it uses.
+
+    def close(self) -> None:
+        self.recording.close()
+        for plan in self.plans.values():
+            plan.close()
+        self.owners.clear()
+
+
+class Recorders:
+    """The open recorder of each thread that has one."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[int, Recorder] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_thread)
+
+    @property
+    def current(self) -> Recorder | None:
+        return self._by_thread.get(get_ident())
+
+    def start(self, recorder: Recorder) -> None:
+        self._by_thread[get_ident()] = recorder
+
+    def stop(self, recorder: Recorder | None) -> None:
+        """On whichever thread it is open, if any."""
+        for thread, each in list(self._by_thread.items()):
+            if each is recorder:
+                del self._by_thread[thread]

@@ -1,0 +1,77 @@
+"""Working out, for one call, every launch that an executable makes."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vkrun.backends.target import Triple
+from vkrun.base import integers
+from vkrun.base.errors import InputError, quoted
+from vkrun.executable import (
+    Allocate,
+    Dispatch,
+    Executable,
+    HostStep,
+    Loop,
+    Require,
+    evaluate,
+    push_format,
+)
+from vkrun.runtime.checks import as_triple
+
+
+class Temporary(NamedTuple):
+    """A buffer of the executable's own, at the size that it has in this call."""
+
+    number: int
+    nbytes: int
+    contents: bytes | None
+
+
+class UnrolledDispatch(NamedTuple):
+    """A dispatch whose expressions have all become numbers."""
+
+    module: int
+    buffers: tuple[int | Temporary, ...]  # An integer is the position of an argument.
+    grid: Triple | None  # None leaves it to the caller.
+    push: bytes
+
+
+def unroll(executable: Executable, variables: dict[str, Any]) -> list[UnrolledDispatch]:
+    """This runs nothing, so a size that is refused leaves the arguments as they were."""
+    name, dispatches = quoted(executable.name), []
+    temporaries: dict[int, Temporary] = {}
+    try:
+        for step in _flattened(executable.steps, variables, name):
+            if isinstance(step, Allocate):
+                nbytes = evaluate(step.nbytes, variables)
+                temporaries[step.buffer] = Temporary(step.buffer, nbytes, step.contents)
+                continue
+            sizes = tuple(evaluate(size, variables) for size in step.grid or ())
+            if 0 not in sizes:
+                values = [evaluate(source, variables) for _, source in step.push]
+                push = struct.pack(push_format(type_ for type_, _ in step.push), *values)
+                buffers = tuple(temporaries.get(number, number) for number in step.buffers)
+                grid = as_triple(sizes, "grid") if sizes else None
+                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push))
+    except (ZeroDivisionError, struct.error) as error:
+        raise InputError(f"{name} cannot work out a size: {error}") from None
+    return dispatches
+
+
+def _flattened(
+    steps: list[HostStep], variables: dict[str, Any], name: str
+) -> Iterator[Allocate | Dispatch]:
+    for step in steps:
+        if isinstance(step, Loop):
+            lower, upper, stride = (evaluate(bound, variables) for bound in step.bounds)
+            if stride < 1:
+                raise InputError(f"a loop in {name} has the step {stride}")
+            for variables[step.variable] in range(lower, upper, stride):
+                yield from _flattened(step.steps, variables, name)
+        elif isinstance(step, Require):
+            sides = [evaluate(side, variables) for side in step.sides]
+            if not integers.evaluate(step.comparison, sides, 64):
+                raise InputError(f"{name}, {step.message.format(*sides)}")
+        else:
+            yield step
