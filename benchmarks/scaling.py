@@ -1,9 +1,11 @@
-"""Check that the time and memory of reading a module, a literal and a CSV file grow linearly.
+"""Check that reading costs grow linearly, and that a launch costs the same among many buffers.
 
 Time is the least processor time of a few runs. Memory is the peak that Python and NumPy allocate.
-The exit status is 1 if ten times the input costs over 30 times as much: squared would be 100.
+The exit status is 1 if ten times the input costs over 30 times as much: squared would be 100. It
+is also 1 if a launch in a loop over 100 to 2,000 buffers varies by more than a factor of 2.
 """
 
+import statistics
 import sys
 import tempfile
 import time
@@ -20,7 +22,10 @@ from vkrun.values.parsing import Context, parse_value
 
 SCALES = (1, 10, 100)
 MOST_GROWTH = 30
+BUFFER_COUNTS = (100, 250, 260, 500, 1000, 2000)
+MOST_LAUNCH_SPREAD = 2
 _USUAL_BRANCHES, _USUAL_NUMBERS = 100, 10_000
+_LAUNCHES_TIMED = 30_000
 # The bytes of an input, a call that reads it, and whether what it returned is right.
 Case = tuple[int, Callable[[], object], Callable[..., bool]]
 
@@ -90,6 +95,33 @@ def cost(case: Case) -> tuple[float, int]:
     return min(times), peak
 
 
+def launch_seconds(count: int, code: bytes) -> float:
+    """The time of one launch in a loop over this many buffers, waited for at the loop's end."""
+    with vkrun.Device(backend="vulkan") as device:
+        accumulate, one = vkrun.load(code, device=device), device.buffer(np.ones(256, np.float32))
+        totals = [device.buffer(np.zeros(256, np.float32)) for _ in range(count)]
+        times = []
+        for _ in range(_LAUNCHES_TIMED // count):
+            start = time.perf_counter()
+            for total in totals:
+                accumulate(total, one, grid=1)
+            device.synchronize()
+            times.append((time.perf_counter() - start) / count)
+        if any((total.numpy() != len(times)).any() for total in totals):
+            sys.exit("wrong result")
+    return statistics.median(times)
+
+
+def launches_cost_alike(folder: Path) -> bool:
+    source = Path(__file__).with_name("kernels") / "accumulate.comp"
+    code = building.compile_glsl(source, folder / "accumulate.spv")
+    seconds = {count: launch_seconds(count, code) for count in BUFFER_COUNTS}
+    print("\n| Buffers | Time of a launch |\n|--:|--:|")
+    for count, each in seconds.items():
+        print(f"| {count:,} | {duration(each)} |")
+    return max(seconds.values()) <= MOST_LAUNCH_SPREAD * min(seconds.values())
+
+
 def main() -> int:
     cases = {"reflect": reflecting, "load": loading, "literal": literal, "CSV": csv_file}
     print("| Work | Input | Time | Growth | Peak memory | Growth |\n|---|--:|--:|--:|--:|--:|")
@@ -106,7 +138,8 @@ def main() -> int:
                 cells = name, size_name(case[0]), duration(seconds), slower, size_name(peak), larger
                 print(f"| {' | '.join(cells)} |", flush=True)
                 before = seconds, peak
-    return int(not is_linear)
+        has_no_cliff = launches_cost_alike(Path(folder))
+    return int(not (is_linear and has_no_cliff))
 
 
 if __name__ == "__main__":

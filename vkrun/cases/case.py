@@ -23,10 +23,12 @@ class Step(NamedTuple):
 
 
 class Case(NamedTuple):
+    """Launches that run in order, and the settings that they share."""
+
     name: str
     steps: tuple[Step, ...]
     buffers: Mapping[str, str]  # Shared between the steps, as $NAME.
-    folder: str = ""  # Of relative paths.
+    folder: str = ""  # Relative paths start here.
     seed: int = 0
     reinterpret: bool = False
     allow_unwritten: tuple[str, ...] = ()

@@ -82,7 +82,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _width() -> int:
-    """Left to itself, argparse imports shutil for this, and three compression libraries with it."""
+    """The width of the help. argparse would import shutil to find it, which is slow."""
     if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
         return int(columns) - 2
     try:

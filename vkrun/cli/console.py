@@ -42,7 +42,9 @@ def _write(stream: TextIO | None, text: str) -> None:
         stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
         stream.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or Python tries again at exit.
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), stream.fileno()
+        )  # Else the flush at exit fails too.
         raise
 
 
@@ -53,7 +55,7 @@ def show_warnings() -> None:
 def reporting_errors(command: Callable[[], int]) -> int:
     try:
         return command()
-    except BrokenPipeError:  # Of an output file that is a pipe.
+    except BrokenPipeError:  # An output file was a pipe, and its reader has gone.
         return InputError.exit_status
     except Exception as failure:
         error = as_error(failure)

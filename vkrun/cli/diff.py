@@ -2,35 +2,22 @@
 
 import argparse
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vkrun.api import prepare_case
 from vkrun.backends import selection
 from vkrun.base import files
-from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError, counted
+from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
 from vkrun.cli import console, options
+from vkrun.devtools.compare import Run, compare_runs, error_maps
 from vkrun.devtools.isolation import isolated, on_the_device
-from vkrun.values.comparison import Tolerance, compare_values
-from vkrun.values.dtypes import type_text
+from vkrun.values.comparison import Tolerance
 from vkrun.values.formatting import strict
-from vkrun.values.value import Value
-
-if TYPE_CHECKING:
-    from vkrun.values.dtypes import Array
 
 _EXAMPLES = """\
 examples:
   vkrun diff softmax.mlir --args =random _ --plot errors.png
   vkrun diff old.spv new.spv --args 1024xf32=random 1024xf32 --grid 16 --ulp 2"""
-_EXACT = Tolerance(rtol=0)
-
-
-class Run(NamedTuple):
-    name: str
-    backend: str
-    outputs: dict[tuple[int, int], tuple[str, Value]]  # By launch and argument.
-    guesses: list[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
             work = functools.partial(_run, name, contender, device, arguments)
             runs.append(isolated(work, options.kernels_of(contender), arguments.timeout))
         except InputError:
-            raise  # It would be as wrong anywhere.
+            raise  # Bad input is bad on every device.
         except Error as error:
             failures[name] = error
             console.note(f"{name}: {error}")
@@ -70,11 +57,11 @@ def main(arguments: argparse.Namespace) -> int:
     rows = [
         row
         for run in runs[1:]
-        for row in _compare(runs[0], run, Tolerance(step.rtol, step.atol, step.ulp))
+        for row in compare_runs(runs[0], run, Tolerance(step.rtol, step.atol, step.ulp))
     ]
     differs = any(not row["within_tolerance"] for row in rows)
     if arguments.plot:
-        plotting.draw(arguments.plot, _maps(runs))
+        plotting.draw(arguments.plot, error_maps(runs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
@@ -120,49 +107,3 @@ def _run(name: str, case: Case, device: int, arguments: argparse.Namespace) -> R
     return Run(
         name, ready.device.backend, outputs, [step.guess for step in ready.steps if step.guess]
     )
-
-
-def _compare(reference: Run, run: Run, tolerance: Tolerance) -> list[dict[str, Any]]:
-    if reference.outputs.keys() != run.outputs.keys():
-        raise InputError(f"{reference.name} and {run.name} do not have the same arguments")
-    rows = []
-    for key, (what, expected) in reference.outputs.items():
-        actual = run.outputs[key][1]
-        kinds = [str(value.layout or type_text(value.array)) for value in (expected, actual)]
-        if kinds[0] != kinds[1]:
-            raise InputError(
-                f"{what} is {kinds[0]} for {reference.name}, but {kinds[1]} for {run.name}"
-            )
-        differences = compare_values(what, actual, expected, _EXACT)
-        failing = compare_values(what, actual, expected, tolerance) if differences else []
-        lines = [mismatch.report("got", "against") for mismatch in failing] or [
-            f"{found.what}: {counted(found.differing, 'element')} of {found.total:,} not "
-            f"identical, all within the tolerance\n  {found.worst_errors()}"
-            for found in differences
-        ]
-        rows.append(
-            {
-                "reference": reference.name,
-                "run": run.name,
-                "argument": key[1],
-                "within_tolerance": not failing,
-                "differences": [found.to_json() for found in differences],
-                "report": f"{run.name} against {reference.name}: "
-                + ("\n".join(lines) or f"{what}: identical"),
-            }
-        )
-    return rows
-
-
-def _maps(runs: list[Run]) -> dict[str, tuple["Array", "Array"]]:
-    maps = {
-        f"{what}\n{run.name}\nagainst {runs[0].name}": (run.outputs[key][1].array, value.array)
-        for key, (what, value) in runs[0].outputs.items()
-        if value.array.ndim >= 2 and value.array.size
-        for run in runs[1:]
-    }
-    if not maps:
-        raise InputError(
-            "--plot needs an output with two dimensions: give it a shape, as in 64x64xf32"
-        )
-    return maps

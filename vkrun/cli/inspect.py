@@ -87,7 +87,7 @@ def _member_lines(block: Struct) -> Iterator[str]:
 
 
 def _command(path: str, entry: EntryPoint, several: bool) -> str:
-    """Positions stand for names here: a name from a module must never become a shell word."""
+    """A command to paste. A name from the module goes into it only if that is a plain word."""
     words = ["vkrun", path]
     if shaders.is_mlir(path):
         return f"{shlex.join(words)} --args VALUE...   # one for each argument; _ is zeros"

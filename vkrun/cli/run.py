@@ -75,8 +75,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
 
 def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
-    """NumPy and the driver each take long to load, and the driver needs no interpreter for it."""
-    importlib.import_module("vkrun.api")  # First: two threads that import slow each other.
+    """NumPy and the driver each take long to load, so they load on two threads at once."""
+    importlib.import_module("vkrun.api")  # Two threads that both import slow each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()

@@ -13,6 +13,8 @@ from vkrun.devtools.isolation import isolated, on_the_device
 
 
 class Result(NamedTuple):
+    """How one case ended."""
+
     name: str
     outcome: str  # "passed", "failed", "skipped" or "error".
     status: int
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import vkrun.cases.running  # noqa: F401 (once, and not in every child)
+    import vkrun.cases.running  # noqa: F401 (else each child would import it afresh)
 
     paths = casefile.find_case_files(arguments.paths)
     if not paths:

@@ -1,13 +1,25 @@
-"""`assert_close`, apart from its signature: importing `vkrun.testing` must not import NumPy."""
+"""Comparing results: with expected values for `assert_close`, and with each other for `diff`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkrun.base.errors import InputError
+from vkrun.base.errors import InputError, counted
 from vkrun.runtime.buffer import Buffer
-from vkrun.values.comparison import Tolerance, compare
-from vkrun.values.dtypes import NAMES, Array, convert, name_of
+from vkrun.values.comparison import Tolerance, compare, compare_values
+from vkrun.values.dtypes import NAMES, Array, convert, name_of, type_text
+from vkrun.values.value import Value
+
+_EXACT = Tolerance(rtol=0)
+
+
+class Run(NamedTuple):
+    """The outputs of one case on one device."""
+
+    name: str
+    backend: str
+    outputs: dict[tuple[int, int], tuple[str, Value]]  # By launch and argument.
+    guesses: list[str]
 
 
 def mismatch_report(
@@ -31,3 +43,49 @@ def _numbers(given: Any, what: str) -> Array:
     if name_of(array.dtype) not in NAMES:
         raise InputError(f"{what} holds {array.dtype}, which is no element type of a kernel")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def compare_runs(reference: Run, run: Run, tolerance: Tolerance) -> list[dict[str, Any]]:
+    if reference.outputs.keys() != run.outputs.keys():
+        raise InputError(f"{reference.name} and {run.name} do not have the same arguments")
+    rows = []
+    for key, (what, expected) in reference.outputs.items():
+        actual = run.outputs[key][1]
+        kinds = [str(value.layout or type_text(value.array)) for value in (expected, actual)]
+        if kinds[0] != kinds[1]:
+            raise InputError(
+                f"{what} is {kinds[0]} for {reference.name}, but {kinds[1]} for {run.name}"
+            )
+        differences = compare_values(what, actual, expected, _EXACT)
+        failing = compare_values(what, actual, expected, tolerance) if differences else []
+        lines = [mismatch.report("got", "against") for mismatch in failing] or [
+            f"{found.what}: {counted(found.differing, 'element')} of {found.total:,} not "
+            f"identical, all within the tolerance\n  {found.worst_errors()}"
+            for found in differences
+        ]
+        rows.append(
+            {
+                "reference": reference.name,
+                "run": run.name,
+                "argument": key[1],
+                "within_tolerance": not failing,
+                "differences": [found.to_json() for found in differences],
+                "report": f"{run.name} against {reference.name}: "
+                + ("\n".join(lines) or f"{what}: identical"),
+            }
+        )
+    return rows
+
+
+def error_maps(runs: list[Run]) -> dict[str, tuple[Array, Array]]:
+    maps = {
+        f"{what}\n{run.name}\nagainst {runs[0].name}": (run.outputs[key][1].array, value.array)
+        for key, (what, value) in runs[0].outputs.items()
+        if value.array.ndim >= 2 and value.array.size
+        for run in runs[1:]
+    }
+    if not maps:
+        raise InputError(
+            "--plot needs an output with two dimensions: give it a shape, as in 64x64xf32"
+        )
+    return maps

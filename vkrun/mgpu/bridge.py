@@ -16,7 +16,7 @@ from vkrun.runtime import engine
 
 _FILL_PREFIX = "_mlir_ciface_fillResource"
 _FILL_FORMATS = {"Float": "f", "Int": "i", "Int8": "b"}
-_callbacks: list[Any] = []  # C holds them for good.
+_callbacks: list[Any] = []  # They must never be freed, since C keeps pointers to them.
 
 
 def install(declarations: str, table: int, fail: int, at_exit: int, embedded: int) -> None:
@@ -71,7 +71,7 @@ def _report(fail: Any, name: str, kind: object, failure: BaseException, trace: o
 
 
 def _take_the_place_of_main(at_exit: Any) -> None:
-    """This Python has no program of its own, and is never shut down."""
+    """Set up an embedded Python, which has no program of its own and is never shut down."""
     import warnings
 
     warnings.formatwarning = lambda message, *where, **more: f"vkrun: warning: {message}\n"

@@ -75,7 +75,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
 
 
 def warn_of_split_constants(program: Program) -> None:
-    """glslang gives `local_size_x_id = 0` a default of its own, apart from `constant_id = 0`."""
+    """glslang may give one constant two defaults: one in the local size, and one elsewhere."""
     if not program.reflection.spec_constants:
         return
     declared = program.analysis.spec_constants().values()

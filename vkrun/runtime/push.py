@@ -16,6 +16,8 @@ _CODES |= {f"u{name[1:]}": code.upper() for name, code in _CODES.items() if name
 
 
 class PushPacker:
+    """Packs the push constants of one program."""
+
     def __init__(self, program: Program) -> None:
         self._title = program.title
         self._layout = program.entry.push_constants
@@ -50,7 +52,7 @@ class PushPacker:
 
 
 def _flat_packer(layout: Struct, size: int) -> struct.Struct | None:
-    """For a block of plain scalars in order, which is the usual kind."""
+    """A quick packer for a block of plain scalars in order, or None for any other block."""
     form, end = "<", 0
     for member in layout.members:
         code = _CODES.get(str(member.type)) if not isinstance(member.type, Struct) else None

@@ -18,6 +18,7 @@ def assert_close(
     `actual` is an array or a Buffer. `expected` is rounded to its type; a scalar stands for all.
     """
     __tracebackhide__ = True
+    # Pytest imports this package in every project, and that must not load NumPy.
     from vkrun.devtools.compare import mismatch_report
 
     if report := mismatch_report(actual, expected, rtol, atol, ulp):

@@ -43,11 +43,15 @@ class Tolerance(NamedTuple):
 
 
 class Worst(NamedTuple):
+    """The largest error of one kind, and where it is."""
+
     error: float
     at: Index
 
 
 class Mismatch(NamedTuple):
+    """The elements of one array that are outside the tolerance."""
+
     what: str
     differing: int
     total: int
@@ -85,7 +89,7 @@ class Mismatch(NamedTuple):
 def compare_values(
     what: str, actual: Value, expected: Value, tolerance: Tolerance
 ) -> list[Mismatch]:
-    """The two have one type and shape. A block is compared by its members, not its padding."""
+    """Compare two values of one type and shape. The padding of a block is not compared."""
     pairs = zip(actual.fields(), expected.fields(), strict=True)
     found = (compare(what + path, a, b, tolerance) for (path, a), (_, b) in pairs)
     return [mismatch for mismatch in found if mismatch]
@@ -133,7 +137,7 @@ def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
 
 
 def errors_between(actual: Array, expected: Array) -> dict[str, Array]:
-    """For 1-D arrays that differ everywhere. Where one is not finite, the error is infinite."""
+    """The errors of flat arrays that differ everywhere. They are infinite where a value is."""
     wide = actual.astype(np.float64), expected.astype(np.float64)
     if not is_float(actual.dtype):
         absolute = _distance(actual, expected)
@@ -146,7 +150,7 @@ def errors_between(actual: Array, expected: Array) -> dict[str, Array]:
 
 
 def _distance(a: Array, b: Array) -> Array:
-    """Subtracted as integers, since 64 bits do not fit in a float."""
+    """The difference is taken in integers, since 64 bits do not fit in a float."""
     difference: Array = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
     return difference.astype(np.float64)
 

@@ -52,7 +52,7 @@ def to_json(value: Value) -> Any:
     array = value.array
     if not is_float(array.dtype):
         return array.tolist()
-    with np.errstate(invalid="ignore"):  # Of a signalling NaN.
+    with np.errstate(invalid="ignore"):  # Converting a signalling NaN would warn.
         wide = array.astype(np.float64)
     return wide.tolist() if np.isfinite(wide).all() else strict(wide.tolist())
 

@@ -20,6 +20,8 @@ _TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
 
 
 class NumberError(InputError):
+    """A token that is no number of the wanted type, with its position among the tokens."""
+
     def __init__(self, message: str, position: int = 0) -> None:
         super().__init__(message)
         self.position = position
@@ -99,8 +101,8 @@ def split_literal(text: str) -> tuple[list[str], tuple[int, ...]]:
             f"a literal is longer than the limit of {MAX_LITERAL_CHARACTERS:,} characters"
         )
     numbers: list[str] = []
-    counts = [0]  # Of the items in each bracket that is open.
-    lengths: dict[int, int] = {}  # By depth.
+    counts = [0]  # How many items each open bracket has so far.
+    lengths: dict[int, int] = {}  # The length of the lists at each depth.
     depths = set()
     previous = "["
     for token in _TOKEN.findall(text):

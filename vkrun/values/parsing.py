@@ -38,17 +38,19 @@ class Context(NamedTuple):
     element: str | None = None
     shape: Shape | None = None
     block: Struct | None = None
-    folder: str = ""  # Of relative paths.
+    folder: str = ""  # Relative paths start here.
     seed: tuple[int, ...] = (0,)
     max_bytes: int = 1 << 32
 
 
-class Type(NamedTuple):
+class StatedType(NamedTuple):
+    """The shape and the element type in front of a value, as in `2x2xf32`."""
+
     shape: Shape
     dtype: DType
 
 
-def split_type(text: str) -> tuple[Type | None, str | None]:
+def split_type(text: str) -> tuple[StatedType | None, str | None]:
     """The type in front, if any, and what follows it, if anything."""
     text = text.strip()
     if text.startswith(("@", "{", "[", "$")):
@@ -70,7 +72,7 @@ def split_type(text: str) -> tuple[Type | None, str | None]:
     if len(sizes) > MAX_RANK or sizes.count("?") > 1:
         raise InputError(f"a shape has at most {MAX_RANK} sizes, and at most one ?")
     shape = tuple(None if size == "?" else int(size) for size in sizes)
-    return Type(shape, dtype_named(match[2])), body.strip() if equals else None
+    return StatedType(shape, dtype_named(match[2])), body.strip() if equals else None
 
 
 def parse_value(text: str, context: Context) -> Value:
@@ -94,8 +96,8 @@ def parse_value(text: str, context: Context) -> Value:
     return Value(shaped(array, stated, context))
 
 
-def shaped(array: Array, stated: Type | None, context: Context) -> Array:
-    """In the stated shape, which it must fill; else in the kernel's, where that is plain."""
+def shaped(array: Array, stated: StatedType | None, context: Context) -> Array:
+    """The array in the stated shape, which it must fill, or else in the kernel's shape."""
     _checked(array.shape, array.dtype, context)
     if stated and stated.shape:
         wanted = "x".join("?" if size is None else str(size) for size in stated.shape)
@@ -115,7 +117,7 @@ def shaped(array: Array, stated: Type | None, context: Context) -> Array:
 
 
 def can_stand_for(given: tuple[int, ...], needed: tuple[int, ...]) -> bool:
-    """A flat list can, and so can a table of the rows. A transposed shape cannot."""
+    """Whether one shape may be given for another: a flat list or a table of its rows may."""
     a, b = ([size for size in shape if size != 1] for shape in (given, needed))
     is_flat = min(len(a), len(b)) <= 1
     return math.prod(a) == math.prod(b) and (is_flat or a == b or (len(a) == 2 and a[1] == b[-1]))
@@ -129,7 +131,7 @@ def _fitted(count: int, shape: Shape) -> tuple[int, ...] | None:
     return fitted if math.prod(fitted) == count else None
 
 
-def _dtype(stated: Type | None, context: Context) -> DType:
+def _dtype(stated: StatedType | None, context: Context) -> DType:
     if stated:
         return stated.dtype
     if context.element is None:
@@ -147,7 +149,7 @@ def _checked(shape: Shape, dtype: DType, context: Context) -> tuple[int, ...]:
     return sizes
 
 
-def _generate(stated: Type | None, kind: str, context: Context) -> Value:
+def _generate(stated: StatedType | None, kind: str, context: Context) -> Value:
     shape = stated.shape if stated else context.shape
     block = context.block
     if shape is None and block and kind == "_" and not _is_open_ended(block):
@@ -174,7 +176,7 @@ def _is_open_ended(block: Struct) -> bool:
     return bool(block.members) and getattr(block.members[-1].type, "length", 0) is None
 
 
-def _block(members: object, stated: Type | None, context: Context) -> Value:
+def _block(members: object, stated: StatedType | None, context: Context) -> Value:
     block = context.block
     if block is None or stated:
         raise InputError("named members are for a struct block, and take no type in front")
@@ -184,7 +186,7 @@ def _block(members: object, stated: Type | None, context: Context) -> Value:
     return Value(np.frombuffer(bytearray(pack(block, members, "block")), np.uint8), block)
 
 
-def _read_file(path: str, stated: Type | None, context: Context) -> Value:
+def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
     suffix = os.path.splitext(path)[1].lower()
     is_text = suffix in (*TEXT_SUFFIXES, ".json")
     widest = context.max_bytes * (8 // stated.dtype.itemsize if stated else 1) + (1 << 16)
@@ -225,7 +227,7 @@ def _read_file(path: str, stated: Type | None, context: Context) -> Value:
         raise InputError(f"{files.shown(path)}: {error}") from None
 
 
-def _from_binary(data: bytes, suffix: str, stated: Type | None, context: Context) -> Value:
+def _from_binary(data: bytes, suffix: str, stated: StatedType | None, context: Context) -> Value:
     if suffix in UNREAD_SUFFIXES:
         raise InputError(f"a {suffix} file is not read: save one array as .npy or .csv")
     if data.startswith(npy.MAGIC) or suffix == ".npy":

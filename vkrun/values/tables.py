@@ -59,7 +59,7 @@ def read_table(text: str, dtype: DType, tabs: bool, sized: bool = False) -> Arra
 
 
 def _separator(lines: list[str], tabs: bool) -> str | None:
-    """None for runs of spaces. Titles do not vote, nor does what stands in quotes."""
+    """The separator of cells, or None for spaces. Titles and quoted text are not looked at."""
     data = [line for line in lines if _STARTS_LIKE_A_NUMBER.match(line)] or lines[-1:]
     sample = re.sub(r'"[^"\n]*"', "0", "\n".join(line.strip() for line in data))
     if ";" in sample:

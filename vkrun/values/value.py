@@ -11,7 +11,9 @@ from vkrun.values.dtypes import Array, dtype_named
 
 
 class Value(NamedTuple):
-    array: Array  # Contiguous.
+    """An array, or the bytes of a block."""
+
+    array: Array  # It is contiguous.
     layout: interface.Struct | None = None  # If set, `array` holds the bytes of this block.
 
     @property

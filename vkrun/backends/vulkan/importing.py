@@ -28,7 +28,7 @@ def is_offered(adapter: Adapter) -> bool:
 
 
 class Importer:
-    """An import never outlives its launch, since the caller may free the pages at once."""
+    """Makes buffers over host pages, for one launch only: the caller may free them at once."""
 
     def __init__(self, device: LogicalDevice) -> None:
         self._call, self._device = device.call, device.handle

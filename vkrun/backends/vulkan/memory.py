@@ -103,7 +103,7 @@ class Slice:
 
 
 class Allocator:
-    """A device may allow as few as 4,096 allocations, so blocks grow with the memory in use."""
+    """Hands out slices. Blocks grow with use, since a device may allow only 4,096 of them."""
 
     def __init__(self, device: LogicalDevice, reclaim: Callable[[], None]) -> None:
         self._device = device

@@ -39,7 +39,7 @@ class _Batch:
 
 
 class Queue:
-    """Programs queue the same work again and again, so a batch is recorded only if it is new."""
+    """Batches steps. Programs repeat their work, so only a new batch is recorded."""
 
     def __init__(self, device: LogicalDevice) -> None:
         self._device, self._call = device, device.call

@@ -1,4 +1,4 @@
-"""The stages from a file's text to a `Executable`."""
+"""The stages from a file's text to an `Executable`."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from vkrun.compilers.mlir import ir, serialise
 from vkrun.compilers.mlir.codegen import converter, launches
 from vkrun.compilers.mlir.frontend import signature, tensors
 from vkrun.compilers.mlir.partition import host
-from vkrun.compilers.mlir.partition.dispatches import Planner
+from vkrun.compilers.mlir.partition.dispatches import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.mlir.tools import Tools
 from vkrun.executable import Executable
@@ -63,11 +63,13 @@ transform.named_sequence @__transform_main(%root: !transform.any_op) {
 
 
 class Compiler:
+    """Compiles one file. It is parsed at once, and the other stages run in `compile`."""
+
     def __init__(self, path: files.Path, source: str, dump_folder: files.Path | None) -> None:
         self.source = source
         self.file_name = files.shown(os.path.basename(path))
         self.tools = Tools(path, dump_folder)
-        # That pass also folds and deletes ops, which is best kept away from a plain kernel.
+        # Generalising also folds and deletes ops, so it runs only on files that need it.
         passes = _PARSE + ["linalg-generalize-named-ops"] * ("linalg." in source)
         self.module = self._run("parsed", ir.without_locations(source), passes)
 
@@ -88,16 +90,18 @@ class Compiler:
     def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         function = signature.choose_entry(self.module, entry, self.tools.shown)
         names = signature.names_of(function, self.source)
-        written = function  # Only as written does it tell tensors from memrefs.
+        written = function  # Bufferisation hides which arguments were tensors.
         if ir.name_of(function) == "func.func":
             function = self._bufferise(function, names)
         arguments = signature.describe(function, names, tensors.positions(written))
-        planner = Planner(target, function, names)
+        partitioner = Partitioner(target, function, names)
         if ir.name_of(function) == "func.func":
-            planner.add_block(ir.body_of(function))
+            partitioner.add_block(ir.body_of(function))
         else:
-            planner.add_kernel(function, self._local_size(function))
-        return Executable(planner.name, arguments, self._to_spirv([planner]), planner.steps)
+            partitioner.add_kernel(function, self._local_size(function))
+        return Executable(
+            partitioner.name, arguments, self._to_spirv([partitioner]), partitioner.steps
+        )
 
     def _local_size(self, function: Operation) -> Sequence[int]:
         if size := launches.declared_size(function):
@@ -135,14 +139,14 @@ class Compiler:
         text = self.tools.optimise("host", ir.to_text(module), host.TO_LLVM)
         return Executable("main", [], codes, [], text, result)
 
-    def _to_spirv(self, planners: Sequence[Planner]) -> list[bytes]:
+    def _to_spirv(self, partitioners: Sequence[Partitioner]) -> list[bytes]:
         modules: list[Operation] = []
-        for planner in planners:
-            modules += planner.finish(len(modules))
+        for partitioner in partitioners:
+            modules += partitioner.finish(len(modules))
         text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
         self.tools.dump("legalised.mlir", text)
         serialised, codes = self.tools.serialise(text, _TO_SPIRV), []
-        for number, kernel in enumerate(c.interface for each in planners for c in each.kernels):
+        for number, kernel in enumerate(c.interface for each in partitioners for c in each.kernels):
             name, members = f"kernel{number}", [each.name for each in kernel.push_constants]
             codes.append(
                 serialise.complete(serialised[name], self.file_name, members, kernel.capabilities)

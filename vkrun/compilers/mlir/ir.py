@@ -89,6 +89,8 @@ def bits_of(element: str) -> int:
 
 
 class _Parser(Parser):
+    """xDSL's parser, with our own reading of dense constants and of locations."""
+
     file = builtin.StringAttr("")
 
     def _parse_builtin_dense_attr(self) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import NamedTuple
 
+WIDTH = 4  # The most lanes that a SPIR-V vector has.
 # The capabilities that change what the compiler emits.
 CAPABILITIES = (
     *("Int8", "Int16", "Int64", "Float16", "Float64"),

@@ -9,7 +9,7 @@ from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction
 
-# How far past its bound the counter goes on, in the direction of its step.
+# For each comparison, 1 if the counter also takes the value of its bound, or else 0.
 _COMPARISONS = {
     **dict.fromkeys(
         [Op.ULessThan, Op.SLessThan, Op.UGreaterThan, Op.SGreaterThan, Op.INotEqual], 0

@@ -1,20 +1,5 @@
-"""The legaliser: kernel IR in, IR that MLIR's SPIR-V conversions lower correctly out.
+"""Code generation: a kernel's IR in, and IR that MLIR's SPIR-V conversions lower correctly out.
 
 Every value becomes an array of lanes (`vector.py`), so an op that only moves elements emits
 nothing, and any other is emitted once for each piece of up to four lanes along the last dimension.
-Importing a family of patterns registers it.
 """
-
-from vkrun.compilers.mlir.codegen import (  # noqa: F401
-    arithmetic,
-    atomics,
-    control,
-    functions,
-    matrices,
-    reductions,
-    remainders,
-    shapes,
-    subgroups,
-    transfers,
-    views,
-)

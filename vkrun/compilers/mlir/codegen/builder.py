@@ -11,9 +11,9 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.base.errors import InputError, MissingFeatureError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
-WIDTH = 4  # The most lanes that a SPIR-V vector has.
+# The capabilities with which a device has each type natively.
 NATIVE_WITH = {
     "i1": (),
     "i8": ("Int8", "StorageBuffer8BitAccess"),
@@ -63,7 +63,7 @@ class Builder:
         self.op = op  # The user's op that is being lowered.
         self.prologue = Block()  # Constants and variables, which every block may use.
         self.block = Block()
-        self.alignments: dict[SSAValue, int] = {}  # A known divisor of some integers, up to WIDTH.
+        self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor up to WIDTH.
         self._declared: dict[object, SSAValue] = {}
         self._emitted: ChainMap[object, SSAValue] = ChainMap()
 
@@ -78,7 +78,7 @@ class Builder:
             raise self.unsupported(f"needs the capability {capability}, which this device lacks")
 
     def carrier(self, element: str) -> str:
-        """The type that holds `element` in registers: itself, or else its 32-bit kin."""
+        """The type that holds `element` in registers: itself, or else a 32-bit type."""
         if element in ("i64", "f64"):
             self.require(NATIVE_WITH[element][0])
         needs = NATIVE_WITH.get(element)

@@ -35,7 +35,7 @@ def to_bits(value: Vector) -> Vector:
     integer = f"i{ir.bits_of(value.element)}"
     if vector.is_emulated(value):
         return convert(vector.to_short(value), integer)
-    return unroll("arith.bitcast", [_with_native_kin(value, integer)], integer)
+    return unroll("arith.bitcast", [_castable(value, integer)], integer)
 
 
 def from_bits(bits: Vector, element: str) -> Vector:
@@ -43,10 +43,11 @@ def from_bits(bits: Vector, element: str) -> Vector:
         return bits.labelled(element)
     if vector.is_emulated(bits.labelled(element)):
         return vector.from_short(convert(bits, "i32"), element)
-    return unroll("arith.bitcast", [_with_native_kin(bits, bits.element)], element)
+    return unroll("arith.bitcast", [_castable(bits, bits.element)], element)
 
 
-def _with_native_kin(value: Vector, integer: str) -> Vector:
+def _castable(value: Vector, integer: str) -> Vector:
+    """The bits of a native f16 can be had only as a native i16."""
     if value.builder.carrier(integer) != integer:
         value.builder.require("Int16")
     return value

@@ -1,4 +1,4 @@
-"""Loops, branches and calls. Whatever they carry crosses in pieces."""
+"""Loops, branches and calls. The vectors that they carry are split into pieces."""
 
 from typing import Any
 

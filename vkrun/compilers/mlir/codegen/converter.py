@@ -60,8 +60,8 @@ class Converter(Builder):
         self.interface = interface
         self.values: dict[SSAValue, Any] = {}
         self.globals: dict[Operation, Any] = {}
-        self.mask: Vector | None = None  # That of the `vector.mask` around the current op.
-        self.loop_indices: Sequence[Vector] = ()  # Those of the linalg op around it.
+        self.mask: Vector | None = None  # The mask of the `vector.mask` around the current op.
+        self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
         self.callers: list[Operation] = []
 
     def convert(self, op: Operation) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.builder import WIDTH, Builder, Lane, Part, Sum
+from vkrun.compilers.mlir.codegen.builder import Builder, Lane, Part, Sum
+from vkrun.compilers.mlir.target import WIDTH
 
 _MOST_TERMS = 8  # Longer sums are emitted, so that a chain of additions takes linear time.
 
@@ -51,7 +52,7 @@ def _combine(*scaled: tuple[Sum, int]) -> Lane:
 
 
 def fold_index(builder: Builder, name: str, lanes: Sequence[Lane]) -> Lane | None:
-    """The same for 32-bit index arithmetic, which stays symbolic for as long as it is linear."""
+    """Fold 32-bit index arithmetic, which stays symbolic for as long as it is linear."""
     if name == "arith.shli" and isinstance(lanes[1], int):
         name, lanes = "arith.muli", [lanes[0], 1 << (lanes[1] & 31)]
     if name in ("arith.addi", "arith.subi"):

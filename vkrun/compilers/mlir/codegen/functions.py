@@ -16,8 +16,6 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, unroll
 _ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt", "fma"]
 _SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "cosh", "acosh"]
 
-Function = Callable[..., Any]
-
 _DOMAINS: dict[str, Callable[[Vector], Vector]] = {
     **dict.fromkeys(["exp", "spirv.GL.Exp2", "cosh", "atan"], lambda x: _is("nan", x) ^ 1),
     **dict.fromkeys(["sin", "cos", "tan"], lambda x: _call("absf", x) < math.inf),
@@ -90,7 +88,7 @@ def _log1p(x: Vector) -> Vector:
 
 
 def _tanh(x: Vector) -> Vector:
-    # A driver's own can overflow to NaN.
+    # A driver's own tanh can overflow to NaN.
     below_one = _expm1(_call("absf", x) * -2)
     return _copysign(below_one / (below_one + 2), x)
 
@@ -202,7 +200,7 @@ def _ctlz(x: Vector) -> Vector:
     return _ctpop(x ^ -1)
 
 
-_BUILT: dict[str, Function] = {
+_BUILT: dict[str, Callable[..., Any]] = {
     "copysign": _copysign,
     "trunc": _trunc,
     "round": _round,

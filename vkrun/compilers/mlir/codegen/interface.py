@@ -19,21 +19,23 @@ _EXTENSIONS = [
 
 
 @dataclass
-class Layout:
-    """How a buffer is declared. Accesses narrow it, so it outlives an attempt at lowering."""
+class Declaration:
+    """How a buffer is declared. Accesses narrow it, and a later attempt keeps that."""
 
     width: int | None = None  # The lanes of one array element; None until the first access.
     words: bool = False  # Atomics need it to hold plain integers.
 
 
 @dataclass(eq=False)
-class Buffer:
+class KernelBuffer:
+    """An array that a kernel addresses: in a storage buffer, or in memory of its own."""
+
     name: str
     element: str
-    count: int | None  # Of scalars; None when it is dynamic.
+    count: int | None  # How many scalars it holds, or None if that is dynamic.
     storage_class: str
-    layout: Layout
-    key: object  # What it stands for, to the caller.
+    layout: Declaration
+    key: object  # Whatever its maker knows it by.
     used: bool = False
 
     def stored(self, builder: Builder) -> tuple[str, int]:
@@ -63,6 +65,8 @@ class Buffer:
 
 
 class PushConstant(NamedTuple):
+    """A scalar that the host works out for each dispatch."""
+
     name: str
     type: str
     source: Expression
@@ -70,18 +74,20 @@ class PushConstant(NamedTuple):
 
 
 class Interface:
+    """The variables of one kernel."""
+
     def __init__(
         self, name: str, local_size: Sequence[int], earlier: "Interface | None" = None
     ) -> None:
-        """`earlier` is that of the last attempt at the same kernel."""
+        """`earlier` is the interface of the last attempt at the same kernel."""
         self.name = name
         self.local_size = local_size
         self.stale = False  # A layout changed after code that relies on it was emitted.
-        # Those that MLIR does not deduce.
+        # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()
-        self.buffers: list[Buffer] = []
+        self.buffers: list[KernelBuffer] = []
         self.push_constants: list[PushConstant] = []
-        self._layouts: dict[object, Layout] = earlier._layouts if earlier else {}
+        self._layouts: dict[object, Declaration] = earlier._layouts if earlier else {}
         self._names = {name}
         self._built_ins: dict[str, Operation] = {}
         self._placeholders = Block()
@@ -96,12 +102,14 @@ class Interface:
 
     def buffer(
         self, key: object, name: str, element: str, count: int | None, storage_class: str
-    ) -> Buffer:
-        layout = self._layouts.setdefault(key, Layout())
-        self.buffers.append(Buffer(self._unique(name), element, count, storage_class, layout, key))
+    ) -> KernelBuffer:
+        layout = self._layouts.setdefault(key, Declaration())
+        self.buffers.append(
+            KernelBuffer(self._unique(name), element, count, storage_class, layout, key)
+        )
         return self.buffers[-1]
 
-    def address(self, builder: Builder, buffer: Buffer, width: int, words: bool) -> SSAValue:
+    def address(self, builder: Builder, buffer: KernelBuffer, width: int, words: bool) -> SSAValue:
         """The buffer's variable, in a layout that allows such an access."""
         layout = buffer.layout
         narrowed = min(layout.width or width, width), layout.words or words
@@ -125,7 +133,9 @@ class Interface:
         self.push_constants.append(PushConstant(name, type_, source, value))
         return value
 
-    def finish(self, builder: Builder, module_name: str, bound: Sequence[Buffer]) -> Operation:
+    def finish(
+        self, builder: Builder, module_name: str, bound: Sequence[KernelBuffer]
+    ) -> Operation:
         """The `gpu.module`, with the storage buffers `bound` in that order."""
         variables = list(self._built_ins.values())
         for binding, buffer in enumerate(bound):

@@ -30,6 +30,8 @@ _ELEMENTWISE = {
 
 
 class _Shape(NamedTuple):
+    """The type of one operand of a matrix product."""
+
     rows: int
     columns: int
     element: str  # As the device lists it: "f16", "i8", "u8".

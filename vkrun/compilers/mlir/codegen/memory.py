@@ -10,17 +10,18 @@ from xdsl.ir import SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts, folding
-from vkrun.compilers.mlir.codegen.builder import WIDTH, Lane, Part, Sum, parts_of, type_of
+from vkrun.compilers.mlir.codegen.builder import Lane, Part, Sum, parts_of, type_of
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import Buffer, member
+from vkrun.compilers.mlir.codegen.interface import KernelBuffer, member
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+from vkrun.compilers.mlir.target import WIDTH
 
 
 @dataclass(frozen=True)
 class View:
     """A memref. The offset and strides count scalars, also where its elements are vectors."""
 
-    buffer: Buffer
+    buffer: KernelBuffer
     offset: Vector
     sizes: Sequence[Vector]
     strides: Sequence[Vector]
@@ -31,7 +32,9 @@ class View:
         return sum((position * stride for position, stride in pairs), self.offset)
 
 
-def read(c: Converter, buffer: Buffer, addresses: Vector, mask: Vector | None = None) -> Vector:
+def read(
+    c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
+) -> Vector:
     """The elements at `addresses`. A lane whose mask is off holds anything."""
     accesses = _plan(c, buffer, addresses, mask)
     stored, packed = buffer.stored(c)
@@ -54,7 +57,7 @@ def read(c: Converter, buffer: Buffer, addresses: Vector, mask: Vector | None = 
 
 
 def write(
-    c: Converter, buffer: Buffer, addresses: Vector, value: Vector, mask: Vector | None = None
+    c: Converter, buffer: KernelBuffer, addresses: Vector, value: Vector, mask: Vector | None = None
 ) -> None:
     shape = np.broadcast_shapes(addresses.shape, value.shape)
     accesses = _plan(c, buffer, addresses.broadcast(shape), mask, writing=True)
@@ -75,7 +78,7 @@ def write(
     for on, group in itertools.groupby(accesses, lambda access: access[1].lane):
         run = list(group)
 
-        def store_run(run: Sequence[_Access] = run) -> None:
+        def store_run(run: Sequence[_Touch] = run) -> None:
             for address, _, positions in run:
                 store(address, positions)
 
@@ -83,18 +86,20 @@ def write(
 
 
 def pointer(
-    c: Converter, buffer: Buffer, item: Vector, width: int = 1, words: bool = False
+    c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, words: bool = False
 ) -> SSAValue:
     """A pointer to one element of the array that `buffer` is declared as."""
     path = [c.interface.address(c, buffer, width, words)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"
-    # MLIR serialises no lines, but does pass this on as a decoration, which binary.py converts.
+    # MLIR serialises no lines, but does pass this on as a decoration, which serialise.py converts.
     line = f"{ir.line_of(c.op)} : i32"
     return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], location=line)[0]
 
 
-def atomic(c: Converter, name: str, buffer: Buffer, place: SSAValue, *values: Vector) -> Vector:
+def atomic(
+    c: Converter, name: str, buffer: KernelBuffer, place: SSAValue, *values: Vector
+) -> Vector:
     """A relaxed atomic op, and the value that it found."""
     device = "QueueFamily" if c.interface.vulkan_memory_model else "Device"
     scope = "Workgroup" if buffer.storage_class == "Workgroup" else device
@@ -114,7 +119,7 @@ def field_of(packed: int) -> int:
     return (1 << 32 // packed) - 1
 
 
-def encode(buffer: Buffer, value: Vector) -> Vector:
+def encode(buffer: KernelBuffer, value: Vector) -> Vector:
     """A value as the buffer's scalar type; in the low bits, where elements are packed."""
     stored, _ = buffer.stored(value.builder)
     if stored == value.carrier and buffer.storage_class != "StorageBuffer":
@@ -124,7 +129,7 @@ def encode(buffer: Buffer, value: Vector) -> Vector:
     return casts.convert(casts.to_bits(value), stored, signed=False)
 
 
-def decode(buffer: Buffer, stored: Vector) -> Vector:
+def decode(buffer: KernelBuffer, stored: Vector) -> Vector:
     element = buffer.element
     in_carrier = stored.element == stored.builder.carrier(element)
     if ir.is_float(stored.element) or (in_carrier and buffer.storage_class != "StorageBuffer"):
@@ -133,12 +138,16 @@ def decode(buffer: Buffer, stored: Vector) -> Vector:
 
 
 # An index into the buffer's array, whether to touch it, and who wants each of its lanes.
-_Access = tuple[Vector, Vector, list[list[int]]]
+_Touch = tuple[Vector, Vector, list[list[int]]]
 
 
 def _plan(
-    c: Converter, buffer: Buffer, addresses: Vector, mask: Vector | None, writing: bool = False
-) -> list[_Access]:
+    c: Converter,
+    buffer: KernelBuffer,
+    addresses: Vector,
+    mask: Vector | None,
+    writing: bool = False,
+) -> list[_Touch]:
     masks = mask.broadcast(addresses.shape).lanes.flat if mask else itertools.repeat(1)
     wanted = [
         (folding.as_sum(c, x), on) for x, on in zip(addresses.lanes.flat, masks, strict=False)
@@ -160,9 +169,9 @@ def _plan(
             (_quarter(c, first), Vector.of(c, on, "i1"), quad)
             for (first, on), quad in quads.items()
         ]
-    singles: dict[object, _Access] = {}
+    singles: dict[object, _Touch] = {}
     for position, (address, on) in enumerate(wanted):
-        access: _Access = index(c, _lane(address)), Vector.of(c, on, "i1"), [[]]
+        access: _Touch = index(c, _lane(address)), Vector.of(c, on, "i1"), [[]]
         singles.setdefault(position if writing else (address, on), access)[2][0].append(position)
     return list(singles.values())
 
@@ -178,7 +187,7 @@ def _quarter(c: Converter, first: Sum) -> Vector:
     return compute("arith.shrsi", index(c, Sum(first.terms, 0)), 2) + first.constant // WIDTH
 
 
-def _access(c: Converter, buffer: Buffer) -> dict[str, str]:
+def _access(c: Converter, buffer: KernelBuffer) -> dict[str, str]:
     """Under the Vulkan memory model, a barrier orders only the accesses that are marked."""
     if c.interface.vulkan_memory_model and buffer.storage_class != "Function":
         return {"memory_access": "#spirv.memory_access<NonPrivatePointer>"}

@@ -9,9 +9,9 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts
-from vkrun.compilers.mlir.codegen.builder import WIDTH
 from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
+from vkrun.compilers.mlir.target import WIDTH
 
 _IDENTITIES = {
     **dict.fromkeys(["arith.addi", "arith.ori", "arith.xori", "arith.maxui"], 0),
@@ -22,7 +22,6 @@ _IDENTITIES = {
     "arith.minimumf": math.inf,
     "arith.maximumf": -math.inf,
 }
-COMBINERS = {"arith.minsi", "arith.maxsi", *_IDENTITIES}
 
 
 def combiner(kind: str, element: str) -> str:
@@ -33,7 +32,7 @@ def combiner(kind: str, element: str) -> str:
 
 
 def identity(name: str, like: Vector) -> Vector:
-    """The value that the op leaves any other unchanged by."""
+    """The value that changes no other value that it is combined with."""
     lowest = -(1 << ir.bits_of(like.element) - 1)
     return like.constant({"arith.minsi": ~lowest, "arith.maxsi": lowest, **_IDENTITIES}[name])
 

@@ -14,7 +14,7 @@ _FRACTION_BITS = {"f32": 23, "f64": 52}
 
 @pattern("arith.remsi", "index.rems")
 def of_integers(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
-    """MLIR's own takes the least integer to be positive, since that is its own magnitude."""
+    """MLIR's lowering gets the sign wrong for the least integer, which is its own negation."""
     size = (a < 0).choose(0 - a, a) % (b < 0).choose(0 - b, b)
     return (a < 0).choose(0 - size, size)
 

@@ -8,9 +8,10 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts, memory, reductions
-from vkrun.compilers.mlir.codegen.builder import WIDTH, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.builder import Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, unroll
+from vkrun.compilers.mlir.target import WIDTH
 
 _SUBGROUP = "#spirv.scope<Subgroup>"
 _BY_AXIS = {

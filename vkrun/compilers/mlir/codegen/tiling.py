@@ -1,4 +1,4 @@
-"""The kernel for a group of nests.
+"""The code of a group of nests, as its schedule lays it out.
 
 Either each invocation computes a small tile of the group's space as vectors, or, for long
 reductions, each workgroup shares the loops of one point.
@@ -9,20 +9,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.ir import affine as af
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory, reductions, subgroups
-from vkrun.compilers.mlir.codegen.builder import WIDTH
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.linalg import fusion, nests
-from vkrun.compilers.mlir.linalg.fusion import Member
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.linalg.nests import Access
+from vkrun.compilers.mlir.schedule import Schedule
 
-THREADS = 64
-_LONG = 128  # A reduction of this many terms is worth a workgroup.
-_VERY_LONG = 1 << 15  # And this many always is: lavapipe 22.3 ends a loop after twice that.
-_CONTRACTION_TILE = 8
+_AFFINE = {
+    af.AffineBinaryOpKind.Add: "arith.addi",
+    af.AffineBinaryOpKind.Mul: "arith.muli",
+    af.AffineBinaryOpKind.FloorDiv: "arith.floordivsi",
+    af.AffineBinaryOpKind.CeilDiv: "arith.ceildivsi",
+}
 
 
 def each_point(
@@ -41,94 +44,62 @@ def each_point(
 
 
 def workgroup_number(c: Converter) -> Vector:
-    """A large grid continues along y."""
+    """A grid that is too long for x continues along y."""
     row = c.built_in("WorkgroupId", 1) * c.built_in("NumWorkgroups", 0)
     return row + c.built_in("WorkgroupId", 0)
 
 
 def invocation_number(c: Converter) -> Vector:
-    return workgroup_number(c) * THREADS + c.built_in("LocalInvocationId", 0)
+    return workgroup_number(c) * c.interface.local_size[0] + c.built_in("LocalInvocationId", 0)
 
 
-class Tiling:
-    def __init__(self, group: list[Member]) -> None:
-        self.group = group
-        self.cooperative = all(map(_can_share, group)) and any(map(_gains_by_sharing, group))
-        head = group[0]
-        self.tile = [1] * len(head.shared)
-        if not self.cooperative and all(x.nest.vectorises and not _is_rowwise(x) for x in group):
-            # Each operand of a contraction is reused along one side of a square tile.
-            square = any(x.nest.reduced and not _streams(x) for x in group)
-            sides = [_CONTRACTION_TILE] * 2 if square else [WIDTH]
-            for axis, side in zip(reversed(range(len(self.tile))), sides, strict=False):
-                extent = head.nest.extents[head.shared[axis]] or side
-                self.tile[axis] = min(
-                    extent, WIDTH if extent % side and not extent % WIDTH else side
-                )
+def extent_of(c: Converter, nest: nests.Nest, loop: int) -> Vector:
+    value, axis = nest.places[loop][0]
+    size: Vector = c.values[value].sizes[axis]
+    return size if nest.extents[loop] is None else index(c, nest.extents[loop])
 
-    def counts(self, c: Converter) -> list[Vector]:
-        """How many tiles there are along each dimension."""
-        nest, shared = self.group[0]
-        sides = zip(shared, self.tile, strict=True)
-        return [(nest.extent(c, loop) + (side - 1)) // side for loop, side in sides]
 
-    def emit(self, c: Converter) -> None:
-        own = workgroup_number(c) if self.cooperative else invocation_number(c)
-        each_point(c, own, self.counts(c), lambda point: self._emit_tile(c, point))
+def evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:
+    if isinstance(expression, af.AffineDimExpr):
+        return indices[expression.position]
+    if isinstance(expression, af.AffineConstantExpr):
+        return index(c, expression.value)
+    assert isinstance(expression, af.AffineBinaryOpExpr)
+    a, b = (evaluate(c, side, indices) for side in (expression.lhs, expression.rhs))
+    if expression.kind == af.AffineBinaryOpKind.Mod:
+        return a - compute("arith.floordivsi", a, b) * b
+    return compute(_AFFINE[expression.kind], a, b)
 
-    def _emit_tile(self, c: Converter, point: Sequence[Vector]) -> None:
-        nest, shared = self.group[0]
-        shape = [side for side in self.tile if side > 1]
+
+def tile_counts(c: Converter, group: list[GroupMember], schedule: Schedule) -> list[Vector]:
+    """How many tiles there are along each dimension of the group's space."""
+    nest, shared = group[0]
+    sides = zip(shared, schedule.tile, strict=True)
+    return [(extent_of(c, nest, loop) + (side - 1)) // side for loop, side in sides]
+
+
+def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
+    def emit_tile(point: Sequence[Vector]) -> None:
+        nest, shared = group[0]
+        shape = [side for side in schedule.tile if side > 1]
         axes, indices, inside = iter(range(len(shape))), [], Vector.of(c, 1, "i1")
-        for loop, side, number in zip(shared, self.tile, point, strict=True):
+        for loop, side, number in zip(shared, schedule.tile, point, strict=True):
             positions = number * side + iota(c, shape, next(axes)) if side > 1 else number
             if (nest.extents[loop] or 1) % side:
                 # Lanes past the edge repeat the last element, so only the writes need a mask.
-                inside &= positions < nest.extent(c, loop)
-                positions = compute("arith.minsi", positions, nest.extent(c, loop) - 1)
+                inside &= positions < extent_of(c, nest, loop)
+                positions = compute("arith.minsi", positions, extent_of(c, nest, loop) - 1)
             indices.append(positions)
-        _Tile(c, indices, shape, inside, self.cooperative).run(self.group)
+        _Tile(c, indices, shape, inside, schedule).run(group)
+
+    own = workgroup_number(c) if schedule.cooperative else invocation_number(c)
+    each_point(c, own, tile_counts(c, group, schedule), emit_tile)
 
 
 @pattern("linalg.generic", "memref.copy")
 def in_one_invocation(c: Converter, op: Operation, *operands: Any) -> None:
-    _Tile(c, [], [], Vector.of(c, 1, "i1"), cooperative=False).run([Member(nests.nest_of(op), [])])
-
-
-def _is_rowwise(member: Member) -> bool:
-    """Whether it has serial loops, and writes another element at each of their steps."""
-    outputs = member.nest.outputs
-    direct = all(loop in output.loops for output in outputs for loop in member.serial)
-    return direct and bool(member.serial)
-
-
-def _accumulates(member: Member) -> bool:
-    return all(map(member.is_held, member.nest.outputs))
-
-
-def _streams(member: Member) -> bool:
-    """Whether it reads one of its inputs once, as a sum does and a matmul does not."""
-    loops = {*member.shared, *member.serial}
-    return any(loops <= set(access.loops) for access in member.nest.inputs)
-
-
-def _can_share(member: Member) -> bool:
-    reorders = _accumulates(member) and (not member.serial or member.nest.combiners is not None)
-    return member.nest.vectorises and (reorders or _is_rowwise(member))
-
-
-def _gains_by_sharing(member: Member) -> bool:
-    def volume(loops: Sequence[int]) -> float:
-        return math.prod(member.nest.extents[loop] or math.inf for loop in loops)
-
-    if not _accumulates(member) or volume(member.serial) < _LONG:
-        return False
-    if _VERY_LONG < volume(member.serial) < math.inf:
-        return True
-    along_rows = all(
-        x.loops[-1] not in member.shared for x in member.nest.inputs if len(x.loops) > 1
-    )
-    return (_streams(member) and along_rows) or volume(member.shared) < THREADS
+    whole = _Tile(c, [], [], Vector.of(c, 1, "i1"), Schedule(tile=(), workgroup=1))
+    whole.run([GroupMember(nests.nest_of(op), [])])
 
 
 class _Tile:
@@ -140,21 +111,21 @@ class _Tile:
         indices: Sequence[Vector],
         shape: Sequence[int],
         inside: Vector,
-        cooperative: bool,
+        schedule: Schedule,
     ) -> None:
         self.c = c
         self.indices = indices
         self.shape = shape
         self.inside = inside
-        self.cooperative = cooperative
+        self.schedule, self.cooperative = schedule, schedule.cooperative
         self.held: dict[SSAValue, tuple[Vector, Vector]] = {}  # The values, and their addresses.
 
-    def run(self, group: list[Member]) -> None:
+    def run(self, group: list[GroupMember]) -> None:
         c = self.c
         for member in group:
             c.op = member.nest.op
             self._run_nest(member)
-            if self.cooperative and _is_rowwise(member) and member is not group[-1]:
+            if self.cooperative and member.is_rowwise and member is not group[-1]:
                 c.barrier()
         kept = [value for value in self.held if not fusion.is_private(group, value)]
         writes = self.inside
@@ -165,19 +136,20 @@ class _Tile:
             tile, addresses = self.held[value]
             memory.write(c, c.values[value].buffer, addresses, tile, writes)
 
-    def _run_nest(self, member: Member) -> None:
+    def _run_nest(self, member: GroupMember) -> None:
         c, nest, serial = self.c, member.nest, member.serial
         indices = [index(c, 0)] * len(nest.extents)
         for loop, positions in zip(member.shared, self.indices, strict=True):
             indices[loop] = positions
         held = list(filter(member.is_held, nest.outputs))
         initial = [self._read(access, indices).broadcast(self.shape) for access in held]
-        lanewise = self.cooperative or _is_rowwise(member)
+        lanewise = self.cooperative or member.is_rowwise
         # The longest loop is the one that a workgroup shares out.
         longest = max(reversed(serial), key=lambda x: nest.extents[x] or math.inf, default=None)
         chunk = 1
-        if serial and nest.vectorises and (lanewise or _accumulates(member)):
-            chunk = 1 if (nest.extents[serial[-1]] or 1) % WIDTH else WIDTH
+        if serial and nest.vectorises and (lanewise or member.accumulates):
+            width = self.schedule.vector_width
+            chunk = 1 if (nest.extents[serial[-1]] or 1) % width else width
 
         def loops(depth: int, carried: list[Any]) -> list[Any]:
             if depth == len(serial):
@@ -185,13 +157,14 @@ class _Tile:
             loop = serial[depth]
             lower, step = index(c, 0), chunk if loop == serial[-1] else 1
             if self.cooperative and loop == longest:
-                lower, step = c.built_in("LocalInvocationId", 0) * step, THREADS * step
+                lower = c.built_in("LocalInvocationId", 0) * step
+                step *= self.schedule.workgroup
 
             def body(position: Vector, carried: list[Any]) -> list[Any]:
                 indices[loop] = position
                 return loops(depth + 1, carried)
 
-            return c.count([lower, nest.extent(c, loop), index(c, step)], carried, body)
+            return c.count([lower, extent_of(c, nest, loop), index(c, step)], carried, body)
 
         addresses = [self._addresses(access, indices) for access in held]
         if self.cooperative and serial and held:
@@ -212,7 +185,7 @@ class _Tile:
 
     def _step(
         self,
-        member: Member,
+        member: GroupMember,
         start: Sequence[Vector],
         carried: list[Any],
         chunk: int,
@@ -249,7 +222,7 @@ class _Tile:
 
     def _addresses(self, access: Access, indices: Sequence[Vector]) -> Vector:
         view: memory.View = self.c.values[access.value]
-        return view.address([nests.evaluate(self.c, each, indices) for each in access.map.results])
+        return view.address([evaluate(self.c, each, indices) for each in access.map.results])
 
     def _read(self, access: Access, indices: Sequence[Vector]) -> Vector:
         if not access.reads:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import folding
-from vkrun.compilers.mlir.codegen.builder import WIDTH, Builder, Lane, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.builder import Builder, Lane, Part, parts_of, type_of
+from vkrun.compilers.mlir.target import WIDTH
 
 PREDICATES = {
     "cmpi": ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"],
@@ -24,7 +25,7 @@ PREDICATES = {
     ],
 }
 _LOGICAL = {"arith.andi", "arith.ori", "arith.xori", "arith.select"}
-# These give one of their operands' values, or one as exact, so the result needs no narrowing.
+# The result of these always fits the type of their operands, so it needs no narrowing.
 _EXACT = ("arith.min", "arith.max", "arith.negf", "math.absf", *_LOGICAL)
 _F16_INFINITY, _F32_INFINITY = 0x7C00, 0x7F800000
 _F16_REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases, in an f32.
@@ -33,6 +34,8 @@ _UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
 
 @dataclass(frozen=True, eq=False)
 class Vector:
+    """Lanes of one element type. Its operators emit code, and broadcast as NumPy's do."""
+
     builder: Builder
     lanes: NDArray[Any]
     element: str
@@ -213,7 +216,7 @@ def is_emulated(value: Vector) -> bool:
 
 
 def zero_extended(value: Vector) -> Vector:
-    """An integer in its carrier, where an emulated one is otherwise kept sign-extended."""
+    """An integer in its carrier, with zeros above it. Emulated ones are kept sign-extended."""
     carried = value.labelled(value.carrier)
     return carried & ((1 << ir.bits_of(value.element)) - 1) if is_emulated(value) else carried
 

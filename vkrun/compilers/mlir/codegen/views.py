@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import arithmetic, memory
 from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, pattern
-from vkrun.compilers.mlir.codegen.interface import Buffer
+from vkrun.compilers.mlir.codegen.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.vector import Vector, index
 
@@ -51,7 +51,7 @@ def _layout(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
     return type_.layout.get_strides(), type_.layout.get_offset() or 0
 
 
-def whole(c: Converter, buffer: Buffer, type_: Any, dynamic: Sequence[Vector] = ()) -> View:
+def whole(c: Converter, buffer: KernelBuffer, type_: Any, dynamic: Sequence[Vector] = ()) -> View:
     """The view of all of `buffer` that has this memref type."""
     inner = ir.shape_of(type_.element_type)
     sizes = mixed(c, type_.get_shape(), dynamic)

@@ -1,1 +1,1 @@
-"""Bufferised linalg ops to kernels: which ops share a kernel, and how it is tiled."""
+"""Bufferised linalg ops as nests of loops, and which of them share a kernel."""

@@ -15,7 +15,9 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.linalg.nests import Access, Nest
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
+    """One nest of a group, and how its loops lie in the space of the group."""
+
     nest: Nest
     shared: list[int]  # The nest's loop for each dimension of the group's space.
 
@@ -26,7 +28,7 @@ class Member(NamedTuple):
         return [loop for loop, extent in extents if loop not in self.shared and extent != 1]
 
     def indexing(self, access: Access) -> list[int | str]:
-        """For each dimension of the memref: which one of the space it is, or else what it is."""
+        """For each dimension of the memref: its dimension of the space, "serial", or "0"."""
 
         def role(loop: int | None, result: AffineExpr) -> int | str:
             if loop is None:
@@ -41,8 +43,19 @@ class Member(NamedTuple):
         """Whether each point has one element of the memref, which can stay in a register."""
         return "serial" not in self.indexing(access)
 
+    @property
+    def accumulates(self) -> bool:
+        """Whether all its results can stay in registers."""
+        return all(map(self.is_held, self.nest.outputs))
 
-def start(nest: Nest) -> list[Member]:
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether it has serial loops, and writes another element at each of their steps."""
+        direct = all(loop in output.loops for output in self.nest.outputs for loop in self.serial)
+        return direct and bool(self.serial)
+
+
+def start(nest: Nest) -> list[GroupMember]:
     loops = [loop for loop in nest.outputs[0].loops if loop is not None]
     shared = [
         loop
@@ -51,10 +64,10 @@ def start(nest: Nest) -> list[Member]:
         and nest.extents[loop] != 1
         and all(loop in output.loops for output in nest.outputs)
     ]
-    return [Member(nest, shared)]
+    return [GroupMember(nest, shared)]
 
 
-def join(group: list[Member], nest: Nest) -> Member | None:
+def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
     """The nest as the group's next member, if that is safe and keeps enough parallel work."""
     rank, found = len(group[0].shared), {}
     for earlier, theirs, ours in _conflicts(group, nest):
@@ -65,7 +78,7 @@ def join(group: list[Member], nest: Nest) -> Member | None:
                 found[dimension] = loop
     if len(set(found.values())) < rank or nest.reduced.intersection(found.values()):
         return None
-    member = Member(nest, [found[dimension] for dimension in range(rank)])
+    member = GroupMember(nest, [found[dimension] for dimension in range(rank)])
     whole = set(range(rank))
     if not all(whole <= set(member.indexing(output)) for output in nest.outputs):
         return None
@@ -80,8 +93,8 @@ def join(group: list[Member], nest: Nest) -> Member | None:
 
 
 def _conflicts(
-    group: list[Member], nest: Nest
-) -> Iterator[tuple[Member, Access | None, Access | None]]:
+    group: list[GroupMember], nest: Nest
+) -> Iterator[tuple[GroupMember, Access | None, Access | None]]:
     """Each pair of accesses to one buffer of which one writes."""
     for earlier in group:
         for their_root, theirs, they_write in _touched(earlier.nest):
@@ -105,7 +118,7 @@ def _root(value: SSAValue) -> SSAValue:
     return next(map(_root, sources), value)
 
 
-def is_private(group: list[Member], value: SSAValue) -> bool:
+def is_private(group: list[GroupMember], value: SSAValue) -> bool:
     """Whether a memref is a temporary that only this group writes and reads."""
     ops = [member.nest.op for member in group]
     first = next(

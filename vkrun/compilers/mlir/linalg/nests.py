@@ -9,11 +9,13 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir import affine as af
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import reductions
-from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 
 NAMES = ("linalg.generic", "memref.copy", "gpu.memcpy", "gpu.memset")
+_COMBINERS = {
+    *("arith.addi", "arith.muli", "arith.andi", "arith.ori", "arith.xori"),
+    *("arith.minsi", "arith.minui", "arith.maxsi", "arith.maxui", "arith.addf", "arith.mulf"),
+    *("arith.minimumf", "arith.maximumf", "arith.minnumf", "arith.maxnumf"),
+}
 _LANEWISE = (
     "arith.",
     "math.",
@@ -23,16 +25,12 @@ _LANEWISE = (
     "memref.load",
     "memref.dim",
 )
-_AFFINE = {
-    af.AffineBinaryOpKind.Add: "arith.addi",
-    af.AffineBinaryOpKind.Mul: "arith.muli",
-    af.AffineBinaryOpKind.FloorDiv: "arith.floordivsi",
-    af.AffineBinaryOpKind.CeilDiv: "arith.ceildivsi",
-}
 
 
 @dataclass(frozen=True)
 class Access:
+    """One operand of a nest, and how the loops index it."""
+
     value: SSAValue
     map: af.AffineMap
     reads: bool
@@ -45,6 +43,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Nest:
+    """Loops around a body. Those in `reduced` are not parallel."""
+
     op: Operation
     inputs: Sequence[Access]
     outputs: Sequence[Access]
@@ -70,14 +70,9 @@ class Nest:
 
     @functools.cached_property
     def extents(self) -> list[int | None]:
-        """None for a dynamic one."""
+        """How many steps each loop makes, or None where that is dynamic."""
         sizes = ([ir.shape_of(value.type)[axis] for value, axis in each] for each in self.places)
         return [next((size for size in each if size != ir.DYNAMIC), None) for each in sizes]
-
-    def extent(self, c: Converter, loop: int) -> Vector:
-        value, axis = self.places[loop][0]
-        size: Vector = c.values[value].sizes[axis]
-        return size if self.extents[loop] is None else index(c, self.extents[loop])
 
     @property
     def vectorises(self) -> bool:
@@ -99,7 +94,7 @@ class Nest:
             if not (isinstance(result, OpResult) and result.has_one_use() and total.has_one_use()):
                 return None
             names.append(ir.name_of(result.op))
-            if total not in result.op.operands or names[-1] not in reductions.COMBINERS:
+            if total not in result.op.operands or names[-1] not in _COMBINERS:
                 return None
         return names
 
@@ -124,15 +119,3 @@ def nest_of(op: Operation) -> Nest:
     kinds = ir.get(op, "iterator_types")
     reduced = frozenset(loop for loop, kind in enumerate(kinds) if kind != "parallel")
     return Nest(op, inputs, outputs, reduced, body)
-
-
-def evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:
-    if isinstance(expression, af.AffineDimExpr):
-        return indices[expression.position]
-    if isinstance(expression, af.AffineConstantExpr):
-        return index(c, expression.value)
-    assert isinstance(expression, af.AffineBinaryOpExpr)
-    a, b = (evaluate(c, side, indices) for side in (expression.lhs, expression.rhs))
-    if expression.kind == af.AffineBinaryOpKind.Mod:
-        return a - compute("arith.floordivsi", a, b) * b
-    return compute(_AFFINE[expression.kind], a, b)

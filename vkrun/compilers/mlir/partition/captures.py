@@ -5,7 +5,7 @@ code derives from them, views and index arithmetic alike, the kernel works out a
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -15,15 +15,17 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts, memory, views
 from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import Buffer, Interface
+from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
 from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, index
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
 
 
 class Root(NamedTuple):
+    """A value that the host passes to kernels."""
+
     name: str
-    buffer: int | None  # A scalar has one when it is passed in memory.
+    buffer: int | None  # The number of its buffer. A scalar has one if it is passed in memory.
     values: Sequence[Expression] = ()  # A memref's dynamic sizes, or a scalar itself.
 
 
@@ -36,23 +38,16 @@ def free_values(op: Operation) -> Iterator[SSAValue]:
 
 
 class Captures:
+    """The roots of one function, and how a kernel or the host gets any value from them."""
+
     def __init__(self, target: CompileTarget, function: Operation) -> None:
         self.target = target
         self.roots: dict[SSAValue, Root] = {}
         # Sizes that the host needs are lowered like a kernel's, and then read back as expressions.
         self.host = Converter(target, function, Interface("", ()))
 
-    def kernel(
-        self, op: Operation, name: str, local_size: Sequence[int], body: Callable[[Converter], None]
-    ) -> Converter:
-        """Lower `body`, again if one access ruled out the layout that an earlier one assumed."""
-        c = None
-        while c is None or c.interface.stale:
-            c = Converter(self.target, op, Interface(name, local_size, c.interface if c else None))
-            body(c)
-        return c
-
     def bring(self, c: Converter, values: Iterable[SSAValue]) -> None:
+        """Make values from outside a kernel available in it."""
         for value in values:
             if value in c.values:
                 continue
@@ -63,7 +58,7 @@ class Captures:
                 self.bring(c, free_values(value.op))
                 c.convert(value.op)
 
-    def buffer(self, c: Converter, value: SSAValue) -> Buffer:
+    def buffer(self, c: Converter, value: SSAValue) -> KernelBuffer:
         for buffer in c.interface.buffers:
             if buffer.key is value:
                 return buffer
@@ -73,6 +68,7 @@ class Captures:
         return c.interface.buffer(value, name, element, count, "StorageBuffer")
 
     def spill(self, c: Converter, value: SSAValue) -> None:
+        """Store a kernel's result, so that later kernels can read it."""
         lanes = c.values[value].reshape([-1])
         memory.write(c, self.buffer(c, value), index(c, range(lanes.shape[0])), lanes)
 

@@ -9,8 +9,8 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.base.errors import InputError, printable
-from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import launches, tiling, views
+from vkrun.compilers.mlir import ir, schedule
+from vkrun.compilers.mlir.codegen import kernels, launches, tiling, views
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 from vkrun.compilers.mlir.linalg import fusion, nests
@@ -18,7 +18,7 @@ from vkrun.compilers.mlir.partition.captures import Captures, Root, free_values
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Allocate, Dispatch, Expression, HostStep, Loop, Require
 
-_MOST_GROUPS = 65_535  # Along one axis of the grid, on any device.
+_MOST_GROUPS = 65_535  # Every device allows this many along each axis of the grid.
 _PARALLEL = {"gpu.launch", "gpu.launch_func", "scf.parallel", *nests.NAMES}
 _ALLOCATIONS = {"memref.alloc", "memref.alloca", "gpu.alloc", "memref.get_global"}
 # Launches run in order and temporaries outlive the call, which leaves these nothing to do.
@@ -44,7 +44,9 @@ def _is_pure(op: Operation) -> bool:
     return bool(op.results) and all(map(reads_no_memory, op.walk()))
 
 
-class Planner(Captures):
+class Partitioner(Captures):
+    """Walks over a function, and turns each stretch of it into a kernel or a host step."""
+
     def __init__(self, target: CompileTarget, function: Operation, names: Sequence[str]) -> None:
         super().__init__(target, function)
         self.name = ir.get(function, "sym_name")
@@ -52,7 +54,7 @@ class Planner(Captures):
         self.steps: list[HostStep] = []
         self.arguments = ir.body_of(function).args[: len(names)]
         self._dispatches: list[Dispatch] = []
-        self._group: list[fusion.Member] = []
+        self._group: list[fusion.GroupMember] = []
         self._serial: list[Operation] = []
         for number, (name, value) in enumerate(zip(names, self.arguments, strict=True)):
             if ir.is_memref(value):
@@ -116,7 +118,7 @@ class Planner(Captures):
     ) -> None:
         self._dispatches.append(Dispatch(len(self.kernels), [], [], grid))
         self.steps.append(self._dispatches[-1])
-        self.kernels.append(self.kernel(op, self.name, local_size, body))
+        self.kernels.append(kernels.generate(self.target, op, self.name, local_size, body))
 
     def _add_temporary(self, value: SSAValue, sizes: list[Expression], data: bytes | None) -> None:
         number, element = len(self.roots), ir.element_of(value.type)
@@ -156,13 +158,13 @@ class Planner(Captures):
         """MLIR has checked the static sizes, and the call will check the dynamic ones."""
         c, op = self.host, nest.op
         self.bring(c, (x.value for x in nest.accesses if ir.is_memref(x.value)))
-        extents = [nest.extent(c, loop) for loop in range(len(nest.extents))]
+        extents = [tiling.extent_of(c, nest, loop) for loop in range(len(nest.extents))]
         for number, access in enumerate(nest.accesses):
             for axis, (loop, result) in enumerate(
                 zip(access.loops, access.map.results, strict=True)
             ):
                 size = c.values[access.value].sizes[axis]
-                needed = nests.evaluate(c, result, [extent - 1 for extent in extents]) + 1
+                needed = tiling.evaluate(c, result, [extent - 1 for extent in extents]) + 1
                 sides = [self.expression(op, each) for each in (size, needed)]
                 if sides[0] != sides[1] and not all(isinstance(side, int) for side in sides):
                     root = self.roots.get(access.value)
@@ -187,7 +189,8 @@ class Planner(Captures):
             ends: list[HostStep] = [
                 Require("cmpi.ult", [x, extent], message) for x in (first, last)
             ]
-            self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))  # Unless it is empty.
+            # The loop runs once, or not at all for an empty slice, which has no ends to check.
+            self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))
 
     def _flush(self) -> None:
         self._flush_serial()
@@ -197,15 +200,15 @@ class Planner(Captures):
         group, self._group = self._group, []
         if not group:
             return
-        tiled, op = tiling.Tiling(group), group[0].nest.op
+        chosen, op = schedule.choose(group), group[0].nest.op
 
         def body(c: Converter) -> None:
             self.bring(c, (value for each in group for value in free_values(each.nest.op)))
-            tiled.emit(c)
+            tiling.emit(c, group, chosen)
 
-        per_group = 1 if tiled.cooperative else tiling.THREADS
-        grid = self._grid(op, tiled.counts(self.host), per_group)
-        self._dispatch(op, [tiling.THREADS, 1, 1], grid, body)
+        counts = tiling.tile_counts(self.host, group, chosen)
+        grid = self._grid(op, counts, chosen.tiles_per_workgroup)
+        self._dispatch(op, [chosen.workgroup, 1, 1], grid, body)
 
     def _grid(self, op: Operation, counts: Sequence[Vector], per_group: int) -> list[Expression]:
         groups = (math.prod(counts, start=index(self.host, 1)) + (per_group - 1)) // per_group
@@ -309,5 +312,5 @@ class Planner(Captures):
 
             tiling.each_point(c, tiling.invocation_number(c), counts, at)
 
-        grid = self._grid(op, [count for _, count, _ in loops(self.host)], tiling.THREADS)
-        self._dispatch(op, [tiling.THREADS, 1, 1], grid, body)
+        grid = self._grid(op, [count for _, count, _ in loops(self.host)], schedule.WORKGROUP)
+        self._dispatch(op, [schedule.WORKGROUP, 1, 1], grid, body)

@@ -11,7 +11,7 @@ from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import launches
 from vkrun.compilers.mlir.partition.captures import Root
-from vkrun.compilers.mlir.partition.dispatches import Planner
+from vkrun.compilers.mlir.partition.dispatches import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
 
 OUTLINE = ["gpu-launch-sink-index-computations", "gpu-kernel-outlining", "canonicalize"]
@@ -53,21 +53,21 @@ def _constant(value: SSAValue) -> object:
     return ir.get(value.op, "value") if isinstance(value, OpResult) else None
 
 
-def plan(target: CompileTarget, kernel: Launched) -> Planner:
+def plan(target: CompileTarget, kernel: Launched) -> Partitioner:
     """The mgpu calls pass only pointers, so a scalar comes in a buffer of its own."""
     function, count = kernel.function, len(ir.get(kernel.function, "function_type").inputs)
-    planner = Planner(target, function, [f"arg{number}" for number in range(count)])
-    for number, value in enumerate(planner.arguments):
+    partitioner = Partitioner(target, function, [f"arg{number}" for number in range(count)])
+    for number, value in enumerate(partitioner.arguments):
         type_: Any = value.type
-        planner.roots[value] = Root(f"arg{number}", number)
+        partitioner.roots[value] = Root(f"arg{number}", number)
         if ir.is_memref(value):
             if ir.DYNAMIC in type_.get_shape() or type_.get_offset() is None:
                 raise ir.refusal(function, f"a host program cannot pass the dynamic type {type_}")
             lanes = ir.shape_of(type_.element_type)
             if ir.element_of(type_) == "index" or (lanes and lanes[-1].bit_count() > 1):
                 raise ir.refusal(function, f"the host and the device lay out {type_} differently")
-    planner.add_kernel(function, kernel.local_size)
-    return planner
+    partitioner.add_kernel(function, kernel.local_size)
+    return partitioner
 
 
 def rewrite(

@@ -1,0 +1,39 @@
+"""Generating the code of one kernel, with every family of patterns."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Operation
+
+# Importing a family of patterns registers it with the converter.
+from vkrun.compilers.mlir.codegen import (  # noqa: F401
+    arithmetic,
+    atomics,
+    control,
+    functions,
+    matrices,
+    reductions,
+    remainders,
+    shapes,
+    subgroups,
+    tiling,
+    transfers,
+    views,
+)
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.target import CompileTarget
+
+
+def generate(
+    target: CompileTarget,
+    op: Operation,
+    name: str,
+    local_size: Sequence[int],
+    body: Callable[[Converter], None],
+) -> Converter:
+    """`body` runs again whenever an access rules out a declaration that earlier code relied on."""
+    c = None
+    while c is None or c.interface.stale:
+        c = Converter(target, op, Interface(name, local_size, c.interface if c else None))
+        body(c)
+    return c
