@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import building, plot
-from harness.launches import FLOORS, FORCED
 from harness.results import Bar, Row, size_name
 
 PAGE = building.BENCHMARKS.parent / "docs" / "performance.md"
+_TIMES_SHOWN = "small", "large", "chain", "cli", "runner"
 
 
 class Run(NamedTuple):
@@ -69,24 +69,15 @@ def bars(runs: Sequence[Run], against_rivals: bool) -> str:
     return table(["Work", "vkrun", *([] if against_rivals else ["Against", "Bar"])], runs, lines)
 
 
-def figures(runs: Sequence[Run]) -> str:
-    lines = []
-    for name, first in runs[0].rows.items():
-        rows = [run.rows.get(name) or Row("", []) for run in runs]
-        entries = dict.fromkeys(e for row in rows for e in (*row.rounds, *row.absent, *row.failed))
-        for index, entry in enumerate(entries):
-            lines.append(["" if index else first.title, entry, *(r.figure(entry) for r in rows)])
-    return table(["Work", "Who"], runs, lines)
-
-
-def curve(runs: Sequence[Run]) -> str:
-    def cell(row: Row | None) -> str:
-        ratios = [row.ratio(Bar(entry, 0, FLOORS)) for entry in ("vulkan", *FORCED)] if row else []
-        return " / ".join(f"{ratio.median:.2f}" for ratio in ratios if ratio)
-
-    sizes = sorted({size for run in runs for size in run.curve})
-    lines = [[size_name(size), *(cell(run.curve.get(size)) for run in runs)] for size in sizes]
-    return table(["Each array"], runs, lines)
+def times(runs: Sequence[Run]) -> str:
+    """The cost of each baseline, which turns the ratios into times."""
+    lines = [
+        [row.title, entry, *((run.rows.get(name) or Row("", [])).figure(entry) for run in runs)]
+        for name, row in runs[0].rows.items()
+        for entry in dict.fromkeys(e for bar in row.bars for e in bar.against)
+        if name in _TIMES_SHOWN and entry.startswith(("C ", "import", "empty"))
+    ]
+    return table(["Work", "Baseline"], runs, lines)
 
 
 def machines(runs: Sequence[Run]) -> str:
@@ -110,8 +101,7 @@ def main() -> None:
     sections = {
         "bars": bars(runs, against_rivals=False),
         "rivals": bars(runs, against_rivals=True),
-        "curve": curve(runs),
-        "figures": figures(runs),
+        "times": times(runs),
         "machines": machines(runs),
     }
     for name, text in sections.items():

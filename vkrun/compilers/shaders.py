@@ -9,9 +9,7 @@ from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
 _GLSL_SUFFIXES = (".comp", ".glsl")
 _OTHER_STAGES = (".vert", ".frag", ".geom", ".tesc", ".tese", ".mesh", ".task", ".rgen")
-_NEEDS_LATER_SPIRV = re.compile(
-    r"not supported for current targeted SPIR-V|requires SPIR-V 1\.[4-6]", re.I
-)
+_NEEDS_LATER_SPIRV = r"(?i)not supported for current targeted SPIR-V|requires SPIR-V 1\.[4-6]"
 
 
 def suffix_of(path: files.Path) -> str:
@@ -78,7 +76,7 @@ def _compile_glsl(path: files.Path, source_lines: bool) -> bytes:
                 report = _tidy(result.stdout + result.stderr)
                 if not result.returncode:
                     return files.read_bytes(output)
-                if not _NEEDS_LATER_SPIRV.search(report):
+                if not re.search(_NEEDS_LATER_SPIRV, report):
                     break
     except OSError as error:
         raise InputError(f"no temporary folder to compile in: {error.strerror}") from None

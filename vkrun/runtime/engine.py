@@ -46,7 +46,7 @@ class Engine:
         program, forms, grid = key
         launch = Launch(program, join(forms, pointers), checks.as_triple(grid, "grid"), push)
         if recorder := self.recorders.current:
-            self._record(launch, recorder, owners)
+            self._record(launch, key, recorder, owners)
         elif self.chain.interceptors:
             self.chain.run(launch, self.execute)
         else:
@@ -103,19 +103,19 @@ class Engine:
             else:
                 plan.run(pointers, sequence.work)
 
-    def _record(self, launch: Launch, recorder: Recorder, owners: object) -> None:
+    def _record(self, launch: Launch, key: Key, recorder: Recorder, owners: object) -> None:
         for index, span in enumerate(launch.spans):
             if span.storage is None:
                 raise InputError(
                     f"argument {index} of {launch.program.title} is host memory, which cannot be "
                     "recorded: put it on the device with device.buffer()"
                 )
-        sequence = _alone(launch)
         with self.locked():
-            plan = self._plan(sequence, recorder.plans)
+            if (plan := recorder.checked.get(key)) is None:
+                plan = recorder.checked[key] = self._plan(_alone(launch), recorder.plans)
             recorder.owners.append(owners)
             if 0 not in launch.grid:
-                recorder.recording.add(plan, sequence.work)
+                recorder.recording.add(plan, ((0, launch.grid, launch.push),))
 
     def _plan(self, sequence: LaunchSequence, own_plans: dict[object, Plan] | None = None) -> Plan:
         checks.check_owner(sequence, self.lifetimes.storages)

@@ -68,12 +68,15 @@ def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group
             space, end = owner, start + size
     groups = []
     for cluster in clusters:
-        is_shared = len(cluster) > 1 and any(written[index] for index in cluster)
-        for part in [cluster] if is_shared else [[index] for index in cluster]:
-            first = spans[part[0]]
-            members = tuple([(index, spans[index].start - first.start) for index in sorted(part)])
+        if len(cluster) > 1 and any(written[index] for index in cluster):
+            first = spans[cluster[0]]
+            members = tuple([(i, spans[i].start - first.start) for i in sorted(cluster)])
             size = max([offset + spans[index].size for index, offset in members])
             groups.append(Group(members, first.storage, first.start, size))
+        else:
+            for index in cluster:
+                span = spans[index]
+                groups.append(Group(((index, 0),), span.storage, span.start, span.size))
     return sorted(groups)
 
 

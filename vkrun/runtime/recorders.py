@@ -11,6 +11,7 @@ class Recorder:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
+        self.checked: dict[object, Plan] = {}  # The plan of each launch that it has seen.
         self.owners: list[object] = []  # The kernels and buffers that it uses.
 
     def close(self) -> None:
