@@ -120,6 +120,13 @@ def compile_mlir(
     return cached.compile_file(path, wanted, entry, dump_ir)
 
 
+def is_host_program(path: files.Path) -> bool:
+    """Whether an MLIR file has a `@main` that makes its own launches."""
+    from vkrun.compilers.mlir import cached
+
+    return cached.is_host_program(path)
+
+
 def reflect(source: Source) -> Reflection:
     """The interface of a module. It needs no device."""
     modules = modules_of(source)

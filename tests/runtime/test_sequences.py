@@ -138,6 +138,32 @@ def test_a_long_sequence_is_run_in_parts(counts, vulkan, load, monkeypatch):
     assert_array_equal(x, expected)
 
 
+def test_a_long_queued_sequence_is_submitted_in_parts(counts, vulkan, load, monkeypatch):
+    monkeypatch.setattr(function, "_MAX_DISPATCHES_PER_SUBMIT", 200)
+    steps, expected = load(vulkan), np.arange(100, dtype=np.int32)
+    x, y = vulkan.buffer(expected), vulkan.buffer(np.ones(100, np.int32))
+    counts.clear()
+    steps(x, y, 300, 3)
+    vulkan.synchronize()
+    assert counts["QueueSubmit"] == 3
+    on_the_host(expected, 1, 300, 3)
+    assert_array_equal(x.numpy(), expected)
+
+
+def test_a_strided_array_may_overlap_one_that_another_dispatch_writes(vulkan, tmp_path):
+    tool("mlir-opt-22")
+    (tmp_path / "k.mlir").write_text("""
+    func.func @k(%a: memref<4xi32>, %saved: memref<4xi32>, %b: memref<8xi32>) {
+      %seven = arith.constant 7 : i32
+      memref.copy %a, %saved : memref<4xi32> to memref<4xi32>
+      linalg.fill ins(%seven : i32) outs(%b : memref<8xi32>)
+      return
+    }""")
+    x, saved = np.arange(8, dtype=np.int32), np.zeros(4, np.int32)
+    vkrun.load(tmp_path / "k.mlir", device=vulkan)(x[::2], saved, x)
+    assert (saved.tolist(), x.tolist()) == ([0, 2, 4, 6], [7] * 8)
+
+
 def test_a_capture_has_each_dispatch(device_name, load, tmp_path, monkeypatch):
     monkeypatch.setenv("VKRUN_CAPTURE", str(tmp_path / "captured"))
     with vkrun.Device(device_name) as device:

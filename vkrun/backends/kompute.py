@@ -15,7 +15,7 @@ _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
 _PLAN_BYTES = 2 << 20  # A guess at a plan's own pipelines and allocations, which are scarce too.
-_SHORT_SECONDS = 5e-3  # Python lets any thread keep the GIL for this long.
+_SHORT_SECONDS = 5e-3  # A launch shorter than Python's switch interval may keep the GIL.
 _SPINNING_SECONDS = 3e-4  # Getting the GIL back from a busy thread would take far longer.
 _PATIENT_SECONDS = 60  # The watching must end, since a lost device never copies the word.
 _now = time.perf_counter
@@ -42,8 +42,8 @@ def _import_kp() -> Any:
         raise UnsupportedError(f"Kompute cannot be loaded ({error}): {_INSTALL}") from None
     finally:
         logging.root.removeHandler(placeholder)
-    # Its C++ globals hold methods of its logger. Were theirs the last references, they would free
-    # them at exit without the GIL, in a host that never shuts Python down.
+    # kp's C++ globals hold methods of its logger. We keep references too, so that those are not
+    # freed at exit without the GIL, in a host that never shuts Python down.
     _logger_methods.extend(gc.get_referrers(logging.getLogger("kp")))
     return kp
 

@@ -52,7 +52,7 @@ class Region(NamedTuple):
     writes: tuple[tuple[int, int], ...]  # The offset and size of each part that may change.
     storage: Storage | None  # None for host memory, whose address comes with each run.
     offset: int  # Where the data starts in the storage.
-    argument: int  # An argument that starts where the data does.
+    argument: int  # The argument whose pointer gives the address of the data.
 
 
 class BoundRange(NamedTuple):
@@ -104,7 +104,7 @@ class Launcher(Resource, Protocol):
 
     @property
     def title(self) -> str:
-        """What a message calls the owner of the limits in `target`."""
+        """The name by which an error refers to it when a limit is exceeded."""
 
     @property
     def target(self) -> Target: ...

@@ -13,7 +13,7 @@ class Target(NamedTuple):
 
     spirv_version: tuple[int, int]
     capabilities: frozenset[str]  # SPIR-V capabilities and extensions.
-    lacking: Mapping[str, str]  # For each other one that Vulkan knows, what would enable it.
+    lacking: Mapping[str, str]  # For each capability that it lacks, the feature that gives that.
     features: frozenset[str]
     cooperative_matrices: tuple[CooperativeMatrix, ...]
     subgroup_size: int

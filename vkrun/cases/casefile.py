@@ -164,7 +164,7 @@ def _read(table: _Table, readers: _Readers) -> _Table:
 
 
 def _merged(outer: _Table, inner: _Table) -> _Table:
-    """A key replaces the same key further out, and all that belong with it."""
+    """Inner keys override outer ones. A grid or a tolerance drops all outer keys of its kind."""
     for together in {"grid", "threads"}, {"rtol", "atol", "ulp"}:
         if inner.keys() & together:
             outer = {key: value for key, value in outer.items() if key not in together}

@@ -72,7 +72,7 @@ class ReadyStep:
         block, shape = parameter.binding.block if parameter.binding else None, parameter.shape
         if block and shape and None in shape:
             shape = (None,)  # An array of vectors is written as a plain list.
-        # Kompute's limit is the same, and the launch check holds each kind of buffer to its own.
+        # This only bounds the parsing. The launch checks the exact limit of each kind of buffer.
         limit = self.kernel.device._target.max_storage_bytes
         return Context(parameter.element, shape, block, case.folder, (case.seed, index), limit)
 

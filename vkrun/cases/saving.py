@@ -13,7 +13,7 @@ from vkrun.values.parsing import split_type
 
 
 class CaseSaver:
-    """Made before the launch, so that a mistake does not cost the run."""
+    """Saves a run as a case file. It is made before the launch, so that a bad path fails early."""
 
     def __init__(self, ready: ReadyCase, path: str, overwritten: list[str]) -> None:
         if not is_case_file(path):

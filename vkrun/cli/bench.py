@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError("--out cannot be used with a sweep")
     device = isolated(lambda: options.device_json(options.open_device(arguments)))
     if device["backend"] == "kompute":
-        device["backend"] = "vulkan"  # Timing moves `auto` there.
+        device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
     attempt = functools.partial(_attempt_isolated, case, arguments, sweeps)
     progress, trials = console.Progress(len(combinations)), []
     try:

@@ -13,7 +13,7 @@ from vkrun.values.value import Value
 
 
 class Outputs:
-    """Made before the launch, so that a mistake in a flag does not cost the run."""
+    """The buffers to save. It is made before the launch, so that a bad flag fails early."""
 
     def __init__(self, texts: Sequence[str], ready: ReadyCase) -> None:
         step = ready.steps[-1]

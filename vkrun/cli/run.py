@@ -38,9 +38,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:
     if shaders.is_mlir(arguments.kernel):
-        from vkrun.compilers.mlir import cached
+        from vkrun.api import is_host_program
 
-        if cached.is_host_program(arguments.kernel):
+        if is_host_program(arguments.kernel):
             return _run_host_program(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
@@ -76,8 +76,12 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
 def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     """NumPy and the driver each take long to load, so they load on two threads at once."""
-    importlib.import_module("vkrun.api")  # Two threads that both import slow each other.
+    # Two threads that both import slow each other, so ours is imported before the other starts.
+    importlib.import_module("vkrun.api")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
+    # NumPy would add these itself, and changing the environment can crash a driver that reads it.
+    for name in "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE":
+        os.environ.setdefault(name, "1")
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()
     try:

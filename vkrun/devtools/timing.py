@@ -150,7 +150,7 @@ def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> 
     if all(_is_empty(options) for _, _, options in calls):
         raise InputError("there is nothing to time: the grid is empty")
     copies = _Copies(calls)
-    with Graph(copies.device._engine, copies.device, timed=True) as graph:
+    with Graph(copies.device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
             kernel(*arguments, **options)
 

@@ -41,7 +41,7 @@ def synchronize() -> None:
 
 
 def prepare_for_exit() -> None:
-    """The drivers' destructors run next, and then the host's, which may still launch."""
+    """Finish work before the drivers' destructors. The host's run later, and may still launch."""
     synchronize()
     for number, device in tuple(opened.items()):
         chosen = device._engine.selection

@@ -14,6 +14,10 @@ from vkrun.spirv.packing import pack, pack_scalar
 _DLPACK_CPU = 1
 
 
+class StridedOverlapError(InputError):
+    """A strided argument needs a copy, which cannot show what is written through another."""
+
+
 class Resident:
     """Memory that is on a device already: a whole buffer, or a view of one."""
 
@@ -158,7 +162,7 @@ def _gather(
                 and shapes[other] != shapes[index]
                 and np.shares_memory(arrays[index], array)
             ):
-                raise InputError(
+                raise StridedOverlapError(
                     f"{labels[index]} is strided and overlaps {labels[other]}, so no one buffer "
                     "can show both; pass a copy of one"
                 )

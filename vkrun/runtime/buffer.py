@@ -9,7 +9,7 @@ from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError, OutOfMemoryError, UnsupportedError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments import Resident, view_of
-from vkrun.runtime.engine import Engine
+from vkrun.runtime.engine import Engine, EngineOwner
 from vkrun.runtime.memref import Span, element_of
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ def free(engine: Engine, storage: Storage) -> None:
 class Buffer(Resident):
     """Made by `Device.buffer`, and freed when dropped."""
 
-    def __init__(self, engine: Engine, device: object, source: object) -> None:
-        self._engine = engine
+    def __init__(self, device: EngineOwner, source: object) -> None:
+        self._engine = engine = device._engine
         self._device = device  # A device closes when nothing refers to it any more.
         self._dtype: Any = "u1"
         if isinstance(source, numbers.Integral) and not isinstance(source, bool):

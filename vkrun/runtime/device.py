@@ -41,11 +41,11 @@ class PlainDevice:
 
     def buffer(self, source: object) -> Buffer:
         """Device memory with a copy of an array, or with `source` zero bytes."""
-        return Buffer(self._engine, self, source)
+        return Buffer(self, source)
 
     def record(self) -> Graph:
         """Inside `with device.record() as graph`, this thread's launches are recorded, not run."""
-        return Graph(self._engine, self)
+        return Graph(self)
 
     def synchronize(self) -> None:
         """Wait for all queued work."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from vkrun.backends.protocol import Backend, Plan, Pointer, Work
 from vkrun.backends.selection import Selection
@@ -34,7 +35,10 @@ class Engine:
         self.info = self.selection.info
         with self.selection.closed_on_failure():
             kompute = self.selection.open_kompute()
-            self.planner = Planner(kompute or self._open_backend())
+            self.backend = None if kompute else self.selection.open_backend()
+            launcher = kompute or self.backend
+            assert launcher is not None
+            self.planner = Planner(launcher)
         _open_engines.add(self)
 
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
@@ -73,7 +77,9 @@ class Engine:
                 try:
                     plan = self._plan(LaunchSequence(uses, join(forms, pointers), work))
                 except UnsupportedError:
-                    return False  # Memory that no one plan can bind may suit each launch alone.
+                    return (
+                        False  # They may still work one by one, since each binds fewer arguments.
+                    )
                 self._remember(key, pointers, plan, None)
             plan.run(pointers, work)
         return True
@@ -191,16 +197,12 @@ class Engine:
         return self.backend or self._leave_kompute(f"it has no {need}")
 
     def _leave_kompute(self, reason: str) -> Backend:
-        """Kompute holds only caches, so nothing is lost."""
+        """Move to the full backend for good. Kompute holds only caches, so no data is lost."""
         self.selection.refuse_if_pinned(reason)
-        backend = self._open_backend()
-        self.planner, kompute = Planner(backend), self.planner
+        backend, kompute = self.selection.open_backend(), self.planner
+        self.planner, self.backend = Planner(backend), backend  # No interrupt can part these two.
         kompute.close()
         return backend
-
-    def _open_backend(self) -> Backend:
-        self.backend = self.selection.open_backend()
-        return self.backend
 
     def close(self) -> None:
         if self.lock.is_inherited:
@@ -218,6 +220,12 @@ class Engine:
                 recording.close()
             self.planner.close()
             self.selection.close()
+
+
+class EngineOwner(Protocol):
+    """A device, to the files that the device's own file imports."""
+
+    _engine: Engine
 
 
 def _alone(launch: Launch) -> LaunchSequence:

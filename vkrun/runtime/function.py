@@ -9,7 +9,7 @@ from vkrun.backends.protocol import Work
 from vkrun.base.errors import InputError, counted, quoted
 from vkrun.executable import Dispatch, Executable, HostStep, Loop
 from vkrun.runtime import signature
-from vkrun.runtime.arguments import as_spans
+from vkrun.runtime.arguments import StridedOverlapError, as_spans
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid, Push
@@ -161,9 +161,12 @@ class CompiledFunction:
         values = [memory[buffer] for buffer in planned.buffers]
         parameters = [self.parameters[x] if type(x) is int else _TEMPORARY for x in planned.buffers]
         labels = [self._labels[x] if type(x) is int else "a temporary" for x in planned.buffers]
-        with as_spans(values, parameters, labels) as spans:
-            if not engine.launch_together(planned.uses, *split(spans), planned.work):
-                return False
+        try:
+            with as_spans(values, parameters, labels) as spans:
+                if not engine.launch_together(planned.uses, *split(spans), planned.work):
+                    return False
+        except StridedOverlapError:  # It may be that no one dispatch binds both of them.
+            return False
         for (module, *_), (stage, _, push) in zip(planned.dispatches, planned.work, strict=True):
             if (watch := self._kernels[module]._watch).needs_launches:
                 watch.notice([spans[index].size for index in planned.uses[stage].arguments], push)

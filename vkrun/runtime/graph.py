@@ -5,15 +5,15 @@ from typing import NoReturn, Self
 
 from vkrun.backends.protocol import Recording
 from vkrun.base.errors import InputError, KernelWarning
-from vkrun.runtime.engine import Engine
+from vkrun.runtime.engine import Engine, EngineOwner
 from vkrun.runtime.recorders import Recorder
 
 
 class Graph:
     """Made by `Device.record`. A call queues all that was recorded, with one submit."""
 
-    def __init__(self, engine: Engine, device: object, timed: bool = False) -> None:
-        self._engine = engine
+    def __init__(self, device: EngineOwner, timed: bool = False) -> None:
+        self._engine = device._engine
         self._device = device  # A device closes when nothing refers to it any more.
         self._timed = timed
         self._recorder: Recorder | None = None

@@ -28,13 +28,13 @@ class Kernel:
         self._program = program
         self.device = device
         self._engine = device._engine
-        self._engine.admit(self._program)
-        checks.warn_of_split_constants(self._program)
-        self._watch = watch = loops.LoopWatch(self._engine, self._program)
+        self._engine.admit(program)
+        checks.warn_of_split_constants(program)
+        self._watch = watch = loops.LoopWatch(self._engine, program)
         self._launch = watch.launch if watch.needs_launches else self._engine.launch
-        self._padded = checks.padded_arrays(self._program)
-        self._pack = PushPacker(self._program)
-        self._needs_push = self._program.entry.push_constants is not None
+        self._padded = checks.padded_arrays(program)
+        self._pack = PushPacker(program)
+        self._needs_push = program.entry.push_constants is not None
         weakref.finalize(self, self._engine.forget, program).atexit = False
 
     @property

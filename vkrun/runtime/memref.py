@@ -24,7 +24,8 @@ class Span(NamedTuple):
 # A span whose host address is left out, so that launches on different arrays have equal forms.
 # The address travels beside it, as a pointer.
 Form = Span
-ON_DEVICE: Pointer = True  # The pointer beside device memory. Only a null pointer may be false.
+# This stands in for the pointer of device memory. It is true, since a false pointer means null.
+ON_DEVICE: Pointer = True
 
 _KINDS = {
     **dict.fromkeys("bhilqn", "i"),

@@ -35,7 +35,7 @@ class Pipelines:
             if fit.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
                 raise UnsupportedError("too many variants")
             if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
-                variants.clear()  # For Kompute these are only code, which each plan compiles.
+                variants.clear()  # Kompute's variants hold no driver object, so need no closing.
             variants[key] = self._launcher.compile(self._shader(use.program, fit, proven))
         return variants[key]
 

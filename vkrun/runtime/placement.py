@@ -149,7 +149,7 @@ def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
     if last and len(binding.variables) > 1:
         raise UnsupportedError("a buffer is declared with several types")
     if last is None or binding.block is None:
-        return 0  # Every array has a fixed size, and is confined by that.
+        return 0  # No array ends the block, so any limit will do to turn the clamping on.
     if not whole:
         return _FAR // last.stride  # A negative index would reach the lead, which is not ours.
     if last.length is None and bound < _WORTH_A_CONSTANT:

@@ -9,7 +9,7 @@ from vkrun.backends.protocol import Plan, Pointer
 from vkrun.runtime.memref import Form
 
 _MAX_HOST_ARGUMENTS = 32  # Past this, comparing each pair costs more than checking afresh.
-# The plans share this many entries, and each may have a few however many plans there are.
+# The shared entries are divided among the plans, but each plan may keep a few of its own.
 _SHARED_ENTRIES, _ENTRIES_PER_PLAN = 4096, 8
 
 # What is launched, the forms of its arguments, and its grid or grids as the caller gave them.
@@ -57,7 +57,9 @@ class Recent:
             return
         entries = self._entries.setdefault(plan, set())
         if len(entries) >= max(_SHARED_ENTRIES // len(self._entries), _ENTRIES_PER_PLAN):
-            self._remove(*entries.pop())
+            victim = next(iter(entries))
+            self._remove(*victim)  # This comes first, so that `forget` can always find an entry.
+            entries.remove(victim)
         if key not in self._families:
             self._families[key] = _Family(sizes, self._import_threshold, self._alignment)
         family = self._families[key]

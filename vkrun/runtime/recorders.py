@@ -38,7 +38,7 @@ class Recorders:
         self._by_thread[get_ident()] = recorder
 
     def stop(self, recorder: Recorder | None) -> None:
-        """On whichever thread it is open, if any."""
+        """Stop a recorder, whichever thread started it."""
         for thread, each in list(self._by_thread.items()):
             if each is recorder:
                 del self._by_thread[thread]

@@ -86,7 +86,9 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
 def overlap(a: object, b: object) -> bool:
     """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
     if isinstance(a, Resident) and isinstance(b, Resident):
-        return a._span.storage is b._span.storage
+        one, other = a._span, b._span
+        end = min(one.start + one.size, other.start + other.size)
+        return one.storage is other.storage and max(one.start, other.start) < end
     if isinstance(a, Resident) or isinstance(b, Resident):
         return False
     return bool(np.shares_memory(_on_host(a), _on_host(b)))

@@ -38,6 +38,11 @@ def _bytes_of_string(words: Sequence[int]) -> bytes:
     return text
 
 
+def pairs(words: Words) -> list[tuple[int, int]]:
+    """The words of an operand that repeats in twos."""
+    return list(zip(words[::2], words[1::2], strict=False))
+
+
 class _Operand(NamedTuple):
     """One operand of an opcode, as the grammar describes it."""
 
@@ -128,7 +133,7 @@ class Instruction(Words):
     function: int
     function_type: int
     arguments: Words
-    sources: Words  # Of a phi: each value, followed by the block that it comes from.
+    sources: Words
     condition: int
     target_label: int
     true_label: int
@@ -141,6 +146,11 @@ class Instruction(Words):
     def operands(self) -> Words:
         """All the words after the result."""
         return self[1 + self._result_words :]
+
+    @property
+    def incoming(self) -> list[tuple[int, int]]:
+        """Each value of a phi, with the block that it comes from."""
+        return pairs(self.sources)
 
     @property
     def used_ids(self) -> Sequence[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vkrun.base.errors import InputError
 from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.module import MAGIC, Instruction, Module, Words, make, malformed, op_name
+from vkrun.spirv.module import MAGIC, Instruction, Module, Words, make, malformed, op_name, pairs
 
 MAX_MODULE_BYTES = 64 << 20
 MAX_ID_BOUND = 4_194_303  # SPIR-V's own universal limit.
@@ -60,8 +60,8 @@ def _without_groups(instructions: list[Instruction]) -> Iterator[Instruction]:
                 if opcode == Op.GroupDecorate:
                     yield from (make(Op.Decorate, target, *decoration) for target in targets)
                 else:
-                    pairs = zip(targets[::2], targets[1::2], strict=False)
-                    yield from (make(Op.MemberDecorate, *pair, *decoration) for pair in pairs)
+                    members = pairs(targets)
+                    yield from (make(Op.MemberDecorate, *pair, *decoration) for pair in members)
         elif opcode in (Op.Decorate, Op.Name) and instruction.target in groups:
             if opcode == Op.Decorate:
                 groups[instruction.target].append((instruction.decoration, *instruction.parameters))

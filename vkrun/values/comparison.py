@@ -137,7 +137,7 @@ def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
 
 
 def errors_between(actual: Array, expected: Array) -> dict[str, Array]:
-    """The errors of flat arrays that differ everywhere. They are infinite where a value is."""
+    """The errors of flat arrays that have no equal pair. An infinity gives an infinite error."""
     wide = actual.astype(np.float64), expected.astype(np.float64)
     if not is_float(actual.dtype):
         absolute = _distance(actual, expected)

@@ -219,7 +219,7 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
         elif "{" in content or (stated is None and context.element is None):
             return _block(parse_json(content), stated, context)
         else:
-            parse_json(content)  # For its errors, which have line numbers.
+            parse_json(content)  # This only reports syntax errors, with their lines.
             tokens, shape = split_literal(content.replace('"', ""))
             array = to_array(tokens, _dtype(stated, context)).reshape(shape)
         return Value(shaped(array, stated, context))

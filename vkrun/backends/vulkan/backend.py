@@ -15,7 +15,7 @@ from vkrun.backends.vulkan.plan import VulkanPlan, Workshop
 from vkrun.backends.vulkan.recording import VulkanRecording
 from vkrun.base.errors import UnsupportedError
 
-# Where importing starts to beat copying: see the size curve in docs/performance.md.
+# Importing starts to beat copying here: see the `curve` row of benchmarks/launch.py.
 IMPORT_THRESHOLD = 384 << 10
 _TRANSFER_CHUNK = 32 << 20
 

@@ -17,6 +17,7 @@ from vkrun.backends.vulkan.stopwatch import Stopwatch
 
 # Generous guesses at what a driver holds for a descriptor set, and for a command buffer.
 _SET_BYTES, _COMMANDS_BYTES = 32 << 10, 128 << 10
+_MAX_TWIN_BYTES = 512 << 20  # The newest twin does not count.
 _Copy = tuple[Slice, int, Slice, int, int]  # The arguments of CommandBuffer.copy.
 
 
@@ -28,7 +29,7 @@ class Workshop:
         self.shares_memory = shares_memory  # Whether kernels should work on mapped memory directly.
         self.queue = Queue(device)
         self.allocator = Allocator(device, self.queue.reclaim)
-        # A plan whose import failed has a twin that copies. Twins are large, so one is kept.
+        # A plan whose import failed has a twin that copies instead.
         self.twins: dict[VulkanPlan, VulkanPlan] = {}
 
     @functools.cached_property
@@ -37,7 +38,7 @@ class Workshop:
 
 
 class VulkanPlan:
-    """With device memory alone, its work is queued. With any host memory, it is waited for.
+    """A `Plan` whose work is queued if all its memory is on the device, and else is waited for.
 
     The regions are copied in once before all the dispatches, and out once after them.
     """
@@ -70,7 +71,10 @@ class VulkanPlan:
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
         commands = self._commands
         if commands is None:
-            self._queue.add(self.record, work)
+            if len(work) == 1:
+                self._queue.add(self.record, work)
+            else:
+                self._queue.add_sequence(len(work), self.record, work)
         elif self._imported:
             self._run_imported(commands, pointers, work)
         else:
@@ -207,7 +211,7 @@ class VulkanPlan:
         """The same plan on copies, for when the driver turns an import down."""
         twins = self._workshop.twins
         if self not in twins:
-            while twins:
+            while sum(twin.footprint for twin in twins.values()) > _MAX_TWIN_BYTES:
                 _, other = twins.popitem()
                 other.close()
             regions = [r if r.storage else r._replace(in_place=False) for r in self._regions]

@@ -39,7 +39,7 @@ class _Batch:
 
 
 class Queue:
-    """Batches steps. Programs repeat their work, so only a new batch is recorded."""
+    """Collects steps into batches, and reuses a recorded command buffer when a batch repeats."""
 
     def __init__(self, device: LogicalDevice) -> None:
         self._device, self._call = device, device.call
@@ -53,6 +53,7 @@ class Queue:
         )
         self.waiter = Waiter(device, self._handle)
         self._steps: list[_Call] = []
+        self._further_dispatches = 0  # Those in `_steps` beyond one for each step.
         self._after_steps: deque[Action] = deque()
         self._batches: list[_Batch] = []
         self._spare: list[_Batch] = []  # The one that has been unused for longest comes first.
@@ -64,9 +65,14 @@ class Queue:
 
     def add(self, *step: object) -> None:
         """Queue a step. What it refers to must be destroyed through `afterwards`."""
-        if len(self._steps) >= _BATCH_LENGTH or self._failure:
+        if len(self._steps) + self._further_dispatches >= _BATCH_LENGTH or self._failure:
             self.flush()
         self._steps.append(step)
+
+    def add_sequence(self, dispatches: int, *step: object) -> None:
+        """Queue a step of many dispatches. They all count towards the length of the batch."""
+        self.add(*step)
+        self._further_dispatches += dispatches - 1
 
     def flush(self) -> None:
         self._check(0)
@@ -77,6 +83,7 @@ class Queue:
             hand_over = batch.afterwards.extend, self._after_steps
             emptying = (self._steps.clear,), (self._after_steps.clear,)
             self._submit(batch, batch.commands, hand_over, *emptying)
+        self._further_dispatches = 0
 
     def enqueue(self, commands: CommandBuffer) -> None:
         """Submit finished commands behind all that is queued, without waiting."""

@@ -9,7 +9,7 @@ from vkrun.compilers.mlir.target import WIDTH
 
 WORKGROUP = 64
 _LONG = 128  # A reduction of this many terms may be worth a workgroup.
-_VERY_LONG = 1 << 15  # One of this many always is, since lavapipe 22.3 ends a loop at twice that.
+_VERY_LONG = 1 << 15  # A longer one always gets one: lavapipe 22.3 stops loops at 65,535.
 _CONTRACTION_TILE = 8
 
 
@@ -19,7 +19,7 @@ class Schedule(NamedTuple):
     tile: tuple[int, ...]  # Its side along each dimension of the group's space.
     workgroup: int = WORKGROUP  # How many invocations a workgroup has.
     vector_width: int = WIDTH  # How many steps of the innermost loop are taken at once.
-    cooperative: bool = False  # True for the second way.
+    cooperative: bool = False  # True if a workgroup shares the loops of one point.
 
     @property
     def tiles_per_workgroup(self) -> int:

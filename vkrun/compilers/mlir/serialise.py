@@ -14,7 +14,7 @@ _CAPABILITIES = {name: number for number, name in CAPABILITY_NAMES.items()}
 
 
 def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[str]) -> bytes:
-    """Add them to a module. Codegen has put each source line into a Location decoration."""
+    """Add lines, names, hints and capabilities. Each line arrives as a Location decoration."""
     module = parse(code)
     builder = ModuleBuilder(module)
     source = builder.new_id()

@@ -92,7 +92,8 @@ class Tools:
 
     def validate(self, name: str, code: bytes) -> None:
         self.dump(f"{name}.spv", code)
-        environment = "vulkan1.3" if code[5] > 3 else "vulkan1.1"  # By the minor version.
+        minor_version = code[5]
+        environment = "vulkan1.3" if minor_version > 3 else "vulkan1.1"
         validator = external.require("spirv-val", package="spirv-tools")
         result = external.run([validator, "--target-env", environment, "-"], code)
         verdict = (result.stderr + result.stdout).decode(errors="replace").strip()

@@ -84,7 +84,7 @@ class UnwrittenCheck(Check):
             self._merge(inspection, index, bits, index in unmapped)
 
     def _merge(self, inspection: Inspection, index: int, bits: Array, unmapped: bool) -> None:
-        """Add a launch's map to those before it, since one launch may write what another leaves."""
+        """Merge a launch's map with the earlier ones: a byte is missing if no launch wrote it."""
         span, own = inspection.launch.spans[index], inspection.users_index(index)
         if own is None or not span.size:
             return  # It is a temporary of the compiler's, or is empty.

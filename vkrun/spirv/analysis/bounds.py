@@ -112,8 +112,8 @@ class Bounds:
         largest: dict[int, int] = {}
         stores_to = functools.cache(self._stores_to)
         for function in self._usage.functions:
-            # What a variable holds is known until its block ends. One that only the first block
-            # sets keeps it.
+            # What a variable holds is known until its block ends. If it is stored only once, in the
+            # first block, that is known throughout the function.
             held: dict[int, int | None] = {}
             lasting: dict[int, int | None] = {}
             blocks = 0

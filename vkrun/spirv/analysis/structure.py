@@ -94,7 +94,7 @@ def _check_branches(function: int, body: list[Instruction]) -> None:
     for instruction in body:
         opcode = instruction.opcode
         if opcode == Op.Phi:
-            named = list(instruction.sources[1::2])
+            named = [block for _, block in instruction.incoming]
         elif opcode in _LABEL_OPERANDS:
             named = [getattr(instruction, name) for name in _LABEL_OPERANDS[opcode]]
         else:

@@ -56,10 +56,10 @@ class Usage:
     def pointers_of(self, instruction: Instruction) -> list[tuple[int, int]]:
         """Each pointer through which an instruction reaches memory, and what it does there."""
         if instruction.opcode == Op.ExtInst:
-            writes = (
-                instruction.set in self._glsl_sets and instruction.instruction in _MODF_AND_FREXP
-            )
-            return [(pointer, WRITE) for pointer in instruction.arguments[1:] if writes]
+            if instruction.set in self._glsl_sets and instruction.instruction in _MODF_AND_FREXP:
+                _, *pointers = instruction.arguments or [0]
+                return [(pointer, WRITE) for pointer in pointers]
+            return []
         accesses = _ACCESSES.get(instruction.opcode)
         if accesses is None:
             return []

@@ -27,7 +27,7 @@ def _exp(x: Vector) -> Vector:
     x = (x > 710).choose(710, (x < -746).choose(-746, x))
     doublings = _nearest(x * (1 / math.log(2)))
     series = polynomial(x - doublings * math.log(2), [1 / math.factorial(n) for n in range(14)])
-    # In two steps, since either end of the range is past the exponents of one normal number.
+    # The power of two is applied in two halves, since the whole may not fit in a normal f64.
     first = _nearest(doublings * 0.5)
     for power in first, doublings - first:
         series *= casts.from_bits((casts.convert(power, "i64") + 1023) << 52, "f64")

@@ -20,7 +20,7 @@ _EXTENSIONS = [
 
 @dataclass
 class Declaration:
-    """How a buffer is declared. Accesses narrow it, and a later attempt keeps that."""
+    """How a buffer is declared. If an access narrows that, the kernel is generated again."""
 
     width: int | None = None  # The lanes of one array element; None until the first access.
     words: bool = False  # Atomics need it to hold plain integers.
@@ -35,7 +35,7 @@ class KernelBuffer:
     count: int | None  # How many scalars it holds, or None if that is dynamic.
     storage_class: str
     layout: Declaration
-    key: object  # Whatever its maker knows it by.
+    key: object  # The caller's own identifier for it.
     used: bool = False
 
     def stored(self, builder: Builder) -> tuple[str, int]:

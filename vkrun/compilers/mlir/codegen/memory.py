@@ -137,7 +137,8 @@ def decode(buffer: KernelBuffer, stored: Vector) -> Vector:
     return casts.from_bits(casts.convert(stored, f"i{ir.bits_of(element)}"), element)
 
 
-# An index into the buffer's array, whether to touch it, and who wants each of its lanes.
+# An index into the buffer's array, whether to access it, and for each of its lanes the positions
+# in the vector that use it.
 _Touch = tuple[Vector, Vector, list[list[int]]]
 
 

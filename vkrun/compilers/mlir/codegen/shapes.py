@@ -86,7 +86,8 @@ def insert_slice(c: Converter, op: Operation, value: Vector, target: Vector) -> 
 def extract(c: Converter, op: Operation, source: Vector, *dynamic: Vector) -> Vector:
     for position in views.mixed(c, ir.get(op, "static_position"), dynamic):
         if isinstance(position.lane, int):
-            source = source[position.lane % source.shape[0]]  # Out of range is poison.
+            # MLIR leaves a position out of range undefined, so wrapping it is allowed.
+            source = source[position.lane % source.shape[0]]
             continue
         chosen = source[0]
         for number in range(1, source.shape[0]):

@@ -81,7 +81,8 @@ def describe(function: Operation, names: Sequence[str], tensors: Container[int])
             sizes = (*type_.get_shape(), *ir.shape_of(type_.element_type))
             shape = [None if size == ir.DYNAMIC else size for size in sizes]
             if not views.is_contiguous(function, type_):
-                shape = [views.scalar_count(function, type_)]  # The storage that it is a view of.
+                # A strided memref is passed as the flat array that it is a view of.
+                shape = [views.scalar_count(function, type_)]
                 if shape == [None]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
         arguments.append(Argument(name, element, shape, value.index in tensors))

@@ -125,7 +125,7 @@ def read_only_inputs(module: Operation) -> None:
 
 
 def copy_strays(function: Operation, targets: list[int]) -> None:
-    """After bufferisation, for the results that it has left in a temporary."""
+    """Copy each result that bufferisation has left in a temporary into its target argument."""
     body = ir.body_of(function)
     terminator: Any = body.last_op
     for result, target in zip(terminator.operands, targets, strict=True):
@@ -134,7 +134,7 @@ def copy_strays(function: Operation, targets: list[int]) -> None:
 
 
 def _assert_same_shape(result: SSAValue, target: SSAValue, name: str, before: Operation) -> None:
-    """Bufferisation takes it on trust, and would let the target decide the result's size."""
+    """Assert that the dynamic sizes agree, which bufferisation assumes without checking."""
     for axis, size in enumerate(ir.shape_of(result.type)):
         if size == ir.DYNAMIC:
             number = ir.create("arith.constant", (), ["index"], {"value": f"{axis} : index"})
@@ -152,7 +152,7 @@ def _assert_same_shape(result: SSAValue, target: SSAValue, name: str, before: Op
 
 
 def _materialised(value: SSAValue, target: SSAValue, before: Operation) -> SSAValue:
-    # MLIR sees a conflict in doing this to a loop that updates the target itself.
+    # A loop that already updates the target needs no such op, and MLIR would report a conflict.
     from_loop = isinstance(value, OpResult) and ir.name_of(value.op).startswith("scf.for")
     if value is target or (from_loop and _origin(value) is target):
         return value
