@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
 
 if TYPE_CHECKING:
-    from vkrun.api import Device, load, reflect, sweep
+    from vkrun.api import Device, load, reference, reflect, sweep
     from vkrun.backends.selection import devices
     from vkrun.devtools.timing import bench
     from vkrun.runtime.buffer import Buffer
@@ -30,6 +30,7 @@ __all__ = [
     "bench",
     "devices",
     "load",
+    "reference",
     "reflect",
     "sweep",
 ]
@@ -42,6 +43,7 @@ _HOMES = {
     "bench": "devtools.timing",
     "sweep": "api",
     "load": "api",
+    "reference": "api",
     "reflect": "api",
 }
 

@@ -5,15 +5,15 @@ Compilers, cases and tools are imported when first used, so that a host pays onl
 
 import os
 from _thread import allocate_lock
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, about
+from vkrun.base.errors import InputError, KernelWarning, about
 from vkrun.compilers import shaders
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import Grid, Launchable, Push
+from vkrun.runtime.launchable import Grid, Launchable, Push, Runnable
 from vkrun.runtime.program import Program, Spec
 from vkrun.spirv.analysis import reflect as reflection
 from vkrun.spirv.analysis.facts import Analysis
@@ -21,10 +21,11 @@ from vkrun.spirv.interface import Reflection
 from vkrun.spirv.parsing import parse
 
 if TYPE_CHECKING:
-    from vkrun.cases.case import Case
+    from vkrun.cases.case import Case, Step
     from vkrun.cases.running import ReadyCase
     from vkrun.devtools.timing import Trial
     from vkrun.executable import Executable
+    from vkrun.runtime.reference import Reference
 
 Source = files.Path | bytes | bytearray | memoryview
 
@@ -67,12 +68,14 @@ def load(
     entry: str | None = None,
     spec: Spec | None = None,
     device: PlainDevice | None = None,
+    fast_math: bool = False,
 ) -> Launchable:
     """A callable kernel, from SPIR-V bytes or a .spv, .spvasm, .comp, .glsl or .mlir file.
 
-    `spec` gives specialization constants by name or id.
+    `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
+    depart from IEEE 754.
     """
-    return _load(source, entry, spec, device)
+    return _load(source, entry, spec, device, fast_math)
 
 
 def _load(
@@ -80,6 +83,7 @@ def _load(
     entry: str | None,
     spec: Spec | None,
     device: PlainDevice | None,
+    fast_math: bool,
     dump_ir: str | None = None,
     source_lines: bool = False,
 ) -> Launchable:
@@ -91,13 +95,16 @@ def _load(
         if spec:
             raise InputError("a kernel from MLIR has no specialization constants")
         device = device or _default_device()
-        executable = compile_mlir(source, device, entry, dump_ir)
+        compile_ = _compiler_of(source, device, entry, dump_ir, fast_math)
+        executable = compile_(True)
         if executable.host is not None:
             raise InputError(
                 f"{files.shown(source)} is a host program: run it as `vkrun FILE` with no "
                 "arguments, or name one of its kernels as the entry point"
             )
-        return CompiledFunction(executable, device)
+        return CompiledFunction(executable, device, lambda: compile_(False))
+    if fast_math:
+        raise InputError("fast math is a setting of MLIR's lowering: leave it out for this kernel")
     code = _code_of(source, source_lines)
     with about(_name_of(source)):
         program = Program(code, entry, spec)
@@ -109,22 +116,74 @@ def compile_mlir(
     device: PlainDevice | None,
     entry: str | None = None,
     dump_ir: files.Path | None = None,
+    fast_math: bool = False,
 ) -> "Executable":
     """With no device, every type is taken to be native."""
-    from vkrun.compilers.mlir import cached, target
+    return _compiler_of(path, device, entry, dump_ir, fast_math)(True)
 
-    if device is None:
-        return cached.compile_file(path, target.ANY_DEVICE, entry, dump_ir)
-    offered = device._target
-    wanted = target.of(offered.capabilities, offered.subgroup_size, offered.cooperative_matrices)
-    return cached.compile_file(path, wanted, entry, dump_ir)
+
+def _compiler_of(
+    path: files.Path,
+    device: PlainDevice | None,
+    entry: str | None,
+    dump_ir: files.Path | None,
+    fast_math: bool,
+) -> Callable[[bool], "Executable"]:
+    """It takes whether to fuse across memrefs. The file is read now, since it may change later."""
+    import warnings
+
+    from vkrun.compilers import cached
+    from vkrun.compilers.mlir import target
+
+    text, wanted = cached.read(path), target.ANY_DEVICE
+    if device is not None:
+        has = device._target
+        wanted = target.of(
+            has.capabilities, has.features, has.subgroup_size, has.cooperative_matrices
+        )
+
+    def compile_(fuses: bool) -> "Executable":
+        settings = wanted._replace(fast_math=bool(fast_math), fuses=fuses)
+        executable = cached.compile_file(path, text, settings, entry, dump_ir if fuses else None)
+        for message in executable.warnings:
+            warnings.warn(message, KernelWarning, stacklevel=4)
+        return executable
+
+    return compile_
 
 
 def is_host_program(path: files.Path) -> bool:
     """Whether an MLIR file has a `@main` that makes its own launches."""
-    from vkrun.compilers.mlir import cached
+    from vkrun.compilers import cached
 
     return cached.is_host_program(path)
+
+
+def reference(
+    path: files.Path, *, entry: str | None = None, subgroup_size: int | None = None
+) -> Runnable:
+    """A .mlir file on the CPU, called as the result of `load` is. It needs no device.
+
+    `subgroup_size` defaults to the one that the kernel declares, or else to 32.
+    """
+    return _reference(path, entry, subgroup_size)
+
+
+def _reference(
+    path: files.Path, entry: str | None, subgroup_size: int | None, dump_ir: str | None = None
+) -> "Reference":
+    from vkrun.compilers import cached
+    from vkrun.runtime.reference import Reference
+
+    if not (isinstance(path, (str, os.PathLike)) and shaders.is_mlir(path)):
+        raise InputError(
+            f"the reference runs only .mlir files, and {_name_of(path) or 'this'} is none"
+        )
+    if subgroup_size not in (None, *(1 << power for power in range(8))):
+        raise InputError(f"subgroup_size must be a power of two up to 128; got {subgroup_size!r}")
+    return Reference(
+        cached.compile_reference(path, entry, dump_ir), subgroup_size and int(subgroup_size)
+    )
 
 
 def reflect(source: Source) -> Reflection:
@@ -153,10 +212,19 @@ def prepare_case(
 ) -> "ReadyCase":
     from vkrun.cases.running import ReadyCase
 
-    def load_kernel(path: str, entry: str | None, spec: Spec) -> Launchable:
-        return _load(path, entry, spec, device, dump_ir, source_lines)
+    def load_kernel(step: "Step", path: str, spec: Spec) -> Launchable:
+        return _load(path, step.entry, spec, device, step.fast_math, dump_ir, source_lines)
 
-    return ReadyCase(case, device, load_kernel)
+    return ReadyCase(case, load_kernel, device._target.max_storage_bytes)
+
+
+def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | None) -> "ReadyCase":
+    from vkrun.cases.running import ReadyCase
+
+    def load_kernel(step: "Step", path: str, spec: Spec) -> Runnable:
+        return _reference(path, step.entry, subgroup_size, dump_ir)
+
+    return ReadyCase(case, load_kernel, max_bytes=1 << 32)
 
 
 def sweep(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from vkrun.base import integers
 
 # A constant, the name of a variable, or an integer operation followed by its operands.
+# Operations are MLIR's, in 64 bits. "signed" and "unsigned" read some low bits of a value.
 Expression = int | str | list[Any]
 
 
@@ -35,6 +36,28 @@ class Require(NamedTuple):
     message: str
 
 
+class RequireInside(NamedTuple):
+    """Fails the call unless an index stays inside a size, at every point of some loops.
+
+    The index has the operations of `base.intervals`, and the loops as the variables "0", "1"...
+    """
+
+    position: Expression
+    extents: list[Expression]
+    size: Expression
+    subject: str  # What has that size, for the message.
+
+
+class Limit(NamedTuple):
+    """Fails the call unless a dispatch's node stays in a range. The message may name it as {0}."""
+
+    node: int
+    least: int
+    most: int
+    message: str
+    is_of_device: bool  # Whether another device might do, so that the input is not at fault.
+
+
 class Dispatch(NamedTuple):
     """Launches one module on some buffers."""
 
@@ -42,6 +65,10 @@ class Dispatch(NamedTuple):
     buffers: list[int]
     push: list[list[Any]]  # The type and the expression of each push constant.
     grid: list[Expression] | None  # None leaves it to the caller.
+    # The bounds of the kernel's indices. Each node is "between" with two expressions, in which the
+    # grid is "grid.0" and so on, or an operation of `base.intervals` on two earlier nodes.
+    nodes: list[list[Any]]
+    limits: list[Limit]
 
 
 class Loop(NamedTuple):
@@ -52,7 +79,7 @@ class Loop(NamedTuple):
     steps: list["HostStep"]
 
 
-HostStep = Allocate | Require | Dispatch | Loop
+HostStep = Allocate | Require | RequireInside | Dispatch | Loop
 
 
 class Executable(NamedTuple):
@@ -62,19 +89,56 @@ class Executable(NamedTuple):
     arguments: list[Argument]
     modules: list[bytes]
     steps: list[HostStep]
+    warnings: list[str]
+    fused_apart: list[list[int]]  # Pairs of arguments that its fused kernels take not to overlap.
     host: str | None = None  # A host program's own side, in the LLVM dialect.
     host_result: str = "void"
 
 
+class ReferenceProgram(NamedTuple):
+    """A function or a kernel as a program for the CPU. It takes its arguments in an arena."""
+
+    name: str
+    arguments: list[Argument]
+    code: bytes
+    inputs: int  # How many of the arguments the source has. The others only receive results.
+    targets: list[int]  # The argument that receives each result.
+    written: list[int]  # The arguments that it may change.
+    ranks: list[int]  # For each argument, how many dimensions its type has.
+    lanes: list[int]  # For each argument, the length of its vectors, or 1 if it has none.
+    local_size: list[int] | None  # None unless the caller gives a grid.
+    reads_yz: bool
+    uses_subgroups: bool
+    subgroup_size: int | None  # The size that the source asks for.
+
+
 _RECORDS = {
-    kind.__name__: kind for kind in (Argument, Allocate, Require, Dispatch, Loop, Executable)
+    kind.__name__: kind
+    for kind in (
+        Argument,
+        Allocate,
+        Require,
+        RequireInside,
+        Limit,
+        Dispatch,
+        Loop,
+        Executable,
+        ReferenceProgram,
+    )
 }
 
 
 def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
     if isinstance(expression, list):
         name, *operands = expression
-        return integers.evaluate(name, [evaluate(each, variables) for each in operands], 64)
+        if name == "arith.select":  # The other side may divide by zero.
+            condition, if_true, if_false = operands
+            return evaluate(if_true if evaluate(condition, variables) else if_false, variables)
+        values = [evaluate(each, variables) for each in operands]
+        if name in ("signed", "unsigned"):
+            value, bits = values
+            return value % (1 << bits) - (value >> bits - 1 & (name == "signed")) * (1 << bits)
+        return integers.evaluate(name, values, 64)
     return variables[expression] if isinstance(expression, str) else expression
 
 
@@ -83,7 +147,7 @@ def push_format(types: Iterable[str]) -> str:
     return "@" + "".join({"i32": "i", "i64": "q", "f32": "f", "f64": "d"}[each] for each in types)
 
 
-def encode(executable: Executable) -> bytes:
+def encode(result: object) -> bytes:
     def plain(value: object) -> object:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
@@ -91,13 +155,12 @@ def encode(executable: Executable) -> bytes:
             return {type(value).__name__: [plain(field) for field in value]}
         return [plain(item) for item in value] if isinstance(value, list) else value
 
-    return json.dumps(plain(executable)).encode()
+    return json.dumps(plain(result)).encode()
 
 
-def decode(data: bytes) -> Executable:
+def decode(data: bytes) -> Any:
     def record(tagged: dict[str, Any]) -> object:
         [(tag, fields)] = tagged.items()
         return bytes.fromhex(fields) if tag == "bytes" else _RECORDS[tag](*fields)
 
-    executable: Executable = json.loads(data, object_hook=record)
-    return executable
+    return json.loads(data, object_hook=record)

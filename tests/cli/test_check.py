@@ -38,7 +38,7 @@ GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
 
 def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
     case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
-    sanitizer = Sanitizer(prepare_case(case, device, source_lines=True), runs=20)
+    sanitizer = Sanitizer(prepare_case(case, device, source_lines=True), device._engine, runs=20)
     sanitizer.run()
     return [{"kind": finding.kind, **finding.details} for finding in sanitizer.findings]
 
@@ -136,7 +136,7 @@ def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")
     case = casefile.read_cases(path)[0]
     try:
-        sanitizer = Sanitizer(prepare_case(case, device), runs=2)
+        sanitizer = Sanitizer(prepare_case(case, device), device._engine, runs=2)
     except UnsupportedError as error:
         assert "ooperative" in str(error)
         pytest.skip(str(error))

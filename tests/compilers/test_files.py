@@ -10,8 +10,8 @@ import vkrun
 from tests import support
 from tests.compilers.helpers import compile_to_spirv, kernel, save
 from vkrun import cli
+from vkrun.api import is_host_program
 from vkrun.base import external
-from vkrun.compilers.mlir.cached import is_host_program
 from vkrun.compilers.mlir.tools import companion, find_mlir_opt
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
@@ -67,8 +67,9 @@ def test_a_second_compile_starts_nothing_until_the_source_or_the_tool_changes(
 def test_the_key_covers_all_the_code_that_a_compilation_loads(tmp_path, cache):
     script = """
 import sys
-from vkrun.compilers.mlir import cached, target
-cached.compile_file(sys.argv[1], target.ANY_DEVICE, None, None)
+from vkrun.compilers import cached
+from vkrun.compilers.mlir import target
+cached.compile_file(sys.argv[1], cached.read(sys.argv[1]), target.ANY_DEVICE, None, None)
 names = [name for name in sys.modules if name.startswith("vkrun.")] + ["xdsl", "numpy"]
 keyed = cached._key().decode()
 print(len(names) > 30, *[n for n in names if ascii(sys.modules[n].__file__) not in keyed])"""
@@ -149,9 +150,9 @@ def test_compile_numbers_several_modules_and_keeps_each_stage(tmp_path, capsys):
     stages, command = tmp_path / "stages", ["compile", str(save(tmp_path, text)), "-o"]
     assert cli.main([*command, str(tmp_path / "f.spv"), "--dump-ir", str(stages)]) == 0
     assert "f.1.spv" in capsys.readouterr().err
-    assert (stages / "07-kernel1.spv").read_bytes() == (tmp_path / "f.1.spv").read_bytes()
+    assert (stages / "08-kernel1.spv").read_bytes() == (tmp_path / "f.1.spv").read_bytes()
     assert [path.name[3:] for path in sorted(stages.iterdir())] == [
-        *("parsed.mlir", "bufferised.mlir", "legalised.mlir"),
+        *("parsed.mlir", "generalised.mlir", "bufferised.mlir", "legalised.mlir"),
         *("kernel0.mlir", "kernel1.mlir", "kernel0.spv", "kernel1.spv"),
     ]
     assert cli.main([*command, command[1]]) == 2

@@ -23,6 +23,8 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "arith.shli": lambda a, b: a << (b & 63),
     "arith.shrsi": lambda a, b: a >> (b & 63),
     "arith.divsi": truncating_division,
+    "arith.remsi": lambda a, b: a - b * truncating_division(a, b),
+    "math.absi": abs,
     "arith.floordivsi": operator.floordiv,
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.minsi": min,
@@ -32,7 +34,7 @@ _SIGNED: dict[str, Callable[..., int]] = {
     "cmpi.ne": operator.ne,
     **{f"cmpi.s{name}": order for name, order in _ORDERS.items()},
 }
-_UNSIGNED: dict[str, Callable[..., int]] = {
+UNSIGNED: dict[str, Callable[..., int]] = {
     "arith.shrui": _SIGNED["arith.shrsi"],
     "arith.divui": operator.floordiv,
     "arith.remui": operator.mod,
@@ -41,7 +43,7 @@ _UNSIGNED: dict[str, Callable[..., int]] = {
     "arith.maxui": max,
     **{f"cmpi.u{name}": order for name, order in _ORDERS.items()},
 }
-OPERATIONS = _SIGNED.keys() | _UNSIGNED.keys()
+OPERATIONS = _SIGNED.keys() | UNSIGNED.keys()
 
 
 def wrap(value: int, bits: int) -> int:
@@ -51,6 +53,6 @@ def wrap(value: int, bits: int) -> int:
 
 
 def evaluate(name: str, operands: list[int], bits: int) -> int:
-    if name in _UNSIGNED:
-        return wrap(_UNSIGNED[name](*(value % (1 << bits) for value in operands)), bits)
+    if name in UNSIGNED:
+        return wrap(UNSIGNED[name](*(value % (1 << bits) for value in operands)), bits)
     return wrap(_SIGNED[name](*operands), bits)

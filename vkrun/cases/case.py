@@ -20,6 +20,7 @@ class Step(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     ulp: int | None = None
+    fast_math: bool = False
 
 
 class Case(NamedTuple):

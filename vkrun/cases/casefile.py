@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,7 +65,7 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def _amount(value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value < 1e18:
+    if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
         raise InputError("it must be a finite number that is not negative")
     return float(value)
 
@@ -100,6 +101,7 @@ _STEP_KEYS: _Readers = {
     "rtol": _amount,
     "atol": _amount,
     "ulp": _whole,
+    "fast_math": _flag,
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,

@@ -11,8 +11,7 @@ from vkrun.base.errors import InputError, about, counted, printable, quoted
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix
 from vkrun.runtime import checks
-from vkrun.runtime.device import PlainDevice
-from vkrun.runtime.launchable import Launchable
+from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import Parameter, label, parameters_for
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
@@ -21,8 +20,8 @@ from vkrun.values.parsing import Context, can_stand_for, parse_value, shaped, sp
 from vkrun.values.value import Value
 
 _REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
-# From the path of a kernel, its entry point and its specialization constants.
-Loader = Callable[[str, str | None, dict[str, Any]], Launchable]
+# It is given a step, the path of its kernel, and its specialization constants.
+Loader = Callable[[Step, str, dict[str, Any]], Runnable]
 
 
 class Expectation(NamedTuple):
@@ -36,7 +35,7 @@ class Expectation(NamedTuple):
 class ReadyStep:
     """One launch of a case, with its arguments and expectations as arrays."""
 
-    def __init__(self, owner: "ReadyCase", step: Step, kernel: Launchable) -> None:
+    def __init__(self, owner: "ReadyCase", step: Step, kernel: Runnable) -> None:
         self.step = step
         self.kernel = kernel
         self._owner = owner
@@ -73,7 +72,7 @@ class ReadyStep:
         if block and shape and None in shape:
             shape = (None,)  # An array of vectors is written as a plain list.
         # This only bounds the parsing. The launch checks the exact limit of each kind of buffer.
-        limit = self.kernel.device._target.max_storage_bytes
+        limit = self._owner.context.max_bytes
         return Context(parameter.element, shape, block, case.folder, (case.seed, index), limit)
 
     def _value(self, index: int, text: str) -> Value:
@@ -203,24 +202,23 @@ def constants(texts: Sequence[str], flag: str) -> dict[str, Any]:
 
 
 class ReadyCase:
-    """The launches of a case on one device, and the buffers that they share."""
+    """The launches of a case, and the buffers that they share."""
 
-    def __init__(self, case: Case, device: PlainDevice, load: Loader) -> None:
+    def __init__(self, case: Case, load: Loader, max_bytes: int) -> None:
         self.case = case
-        self.device = device
-        self.context = Context(folder=case.folder, max_bytes=device._target.max_storage_bytes)
+        self.context = Context(folder=case.folder, max_bytes=max_bytes)
         self._shared: dict[str, Value] = {}
         self.steps: list[ReadyStep] = []
-        kernels: dict[object, Launchable] = {}
+        kernels: dict[object, Runnable] = {}
         for number, step in enumerate(case.steps, 1):
             with about(f"launch {number}" if len(case.steps) > 1 else None):
-                key = step.kernel, step.entry, step.spec
+                key = step.kernel, step.entry, step.spec, step.fast_math
                 if key not in kernels:
                     path, spec = (
                         os.path.join(case.folder, step.kernel),
                         constants(step.spec, "--spec"),
                     )
-                    kernels[key] = load(path, step.entry, spec)
+                    kernels[key] = load(step, path, spec)
                 self.steps.append(ReadyStep(self, step, kernels[key]))
 
     def run(self) -> list[Mismatch]:

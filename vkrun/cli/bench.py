@@ -97,7 +97,7 @@ def _attempt_isolated(
             for step in ready.steps
         ]
         with on_the_device(arguments.timeout):
-            measurement = timing.measure(calls, arguments.repeats, arguments.flops)
+            measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
             mismatches = (
                 ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
             )

@@ -41,9 +41,10 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.devtools.sanitizer.session import Sanitizer
     from vkrun.values.formatting import strict
 
-    ready = prepare_case(case, options.open_device(arguments), arguments.dump_ir, source_lines=True)
+    device = options.open_device(arguments)
+    ready = prepare_case(case, device, arguments.dump_ir, source_lines=True)
     outputs = Outputs(arguments.out, ready)
-    sanitizer = Sanitizer(ready, arguments.runs)
+    sanitizer = Sanitizer(ready, device._engine, arguments.runs)
     with on_the_device(arguments.timeout):
         sanitizer.run()
     findings = sanitizer.findings
@@ -56,7 +57,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     if arguments.json:
         listed = [{"kind": f.kind, "message": f.message, **f.details} for f in findings]
         console.emit_json(
-            {"ok": not findings, **options.device_json(ready.device), "findings": strict(listed)}
+            {"ok": not findings, **options.device_json(device), "findings": strict(listed)}
         )
     else:
         for finding in findings:

@@ -6,7 +6,7 @@ import os
 from vkrun.api import Device, compile_mlir
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.cli import console
+from vkrun.cli import console, options
 from vkrun.compilers import shaders
 
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", required=True, help="several are numbered: FILE.0.spv")
     add("--entry", metavar="NAME", help="needed only when the file has several")
     add("--device", metavar="INDEX|NAME", help="emulate the types that this device lacks")
+    options.add_fast_math_flag(add)
     add("--dump-ir", metavar="DIR", help="keep each stage of the lowering")
 
 
@@ -27,7 +28,9 @@ def main(arguments: argparse.Namespace) -> int:
     if shaders.is_mlir(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
     device = None if arguments.device is None else Device(arguments.device)
-    modules = compile_mlir(path, device, arguments.entry, arguments.dump_ir).modules
+    modules = compile_mlir(
+        path, device, arguments.entry, arguments.dump_ir, arguments.fast_math
+    ).modules
     if not modules:
         raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
     stem, suffix = os.path.splitext(output)

@@ -1,14 +1,17 @@
-"""Run one launch on every device and compare the results, or compare two kernels on one device."""
+"""Compare one launch across devices or with a CPU reference, or two kernels on one device."""
 
 import argparse
 import functools
+import os
 
-from vkrun.api import prepare_case
+from vkrun.api import prepare_case, prepare_reference
 from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
+from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, options
+from vkrun.compilers import shaders
 from vkrun.devtools.compare import Run, compare_runs, error_maps
 from vkrun.devtools.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance
@@ -17,6 +20,7 @@ from vkrun.values.formatting import strict
 _EXAMPLES = """\
 examples:
   vkrun diff softmax.mlir --args =random _ --plot errors.png
+  vkrun diff softmax.mlir --reference --args 4x256xf32=random 4x256xf32 --grid 4
   vkrun diff old.spv new.spv --args 1024xf32=random 1024xf32 --grid 16 --ulp 2"""
 
 
@@ -24,17 +28,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
     options.add_launch_flags(parser, several_devices=True)
     parser.add_argument("other", nargs="?", help="a second kernel, to compare with the first")
+    parser.add_argument(
+        "--reference", action="store_true", help="compare with the same MLIR on the CPU"
+    )
     parser.add_argument("--plot", metavar="FILE.png", help="draw the errors of a 2-D output")
 
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.expect or arguments.out:
         raise InputError("diff compares runs with each other: leave out --expect and --out")
+    if arguments.reference and arguments.other:
+        raise InputError("--reference takes one kernel, and compares each device with the CPU")
     if arguments.plot:
         from vkrun.devtools import plotting
 
         plotting.require()
     case = options.case_from(arguments)
+    if arguments.reference and (
+        others := [x for x in options.kernels_of(case) if not shaders.is_mlir(x)]
+    ):
+        raise InputError(
+            f"the reference runs only .mlir files, and {files.shown(others[0])} is none"
+        )
     runs, failures = [], {}
     for name, contender, device in _contenders(case, arguments):
         try:
@@ -45,8 +60,8 @@ def main(arguments: argparse.Namespace) -> int:
         except Error as error:
             failures[name] = error
             console.note(f"{name}: {error}")
-    if len(runs) < 2:
-        message = f"a comparison needs two results, not {len(runs)}"
+    if len(runs) + arguments.reference < 2:
+        message = f"a comparison needs two results, not {len(runs) + arguments.reference}"
         crashed = any(isinstance(error, DeviceError) for error in failures.values())
         raise (
             DeviceError(message) if crashed else UnsupportedError(f"{message}: see `vkrun devices`")
@@ -54,14 +69,16 @@ def main(arguments: argparse.Namespace) -> int:
     for guess in runs[0].guesses:
         console.note(guess)
     step = case.steps[-1]
-    rows = [
-        row
-        for run in runs[1:]
-        for row in compare_runs(runs[0], run, Tolerance(step.rtol, step.atol, step.ulp))
-    ]
+    if arguments.reference:
+        pairs = _with_references(runs, case, arguments)
+        runs = [*{reference.name: reference for reference, _ in pairs}.values(), *runs]
+    else:
+        pairs = [(runs[0], run) for run in runs[1:]]
+    tolerance = Tolerance(step.rtol, step.atol, step.ulp)
+    rows = [row for pair in pairs for row in compare_runs(*pair, tolerance)]
     differs = any(not row["within_tolerance"] for row in rows)
     if arguments.plot:
-        plotting.draw(arguments.plot, error_maps(runs))
+        plotting.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
@@ -90,20 +107,80 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
     ]
 
 
-def _run(name: str, case: Case, device: int, arguments: argparse.Namespace) -> Run:
-    ready = prepare_case(case, options.open_device(arguments, device), arguments.dump_ir)
+def _with_references(
+    runs: list[Run], case: Case, arguments: argparse.Namespace
+) -> list[tuple[Run, Run]]:
+    """The reference runs once, or once for each size of subgroup if that can matter."""
+    references: list[Run] = []
+    pairs = []
+    for run in runs:
+        if not any(each.subgroup_size in (None, run.subgroup_size) for each in references):
+            references.append(
+                isolated(
+                    functools.partial(_run_reference, run, case, arguments), (), arguments.timeout
+                )
+            )
+        pairs.append(
+            (next(x for x in references if x.subgroup_size in (None, run.subgroup_size)), run)
+        )
+    return pairs
+
+
+def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
+    steps = [
+        step._replace(grid=grid, threads=None)
+        for step, grid in zip(case.steps, like.grids, strict=True)
+    ]
+    folder = arguments.dump_ir and os.path.join(arguments.dump_ir, "reference")
+    ready = prepare_reference(case._replace(steps=tuple(steps)), like.subgroup_size, folder)
+    size = (
+        like.subgroup_size
+        if any(getattr(step.kernel, "uses_subgroups", False) for step in ready.steps)
+        else None
+    )
+    name = f"the reference with subgroups of {size}" if size else "the reference"
+    return _results(name, "cpu", ready, size, arguments)
+
+
+def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Run:
+    device = options.open_device(arguments, index)
+    ready = prepare_case(case, device, arguments.dump_ir)
     ready.require_work()
+    if not any(step.written for step in ready.steps) and not arguments.other:
+        raise InputError("the kernel writes no buffer, so there is nothing to compare")
+    run = _results(name, "", ready, device._target.subgroup_size, arguments)
+    return run._replace(backend=device.backend)  # Only now is it known whether `auto` has moved.
+
+
+def _results(
+    name: str,
+    backend: str,
+    ready: ReadyCase,
+    subgroup_size: int | None,
+    arguments: argparse.Namespace,
+) -> Run:
     with on_the_device(arguments.timeout):
         for step in ready.steps:
             step.launch()
-    several = len(ready.steps) > 1
+    steps, several = list(enumerate(ready.steps, 1)), len(ready.steps) > 1
     outputs = {
         (number, index): (f"launch {number}, " * several + step.labels[index], step.values[index])
-        for number, step in enumerate(ready.steps, 1)
-        for index in (range(len(step.values)) if arguments.other else step.written)
+        for number, step in steps
+        for index in (
+            range(len(step.values)) if arguments.other or arguments.reference else step.written
+        )
     }
-    if not any(step.written for step in ready.steps) and not arguments.other:
-        raise InputError("the kernel writes no buffer, so there is nothing to compare")
+    written = {(number, index) for number, step in steps for index in step.written}
+    guesses, grids = (
+        [step.guess for _, step in steps if step.guess],
+        [step.grid for _, step in steps],
+    )
     return Run(
-        name, ready.device.backend, outputs, [step.guess for step in ready.steps if step.guess]
+        name,
+        backend,
+        outputs,
+        set(outputs) if arguments.other else written,
+        guesses,
+        [*grids],
+        subgroup_size,
     )

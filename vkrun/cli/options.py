@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ def _number(
     return parse
 
 
-amount = _number(float, 0, 1e18, "a finite number that is not negative")
+amount = _number(float, 0, sys.float_info.max, "a finite number that is not negative")
 positive = _number(float, math.ulp(0), 1e30, "a number above 0")
 count = _number(int, 1, 10**9, "a whole number from 1 to 1000000000")
 _whole = _number(int, 0, 2**62, "a whole number that is not negative")
@@ -68,6 +69,15 @@ def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> 
     parser.add_argument("-v", "--verbose", action="store_true", help="say more on standard error")
 
 
+def add_fast_math_flag(add: Callable[..., object]) -> None:
+    add(
+        "--fast-math",
+        action="store_true",
+        default=None,
+        help="let MLIR's floats depart from IEEE 754",
+    )
+
+
 def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = False) -> None:
     parser.add_argument(
         "kernel", help="a .spv, .spvasm, .comp, .glsl or .mlir file, or a case file"
@@ -83,6 +93,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
     add("--seed", type=_seed, metavar="N", help="for =random (default: 0)")
     add("--reinterpret", action="store_true", help="pass values of another type as their bytes")
     add("--case", metavar="NAME", help="which case of a case file")
+    add_fast_math_flag(add)
     add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
     add = parser.add_argument_group("results").add_argument
     add("--expect", **many, metavar="ARG:VALUE", help="compare a buffer after the run")

@@ -70,7 +70,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
     outputs.save()
     if saver:
         saver.save()
-    _report(ready, mismatches, arguments.json)
+    _report(ready, device, mismatches, arguments.json)
     return 1 if mismatches else 0
 
 
@@ -90,7 +90,9 @@ def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
         numpy_loading.join()
 
 
-def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> None:
+def _report(
+    ready: "ReadyCase", device: "Device", mismatches: list["Mismatch"], as_json: bool
+) -> None:
     from vkrun.values.dtypes import name_of
     from vkrun.values.formatting import format_value, strict, to_json
 
@@ -111,7 +113,7 @@ def _report(ready: "ReadyCase", mismatches: list["Mismatch"], as_json: bool) -> 
             {
                 "ok": not mismatches,
                 "kernel": last.kernel.name,
-                **options.device_json(ready.device),
+                **options.device_json(device),
                 "grid": last.grid,
                 "outputs": outputs,
                 "mismatches": [strict(mismatch.to_json()) for mismatch in mismatches],
@@ -132,7 +134,7 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.mgpu import library, runner
 
     if (
-        case.steps[0] != Step(arguments.kernel)
+        case.steps[0]._replace(fast_math=False) != Step(arguments.kernel)
         or arguments.out
         or arguments.save_case
         or arguments.json
@@ -150,5 +152,7 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     device: Device = options.open_device(arguments)
     with on_the_device(arguments.timeout):
         mgpu_library = library.path()
-        executable = compile_mlir(arguments.kernel, device, dump_ir=arguments.dump_ir)
+        executable = compile_mlir(
+            arguments.kernel, device, None, arguments.dump_ir, arguments.fast_math
+        )
         return runner.run(executable, mgpu_library, environment)

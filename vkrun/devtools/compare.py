@@ -19,7 +19,10 @@ class Run(NamedTuple):
     name: str
     backend: str
     outputs: dict[tuple[int, int], tuple[str, Value]]  # By launch and argument.
+    written: set[tuple[int, int]]  # Any other output is reported only if it differs.
     guesses: list[str]
+    grids: list[tuple[int, ...] | None]  # For each launch.
+    subgroup_size: int | None  # None if the results do not depend on it.
 
 
 def mismatch_report(
@@ -57,6 +60,8 @@ def compare_runs(reference: Run, run: Run, tolerance: Tolerance) -> list[dict[st
                 f"{what} is {kinds[0]} for {reference.name}, but {kinds[1]} for {run.name}"
             )
         differences = compare_values(what, actual, expected, _EXACT)
+        if not (differences or key in run.written):
+            continue
         failing = compare_values(what, actual, expected, tolerance) if differences else []
         lines = [mismatch.report("got", "against") for mismatch in failing] or [
             f"{found.what}: {counted(found.differing, 'element')} of {found.total:,} not "
@@ -77,12 +82,12 @@ def compare_runs(reference: Run, run: Run, tolerance: Tolerance) -> list[dict[st
     return rows
 
 
-def error_maps(runs: list[Run]) -> dict[str, tuple[Array, Array]]:
+def error_maps(pairs: list[tuple[Run, Run]]) -> dict[str, tuple[Array, Array]]:
     maps = {
-        f"{what}\n{run.name}\nagainst {runs[0].name}": (run.outputs[key][1].array, value.array)
-        for key, (what, value) in runs[0].outputs.items()
-        if value.array.ndim >= 2 and value.array.size
-        for run in runs[1:]
+        f"{what}\n{run.name}\nagainst {reference.name}": (run.outputs[key][1].array, value.array)
+        for reference, run in pairs
+        for key, (what, value) in reference.outputs.items()
+        if key in run.written and value.array.ndim >= 2 and value.array.size
     }
     if not maps:
         raise InputError(

@@ -16,15 +16,16 @@ from vkrun.devtools.compare import mismatch_report
 from vkrun.runtime import buffer
 from vkrun.runtime.arguments import BufferView, packed, view_of
 from vkrun.runtime.checks import as_triple
+from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.graph import Graph
-from vkrun.runtime.launchable import Grid, Launchable, Push
+from vkrun.runtime.launchable import Grid, Launchable, Push, Runnable
 from vkrun.runtime.memref import MemRef, Span
 from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.placement import group_overlaps
 from vkrun.values.dtypes import dtype_named
 
 T = TypeVar("T")
-Call = tuple[Launchable, Sequence[Any], dict[str, Any]]
+Call = tuple[Runnable, Sequence[Any], dict[str, Any]]
 _WARM_UPS = 2
 # Unless told how often, repeat for this long, within these counts.
 _SECONDS, _FEWEST, _MOST = 0.5, 5, 1000
@@ -78,10 +79,13 @@ def bench(
     flops: float | None = None,
 ) -> Measurement:
     """Time a launch on device copies of the arguments, which are left as they are."""
-    if not hasattr(kernel, "parameters"):
+    if not hasattr(kernel, "device"):
         raise InputError("bench takes a kernel from vkrun.load")
     return measure(
-        [(kernel, arguments, {"grid": grid, "threads": threads, "push": push})], repeats, flops
+        kernel.device,
+        [(kernel, arguments, {"grid": grid, "threads": threads, "push": push})],
+        repeats,
+        flops,
     )
 
 
@@ -106,12 +110,14 @@ def sweep(
 
     def attempt(choice: dict[Any, Any]) -> Trial:
         kernel = load(choice)
-        copies = _Copies([(kernel, arguments, options)])
+        copies = _Copies(kernel.device, [(kernel, arguments, options)])
         kernel(*copies.arguments[0], **options)
         for index, expected in expect.items():
             if report := mismatch_report(copies.read(index), expected, *tolerance):
                 return Trial(choice, "wrong", reason=f"argument {index}: {report}")
-        return Trial(choice, "ok", measure([(kernel, arguments, options)], repeats, flops))
+        return Trial(
+            choice, "ok", measure(kernel.device, [(kernel, arguments, options)], repeats, flops)
+        )
 
     return ranked([skipping(attempt, choice) for choice in combinations(spec)])
 
@@ -142,14 +148,16 @@ def ranked(trials: list[Trial]) -> list[Trial]:
     )
 
 
-def measure(calls: Sequence[Call], repeats: int | None, flops: float | None) -> Measurement:
+def measure(
+    device: PlainDevice, calls: Sequence[Call], repeats: int | None, flops: float | None
+) -> Measurement:
     if repeats is not None and (not isinstance(repeats, numbers.Integral) or repeats < 1):
         raise InputError(f"repeats must be a whole number above 0; got {repeats!r}")
     if flops is not None and not (isinstance(flops, numbers.Real) and 0 < float(flops) < np.inf):
         raise InputError(f"flops must be a number above 0; got {flops!r}")
     if all(_is_empty(options) for _, _, options in calls):
         raise InputError("there is nothing to time: the grid is empty")
-    copies = _Copies(calls)
+    copies = _Copies(device, calls)
     with Graph(copies.device, timed=True) as graph:
         for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
             kernel(*arguments, **options)
@@ -175,8 +183,8 @@ def _is_empty(options: dict[str, Any]) -> bool:
 class _Copies:
     """The array arguments of some calls, copied to the device with their overlaps kept."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.device = device = calls[0][0].device
+    def __init__(self, device: PlainDevice, calls: Sequence[Call]) -> None:
+        self.device = device
         self.arguments = [list(arguments) for _, arguments, _ in calls]
         self.traffic = 0
         self._hosts: dict[tuple[int, int], Any] = {}

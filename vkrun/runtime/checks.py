@@ -125,6 +125,12 @@ def as_triple(value: Any, what: str) -> Triple:
     return x, y, z
 
 
+def chosen_grid(title: str, grid: object, threads: object, local_size: Triple) -> Triple:
+    if (grid is None) == (threads is None):
+        raise InputError(f"{title} needs either grid= (workgroups) or threads= (invocations)")
+    return as_triple(grid, "grid") if threads is None else grid_for(threads, local_size)
+
+
 def grid_for(threads: object, local_size: Triple) -> Triple:
     x, y, z = (
         -(-n // size)

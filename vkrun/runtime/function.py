@@ -1,20 +1,21 @@
 """An executable on a device, as a callable."""
 
+import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.backends.protocol import Work
-from vkrun.base.errors import InputError, counted, quoted
+from vkrun.base.errors import InputError, quoted
 from vkrun.executable import Dispatch, Executable, HostStep, Loop
-from vkrun.runtime import signature
+from vkrun.runtime import checks, signature
 from vkrun.runtime.arguments import StridedOverlapError, as_spans
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid, Push
 from vkrun.runtime.memref import split
-from vkrun.runtime.parameters import Parameter, label
+from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse
 from vkrun.runtime.unrolling import Temporary, UnrolledDispatch, unroll
@@ -38,7 +39,10 @@ class CompiledFunction:
 
     push_constants = None  # Scalars are arguments like any other.
 
-    def __init__(self, executable: Executable, device: PlainDevice) -> None:
+    def __init__(
+        self, executable: Executable, device: PlainDevice, unfused: Callable[[], Executable]
+    ) -> None:
+        """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
         self.device = device
         self._executable, declared = executable, executable.arguments
@@ -52,11 +56,8 @@ class CompiledFunction:
         ]
         written = {buffer for buffer, use in uses if use.written}
         read = {buffer for buffer, use in uses if use.read}
-        self.parameters: Sequence[Parameter] = [
-            signature.parameter_for(argument, n in written, n in read or argument.shape is None)
-            for n, argument in enumerate(declared)
-        ]
-        self._labels = [label(*each) for each in enumerate(self.parameters)]
+        self._signature = signature.Signature(self.name, declared, written, read)
+        self.parameters, self._labels = self._signature.parameters, self._signature.labels
         # Bufferisation takes each tensor to have memory of its own.
         self._kept_apart = [
             (a, b)
@@ -69,9 +70,16 @@ class CompiledFunction:
             for buffer, use in uses
             if declared[buffer].element.startswith("f") and declared[buffer].element != use.element
         }
+        self._fused_apart = [
+            (a, b)
+            for a, b in executable.fused_apart
+            if not (declared[a].is_tensor or declared[b].is_tensor)
+        ]
+        self._unfused = functools.cache(lambda: CompiledFunction(unfused(), device, unfused))
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._kernels[0].local_size if takes_grid else None
         self.reads_yz = takes_grid and self._kernels[0].reads_yz
+        self._limits_depend_on_grid = takes_grid and any(each.limits for each in dispatches)
         self._lock = threading.Lock()  # Calls share the temporaries.
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
@@ -84,19 +92,20 @@ class CompiledFunction:
         threads: Grid | None = None,
         push: Push | None = None,
     ) -> None:
-        if len(arguments) != len(self.parameters):
-            names = ", ".join(argument.name for argument in self._executable.arguments)
-            takes = f"{counted(len(self.parameters), 'argument')} ({names})"
-            raise InputError(f"{quoted(self.name)} takes {takes}, but got {len(arguments)}")
-        if push:
-            raise InputError(f"{quoted(self.name)} takes its scalars as arguments, not pushed")
-        if self.local_size is None and (grid is not None or threads is not None):
-            raise InputError(f"{quoted(self.name)} chooses its own grid: leave it out")
+        has_stray_grid = self.local_size is None and (grid is not None or threads is not None)
+        self._signature.check_call(arguments, push, has_stray_grid)
         key = list(map(signature.fingerprint, arguments, self._executable.arguments))
+        groups = None
+        if self._limits_depend_on_grid and self.local_size:
+            title = self._kernels[0]._program.title
+            key.append(groups := checks.chosen_grid(title, grid, threads, self.local_size))
         with self._lock:
             if key != self._planned_for:
-                self._plan(unroll(self._executable, self._variables(arguments)))
+                self._plan(unroll(self._executable, self._signature.variables(arguments), groups))
                 self._planned_for = key
+            if any(signature.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart):
+                self._unfused()(*arguments)
+                return
             memory = self._memory_of(arguments)
             for each in self._rounds:
                 if not self._run_together(each, memory):
@@ -106,17 +115,6 @@ class CompiledFunction:
                         kernel(
                             *bound, grid=own_grid or grid, threads=threads, push=constants or None
                         )
-
-    def _variables(self, values: Sequence[object]) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        for number, argument in enumerate(self._executable.arguments):
-            value, what = values[number], self._labels[number]
-            if argument.shape is None:
-                variables[str(number)] = signature.scalar_of(value, argument.element, what)
-                continue
-            for axis, size in enumerate(signature.sizes_of(value, argument, what)):
-                variables[f"{number}.{axis}"] = size
-        return variables
 
     def _plan(self, dispatches: list[UnrolledDispatch]) -> None:
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)

@@ -66,7 +66,7 @@ class Kernel:
     ) -> None:
         """Launch `grid` workgroups, or enough of them for `threads` invocations."""
         if threads is not None or type(grid) not in (int, tuple):
-            grid = self._grid(grid, threads)
+            grid = checks.chosen_grid(self._program.title, grid, threads, self.local_size)
         push = self._pack(push) if self._needs_push or push is not None else b""
         if self._padded:
             checks.check_padding(self._program, self._padded, arguments)
@@ -114,15 +114,6 @@ class Kernel:
                     f"array of {binding.array_size} buffers, but got {len(argument)}"
                 )
         return flat
-
-    def _grid(self, grid: Grid | None, threads: Grid | None) -> Triple:
-        if (grid is None) == (threads is None):
-            raise InputError(
-                f"{self._program.title} needs either grid= (workgroups) or threads= (invocations)"
-            )
-        if threads is None:
-            return checks.as_triple(grid, "grid")
-        return checks.grid_for(threads, self.local_size)
 
     def __repr__(self) -> str:
         return f"<vkrun {self._program.title} on {self.device.name}>"

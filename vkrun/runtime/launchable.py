@@ -11,14 +11,11 @@ Grid = int | Sequence[int]
 Push = Mapping[str, object] | bytes
 
 
-class Launchable(Protocol):
-    """A SPIR-V kernel, or a function that launches some."""
+class Runnable(Protocol):
+    """Something that is called as a kernel is."""
 
     @property
     def name(self) -> str: ...
-
-    @property
-    def device(self) -> PlainDevice: ...
 
     @property
     def parameters(self) -> Sequence[Parameter]: ...
@@ -41,3 +38,10 @@ class Launchable(Protocol):
         threads: Grid | None = None,
         push: Push | None = None,
     ) -> None: ...
+
+
+class Launchable(Runnable, Protocol):
+    """A SPIR-V kernel on a device, or a function that launches some."""
+
+    @property
+    def device(self) -> PlainDevice: ...

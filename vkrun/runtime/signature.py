@@ -1,25 +1,67 @@
 """Checking a call's arguments against the signature in the source."""
 
 import math
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkrun.backends import host
 from vkrun.base import integers
-from vkrun.base.errors import InputError, counted
+from vkrun.base.errors import InputError, counted, quoted
 from vkrun.executable import Argument
 from vkrun.runtime.arguments import BufferView, Resident, describe, view_of
 from vkrun.runtime.memref import MemRef
-from vkrun.runtime.parameters import Parameter
+from vkrun.runtime.parameters import Parameter, label
 from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
 
 
-def parameter_for(argument: Argument, written: bool, read: bool) -> Parameter:
-    element = _STORED_AS.get(argument.element, argument.element)
-    return Parameter(argument.name, element, tuple(argument.shape or ()), written, read)
+class Signature:
+    """The arguments of a compiled function, as its callers see them."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[Argument],
+        written: Container[int],
+        read: Container[int],
+    ) -> None:
+        self._name, self._arguments = quoted(name), arguments
+        self.parameters: Sequence[Parameter] = [
+            Parameter(
+                argument.name,
+                _STORED_AS.get(argument.element, argument.element),
+                tuple(argument.shape or ()),
+                number in written,
+                number in read or argument.shape is None,
+            )
+            for number, argument in enumerate(arguments)
+        ]
+        self.labels = [label(*each) for each in enumerate(self.parameters)]
+
+    def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
+        if len(values) != len(self._arguments):
+            names = ", ".join(argument.name for argument in self._arguments)
+            takes = f"{counted(len(self._arguments), 'argument')} ({names})"
+            raise InputError(f"{self._name} takes {takes}, but got {len(values)}")
+        if push:
+            raise InputError(f"{self._name} takes its scalars as arguments, not pushed")
+        if has_stray_grid:
+            raise InputError(f"{self._name} chooses its own grid: leave it out")
+
+    def variables(self, values: Sequence[object]) -> dict[str, Any]:
+        """The value of each scalar and the size of each dimension, by their names in steps."""
+        variables: dict[str, Any] = {}
+        for number, argument in enumerate(self._arguments):
+            value, what = values[number], self.labels[number]
+            if argument.shape is None:
+                variables[str(number)] = scalar_of(value, argument.element, what)
+                continue
+            for axis, size in enumerate(sizes_of(value, argument, what)):
+                variables[f"{number}.{axis}"] = size
+        return variables
 
 
 def _type_of(element: str, shape: Any) -> str:

@@ -14,9 +14,11 @@ from vkrun.executable import (
     HostStep,
     Loop,
     Require,
+    RequireInside,
     evaluate,
     push_format,
 )
+from vkrun.runtime import ranges
 from vkrun.runtime.checks import as_triple
 
 
@@ -37,7 +39,9 @@ class UnrolledDispatch(NamedTuple):
     push: bytes
 
 
-def unroll(executable: Executable, variables: dict[str, Any]) -> list[UnrolledDispatch]:
+def unroll(
+    executable: Executable, variables: dict[str, Any], callers_grid: Triple | None
+) -> list[UnrolledDispatch]:
     """This runs nothing, so a size that is refused leaves the arguments as they were."""
     name, dispatches = quoted(executable.name), []
     temporaries: dict[int, Temporary] = {}
@@ -53,6 +57,8 @@ def unroll(executable: Executable, variables: dict[str, Any]) -> list[UnrolledDi
                 push = struct.pack(push_format(type_ for type_, _ in step.push), *values)
                 buffers = tuple(temporaries.get(number, number) for number in step.buffers)
                 grid = as_triple(sizes, "grid") if sizes else None
+                if step.limits and (groups := grid or callers_grid) and all(groups):
+                    ranges.check_limits(step, groups, variables, name)
                 dispatches.append(UnrolledDispatch(step.module, buffers, grid, push))
     except (ZeroDivisionError, struct.error) as error:
         raise InputError(f"{name} cannot work out a size: {error}") from None
@@ -73,5 +79,19 @@ def _flattened(
             sides = [evaluate(side, variables) for side in step.sides]
             if not integers.evaluate(step.comparison, sides, 64):
                 raise InputError(f"{name}, {step.message.format(*sides)}")
+        elif isinstance(step, RequireInside):
+            extents = [evaluate(extent, variables) for extent in step.extents]
+            if all(extents):
+                _require_inside(step, extents, evaluate(step.size, variables), name)
         else:
             yield step
+
+
+def _require_inside(step: RequireInside, extents: list[int], size: int, name: str) -> None:
+    low, high = ranges.reach_of(step.position, extents, size)
+    if high >= size:
+        raise InputError(
+            f"{name}, {step.subject} is {size:,}, but the other sizes make it {high + 1:,}"
+        )
+    if low < 0:
+        raise InputError(f"{name}, {step.subject} is indexed at {low:,}")

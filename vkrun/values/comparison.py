@@ -1,6 +1,7 @@
 """How far a result is from what was expected."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,9 @@ class Tolerance(NamedTuple):
     def for_type(self, name: str) -> tuple[float, float, int]:
         for key, amount in self._asdict().items():
             is_number = isinstance(amount, (int, float, np.number)) and not isinstance(amount, bool)
-            if amount is not None and not (is_number and 0 <= amount < 1 << 63):
+            if amount is not None and not (
+                is_number and 0 <= amount <= (1 << 63 if key == "ulp" else sys.float_info.max)
+            ):
                 raise InputError(
                     f"{key} must be a finite number that is not negative; got {amount!r}"
                 )

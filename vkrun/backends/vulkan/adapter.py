@@ -30,6 +30,11 @@ _COMPONENTS = {
     **dict(enumerate(["f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"])),
     vk.COMPONENT_TYPE_BFLOAT16_KHR: "bf16",
 }
+_FLOAT_CONTROLS = [
+    f"shader{control}Float{width}"
+    for control in ("SignedZeroInfNanPreserve", "RoundingModeRTE")
+    for width in (16, 32, 64)
+]
 _SPIRV_VERSIONS = {(1, 0): (1, 0), (1, 1): (1, 3), (1, 2): (1, 5)}
 _CHAIN_HEADER = ffi.sizeof("VkPhysicalDeviceProperties2") - ffi.sizeof("VkPhysicalDeviceProperties")
 
@@ -158,7 +163,7 @@ class Adapter:
             lacking={
                 n: _what_enables(n) for n, ways in REQUIREMENTS.items() if ways and n not in offered
             },
-            features=features,
+            features=features | {name for name in _FLOAT_CONTROLS if holds("property", name)},
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             subgroup_size=subgroups.subgroupSize,
             max_grid=tuple(limits.maxComputeWorkGroupCount),

@@ -1,1 +1,1 @@
-"""MLIR to an `Executable`. `cached` is the way in, and imports xDSL only if it must compile."""
+"""MLIR to an `Executable`."""

@@ -3,7 +3,7 @@
 import functools
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
@@ -179,6 +180,52 @@ def insert_before(place: Any, *ops: Operation) -> None:
         place.parent.insert_op_before(op, place)
 
 
+def value_before(
+    place: Operation,
+    name: str,
+    operands: Sequence[SSAValue],
+    result: str | Attribute,
+    attributes: Mapping[str, str | Attribute] | None = None,
+) -> SSAValue:
+    """The result of a new op, which is put in front of another."""
+    insert_before(place, op := create(name, operands, [result], attributes))
+    return op.results[0]
+
+
+def index_before(place: Operation, number: int) -> SSAValue:
+    return value_before(place, "arith.constant", (), "index", {"value": f"{number:d} : index"})
+
+
+def detach(op: Any) -> None:
+    op.detach()
+
+
+def drop_results(op: Operation, replacements: Mapping[int, SSAValue]) -> None:
+    """Rebuild an op without some of its results, whose users get other values."""
+    types = [type_ for n, type_ in enumerate(op.result_types) if n not in replacements]
+    new = create(
+        name_of(op), op.operands, types, {**op.attributes, **op.properties}, (), op.location
+    )
+    for region in list(op.regions):
+        new.add_region(op.detach_region(region))
+    kept = iter(new.results)
+    results = [replacements[n] if n in replacements else next(kept) for n in range(len(op.results))]
+    Rewriter.replace_op(op, new, results)
+
+
+def find(root: Operation | Block, *names: str) -> list[Operation]:
+    """The ops of these names, in the order of the text."""
+    return [op for op in root.walk() if name_of(op) in names]
+
+
+def free_values(op: Operation) -> Iterator[SSAValue]:
+    """What the op and its regions use from outside it."""
+    for inner in op.walk():
+        for value in inner.operands:
+            if not op.is_ancestor(value.owner) and "gpu.async.token" not in str(value.type):
+                yield value
+
+
 def name_of(op: Operation) -> str:
     return op.op_name.data if isinstance(op, builtin.UnregisteredOp) else op.name
 
@@ -262,6 +309,10 @@ def body_of(op: Operation, region: int = 0) -> Block:
 
 def is_memref(value: SSAValue) -> bool:
     return isinstance(value.type, builtin.MemRefType)
+
+
+def is_tensor(value: SSAValue) -> bool:
+    return isinstance(value.type, builtin.TensorType)
 
 
 def is_array(value: SSAValue) -> bool:

@@ -3,8 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, StorageClass
-from vkrun.spirv.module import Instruction, encode_string, make
+from vkrun.spirv.generated_grammar import (
+    CAPABILITY_NAMES,
+    Decoration,
+    ExecutionMode,
+    Op,
+    StorageClass,
+)
+from vkrun.spirv.module import Instruction, Module, encode_string, make
 from vkrun.spirv.parsing import parse
 
 _VULKAN_MEMORY_MODEL = 3
@@ -13,7 +19,9 @@ _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
 _CAPABILITIES = {name: number for number, name in CAPABILITY_NAMES.items()}
 
 
-def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[str]) -> bytes:
+def complete(
+    code: bytes, file: str, members: Sequence[str], capabilities: set[str], modes: Sequence[str]
+) -> bytes:
     """Add lines, names, hints and capabilities. Each line arrives as a Location decoration."""
     module = parse(code)
     builder = ModuleBuilder(module)
@@ -34,6 +42,7 @@ def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[s
 
     builder.rewrite_code(with_line)
     _keep_long_loops_rolled(builder.code)
+    capabilities = capabilities | _set_float_modes(module, builder, modes)
     declared = {make(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
     preamble = sorted(declared.difference(builder.preamble))
     for instruction in builder.preamble:
@@ -44,6 +53,23 @@ def complete(code: bytes, file: str, members: Sequence[str], capabilities: set[s
     names = next(n for n, instruction in enumerate(preamble) if instruction.opcode == Op.Name)
     builder.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
     return builder.finish().to_bytes()
+
+
+def _set_float_modes(module: Module, builder: ModuleBuilder, modes: Sequence[str]) -> set[str]:
+    """Ask for each mode whose width the module uses. This gives the capabilities that they need."""
+    widths = {str(each.width) for each in module.find(Op.TypeFloat)}
+    chosen = [(mode, int(width)) for mode, width in map(str.split, modes) if width in widths]
+    if chosen:
+        [entry] = module.find(Op.EntryPoint)
+        added = [
+            make(Op.ExecutionMode, entry.entry_point, getattr(ExecutionMode, mode), width)
+            for mode, width in chosen
+        ]
+        after = builder.preamble.index(entry) + 1
+        builder.preamble[after:after] = added
+        after = sum(each.opcode == Op.Capability for each in builder.preamble)
+        builder.preamble.insert(after, make(Op.Extension, *encode_string("SPV_KHR_float_controls")))
+    return {mode for mode, _ in chosen}
 
 
 def _keep_long_loops_rolled(code: list[Instruction]) -> None:

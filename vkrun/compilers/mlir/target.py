@@ -11,6 +11,14 @@ CAPABILITIES = (
     *("GroupNonUniform", "GroupNonUniformArithmetic", "GroupNonUniformShuffle"),
     *("CooperativeMatrixKHR", "VulkanMemoryModel"),
 )
+# The execution modes that make floats exact, by the device properties that offer them.
+FLOAT_MODES = {
+    **{
+        f"shaderSignedZeroInfNanPreserveFloat{n}": f"SignedZeroInfNanPreserve {n}"
+        for n in (16, 32, 64)
+    },
+    "shaderRoundingModeRTEFloat16": "RoundingModeRTE 16",
+}
 
 
 class CompileTarget(NamedTuple):
@@ -19,15 +27,23 @@ class CompileTarget(NamedTuple):
     capabilities: tuple[str, ...]
     subgroup_size: int
     cooperative_matrices: tuple[tuple[object, ...], ...] | None  # None allows any.
+    float_modes: tuple[str, ...] = ()  # Each is an execution mode and a width, as in `FLOAT_MODES`.
+    fast_math: bool = False  # Whether every op has all the `fastmath` flags.
+    fuses: bool = True  # Whether linalg ops on different memrefs may share a kernel.
 
 
 # With no device, nothing is emulated, and the launch checks what the module turned out to need.
+# It has no float mode, so its modules also run through Kompute.
 ANY_DEVICE = CompileTarget(CAPABILITIES, subgroup_size=128, cooperative_matrices=None)
 
 
 def of(
-    capabilities: Container[str], subgroup_size: int, matrices: tuple[tuple[object, ...], ...]
+    capabilities: Container[str],
+    features: Container[str],
+    subgroup_size: int,
+    matrices: tuple[tuple[object, ...], ...],
 ) -> CompileTarget:
     """Other capabilities are left out, so that similar devices share entries in the cache."""
     relevant = tuple(each for each in CAPABILITIES if each in capabilities)
-    return CompileTarget(relevant, subgroup_size, matrices)
+    modes = tuple(mode for name, mode in FLOAT_MODES.items() if name in features)
+    return CompileTarget(relevant, subgroup_size, matrices, modes)

@@ -43,6 +43,12 @@ def companion(name: str) -> str:
     return external.find(*beside) or external.require(*on_path, package=_PACKAGE)
 
 
+def version_of(path: str) -> tuple[str, int, int]:
+    """Asking a program or a library for its version would load it, so its file stands for that."""
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns
+
+
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     try:
@@ -70,7 +76,7 @@ class Tools:
 
     def optimise(self, stage: str, text: str, passes: Sequence[str]) -> str:
         """Run the passes. The result is in generic form, with locations."""
-        result = self._run(self._mlir_opt(passes, *_GENERIC), text).decode(errors="replace")
+        result = self.run(self._mlir_opt(passes, *_GENERIC), text).decode(errors="replace")
         self.dump(f"{stage}.mlir", result)
         return result
 
@@ -83,11 +89,11 @@ class Tools:
             # mlir-translate takes a bare spirv.module, and only this prints one on its own.
             printing = ["--mlir-print-ir-after=spirv-update-vce", "--mlir-print-debuginfo"]
             printing += [f"--mlir-print-ir-tree-dir={folder}", "--mlir-print-local-scope"]
-            self._run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
+            self.run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
             for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
-                modules[name] = self._run(translate, dialect)
+                modules[name] = self.run(translate, dialect)
         return modules
 
     def validate(self, name: str, code: bytes) -> None:
@@ -105,7 +111,7 @@ class Tools:
         quiet = ["--mlir-disable-threading", "--mlir-print-op-on-diagnostic=false"]
         return [require_mlir_opt(), pipeline, *quiet, *flags]
 
-    def _run(self, command: Sequence[str], text: str) -> bytes:
+    def run(self, command: Sequence[str], text: str) -> bytes:
         result = external.run(command, text.encode())
         if result.returncode == 0:
             return result.stdout

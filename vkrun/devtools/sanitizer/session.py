@@ -11,6 +11,7 @@ from vkrun.devtools.sanitizer.loop_limit import LoopCheck
 from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
 from vkrun.devtools.sanitizer.races import RaceCheck
 from vkrun.devtools.sanitizer.unwritten import UnwrittenCheck
+from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import parameters_for
@@ -23,8 +24,8 @@ from vkrun.values.value import Value
 class Sanitizer:
     """Runs each launch instrumented on a copy of its memory, and then as it is if that is safe."""
 
-    def __init__(self, ready: ReadyCase, runs: int) -> None:
-        self._ready, self._engine, self._step = ready, ready.device._engine, ready.steps[0]
+    def __init__(self, ready: ReadyCase, engine: Engine, runs: int) -> None:
+        self._ready, self._engine, self._step = ready, engine, ready.steps[0]
         self._instrumented: dict[tuple[Program, int], tuple[Program, Instrumenter]] = {}
         self.findings: list[Finding] = []
         self.notes: list[str] = []

@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, compute
 _ELEMENTWISE = [
     *("addi", "subi", "muli", "divsi", "divui", "ceildivsi", "ceildivui", "floordivsi"),
     *("remui", "andi", "ori", "xori", "shli", "shrsi", "shrui", "minsi", "minui", "maxsi"),
-    *("maxui", "addf", "subf", "mulf", "divf", "negf", "minimumf", "maximumf", "minnumf"),
+    *("maxui", "subf", "mulf", "divf", "negf", "minimumf", "maximumf", "minnumf"),
     "maxnumf",
 ]
 # The index dialect spells the integer ops without their last letter.
@@ -32,8 +32,8 @@ def literal(c: Converter, numbers: Any, element: str) -> Vector:
     if ir.is_float(element):
         return Vector.of(c, array.astype(float).tolist(), element)
     values = [int(number) for number in array.flat]
-    if element == "index" and not all(-(2**31) <= value < 2**32 for value in values):
-        raise c.refusal("an index has 32 bits, and this constant does not fit")
+    if element == "index" and not all(-(2**31) <= value < 2**31 for value in values):
+        raise c.refusal("an index has 32 bits with a sign, and this constant does not fit")
     wrapped = [integers.wrap(value, ir.bits_of(element)) for value in values]
     return Vector.of(c, wrapped, element).reshape(array.shape)
 
@@ -45,6 +45,11 @@ def constant(c: Converter, op: Operation) -> Vector:
     if not isinstance(value, ir.Dense | int | float):
         raise c.refusal("write its value as dense<...>")
     return literal(c, value.values() if isinstance(value, ir.Dense) else value, element)
+
+
+@pattern("index.sizeof")
+def index_bits(c: Converter, op: Operation) -> Vector:
+    return literal(c, ir.bits_of("index"), "index")
 
 
 @pattern("ub.poison")
@@ -83,7 +88,7 @@ def select(c: Converter, op: Operation, condition: Vector, a: Any, b: Any) -> An
 
 @pattern(*(f"arith.{name}" for name in _SIGNED_CASTS), "index.casts", *_UNSIGNED_CASTS)
 def cast(c: Converter, op: Operation, value: Vector) -> Vector:
-    if ir.get(op, "roundingmode"):
+    if ir.get(op, "roundingmode"):  # The mode 0 is to nearest even, as with none.
         raise c.refusal("Vulkan cannot choose a rounding mode for one op")
     signed = ir.name_of(op) not in _UNSIGNED_CASTS
     return casts.convert(value, ir.element_of(op.results[0].type), signed)

@@ -11,31 +11,26 @@ from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+from vkrun.compilers.mlir.frontend import memrefs
 
-# In the order of MLIR's AtomicRMWKind, with the instruction for a 32-bit or 64-bit integer.
-_KINDS = [
-    ("addf", None),
-    ("addi", "IAdd"),
-    ("andi", "And"),
-    ("assign", "Exchange"),
-    ("maximumf", None),
-    ("maxnumf", None),
-    ("maxsi", "SMax"),
-    ("maxui", "UMax"),
-    ("minimumf", None),
-    ("minnumf", None),
-    ("minsi", "SMin"),
-    ("minui", "UMin"),
-    ("mulf", None),
-    ("muli", None),
-    ("ori", "Or"),
-    ("xori", "Xor"),
-]
+# The updates that are one instruction on a 32-bit or 64-bit integer.
+_INSTRUCTIONS = {
+    "addi": "IAdd",
+    "andi": "And",
+    "assign": "Exchange",
+    "maxsi": "SMax",
+    "maxui": "UMax",
+    "minsi": "SMin",
+    "minui": "UMin",
+    "ori": "Or",
+    "xori": "Xor",
+}
 
 
 @pattern("memref.atomic_rmw")
 def update(c: Converter, op: Operation, value: Vector, view: View, *indices: Vector) -> Vector:
-    (kind, instruction), buffer = _KINDS[ir.get(op, "kind")], view.buffer
+    kind, buffer = memrefs.ATOMIC_KINDS[ir.get(op, "kind")], view.buffer
+    instruction = _INSTRUCTIONS.get(kind)
     address = view.address(indices)
     if buffer.storage_class != "Function":
         if instruction and value.element in ("i32", "i64", "index"):

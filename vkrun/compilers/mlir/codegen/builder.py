@@ -61,6 +61,8 @@ class Builder:
     def __init__(self, target: CompileTarget, op: Operation) -> None:
         self.target = target
         self.op = op  # The user's op that is being lowered.
+        self.is_fast = target.fast_math  # Whether that op may depart from IEEE 754.
+        self.has_exact_floats = False
         self.prologue = Block()  # Constants and variables, which every block may use.
         self.block = Block()
         self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor up to WIDTH.
@@ -154,6 +156,33 @@ class Builder:
             return self.pure("vector.extract", [lane.value], carrier, static_position=position)
         if isinstance(lane, Sum):
             return self._total(lane)
+        if ir.is_float(carrier) and not self.is_fast and not 0 < abs(lane) < math.inf:
+            return self.hidden(lane, carrier)  # Drivers would fold `x * 0.0` and `x + 0.0`.
+        return self.literal(lane, carrier)
+
+    def hidden(self, number: float, carrier: str) -> SSAValue:
+        """A float that is exact in f32, computed so that the driver cannot know it."""
+        key = "hidden", repr(number), carrier
+        if key not in self._declared:
+            outer, self.block, self._emitted = (
+                (self.block, self._emitted),
+                self.prologue,
+                ChainMap(),
+            )
+            bits = self.literal(np.float32(number).view(np.int32).item(), "i32")
+            word = self.pure("arith.addi", [bits, self.hidden_zero()], "i32")
+            value = self.pure("arith.bitcast", [word], "f32")
+            if carrier != "f32":
+                value = self.pure("spirv.FConvert", [value], carrier)
+            self._declared[key] = value
+            self.block, self._emitted = outer
+        return self._declared[key]
+
+    def hidden_zero(self) -> SSAValue:
+        """An i32 that is 0 in every launch."""
+        raise NotImplementedError
+
+    def literal(self, lane: float, carrier: str) -> SSAValue:
         literal = str(lane)
         if ir.is_float(carrier):
             dtype = ir.dtype_of(carrier)

@@ -2,7 +2,7 @@
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import vector
-from vkrun.compilers.mlir.codegen.vector import Vector, narrowed, unroll
+from vkrun.compilers.mlir.codegen.vector import Vector, compute, narrowed, unroll
 
 
 def convert(value: Vector, element: str, signed: bool = True) -> Vector:
@@ -13,19 +13,58 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     if value.element == "i1":
         like = Vector.of(builder, 0, element)
         return value.choose(like.constant(-1 if signed else 1), 0)
-    from_float, to_float = ir.is_float(value.element), ir.is_float(element)
     if element == "i1":
-        return ((convert(value, "i32") if from_float else value) & 1).equals(1)
+        return ((convert(value, "i32") if ir.is_float(value.element) else value) & 1).equals(1)
+    if element in ("f16", "bf16") and not builder.is_fast:
+        value = _ready_to_round(value, element, signed)
+    from_float, to_float = ir.is_float(value.element), ir.is_float(element)
     carried = value.labelled(value.carrier) if signed or from_float else vector.zero_extended(value)
     sign, widens = "s" if signed else "u", ir.bits_of(carrier) > ir.bits_of(value.carrier)
     if from_float != to_float:
         carried = unroll(
             f"arith.fpto{sign}i" if from_float else f"arith.{sign}itofp", [carried], carrier
         )
+        if to_float and not builder.is_fast:
+            carried = vector.hidden(carried)  # Else a driver drops a conversion there and back.
     elif carrier != value.carrier:
         extend, truncate = ("extf", "truncf") if to_float else (f"ext{sign}i", "trunci")
         carried = unroll(f"arith.{extend if widens else truncate}", [carried], carrier)
     return narrowed(carried, element)
+
+
+def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
+    """An f32 that converts to a 16-bit float as `value` should: rounded once, to nearest even."""
+    if element == "bf16" and not ir.is_float(value.element):
+        value = _with_sticky_bit(value, signed)
+    single = _rounded_to_odd(value) if value.element == "f64" else convert(value, "f32", signed)
+    if (
+        value.builder.carrier(element) == "f16"
+        and "RoundingModeRTE 16" not in value.builder.target.float_modes
+    ):
+        return vector.from_short(vector.to_short(single.labelled("f16")), "f16").labelled("f32")
+    return single
+
+
+def _rounded_to_odd(double: Vector) -> Vector:
+    """An f32 whose last bit is 1 if it is inexact. Rounding that again gives the right result."""
+    single = convert(double, "f32")
+    sizes = [compute("math.absf", each) for each in (convert(single, "f64"), double)]
+    bits = to_bits(single)
+    odd = from_bits((sizes[0] > sizes[1]).choose(bits - 1, bits) | 1, "f32")
+    return compute("cmpf.one", *sizes).choose(odd, single)
+
+
+def _with_sticky_bit(integer: Vector, signed: bool) -> Vector:
+    """The integer in at most 24 significant bits, the last of which says if any were dropped."""
+    result = integer
+    for length in range(24, ir.bits_of(integer.element), 8):
+        low, size = (
+            (1 << length - 16) - 1,
+            (integer < 0).choose(integer ^ -1, integer) if signed else integer,
+        )
+        sticky = (integer | ((integer & low) + low)) & ~low
+        result = (size >> length).equals(0).choose(result, sticky)
+    return result
 
 
 def to_bits(value: Vector) -> Vector:

@@ -85,4 +85,6 @@ def call(c: Converter, op: Operation, *arguments: Any) -> list[Any]:
 @pattern("linalg.index")
 def loop_index(c: Converter, op: Operation) -> Vector:
     loop: int = ir.get(op, "dim")
-    return c.loop_indices[loop]
+    position = c.loop_indices[loop].labelled("index")
+    c.indices.note_counter(position, position.constant(0), c.loop_extents[loop])
+    return position

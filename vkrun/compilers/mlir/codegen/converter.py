@@ -1,5 +1,6 @@
 """The walk over the user's ops, and the structured control flow that patterns build with."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.indices import IndexRanges
 from vkrun.compilers.mlir.codegen.interface import Interface
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
 from vkrun.compilers.mlir.target import CompileTarget
@@ -62,20 +64,24 @@ class Converter(Builder):
         self.globals: dict[Operation, Any] = {}
         self.mask: Vector | None = None  # The mask of the `vector.mask` around the current op.
         self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
+        self.loop_extents: Sequence[Vector] = ()
+        self.indices = IndexRanges(self, interface)
         self.callers: list[Operation] = []
 
     def convert(self, op: Operation) -> None:
-        outer, self.op = self.op, op
+        outer, self.op = (self.op, self.is_fast), op
+        self.is_fast = self.target.fast_math or ir.get(op, "fastmath") == "fast"
         lower = _PATTERNS.get(ir.name_of(op))
         if lower is None:
             raise self.refusal("it has no lowering inside a Vulkan kernel")
         if any(isinstance(value.type, builtin.TensorType) for value in op.results):
             raise self.refusal("a kernel cannot hold a tensor")
-        results = lower(self, op, *(self.values[operand] for operand in op.operands))
+        operands = [self.values[operand] for operand in op.operands]
+        results = self.indices.lower(op, operands, functools.partial(lower, self, op))
         if op.results:
             results = results if isinstance(results, list) else [results]
             self.values.update(zip(op.results, results, strict=True))
-        self.op = outer
+        self.op, self.is_fast = outer
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
         """Lower a block in place, and give the operands of its terminator."""
@@ -135,6 +141,7 @@ class Converter(Builder):
             counter, *carried = values
             assert isinstance(counter.lane, Part)
             self.alignments[counter.lane.value] = min(self.alignment(x.lane) for x in (lower, step))
+            self.indices.note_counter(counter, lower, upper)
             results = body(counter, carried)
             return [counter + step, *results]
 
@@ -172,6 +179,9 @@ class Converter(Builder):
         pointer = self.interface.built_in(self, name, loaded)
         value = self.pure("spirv.Load", [pointer], loaded)
         return Vector.of(self, Part(value, axis or 0, width), "index")
+
+    def hidden_zero(self) -> SSAValue:
+        return self.scalar((self.built_in("NumWorkgroups", 0) >> 31).lane)
 
     def barrier(self, orders_buffers: bool = True) -> None:
         # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.

@@ -13,7 +13,7 @@ from vkrun.compilers.mlir.codegen.doubles import polynomial
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, unroll
 
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
-_ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt", "fma"]
+_ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt"]
 _SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "cosh", "acosh"]
 
 _DOMAINS: dict[str, Callable[[Vector], Vector]] = {
@@ -240,8 +240,8 @@ def exact(c: Converter, op: Operation, *operands: Vector) -> Vector:
 def function(c: Converter, op: Operation, *operands: Vector) -> Vector:
     name = ir.name_of(op).removeprefix("math.")
     wide = [casts.convert(x, "f32") if x.element in ("f16", "bf16") else x for x in operands]
-    if name == "exp" and wide[0].element == "f32":
-        result = compute("math.exp", *wide)  # Testing for NaN slows a softmax by a few percent.
+    if name == "exp" and wide[0].element == "f32" and c.is_fast:
+        result = compute("math.exp", *wide)  # It needs no test for NaN.
     else:
         result = _BUILT[name](*wide) if name in _BUILT else _call(name, *wide)
     return casts.convert(result, ir.element_of(op.results[0].type))

@@ -82,6 +82,7 @@ class Interface:
         """`earlier` is the interface of the last attempt at the same kernel."""
         self.name = name
         self.local_size = local_size
+        self.subgroup_size: int | None = None  # The size that the kernel declares.
         self.stale = False  # A layout changed after code that relies on it was emitted.
         # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()

@@ -9,6 +9,7 @@ from vkrun.compilers.mlir.codegen import (  # noqa: F401
     arithmetic,
     atomics,
     control,
+    floats,
     functions,
     matrices,
     reductions,

@@ -7,9 +7,8 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.floats import FRACTION_BITS
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
-
-_FRACTION_BITS = {"f32": 23, "f64": 52}
 
 
 @pattern("arith.remsi", "index.rems")
@@ -22,8 +21,8 @@ def of_integers(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
 @pattern("arith.remf")
 def of_floats(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
     """Long division of the significands. A driver may compute `a - b * trunc(a / b)`, rounded."""
-    wide = a.element if a.element in _FRACTION_BITS else "f32"
-    width, fraction = ir.bits_of(wide), _FRACTION_BITS[wide]
+    wide = a.element if a.element in FRACTION_BITS else "f32"
+    width, fraction = ir.bits_of(wide), FRACTION_BITS[wide]
     sign, hidden = 1 << width - 1, 1 << fraction
     infinity = sign - hidden
     bits, other = (casts.to_bits(casts.convert(x, wide)) for x in (a, b))

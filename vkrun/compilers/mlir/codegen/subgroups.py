@@ -35,10 +35,6 @@ _REDUCTIONS = {
     "minui": "UMin",
     "maxsi": "SMax",
     "maxui": "UMax",
-    "minnumf": "FMin",
-    "maxnumf": "FMax",
-    "minimumf": "FMin",
-    "maximumf": "FMax",
     "andi": "BitwiseAnd",
     "ori": "BitwiseOr",
     "xori": "BitwiseXor",
@@ -55,7 +51,16 @@ def along_axis(c: Converter, op: Operation) -> Vector:
 
 @pattern(*_OF_SUBGROUP)
 def of_subgroup(c: Converter, op: Operation) -> Vector:
+    _require_declared_size(c)
     return _subgroup_id(c, _OF_SUBGROUP[ir.name_of(op)])
+
+
+def _require_declared_size(c: Converter) -> None:
+    declared, size = c.interface.subgroup_size, c.target.subgroup_size
+    if declared not in (None, size) and c.target.cooperative_matrices is not None:
+        raise c.unsupported(
+            f"is in a kernel for subgroups of {declared}, and this device's have {size}"
+        )
 
 
 def _subgroup_id(c: Converter, name: str) -> Vector:
@@ -107,16 +112,57 @@ def _is_elected(c: Converter) -> Vector:
 def _reduce(c: Converter, name: str, value: Vector) -> Vector:
     c.require("GroupNonUniformArithmetic")
     kind = name.removeprefix("arith.")
+    if kind in ("minnumf", "maxnumf", "minimumf", "maximumf"):
+        return _extreme(c, kind, value)
+    c.has_exact_floats |= ir.is_float(value.element) and not c.is_fast
     total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
-    if kind in ("minimumf", "maximumf"):  # The instruction ignores a NaN, and these keep it.
-        return _reduce(c, "arith.ori", unroll("math.isnan", [value], "i1")).choose(math.nan, total)
+    if kind == "addf" and not c.is_fast:
+        # The instruction starts from 0.0, so it loses the sign of a sum of nothing but -0.0.
+        all_negative = _reduce(c, "arith.andi", casts.to_bits(casts.convert(value, "f32"))) < 0
+        return (all_negative & total.equals(0)).choose(-0.0, total)
     return total
+
+
+def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
+    """The float instructions lose NaNs and signs of zero, so this compares integer keys."""
+    wide = value if value.element == "f64" else casts.convert(value, "f32")
+    most = (1 << ir.bits_of(wide.element) - 1) - 1
+
+    def reordered(bits: Vector) -> Vector:
+        return (bits < 0).choose(bits ^ most, bits)
+
+    # Both ends are the bits of NaNs. A NaN goes to the end that wins, or to the one that loses.
+    end = most if kind in ("maximumf", "minnumf") else ~most
+    keys = unroll("math.isnan", [wide], "i1").choose(end, reordered(casts.to_bits(wide)))
+    best = _reduce(c, f"arith.{kind[:3]}si", keys)
+    return casts.convert(casts.from_bits(reordered(best), wide.element), value.element)
+
+
+def _require_lanes(c: Converter, width: Vector) -> None:
+    """Refuse an exchange that reaches across more invocations than a subgroup has."""
+    size = c.target.subgroup_size
+    found = f"this device's subgroups have {size}"
+    if math.prod(c.interface.local_size) <= size:
+        return
+    if isinstance(width.lane, int):
+        if width.lane > size:
+            raise c.unsupported(f"spans {width.lane} invocations, and {found}")
+    elif not c.indices.require(
+        width,
+        0,
+        size,
+        f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}",
+        is_of_device=True,
+    ):
+        raise c.refusal("its width must follow from constants, arguments and gpu.subgroup_size")
 
 
 @pattern("gpu.shuffle")
 def shuffle(
     c: Converter, op: Operation, value: Vector, offset: Vector, width: Vector
 ) -> list[Vector]:
+    _require_declared_size(c)
+    _require_lanes(c, width)
     own, mode = _own_lane(c), ir.get(op, "mode")
     steps = {"xor": "arith.xori", "up": "arith.subi", "down": "arith.addi"}
     source = offset if mode == "idx" else compute(steps[mode], own, offset)
@@ -126,18 +172,24 @@ def shuffle(
 
 @pattern("gpu.rotate")
 def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
+    _require_declared_size(c)
     own, width = _own_lane(c), ir.get(op, "width")
+    _require_lanes(c, index(c, width))
     source = own - own % width + (own + ir.get(op, "offset")) % width
     return [_from_lane(c, value, source), own < width]
 
 
 @pattern("gpu.subgroup_broadcast")
 def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vector:
+    _require_declared_size(c)
+    if lane and isinstance(lane[0].lane, int):
+        _require_lanes(c, lane[0] + 1)
     return _from_lane(c, value, lane[0] if lane else _reduce(c, "arith.minui", _own_lane(c)))
 
 
 @pattern("gpu.subgroup_reduce")
 def subgroup_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
+    _require_declared_size(c)
     name, size = reductions.combiner(ir.get(op, "op"), value.element), ir.get(op, "cluster_size")
     if size is None:
         return _reduce(c, name, value)

@@ -204,6 +204,7 @@ class _Tile:
 
         for step in range(1 if lanewise else chunk):
             remaining, c.loop_indices = iter(carried), at(step, indices)
+            c.loop_extents = [extent_of(c, nest, loop) for loop in range(len(indices))]
             outputs = [
                 next(remaining) if member.is_held(access) else self._read(access, indices)
                 for access in nest.outputs

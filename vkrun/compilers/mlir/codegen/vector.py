@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xdsl.ir import SSAValue
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
@@ -27,6 +28,16 @@ PREDICATES = {
 _LOGICAL = {"arith.andi", "arith.ori", "arith.xori", "arith.select"}
 # The result of these always fits the type of their operands, so it needs no narrowing.
 _EXACT = ("arith.min", "arith.max", "arith.negf", "math.absf", *_LOGICAL)
+# A driver may reorder or fuse these unless they are decorated, which only SPIR-V's own ops can be.
+_ROUNDING = {
+    "arith.addf": "FAdd",
+    "arith.subf": "FSub",
+    "arith.mulf": "FMul",
+    "arith.divf": "FDiv",
+    "arith.negf": "FNegate",
+    "arith.extf": "FConvert",
+    "arith.truncf": "FConvert",
+}
 _F16_INFINITY, _F32_INFINITY = 0x7C00, 0x7F800000
 _F16_REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases, in an f32.
 _UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
@@ -170,6 +181,17 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
     op, attributes = name, {}
     if family in PREDICATES:
         op, attributes = f"arith.{family}", {"predicate": str(PREDICATES[family].index(predicate))}
+    is_exact = ir.is_float(last.element) and not builder.is_fast
+    builder.has_exact_floats |= is_exact and name not in ("arith.select", "arith.bitcast")
+    if is_exact and name in _ROUNDING:
+        op, attributes = f"spirv.{_ROUNDING[name]}", {"no_contraction": "unit"}
+    # Without this mode a driver may assume that no value is NaN, infinite or -0.0.
+    mode = f"SignedZeroInfNanPreserve {ir.bits_of(carriers[-1])}"
+    hides = (
+        is_exact
+        and (name in _ROUNDING or family == "cmpf")
+        and mode not in builder.target.float_modes
+    )
 
     def lower(pieces: Sequence[Sequence[Lane]]) -> list[Lane]:
         width = len(pieces[0])
@@ -184,6 +206,8 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
                 return [lane]
             pieces = [[lane] for lane in folding.aligned_comparison(builder, name, firsts)]
         packed = [builder.pack(*each) for each in zip(pieces, carriers, strict=True)]
+        if hides:
+            packed[-1] = _hidden(builder, packed[-1], carriers[-1], width)
         result = builder.pure(op, packed, type_of(carrier, width), **attributes)
         if indices:
             folding.note_alignment(builder, name, firsts, Part(result))
@@ -192,6 +216,28 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
     columns = [each.broadcast(shape).pieces(last.piece_width) for each in operands]
     lanes = [lane for pieces in zip(*columns, strict=True) for lane in lower(pieces)]
     return Vector.of(builder, lanes, element).reshape(shape)
+
+
+def _hidden(builder: Builder, value: SSAValue, carrier: str, width: int) -> SSAValue:
+    """The same floats, of which the driver knows nothing, so that it has nothing to simplify."""
+    ones = builder.pack([Part(builder.hidden(1.0, carrier))] * width, carrier)
+    return builder.pure("spirv.FMul", [value, ones], type_of(carrier, width), no_contraction="unit")
+
+
+def hidden(value: Vector) -> Vector:
+    """For a float in its own carrier."""
+    return value * value.with_lanes(Part(value.builder.hidden(1.0, value.carrier)))
+
+
+def _extreme(name: str, a: Vector, b: Vector) -> Vector:
+    """maximumf and minimumf order the two zeros, which compare equal and differ in one bit."""
+    if a.carrier == "f16":
+        wide = [unroll("arith.extf", [each], "f32") for each in (a, b)]
+        return unroll("arith.truncf", [_extreme(name, *wide)], "f16")
+    bits = [unroll("arith.bitcast", [each], f"i{ir.bits_of(a.carrier)}") for each in (a, b)]
+    merged = compute("arith.andi" if name == "arith.maximumf" else "arith.ori", *bits)
+    equal = unroll("arith.bitcast", [merged], a.carrier).labelled(a.element)
+    return a.equals(b).choose(equal, unroll(name, [a, b], a.element))
 
 
 def compute(name: str, first: Vector, *rest: Operand) -> Vector:
@@ -205,6 +251,8 @@ def compute(name: str, first: Vector, *rest: Operand) -> Vector:
         return result if compares else (result & 1).equals(1)
     if compares:
         return unroll(name, operands, "i1")
+    if name in ("arith.maximumf", "arith.minimumf") and not first.builder.is_fast:
+        return _extreme(name, *operands)
     if not is_emulated(first) or name.startswith(_EXACT):
         return unroll(name, operands, element)
     carried = [zero_extended(x) if name in _UNSIGNED else x.labelled(x.carrier) for x in operands]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects import builtin
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
@@ -14,48 +13,14 @@ from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, patte
 from vkrun.compilers.mlir.codegen.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.vector import Vector, index
-
-_WORKGROUP = ("#gpu.address_space<workgroup>", "#spirv.storage_class<Workgroup>", "3 : i64")
-
-
-def scalar_count(op: Operation, type_: Any) -> int | None:
-    """How many scalars a memref's storage holds; None when that is dynamic."""
-    shape, inner = type_.get_shape(), math.prod(ir.shape_of(type_.element_type))
-    if ir.DYNAMIC in shape:
-        return None
-    strides, offset = _layout(op, type_)
-    if None in strides or 0 in shape:
-        count = math.prod(shape) + offset
-    else:
-        count = offset + 1 + sum((n - 1) * (s or 0) for n, s in zip(shape, strides, strict=True))
-    if count * inner >= 2**31:
-        raise ir.refusal(op, f"{type_} is too large for 32-bit indices")
-    return int(count * inner)
-
-
-def is_contiguous(op: Operation, type_: Any) -> bool:
-    (strides, offset), expected = _layout(op, type_), 1
-    for size, stride in reversed(list(zip(type_.get_shape(), strides, strict=True))):
-        if stride not in (None, expected) and size != 1:
-            return False
-        expected *= size
-    return offset == 0
-
-
-def _layout(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
-    """The strides that a type fixes. Arrays are contiguous, which settles the dynamic ones."""
-    if isinstance(type_.layout, builtin.NoneAttr):
-        return [None] * len(type_.shape), 0
-    if not isinstance(type_.layout, builtin.StridedLayoutAttr):
-        raise ir.refusal(op, f"the layout of {type_} is not strided<...>")
-    return type_.layout.get_strides(), type_.layout.get_offset() or 0
+from vkrun.compilers.mlir.frontend import memrefs
 
 
 def whole(c: Converter, buffer: KernelBuffer, type_: Any, dynamic: Sequence[Vector] = ()) -> View:
     """The view of all of `buffer` that has this memref type."""
     inner = ir.shape_of(type_.element_type)
     sizes = mixed(c, type_.get_shape(), dynamic)
-    fixed, offset = _layout(c.op, type_)
+    fixed, offset = memrefs.layout_of(c.op, type_)
     strides, stride = [], index(c, math.prod(inner))
     for axis in reversed(range(len(sizes))):
         if (given := fixed[axis]) is not None:
@@ -73,10 +38,10 @@ def mixed(c: Converter, static: Sequence[int], dynamic: Sequence[Vector]) -> lis
 def local(c: Converter, value: SSAValue, shared: bool = False) -> View:
     """New memory for one workgroup or one invocation, as the memref type says."""
     type_: Any = value.type
-    count = scalar_count(c.op, type_)
+    count = memrefs.scalar_count(c.op, type_)
     if count is None:
         raise c.refusal("memory inside a kernel needs a static size")
-    shared |= str(type_.memory_space) in _WORKGROUP
+    shared |= memrefs.is_workgroup(type_)
     name, storage = ("shared", "Workgroup") if shared else ("private", "Function")
     return whole(c, c.interface.buffer(value, name, ir.element_of(type_), count, storage), type_)
 
@@ -95,7 +60,7 @@ def deallocate(c: Converter, op: Operation, view: View) -> None:
 def get_global(c: Converter, op: Operation) -> View:
     definition = ir.lookup(op, ir.get(op, "name"))
     contents = ir.get(definition, "initial_value")
-    if str(ir.get(definition, "type").memory_space) in _WORKGROUP:
+    if memrefs.is_workgroup(ir.get(definition, "type")):
         if definition not in c.globals:
             c.globals[definition] = local(c, op.results[0])
         shared: View = c.globals[definition]

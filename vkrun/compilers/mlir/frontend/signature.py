@@ -1,7 +1,7 @@
 """Choosing the entry point, and reading its arguments."""
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from vkrun.base.errors import InputError, quoted
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import views
+from vkrun.compilers.mlir.frontend import memrefs
 from vkrun.executable import Argument
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
@@ -69,21 +69,21 @@ def names_of(function: Operation, source: str) -> list[str]:
     return names
 
 
-def describe(function: Operation, names: Sequence[str], tensors: Container[int]) -> list[Argument]:
+def describe(function: Operation, names: Sequence[str], types: Sequence[Any]) -> list[Argument]:
     arguments = []
-    for name, value in zip(names, ir.body_of(function).args, strict=False):
-        type_: Any = value.type
-        element = ir.element_of(type_)
-        if element not in _ELEMENTS or not (ir.is_memref(value) or str(type_) == element):
+    for name, type_ in zip(names, types, strict=False):
+        element, is_tensor = ir.element_of(type_), isinstance(type_, builtin.TensorType)
+        is_array = is_tensor or isinstance(type_, builtin.MemRefType)
+        if element not in _ELEMENTS or not (is_array or str(type_) == element):
             raise ir.refusal(function, f"the argument %{name} cannot have the type {type_}")
         shape: list[int | None] | None = None
-        if ir.is_memref(value):
+        if is_array:
             sizes = (*type_.get_shape(), *ir.shape_of(type_.element_type))
             shape = [None if size == ir.DYNAMIC else size for size in sizes]
-            if not views.is_contiguous(function, type_):
+            if not memrefs.is_contiguous(function, type_):
                 # A strided memref is passed as the flat array that it is a view of.
-                shape = [views.scalar_count(function, type_)]
+                shape = [memrefs.scalar_count(function, type_)]
                 if shape == [None]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
-        arguments.append(Argument(name, element, shape, value.index in tensors))
+        arguments.append(Argument(name, element, shape, is_tensor))
     return arguments

@@ -7,6 +7,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 
+RESIZED = "a tensor cannot change its size in a loop or a branch"
 # The operand that an op updates to give its result.
 _DESTINATIONS = {
     "tensor.cast": 0,
@@ -24,11 +25,6 @@ _DIALECTS = {
 }
 
 
-def positions(function: Operation) -> set[int]:
-    """Which arguments are tensors."""
-    return {x.index for x in ir.body_of(function).args if isinstance(x.type, builtin.TensorType)}
-
-
 def check_dialects(function: Operation) -> None:
     """Bufferisation says only that some op was left over, without naming it."""
     seen, waiting = {function}, [function]
@@ -38,43 +34,58 @@ def check_dialects(function: Operation) -> None:
             on_tensors = any(isinstance(each, builtin.TensorType) for each in types)
             if on_tensors and name.partition(".")[0] not in _DIALECTS:
                 raise ir.refusal(op, "convert its dialect to linalg first")
+            if any("sparse_tensor" in str(getattr(each, "encoding", "")) for each in types):
+                raise ir.refusal(op, "sparse tensors are not supported")
             if name == "func.call" and (callee := ir.lookup(op, ir.get(op, "callee"))) not in seen:
                 seen.add(callee)
                 waiting.append(callee)
 
 
-def results_to_arguments(function: Operation, names: list[str]) -> list[int]:
-    """Write each result to the argument that it updates, or else to a new one, named in `names`.
+def targets_of_results(function: Operation, names: list[str]) -> tuple[list[int], list[Any]]:
+    """The position of the argument that receives each result, and the types of the new ones.
 
-    The function goes on returning its tensors. This gives the argument for each of them.
+    A result goes to the argument that it updates, or else to a new one, which is added to `names`.
+    """
+    body, count = ir.body_of(function), len(names)
+    terminator: Any = body.last_op
+    targets: list[int] = []
+    added: list[Any] = []
+    for number, result in enumerate(terminator.operands):
+        origin, type_ = origin_of(result), result.type
+        free = [x.index for x in body.args if x is origin and x.index not in targets]
+        if free and ir.is_array(result) and origin.type == type_:
+            targets += free
+            continue
+        targets.append(count + len(added))
+        added.append(type_ if ir.is_array(result) else builtin.MemRefType(type_, []))
+        names.append("result" if len(terminator.operands) == 1 else f"result{number}")
+    return targets, added
+
+
+def results_to_arguments(function: Operation, names: list[str], copies_first: bool) -> list[int]:
+    """Write each result to its argument. The function goes on returning its tensors.
+
+    This gives the position of the argument for each of those. With `copies_first`, every result is
+    copied aside before any argument is overwritten, so results may be arguments that change places.
     """
     body = ir.body_of(function)
     terminator: Any = body.last_op
-    results = list(terminator.operands)
-    tied: dict[int, BlockArgument] = {}
-    for number, result in enumerate(results):
-        origin = _origin(result)
-        free = origin in body.args and origin not in tied.values()
-        if (
-            free
-            and isinstance(origin, BlockArgument)
-            and ir.is_array(result)
-            and origin.type == result.type
-        ):
-            tied[number] = origin
+    results, count = list(terminator.operands), len(body.args)
+    positions, added = targets_of_results(function, names)
+    for type_ in added:
+        body.insert_arg(type_, len(body.args))
+    if copies_first:
+        results = [_copy_of(each, terminator) if ir.is_tensor(each) else each for each in results]
+    tied = [number for number, position in enumerate(positions) if position < count]
     returned: dict[BlockArgument, SSAValue] = {}
     saved: dict[SSAValue, SSAValue] = {}  # A repeated result is left to `copy_strays`.
     # An untied result may be an argument's old value, so it is saved before any is overwritten.
     for number in sorted(range(len(results)), key=tied.__contains__):
-        result, target = results[number], tied.get(number)
-        type_: Any = result.type
-        if target is None:
-            boxed = type_ if ir.is_array(result) else builtin.MemRefType(type_, [])
-            target = body.insert_arg(boxed, len(body.args))
-            names.append("result" if len(results) == 1 else f"result{number}")
-        if isinstance(type_, builtin.TensorType):
+        result, target = results[number], body.args[positions[number]]
+        if ir.is_tensor(result):
             if number not in tied:
-                _assert_same_shape(result, target, names[-1], terminator)
+                what = f'dimension {{0}} of "{names[target.index]}" is not the size of the result'
+                assert_same_shape(result, target, what, terminator)
             if number in tied or result not in (*saved, *(results[each] for each in tied)):
                 saved[result] = _materialised(result, target, terminator)
             returned[target] = result
@@ -97,6 +108,9 @@ def carry_in_place(module: Operation) -> None:
     for loop in [op for op in module.walk() if ir.name_of(op) == "scf.for"]:
         body = ir.body_of(loop)
         terminator: Any = body.last_op
+        for new, old in zip(terminator.operands, body.args[1:], strict=True):
+            if ir.is_tensor(new) and origin_of(new) is not old:
+                assert_same_shape(new, old, RESIZED, terminator)
         terminator.operands = [
             _materialised(new, old, terminator) if isinstance(new.type, builtin.TensorType) else new
             for new, old in zip(terminator.operands, body.args[1:], strict=True)
@@ -124,6 +138,17 @@ def read_only_inputs(module: Operation) -> None:
         )
 
 
+def allow_fusing_in_contractions(module: Operation) -> None:
+    """Flag the product and the sum of each contraction, before fusion adds ops to its body."""
+    for op in ir.find(module, "linalg.generic"):
+        steps = [each for each in ir.children_of(op)[:-1] if ir.name_of(each) != "arith.extf"]
+        is_product = [*map(ir.name_of, steps)] == ["arith.mulf", "arith.addf"]
+        if is_product and "reduction" in ir.get(op, "iterator_types"):
+            for each in steps:
+                if ir.get(each, "fastmath", "none") == "none":
+                    each.properties["fastmath"] = ir.attribute("#arith.fastmath<contract>")
+
+
 def copy_strays(function: Operation, targets: list[int]) -> None:
     """Copy each result that bufferisation has left in a temporary into its target argument."""
     body = ir.body_of(function)
@@ -133,35 +158,35 @@ def copy_strays(function: Operation, targets: list[int]) -> None:
             ir.insert_before(terminator, ir.create("memref.copy", [result, body.args[target]]))
 
 
-def _assert_same_shape(result: SSAValue, target: SSAValue, name: str, before: Operation) -> None:
-    """Assert that the dynamic sizes agree, which bufferisation assumes without checking."""
-    for axis, size in enumerate(ir.shape_of(result.type)):
+def assert_same_shape(tensor: SSAValue, target: SSAValue, message: str, before: Operation) -> None:
+    """Bufferisation assumes that dynamic sizes agree. The message may name the axis as {0}."""
+    dim = "tensor.dim" if ir.is_tensor(target) else "memref.dim"
+    for axis, size in enumerate(ir.shape_of(tensor.type)):
         if size == ir.DYNAMIC:
-            number = ir.create("arith.constant", (), ["index"], {"value": f"{axis} : index"})
-            sizes = [
-                ir.create("tensor.dim", [x, *number.results], ["index"]) for x in (result, target)
-            ]
-            equal = ir.create(
-                "arith.cmpi", [x.results[0] for x in sizes], ["i1"], {"predicate": "0"}
-            )
-            message = builtin.StringAttr(
-                f'dimension {axis} of "{name}" is not the size of the result'
-            )
-            check = ir.create("cf.assert", equal.results, (), {"msg": message})
-            ir.insert_before(before, number, *sizes, equal, check)
+            number = ir.index_before(before, axis)
+            sides = [("tensor.dim", tensor), (dim, target)]
+            sizes = [ir.value_before(before, name, [x, number], "index") for name, x in sides]
+            equal = ir.value_before(before, "arith.cmpi", sizes, "i1", {"predicate": "0"})
+            said = builtin.StringAttr(message.replace("{0}", str(axis)))
+            ir.insert_before(before, ir.create("cf.assert", [equal], (), {"msg": said}))
+
+
+def _copy_of(tensor: SSAValue, before: Operation) -> SSAValue:
+    counts = {"operandSegmentSizes": "array<i32: 0, 1, 0>"}
+    return ir.value_before(before, "bufferization.alloc_tensor", [tensor], tensor.type, counts)
 
 
 def _materialised(value: SSAValue, target: SSAValue, before: Operation) -> SSAValue:
     # A loop that already updates the target needs no such op, and MLIR would report a conflict.
     from_loop = isinstance(value, OpResult) and ir.name_of(value.op).startswith("scf.for")
-    if value is target or (from_loop and _origin(value) is target):
+    if value is target or (from_loop and origin_of(value) is target):
         return value
     op = ir.create("bufferization.materialize_in_destination", [value, target], [value.type])
     ir.insert_before(before, op)
     return op.results[0]
 
 
-def _origin(value: SSAValue) -> SSAValue:
+def origin_of(value: SSAValue) -> SSAValue:
     """The value that this one is an updated version of."""
     while isinstance(value, OpResult):
         op, name = value.op, ir.name_of(value.op)
@@ -173,7 +198,7 @@ def _origin(value: SSAValue) -> SSAValue:
             blocks := ir.lookup(op, ir.get(op, "callee")).regions[0].blocks
         ):
             terminator: Any = blocks[0].last_op
-            origin = _origin(terminator.operands[value.index]) if len(blocks) == 1 else value
+            origin = origin_of(terminator.operands[value.index]) if len(blocks) == 1 else value
             if not isinstance(origin, BlockArgument):
                 break
             value = op.operands[origin.index]

@@ -5,6 +5,7 @@ safe while each memref that the group writes is indexed alike by all its users, 
 space: then no point reads what another one writes.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -56,7 +57,8 @@ class GroupMember(NamedTuple):
 
 
 def start(nest: Nest) -> list[GroupMember]:
-    loops = [loop for loop in nest.outputs[0].loops if loop is not None]
+    order = nest.outputs[0].loops if nest.outputs else range(len(nest.extents))
+    loops = [loop for loop in order if loop is not None]
     shared = [
         loop
         for loop in dict.fromkeys(loops)
@@ -70,6 +72,8 @@ def start(nest: Nest) -> list[GroupMember]:
 def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
     """The nest as the group's next member, if that is safe and keeps enough parallel work."""
     rank, found = len(group[0].shared), {}
+    if not (nest.outputs and group[0].nest.outputs):
+        return None
     for earlier, theirs, ours in _conflicts(group, nest):
         if theirs is None or ours is None or theirs.value is not ours.value:
             return None
@@ -111,6 +115,15 @@ def _touched(nest: Nest) -> Iterator[tuple[SSAValue, Access | None, bool]]:
         if ir.name_of(op) != "memref.dim":
             writes = ir.name_of(op) != "memref.load"
             yield from ((_root(value), None, writes) for value in filter(ir.is_memref, op.operands))
+
+
+def assumed_apart(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAValue]]:
+    """The pairs of different buffers whose order of accesses the group has changed."""
+    for earlier, later in itertools.combinations(group, 2):
+        for one, _, writes in _touched(earlier.nest):
+            for other, _, also_writes in _touched(later.nest):
+                if one is not other and (writes or also_writes):
+                    yield one, other
 
 
 def _root(value: SSAValue) -> SSAValue:

@@ -65,7 +65,7 @@ class Nest:
                 for axis, it in enumerate(x.loops)
                 if it == loop
             ]
-            for loop in range(self.outputs[0].map.num_dims)
+            for loop in range(self.accesses[0].map.num_dims)
         ]
 
     @functools.cached_property
@@ -113,6 +113,8 @@ def nest_of(op: Operation) -> Nest:
             op, [Access(source, read, True)], [Access(target, identity, False)], frozenset(), None
         )
     body = ir.body_of(op)
+    if not op.operands:
+        raise ir.refusal(op, "it has no operand to take its loops from")
     operands = zip(op.operands, ir.get(op, "indexing_maps"), body.args, strict=True)
     accesses = [Access(value, map_, bool(element.first_use)) for value, map_, element in operands]
     inputs, outputs = ir.segments(op, accesses)

@@ -5,20 +5,26 @@ code derives from them, views and index arithmetic alike, the kernel works out a
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base import integers
+from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts, memory, views
 from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
 from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, index
+from vkrun.compilers.mlir.frontend import memrefs
+from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
+
+_ONLY_FROM_ARGUMENTS = "its sizes and bounds must follow from integer arguments and shapes alone"
+_ON_DEVICE = "unknown to the host"
 
 
 class Root(NamedTuple):
@@ -29,21 +35,14 @@ class Root(NamedTuple):
     values: Sequence[Expression] = ()  # A memref's dynamic sizes, or a scalar itself.
 
 
-def free_values(op: Operation) -> Iterator[SSAValue]:
-    """What the op and its regions use from outside it."""
-    for inner in op.walk():
-        for value in inner.operands:
-            if not op.is_ancestor(value.owner) and "gpu.async.token" not in str(value.type):
-                yield value
-
-
 class Captures:
     """The roots of one function, and how a kernel or the host gets any value from them."""
 
     def __init__(self, target: CompileTarget, function: Operation) -> None:
         self.target = target
         self.roots: dict[SSAValue, Root] = {}
-        # Sizes that the host needs are lowered like a kernel's, and then read back as expressions.
+        self._expressions: dict[SSAValue, Expression] = {}
+        # The sizes of views are worked out like a kernel's, and then read back as expressions.
         self.host = Converter(target, function, Interface("", ()))
 
     def bring(self, c: Converter, values: Iterable[SSAValue]) -> None:
@@ -51,11 +50,14 @@ class Captures:
         for value in values:
             if value in c.values:
                 continue
-            if value in self.roots:
+            if value in self.roots and not (c is self.host and expressions.is_integer(value)):
                 c.values[value] = self._receive(c, value)
+            elif c is self.host and expressions.is_integer(value):
+                c.values[value] = self._stand_in(value)
             else:
-                assert isinstance(value, OpResult)
-                self.bring(c, free_values(value.op))
+                if not isinstance(value, OpResult):
+                    raise ir.refusal(c.op, _ONLY_FROM_ARGUMENTS)
+                self.bring(c, ir.free_values(value.op))
                 c.convert(value.op)
 
     def buffer(self, c: Converter, value: SSAValue) -> KernelBuffer:
@@ -63,7 +65,7 @@ class Captures:
             if buffer.key is value:
                 return buffer
         lanes = math.prod(ir.shape_of(value.type))
-        count = views.scalar_count(c.op, value.type) if ir.is_memref(value) else lanes
+        count = memrefs.scalar_count(c.op, value.type) if ir.is_memref(value) else lanes
         name, element = self.roots[value].name, ir.element_of(value.type)
         return c.interface.buffer(value, name, element, count, "StorageBuffer")
 
@@ -92,29 +94,68 @@ class Captures:
         return casts.convert(pushed(root.name, wide, root.values[0]), element)
 
     def on_host(self, op: Operation, value: SSAValue) -> Expression:
-        self.bring(self.host, [value])
-        return self.expression(op, self.host.values[value])
+        try:
+            return self._expression_of(value)
+        except expressions.NotOnHostError:
+            raise ir.refusal(op, _ONLY_FROM_ARGUMENTS) from None
+
+    def is_on_host(self, value: SSAValue) -> bool:
+        try:
+            self._expression_of(value)
+        except (expressions.NotOnHostError, InputError):
+            return False
+        return True
+
+    def _expression_of(self, value: SSAValue) -> Expression:
+        if value not in self._expressions:
+            if value in self.roots and self.roots[value].buffer is None:
+                [found] = self.roots[value].values
+            elif value in self.roots or not isinstance(value, OpResult):
+                raise expressions.NotOnHostError
+            elif ir.name_of(value.op) == "memref.dim" or any(map(ir.is_memref, value.op.results)):
+                self.bring(self.host, value.op.operands)
+                self.host.convert(value.op)
+                found = self._read_back(self.host.values[value])
+            else:
+                found = expressions.of_result(value, self._expression_of)
+            self._expressions[value] = found
+        return self._expressions[value]
+
+    def _stand_in(self, value: SSAValue) -> Vector:
+        """An integer, as an index for `self.host`. One that only the device knows is marked so."""
+        try:
+            source = self._expression_of(value)
+        except expressions.NotOnHostError:
+            source = _ON_DEVICE
+        if isinstance(source, int) and source == integers.wrap(source, 32):
+            return index(self.host, source)
+        return index(self.host, Part(self.host.interface.push_constant("", "i32", source)))
 
     def expression(self, op: Operation, size: Vector) -> Expression:
         """A value of `self.host` as something that the host can work out at each call."""
+        try:
+            return self._read_back(size)
+        except expressions.NotOnHostError:
+            raise ir.refusal(op, _ONLY_FROM_ARGUMENTS) from None
+
+    def _read_back(self, size: Vector) -> Expression:
         if isinstance(size.lane, int):
             return size.lane
         passed = {each.value: each.source for each in self.host.interface.push_constants}
 
         def read_back(value: SSAValue) -> Expression:
+            if passed.get(value) == _ON_DEVICE:
+                raise expressions.NotOnHostError
             if value in passed:
                 return passed[value]
             assert isinstance(value, OpResult)
             name = ir.name_of(value.op)
             if name == "arith.constant":
                 return integers.wrap(ir.get(value.op, "value"), ir.bits_of(str(value.type)))
-            if name in ("arith.trunci", "arith.extsi"):
-                return read_back(value.op.operands[0])
             if name == "arith.cmpi":
                 name = f"cmpi.{PREDICATES['cmpi'][ir.get(value.op, 'predicate')]}"
             if name not in integers.OPERATIONS:
-                needed = "its sizes and bounds must follow from integer arguments and shapes alone"
-                raise ir.refusal(op, needed)
+                raise expressions.NotOnHostError
             return [name, *map(read_back, value.op.operands)]
 
         return read_back(self.host.scalar(size.lane, size.carrier))

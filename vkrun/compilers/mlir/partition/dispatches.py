@@ -7,19 +7,25 @@ from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError, printable
 from vkrun.compilers.mlir import ir, schedule
-from vkrun.compilers.mlir.codegen import kernels, launches, tiling, views
+from vkrun.compilers.mlir.codegen import bodies, kernels, tiling, views
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+from vkrun.compilers.mlir.codegen.vector import Vector, compute
+from vkrun.compilers.mlir.frontend import launches, tensors
 from vkrun.compilers.mlir.linalg import fusion, nests
-from vkrun.compilers.mlir.partition.captures import Captures, Root, free_values
+from vkrun.compilers.mlir.partition import expressions
+from vkrun.compilers.mlir.partition.captures import Captures, Root
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.executable import Allocate, Dispatch, Expression, HostStep, Loop, Require
+from vkrun.executable import Allocate, Dispatch, Expression, HostStep, Loop, Require, RequireInside
 
+_LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
+_MOST_POINTS = 127 << 24  # Invocations are numbered in 31 bits, and a grid may overhang a little.
 _MOST_GROUPS = 65_535  # Every device allows this many along each axis of the grid.
-_PARALLEL = {"gpu.launch", "gpu.launch_func", "scf.parallel", *nests.NAMES}
+_LAUNCHES = "gpu.launch", "gpu.launch_func"
+_PARALLEL = *_LAUNCHES, "scf.parallel", *nests.NAMES
 _ALLOCATIONS = {"memref.alloc", "memref.alloca", "gpu.alloc", "memref.get_global"}
 # Launches run in order and temporaries outlive the call, which leaves these nothing to do.
 _NEEDLESS = {
@@ -53,6 +59,7 @@ class Partitioner(Captures):
         self.kernels: list[Converter] = []
         self.steps: list[HostStep] = []
         self.arguments = ir.body_of(function).args[: len(names)]
+        self.fused_apart: set[tuple[int, int]] = set()
         self._dispatches: list[Dispatch] = []
         self._group: list[fusion.GroupMember] = []
         self._serial: list[Operation] = []
@@ -68,7 +75,7 @@ class Partitioner(Captures):
 
         def body(c: Converter) -> None:
             self.bring(c, self.arguments)
-            launches.run(c, function, [c.values[each] for each in self.arguments])
+            bodies.run(c, function, [c.values[each] for each in self.arguments])
 
         self._dispatch(function, local_size, None, body)
 
@@ -80,21 +87,35 @@ class Partitioner(Captures):
             if name in _ALLOCATIONS:
                 self._allocate(op)
             elif name == "cf.assert":
-                said = printable(ir.get(op, "msg")).replace("{", "{{").replace("}", "}}")
-                sides = [self.on_host(op, op.operands[0]), 0]
-                self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(op)}: {said}"))
+                self._require(op)
             elif name == "memref.subview":
                 with contextlib.suppress(InputError):  # Only the device knows a loaded offset.
                     self._check_slice(op)
             elif name in nests.NAMES:
                 self._add_nest(nests.nest_of(op))
-            elif any(ir.name_of(inner) in _PARALLEL for inner in op.walk()):
+            elif ir.find(op, *_PARALLEL) and not self._is_for_one_invocation(op):
                 self._flush()
                 self._add_parallel(op)
             elif not _is_pure(op):
                 self._flush_group()
                 self._serial.append(op)
         self._flush()
+
+    def _require(self, assertion: Operation) -> None:
+        said = printable(ir.get(assertion, "msg")).replace("{", "{{").replace("}", "}}")
+        sides = [self.on_host(assertion, assertion.operands[0]), 0]
+        self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(assertion)}: {said}"))
+
+    def _is_for_one_invocation(self, op: Operation) -> bool:
+        """Whether it is control flow that the host cannot follow, around ops that need no grid."""
+        name = ir.name_of(op)
+        if name == "scf.parallel" or ir.find(op, *_LAUNCHES):
+            return False
+        return (
+            name not in ("scf.for", "scf.if")
+            or bool(op.results)
+            or not all(map(self.is_on_host, op.operands))
+        )
 
     def finish(self, first_module: int = 0) -> list[Operation]:
         """The `gpu.module` of each kernel. A lone kernel binds every argument, used or not."""
@@ -116,9 +137,12 @@ class Partitioner(Captures):
         grid: list[Expression] | None,
         body: Callable[[Converter], None],
     ) -> None:
-        self._dispatches.append(Dispatch(len(self.kernels), [], [], grid))
+        c = kernels.generate(self.target, op, self.name, local_size, body)
+        limits = list(c.indices.limits.values())
+        nodes = c.indices.nodes[: max((limit.node + 1 for limit in limits), default=0)]
+        self._dispatches.append(Dispatch(len(self.kernels), [], [], grid, nodes, limits))
         self.steps.append(self._dispatches[-1])
-        self.kernels.append(kernels.generate(self.target, op, self.name, local_size, body))
+        self.kernels.append(c)
 
     def _add_temporary(self, value: SSAValue, sizes: list[Expression], data: bytes | None) -> None:
         number, element = len(self.roots), ir.element_of(value.type)
@@ -148,32 +172,43 @@ class Partitioner(Captures):
     def _add_nest(self, nest: nests.Nest) -> None:
         self._flush_serial()
         self._check_shapes(nest)
-        if self._group and (member := fusion.join(self._group, nest)):
+        member = fusion.join(self._group, nest) if self._group else None
+        apart = self._arguments_apart([*self._group, member]) if member else set()
+        if member and (self.target.fuses or not apart):
+            self.fused_apart |= apart
             self._group.append(member)
         else:
             self._flush_group()
             self._group = fusion.start(nest)
 
+    def _arguments_apart(self, group: list[fusion.GroupMember]) -> set[tuple[int, int]]:
+        """The pairs of arguments that must not overlap, if these nests are to share a kernel."""
+        positions = {value: number for number, value in enumerate(self.arguments)}
+        pairs = fusion.assumed_apart(group)
+        return {(positions[a], positions[b]) for a, b in pairs if a in positions and b in positions}  # type: ignore[index]
+
     def _check_shapes(self, nest: nests.Nest) -> None:
-        """MLIR has checked the static sizes, and the call will check the dynamic ones."""
+        """Have each call check that the operands' sizes agree, and that every index is inside."""
         c, op = self.host, nest.op
         self.bring(c, (x.value for x in nest.accesses if ir.is_memref(x.value)))
-        extents = [tiling.extent_of(c, nest, loop) for loop in range(len(nest.extents))]
+        loops = range(len(nest.extents))
+        extents = [tiling.extent_of(c, nest, loop) for loop in loops]
         for number, access in enumerate(nest.accesses):
+            root = self.roots.get(access.value)
+            name = f'"{root.name}"' if root else f"operand {number}"
             for axis, (loop, result) in enumerate(
                 zip(access.loops, access.map.results, strict=True)
             ):
-                size = c.values[access.value].sizes[axis]
-                needed = tiling.evaluate(c, result, [extent - 1 for extent in extents]) + 1
-                sides = [self.expression(op, each) for each in (size, needed)]
-                if sides[0] != sides[1] and not all(isinstance(side, int) for side in sides):
-                    root = self.roots.get(access.value)
-                    subject = f'"{root.name}"' if root else f"operand {number}"
-                    message = f"line {ir.line_of(op)}: dimension {axis} of {subject}"
-                    message += " is {0:,}, but the other sizes make it {1:,}"
+                size = self.expression(op, c.values[access.value].sizes[axis])
+                subject = f"line {ir.line_of(op)}: dimension {axis} of {name}"
+                if loop is None:
+                    ends = [self.expression(op, extent) for extent in extents]
                     self.steps.append(
-                        Require("cmpi.sge" if loop is None else "cmpi.eq", sides, message)
+                        RequireInside(expressions.of_affine(result), ends, size, subject)
                     )
+                elif size != (needed := self.expression(op, extents[loop])):
+                    message = subject + " is {0:,}, but the other sizes make it {1:,}"
+                    self.steps.append(Require("cmpi.eq", [size, needed], message))
 
     def _check_slice(self, op: Operation) -> None:
         c = self.host
@@ -203,7 +238,7 @@ class Partitioner(Captures):
         chosen, op = schedule.choose(group), group[0].nest.op
 
         def body(c: Converter) -> None:
-            self.bring(c, (value for each in group for value in free_values(each.nest.op)))
+            self.bring(c, (value for each in group for value in ir.free_values(each.nest.op)))
             tiling.emit(c, group, chosen)
 
         counts = tiling.tile_counts(self.host, group, chosen)
@@ -211,16 +246,23 @@ class Partitioner(Captures):
         self._dispatch(op, [chosen.workgroup, 1, 1], grid, body)
 
     def _grid(self, op: Operation, counts: Sequence[Vector], per_group: int) -> list[Expression]:
-        groups = (math.prod(counts, start=index(self.host, 1)) + (per_group - 1)) // per_group
-        rows = (groups + (_MOST_GROUPS - 1)) // _MOST_GROUPS
-        sizes = compute("arith.minsi", groups, _MOST_GROUPS), rows
-        return [*(self.expression(op, size) for size in sizes), 1]
+        total: Expression = 1
+        for count in counts:
+            total = expressions.folded(["arith.muli", total, self.expression(op, count)])
+        if not isinstance(total, int) or total > _MOST_POINTS:
+            message = f"line {ir.line_of(op)}: it takes {{0:,}} invocations; the limit is {{1:,}}"
+            self.steps.append(Require("cmpi.sle", [total, _MOST_POINTS], message))
+        groups = ["arith.ceildivsi", total, per_group]
+        sizes = ["arith.minsi", groups, _MOST_GROUPS], ["arith.ceildivsi", groups, _MOST_GROUPS]
+        return [*map(expressions.folded, sizes), 1]
 
     def _flush_serial(self) -> None:
         """Host code that touches memory runs in one invocation, and stores its results."""
         ops, self._serial = self._serial, []
         if not ops:
             return
+        for op in ops:
+            self._hoist_from(op)
         inside = {inner for op in ops for inner in op.walk()}
         spilled = []
         for op in ops:
@@ -234,12 +276,26 @@ class Partitioner(Captures):
 
         def body(c: Converter) -> None:
             for op in ops:
-                self.bring(c, free_values(op))
+                self.bring(c, ir.free_values(op))
                 c.convert(op)
             for value in spilled:
                 self.spill(c, value)
 
         self._dispatch(ops[0], [1, 1, 1], [1, 1, 1], body)
+
+    def _hoist_from(self, serial: Operation) -> None:
+        """Leave to the host what one invocation cannot do: large allocations, and size checks."""
+        for op in ir.find(serial, "memref.alloc", "cf.assert"):
+            if not all(map(self.is_on_host, op.operands)):
+                continue
+            if ir.name_of(op) == "cf.assert":
+                if ir.get(op, "msg") == tensors.RESIZED:
+                    self._require(op)
+                    Rewriter.erase_op(op)
+            elif op.operands or math.prod(ir.shape_of(op.results[0].type)) > _LARGEST_PRIVATE:
+                ir.detach(op)
+                ir.insert_before(serial, op)
+                self._allocate(op)
 
     def _add_parallel(self, op: Operation) -> None:
         name = ir.name_of(op)
@@ -251,15 +307,20 @@ class Partitioner(Captures):
             self._add_parallel_loop(op)
         elif name == "scf.for":
             variable, body = f"loop{len(self.roots)}", ir.body_of(op)
-            self.roots[body.args[0]] = Root(variable, None, [variable])
-            self._add_loop(variable, [self.on_host(op, each) for each in op.operands], body)
+            bits, is_signed = expressions.bits_of(body.args[0]), not ir.get(op, "unsignedCmp")
+            self.roots[body.args[0]] = Root(variable, None, [expressions.wrapped(variable, bits)])
+            bounds = [
+                expressions.extended(self.on_host(op, x), bits, is_signed) for x in op.operands
+            ]
+            self._add_loop(variable, bounds, body)
         elif name == "scf.if":
             condition = self.on_host(op, op.operands[0])
-            for region, bounds in zip(
+            # Each arm is a loop that runs once or not at all.
+            for region, once in zip(
                 op.regions, ([0, condition, 1], [condition, 1, 1]), strict=True
             ):
                 for block in region.blocks:
-                    self._add_loop("", bounds, block)
+                    self._add_loop("", once, block)
         else:
             raise ir.refusal(op, "only scf.for and scf.if can go around a launch or a linalg op")
 
@@ -278,17 +339,15 @@ class Partitioner(Captures):
                     (
                         x
                         for inner in ir.body_of(op).ops
-                        for x in free_values(inner)
+                        for x in ir.free_values(inner)
                         if not op.is_ancestor(x.owner)
                     ),
                 )
-                launches.run_launch(c, op)
+                bodies.run_launch(c, op)
             else:
                 arguments = launches.arguments_of(op)
                 self.bring(c, arguments)
-                launches.run(
-                    c, ir.lookup(op, ir.get(op, "kernel")), [c.values[x] for x in arguments]
-                )
+                bodies.run(c, ir.lookup(op, ir.get(op, "kernel")), [c.values[x] for x in arguments])
 
         self._dispatch(op, launches.launched_size(op, block), grid, body)
 
@@ -303,12 +362,16 @@ class Partitioner(Captures):
             ]
 
         def body(c: Converter) -> None:
-            self.bring(c, free_values(op))
+            self.bring(c, ir.free_values(op))
             lowers, counts, steps = zip(*loops(c), strict=True)
 
             def at(point: list[Vector]) -> None:
                 places = zip(lowers, point, steps, strict=True)
-                c.run(ir.body_of(op), [lower + number * step for lower, number, step in places])
+                counters = [lower + number * step for lower, number, step in places]
+                uppers = ir.segments(op, [c.values[x] for x in op.operands])[1]
+                for each in zip(counters, lowers, uppers, strict=True):
+                    c.indices.note_counter(*each)
+                c.run(ir.body_of(op), counters)
 
             tiling.each_point(c, tiling.invocation_number(c), counts, at)
 

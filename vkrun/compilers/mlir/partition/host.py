@@ -1,26 +1,27 @@
 """The host side of a program with `@main`, prepared for MLIR's lowering to the mgpu calls."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from xdsl.dialects.builtin import MemRefType
-from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import launches
+from vkrun.compilers.mlir.frontend import launches
+from vkrun.compilers.mlir.frontend.launches import Launched
+from vkrun.compilers.mlir.frontend.source import FOLD
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.dispatches import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
 
-OUTLINE = ["gpu-launch-sink-index-computations", "gpu-kernel-outlining", "canonicalize"]
+OUTLINE = ["gpu-launch-sink-index-computations", "gpu-kernel-outlining", FOLD]
 TO_LLVM = [
     "convert-linalg-to-loops",
     "convert-vector-to-scf",
     "expand-strided-metadata",
     "lower-affine",
-    "arith-expand",
     "convert-scf-to-cf",
     "convert-vector-to-llvm",
     "gpu-to-llvm{use-bare-pointers-for-kernels=true intersperse-sizes-for-kernels=true}",
@@ -29,28 +30,6 @@ TO_LLVM = [
 _NEED_A_STREAM = ("gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset")
 _TOKEN = "!gpu.async.token"
 _FROM_LIBC = {"write": "(i32, !llvm.ptr, i64) -> i64", "exit": "(i32) -> ()"}
-
-
-class Launched(NamedTuple):
-    """A kernel at one workgroup size, which SPIR-V fixes."""
-
-    function: Operation
-    local_size: tuple[int, ...]
-
-
-def find_launches(module: Operation) -> dict[Launched, list[Operation]]:
-    found: dict[Launched, list[Operation]] = {}
-    for op in module.walk():
-        if ir.name_of(op) == "gpu.launch_func":
-            block = [_constant(size) for size in launches.sizes_of(op)[1]]
-            function = ir.lookup(op, ir.get(op, "kernel"))
-            size = launches.launched_size(op, block)
-            found.setdefault(Launched(function, tuple(size)), []).append(op)
-    return found
-
-
-def _constant(value: SSAValue) -> object:
-    return ir.get(value.op, "value") if isinstance(value, OpResult) else None
 
 
 def plan(target: CompileTarget, kernel: Launched) -> Partitioner:
@@ -166,6 +145,19 @@ def _make_asynchronous(op: Operation) -> None:
     Rewriter.replace_op(op, [], queued.results[:-1])
 
 
+def _in_32_bits(index: SSAValue, launch: Operation) -> SSAValue:
+    narrow = ir.value_before(launch, "arith.index_cast", [index], "i32")
+    # MLIR could take a cast back to index for the original, so the comparison is in i64.
+    sides = [
+        ir.value_before(launch, name, [value], "i64")
+        for name, value in (("arith.extsi", narrow), ("arith.index_cast", index))
+    ]
+    fits = ir.value_before(launch, "arith.cmpi", sides, "i1", {"predicate": "0"})
+    message = '"an index argument does not fit in the 32 bits that it has in a kernel"'
+    ir.insert_before(launch, ir.create("cf.assert", [fits], (), {"msg": message}))
+    return narrow
+
+
 def _box_scalars(launch: Operation) -> None:
     ops: list[Operation] = []
     arguments = launches.arguments_of(launch)
@@ -173,8 +165,7 @@ def _box_scalars(launch: Operation) -> None:
     for position, value in enumerate(arguments, first):
         if not ir.is_memref(value):
             if str(value.type) == "index":
-                ops.append(ir.create("arith.index_cast", [value], ["i32"]))
-                value = ops[-1].results[0]
+                value = _in_32_bits(value, launch)
             segments = {"operandSegmentSizes": "array<i32: 0, 0>"}
             box = ir.create("memref.alloca", (), [MemRefType(value.type, [])], segments)
             ops += [box, ir.create("memref.store", [value, box.results[0]])]

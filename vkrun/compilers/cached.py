@@ -1,0 +1,117 @@
+"""Compiling MLIR, unless the cache on disk has the result. Only a miss imports xDSL."""
+
+import contextlib
+import functools
+import importlib.machinery
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from vkrun import executable
+from vkrun.base import cache, external, files
+from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.compilers.mlir import tools
+from vkrun.compilers.mlir.target import CompileTarget
+
+if TYPE_CHECKING:
+    from vkrun.compilers.mlir.frontend.source import Source
+
+_MOST_BYTES = 64 << 20
+_LIBRARIES = "xdsl", "numpy", "ml_dtypes"
+_OWN_FOLDERS = "base", "compilers", "spirv"  # With `executable`, all that a compiler may import.
+
+
+def read(path: files.Path) -> str:
+    return files.read_text(path, _MOST_BYTES)
+
+
+def compile_file(
+    path: files.Path,
+    text: str,
+    target: CompileTarget,
+    entry: str | None,
+    dump_ir: files.Path | None,
+) -> executable.Executable:
+    def compile_(source: "Source") -> executable.Executable:
+        from vkrun.compilers.mlir.compiler import Compiler
+
+        return Compiler(source).compile(target, entry)
+
+    compiled: executable.Executable = _cached(path, text, dump_ir, compile_, entry, target)
+    return compiled
+
+
+def compile_reference(
+    path: files.Path, entry: str | None, dump_ir: files.Path | None
+) -> executable.ReferenceProgram:
+    from vkrun.compilers.reference import linking
+
+    def compile_(source: "Source") -> executable.ReferenceProgram:
+        from vkrun.compilers.reference import compiler
+
+        return compiler.compile_reference(source, entry)
+
+    machine = [tools.version_of(x) for x in (linking.c_compiler(), tools.companion("mlir-runner"))]
+    compiled: executable.ReferenceProgram = _cached(
+        path, read(path), dump_ir, compile_, entry, machine, linking.processor()
+    )
+    return compiled
+
+
+def is_host_program(path: files.Path) -> bool:
+    def find_main(source: "Source") -> bool:
+        from vkrun.compilers.mlir.frontend import signature
+
+        return signature.host_main(source.module) is not None
+
+    text = read(path)
+    return ("@main" in text or '"main"' in text) and _cached(path, text, None, find_main)
+
+
+def _cached(
+    path: files.Path,
+    text: str,
+    dump_ir: files.Path | None,
+    make: Callable[["Source"], object],
+    *inputs: object,
+) -> Any:
+    key = _key(text, os.path.basename(path), *inputs)
+    if dump_ir is None and (stored := cache.fetch("mlir", key)) is not None:
+        return executable.decode(stored)
+    try:
+        from vkrun.compilers.mlir.frontend.source import Source
+    except ModuleNotFoundError as error:
+        needed = "pip install 'vkrun[mlir]'"
+        raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
+    try:
+        result = make(Source(path, text, dump_ir))
+    except RecursionError:
+        raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
+    cache.store("mlir", key, executable.encode(result))
+    return result
+
+
+def _key(*inputs: object) -> bytes:
+    """The inputs, and the version of every program and every line of code that handles them."""
+    programs = [tools.require_mlir_opt(), external.find("spirv-val")]
+    with contextlib.suppress(UnsupportedError):  # The step that needs it will say so.
+        programs.append(tools.companion("mlir-translate"))
+    versions = [tools.version_of(os.path.realpath(path)) for path in programs if path]
+    return ascii((versions, _code_versions(), inputs)).encode()
+
+
+@functools.cache
+def _code_versions() -> list[tuple[str, int, int]]:
+    return sorted(map(tools.version_of, _code_files()))
+
+
+def _code_files() -> Iterator[str]:
+    yield executable.__file__
+    for top in _OWN_FOLDERS:
+        for folder, _, names in os.walk(os.path.join(os.path.dirname(executable.__file__), top)):
+            yield from (
+                os.path.join(folder, name) for name in names if name.endswith((".py", ".c"))
+            )
+    for library in _LIBRARIES:
+        if (found := importlib.machinery.PathFinder.find_spec(library)) and found.origin:
+            yield found.origin

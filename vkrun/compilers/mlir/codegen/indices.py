@@ -1,0 +1,267 @@
+"""Keeping `index` right, which has 32 bits in a kernel and 64 in MLIR's own arithmetic.
+
+Sums and products have the right low bits at any width. So an index matters only where it is
+compared, divided, widened or otherwise used. There, one that follows from arguments and ids is
+bounded by the host before the launch, and one that follows from data is recomputed in 64 bits.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xdsl.ir import Operation
+
+from vkrun.base import intervals
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import casts
+from vkrun.compilers.mlir.codegen.builder import Builder, Part
+from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.vector import Vector
+from vkrun.executable import Expression, Limit
+
+_LEAST, _MOST = -(1 << 31), (1 << 31) - 1
+# By the op's name in the index dialect, its operation on intervals.
+_LOW_BITS_SUFFICE = {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "shl": "shl",
+    "and": "and",
+    "or": "or",
+    "xor": "or",
+    "select": "either",
+}
+_NEED_ALL_BITS = {
+    "divs": "div",
+    "divu": "div",
+    "ceildivs": "ceildiv",
+    "ceildivu": "ceildiv",
+    "floordivs": "floordiv",
+    "rems": "rem",
+    "remu": "rem",
+    "shrs": "shr",
+    "shru": "shr",
+    "mins": "min",
+    "maxs": "max",
+    "minu": "either",
+    "maxu": "either",
+}
+_CASTS = "index_cast", "index_castu", "casts", "castu"
+_MOVES = "broadcast", "splat", "shape_cast", "transpose", "from_elements", "interleave", "shuffle"
+_AXES = "thread_id", "block_id", "grid_dim", "global_id"
+
+
+class _Known(NamedTuple):
+    """What is known of one index, or of a vector of them."""
+
+    node: int | None  # Its bounds among the nodes. It is None if the index depends on data.
+    fits: bool = True  # False if its bounds may pass 32 bits, and have not been checked.
+    in_64_bits: Callable[[], Vector] | None = None  # Emits it, if its high bits may be lost.
+    is_unbounded: bool = False  # Whether it depends on data, and may well pass 32 bits.
+
+
+class IndexRanges:
+    """Follows the index arithmetic of one kernel."""
+
+    def __init__(self, builder: Builder, interface: Interface) -> None:
+        self._builder, self._interface = builder, interface
+        self._known: dict[Vector, _Known] = {}
+        self._numbers: dict[str, int] = {}
+        self._constants: dict[int, intervals.Interval] = {}  # Nodes that no call can change.
+        self.nodes: list[list[Any]] = []
+        self.limits: dict[object, Limit] = {}
+        self.warnings: list[str] = []
+
+    def lower(self, op: Operation, operands: list[Any], pattern: Callable[..., Any]) -> Any:
+        """Apply an op's pattern to its operands."""
+        dialect, _, name = ir.name_of(op).partition(".")
+        name = name.removesuffix("i") if dialect == "arith" else name
+        indices = [x for x in operands if _is_index(x)]
+        gives_index = [ir.element_of(x.type) for x in op.results if not ir.is_array(x)] == ["index"]
+        if not (indices or gives_index):
+            return pattern(*operands)
+        if gives_index and (name in _LOW_BITS_SUFFICE or name in _MOVES):
+            return self._combine(name, operands, pattern)
+        if name in _CASTS:
+            return self._cast(op, name, operands[0], pattern)
+        if name == "remu" and _is_power_of_two(operands[1]):
+            return self._note(pattern(*operands), _Known(self._between(0, operands[1].lane - 1)))
+        for index in indices:
+            self._require_fit(index)
+        is_arithmetic = name in _NEED_ALL_BITS or name == "cmp"
+        if is_arithmetic and self._can_widen(indices):
+            wide = pattern(*map(self._widened, operands))
+            return self._narrowed(wide) if gives_index else wide
+        result = pattern(*operands)
+        if gives_index and _is_index(result) and result not in self._known:
+            nodes = [self._of(each).node for each in indices]
+            node = (
+                self._node(_NEED_ALL_BITS[name], *nodes)
+                if name in _NEED_ALL_BITS
+                else self._id(op, name)
+            )
+            if node is not None:
+                self._known[result] = _Known(node, fits=name != "global_id")
+        return result
+
+    def note_counter(self, counter: Vector, lower: Vector, upper: Vector) -> None:
+        last = self._node("sub", self._of(upper).node, self._between(1, 1))
+        self._known[counter] = _Known(self._node("either", self._of(lower).node, last))
+
+    def require(
+        self, value: Vector, least: int, most: int, message: str, is_of_device: bool = False
+    ) -> bool:
+        """Have each launch refused unless a value is in a range. False if the host cannot tell."""
+        node = self._of(value).node
+        if node is not None:
+            low, high = self._constants.get(node, (least - 1, most))
+            if low < least or high > most:
+                place = f"line {ir.line_of(self._builder.op)}: {message}"
+                self.limits.setdefault(
+                    (node, least, most), Limit(node, least, most, place, is_of_device)
+                )
+        return node is not None
+
+    def _require_fit(self, index: Vector) -> None:
+        if not self._of(index).fits:
+            self.require(
+                index, _LEAST, _MOST, "an index may reach {0:,}, but has 32 bits in a kernel"
+            )
+
+    def _combine(self, name: str, operands: list[Vector], pattern: Callable[..., Any]) -> Vector:
+        known = [self._of(each) for each in operands if _is_index(each)]
+        combine = functools.partial(self._node, _LOW_BITS_SUFFICE.get(name, "either"))
+        node = functools.reduce(combine, [each.node for each in known])
+        grows = name in ("add", "sub", "mul", "shl")
+        is_unbounded = any(each.is_unbounded for each in known) or (
+            node is None and name in ("mul", "shl")
+        )
+        bounds = [
+            self._constants.get(each.node, (-1, -1)) for each in known if each.node is not None
+        ]
+        if name == "and" and (
+            masks := [high for low, high in bounds if low >= 0 and high <= _MOST]
+        ):
+            return self._note(pattern(*operands), _Known(self._between(0, min(masks))))
+        if node is None:
+            for operand in filter(_is_index, operands):  # The host cannot check them later.
+                self._require_fit(operand)
+
+        def in_64_bits() -> Vector:
+            wide: Vector = pattern(*map(self._widened, operands))
+            return wide
+
+        fits = not grows and all(each.fits for each in known)
+        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, is_unbounded))
+
+    def _cast(self, op: Operation, name: str, value: Vector, pattern: Callable[..., Any]) -> Any:
+        bits = ir.bits_of(ir.element_of(op.results[0].type) if _is_index(value) else value.element)
+        if _is_index(value):
+            if bits <= 32:
+                is_same = bits == 32 and self._of(value).fits
+                return self._note(pattern(value), _Known(self._of(value).node if is_same else None))
+            self._require_fit(value)
+            return self._widened(value) if self._can_widen([value]) else casts.convert(value, "i64")
+        node, is_signed = self._of(value).node, not name.endswith("u")
+        if bits < 32:
+            return self._note(pattern(value), _Known(None))
+        if bits == 32 and is_signed:
+            return self._note(pattern(value), _Known(node))
+        if self.require(
+            value,
+            _LEAST * is_signed,
+            _MOST,
+            "{0:,} is cast to an index, which has 32 bits in a kernel",
+        ):
+            return self._note(pattern(value), _Known(node))
+        return self._note(
+            pattern(value), _Known(None, True, lambda: casts.convert(value, "i64", is_signed), True)
+        )
+
+    def _can_widen(self, indices: Sequence[Vector]) -> bool:
+        """Whether some of these need 64 bits, and the device has them."""
+        if not any(self._of(each).is_unbounded for each in indices):
+            return False
+        if "Int64" not in self._builder.target.capabilities:
+            self.warnings.append(
+                f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong "
+                "if it passes 32 bits, since this device or backend has no Int64"
+            )
+        return "Int64" in self._builder.target.capabilities
+
+    def _widened(self, value: Any) -> Any:
+        if not _is_index(value):
+            return value
+        emit = self._of(value).in_64_bits
+        return emit() if emit else casts.convert(value, "i64")
+
+    def _narrowed(self, wide: Vector) -> Vector:
+        return self._note(casts.convert(wide, "index"), _Known(None, True, lambda: wide, True))
+
+    def _note(self, value: Vector, known: _Known) -> Vector:
+        value = value.labelled(value.element)  # A pattern may give one of its operands back.
+        self._known[value] = known
+        return value
+
+    def _of(self, value: Vector) -> _Known:
+        if value not in self._known:
+            lanes, node = value.lanes.ravel().tolist(), None
+            if all(isinstance(lane, int) for lane in lanes):
+                node = self._between(min(lanes), max(lanes))
+            elif len(lanes) == 1 and isinstance(lanes[0], Part):
+                sources = (
+                    x.source for x in self._interface.push_constants if x.value is lanes[0].value
+                )
+                node = next((self._between(source, source) for source in sources), None)
+            self._known[value] = _Known(node)
+        return self._known[value]
+
+    def _id(self, op: Operation, name: str) -> int | None:
+        if name in ("lane_id", "subgroup_size"):
+            return self._between(0, self._builder.target.subgroup_size)
+        if name in ("subgroup_id", "num_subgroups"):
+            return self._between(0, self._builder.target.subgroup_size * 1024)
+        if name not in _AXES:
+            return None
+        axis = "xyz".index(ir.get(op, "dimension"))
+        size, groups = self._interface.local_size[axis], f"grid.{axis}"
+        last: dict[str, Expression] = {
+            "thread_id": size - 1,
+            "block_id": ["arith.subi", groups, 1],
+            "grid_dim": groups,
+            "global_id": ["arith.subi", ["arith.muli", groups, size], 1],
+        }
+        return self._between(0, last[name])
+
+    def _between(self, low: Expression, high: Expression) -> int:
+        number = self._add(["between", low, high])
+        if isinstance(low, int) and isinstance(high, int):
+            self._constants[number] = low, high
+        return number
+
+    def _node(self, operation: str, a: int | None, b: int | None) -> int | None:
+        if a is None or b is None:
+            return None
+        if a in self._constants and b in self._constants:
+            return self._between(
+                *intervals.OPERATIONS[operation](self._constants[a], self._constants[b])
+            )
+        return self._add([operation, a, b])
+
+    def _add(self, node: list[Any]) -> int:
+        number = self._numbers.setdefault(repr(node), len(self.nodes))
+        self.nodes += [node] * (number == len(self.nodes))
+        return number
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, Vector) and value.element == "index"
+
+
+def _is_power_of_two(value: Vector) -> bool:
+    return (
+        not value.shape
+        and isinstance(value.lane, int)
+        and value.lane > 0
+        and value.lane.bit_count() == 1
+    )

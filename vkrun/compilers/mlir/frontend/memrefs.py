@@ -1,0 +1,62 @@
+"""What the type of a memref says of its storage."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+
+_WORKGROUP = ("#gpu.address_space<workgroup>", "#spirv.storage_class<Workgroup>", "3 : i64")
+_PRIVATE = (
+    *("#gpu.address_space<private>", "#spirv.storage_class<Private>"),
+    *("#spirv.storage_class<Function>", "5 : i64"),
+)
+# In the order of MLIR's AtomicRMWKind.
+ATOMIC_KINDS = (
+    *("addf", "addi", "andi", "assign", "maximumf", "maxnumf", "maxsi", "maxui", "minimumf"),
+    *("minnumf", "minsi", "minui", "mulf", "muli", "ori", "xori"),
+)
+
+
+def is_workgroup(type_: Any) -> bool:
+    return str(type_.memory_space) in _WORKGROUP
+
+
+def is_private(type_: Any) -> bool:
+    return str(type_.memory_space) in _PRIVATE
+
+
+def scalar_count(op: Operation, type_: Any) -> int | None:
+    """How many scalars a memref's storage holds; None when that is dynamic."""
+    shape, inner = type_.get_shape(), math.prod(ir.shape_of(type_.element_type))
+    if ir.DYNAMIC in shape:
+        return None
+    strides, offset = layout_of(op, type_)
+    if None in strides or 0 in shape:
+        count = math.prod(shape) + offset
+    else:
+        count = offset + 1 + sum((n - 1) * (s or 0) for n, s in zip(shape, strides, strict=True))
+    if count * inner >= 2**31:
+        raise ir.refusal(op, f"{type_} is too large for 32-bit indices")
+    return int(count * inner)
+
+
+def is_contiguous(op: Operation, type_: Any) -> bool:
+    (strides, offset), expected = layout_of(op, type_), 1
+    for size, stride in reversed(list(zip(type_.get_shape(), strides, strict=True))):
+        if stride not in (None, expected) and size != 1:
+            return False
+        expected *= size
+    return offset == 0
+
+
+def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
+    """The strides that a type fixes. Arrays are contiguous, which settles the dynamic ones."""
+    if isinstance(type_, builtin.TensorType) or isinstance(type_.layout, builtin.NoneAttr):
+        return [None] * len(type_.shape), 0
+    if not isinstance(type_.layout, builtin.StridedLayoutAttr):
+        raise ir.refusal(op, f"the layout of {type_} is not strided<...>")
+    return type_.layout.get_strides(), type_.layout.get_offset() or 0

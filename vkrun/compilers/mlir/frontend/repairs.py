@@ -1,0 +1,79 @@
+"""Respelling the inputs that MLIR 22 gets wrong, as others that mean the same."""
+
+import re
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from vkrun.compilers.mlir import ir
+
+_STRING_OR_COMMENT = r'"(?:\\.|[^"\\])*"|//[^\n]*'
+_FLOOR_DIVISION = re.compile(
+    rf"{_STRING_OR_COMMENT}|(?<![\w%#@$^!.])floordiv\b(?P<divisor>[\s-]*(?:%[\w$.#-]+|\w*))"
+)
+_TRANSFERS = "vector.transfer_read", "vector.transfer_write"
+
+
+def without_floor_divisions(text: str) -> str:
+    """MLIR takes `e + ((e floordiv q) * q - 1)` for `e mod q`, wherever such a sum arises.
+
+    So `e floordiv q` becomes `e * -1 ceildiv q * -1`, before the parser sees it.
+    """
+    pieces: list[str] = []
+    done = 0
+    for found in _FLOOR_DIVISION.finditer(text) if "floordiv" in text else ():
+        if found["divisor"] is not None and found.start() >= done:
+            end = _after_parentheses(text, found.end())
+            divisor = without_floor_divisions(text[found.start("divisor") : end])
+            pieces += text[done : found.start()], f"* -1 ceildiv{divisor} * -1"
+            done = end
+    return "".join([*pieces, text[done:]])
+
+
+def _after_parentheses(text: str, start: int) -> int:
+    depth = 0
+    for position in range(start, len(text)):
+        if not depth and text[position] != "(":
+            return position
+        depth += (text[position] == "(") - (text[position] == ")")
+    return start
+
+
+def repair(module: Operation) -> None:
+    for number, op in enumerate(ir.find(module, *_TRANSFERS)):
+        _hide_masked_transfer(op, number)
+    for op in ir.find(module, "vector.shuffle"):
+        if not ir.shape_of(op.operands[0].type):
+            _shuffle_scalars(op)
+
+
+def _hide_masked_transfer(op: Operation, number: int) -> None:
+    """Folds and bufferisation overlook the mask of a transfer that seems to cover its tensor.
+
+    They need constant indices to think so, and here each index gains a zero that cannot be folded.
+    """
+    *_, indices, masks = groups = ir.segments(op, range(len(op.operands)))
+    indices = groups[1] if ir.name_of(op) == "vector.transfer_read" else indices
+    parent = op.parent_op()
+    place = parent if parent and ir.name_of(parent) == "vector.mask" else op
+    if (masks or place is not op) and any(map(ir.is_tensor, op.operands)):
+        bits = ir.value_before(place, "index.sizeof", (), "index", {"vkrun.unique": str(number)})
+        zero = ir.value_before(place, "arith.shrui", [bits, ir.index_before(place, 16)], "index")
+        for each in indices:
+            op.operands[each] = ir.value_before(
+                place, "arith.addi", [op.operands[each], zero], "index"
+            )
+
+
+def _shuffle_scalars(op: Operation) -> None:
+    """Folding an extract from a shuffle of vectors of rank 0 crashes."""
+    type_ = op.results[0].type
+    assert isinstance(type_, builtin.VectorType)
+    whole = {"static_position": "array<i64>"}
+    scalars: list[SSAValue] = [
+        ir.value_before(op, "vector.extract", [each], type_.element_type, whole)
+        for each in op.operands
+    ]
+    chosen = [scalars[position] for position in ir.get(op, "mask")]
+    Rewriter.replace_op(op, [], [ir.value_before(op, "vector.from_elements", chosen, type_)])

@@ -1,0 +1,129 @@
+"""The stages from a file's text to a `ReferenceProgram`."""
+
+from typing import Any
+
+from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
+
+from vkrun.base.errors import InputError
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend import launches, signature, tensors
+from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.reference import entry, flattening, linking, vectors
+from vkrun.compilers.reference.launching import Launches
+from vkrun.compilers.reference.writing import Definitions, spelled
+from vkrun.executable import ReferenceProgram
+
+# Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
+_TO_LLVM = [
+    "convert-elementwise-to-linalg",
+    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops}",
+    "convert-bufferization-to-memref",
+    "generate-runtime-verification{verbose-level=0}",
+    "convert-linalg-to-loops",
+    "scf-forall-to-for",
+    "func.func(lower-vector-mask)",
+    "convert-vector-to-scf{full-unroll target-rank=0}",
+    "expand-strided-metadata",
+    "lower-affine",
+    "math-expand-ops{ops=clampf}",
+    "convert-math-to-libm",
+    "convert-math-to-funcs",
+    "convert-scf-to-cf",
+    "convert-vector-to-llvm",
+    "convert-to-llvm",
+    "reconcile-unrealized-casts",
+]
+_ONLY_READ = (
+    *("memref.load", "memref.dim", "vector.load", "vector.transfer_read", "vector.maskedload"),
+    *("vector.gather", "vector.expandload", "gpu.subgroup_mma_load_matrix"),
+)
+
+
+def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgram:
+    if entry_name in (None, "main") and signature.host_main(source.module):
+        raise InputError(
+            f"{source.shown} is a host program, which has no arguments to compare: name one of "
+            "its kernels as the entry point"
+        )
+    module = source.decomposed(source.module)
+    function = signature.choose_entry(module, entry_name, source.shown)
+    name, names = ir.get(function, "sym_name"), source.names_of(entry_name)
+    is_kernel = ir.name_of(function) == "gpu.func"
+    local_size = launches.local_size_of(function, module) if is_kernel else None
+    tensors.check_dialects(function)
+    launches.refuse_ids_outside_launches(function)
+    inputs = [*ir.get(function, "function_type").inputs]
+    targets, added = tensors.targets_of_results(function, names)
+    arguments = signature.describe(function, names, inputs + added)
+    values = ir.body_of(function).args[: len(inputs)]
+    written = {*targets, *(x.index for x in values if ir.is_memref(x) and _may_write(x))}
+    lanes = [_lanes_of(function, type_) for type_ in inputs + added]
+    flat = flattening.flatten(function)
+    axes = [
+        ir.get(op, "dimension", "x")
+        for op in ir.find(flat, "gpu.thread_id", "gpu.block_id", "gpu.global_id", "gpu.grid_dim")
+    ]
+    declared = [
+        size for op in ir.find(flat, "gpu.func") if (size := launches.declared_subgroup_size(op))
+    ]
+    text, uses_subgroups = _for_the_host(flat, function, local_size, [names[n] for n in targets])
+    lowered = source.tools.optimise("reference", text, _TO_LLVM)
+    return ReferenceProgram(
+        name,
+        arguments,
+        linking.link(source.tools, lowered),
+        len(inputs),
+        targets,
+        sorted(written),
+        [len(ir.shape_of(type_)) for type_ in inputs + added],
+        lanes,
+        list(local_size) if local_size else None,
+        reads_yz=is_kernel and any(axis != "x" for axis in axes),
+        uses_subgroups=uses_subgroups,
+        subgroup_size=max(declared, default=None),
+    )
+
+
+def _for_the_host(
+    module: Operation, function: Operation, local_size: Any, result_names: list[str]
+) -> tuple[str, bool]:
+    """The text of a module with no gpu op left in it, and whether it uses subgroups."""
+    definitions = Definitions()
+    replacer = Launches(module, definitions)
+    for launch in ir.find(module, "gpu.launch", "gpu.launch_func"):
+        replacer.replace(launch)
+    callee = replacer.launcher(function, local_size) if local_size else function
+    needed = flattening.reached_from([callee, *replacer.added])
+    for symbol in ir.children_of(module):
+        if symbol not in needed:
+            Rewriter.erase_op(symbol)
+        elif ir.name_of(symbol) == "func.func":
+            symbol.attributes["llvm.linkage"] = ir.attribute("#llvm.linkage<internal>")
+    flattening.serialise(module, definitions)
+    vectors.define(module, definitions)
+    for op in module.walk():
+        if ir.name_of(op).startswith("gpu.") or ir.name_of(op) == "vector.print":
+            raise ir.refusal(op, "the reference has no definition of it")
+    symbols = [spelled(symbol) for symbol in ir.children_of(module)]
+    main = entry.text(function, callee, bool(local_size), result_names)
+    return "\n".join([*symbols, *definitions.texts, main]), replacer.uses_subgroups
+
+
+def _may_write(memref: Any) -> bool:
+    def writes(op: Operation, position: int) -> bool:
+        if ir.name_of(op).startswith("linalg.") and ir.get(op, "operandSegmentSizes"):
+            return bool(position >= ir.get(op, "operandSegmentSizes")[0])
+        if views := [result for result in op.results if ir.is_memref(result)]:
+            return bool(op.regions) or ir.name_of(op) == "func.call" or any(map(_may_write, views))
+        return ir.name_of(op) not in _ONLY_READ and (ir.name_of(op), position) != ("memref.copy", 0)
+
+    return any(writes(use.operation, use.index) for use in memref.uses)
+
+
+def _lanes_of(function: Operation, type_: Any) -> int:
+    """The length of the rows of a memref of vectors, or 1 for any other type."""
+    shape = ir.shape_of(getattr(type_, "element_type", type_))
+    if shape and ir.element_of(type_) == "i1":
+        raise ir.refusal(function, f"the CPU packs the booleans of {type_} into bits")
+    return shape[-1] if shape else 1

@@ -1,0 +1,105 @@
+"""The function that host.c calls. It finds each argument in the arena, and calls the user's.
+
+The arena starts with a table of 64-bit numbers: the grid, and then for each slot its offset in
+bytes and its sizes. The slots are the arguments, and then the places for the results.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend import memrefs
+from vkrun.compilers.reference.writing import FunctionWriter, Term, listed, shaped, spelled
+
+_ARENA = "memref<?xi8>"
+_DECLARATIONS = """
+func.func private @vkrun_launch(() -> (), index, index, index, index, index, index, index)
+func.func private @vkrun_id(index) -> index
+func.func private @vkrun_meet_subgroup(index, i64)
+func.func private @vkrun_meet_workgroup(index, i64)
+func.func private @vkrun_from_lane(index) -> i64
+func.func private @vkrun_from_invocation(index) -> i64
+func.func private @vkrun_is_active(index) -> index
+func.func private @vkrun_sum_to_odd(f64, f64) -> f64
+func.func @vkrun_nothing() { return }
+"""
+
+
+def text(
+    origin: Operation, callee: Operation, takes_grid: bool, result_names: Sequence[str]
+) -> str:
+    f, type_ = FunctionWriter(origin, [_ARENA]), ir.get(callee, "function_type")
+    table = _view(f, f.constant(0), f.constant(3), "index")
+    grid = [f.load(table, [f.constant(axis)]) for axis in range(3)]
+    inputs = type_.inputs.data[3 * takes_grid :]
+    count = 3 + sum(1 + len(ir.shape_of(each)) for each in (*inputs, *type_.outputs))
+    table = _view(f, f.constant(0), f.constant(count), "index")
+    numbers = (f.load(table, [f.constant(position)]) for position in itertools.count(3))
+    given = grid * takes_grid + [_argument(f, origin, each, numbers) for each in inputs]
+    results = [f.fresh(spelled(each)) for each in type_.outputs]
+    signature = f"({listed([x.type for x in given])}) -> ({listed([x.type for x in results])})"
+    call = f"func.call @{ir.get(callee, 'sym_name')}({listed(given)}) : {signature}"
+    f.do(f"{listed(results)} = {call}" if results else call)
+    for result, declared, name in zip(results, type_.outputs, result_names, strict=True):
+        _deliver(f, result, _memory(f, origin, declared, numbers), name)
+    return _DECLARATIONS + f.text("vkrun_entry", [], attributes="")
+
+
+def _view(f: FunctionWriter, offset: Term, count: Term, element: str) -> Term:
+    type_ = shaped("memref", ["?"], element)
+    return f.let(f"memref.view {f.arguments[0]}[{offset}][{count}] : {_ARENA} to {type_}", type_)
+
+
+def _memory(f: FunctionWriter, origin: Operation, type_: Any, numbers: Iterator[Term]) -> Term:
+    """A slot, as the memref that has the shape and the layout of a type."""
+    if not isinstance(type_, builtin.MemRefType):
+        element = type_.element_type if isinstance(type_, builtin.TensorType) else type_
+        type_ = builtin.MemRefType(element, ir.shape_of(type_))
+    rank, element = len(type_.shape), spelled(type_.element_type)
+    start, *sizes = itertools.islice(numbers, 1 + rank)
+    fixed, offset = memrefs.layout_of(origin, type_)
+    strides, stride = [], f.constant(1)
+    for axis in reversed(range(rank)):
+        if ir.shape_of(type_)[axis] != ir.DYNAMIC:
+            sizes[axis] = f.constant(ir.shape_of(type_)[axis])
+        strides.append(stride if fixed[axis] is None else f.constant(fixed[axis]))
+        stride = f.arith("muli", strides[-1], sizes[axis])
+    flat, unknown = _view(f, start, stride, element), ["?"] * rank
+    loose = shaped("memref", unknown, f"{element}, strided<[{listed(unknown)}], offset: ?>")
+    memory = f.let(
+        f"memref.reinterpret_cast {flat} to offset: [{f.constant(offset)}], "
+        f"sizes: [{listed(sizes)}], strides: [{listed(strides[::-1])}] : {flat.type} to {loose}",
+        loose,
+    )
+    return f.let(f"memref.cast {memory} : {loose} to {spelled(type_)}", spelled(type_))
+
+
+def _argument(f: FunctionWriter, origin: Operation, type_: Any, numbers: Iterator[Term]) -> Term:
+    memory = _memory(f, origin, type_, numbers)
+    if isinstance(type_, builtin.TensorType):
+        return f.let(
+            f"bufferization.to_tensor {memory} restrict : {memory.type} to {type_}", str(type_)
+        )
+    return memory if isinstance(type_, builtin.MemRefType) else f.load(memory)
+
+
+def _deliver(f: FunctionWriter, result: Term, memory: Term, name: str) -> None:
+    kind = result.type.partition("<")[0]
+    for axis, size in enumerate(result.shape):
+        if size == ir.DYNAMIC:
+            number = f.constant(axis)
+            found = f.let(f"{kind}.dim {result}, {number} : {result.type}", "index")
+            room = f.let(f"memref.dim {memory}, {number} : {memory.type}", "index")
+            message = f'dimension {axis} of \\"{name}\\" is not the size of the result'
+            f.do(f'cf.assert {f.compare("eq", found, room)}, "{message}"')
+    if kind == "tensor":
+        op = f"bufferization.materialize_in_destination {result} in writable {memory}"
+        f.do(f"{op} : ({result.type}, {memory.type}) -> ()")
+    elif kind == "memref":
+        f.do(f"memref.copy {result}, {memory} : {result.type} to {memory.type}")
+    else:
+        f.store(result, memory)

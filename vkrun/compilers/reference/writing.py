@@ -1,0 +1,234 @@
+"""Writing small MLIR functions as text, and putting calls to them in the place of ops."""
+
+import contextlib
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, Operation
+from xdsl.printer import Printer
+from xdsl.rewriter import Rewriter
+
+from vkrun.compilers.mlir import ir
+
+INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
+
+
+class _HostPrinter(Printer):
+    """Prints types as the CPU has them: one kind of memory, and matrices as plain vectors."""
+
+    def print_attribute(self, attribute: Attribute) -> None:
+        if isinstance(attribute, builtin.MemRefType):
+            attribute = builtin.MemRefType(
+                attribute.element_type, attribute.shape, attribute.layout
+            )
+        elif (
+            isinstance(attribute, builtin.UnregisteredAttr)
+            and attribute.attr_name.data == "gpu.mma_matrix"
+        ):
+            shape, _ = attribute.value.data.split(",")
+            attribute = ir.attribute(f"vector<{re.sub('[su]i', 'i', shape)}>")
+        super().print_attribute(attribute)
+
+
+def spelled(item: Attribute | Operation) -> str:
+    stream = io.StringIO()
+    printer = _HostPrinter(stream, print_generic_format=True, print_debuginfo=True)
+    printer.print_op(item) if isinstance(item, Operation) else printer.print_attribute(item)
+    return stream.getvalue()
+
+
+def shaped(kind: str, shape: Sequence[object], element: str) -> str:
+    return f"{kind}<{'x'.join([*map(str, shape), element])}>"
+
+
+class Term(NamedTuple):
+    """A value in a function that is being written."""
+
+    name: str
+    type: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ir.shape_of(ir.attribute(self.type))
+
+    @property
+    def element(self) -> str:
+        return ir.element_of(ir.attribute(self.type))
+
+    def like(self, element: str) -> str:
+        """The type of the same shape with another element."""
+        return shaped("vector", self.shape, element) if "<" in self.type else element
+
+
+def listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+class FunctionWriter:
+    """The body of one function. Its ops carry the place of the user's op that it stands for."""
+
+    def __init__(self, origin: Operation, types: Sequence[str]) -> None:
+        self.arguments = [Term(f"%a{n}", type_) for n, type_ in enumerate(types)]
+        self.lines: list[str] = []
+        self._variables: list[str] = []
+        self._place = spelled(origin.location)
+        self._count = 0
+
+    def text(self, name: str, results: Sequence[Term], attributes: str = INTERNAL) -> str:
+        arguments = listed([f"{each}: {each.type}" for each in self.arguments])
+        types = listed([each.type for each in results])
+        head = f"func.func @{name}({arguments}) -> ({types}) attributes {{{attributes}}} {{"
+        last = f"return {listed(results)} : {types}" if results else "return"
+        return "\n".join([head, *self._variables, *self.lines, last, "}"])
+
+    def fresh(self, type_: str) -> Term:
+        self._count += 1
+        return Term(f"%v{self._count}", type_)
+
+    def do(self, op: str) -> None:
+        self.lines.append(f"{op} {self._place}")
+
+    def let(self, op: str, type_: str) -> Term:
+        """`op` is the whole text of an op whose one result has this type."""
+        result = self.fresh(type_)
+        self.do(f"{result} = {op}")
+        return result
+
+    def constant(self, value: object, type_: str = "index") -> Term:
+        return self.let(f"arith.constant {value} : {type_}", type_)
+
+    def _terms(self, *operands: Term | int) -> list[Term]:
+        type_ = next((x.type for x in operands if isinstance(x, Term)), "index")
+        return [x if isinstance(x, Term) else self.constant(x, type_) for x in operands]
+
+    def arith(self, name: str, a: Term | int, b: Term | int) -> Term:
+        a, b = self._terms(a, b)
+        return self.let(f"arith.{name} {a}, {b} : {a.type}", a.type)
+
+    def compare(self, predicate: str, a: Term | int, b: Term | int) -> Term:
+        a, b = self._terms(a, b)
+        return self.let(f"arith.cmpi {predicate}, {a}, {b} : {a.type}", "i1")
+
+    def select(self, condition: Term, a: Term, b: Term) -> Term:
+        return self.let(f"arith.select {condition}, {a}, {b} : {a.type}", a.type)
+
+    def cast(self, name: str, value: Term, element: str) -> Term:
+        to = value.like(element)
+        return (
+            value
+            if to == value.type
+            else self.let(f"arith.{name} {value} : {value.type} to {to}", to)
+        )
+
+    def call(self, name: str, operands: Sequence[Term], result: str = "") -> Term:
+        op = f"func.call @{name}({listed(operands)}) : ({listed([x.type for x in operands])})"
+        if result:
+            return self.let(f"{op} -> {result}", result)
+        self.do(f"{op} -> ()")
+        return Term("", "")
+
+    def load(self, memref: Term, at: Sequence[Term] = ()) -> Term:
+        element = spelled(ir.attribute(memref.type).element_type)  # type: ignore[attr-defined]
+        return self.let(f"memref.load {memref}[{listed(at)}] : {memref.type}", element)
+
+    def store(self, value: Term, memref: Term, at: Sequence[Term] = ()) -> None:
+        self.do(f"memref.store {value}, {memref}[{listed(at)}] : {memref.type}")
+
+    def variable(self, element: str, shape: Sequence[int] = ()) -> Term:
+        result = self.fresh(shaped("memref", shape, element))
+        self._variables.append(f"{result} = memref.alloca() : {result.type}")
+        return result
+
+    @contextlib.contextmanager
+    def loops(self, shape: Sequence[Term | int]) -> Iterator[list[Term]]:
+        """Write what follows for each point of a shape, in row-major order."""
+        zero, one, point = self.constant(0), self.constant(1), []
+        for size in self._terms(*shape):
+            point.append(self.fresh("index"))
+            self.lines.append(f"scf.for {point[-1]} = {zero} to {size} step {one} {{")
+        yield point
+        self.lines += "}" * len(point)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Term | None) -> Iterator[None]:
+        self.lines += [f"scf.if {condition} {{"] * bool(condition)
+        yield
+        self.lines += "}" * bool(condition)
+
+    def spill(self, value: Term) -> Term:
+        """A new memref with the elements of a vector, or a memref of rank 0 with a scalar."""
+        memory = self.variable(value.element, value.shape)
+        if value.type == value.element:
+            self.store(value, memory)
+            return memory
+        # LLVM packs a vector of booleans into bits, where a memref has a byte for each.
+        wide = self.cast("extui", value, "i8") if value.element == "i1" else value
+        flat = self._flat(wide)
+        row = self.let(f"vector.shape_cast {wide} : {wide.type} to {flat}", flat)
+        buffer = self.variable(wide.element, row.shape)
+        self.do(f"vector.store {row}, {buffer}[{self.constant(0)}] : {buffer.type}, {flat}")
+        with self.loops(value.shape) as at:
+            lane = self.load(buffer, [self.flat_index(at, value.shape)])
+            self.store(self.cast("trunci", lane, value.element), memory, at)
+        return memory
+
+    def unspill(self, memory: Term, type_: str) -> Term:
+        """The inverse of `spill`."""
+        if type_ == memory.element:
+            return self.load(memory)
+        element = "i8" if memory.element == "i1" else memory.element
+        wide = Term("", shaped("vector", memory.shape, element))
+        buffer, flat = self.variable(element, [math.prod(wide.shape)]), self._flat(wide)
+        with self.loops(memory.shape) as at:
+            lane = self.cast("extui", self.load(memory, at), element)
+            self.store(lane, buffer, [self.flat_index(at, memory.shape)])
+        row = self.let(f"vector.load {buffer}[{self.constant(0)}] : {buffer.type}, {flat}", flat)
+        whole = self.let(f"vector.shape_cast {row} : {flat} to {wide.type}", wide.type)
+        return self.cast("trunci", whole, memory.element)
+
+    def lanewise(self, operands: Sequence[Term], type_: str, each: Callable[..., Term]) -> Term:
+        """Apply a function of scalars to each lane of some vectors, or to scalars themselves."""
+        like = Term("", type_)
+        if type_ == like.element:
+            return each(*operands)
+        inputs, result = [*map(self.spill, operands)], self.variable(like.element, like.shape)
+        with self.loops(like.shape) as at:
+            self.store(each(*(self.load(x, at) for x in inputs)), result, at)
+        return self.unspill(result, type_)
+
+    def flat_index(self, at: Sequence[Term], shape: Sequence[int]) -> Term:
+        total = self.constant(0)
+        for position, size in zip(at, shape, strict=True):
+            total = self.arith("addi", self.arith("muli", total, size), position)
+        return total
+
+    @staticmethod
+    def _flat(vector: Term) -> str:
+        return shaped("vector", [math.prod(vector.shape)], vector.element)
+
+
+# A definition takes a writer, the op and its operands, and gives the op's results.
+Definition = Callable[..., Term | Sequence[Term] | None]
+
+
+class Definitions:
+    """The functions that have been written for one module."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+
+    def replace(self, op: Operation, definition: Definition) -> None:
+        writer = FunctionWriter(op, [spelled(type_) for type_ in op.operand_types])
+        given = definition(writer, op, *writer.arguments)
+        name = f"vkrun_definition{len(self.texts)}"
+        self.texts.append(writer.text(name, [given] if isinstance(given, Term) else given or ()))
+        call = ir.create("func.call", op.operands, op.result_types, {"callee": f"@{name}"})
+        call.location = op.location
+        Rewriter.replace_op(op, call)
