@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from tests.compilers.generators.drafting import listed
 from tests.compilers.helpers import load, shaped
-from tests.compilers.writer import listed
 
 SIZES = [1, 2, 3, 4, 8, 13, 16, 132]
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from tests.compilers.generators.numpy_programs import Program
 from tests.compilers.helpers import load, need_type
-from tests.compilers.random_programs import Program
 
 ELEMENTS = ["f32", "i32", "f16", "bf16", "i8", "f64", "i16", "i64", "f32", "i32"]
 

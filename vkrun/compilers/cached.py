@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.machinery
 import os
 from collections.abc import Callable, Iterator
@@ -83,10 +84,16 @@ def _cached(
     except ModuleNotFoundError as error:
         needed = "pip install 'vkrun[mlir]'"
         raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
+    # The IR is millions of objects that all stay alive, which the collector would scan in vain.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         result = make(Source(path, text, dump_ir))
     except RecursionError:
         raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
+    finally:
+        if was_collecting:
+            gc.enable()
     cache.store("mlir", key, executable.encode(result))
     return result
 

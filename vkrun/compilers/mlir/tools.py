@@ -93,8 +93,12 @@ class Tools:
             for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
-                modules[name] = self.run(translate, dialect)
-        return modules
+                modules[name] = dialect
+        # One run serves them all, since starting it takes longer than its work.
+        marker = f"// {os.urandom(16).hex()}"
+        translate += [f"--split-input-file={marker}", f"--output-split-marker={marker}"]
+        joined = self.run(translate, f"{marker}\n".join(modules.values())) if modules else b""
+        return dict(zip(modules, joined.split(f"{marker}\n".encode()), strict=False))
 
     def validate(self, name: str, code: bytes) -> None:
         self.dump(f"{name}.spv", code)

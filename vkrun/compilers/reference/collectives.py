@@ -125,7 +125,7 @@ def _subgroup_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
 
 
 def _all_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
-    """`kernels` has made the op's region a function, if it had one."""
+    """`launching` has made the op's region a function, if it had one."""
     _meet(f, op, "workgroup", value)
     total = f.spill(_shown_by(f, "invocation", f.constant(0), value.type))
     with f.loops([f.arith("subi", _workgroup_size(f), 1)]) as [before]:

@@ -1,5 +1,6 @@
 """The stages from a file's text to a `ReferenceProgram`."""
 
+import re
 from typing import Any
 
 from xdsl.ir import Operation
@@ -9,31 +10,34 @@ from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import launches, signature, tensors
 from vkrun.compilers.mlir.frontend.source import Source
-from vkrun.compilers.reference import entry, flattening, linking, vectors
+from vkrun.compilers.reference import defining, entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.reference.writing import Definitions, spelled
 from vkrun.executable import ReferenceProgram
 
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
-_TO_LLVM = [
+_BUFFERISE = [
     "convert-elementwise-to-linalg",
     "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops}",
     "convert-bufferization-to-memref",
+]
+_TO_LLVM = [
     "generate-runtime-verification{verbose-level=0}",
     "convert-linalg-to-loops",
     "scf-forall-to-for",
     "func.func(lower-vector-mask)",
-    "convert-vector-to-scf{full-unroll target-rank=0}",
     "expand-strided-metadata",
     "lower-affine",
     "math-expand-ops{ops=clampf}",
-    "convert-math-to-libm",
     "convert-math-to-funcs",
+    "convert-math-to-llvm{approximate-log1p=false}",
+    "convert-math-to-libm",
     "convert-scf-to-cf",
     "convert-vector-to-llvm",
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 ]
+_NOT_LLVM = re.compile(r'^ *(%\S+ = )?"(?!llvm\.|builtin\.)[\w.]+"\(', re.MULTILINE)
 _ONLY_READ = (
     *("memref.load", "memref.dim", "vector.load", "vector.transfer_read", "vector.maskedload"),
     *("vector.gather", "vector.expandload", "gpu.subgroup_mma_load_matrix"),
@@ -67,8 +71,21 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
     declared = [
         size for op in ir.find(flat, "gpu.func") if (size := launches.declared_subgroup_size(op))
     ]
-    text, uses_subgroups = _for_the_host(flat, function, local_size, [names[n] for n in targets])
-    lowered = source.tools.optimise("reference", text, _TO_LLVM)
+    definitions = Definitions()
+    result_names = [names[n] for n in targets]
+    text, uses_subgroups = _for_the_host(flat, function, local_size, result_names, definitions)
+    if defining.needs_bufferising(flat):
+        bufferised = source.run("bufferised", text, _BUFFERISE)
+        defining.define(bufferised, definitions)
+        text = "\n".join([*map(spelled, ir.children_of(bufferised)), *definitions.take()])
+    lowered = source.tools.optimise("reference", text, _BUFFERISE + _TO_LLVM)
+    if _NOT_LLVM.search(lowered):
+        left = (
+            op
+            for op in ir.parse(lowered, source.shown).walk()
+            if not ir.name_of(op).startswith(("llvm.", "builtin."))
+        )
+        raise ir.refusal(next(left), "the reference has no definition of it")
     return ReferenceProgram(
         name,
         arguments,
@@ -86,10 +103,13 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
 
 
 def _for_the_host(
-    module: Operation, function: Operation, local_size: Any, result_names: list[str]
+    module: Operation,
+    function: Operation,
+    local_size: Any,
+    result_names: list[str],
+    definitions: Definitions,
 ) -> tuple[str, bool]:
     """The text of a module with no gpu op left in it, and whether it uses subgroups."""
-    definitions = Definitions()
     replacer = Launches(module, definitions)
     for launch in ir.find(module, "gpu.launch", "gpu.launch_func"):
         replacer.replace(launch)
@@ -101,13 +121,13 @@ def _for_the_host(
         elif ir.name_of(symbol) == "func.func":
             symbol.attributes["llvm.linkage"] = ir.attribute("#llvm.linkage<internal>")
     flattening.serialise(module, definitions)
-    vectors.define(module, definitions)
+    defining.define(module, definitions)
     for op in module.walk():
         if ir.name_of(op).startswith("gpu.") or ir.name_of(op) == "vector.print":
             raise ir.refusal(op, "the reference has no definition of it")
     symbols = [spelled(symbol) for symbol in ir.children_of(module)]
     main = entry.text(function, callee, bool(local_size), result_names)
-    return "\n".join([*symbols, *definitions.texts, main]), replacer.uses_subgroups
+    return "\n".join([*symbols, *definitions.take(), main]), replacer.uses_subgroups
 
 
 def _may_write(memref: Any) -> bool:

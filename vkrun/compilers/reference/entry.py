@@ -25,6 +25,7 @@ func.func private @vkrun_from_lane(index) -> i64
 func.func private @vkrun_from_invocation(index) -> i64
 func.func private @vkrun_is_active(index) -> index
 func.func private @vkrun_sum_to_odd(f64, f64) -> f64
+func.func private @expm1(f64) -> f64
 func.func @vkrun_nothing() { return }
 """
 

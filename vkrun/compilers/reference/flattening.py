@@ -8,7 +8,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.reference.writing import Definitions, FunctionWriter, Term
+from vkrun.compilers.reference.writing import DEFINITION_PREFIX, Definitions, FunctionWriter, Term
 
 _SYMBOL_KEYS = {"func.call": "callee", "memref.get_global": "name", "gpu.launch_func": "kernel"}
 # All memory is freed when the process ends.
@@ -22,7 +22,7 @@ def reached_from(roots: Iterable[Operation]) -> dict[Operation, list[Operation]]
     while waiting:
         for op in ir.find(waiting.pop(), *_SYMBOL_KEYS):
             name = ir.get(op, _SYMBOL_KEYS[ir.name_of(op)])
-            if name[0].startswith(("vkrun_definition", "vkrun_launch")):
+            if name[0].startswith((DEFINITION_PREFIX, "vkrun_launch")):
                 continue
             symbol = ir.lookup(op, name)
             if ir.name_of(symbol) == "func.func" and not symbol.regions[0].blocks:

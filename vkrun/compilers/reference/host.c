@@ -15,7 +15,7 @@
 
 enum { MAX_INVOCATIONS = 4096, STACK_BYTES = 8 << 20 };
 
-// The numbers that vkrun_id gives. `kernels.py` has the same order.
+// The numbers that vkrun_id gives. `collectives.py` has the same order.
 static struct { int64_t thread[3], block[3], block_size[3], grid[3], flat, subgroup_size; } ids;
 
 typedef enum { READY, AT_SUBGROUP, AT_WORKGROUP, DONE } State;
@@ -159,8 +159,6 @@ float __truncdfbf2(double value) {
 }
 
 float __truncsfbf2(float value) { return __truncdfbf2(value); }
-float rsqrtf(float value) { return 1 / sqrt(value); }
-double rsqrt(double value) { return 1 / sqrtl(value); }
 
 typedef struct { char *allocated, *data; int64_t offset, sizes_and_strides[]; } Memref;
 typedef struct { int64_t rank; Memref *memref; } UnrankedMemref;

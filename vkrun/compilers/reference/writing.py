@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 
+DEFINITION_PREFIX = "vkrun_definition"
 INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
 
 
@@ -222,13 +224,19 @@ class Definitions:
     """The functions that have been written for one module."""
 
     def __init__(self) -> None:
-        self.texts: list[str] = []
+        self._texts: list[str] = []
+        self._numbers = itertools.count()
+
+    def take(self) -> list[str]:
+        """Those that have been written since the last call."""
+        texts, self._texts = self._texts, []
+        return texts
 
     def replace(self, op: Operation, definition: Definition) -> None:
         writer = FunctionWriter(op, [spelled(type_) for type_ in op.operand_types])
         given = definition(writer, op, *writer.arguments)
-        name = f"vkrun_definition{len(self.texts)}"
-        self.texts.append(writer.text(name, [given] if isinstance(given, Term) else given or ()))
+        name = f"{DEFINITION_PREFIX}{next(self._numbers)}"
+        self._texts.append(writer.text(name, [given] if isinstance(given, Term) else given or ()))
         call = ir.create("func.call", op.operands, op.result_types, {"callee": f"@{name}"})
         call.location = op.location
         Rewriter.replace_op(op, call)

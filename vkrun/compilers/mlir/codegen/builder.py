@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
@@ -67,7 +68,7 @@ class Builder:
         self.block = Block()
         self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor up to WIDTH.
         self._declared: dict[object, SSAValue] = {}
-        self._emitted: ChainMap[object, SSAValue] = ChainMap()
+        self._emitted: ChainMap[object, Any] = ChainMap()
 
     def refusal(self, reason: str) -> InputError:
         return ir.refusal(self.op, reason)
@@ -108,11 +109,17 @@ class Builder:
         self, name: str, operands: Sequence[SSAValue], result: str, **attributes: str
     ) -> SSAValue:
         key = (name, *operands, result, *attributes.values())
-        value = self._emitted.get(key)
+        value: SSAValue | None = self._emitted.get(key)
         if value is None:
             [value] = self.emit(name, operands, [result], (), **attributes)
             self._emitted[key] = value
         return value
+
+    def once(self, emit: Callable[[], Any]) -> Any:
+        """Call a function that emits pure ops, unless its result is still in scope."""
+        if emit not in self._emitted:
+            self._emitted[emit] = emit()
+        return self._emitted[emit]
 
     def declare(self, name: str, result: str, key: object = None, **attributes: str) -> SSAValue:
         """An op without operands, emitted once at the top of the kernel."""

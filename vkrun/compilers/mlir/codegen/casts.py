@@ -20,16 +20,25 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     from_float, to_float = ir.is_float(value.element), ir.is_float(element)
     carried = value.labelled(value.carrier) if signed or from_float else vector.zero_extended(value)
     sign, widens = "s" if signed else "u", ir.bits_of(carrier) > ir.bits_of(value.carrier)
-    if from_float != to_float:
-        carried = unroll(
-            f"arith.fpto{sign}i" if from_float else f"arith.{sign}itofp", [carried], carrier
-        )
-        if to_float and not builder.is_fast:
-            carried = vector.hidden(carried)  # Else a driver drops a conversion there and back.
+    if to_float and not from_float and not builder.is_fast:
+        carried = _exactly_to_float(carried, carrier, signed or vector.is_emulated(value))
+    elif from_float != to_float:
+        name = f"arith.fpto{sign}i" if from_float else f"arith.{sign}itofp"
+        carried = unroll(name, [carried], carrier)
     elif carrier != value.carrier:
         extend, truncate = ("extf", "truncf") if to_float else (f"ext{sign}i", "trunci")
         carried = unroll(f"arith.{extend if widens else truncate}", [carried], carrier)
     return narrowed(carried, element)
+
+
+def _exactly_to_float(integer: Vector, carrier: str, signed: bool) -> Vector:
+    if not signed and ir.bits_of(integer.element) == ir.bits_of(carrier):
+        # SwiftShader rounds twice above the sign bit. Each half of the bits converts exactly.
+        half = ir.bits_of(carrier) // 2
+        high, low = (convert(x, carrier) for x in (integer >> half, integer & (1 << half) - 1))
+        return high * float(1 << half) + low
+    # Without the sum, a driver drops a conversion there and back, or makes it a `trunc`.
+    return unroll(f"arith.{'s' if signed else 'u'}itofp", [integer], carrier) + 0
 
 
 def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:

@@ -1,5 +1,6 @@
 """Loops, branches and calls. The vectors that they carry are split into pieces."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.ir import Operation
@@ -9,13 +10,17 @@ from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector
 
 
+def _run(c: Converter, op: Operation, region: int, arguments: Sequence[Any] = ()) -> list[Any]:
+    return c.indices.carried(op, c.run(ir.body_of(op, region), arguments))
+
+
 @pattern("scf.for")
 def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
     def body(counter: Vector, carried: list[Any]) -> list[Any]:
-        return c.run(ir.body_of(op), [counter, *carried])
+        return _run(c, op, 0, [counter, *carried])
 
     comparison = "cmpi.ult" if ir.get(op, "unsignedCmp") else "cmpi.slt"
-    return c.count(operands[:3], operands[3:], body, comparison)
+    return c.count(operands[:3], c.indices.carried(op, operands[3:]), body, comparison)
 
 
 @pattern("scf.parallel")
@@ -34,16 +39,15 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> None:
 
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
-    before, after = ir.body_of(op, 0), ir.body_of(op, 1)
     # The loop carries what its first region gives: the condition, and then the results.
-    first = c.run(before, initial)
-    return c.repeat(first, lambda x: x[0], lambda x: c.run(before, c.run(after, x[1:])))[1:]
+    first = _run(c, op, 0, initial)
+    return c.repeat(first, lambda x: x[0], lambda x: _run(c, op, 0, _run(c, op, 1, x[1:])))[1:]
 
 
 @pattern("scf.if")
 def conditional(c: Converter, op: Operation, condition: Vector) -> list[Any]:
     def arm(region: int) -> list[Any]:
-        return c.run(ir.body_of(op, region)) if op.regions[region].blocks else []
+        return _run(c, op, region) if op.regions[region].blocks else []
 
     return c.branch(condition, lambda: arm(0), lambda: arm(1))
 
@@ -54,10 +58,10 @@ def switch(c: Converter, op: Operation, selector: Vector) -> list[Any]:
 
     def starting_at(case: int) -> list[Any]:
         if case == len(cases):
-            return c.run(ir.body_of(op, 0))
+            return _run(c, op, 0)
         return c.branch(
             selector.equals(cases[case]),
-            lambda: c.run(ir.body_of(op, case + 1)),
+            lambda: _run(c, op, case + 1),
             lambda: starting_at(case + 1),
         )
 

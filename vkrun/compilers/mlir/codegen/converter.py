@@ -80,16 +80,20 @@ class Converter(Builder):
         results = self.indices.lower(op, operands, functools.partial(lower, self, op))
         if op.results:
             results = results if isinstance(results, list) else [results]
-            self.values.update(zip(op.results, results, strict=True))
+            self._bind(op.results, results)
         self.op, self.is_fast = outer
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
         """Lower a block in place, and give the operands of its terminator."""
-        self.values.update(zip(block.args, arguments, strict=True))
+        self._bind(block.args, arguments)
         *ops, terminator = block.ops
         for op in ops:
             self.convert(op)
         return [self.values[operand] for operand in terminator.operands]
+
+    def _bind(self, names: Sequence[SSAValue], values: Sequence[Any]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.values[name] = self.indices.received(name, value)
 
     def branch(
         self,

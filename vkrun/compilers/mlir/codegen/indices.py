@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.base import intervals
 from vkrun.compilers.mlir import ir
@@ -58,6 +58,7 @@ class _Known(NamedTuple):
     fits: bool = True  # False if its bounds may pass 32 bits, and have not been checked.
     in_64_bits: Callable[[], Vector] | None = None  # Emits it, if its high bits may be lost.
     is_unbounded: bool = False  # Whether it depends on data, and may well pass 32 bits.
+    is_full: bool = False  # Whether it is 32 bits of data, so that even a sum may overflow.
 
 
 class IndexRanges:
@@ -100,9 +101,38 @@ class IndexRanges:
                 if name in _NEED_ALL_BITS
                 else self._id(op, name)
             )
-            if node is not None:
-                self._known[result] = _Known(node, fits=name != "global_id")
+            is_full = dialect in ("memref", "vector") or any(self._of(x).is_full for x in indices)
+            if node is not None or self._of(result).node is None:
+                self._known[result] = _Known(node, name != "global_id", is_full=is_full)
         return result
+
+    def carried(self, op: Operation, values: Sequence[Any]) -> list[Any]:
+        """The values that control flow hands on: with 64-bit indices, if any may need them."""
+        indices = list(filter(_is_index, values))
+        for index in indices:
+            self._require_fit(index)
+        # A while loop that doubles an index is common, and its own test keeps that index small.
+        warns = ir.name_of(op) != "scf.while"
+        interface, is_full = self._interface, any(self._of(each).is_full for each in indices)
+        for carriers, belongs in (
+            (interface.wide_carriers, self._can_widen(indices, warns)),
+            (interface.full_carriers, is_full),
+        ):
+            if belongs and op not in carriers:
+                carriers.add(op)
+                interface.stale = True
+        return list(map(self._widened, values) if op in interface.wide_carriers else values)
+
+    def received(self, name: SSAValue, value: Any) -> Any:
+        """The inverse of `carried`, for an argument of a region or a result."""
+        if not isinstance(value, Vector) or ir.element_of(name.type) != "index":
+            return value
+        if value.element == "i64":
+            return self._narrowed(value)
+        owner = name.owner.parent_op() if isinstance(name.owner, Block) else name.owner
+        if owner in self._interface.full_carriers and value not in self._known:
+            return self._note(value, _Known(None, is_full=True))
+        return value
 
     def note_counter(self, counter: Vector, lower: Vector, upper: Vector) -> None:
         last = self._node("sub", self._of(upper).node, self._between(1, 1))
@@ -133,8 +163,9 @@ class IndexRanges:
         combine = functools.partial(self._node, _LOW_BITS_SUFFICE.get(name, "either"))
         node = functools.reduce(combine, [each.node for each in known])
         grows = name in ("add", "sub", "mul", "shl")
+        is_full = any(each.is_full for each in known)
         is_unbounded = any(each.is_unbounded for each in known) or (
-            node is None and name in ("mul", "shl")
+            node is None and (name in ("mul", "shl") or (grows and is_full))
         )
         bounds = [
             self._constants.get(each.node, (-1, -1)) for each in known if each.node is not None
@@ -152,7 +183,7 @@ class IndexRanges:
             return wide
 
         fits = not grows and all(each.fits for each in known)
-        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, is_unbounded))
+        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, is_unbounded, is_full))
 
     def _cast(self, op: Operation, name: str, value: Vector, pattern: Callable[..., Any]) -> Any:
         bits = ir.bits_of(ir.element_of(op.results[0].type) if _is_index(value) else value.element)
@@ -166,7 +197,7 @@ class IndexRanges:
         if bits < 32:
             return self._note(pattern(value), _Known(None))
         if bits == 32 and is_signed:
-            return self._note(pattern(value), _Known(node))
+            return self._note(pattern(value), _Known(node, is_full=node is None))
         if self.require(
             value,
             _LEAST * is_signed,
@@ -178,11 +209,11 @@ class IndexRanges:
             pattern(value), _Known(None, True, lambda: casts.convert(value, "i64", is_signed), True)
         )
 
-    def _can_widen(self, indices: Sequence[Vector]) -> bool:
+    def _can_widen(self, indices: Sequence[Vector], warns: bool = True) -> bool:
         """Whether some of these need 64 bits, and the device has them."""
         if not any(self._of(each).is_unbounded for each in indices):
             return False
-        if "Int64" not in self._builder.target.capabilities:
+        if warns and "Int64" not in self._builder.target.capabilities:
             self.warnings.append(
                 f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong "
                 "if it passes 32 bits, since this device or backend has no Int64"
@@ -193,7 +224,7 @@ class IndexRanges:
         if not _is_index(value):
             return value
         emit = self._of(value).in_64_bits
-        return emit() if emit else casts.convert(value, "i64")
+        return self._builder.once(emit) if emit else casts.convert(value, "i64")
 
     def _narrowed(self, wide: Vector) -> Vector:
         return self._note(casts.convert(wide, "index"), _Known(None, True, lambda: wide, True))

@@ -86,6 +86,9 @@ class Interface:
         self.stale = False  # A layout changed after code that relies on it was emitted.
         # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()
+        # The control flow that hands on indices with 32 bits of data, and with more than that.
+        self.full_carriers: set[Operation] = earlier.full_carriers if earlier else set()
+        self.wide_carriers: set[Operation] = earlier.wide_carriers if earlier else set()
         self.buffers: list[KernelBuffer] = []
         self.push_constants: list[PushConstant] = []
         self._layouts: dict[object, Declaration] = earlier._layouts if earlier else {}

@@ -224,11 +224,6 @@ def _hidden(builder: Builder, value: SSAValue, carrier: str, width: int) -> SSAV
     return builder.pure("spirv.FMul", [value, ones], type_of(carrier, width), no_contraction="unit")
 
 
-def hidden(value: Vector) -> Vector:
-    """For a float in its own carrier."""
-    return value * value.with_lanes(Part(value.builder.hidden(1.0, value.carrier)))
-
-
 def _extreme(name: str, a: Vector, b: Vector) -> Vector:
     """maximumf and minimumf order the two zeros, which compare equal and differ in one bit."""
     if a.carrier == "f16":

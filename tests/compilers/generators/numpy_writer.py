@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.compilers.generators.drafting import listed
 from tests.compilers.helpers import DTYPES, kernel, shaped
 
 MEMORY = (5, 8, 12)
@@ -22,10 +23,6 @@ class Value(NamedTuple):
 
 class TooLargeError(Exception):
     pass
-
-
-def listed(items):
-    return ", ".join(map(str, items))
 
 
 class Writer:

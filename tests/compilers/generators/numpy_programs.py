@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from tests.compilers.writer import MEMORY, Writer, listed
+from tests.compilers.generators.drafting import listed
+from tests.compilers.generators.numpy_writer import MEMORY, Writer
 
 
 class Program(Writer):

@@ -1,0 +1,59 @@
+"""Running random programs on devices and on the reference, and comparing the results."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import vkrun
+from tests.compilers.generators import arithmetic, arrays, kernels
+from tests.compilers.generators.drafting import Batch, copies_of
+from tests.compilers.generators.numpy_programs import Program
+from tests.compilers.helpers import DTYPES, has_type, save
+
+
+def _vector_program(seeds, wide):
+    [seed], elements = seeds, ["f32", "i32", "f16", "bf16", "i8", "i16", *["f64", "i64"] * wide]
+    program = Program(seed, elements[seed % len(elements)], steps=6)
+    given = program.source, program.target * 0, np.zeros(len(program.log) + 1)
+    return Batch(
+        program.text(), copies_of([0, *(x.astype(DTYPES[program.element]) for x in given)]), 1
+    )
+
+
+class Family(NamedTuple):
+    make: Callable[[range, bool], Batch]  # Takes a seed for each program, and `wide`.
+    per_file: int
+
+
+FAMILIES = {
+    "arithmetic": Family(arithmetic.make, 24),
+    "kernels": Family(kernels.make, 4),
+    "tensors": Family(arrays.on_tensors, 3),
+    "memrefs": Family(arrays.on_memrefs, 3),
+    "vectors": Family(_vector_program, 1),
+}
+
+
+def has_wide_types(device):
+    return has_type(device, "i64") and has_type(device, "f64")
+
+
+def disagreement(batch, device, folder):
+    """How the device differs from the reference, or None. An error of either counts too."""
+    path = save(folder, batch.text)
+    try:
+        reference = vkrun.reference(path, subgroup_size=device._target.subgroup_size)
+        with warnings.catch_warnings():
+            # A device without 64-bit integers warns of the products of indices, however small.
+            warnings.filterwarnings("ignore", ".*has no Int64")
+            kernel = vkrun.load(path, device=device)
+        targets = zip(batch.results, reference._program.targets, strict=True)
+        untied = [x for x, target in targets if target >= reference._program.inputs]
+        outcomes = [[*batch.arguments(), *map(np.copy, untied)] for _ in range(2)]
+        for function, arguments in zip((reference, kernel), outcomes, strict=True):
+            function(*arguments, grid=batch.grid)
+    except vkrun.Error as error:
+        return f"{type(error).__name__}: {error}"
+    return batch.compare(*outcomes)

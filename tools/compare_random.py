@@ -1,0 +1,62 @@
+"""Compare every device with the reference on random MLIR, and print each program that fails.
+
+From the repository's root: python -m tools.compare_random --minutes 10
+"""
+
+import argparse
+import collections
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import vkrun
+from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
+
+_ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]
+_SEEDS_PER_FILE = 100
+
+
+def failure(family, seeds, wide, device, folder):
+    """The text and the complaint of the fewest programs that fail, as far as halving finds."""
+    batch = FAMILIES[family].make(seeds, wide)
+    if not (found := disagreement(batch, device, folder)):
+        return None
+    halves = seeds[: len(seeds) // 2], seeds[len(seeds) // 2 :]
+    smaller = (failure(family, half, wide, device, folder) for half in halves if len(seeds) > 1)
+    return next(filter(None, smaller), (batch.text, found))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this time")
+    parser.add_argument("--programs", type=int, default=sys.maxsize, help="or after this many")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first file")
+    parser.add_argument("--family", choices=FAMILIES, help="leave out the other generators")
+    parser.add_argument("--backend", choices=["auto", "kompute", "vulkan"], default="auto")
+    options = parser.parse_args()
+    devices = [vkrun.Device(info.index, backend=options.backend) for info in vkrun.devices()]
+    deadline = time.monotonic() + 60 * options.minutes
+    counts, failed, in_a_row = collections.Counter(), 0, 0
+    with tempfile.TemporaryDirectory() as folder:
+        for number in itertools.count(options.first):
+            if time.monotonic() > deadline or counts.total() >= options.programs:
+                break
+            family = options.family or _ROUND[number % len(_ROUND)]
+            seeds = range(number * _SEEDS_PER_FILE, sys.maxsize)[: FAMILIES[family].per_file]
+            counts[family] += len(seeds)
+            in_a_row += len(seeds)
+            for device in devices:
+                wide = number % 5 < 2 and has_wide_types(device)
+                if found := failure(family, seeds, wide, device, Path(folder)):
+                    text, complaint = found
+                    print(f"{text}\n// File {number} on {device.name}: {complaint}\n", flush=True)
+                    failed, in_a_row = failed + 1, 0
+    print(f"{counts.total():,} programs {dict(counts)} on {[each.name for each in devices]}:")
+    print(f"{failed:,} failures, and the last {in_a_row:,} programs agree")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""Definitions of the elementwise ops that MLIR cannot lower to LLVM, or lowers inexactly."""
+
+import math
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.reference.writing import (
+    Definition,
+    FunctionWriter,
+    Term,
+    listed,
+    shaped,
+    spelled,
+)
+
+_ONE_DIMENSIONAL = (
+    *("math.ctlz", "math.cttz", "math.absi", "math.isnan", "math.isfinite", "math.sincos"),
+    *("arith.addui_extended", "arith.mului_extended", "arith.mulsi_extended"),
+)
+
+
+def _narrow_fma(f: FunctionWriter, op: Operation, *operands: Term) -> Term:
+    """LLVM would round it twice, first to f32."""
+
+    def fused(*scalars: Term) -> Term:
+        a, b, c = (f.cast("extf", x, "f64") for x in scalars)
+        total = f.call("vkrun_sum_to_odd", [f.arith("mulf", a, b), c], "f64")
+        return f.cast("truncf", total, operands[0].element)
+
+    return f.lanewise(operands, operands[0].type, fused)
+
+
+def _expm1(f: FunctionWriter, op: Operation, value: Term) -> Term:
+    """MLIR would compute `exp(x) - 1`, which loses every digit near zero."""
+
+    def precise(x: Term) -> Term:
+        return f.cast("truncf", f.call("expm1", [f.cast("extf", x, "f64")], "f64"), x.element)
+
+    return f.lanewise([value], value.type, precise)
+
+
+def _integer_to_bf16(f: FunctionWriter, op: Operation, value: Term) -> Term:
+    """LLVM would round it twice, first to f32. Each half of an integer is exact in f64."""
+    sign = "s" if ir.name_of(op) == "arith.sitofp" else "u"
+
+    def converted(scalar: Term) -> Term:
+        wide = f.cast(f"ext{sign}i", scalar, "i64")
+        halves = (f.arith("andi", wide, mask) for mask in (-1 << 32, (1 << 32) - 1))
+        exact = [f.cast(f"{sign}itofp", half, "f64") for half in halves]
+        return f.cast("truncf", f.call("vkrun_sum_to_odd", exact, "f64"), "bf16")
+
+    return f.lanewise([value], value.like("bf16"), converted)
+
+
+def _flattened(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
+    """MLIR lowers some ops only on scalars and on vectors of one dimension."""
+    size = math.prod(operands[0].shape)
+
+    def reshaped(value: Term, type_: str) -> Term:
+        return f.let(f"vector.shape_cast {value} : {value.type} to {type_}", type_)
+
+    rows = [reshaped(x, shaped("vector", [size], x.element)) for x in operands]
+    results = [f.fresh(shaped("vector", [size], ir.element_of(x))) for x in op.result_types]
+    types = f"({listed([x.type for x in rows])}) -> ({listed([x.type for x in results])})"
+    f.do(f'{listed(results)} = "{ir.name_of(op)}"({listed(rows)}) : {types}')
+    return [reshaped(x, spelled(type_)) for x, type_ in zip(results, op.result_types, strict=True)]
+
+
+def _is_infinite(f: FunctionWriter, op: Operation, x: Term) -> Term:
+    def test(lane: Term) -> Term:
+        tests = (f.let(f"math.is{kind} {lane} : {lane.type}", "i1") for kind in ("finite", "nan"))
+        return f.compare("eq", *tests)
+
+    return f.lanewise([x], x.like("i1"), test)
+
+
+def definition_of(op: Operation) -> Definition | None:
+    name, element = ir.name_of(op), op.results and ir.element_of(op.results[0].type)
+    if name in ("math.fma", "vector.fma") and element in ("f16", "bf16"):
+        return _narrow_fma
+    if name in ("arith.sitofp", "arith.uitofp") and element == "bf16":
+        return _integer_to_bf16
+    if name in _ONE_DIMENSIONAL and len(ir.shape_of(op.results[0].type)) > 1:
+        return _flattened
+    return {"math.expm1": _expm1, "math.isinf": _is_infinite}.get(name)
