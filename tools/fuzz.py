@@ -13,9 +13,8 @@ import numpy as np
 import vkrun
 from vkrun.cases import casefile
 from vkrun.runtime.program import Program
-from vkrun.spirv.analysis import loops
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
-from vkrun.spirv.passes import normalize
+from vkrun.spirv.passes import loop_sentinel, normalize
 from vkrun.values import formatting, npy, parsing, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
@@ -46,7 +45,7 @@ def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
 def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
-        loops.Loops(program.analysis, entry.function).iterations(loops.Inputs(b"", {}))
+        loop_sentinel.with_sentinel(program.analysis, program.entry, 1)
         program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
         changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
         normalize.normalize(program.analysis, program.entry, changes)

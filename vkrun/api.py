@@ -137,9 +137,13 @@ def _compiler_of(
 
     text, wanted = cached.read(path), target.ANY_DEVICE
     if device is not None:
-        has = device._target
+        has, quirks = device._target, device._engine.selection.quirks
         wanted = target.of(
-            has.capabilities, has.features, has.subgroup_size, has.cooperative_matrices
+            has.capabilities,
+            has.features,
+            has.subgroup_size,
+            has.cooperative_matrices,
+            quirks.miscompares_extended,
         )
 
     def compile_(fuses: bool) -> "Executable":

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests.support import ADD, SCALE, compiled, glsl, need_module, tool
 from vkrun.backends import kompute
-from vkrun.runtime import loops, plan_cache
+from vkrun.runtime import plan_cache
 
 UNIFORM = """
 layout(binding = 0) uniform U { int n; float scale; };
@@ -269,22 +269,6 @@ def test_a_closed_device_and_a_foreign_buffer_are_errors(driver):
     for use in buffer.numpy, one.synchronize, lambda: scale(x, grid=1, push={"factor": 2}):
         with pytest.raises(vkrun.InputError, match="closed"):
             use()
-
-
-@pytest.mark.parametrize(("outer", "inner"), [(1, 200_000), (300, 300), (100, 100)])
-def test_long_loops_are_right_or_get_a_warning(device, outer, inner):
-    code = glsl(f"""layout(binding = 0) volatile buffer O {{ uint count; }};
-    void main() {{ for (int i = 0; i < {outer}; i++)
-      for (int j = {inner}; j > 0; j--) count++; }}""")
-    out = np.zeros(1, np.uint32)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        vkrun.load(code, device=device)(out, grid=1)
-    is_wrong = out[0] != outer * inner
-    assert ["silently stops them after 65,535" in str(w.message) for w in caught] == [True] * int(
-        is_wrong
-    )
-    assert not is_wrong or loops.loop_limit(device._engine) == 65_535
 
 
 def test_kernels_outlive_kompute_s_manager(driver, monkeypatch):

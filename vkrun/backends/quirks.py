@@ -20,6 +20,10 @@ class Quirks(NamedTuple):
     signals_fences_late: bool = False
     # It crashes if it is used after its global destructors, unless it was unloaded before them.
     must_unload_before_exit: bool = False
+    # It may end loops early, in silence. Lavapipe 22.3 does, and 26.2 does not.
+    may_stop_loops: bool = False
+    # It compares an i32 that was sign-extended to i64 wrongly. Lavapipe 22.3 does.
+    miscompares_extended: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
     is_preferred: bool = False
 
@@ -37,8 +41,12 @@ _BY_KIND = {
     "integrated": ["shares_memory"],
 }
 _BY_NAME = {"llvmpipe": ["is_preferred"], "SwiftShader": ["must_unload_before_exit"]}
+# These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.
+_BEFORE_VERSION = {("llvmpipe", 26): ["may_stop_loops", "miscompares_extended"]}
 
 
-def quirks_of(kind: str, name: str) -> Quirks:
-    named = [quirk for text, row in _BY_NAME.items() if text in name for quirk in row]
-    return Quirks(**dict.fromkeys([*_BY_KIND.get(kind, []), *named], True))
+def quirks_of(kind: str, name: str, major_version: int = 0) -> Quirks:
+    rows = [_BY_KIND.get(kind, []), *(row for text, row in _BY_NAME.items() if text in name)]
+    for (text, fixed_in), row in _BEFORE_VERSION.items():
+        rows += [row] * (text in name and major_version < fixed_in)
+    return Quirks(**{quirk: True for row in rows for quirk in row})

@@ -11,7 +11,7 @@ from vkrun.cli import console
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
-from vkrun.runtime import loops
+from vkrun.runtime import loop_probe
 
 _TYPES = {
     "Float16": "f16",
@@ -92,7 +92,7 @@ def _probe(index: int) -> dict[str, Any]:
         "max_storage_bytes": target.max_storage_bytes,
         "max_grid": target.max_grid,
         "cooperative_matrices": [str(matrix) for matrix in target.cooperative_matrices],
-        "loop_limit": loops.loop_limit(device._engine),
+        "loop_limit": loop_probe.loop_limit(device._engine),
     }
 
 

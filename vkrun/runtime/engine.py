@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from vkrun.backends.protocol import Backend, Plan, Pointer, Work
+from vkrun.backends.protocol import Backend, Launcher, Plan, Pointer, Work
 from vkrun.backends.selection import Selection
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.runtime import checks
 from vkrun.runtime.interception import Chain, Interceptor, Launch
 from vkrun.runtime.lifetimes import Lifetimes
 from vkrun.runtime.locking import DeviceLock
+from vkrun.runtime.loop_guard import LoopGuard
 from vkrun.runtime.memref import Form, join, split
 from vkrun.runtime.planner import Planner
 from vkrun.runtime.program import Program
@@ -29,7 +30,6 @@ class Engine:
         self.lifetimes = Lifetimes(self.lock)
         self.recorders = Recorders()
         self.chain = Chain()
-        self.stops_loops: bool | None = None  # It is None until `loops` has tried the driver.
         self.backend: Backend | None = None  # It is None while launches go through Kompute.
         self.selection = Selection(wanted, backend, validate)
         self.info = self.selection.info
@@ -38,8 +38,14 @@ class Engine:
             self.backend = None if kompute else self.selection.open_backend()
             launcher = kompute or self.backend
             assert launcher is not None
-            self.planner = Planner(launcher)
+            self.planner = self._planner_for(launcher, self.backend)
         _open_engines.add(self)
+
+    def _planner_for(self, launcher: Launcher, backend: Backend | None) -> Planner:
+        guard, driver = None, self.info.driver or self.info.name
+        if self.selection.quirks.may_stop_loops:
+            guard = LoopGuard(driver, backend, launcher.target.max_storage_buffers)
+        return Planner(launcher, guard)
 
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
         """Every front end's launch starts here. A recording keeps `owners` alive."""
@@ -77,9 +83,7 @@ class Engine:
                 try:
                     plan = self._plan(LaunchSequence(uses, join(forms, pointers), work))
                 except UnsupportedError:
-                    return (
-                        False  # They may still work one by one, since each binds fewer arguments.
-                    )
+                    return False  # They may work one by one, since each binds fewer arguments.
                 self._remember(key, pointers, plan, None)
             plan.run(pointers, work)
         return True
@@ -184,6 +188,8 @@ class Engine:
             try:
                 self.lifetimes.collect()
                 yield
+                if guard := self.planner.loop_guard:
+                    guard.report()  # Queued work may have ended meanwhile.
             finally:
                 self.selection.raise_messages()  # They explain a failure better than its status.
 
@@ -200,7 +206,8 @@ class Engine:
         """Move to the full backend for good. Kompute holds only caches, so no data is lost."""
         self.selection.refuse_if_pinned(reason)
         backend, kompute = self.selection.open_backend(), self.planner
-        self.planner, self.backend = Planner(backend), backend  # No interrupt can part these two.
+        planner = self._planner_for(backend, backend)
+        self.planner, self.backend = planner, backend  # No interrupt can part these two.
         kompute.close()
         return backend
 

@@ -161,14 +161,9 @@ class CompiledFunction:
         labels = [self._labels[x] if type(x) is int else "a temporary" for x in planned.buffers]
         try:
             with as_spans(values, parameters, labels) as spans:
-                if not engine.launch_together(planned.uses, *split(spans), planned.work):
-                    return False
+                return engine.launch_together(planned.uses, *split(spans), planned.work)
         except StridedOverlapError:  # It may be that no one dispatch binds both of them.
             return False
-        for (module, *_), (stage, _, push) in zip(planned.dispatches, planned.work, strict=True):
-            if (watch := self._kernels[module]._watch).needs_launches:
-                watch.notice([spans[index].size for index in planned.uses[stage].arguments], push)
-        return True
 
     def __repr__(self) -> str:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"

@@ -7,7 +7,7 @@ from typing import Any
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
-from vkrun.runtime import checks, loops
+from vkrun.runtime import checks
 from vkrun.runtime.arguments import as_spans
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
@@ -30,8 +30,7 @@ class Kernel:
         self._engine = device._engine
         self._engine.admit(program)
         checks.warn_of_split_constants(program)
-        self._watch = watch = loops.LoopWatch(self._engine, program)
-        self._launch = watch.launch if watch.needs_launches else self._engine.launch
+        self._launch = self._engine.launch
         self._padded = checks.padded_arrays(program)
         self._pack = PushPacker(program)
         self._needs_push = program.entry.push_constants is not None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from vkrun.backends.protocol import Launcher, Plan, Region, Stage
 from vkrun.base.errors import OutOfMemoryError, UnsupportedError
 from vkrun.runtime import checks
+from vkrun.runtime.loop_guard import GuardedPlan, LoopGuard
 from vkrun.runtime.pipelines import Pipelines
 from vkrun.runtime.placement import Group, group_overlaps, place
 from vkrun.runtime.plan_cache import PlanCache
@@ -27,8 +28,8 @@ class _PlanKey(NamedTuple):
 class Planner:
     """Owns one launcher, and everything that is cached for it."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self.launcher = launcher
+    def __init__(self, launcher: Launcher, loop_guard: LoopGuard | None) -> None:
+        self.launcher, self.loop_guard = launcher, loop_guard
         self.recent = Recent(launcher.import_threshold, launcher.target.offset_alignment)
         self.plans = PlanCache(self.recent)
         self.pipelines = Pipelines(launcher)
@@ -38,12 +39,9 @@ class Planner:
     ) -> Plan:
         """If `own_plans` is given, the plan is kept there instead, and the caller must close it."""
         launcher, (uses, spans, _) = self.launcher, sequence
-        written = [False] * len(spans)
-        for index, parameter in sequence.parameters():
-            written[index] |= parameter.written
         checks.check_grids(sequence, launcher.target, launcher.title)
         checks.check_pointers(sequence)
-        groups = group_overlaps(spans, written)
+        groups = _groups_of(sequence)
         forms = tuple([(span.size, span.format, span.read_only) for span in spans])
         shapes = tuple([group if group.storage else self._shape(group) for group in groups])
         key = _PlanKey(uses, forms, shapes, self._proofs(sequence))
@@ -53,7 +51,7 @@ class Planner:
                 self.pipelines.admit(use.program)
             checks.check_arguments(sequence, launcher.target, launcher.title)
             self.plans.make_room()
-            plan = self._build(sequence, groups, key.stays_in_bounds)
+            plan = self._build_guarded(sequence, groups, key.stays_in_bounds)
             if own_plans is None:
                 storages = [span.storage for span in spans if span.storage]
                 self.plans.add(key, plan, [*(use.program for use in uses), *storages])
@@ -64,6 +62,8 @@ class Planner:
     def forget(self, program: Program) -> None:
         self.plans.forget(program)
         self.pipelines.forget(program)
+        if stand_in := self.loop_guard and self.loop_guard.stand_in(program):
+            self.pipelines.forget(stand_in)
 
     def close(self) -> None:
         self.plans.clear()
@@ -87,6 +87,16 @@ class Planner:
             proven[stage] = proven[stage] and program.bounds.hold(grid, sizes[stage])
         return tuple(proven)
 
+    def _build_guarded(
+        self, sequence: LaunchSequence, groups: list[Group], proofs: tuple[bool, ...]
+    ) -> Plan:
+        guard = self.loop_guard
+        if not (guard and (guarded := guard.applied(sequence))):
+            return self._build(sequence, groups, proofs)
+        for use in guarded.uses:
+            self.pipelines.admit(use.program)
+        return GuardedPlan(self._build(guarded, _groups_of(guarded), proofs), guard)
+
     def _build(
         self, sequence: LaunchSequence, groups: list[Group], proofs: tuple[bool, ...]
     ) -> Plan:
@@ -106,3 +116,10 @@ class Planner:
         except OutOfMemoryError:
             self.plans.clear()
             return self.launcher.prepare(regions, stages)
+
+
+def _groups_of(sequence: LaunchSequence) -> list[Group]:
+    written = [False] * len(sequence.spans)
+    for index, parameter in sequence.parameters():
+        written[index] |= parameter.written
+    return group_overlaps(sequence.spans, written)

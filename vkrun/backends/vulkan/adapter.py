@@ -90,7 +90,7 @@ class Adapter:
         instance.call.GetPhysicalDeviceProperties(handle, self.properties)
         self.name = text(self.properties.deviceName)
         self.kind = KINDS.get(self.properties.deviceType, "other")
-        self.quirks = quirks_of(self.kind, self.name)
+        self.quirks = quirks_of(self.kind, self.name, self.properties.driverVersion >> 22)
         version = self.properties.apiVersion
         self.version = min((version >> 22 & 0x7F, version >> 12 & 0x3FF), API_VERSION)
 

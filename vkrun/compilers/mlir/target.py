@@ -28,6 +28,7 @@ class CompileTarget(NamedTuple):
     subgroup_size: int
     cooperative_matrices: tuple[tuple[object, ...], ...] | None  # None allows any.
     float_modes: tuple[str, ...] = ()  # Each is an execution mode and a width, as in `FLOAT_MODES`.
+    hides_extensions: bool = False  # Whether the driver must not see that an i64 was an i32.
     fast_math: bool = False  # Whether every op has all the `fastmath` flags.
     fuses: bool = True  # Whether linalg ops on different memrefs may share a kernel.
 
@@ -42,8 +43,9 @@ def of(
     features: Container[str],
     subgroup_size: int,
     matrices: tuple[tuple[object, ...], ...],
+    hides_extensions: bool,
 ) -> CompileTarget:
     """Other capabilities are left out, so that similar devices share entries in the cache."""
     relevant = tuple(each for each in CAPABILITIES if each in capabilities)
     modes = tuple(mode for name, mode in FLOAT_MODES.items() if name in features)
-    return CompileTarget(relevant, subgroup_size, matrices, modes)
+    return CompileTarget(relevant, subgroup_size, matrices, modes, hides_extensions)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from vkrun.devtools.sanitizer.check import Check, Finding, Inspection
-from vkrun.runtime import loops
+from vkrun.runtime.loop_guard import LIMIT
+from vkrun.runtime.loop_probe import loop_limit
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.passes.instrument import Instrumenter
@@ -26,10 +27,10 @@ class LoopCheck(Check):
 
     def read(self, inspection: Inspection) -> Iterator[Finding]:
         [(_, [iterations])] = inspection.records(self)
-        if iterations >= loops.LIMIT - 1 and loops.loop_limit(inspection.engine):
+        if iterations >= LIMIT - 1 and loop_limit(inspection.engine):
             message = (
-                f"the loops of {inspection.launch.program.title} reached {loops.LIMIT:,} "
+                f"the loops of {inspection.launch.program.title} reached {LIMIT:,} "
                 f"iterations, where {inspection.engine.info.name} silently stops them: its result "
                 "is wrong on this driver"
             )
-            yield Finding("loop_limit", message, {"limit": loops.LIMIT})
+            yield Finding("loop_limit", message, {"limit": LIMIT})

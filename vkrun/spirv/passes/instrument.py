@@ -17,6 +17,7 @@ from vkrun.spirv.module import Instruction, Module, make
 
 SCRAP_WORD = 0  # A probe stores here what it does not want to keep, and so needs no branch.
 _WATCHED = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.Workgroup)
+_ABOUT_AN_ENTRY = Op.EntryPoint, Op.ExecutionMode, Op.ExecutionModeId
 _DEVICE_SCOPE, _QUEUE_FAMILY_SCOPE, _VULKAN_MEMORY_MODEL = 1, 5, 3
 _DEBUG_INFO, _DEBUG_LINE = "NonSemantic.Shader.DebugInfo.100", 103
 
@@ -88,9 +89,16 @@ class Instrumenter(ModuleBuilder):
         for probe in probes:
             probe.at_start(self)
         self.rewrite_code(visit)
+        return self.finish_as(self.entry.function)
+
+    def finish_as(self, function: int) -> Module:
+        """The module, in which this function is the entry point."""
         self.preamble[self.preamble.index(self._declaration)] = self._declaration.replace(
             name=self.entry.name, interface=tuple(self._interface)
         )
+        for position, each in enumerate(self.preamble):
+            if each.opcode in _ABOUT_AN_ENTRY and each.entry_point == self.entry.function:
+                self.preamble[position] = each.replace(entry_point=function)
         return self.finish()
 
     def reserve(self, probe: Probe, words: int, note: object = None) -> int:

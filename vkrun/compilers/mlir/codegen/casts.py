@@ -2,6 +2,7 @@
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import vector
+from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, narrowed, unroll
 
 
@@ -28,6 +29,8 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     elif carrier != value.carrier:
         extend, truncate = ("extf", "truncf") if to_float else (f"ext{sign}i", "trunci")
         carried = unroll(f"arith.{extend if widens else truncate}", [carried], carrier)
+        if carrier == "i64" and signed and builder.target.hides_extensions:
+            carried ^= convert(Vector.of(builder, Part(builder.hidden_zero()), "i32"), "i64", False)
     return narrowed(carried, element)
 
 

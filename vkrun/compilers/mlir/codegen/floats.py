@@ -1,5 +1,7 @@
 """Float ops for which Vulkan has no instruction with IEEE 754's result."""
 
+import math
+
 from xdsl.ir import Operation, OpResult
 
 from vkrun.compilers.mlir import ir
@@ -32,7 +34,9 @@ def multiply_add(c: Converter, op: Operation, a: Vector, b: Vector, total: Vecto
     # The product is exact in f32. Halving it keeps one of bf16 from overflowing before the sum.
     overflows = (_size(x * y) > 1e38) & (_size(z) > 1)
     scale = overflows.choose(x.constant(0.5), 1)
-    return casts.convert(_sum_to_odd(x * scale * y, z * scale) / scale, a.element)
+    result = _sum_to_odd(x * scale * y, z * scale) / scale
+    absorbs = _size(z).equals(math.inf) & (_size(x) < math.inf) & (_size(y) < math.inf)
+    return casts.convert(absorbs.choose(z, result), a.element)
 
 
 def _size(x: Vector) -> Vector:

@@ -6,6 +6,7 @@ bounded by the host before the launch, and one that follows from data is recompu
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from vkrun.base import intervals
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts
 from vkrun.compilers.mlir.codegen.builder import Builder, Part
-from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.interface import Interface, Risk
 from vkrun.compilers.mlir.codegen.vector import Vector
 from vkrun.executable import Expression, Limit
 
+_DATA = Risk.NEGATIVE | Risk.FULL
 _LEAST, _MOST = -(1 << 31), (1 << 31) - 1
 # By the op's name in the index dialect, its operation on intervals.
 _LOW_BITS_SUFFICE = {
@@ -46,6 +48,7 @@ _NEED_ALL_BITS = {
     "minu": "either",
     "maxu": "either",
 }
+_READ_UNSIGNED = "divu", "ceildivu", "remu", "shru"
 _CASTS = "index_cast", "index_castu", "casts", "castu"
 _MOVES = "broadcast", "splat", "shape_cast", "transpose", "from_elements", "interleave", "shuffle"
 _AXES = "thread_id", "block_id", "grid_dim", "global_id"
@@ -57,8 +60,7 @@ class _Known(NamedTuple):
     node: int | None  # Its bounds among the nodes. It is None if the index depends on data.
     fits: bool = True  # False if its bounds may pass 32 bits, and have not been checked.
     in_64_bits: Callable[[], Vector] | None = None  # Emits it, if its high bits may be lost.
-    is_unbounded: bool = False  # Whether it depends on data, and may well pass 32 bits.
-    is_full: bool = False  # Whether it is 32 bits of data, so that even a sum may overflow.
+    risk: Risk = Risk.NONE
 
 
 class IndexRanges:
@@ -66,6 +68,7 @@ class IndexRanges:
 
     def __init__(self, builder: Builder, interface: Interface) -> None:
         self._builder, self._interface = builder, interface
+        self._has_i64 = "Int64" in builder.target.capabilities
         self._known: dict[Vector, _Known] = {}
         self._numbers: dict[str, int] = {}
         self._constants: dict[int, intervals.Interval] = {}  # Nodes that no call can change.
@@ -81,6 +84,8 @@ class IndexRanges:
         gives_index = [ir.element_of(x.type) for x in op.results if not ir.is_array(x)] == ["index"]
         if not (indices or gives_index):
             return pattern(*operands)
+        if gives_index and name in ("shl", "shrs", "shru"):
+            self.require(operands[1], _LEAST, 31, "an index has 32 bits, and is shifted by {0}")
         if gives_index and (name in _LOW_BITS_SUFFICE or name in _MOVES):
             return self._combine(name, operands, pattern)
         if name in _CASTS:
@@ -89,21 +94,22 @@ class IndexRanges:
             return self._note(pattern(*operands), _Known(self._between(0, operands[1].lane - 1)))
         for index in indices:
             self._require_fit(index)
-        is_arithmetic = name in _NEED_ALL_BITS or name == "cmp"
-        if is_arithmetic and self._can_widen(indices):
+        risk = self._risk_of(indices)
+        is_unbounded = (name in _NEED_ALL_BITS or name == "cmp") and self._can_widen(indices)
+        if is_unbounded or (name in _READ_UNSIGNED and Risk.NEGATIVE in risk and self._has_i64):
             wide = pattern(*map(self._widened, operands))
             return self._narrowed(wide) if gives_index else wide
         result = pattern(*operands)
         if gives_index and _is_index(result) and result not in self._known:
-            nodes = [self._of(each).node for each in indices]
-            node = (
-                self._node(_NEED_ALL_BITS[name], *nodes)
-                if name in _NEED_ALL_BITS
-                else self._id(op, name)
-            )
-            is_full = dialect in ("memref", "vector") or any(self._of(x).is_full for x in indices)
-            if node is not None or self._of(result).node is None:
-                self._known[result] = _Known(node, name != "global_id", is_full=is_full)
+            if name in _NEED_ALL_BITS:
+                node = self._node(_NEED_ALL_BITS[name], *(self._of(x).node for x in indices))
+                self._known[result] = _Known(node, risk=risk)
+            elif (node := self._id(op, name)) is not None:
+                self._known[result] = _Known(node, fits=name != "global_id")
+            elif (
+                dialect in ("memref", "vector") and name != "dim" and self._of(result).node is None
+            ):
+                self._known[result] = _Known(None, risk=_DATA)
         return result
 
     def carried(self, op: Operation, values: Sequence[Any]) -> list[Any]:
@@ -111,17 +117,14 @@ class IndexRanges:
         indices = list(filter(_is_index, values))
         for index in indices:
             self._require_fit(index)
+        earlier = self._interface.carriers.get(op, Risk.NONE)
+        risk = earlier | self._risk_of(indices) & ~Risk.UNBOUNDED
         # A while loop that doubles an index is common, and its own test keeps that index small.
-        warns = ir.name_of(op) != "scf.while"
-        interface, is_full = self._interface, any(self._of(each).is_full for each in indices)
-        for carriers, belongs in (
-            (interface.wide_carriers, self._can_widen(indices, warns)),
-            (interface.full_carriers, is_full),
-        ):
-            if belongs and op not in carriers:
-                carriers.add(op)
-                interface.stale = True
-        return list(map(self._widened, values) if op in interface.wide_carriers else values)
+        if self._can_widen(indices, warns=ir.name_of(op) != "scf.while"):
+            risk |= Risk.UNBOUNDED
+        self._interface.carriers[op] = risk
+        self._interface.stale |= risk != earlier
+        return list(map(self._widened, values) if Risk.UNBOUNDED in risk else values)
 
     def received(self, name: SSAValue, value: Any) -> Any:
         """The inverse of `carried`, for an argument of a region or a result."""
@@ -129,14 +132,15 @@ class IndexRanges:
             return value
         if value.element == "i64":
             return self._narrowed(value)
-        owner = name.owner.parent_op() if isinstance(name.owner, Block) else name.owner
-        if owner in self._interface.full_carriers and value not in self._known:
-            return self._note(value, _Known(None, is_full=True))
+        owner: Any = name.owner.parent_op() if isinstance(name.owner, Block) else name.owner
+        if (risk := self._interface.carriers.get(owner)) and value not in self._known:
+            return self._note(value, _Known(None, risk=risk))
         return value
 
     def note_counter(self, counter: Vector, lower: Vector, upper: Vector) -> None:
         last = self._node("sub", self._of(upper).node, self._between(1, 1))
-        self._known[counter] = _Known(self._node("either", self._of(lower).node, last))
+        node = self._node("either", self._of(lower).node, last)
+        self._known[counter] = _Known(node, risk=self._of(lower).risk & Risk.NEGATIVE)
 
     def require(
         self, value: Vector, least: int, most: int, message: str, is_of_device: bool = False
@@ -163,10 +167,9 @@ class IndexRanges:
         combine = functools.partial(self._node, _LOW_BITS_SUFFICE.get(name, "either"))
         node = functools.reduce(combine, [each.node for each in known])
         grows = name in ("add", "sub", "mul", "shl")
-        is_full = any(each.is_full for each in known)
-        is_unbounded = any(each.is_unbounded for each in known) or (
-            node is None and (name in ("mul", "shl") or (grows and is_full))
-        )
+        risk = self._risk_of(operands) | (Risk.NEGATIVE if name == "sub" else Risk.NONE)
+        if node is None and (name in ("mul", "shl") or (grows and Risk.FULL in risk)):
+            risk |= Risk.UNBOUNDED
         bounds = [
             self._constants.get(each.node, (-1, -1)) for each in known if each.node is not None
         ]
@@ -183,7 +186,7 @@ class IndexRanges:
             return wide
 
         fits = not grows and all(each.fits for each in known)
-        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, is_unbounded, is_full))
+        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, risk))
 
     def _cast(self, op: Operation, name: str, value: Vector, pattern: Callable[..., Any]) -> Any:
         bits = ir.bits_of(ir.element_of(op.results[0].type) if _is_index(value) else value.element)
@@ -195,9 +198,13 @@ class IndexRanges:
             return self._widened(value) if self._can_widen([value]) else casts.convert(value, "i64")
         node, is_signed = self._of(value).node, not name.endswith("u")
         if bits < 32:
-            return self._note(pattern(value), _Known(None))
+            return self._note(
+                pattern(value), _Known(None, risk=Risk.NEGATIVE if is_signed else Risk.NONE)
+            )
         if bits == 32 and is_signed:
-            return self._note(pattern(value), _Known(node, is_full=node is None))
+            return self._note(
+                pattern(value), _Known(node, risk=_DATA if node is None else Risk.NONE)
+            )
         if self.require(
             value,
             _LEAST * is_signed,
@@ -206,19 +213,24 @@ class IndexRanges:
         ):
             return self._note(pattern(value), _Known(node))
         return self._note(
-            pattern(value), _Known(None, True, lambda: casts.convert(value, "i64", is_signed), True)
+            pattern(value),
+            _Known(None, True, lambda: casts.convert(value, "i64", is_signed), ~Risk.NONE),
         )
 
     def _can_widen(self, indices: Sequence[Vector], warns: bool = True) -> bool:
         """Whether some of these need 64 bits, and the device has them."""
-        if not any(self._of(each).is_unbounded for each in indices):
+        if Risk.UNBOUNDED not in self._risk_of(indices):
             return False
-        if warns and "Int64" not in self._builder.target.capabilities:
+        if warns and not self._has_i64:
             self.warnings.append(
                 f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong "
                 "if it passes 32 bits, since this device or backend has no Int64"
             )
-        return "Int64" in self._builder.target.capabilities
+        return self._has_i64
+
+    def _risk_of(self, values: Sequence[Vector]) -> Risk:
+        risks = (self._of(each).risk for each in values if _is_index(each))
+        return functools.reduce(operator.or_, risks, Risk.NONE)
 
     def _widened(self, value: Any) -> Any:
         if not _is_index(value):
@@ -227,7 +239,9 @@ class IndexRanges:
         return self._builder.once(emit) if emit else casts.convert(value, "i64")
 
     def _narrowed(self, wide: Vector) -> Vector:
-        return self._note(casts.convert(wide, "index"), _Known(None, True, lambda: wide, True))
+        return self._note(
+            casts.convert(wide, "index"), _Known(None, True, lambda: wide, ~Risk.NONE)
+        )
 
     def _note(self, value: Vector, known: _Known) -> Vector:
         value = value.labelled(value.element)  # A pattern may give one of its operands back.
@@ -244,7 +258,8 @@ class IndexRanges:
                     x.source for x in self._interface.push_constants if x.value is lanes[0].value
                 )
                 node = next((self._between(source, source) for source in sources), None)
-            self._known[value] = _Known(node)
+            is_negative = any(isinstance(lane, int) and lane < 0 for lane in lanes)
+            self._known[value] = _Known(node, risk=Risk.NEGATIVE if is_negative else Risk.NONE)
         return self._known[value]
 
     def _id(self, op: Operation, name: str) -> int | None:

@@ -1,5 +1,6 @@
 """A kernel's variables (buffers, push constants, built-ins), and the `gpu.module` around it."""
 
+import enum
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,15 @@ _EXTENSIONS = [
     *("SPV_KHR_storage_buffer_storage_class", "SPV_KHR_8bit_storage", "SPV_KHR_16bit_storage"),
     *("SPV_EXT_shader_atomic_float_add", "SPV_KHR_cooperative_matrix"),
 ]
+
+
+class Risk(enum.Flag):
+    """How an index in 32 bits may come to differ from one in 64."""
+
+    NONE = 0
+    NEGATIVE = enum.auto()  # Read without a sign, it is another number at each width.
+    FULL = enum.auto()  # It is 32 bits of data, so even a sum may overflow.
+    UNBOUNDED = enum.auto()  # It depends on data, and may already have passed 32 bits.
 
 
 @dataclass
@@ -86,9 +96,8 @@ class Interface:
         self.stale = False  # A layout changed after code that relies on it was emitted.
         # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()
-        # The control flow that hands on indices with 32 bits of data, and with more than that.
-        self.full_carriers: set[Operation] = earlier.full_carriers if earlier else set()
-        self.wide_carriers: set[Operation] = earlier.wide_carriers if earlier else set()
+        # For each loop or branch, what may be true of the indices that it hands on.
+        self.carriers: dict[Operation, Risk] = earlier.carriers if earlier else {}
         self.buffers: list[KernelBuffer] = []
         self.push_constants: list[PushConstant] = []
         self._layouts: dict[object, Declaration] = earlier._layouts if earlier else {}
