@@ -3,7 +3,8 @@
 usage: python benchmarks/gallery.py [ROUNDS]
 
 The twins run on the same device buffers, in turns, so that other load on the machine falls on both.
-A ratio is the median over the rounds. A compile is `vkrun compile` in a new process with no cache.
+The last column is what exact floats cost over `fast_math`. A ratio is the median over the rounds.
+A compile is `vkrun compile` in a new process with no cache.
 """
 
 import os
@@ -34,7 +35,8 @@ def compare(device: vkrun.Device, pair: tuple, rounds: int) -> None:
     path, twin, shapes, grid, launches = pair
     random = np.random.default_rng(0)
     buffers = [device.buffer(random.random(shape, np.float32)) for shape in shapes]
-    kernels = [vkrun.load(each, device=device) for each in (path, TWINS / twin)]
+    kernels = [vkrun.load(path, device=device, fast_math=fast) for fast in (False, True)]
+    kernels.append(vkrun.load(TWINS / twin, device=device))
 
     def seconds(kernel) -> float:
         start = time.perf_counter()
@@ -48,11 +50,13 @@ def compare(device: vkrun.Device, pair: tuple, rounds: int) -> None:
         buffers[-1].write(np.zeros(shapes[-1], np.float32))
         seconds(kernel)
         results.append(buffers[-1].numpy())
-    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)
+    for result in results[:-1]:
+        np.testing.assert_allclose(result, results[-1], rtol=1e-4, atol=1e-5)
     times = [[seconds(kernel) for kernel in kernels] for _ in range(rounds)]
-    ours, theirs = (statistics.median(each) * 1e3 for each in zip(*times, strict=True))
-    ratio = statistics.median(a / b for a, b in times)
-    print(f"{path.name:24}{ours:10.3f}{theirs:10.3f}{ratio:8.2f}")
+    ours, _, theirs = (statistics.median(each) * 1e3 for each in zip(*times, strict=True))
+    ratio = statistics.median(exact / glsl for exact, _, glsl in times)
+    cost = statistics.median(exact / fast for exact, fast, _ in times)
+    print(f"{path.name:24}{ours:10.3f}{theirs:10.3f}{ratio:8.2f}{cost:12.2f}")
 
 
 def compile_seconds(path: Path) -> float:
@@ -66,7 +70,7 @@ def compile_seconds(path: Path) -> float:
 def main() -> None:
     rounds = int(sys.argv[1]) if sys.argv[1:] else 31
     with vkrun.Device(backend="vulkan") as device:
-        print(f"{device.name}\n{'':24}{'MLIR ms':>10}{'GLSL ms':>10}{'ratio':>8}")
+        print(f"{device.name}\n{'':24}{'MLIR ms':>10}{'GLSL ms':>10}{'ratio':>8}{'exact/fast':>12}")
         for pair in PAIRS:
             compare(device, pair, rounds)
     print(f"\n{'':24}{'compile s':>10}")

@@ -9,7 +9,8 @@ import vkrun.testing
 
 LAUNCH = "grid threads push"
 PARAMETERS = {
-    "load": "source * entry spec device",
+    "load": "source * entry spec device fast_math",
+    "reference": "path * entry subgroup_size",
     "reflect": "source",
     "devices": "",
     "bench": f"kernel arguments * {LAUNCH} repeats flops",

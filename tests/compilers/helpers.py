@@ -53,5 +53,13 @@ def need_type(device, element):
         pytest.skip(f"{device.name} has no {element}")
 
 
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def i32(*values):
+    return np.array(values, np.int32)
+
+
 def random(*shape, dtype=np.float32):
     return np.random.default_rng(shape).uniform(-1, 1, shape).astype(dtype)

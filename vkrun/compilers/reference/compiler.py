@@ -18,7 +18,8 @@ from vkrun.executable import ReferenceProgram
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
 _BUFFERISE = [
     "convert-elementwise-to-linalg",
-    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops}",
+    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
+    " function-boundary-type-conversion=identity-layout-map}",
     "convert-bufferization-to-memref",
 ]
 _TO_LLVM = [

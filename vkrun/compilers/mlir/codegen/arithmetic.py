@@ -96,7 +96,7 @@ def cast(c: Converter, op: Operation, value: Vector) -> Vector:
 
 @pattern("arith.bitcast")
 def bitcast(c: Converter, op: Operation, value: Vector) -> Vector:
-    return casts.from_bits(casts.to_bits(value), ir.element_of(op.results[0].type))
+    return casts.reinterpret(casts.to_bits(value), ir.element_of(op.results[0].type))
 
 
 @pattern("arith.addui_extended")

@@ -30,7 +30,7 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
         extend, truncate = ("extf", "truncf") if to_float else (f"ext{sign}i", "trunci")
         carried = unroll(f"arith.{extend if widens else truncate}", [carried], carrier)
         if carrier == "i64" and signed and builder.target.hides_extensions:
-            carried ^= convert(Vector.of(builder, Part(builder.hidden_zero()), "i32"), "i64", False)
+            carried = _hidden(carried)
     return narrowed(carried, element)
 
 
@@ -95,6 +95,18 @@ def from_bits(bits: Vector, element: str) -> Vector:
     if vector.is_emulated(bits.labelled(element)):
         return vector.from_short(convert(bits, "i32"), element)
     return unroll("arith.bitcast", [_castable(bits, bits.element)], element)
+
+
+def reinterpret(bits: Vector, element: str) -> Vector:
+    """As `from_bits`, for bits in which the driver might recognise a zero that it would fold."""
+    is_exact = ir.is_float(element) and not bits.builder.is_fast
+    return from_bits(_hidden(bits) if is_exact else bits, element)
+
+
+def _hidden(integer: Vector) -> Vector:
+    """The same integer, of which the driver knows nothing."""
+    zero = Vector.of(integer.builder, Part(integer.builder.hidden_zero()), "i32")
+    return integer ^ convert(zero, integer.element, signed=False)
 
 
 def _castable(value: Vector, integer: str) -> Vector:

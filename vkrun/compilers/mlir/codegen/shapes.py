@@ -124,4 +124,4 @@ def bitcast(c: Converter, op: Operation, source: Vector) -> Vector:
     elif new < old:
         parts = [casts.convert(bits >> n * new, integer) for n in range(old // new)]
         bits = parts[0].with_lanes(np.stack([part.lanes for part in parts], -1))
-    return casts.from_bits(bits, element).reshape(_shape(op))
+    return casts.reinterpret(bits, element).reshape(_shape(op))

@@ -206,7 +206,11 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
                 return [lane]
             pieces = [[lane] for lane in folding.aligned_comparison(builder, name, firsts)]
         packed = [builder.pack(*each) for each in zip(pieces, carriers, strict=True)]
-        if hides:
+        # From constants alone the driver could work out a zero, and then fold `x * 0.0`.
+        is_constant = any(
+            all(isinstance(x, float) for x in each) for each in zip(*pieces, strict=True)
+        )
+        if hides or (is_exact and is_constant):
             packed[-1] = _hidden(builder, packed[-1], carriers[-1], width)
         result = builder.pure(op, packed, type_of(carrier, width), **attributes)
         if indices:

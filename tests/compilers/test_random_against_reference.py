@@ -1,0 +1,32 @@
+"""A quick slice of the random programs. `tools/compare_random.py` runs them for longer."""
+
+import functools
+
+import pytest
+
+import vkrun
+from tests import support
+from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
+
+
+@pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_device_agrees_with_the_reference(device, tmp_path, family, first):
+    support.tool("cc")
+    make, count = FAMILIES[family]
+    batch = make(range(first, first + count), first > 0 and has_wide_types(device))
+    assert disagreement(batch, device, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"), [("arithmetic", "addf", "subf"), ("memrefs", "addi", "subi")]
+)
+def test_a_planted_fault_is_found(device, tmp_path, monkeypatch, family, old, new):
+    def load_changed(load, path, device):
+        path.write_text(path.read_text().replace(old, new))
+        return load(path, device=device)
+
+    support.tool("cc")
+    monkeypatch.setattr(vkrun, "load", functools.partial(load_changed, vkrun.load))
+    make, count = FAMILIES[family]
+    assert " should " in disagreement(make(range(count), False), device, tmp_path)
