@@ -137,6 +137,13 @@ def test_a_round_trip_through_i32_has_no_negative_zero(load):
     assert spelled(computed(load, body, f32(-0.5, -1.5))) == ["0.0", "-1.0"]
 
 
+def test_a_negative_constant_converts_with_its_sign(load):
+    body = """%numbers = arith.constant dense<[-255, 1, 2, 3]> : vector<4xi32>
+        %floats = arith.sitofp %numbers : vector<4xi32> to vector<4xf32>
+        %r = vector.extract %floats[0] : f32 from vector<4xf32>"""
+    assert computed(load, body, f32(0)).tolist() == [-255]
+
+
 def test_an_unsigned_integer_rounds_once(load):
     words = np.array([0xFFFFFF7F, 0xFFFFFE81, 0x80000081], np.uint32)
     body = "%bits = arith.bitcast %x : f32 to i32\n%r = arith.uitofp %bits : i32 to f32"

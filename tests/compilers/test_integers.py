@@ -110,12 +110,32 @@ POWER = """%power = scf.for %i = %c0 to %n step %c1 iter_args(%p = %c1) -> index
     %r = arith.remui %power, %c1000 : index"""
 
 
+TRIPS = """%end = arith.muli %x, %x : index
+    %step = arith.constant 1000000000 : index
+    %r = scf.for %i = %c0 to %end step %step iter_args(%count = %c0) -> index {
+      %next = arith.addi %count, %c1 : index
+      scf.yield %next : index
+    }"""
+LANE = """%pair = vector.broadcast %x : index to vector<2xindex>
+    %squares = arith.muli %pair, %pair : vector<2xindex>
+    %y = vector.extract %squares[%c1] : index from vector<2xindex>
+    %r = arith.divsi %y, %c1000 : index"""
+SWITCH = """%y = arith.muli %x, %x : index
+    %r = scf.index_switch %y -> index
+    case 0 { scf.yield %c1 : index }
+    default { scf.yield %c1000 : index }"""
+
+
 @pytest.mark.parametrize(
     ("body", "x", "expected"),
     [
         ("%y = arith.muli %x, %x : index\n%r = arith.divsi %y, %c1000 : index", 10**5, 10**7),
         ("%y = arith.addi %x, %c1 : index\n%r = arith.minsi %y, %c1000 : index", 2**31 - 1, 1000),
         (POWER, 777, 777**5 % 1000),
+        (TRIPS, 50_000, 3),
+        (LANE, 10**5, 10**7),
+        ("%r = math.ctlz %x : index", 1, 63),
+        (SWITCH, 65_536, 1000),
     ],
 )
 def test_an_index_from_data_is_right_or_gets_a_warning(load, device, body, x, expected):
@@ -136,6 +156,18 @@ def test_an_index_from_arguments_is_checked_before_the_launch(load):
     assert cell == 1_600_000
     with pytest.raises(vkrun.InputError, match="line 9: an index may reach 10,000,000,000"):
         square(cell, 100_000, grid=1)
+
+
+@pytest.mark.parametrize(
+    ("body", "n", "message"),
+    [
+        ("%r = arith.divui %n, %c1000 : index", -1, "is read without a sign"),
+        (TRIPS.replace("muli %x, %x", "addi %n, %c0"), 2 * 10**9 + 1, "may reach 3,000,000,000"),
+    ],
+)
+def test_an_argument_that_32_bits_would_misread_is_refused(load, body, n, message):
+    with pytest.raises(vkrun.InputError, match=message):
+        load(on_an_index(body))(np.array(0, np.int32), n, grid=1)
 
 
 def test_a_large_index_constant_is_refused(load):

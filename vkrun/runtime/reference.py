@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 import signal
 import subprocess
 import weakref
@@ -221,6 +222,7 @@ def _bytes_at(address: int, size: int) -> _Bytes:
 
 def _reworded(output: str) -> str:
     """MLIR's own checks print a heading, the fault and its place on three lines."""
+    output = re.sub(r'loc\("(.*)":(\d+):\d+\)', r"\1:\2", output)
     lines = [line.removeprefix("^ ") for line in output.splitlines() if line]
     return ", ".join(
         line.replace("Location: ", "at ") for line in lines if not line.startswith("ERROR: ")

@@ -126,6 +126,8 @@ def _for_the_host(
     for op in module.walk():
         if ir.name_of(op).startswith("gpu.") or ir.name_of(op) == "vector.print":
             raise ir.refusal(op, "the reference has no definition of it")
+        if ir.get(op, "roundingmode"):  # LLVM would pass over it. The mode 0 is the usual one.
+            raise ir.refusal(op, "the reference rounds only to nearest even")
     symbols = [spelled(symbol) for symbol in ir.children_of(module)]
     main = entry.text(function, callee, bool(local_size), result_names)
     return "\n".join([*symbols, *definitions.take(), main]), replacer.uses_subgroups

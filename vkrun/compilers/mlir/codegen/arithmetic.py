@@ -49,7 +49,7 @@ def constant(c: Converter, op: Operation) -> Vector:
 
 @pattern("index.sizeof")
 def index_bits(c: Converter, op: Operation) -> Vector:
-    return literal(c, ir.bits_of("index"), "index")
+    return literal(c, 64, "index")
 
 
 @pattern("ub.poison")

@@ -24,6 +24,8 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     if to_float and not from_float and not builder.is_fast:
         carried = _exactly_to_float(carried, carrier, signed or vector.is_emulated(value))
     elif from_float != to_float:
+        if any(isinstance(lane, int) for lane in carried.lanes.flat):
+            carried = _hidden(carried)  # SwiftShader converts a negative constant as unsigned.
         name = f"arith.fpto{sign}i" if from_float else f"arith.{sign}itofp"
         carried = unroll(name, [carried], carrier)
     elif carrier != value.carrier:
@@ -40,8 +42,8 @@ def _exactly_to_float(integer: Vector, carrier: str, signed: bool) -> Vector:
         half = ir.bits_of(carrier) // 2
         high, low = (convert(x, carrier) for x in (integer >> half, integer & (1 << half) - 1))
         return high * float(1 << half) + low
-    # Without the sum, a driver drops a conversion there and back, or makes it a `trunc`.
-    return unroll(f"arith.{'s' if signed else 'u'}itofp", [integer], carrier) + 0
+    # A driver would drop a conversion there and back, or make it a `trunc`.
+    return unroll(f"arith.{'s' if signed else 'u'}itofp", [_hidden(integer)], carrier)
 
 
 def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:

@@ -20,7 +20,9 @@ def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
         return _run(c, op, 0, [counter, *carried])
 
     comparison = "cmpi.ult" if ir.get(op, "unsignedCmp") else "cmpi.slt"
-    return c.count(operands[:3], c.indices.carried(op, operands[3:]), body, comparison)
+    return c.count(
+        c.indices.bounds(operands[:3]), c.indices.carried(op, operands[3:]), body, comparison
+    )
 
 
 @pattern("scf.parallel")
@@ -32,7 +34,9 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> None:
     def along(point: list[Vector]) -> list[Any]:
         if len(point) == len(bounds):
             return c.run(ir.body_of(op), point)
-        return c.count(bounds[len(point)], [], lambda position, _: along([*point, position]))
+        return c.count(
+            c.indices.bounds(bounds[len(point)]), [], lambda position, _: along([*point, position])
+        )
 
     along([])
 

@@ -51,6 +51,13 @@ _NEED_ALL_BITS = {
 _READ_UNSIGNED = "divu", "ceildivu", "remu", "shru"
 _CASTS = "index_cast", "index_castu", "casts", "castu"
 _MOVES = "broadcast", "splat", "shape_cast", "transpose", "from_elements", "interleave", "shuffle"
+# These give a number that depends on the width, or add and multiply many lanes at once.
+_ALWAYS_WIDE = (
+    *("ctlz", "cttz", "ctpop", "addui_extended", "mului_extended", "mulsi_extended", "ipowi"),
+    *("reduction", "multi_reduction", "scan", "contract", "outerproduct"),
+)
+_VALUE_DIALECTS = "arith", "index", "math", "vector"
+_FIRST_POSITION = {"extract": 1, "insert": 2, "create_mask": 0}  # Among the operands.
 _AXES = "thread_id", "block_id", "grid_dim", "global_id"
 
 
@@ -58,9 +65,14 @@ class _Known(NamedTuple):
     """What is known of one index, or of a vector of them."""
 
     node: int | None  # Its bounds among the nodes. It is None if the index depends on data.
-    fits: bool = True  # False if its bounds may pass 32 bits, and have not been checked.
+    fits: bool = True  # False if the host must check that its bounds stay within 32 bits.
     in_64_bits: Callable[[], Vector] | None = None  # Emits it, if its high bits may be lost.
     risk: Risk = Risk.NONE
+
+
+def _of_64_bits(emit: Callable[[], Vector]) -> _Known:
+    """An index that is the low half of some data."""
+    return _Known(None, in_64_bits=emit, risk=_DATA | Risk.UNBOUNDED)
 
 
 class IndexRanges:
@@ -94,23 +106,63 @@ class IndexRanges:
             return self._note(pattern(*operands), _Known(self._between(0, operands[1].lane - 1)))
         for index in indices:
             self._require_fit(index)
-        risk = self._risk_of(indices)
-        is_unbounded = (name in _NEED_ALL_BITS or name == "cmp") and self._can_widen(indices)
-        if is_unbounded or (name in _READ_UNSIGNED and Risk.NEGATIVE in risk and self._has_i64):
-            wide = pattern(*map(self._widened, operands))
-            return self._narrowed(wide) if gives_index else wide
+        if name == "store" or name.endswith("_write"):
+            self.note_stored(operands[:1])
+        if name in _READ_UNSIGNED:
+            for index in filter(self._is_argument, indices):
+                self.require(
+                    index, 0, _MOST, "the index {0} is negative, and is read without a sign"
+                )
+        on_memory = any(map(ir.is_memref, op.operands))
+        count = _FIRST_POSITION.get(name, len(operands))
+        values = [] if on_memory or dialect not in _VALUE_DIALECTS else operands[:count]
+        if self._needs_64_bits(name, values):
+            return pattern(*map(self._widened, values), *operands[count:])  # `received` narrows it.
         result = pattern(*operands)
-        if gives_index and _is_index(result) and result not in self._known:
-            if name in _NEED_ALL_BITS:
-                node = self._node(_NEED_ALL_BITS[name], *(self._of(x).node for x in indices))
-                self._known[result] = _Known(node, risk=risk)
-            elif (node := self._id(op, name)) is not None:
-                self._known[result] = _Known(node, fits=name != "global_id")
-            elif (
-                dialect in ("memref", "vector") and name != "dim" and self._of(result).node is None
-            ):
-                self._known[result] = _Known(None, risk=_DATA)
+        for each in filter(_is_index, result if isinstance(result, list) else [result]):
+            if each not in self._known and dialect != "scf" and name != "dim":
+                self._known[each] = self._of_result(op, name, each, values, on_memory)
         return result
+
+    def _needs_64_bits(self, name: str, values: Sequence[Any]) -> bool:
+        """For an op on values alone, which may be of any kind."""
+        if name in _ALWAYS_WIDE and any(map(_is_index, values)):
+            return self._has_64_bits_or_warns()
+        is_misread = name in _READ_UNSIGNED and Risk.NEGATIVE in self._risk_of(values)
+        return self._can_widen(values) or (is_misread and self._has_i64)
+
+    def _of_result(
+        self, op: Operation, name: str, result: Vector, values: Sequence[Any], on_memory: bool
+    ) -> _Known:
+        if name in _NEED_ALL_BITS:
+            node = self._node(_NEED_ALL_BITS[name], *(self._of(each).node for each in values))
+            return _Known(node, risk=self._risk_of(values))
+        if (node := self._id(op, name)) is not None:
+            return _Known(node, fits=name != "global_id")
+        known = self._of(result)
+        risk = _DATA if on_memory else self._risk_of(values)
+        return known if known.node is not None else _Known(None, risk=risk)
+
+    def _is_argument(self, index: Vector) -> bool:
+        node = self._of(index).node
+        if node is None or node in self._constants:
+            return False
+        operation, low, high = self.nodes[node]
+        return bool(operation == "between" and low == high)
+
+    def bounds(self, values: Sequence[Vector]) -> Sequence[Vector]:
+        """The start, end and step of a loop: in 64 bits, if one of them may need that."""
+        if self._can_widen(values):
+            return list(map(self._widened, values))
+        _, upper, step = (self._of(each).node for each in values)
+        if _is_index(values[0]) and step not in (None, self._between(1, 1)):
+            last = self._node("add", self._node("sub", upper, self._between(1, 1)), step)
+            self._require_fit(self._note(values[1], _Known(last, fits=False)))
+        return values
+
+    def note_stored(self, values: Sequence[Any]) -> None:
+        if Risk.UNBOUNDED in self._risk_of(values):
+            self._warn("an index in memory has no more")
 
     def carried(self, op: Operation, values: Sequence[Any]) -> list[Any]:
         """The values that control flow hands on: with 64-bit indices, if any may need them."""
@@ -214,19 +266,25 @@ class IndexRanges:
             return self._note(pattern(value), _Known(node))
         return self._note(
             pattern(value),
-            _Known(None, True, lambda: casts.convert(value, "i64", is_signed), ~Risk.NONE),
+            _of_64_bits(lambda: casts.convert(value, "i64", is_signed)),
         )
 
-    def _can_widen(self, indices: Sequence[Vector], warns: bool = True) -> bool:
+    def _can_widen(self, values: Sequence[Any], warns: bool = True) -> bool:
         """Whether some of these need 64 bits, and the device has them."""
-        if Risk.UNBOUNDED not in self._risk_of(indices):
+        if Risk.UNBOUNDED not in self._risk_of(values):
             return False
-        if warns and not self._has_i64:
-            self.warnings.append(
-                f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong "
-                "if it passes 32 bits, since this device or backend has no Int64"
-            )
+        return self._has_64_bits_or_warns() if warns else self._has_i64
+
+    def _has_64_bits_or_warns(self) -> bool:
+        if not self._has_i64:
+            self._warn("this device or backend has no Int64")
         return self._has_i64
+
+    def _warn(self, reason: str) -> None:
+        self.warnings.append(
+            f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong if "
+            f"it passes 32 bits, since {reason}"
+        )
 
     def _risk_of(self, values: Sequence[Vector]) -> Risk:
         risks = (self._of(each).risk for each in values if _is_index(each))
@@ -239,9 +297,7 @@ class IndexRanges:
         return self._builder.once(emit) if emit else casts.convert(value, "i64")
 
     def _narrowed(self, wide: Vector) -> Vector:
-        return self._note(
-            casts.convert(wide, "index"), _Known(None, True, lambda: wide, ~Risk.NONE)
-        )
+        return self._note(casts.convert(wide, "index"), _of_64_bits(lambda: wide))
 
     def _note(self, value: Vector, known: _Known) -> Vector:
         value = value.labelled(value.element)  # A pattern may give one of its operands back.
@@ -258,8 +314,11 @@ class IndexRanges:
                     x.source for x in self._interface.push_constants if x.value is lanes[0].value
                 )
                 node = next((self._between(source, source) for source in sources), None)
-            is_negative = any(isinstance(lane, int) and lane < 0 for lane in lanes)
-            self._known[value] = _Known(node, risk=Risk.NEGATIVE if is_negative else Risk.NONE)
+            risk = Risk.NONE
+            for number in (lane for lane in lanes if isinstance(lane, int)):
+                risk |= Risk.NEGATIVE if number < 0 else Risk.NONE
+                risk |= Risk.FULL if abs(number) > _MOST // 2 else Risk.NONE
+            self._known[value] = _Known(node, risk=risk)
         return self._known[value]
 
     def _id(self, op: Operation, name: str) -> int | None:

@@ -212,6 +212,7 @@ class _Tile:
             results = (
                 c.run(nest.body, [*at(step, inputs), *outputs]) if nest.body else at(step, inputs)
             )
+            c.indices.note_stored(results)
             carried = []
             for access, old, new in zip(nest.outputs, outputs, results, strict=True):
                 if member.is_held(access):

@@ -46,6 +46,18 @@ def repair(module: Operation) -> None:
     for op in ir.find(module, "vector.shuffle"):
         if not ir.shape_of(op.operands[0].type):
             _shuffle_scalars(op)
+    for op in ir.find(module, "scf.index_switch"):
+        _clamp_selector(op)
+
+
+def _clamp_selector(switch: Operation) -> None:
+    """MLIR's lowering compares only the low 32 bits. Just outside the cases, those tell enough."""
+    cases = ir.get(switch, "cases") or [0]
+    if max(map(abs, cases)) >= (1 << 31) - 1:
+        raise ir.refusal(switch, "its cases must fit in 32 bits")
+    for name, end in ("arith.maxsi", min(cases) - 1), ("arith.minsi", max(cases) + 1):
+        operands = [switch.operands[0], ir.index_before(switch, end)]
+        switch.operands[0] = ir.value_before(switch, name, operands, "index")
 
 
 def _hide_masked_transfer(op: Operation, number: int) -> None:

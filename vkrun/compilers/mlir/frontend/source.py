@@ -56,8 +56,11 @@ class Source:
         )
 
     def decomposed(self, module: Operation) -> Operation:
-        if not ir.find(module, *_COMPOSITE):
+        if not (found := ir.find(module, *_COMPOSITE)):
             return module
+        for op in found:
+            if not op.results:
+                raise ir.refusal(op, "MLIR splits it into simpler ops only on tensors")
         both = ir.to_text(module) + _DECOMPOSE
         text = f"module attributes {{transform.with_named_sequence}} {{{both}}}"
         result, _ = ir.children_of(self.run("decomposed", text, ["transform-interpreter"]))

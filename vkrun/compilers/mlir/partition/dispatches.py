@@ -301,6 +301,8 @@ class Partitioner(Captures):
         name = ir.name_of(op)
         if name.startswith("gpu.launch"):
             self._add_launch(op)
+        elif name == "scf.parallel" and op.results:
+            raise ir.refusal(op, "its reductions are not supported: use scf.for or linalg.reduce")
         elif op.results:
             raise ir.refusal(op, "it cannot both launch kernels and have results")
         elif name == "scf.parallel":

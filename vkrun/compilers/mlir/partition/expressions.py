@@ -54,7 +54,7 @@ def of_result(value: OpResult, of: Callable[[SSAValue], Expression]) -> Expressi
     if name in ("arith.constant", "index.bool.constant", "index.constant"):
         return integers.wrap(int(ir.get(op, "value")), bits_of(value))
     if name == "index.sizeof":
-        return ir.bits_of("index")
+        return bits_of(value)
     if not all(map(is_integer, op.operands)):
         raise NotOnHostError
     if name == "scf.if":
