@@ -2,6 +2,7 @@
 
 Without VK_ICD_FILENAMES the tests use the system's drivers and the SwiftShader of `make test`. The
 layer is switched on through the environment, so that it also watches Kompute and child processes.
+With TESTS_SIMULATE=PROFILE, a layer below it simulates that GPU.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vkrun
-from tests import support
+from tests import simulated_gpu, support
 from vkrun.backends.vulkan import api
 
 settings.register_profile(
@@ -96,7 +97,10 @@ def pytest_configure(config):
         if not glob.glob("/dev/dri/*") and not glob.glob("/dev/nvidia*"):
             drivers = [driver for driver in drivers if "lvp" in driver]
         os.environ["VK_ICD_FILENAMES"] = ":".join([*drivers, *glob.glob(str(support.SWIFTSHADER))])
+    profile = os.environ.get("TESTS_SIMULATE")
     config.validation_log = ValidationLog(folder) if layer_version() else None
+    if profile:
+        os.environ |= simulated_gpu.environment(simulated_gpu.build(Path(folder)), profile)
 
 
 @functools.cache
@@ -164,6 +168,8 @@ def _open(name, mode, monkeypatch):
     backend, _, memory = mode.partition("-")
     if backend == "kompute":
         support.need_module("kp")
+    if memory == "import" and os.environ.get("TESTS_SIMULATE") == "mali":
+        pytest.skip("Mali imports no host memory")
     with monkeypatch.context() as patch:
         patch.setenv("VKRUN_MEMORY", memory)
         return vkrun.Device(name, backend=backend)

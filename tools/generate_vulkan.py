@@ -29,14 +29,16 @@ EndCommandBuffer ResetCommandBuffer CmdBindPipeline CmdBindDescriptorSets CmdPus
 CmdDispatch CmdPipelineBarrier CmdCopyBuffer CmdFillBuffer CreateQueryPool DestroyQueryPool
 CmdResetQueryPool CmdWriteTimestamp GetQueryPoolResults CreateFence DestroyFence ResetFences
 WaitForFences QueueSubmit QueueWaitIdle CreateEvent DestroyEvent ResetEvent GetEventStatus
-CmdSetEvent GetPhysicalDeviceExternalBufferProperties
+CmdSetEvent GetPhysicalDeviceExternalBufferProperties GetFenceStatus FlushMappedMemoryRanges
+InvalidateMappedMemoryRanges GetPhysicalDeviceMemoryProperties2
 """
 # Reached only through pNext.
 CHAINED_STRUCTS = """
 ValidationFeaturesEXT ExternalMemoryBufferCreateInfo ImportMemoryHostPointerInfoEXT
 PhysicalDeviceSubgroupProperties PhysicalDeviceMaintenance3Properties PhysicalDeviceDriverProperties
 PhysicalDeviceFloatControlsProperties PhysicalDeviceExternalMemoryHostPropertiesEXT
-PipelineRobustnessCreateInfo
+PipelineRobustnessCreateInfo PhysicalDeviceMemoryBudgetPropertiesEXT
+PhysicalDeviceSubgroupSizeControlProperties PipelineShaderStageRequiredSubgroupSizeCreateInfo
 """
 # The device extensions that matter to a compute kernel on buffers.
 EXTENSIONS = """
@@ -51,7 +53,7 @@ EXT_shader_replicated_composites KHR_shader_non_semantic_info EXT_scalar_block_l
 KHR_shader_relaxed_extended_instruction KHR_uniform_buffer_standard_layout EXT_robustness2
 KHR_zero_initialize_workgroup_memory GOOGLE_hlsl_functionality1 GOOGLE_user_type
 GOOGLE_decorate_string EXT_external_memory_host KHR_driver_properties KHR_portability_subset
-EXT_subgroup_size_control EXT_pipeline_robustness
+EXT_subgroup_size_control EXT_pipeline_robustness EXT_memory_budget
 """
 # Features that no capability asks for.
 EXTRA_FEATURES = """
@@ -61,7 +63,7 @@ shaderSubgroupUniformControlFlow shaderRelaxedExtendedInstruction
 workgroupMemoryExplicitLayoutScalarBlockLayout vulkanMemoryModelAvailabilityVisibilityChains
 shaderBufferFloat16Atomics shaderBufferFloat32Atomics shaderBufferFloat64Atomics
 shaderSharedFloat16Atomics shaderSharedFloat32Atomics shaderSharedFloat64Atomics
-cooperativeMatrixRobustBufferAccess computeFullSubgroups pipelineRobustness
+cooperativeMatrixRobustBufferAccess computeFullSubgroups subgroupSizeControl pipelineRobustness
 """
 CORE_FEATURES = "VkPhysicalDeviceFeatures"
 SCALAR_TYPES = {"VkBool32": "uint32_t", "VkDeviceSize": "uint64_t", "VkFlags": "uint32_t"}

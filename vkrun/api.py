@@ -4,12 +4,13 @@ Compilers, cases and tools are imported when first used, so that a host pays onl
 """
 
 import os
+import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, KernelWarning, about
+from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, about
 from vkrun.compilers import shaders
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from vkrun.cases.running import ReadyCase
     from vkrun.devtools.timing import Trial
     from vkrun.executable import Executable
-    from vkrun.runtime.reference import Reference
 
 Source = files.Path | bytes | bytearray | memoryview
 
@@ -57,7 +57,7 @@ def _default_device() -> Device:
     process = os.getpid()
     key = process, *map(os.environ.get, ("VKRUN_DEVICE", "VKRUN_BACKEND", "VKRUN_MEMORY"))
     with _default_locks.setdefault(process, allocate_lock()):
-        if key not in _defaults or _defaults[key]._engine.lock.is_closed:
+        if key not in _defaults or not _defaults[key]._engine.is_usable:
             _defaults[key] = Device()
         return _defaults[key]
 
@@ -175,9 +175,8 @@ def reference(
 
 def _reference(
     path: files.Path, entry: str | None, subgroup_size: int | None, dump_ir: str | None = None
-) -> "Reference":
+) -> Runnable:
     from vkrun.compilers import cached
-    from vkrun.runtime.reference import Reference
 
     if not (isinstance(path, (str, os.PathLike)) and shaders.is_mlir(path)):
         raise InputError(
@@ -185,9 +184,13 @@ def _reference(
         )
     if subgroup_size not in (None, *(1 << power for power in range(8))):
         raise InputError(f"subgroup_size must be a power of two up to 128; got {subgroup_size!r}")
-    return Reference(
-        cached.compile_reference(path, entry, dump_ir), subgroup_size and int(subgroup_size)
-    )
+    if sys.platform == "linux":
+        from vkrun.runtime.reference import Reference
+
+        return Reference(
+            cached.compile_reference(path, entry, dump_ir), subgroup_size and int(subgroup_size)
+        )
+    raise UnsupportedError("the reference runs only on Linux")
 
 
 def reflect(source: Source) -> Reflection:

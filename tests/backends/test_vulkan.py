@@ -48,7 +48,7 @@ def test_a_failed_import_falls_back_to_a_copy(device_name, monkeypatch):
 
 def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatch):
     validation_log or missing("the validation layer")
-    monkeypatch.setattr(commands, "_BARRIER", api.new("MemoryBarrier"))
+    monkeypatch.setattr(commands, "_TO_DEVICE", api.new("MemoryBarrier"))
     with vkrun.Device(device_name, backend="vulkan") as device:
         first, second = device.buffer(256), device.buffer(256)
         with device._engine.using_backend("copies") as backend:

@@ -115,7 +115,7 @@ print(*out)"""
     assert result.stdout.split() == list("1234567812345678"), result.stderr
 
 
-@pytest.mark.parametrize(("seed", "element"), enumerate(["f32", "i8", "bf16", "i64"]))
+@pytest.mark.parametrize(("seed", "element"), [*enumerate(["f32", "i8", "bf16", "i64"])])
 def test_random_vector_programs_match_numpy(tmp_path, seed, element):
     program = Program(seed, element, steps=21)
     program.check(vkrun.reference(save(tmp_path, program.text())))

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.compilers.helpers import DTYPES, kernel, load, need_type
+from tests.compilers.helpers import DTYPES, kernel, load, need_type, random, save
 
 INTEGER_UPDATES = {
     "addi": np.add,
@@ -221,3 +221,28 @@ def test_invocations_leave_a_loop_at_different_times(device, tmp_path):
     x = np.array([9, 1, 2, 8, 1, 7, 3, 11], np.float32)
     [found] = per_invocation(device, tmp_path, [search], x, "8, 1, 1")
     assert found.tolist() == [9, 8, 8, 8, 7, 7, 11, 11]
+
+
+@pytest.mark.parametrize(("column", "stride"), [(0, 24), (3, 24), (0, 21)])
+@pytest.mark.parametrize("transpose", ["", ", transpose"])
+def test_a_matrix_may_lie_at_any_offset_and_stride(device, tmp_path, column, stride, transpose):
+    """One that Vulkan would call misaligned goes through workgroup memory."""
+    if (8, 8, 8, "f16", "f16", "f32", "f32") not in device._target.cooperative_matrices:
+        pytest.skip(f"{device.name} has no such cooperative matrix")
+    memref, matrix = f"memref<16x{stride}xf32>", '!gpu.mma_matrix<8x8xf32, "COp">'
+    body = f"""%c8 = arith.constant 8 : index
+        %subgroup = gpu.subgroup_id : index
+        %row = arith.muli %subgroup, %c8 : index
+        %column = arith.constant {column} : index
+        %m = gpu.subgroup_mma_load_matrix %x[%row, %column]
+          {{leadDimension = {stride} : index{transpose}}} : {memref} -> {matrix}
+        gpu.subgroup_mma_store_matrix %m, %y[%row, %column] {{leadDimension = {stride} : index}}
+          : {matrix}, {memref}"""
+    path = save(tmp_path, kernel(f"%x: {memref}, %y: {memref}", body, "16, 1, 1"))
+    x, y = random(16, stride), np.zeros((16, stride), np.float32)
+    vkrun.load(path, device=device)(x, y, grid=1)
+    expected, tiles = np.zeros_like(y), x[:, column : column + 8].reshape(2, 8, 8)
+    expected[:, column : column + 8] = (tiles.swapaxes(1, 2) if transpose else tiles).reshape(16, 8)
+    np.testing.assert_array_equal(y, expected)
+    [entry] = vkrun.reflect(path).entry_points
+    assert bool(entry.workgroup_bytes) == ((column, stride) != (0, 24))

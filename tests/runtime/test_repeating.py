@@ -84,10 +84,11 @@ def test_work_that_is_queued_again_is_not_recorded_again(vulkan, short_batches, 
 def test_an_interrupted_recording_loses_no_work(vulkan, monkeypatch):
     mix = vkrun.load(glsl(MIX), device=vulkan)
     x, y = vulkan.buffer(word(0)), vulkan.buffer(word(1))
+    monkeypatch.setattr(queue.Queue, "_is_idle", lambda _: False)  # So that the launches wait.
     for _ in range(3):
         mix(x, y, grid=1, push={"k": 0})
 
-    def interrupt(self):
+    def interrupt(self, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

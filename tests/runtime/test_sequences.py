@@ -93,11 +93,14 @@ def test_one_upload_one_submit_one_download(counts, vulkan, load, size, trips):
 def test_with_buffers_it_is_queued_and_can_be_recorded(counts, vulkan, load):
     steps, expected = load(vulkan), np.arange(100, dtype=np.int32)
     x, y = vulkan.buffer(expected), vulkan.buffer(np.ones(100, np.int32))
+    steps(x, y, 1, 3)  # The first call also clears its temporary.
+    on_the_host(expected, 1, 1, 3)
+    vulkan.synchronize()
     counts.clear()
     steps(x, y, 100, 3)
     with vulkan.record() as graph:
         steps(x, y, 2, 5)
-    assert not counts["QueueSubmit"]
+    assert counts["QueueSubmit"] == 1 and vulkan._engine.has_queued_work()
     graph()
     graph()
     on_the_host(expected, 1, 100, 3)
@@ -142,6 +145,9 @@ def test_a_long_queued_sequence_is_submitted_in_parts(counts, vulkan, load, monk
     monkeypatch.setattr(function, "_MAX_DISPATCHES_PER_SUBMIT", 200)
     steps, expected = load(vulkan), np.arange(100, dtype=np.int32)
     x, y = vulkan.buffer(expected), vulkan.buffer(np.ones(100, np.int32))
+    steps(x, y, 1, 3)  # The first call also clears its temporary.
+    on_the_host(expected, 1, 1, 3)
+    vulkan.synchronize()
     counts.clear()
     steps(x, y, 300, 3)
     vulkan.synchronize()

@@ -64,6 +64,9 @@ class Staging:
         self._inward: list[tuple[Copy, int, Pointer, int]] = []
         self._outward: list[tuple[Copy, int, int, Pointer, int]] = []
         self._paddings: list[tuple[Pointer, bytes]] = []
+        # For mapped memory that is not coherent.
+        self.after_loading: list[Callable[[], None]] = []
+        self.before_storing: list[Callable[[], None]] = []
 
     def add(self, region: Region, mapped: Pointer) -> None:
         data, padding = mapped + region.lead, region.extent - region.lead - region.size
@@ -81,7 +84,11 @@ class Staging:
             copy(mapped, pointers[index], size)
         for mapped, zeros in self._paddings:
             ffi.memmove(mapped, zeros, len(zeros))
+        for flush in self.after_loading:
+            flush()
 
     def store(self, pointers: Sequence[Pointer]) -> None:
+        for invalidate in self.before_storing:
+            invalidate()
         for copy, index, offset, mapped, size in self._outward:
             copy(pointers[index] + offset if offset else pointers[index], mapped, size)

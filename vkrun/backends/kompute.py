@@ -4,12 +4,12 @@ import functools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Work
 from vkrun.backends.target import Target, Triple
-from vkrun.base.errors import DeviceError, Error, UnsupportedError
+from vkrun.base.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
 
 _INSTALL = "install it with: pip install 'vkrun[kompute]'"
 _OBJECTS_PER_MANAGER = 4096
@@ -17,7 +17,9 @@ _GRIDS_PER_PLAN = 8
 _PLAN_BYTES = 2 << 20  # A guess at a plan's own pipelines and allocations, which are scarce too.
 _SHORT_SECONDS = 5e-3  # A launch shorter than Python's switch interval may keep the GIL.
 _SPINNING_SECONDS = 3e-4  # Getting the GIL back from a busy thread would take far longer.
-_PATIENT_SECONDS = 60  # The watching must end, since a lost device never copies the word.
+_PATIENT_SECONDS = 2  # On a GPU the watching must end, since a lost one never copies the word.
+_MOST_UNCACHED_BYTES = 1 << 20  # The host reads uncached memory very slowly.
+_SPARE_ALLOCATIONS = 16
 _now = time.perf_counter
 _logger_methods: list[object] = []
 
@@ -50,8 +52,29 @@ def _import_kp() -> Any:
 
 def _translated(error: Exception) -> Error:
     if isinstance(error, MemoryError) or "OutOf" in str(error):
-        return UnsupportedError(f"the device is out of memory (Kompute: {error})")
+        return OutOfMemoryError(f"the device is out of memory (Kompute: {error})")
     return DeviceError(f"Kompute failed: {error}")
+
+
+class KomputeSetup(NamedTuple):
+    """What the caller knows of the device, since `kp.Manager` crashes if there is none."""
+
+    number: int
+    name: str
+    target: Target
+    uses_host_tensors: bool  # They save a copy, but Kompute gives them no host-read barrier.
+    is_dependable: bool  # Whether the device cannot be lost, so that any wait will end.
+    may_decline: bool  # Whether to refuse what the other backend would do much better.
+    varies_subgroups: bool  # Whether only the other backend gets subgroups of a known size.
+
+
+class MemoryAdvisor(Protocol):
+    """Knows of the device's memory what Kompute would not tell."""
+
+    stages_uncached: bool
+    most_allocations: int
+
+    def has_room(self, sizes: Sequence[int], on_device: bool) -> bool: ...
 
 
 class KomputeLauncher:
@@ -62,30 +85,73 @@ class KomputeLauncher:
     gains_from_proofs = False
     import_threshold = math.inf
 
-    def __init__(self, index: int, name: str, host_tensors: bool, target: Target) -> None:
-        """The caller has found the device already, since `kp.Manager` crashes if there is none.
-
-        Host tensors save a copy, but Kompute gives them no host-read barrier.
-        """
-        self.target = target._replace(max_uniform_buffers=0)
+    def __init__(self, setup: KomputeSetup, memory: MemoryAdvisor) -> None:
+        self.target = setup.target._replace(max_uniform_buffers=0)
         self.kp = _import_kp()
-        self._index = index
+        self.setup, self._memory = setup, memory
+        self.is_lost = False
+        self.manager: Any
+        self._fetch_receipt: Any = None
         self.plans: set[_KomputePlan] = set()
+        self.make_room([4] * 3)
         self._open()
         opened = self.manager.get_device_properties()["device_name"]
-        if opened != name:
+        if opened != setup.name:
             self.close()
-            raise UnsupportedError(f"Kompute sees {opened} as device {index}, not {name}")
-        self.uses_host_tensors = host_tensors
+            raise UnsupportedError(
+                f"Kompute sees {opened} as device {setup.number}, not {setup.name}"
+            )
 
     def compile(self, shader: Shader) -> "_KomputePipeline":
         if any(slot.descriptors != 1 for slot in shader.slots):
             raise UnsupportedError("it binds no arrays of buffers")
+        if shader.uses_subgroups and self.setup.varies_subgroups and self.setup.may_decline:
+            raise UnsupportedError("it cannot fix the size of subgroups")
         return _KomputePipeline(shader)
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> "_KomputePlan":
         [stage] = stages
+        if self.setup.may_decline:
+            read_back = sum(size for region in regions for _, size in region.writes)
+            if self._memory.stages_uncached and read_back > _MOST_UNCACHED_BYTES:
+                raise UnsupportedError("it reads results through uncached memory")
+            self.make_room([region.extent for region in regions] or [4])
         return _KomputePlan(self, regions, stage)
+
+    def make_room(self, sizes: Sequence[int]) -> None:
+        """Kompute crashes when an allocation fails, so kept launches give way before one does."""
+        on_device = not self.setup.uses_host_tensors
+        for kept in self.plans, ():
+            tensors = len(sizes) + sum(plan.tensor_count for plan in kept)
+            allocations = tensors * (1 + on_device) + _SPARE_ALLOCATIONS
+            if allocations <= self._memory.most_allocations and self._memory.has_room(
+                sizes, on_device
+            ):
+                return
+            for plan in kept:
+                plan.release()
+        raise OutOfMemoryError(f"the device has no memory left for {sum(sizes):,} bytes")
+
+    def confirm(self) -> None:
+        """Raise unless all that was submitted has run, and make it valid to read the results.
+
+        Kompute drops every status, so the device must copy a word as a receipt. Kompute's host-read
+        barrier names the wrong buffer, but in a later submit it carries all finished writes to the
+        host. That is also why the receipt itself may take two tries.
+        """
+        if self._fetch_receipt is None:
+            self.manager.sequence().eval(self.kp.OpTensorSyncDevice([self._stamp]))
+            self._fetch_receipt = self.manager.sequence().record(
+                self.kp.OpTensorSyncLocal([self._stamp])
+            )
+        receipt = self._stamp.data()
+        receipt[0] = 0
+        for _ in range(2):
+            self._fetch_receipt.eval()
+            if receipt[0]:
+                return
+        self.is_lost = True
+        raise DeviceError("the device was lost: it could not run the kernel")
 
     def count_objects(self, count: int) -> None:
         """A manager remembers all that it ever made, so it is replaced now and then."""
@@ -110,7 +176,8 @@ class KomputeLauncher:
             for operation in *operations, self._copy_word:
                 sequences.append(self.manager.sequence())
                 sequences[-1].eval_async(operation)  # Given no operation, eval_async would block.
-            while not word[0] and (waited := _now() - start) < _PATIENT_SECONDS:
+            patience = math.inf if self.setup.is_dependable else _PATIENT_SECONDS
+            while not word[0] and (waited := _now() - start) < patience:
                 if waited > _SPINNING_SECONDS:
                     time.sleep(waited / 32)
         finally:
@@ -121,10 +188,16 @@ class KomputeLauncher:
 
         self._word: Any = None  # These must be dropped before the manager that they belong to.
         self._copy_word: Any = None
+        self._stamp: Any = None
+        self._fetch_receipt = None
         try:
-            self.manager = self.kp.Manager(self._index)
+            self.manager = self.kp.Manager(self.setup.number)
             kind = self.kp.TensorTypes.host
             one, done = (self.manager.tensor_t(np.ones(1, np.uint32), kind) for _ in range(2))
+            if not self.setup.uses_host_tensors:
+                self._stamp = self.manager.tensor_t(
+                    np.ones(1, np.uint32), self.kp.TensorTypes.device
+                )
         except RuntimeError as error:
             raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
         self._word, self._copy_word = done.data(), self.kp.OpTensorCopy([one, done])
@@ -169,10 +242,16 @@ class _KomputePlan:
             else:
                 self._launcher.run_patiently(self._operations)
             self._is_short = _now() - start < _SHORT_SECONDS
+            if self._upload:
+                self._launcher.confirm()
         except (RuntimeError, MemoryError) as error:
             self.release()
             raise _translated(error) from None
         self._staging.store(pointers)
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self._tensors)
 
     def release(self) -> None:
         self._sequence: Any = None
@@ -192,14 +271,15 @@ class _KomputePlan:
 
         launcher = self._launcher
         kinds = launcher.kp.TensorTypes
-        kind = kinds.host if launcher.uses_host_tensors else kinds.device
+        kind = kinds.host if launcher.setup.uses_host_tensors else kinds.device
         # Kompute builds no algorithm without a tensor, so a kernel with no buffer gets a spare.
         extents = [region.extent for region in self._regions] or [4]
+        launcher.make_room(extents)
         tensors = [launcher.manager.tensor_t(np.zeros(n // 4, np.uint32), kind) for n in extents]
         self._staging = host.Staging()
         for region, tensor in zip(self._regions, tensors, strict=False):
             self._staging.add(region, host.pointer_to(host.address_of(tensor.data())))
-        if not launcher.uses_host_tensors:
+        if not launcher.setup.uses_host_tensors:
             # The upload gets its own submit, since a dispatch's barrier orders only its reads.
             self._upload = launcher.manager.sequence()
             self._upload.record(launcher.kp.OpTensorSyncDevice(tensors))

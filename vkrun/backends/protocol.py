@@ -24,6 +24,8 @@ class Shader(NamedTuple):
     code: bytes
     slots: tuple[Slot, ...]
     push_bytes: int
+    uses_subgroups: bool
+    subgroup_size: int | None  # The size that its subgroups must have, if any.
     full_subgroups: bool
     stays_in_bounds: bool  # This has been proven for every launch that it will get.
 
@@ -61,6 +63,7 @@ class BoundRange(NamedTuple):
     region: int
     offset: int  # From the start of the region's extent.
     size: int
+    written: bool
 
 
 class Stage(NamedTuple):
@@ -121,6 +124,10 @@ class Launcher(Resource, Protocol):
     def import_threshold(self) -> float:
         """Host regions of at least this size are better used in place."""
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the device has failed, so that nothing will run on it again."""
+
     def compile(self, shader: Shader) -> Resource: ...
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> Plan:
@@ -173,4 +180,4 @@ class Backend(Launcher, Protocol):
     def record(self, timed: bool) -> Recording: ...
 
     def measure(self, plan: Any, pointers: Sequence[Pointer], work: Work) -> Timing:
-        """Run a plan between timestamps, and wait for it."""
+        """Run a plan with timestamps around its dispatches, and wait for it."""

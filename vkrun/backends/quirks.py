@@ -16,6 +16,10 @@ class Quirks(NamedTuple):
     drops_stray_writes: bool = False
     # It may import host memory for buffers although it says that it cannot, as SwiftShader does.
     imports_unannounced: bool = False
+    # It works on imported memory through the pointer, and pins nothing, so any page will do.
+    imports_any_page: bool = False
+    # It has no watchdog and cannot be lost. It runs subgroups of the size that it reports.
+    is_dependable: bool = False
     # Results are ready before the fence is signalled: some 15 µs before, on lavapipe.
     signals_fences_late: bool = False
     # It crashes if it is used after its global destructors, unless it was unloaded before them.
@@ -36,6 +40,8 @@ _BY_KIND = {
         "checks_bounds_slowly",
         "drops_stray_writes",
         "imports_unannounced",
+        "imports_any_page",
+        "is_dependable",
         "signals_fences_late",
     ],
     "integrated": ["shares_memory"],

@@ -1,5 +1,6 @@
 """Which device, and which backend. Only this module names a concrete backend."""
 
+import _thread
 import contextlib
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from vkrun.backends.protocol import Backend, Launcher
 from vkrun.backends.quirks import quirks_of
 from vkrun.backends.vulkan.adapter import KINDS, Adapter, find_adapters
 from vkrun.backends.vulkan.backend import VulkanBackend
+from vkrun.backends.vulkan.headroom import Headroom
 from vkrun.backends.vulkan.instance import Instance
 from vkrun.base.errors import Error, InputError, MissingFeatureError, UnsupportedError, quoted
 
@@ -99,15 +101,36 @@ class Selection:
                 raise UnsupportedError("it discards the validation layer's messages")
             if self._memory_path == "import":
                 raise UnsupportedError("it cannot import host memory (VKRUN_MEMORY=import)")
-            host_tensors = self.quirks.needs_no_host_barrier and self._memory_path != "staged"
-            target = self._adapter.featureless_target
-            return kompute.KomputeLauncher(self.info.index, self.info.name, host_tensors, target)
+            setup = kompute.KomputeSetup(
+                self._index_for_kompute(),
+                self.info.name,
+                self._adapter.featureless_target,
+                self.quirks.needs_no_host_barrier and self._memory_path != "staged",
+                self.quirks.is_dependable,
+                may_decline=not self.is_pinned_to_kompute,
+                varies_subgroups=not self.quirks.is_dependable
+                and self.target.max_sized_subgroups > 0,
+            )
+            return kompute.KomputeLauncher(setup, Headroom(self._adapter))
         except Error as refusal:
             self.refuse_if_pinned(str(refusal))
             return None
 
-    def open_backend(self) -> Backend:
-        return VulkanBackend(self._adapter, self._memory_path)
+    def _index_for_kompute(self) -> int:
+        """Kompute does not ask for portability drivers, and aborts if it then finds no device."""
+        names: list[str] = []
+        with (
+            contextlib.suppress(UnsupportedError),
+            contextlib.closing(Instance(validate=False, sees_portability=False)) as instance,
+        ):
+            names = [adapter.name for adapter in find_adapters(instance)]
+        index, name = self.info.index, self.info.name
+        if name not in names:
+            raise UnsupportedError(f"it cannot see {name}, which has a portability driver")
+        return index if names[index : index + 1] == [name] else names.index(name)
+
+    def open_backend(self, mutex: _thread.LockType) -> Backend:
+        return VulkanBackend(self._adapter, self._memory_path, mutex)
 
     def refuse_if_pinned(self, reason: str) -> None:
         """An explicit choice of Kompute never moves to the other backend."""

@@ -17,6 +17,7 @@ class Target(NamedTuple):
     features: frozenset[str]
     cooperative_matrices: tuple[CooperativeMatrix, ...]
     subgroup_size: int
+    max_sized_subgroups: int  # In a workgroup that is promised that size; 0 if none can be.
     max_grid: Triple
     max_local_size: Triple
     max_invocations: int

@@ -11,8 +11,6 @@ from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack, pack_scalar
 
-_DLPACK_CPU = 1
-
 
 class StridedOverlapError(InputError):
     """A strided argument needs a copy, which cannot show what is written through another."""
@@ -79,28 +77,10 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
                 f"{what} is a {kind}; pass a NumPy array or scalar, an object with the buffer "
                 "protocol or DLPack, a MemRef or a Buffer"
             ) from None
-        view = _dlpack_view(argument, what)
+        from vkrun.runtime import dlpack
+
+        return dlpack.view_of(argument, what)
     return view, view.format
-
-
-def _dlpack_view(argument: Any, what: str) -> memoryview:
-    import numpy as np
-
-    try:
-        if argument.__dlpack_device__()[0] != _DLPACK_CPU:
-            raise BufferError("it is not in CPU memory")
-        array = np.from_dlpack(argument)
-    except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{what} cannot be shared through DLPack: {error}") from None
-    if not array.flags.writeable:
-        # NumPy takes the old protocol as read-only, but that protocol exports only writable memory.
-        with contextlib.suppress(BufferError, TypeError):
-            argument.__dlpack__()
-            interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
-            array = np.asarray(
-                type("Writable", (), {"__array_interface__": interface, "base": array})()
-            )
-    return array.data
 
 
 @contextlib.contextmanager

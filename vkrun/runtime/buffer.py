@@ -5,7 +5,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Storage
+from vkrun.backends.protocol import Backend, Pointer, Storage
 from vkrun.base.errors import InputError, OutOfMemoryError, UnsupportedError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments import Resident, view_of
@@ -68,7 +68,7 @@ class Buffer(Resident):
             if view is None:
                 backend.fill(self._storage, 0, round_up(size, 4), b"\0")
             else:
-                backend.write(self._storage, 0, _contiguous(view), size)
+                self._upload(backend, view)
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +90,7 @@ class Buffer(Resident):
         scratch = view if view.c_contiguous else bytearray(view.nbytes)
         with self._engine.using_backend() as backend:
             self._refuse_while_recording()
-            backend.read(host.ffi.from_buffer(scratch), self._storage, 0, self.nbytes)
+            backend.read(_pointer_to(scratch), self._storage, 0, self.nbytes)
         if scratch is not view:
             import numpy as np
 
@@ -102,7 +102,11 @@ class Buffer(Resident):
         view = self._matching(array)
         with self._engine.using_backend() as backend:
             self._refuse_while_recording()
-            backend.write(self._storage, 0, _contiguous(view), self.nbytes)
+            self._upload(backend, view)
+
+    def _upload(self, backend: Backend, view: memoryview) -> None:
+        data = view if view.c_contiguous else view.tobytes()
+        backend.write(self._storage, 0, _pointer_to(data), self.nbytes)
 
     def _matching(self, array: object) -> memoryview:
         view, form = view_of(array, "the array")
@@ -129,8 +133,9 @@ class Buffer(Resident):
         return f"<vkrun.Buffer {'x'.join([*map(str, self.shape), element])}>"
 
 
-def _contiguous(view: memoryview) -> Any:
-    return host.ffi.from_buffer(view if view.c_contiguous else view.tobytes())
+def _pointer_to(data: object) -> Pointer:
+    """A bare one. Python crashes on collecting a view that cffi holds, as a traceback may."""
+    return host.pointer_to(host.address_of(data))
 
 
 def _dtype_of(source: Any, view: memoryview, form: str) -> Any:

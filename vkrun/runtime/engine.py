@@ -35,7 +35,7 @@ class Engine:
         self.info = self.selection.info
         with self.selection.closed_on_failure():
             kompute = self.selection.open_kompute()
-            self.backend = None if kompute else self.selection.open_backend()
+            self.backend = None if kompute else self.selection.open_backend(self.lock.mutex)
             launcher = kompute or self.backend
             assert launcher is not None
             self.planner = self._planner_for(launcher, self.backend)
@@ -62,6 +62,11 @@ class Engine:
         else:
             self._run(launch, pointers, key)
         return None
+
+    @property
+    def is_usable(self) -> bool:
+        """False once the device is closed or lost."""
+        return not (self.lock.is_closed or self.planner.launcher.is_lost)
 
     @property
     def can_launch_together(self) -> bool:
@@ -205,7 +210,7 @@ class Engine:
     def _leave_kompute(self, reason: str) -> Backend:
         """Move to the full backend for good. Kompute holds only caches, so no data is lost."""
         self.selection.refuse_if_pinned(reason)
-        backend, kompute = self.selection.open_backend(), self.planner
+        backend, kompute = self.selection.open_backend(self.lock.mutex), self.planner
         planner = self._planner_for(backend, backend)
         self.planner, self.backend = planner, backend  # No interrupt can part these two.
         kompute.close()

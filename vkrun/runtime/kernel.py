@@ -85,7 +85,12 @@ class Kernel:
             pass  # Some argument is not plain, contiguous memory, so it takes the general path.
         else:
             key = self._program, tuple(forms), grid
-            return self._launch(key, pointers, push, (self, arguments))
+            try:
+                return self._launch(key, pointers, push, (self, arguments))
+            except BaseException:
+                _unpin(pointers)
+                raise
+        _unpin(pointers)
         return self._launch_any(arguments, checks.as_triple(grid, "grid"), push)
 
     def _launch_any(self, arguments: Sequence[object], grid: Triple, push: bytes) -> None:
@@ -116,3 +121,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<vkrun {self._program.title} on {self.device.name}>"
+
+
+def _unpin(pointers: list[Any]) -> None:
+    """Python crashes if it collects a view that cffi still holds, as a traceback may."""
+    for pointer in pointers:
+        if pointer is not ON_DEVICE:
+            ffi.release(pointer)

@@ -1,7 +1,10 @@
 """The compiled variants of each program: one for each way in which its arguments are placed."""
 
+import math
+
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.backends.protocol import Launcher, Resource, Shader, Slot
+from vkrun.backends.target import Target
 from vkrun.base.errors import UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.runtime import checks
@@ -56,11 +59,16 @@ class Pipelines:
         slots = [
             Slot(DESCRIPTOR_KINDS[b.kind], b.array_size or 1 + surplus) for b in entry.bindings
         ]
-        # Cooperative matrices need full subgroups, which only SPIR-V 1.6 gives without asking.
-        full_subgroups = program.uses_matrices and program.reflection.version < (1, 6)
         code = normalize(program.analysis, entry, fit.adjustments)
         push_bytes = round_up(entry.push_constant_bytes, 4)
-        return Shader(code, tuple(slots), push_bytes, full_subgroups, proven)
+        return Shader(
+            code,
+            tuple(slots),
+            push_bytes,
+            program.uses_subgroups,
+            *subgroups_of(program, self._launcher.target),
+            proven,
+        )
 
     def _check_ranges(self, use: KernelUse, fit: Fit) -> None:
         for parameter, bound in zip(use.parameters, fit.ranges, strict=True):
@@ -87,3 +95,14 @@ class Pipelines:
                 f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "
                 f"argument at an offset that is no multiple of {needed} bytes; pass a copy of one"
             )
+
+
+def subgroups_of(program: Program, target: Target) -> tuple[int | None, bool]:
+    """A driver may otherwise use smaller subgroups than it reports, or not fill them."""
+    local_size = program.entry.local_size
+    if not program.uses_subgroups:
+        return None, False
+    size = target.subgroup_size
+    is_sized = math.prod(local_size) <= size * target.max_sized_subgroups
+    can_be_full = "computeFullSubgroups" in target.features and local_size[0] % size == 0
+    return size if is_sized else None, can_be_full

@@ -96,7 +96,9 @@ def place(
         for stage, position, binding, offset, size in users:
             shift = offset if whole else (region.lead + offset) % alignment
             seen = region.extent - shift if whole else _padded_size(binding, size)
-            bound = BoundRange(len(regions), region.lead + offset - shift, shift + seen)
+            bound = BoundRange(
+                len(regions), region.lead + offset - shift, shift + seen, binding.written
+            )
             limit = _limit(binding, seen, region.lead, whole)
             change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers[stage] > 1)
             placed[stage][position] = binding, bound, change

@@ -37,6 +37,10 @@ class Program:
         self.name = self.entry.name
         self.title = f"kernel {quoted(self.name)}"
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
+        self.uses_subgroups = self.uses_matrices or any(
+            name.startswith(("GroupNonUniform", "Subgroup"))
+            for name in self.reflection.capabilities
+        )
         self._refuse_what_cannot_run()
         self.parameters = [
             parameter_of(binding)

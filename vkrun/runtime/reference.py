@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import group_overlaps
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack_scalar
+
+assert sys.platform == "linux"  # `api` refuses any other system first.
 
 DEFAULT_SUBGROUP_SIZE = 32
 _Bytes = NDArray[np.uint8]

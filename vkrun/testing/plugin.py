@@ -74,7 +74,7 @@ def _open(config: pytest.Config, choice: _Setup) -> "Device":
     from vkrun.api import Device
 
     opened = config.stash.setdefault(_DEVICES, {})
-    if choice not in opened or opened[choice]._engine.lock.is_closed:
+    if choice not in opened or not opened[choice]._engine.is_usable:
         try:
             opened[choice] = Device(choice.device, backend=choice.backend)
         except Error as error:

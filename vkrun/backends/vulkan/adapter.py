@@ -1,7 +1,7 @@
 """A physical device: what it is, and what kernels it can run."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkrun.backends.quirks import quirks_of
 from vkrun.backends.target import Target
@@ -35,6 +35,7 @@ _FLOAT_CONTROLS = [
     for control in ("SignedZeroInfNanPreserve", "RoundingModeRTE")
     for width in (16, 32, 64)
 ]
+_MATRIX_ALIGNMENT = 16  # The most that a cooperative matrix asks of its address.
 _SPIRV_VERSIONS = {(1, 0): (1, 0), (1, 1): (1, 3), (1, 2): (1, 5)}
 _CHAIN_HEADER = ffi.sizeof("VkPhysicalDeviceProperties2") - ffi.sizeof("VkPhysicalDeviceProperties")
 
@@ -53,6 +54,15 @@ def _what_enables(capability: str) -> str:
     kind, value = conditions[-1] if conditions[0][0] == "version" else conditions[0]
     names = {"subgroup": f"subgroup support for {capability}", "version": "a later Vulkan version"}
     return names.get(kind, str(value))
+
+
+class MemoryType(NamedTuple):
+    """One of a device's kinds of memory, and the heap that it comes from."""
+
+    number: int
+    flags: int
+    heap: int
+    heap_bytes: int
 
 
 class FeatureChain:
@@ -116,6 +126,22 @@ class Adapter:
         self.instance.call.GetPhysicalDeviceFeatures2(self.handle, chain.head)
         return chain.enabled() & WANTED_FEATURES
 
+    @functools.cached_property
+    def memory_types(self) -> list[MemoryType]:
+        memory = new("PhysicalDeviceMemoryProperties")
+        self.instance.call.GetPhysicalDeviceMemoryProperties(self.handle, memory)
+        return [
+            MemoryType(n, x.propertyFlags, x.heapIndex, memory.memoryHeaps[x.heapIndex].size)
+            for n, x in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+        ]
+
+    def _most_subgroups(self, size: int) -> int:
+        """How many a workgroup may have if a pipeline requires this size; 0 if it cannot."""
+        control = self.query("SubgroupSizeControlProperties", "VK_EXT_subgroup_size_control")
+        can_require = control.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+        is_offered = can_require and control.minSubgroupSize <= size <= control.maxSubgroupSize
+        return int(control.maxComputeWorkgroupSubgroups) if is_offered else 0
+
     def query(self, name: str, extension: str | None = None) -> Any:
         """VkPhysicalDevice`name`; all zeros if the device lacks the extension that defines it."""
         struct = new(f"PhysicalDevice{name}")
@@ -166,6 +192,8 @@ class Adapter:
             features=features | {name for name in _FLOAT_CONTROLS if holds("property", name)},
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             subgroup_size=subgroups.subgroupSize,
+            max_sized_subgroups=("subgroupSizeControl" in features)
+            and self._most_subgroups(subgroups.subgroupSize),
             max_grid=tuple(limits.maxComputeWorkGroupCount),
             max_local_size=tuple(limits.maxComputeWorkGroupSize),
             max_invocations=limits.maxComputeWorkGroupInvocations,
@@ -181,7 +209,9 @@ class Adapter:
             max_uniform_bytes=limits.maxUniformBufferRange,
             max_allocation_bytes=self.query("Maintenance3Properties").maxMemoryAllocationSize,
             offset_alignment=max(
-                limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment
+                limits.minStorageBufferOffsetAlignment,
+                limits.minUniformBufferOffsetAlignment,
+                _MATRIX_ALIGNMENT if "cooperativeMatrix" in features else 1,
             ),
         )
 

@@ -1,6 +1,8 @@
 """The loader, and small helpers for calling it."""
 
+import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,20 +16,27 @@ NULL: Any = ffi.NULL
 Handle = Any
 FOREVER = 2**64 - 1
 
-_LOADER_NAMES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _EXHAUSTED = (vk.ERROR_OUT_OF_HOST_MEMORY, vk.ERROR_OUT_OF_DEVICE_MEMORY, vk.ERROR_TOO_MANY_OBJECTS)
+
+
+def _loader_names() -> list[str]:
+    if sys.platform == "win32":
+        return ["vulkan-1.dll"]
+    if sys.platform == "darwin":  # macOS looks in none of these folders by itself.
+        roots = filter(None, [os.environ.get("VULKAN_SDK"), "/opt/homebrew", "/usr/local"])
+        return ["libvulkan.1.dylib", *(f"{root}/lib/libvulkan.1.dylib" for root in roots)]
+    return ["libvulkan.so.1"]
 
 
 @functools.cache
 def loader() -> Any:
-    name = _LOADER_NAMES.get(sys.platform, "libvulkan.so.1")
-    try:
-        return ffi.dlopen(name)
-    except OSError:
-        raise UnsupportedError(
-            f"the Vulkan loader ({name}) cannot be loaded: install it, and a driver "
-            "(Debian: libvulkan1 and mesa-vulkan-drivers)"
-        ) from None
+    for name in _loader_names():
+        with contextlib.suppress(OSError):
+            return ffi.dlopen(name)
+    raise UnsupportedError(
+        f"the Vulkan loader ({_loader_names()[0]}) cannot be loaded: install it, and a driver "
+        "(Debian: libvulkan1 and mesa-vulkan-drivers)"
+    )
 
 
 class Commands:

@@ -1,5 +1,6 @@
 """The `vulkan` backend: its parts put together, and the moving of data to and from the device."""
 
+import _thread
 import math
 from collections.abc import Sequence
 
@@ -9,15 +10,15 @@ from vkrun.backends.vulkan import importing
 from vkrun.backends.vulkan.adapter import Adapter
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import Slice
+from vkrun.backends.vulkan.memory import Place, Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
 from vkrun.backends.vulkan.plan import VulkanPlan, Workshop
 from vkrun.backends.vulkan.recording import VulkanRecording
+from vkrun.backends.vulkan.ring import StagingRing
 from vkrun.base.errors import UnsupportedError
 
 # Importing starts to beat copying here: see the `curve` row of benchmarks/launch.py.
 IMPORT_THRESHOLD = 384 << 10
-_TRANSFER_CHUNK = 32 << 20
 
 
 class _QueuedPipeline(Pipeline):
@@ -37,8 +38,11 @@ class VulkanBackend:
     name = "vulkan"
     binds_whole = False
 
-    def __init__(self, adapter: Adapter, memory_path: str | None) -> None:
-        """`memory_path` is "staged", "import", or None to choose by the kind of device."""
+    def __init__(self, adapter: Adapter, memory_path: str | None, mutex: _thread.LockType) -> None:
+        """`memory_path` is "staged", "import", or None to choose by the kind of device.
+
+        `mutex` is the lock that the runtime holds around every call.
+        """
         can_import = importing.is_offered(adapter)
         if memory_path == "import" and not can_import:
             raise UnsupportedError(
@@ -49,14 +53,19 @@ class VulkanBackend:
         quirks, features = adapter.quirks, adapter.features
         self.shares_memory = quirks.shares_memory and memory_path != "staged"
         self.device = LogicalDevice(adapter)
-        self._workshop = Workshop(self.device, self.shares_memory)
+        self._workshop = Workshop(self.device, self.shares_memory, mutex)
         self.queue, self.allocator = self._workshop.queue, self._workshop.allocator
+        self._ring = StagingRing(self.allocator, self.queue)
         self.gains_from_proofs = quirks.checks_bounds_slowly and "pipelineRobustness" in features
         self.import_threshold = math.inf
         # A stray write that is not dropped could land anywhere in the imported pages.
         drops_strays = quirks.drops_stray_writes or "robustBufferAccess2" in features
         if can_import and ((self.shares_memory and drops_strays) or memory_path == "import"):
             self.import_threshold = 1 if memory_path == "import" else IMPORT_THRESHOLD
+
+    @property
+    def is_lost(self) -> bool:
+        return self.queue.is_lost
 
     def compile(self, shader: Shader) -> Pipeline:
         return _QueuedPipeline(self._workshop, shader)
@@ -71,37 +80,24 @@ class VulkanBackend:
         return plan.measure(pointers, work)
 
     def allocate(self, size: int, host_visible: bool) -> Slice:
-        return self.allocator.allocate(size, host_visible or self.shares_memory)
+        return self.allocator.allocate(size, Place.SHARED if host_visible else self._workshop.place)
 
     def free(self, memory: Slice) -> None:
         self.queue.afterwards(lambda: self.allocator.free(memory))
 
     def write(self, to: Slice, offset: int, source: Pointer, size: int) -> None:
-        self._transfer(to, offset, source, size, upload=True)
+        if to.pointer is None:
+            self._ring.upload(to, offset, source, size)
+        else:
+            self.queue.finish()
+            host.copier(size)(to.pointer + offset, source, size)
 
     def read(self, to: Pointer, origin: Slice, offset: int, size: int) -> None:
-        self._transfer(origin, offset, to, size, upload=False)
-
-    def _transfer(
-        self, memory: Slice, offset: int, pointer: Pointer, size: int, upload: bool
-    ) -> None:
-        if memory.pointer is not None:
+        if origin.pointer is None or not origin.block.is_cached:
+            self._ring.download(to, origin, offset, size)
+        else:
             self.queue.finish()
-            ends = memory.pointer + offset, pointer
-            host.copier(size)(*(ends if upload else ends[::-1]), size)
-            return
-        staging = self.allocator.allocate(min(size, _TRANSFER_CHUNK), mapped=True)
-        try:
-            for done in range(0, size, _TRANSFER_CHUNK):
-                part = min(size - done, _TRANSFER_CHUNK)
-                if upload:
-                    self.write(staging, 0, pointer + done, part)
-                    self.queue.add(CommandBuffer.copy, memory, offset + done, staging, 0, part)
-                else:
-                    self.queue.add(CommandBuffer.copy, staging, 0, memory, offset + done, part)
-                    self.read(pointer + done, staging, 0, part)
-        finally:
-            self.free(staging)
+            host.copier(size)(to, origin.pointer + offset, size)
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if to != origin or abs(to_offset - origin_offset) >= size:

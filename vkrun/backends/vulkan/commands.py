@@ -1,32 +1,33 @@
-"""A command buffer in which everything happens in order."""
+"""A command buffer in which everything seems to happen in order."""
 
 import functools
+from collections.abc import Sequence
 
 from vkrun.backends.target import Triple
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.descriptors import DescriptorSet
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.hazards import Hazards, MemoryUse
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
-_EARLIER = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
-_LATER = _EARLIER | vk.PIPELINE_STAGE_HOST_BIT
+_DEVICE = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
-_READS = (
-    vk.ACCESS_SHADER_READ_BIT
-    | vk.ACCESS_UNIFORM_READ_BIT
-    | vk.ACCESS_TRANSFER_READ_BIT
-    | vk.ACCESS_HOST_READ_BIT
+_ALL = (
+    _WRITES | vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_UNIFORM_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
 )
-_BARRIER = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
+_TO_DEVICE = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL)
+_TO_HOST_TOO = new(
+    "MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL | vk.ACCESS_HOST_READ_BIT
+)
 _BEGIN = new("CommandBufferBeginInfo")
 _BEGIN_SHARED = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 
 
 class CommandBuffer:
-    """Each command ends with a barrier to all that can follow it, the host included."""
+    """A command gets a barrier in front of it only if it depends on one since the last."""
 
     def __init__(self, device: LogicalDevice, pool: Handle) -> None:
         self._device, self._call, self._pool = device, device.call, pool
@@ -35,15 +36,20 @@ class CommandBuffer:
         check(device.call.AllocateCommandBuffers(device.handle, info, self._handles), "record")
         self.handle = self._handles[0]
         self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
-        barrier = self.handle, _EARLIER, _LATER, 0, 1, _BARRIER, 0, NULL, 0, NULL
-        self._barrier = functools.partial(device.call.CmdPipelineBarrier, *barrier)
+        self._pipeline_barrier = functools.partial(device.call.CmdPipelineBarrier, self.handle)
+        self.hazards = Hazards()
+        self._has_written_for_host = False
         self.is_short = False  # Whether its last run was short enough to poll for.
         self._is_open = False
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
-    def begin(self, overlapping: bool = False) -> None:
-        """With `overlapping`, it may be submitted again before the driver is done with it."""
+    def begin(self, overlapping: bool = False, after: frozenset[MemoryUse] = frozenset()) -> None:
+        """With `overlapping`, it may be submitted again before the driver is done with it.
+
+        `after` has the uses in earlier command buffers that no barrier has followed yet.
+        """
+        self.hazards, self._has_written_for_host = Hazards(after), False
         if self._is_open:  # An interrupt cut the last recording short.
             self.reset()
         self._pipeline = self._descriptors = None
@@ -52,7 +58,30 @@ class CommandBuffer:
         if result := self._call.BeginCommandBuffer(self.handle, how):
             check(result, "record")
 
-    def end(self) -> None:
+    def barrier(self) -> None:
+        """Have all that follows wait for all that came before."""
+        self._pipeline_barrier(_DEVICE, _DEVICE, 0, 1, _TO_DEVICE, 0, NULL, 0, NULL)
+        self.hazards.clear()
+
+    def publish(self, settles: bool = True) -> None:
+        """Let the host read what it can see of the writes. With `settles`, leave no hazards."""
+        if self._has_written_for_host:
+            later = _DEVICE | vk.PIPELINE_STAGE_HOST_BIT
+            self._pipeline_barrier(_DEVICE, later, 0, 1, _TO_HOST_TOO, 0, NULL, 0, NULL)
+            self._has_written_for_host = False
+            self.hazards.clear()
+        elif settles and self.hazards:
+            self.barrier()
+
+    def _wait_for(self, uses: Sequence[MemoryUse]) -> None:
+        if self.hazards.conflict_with(uses):
+            self.barrier()
+        self.hazards.add(uses)
+        if not self._has_written_for_host:
+            self._has_written_for_host = any(use.writes and use.is_mapped for use in uses)
+
+    def end(self, settles: bool = True) -> None:
+        self.publish(settles)
         if result := self._call.EndCommandBuffer(self.handle):
             check(result, "record")
         self._is_open = False
@@ -62,8 +91,14 @@ class CommandBuffer:
         self._is_open = False
 
     def dispatch(
-        self, pipeline: Pipeline, descriptors: DescriptorSet, grid: Triple, push: bytes
+        self,
+        pipeline: Pipeline,
+        descriptors: DescriptorSet,
+        uses: Sequence[MemoryUse],
+        grid: Triple,
+        push: bytes,
     ) -> None:
+        self._wait_for(uses)
         call, handle = self._call, self.handle
         if descriptors is not self._descriptors:
             bound, self._pipeline, self._descriptors = self._pipeline, None, None
@@ -77,24 +112,21 @@ class CommandBuffer:
             call.CmdPushConstants(
                 handle, pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(push), push
             )
-        try:
-            call.CmdDispatch(handle, *grid)
-        finally:  # The barrier must follow even after an interrupt, since a recording goes on.
-            self._barrier()
+        call.CmdDispatch(handle, *grid)
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if size:
+            self._wait_for([origin.use(origin_offset, size, False), to.use(to_offset, size, True)])
             part = ffi.new(
                 "VkBufferCopy *", (origin.offset + origin_offset, to.offset + to_offset, size)
             )
             self._call.CmdCopyBuffer(self.handle, origin.block.buffer, to.block.buffer, 1, part)
-            self._barrier()
 
     def fill(self, to: Slice, offset: int, size: int, word: int) -> None:
         """The offset and the size are multiples of 4."""
         if size:
+            self._wait_for([to.use(offset, size, True)])
             self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
-            self._barrier()
 
     def close(self) -> None:
         self._call.FreeCommandBuffers(self._device.handle, self._pool, 1, self._handles)

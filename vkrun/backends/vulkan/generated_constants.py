@@ -585,6 +585,8 @@ STRUCTURE_TYPES: dict[str, int] = {
     'VkEventCreateInfo': 10,
     'VkPhysicalDeviceExternalBufferInfo': 1000071002,
     'VkExternalBufferProperties': 1000071003,
+    'VkMappedMemoryRange': 6,
+    'VkPhysicalDeviceMemoryProperties2': 1000059006,
     'VkValidationFeaturesEXT': 1000247000,
     'VkExternalMemoryBufferCreateInfo': 1000072000,
     'VkImportMemoryHostPointerInfoEXT': 1000178000,
@@ -594,4 +596,7 @@ STRUCTURE_TYPES: dict[str, int] = {
     'VkPhysicalDeviceFloatControlsProperties': 1000197000,
     'VkPhysicalDeviceExternalMemoryHostPropertiesEXT': 1000178002,
     'VkPipelineRobustnessCreateInfo': 1000068000,
+    'VkPhysicalDeviceMemoryBudgetPropertiesEXT': 1000237000,
+    'VkPhysicalDeviceSubgroupSizeControlProperties': 1000225000,
+    'VkPipelineShaderStageRequiredSubgroupSizeCreateInfo': 1000225001,
 }

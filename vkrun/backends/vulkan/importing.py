@@ -1,10 +1,12 @@
 """Lending the caller's own memory to the device for the length of one launch."""
 
+import sys
+
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.adapter import Adapter
 from vkrun.backends.vulkan.api import NULL, Handle, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE, memory_types
+from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE
 
 EXTENSION = "VK_EXT_external_memory_host"
 _HOST_ALLOCATION = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -25,6 +27,21 @@ def is_offered(adapter: Adapter) -> bool:
     call.GetPhysicalDeviceExternalBufferProperties(adapter.handle, question, answer)
     features = answer.externalMemoryProperties.externalMemoryFeatures
     return bool(features & vk.EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
+
+
+def _is_plain_memory(start: int, end: int) -> bool:
+    """A driver pins pages for writing, which fails or does harm on read-only ones and on files."""
+    if sys.platform != "linux":
+        return False  # Nothing tells us.
+    with open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            addresses, rights, _, _, inode, *_ = line.split(maxsplit=5)
+            low, high = (int(each, 16) for each in addresses.split(b"-"))
+            if start < high and low < end and (not rights.startswith(b"rw") or inode != b"0"):
+                return False
+            if high >= end:
+                break
+    return True
 
 
 class Importer:
@@ -50,16 +67,17 @@ class Importer:
         )
         self._call.GetBufferMemoryRequirements(self._device, probe, needs)
         device.destroy("Buffer", probe)
-        coherent = (
-            i for i, flags in enumerate(memory_types(device)) if flags & MAPPABLE == MAPPABLE
-        )
-        self._usable_types: int = needs.memoryTypeBits & sum(1 << index for index in coherent)
+        coherent = (x.number for x in device.adapter.memory_types if x.flags & MAPPABLE == MAPPABLE)
+        self._usable_types: int = needs.memoryTypeBits & sum(1 << number for number in coherent)
+        self._pins_pages = not device.adapter.quirks.imports_any_page
 
     def lend(self, address: int, size: int) -> tuple[Handle, int] | None:
         """A buffer over the pages of a range, and the range's offset in it; None on failure."""
         call, device, result = self._call, self._device, self._result
         offset = address % self._page
         pages = ffi.cast(_VOID_POINTER, address - offset)
+        if self._pins_pages and not _is_plain_memory(address, address + size):
+            return None
         if call.GetMemoryHostPointerPropertiesEXT(
             device, _HOST_ALLOCATION, pages, self._properties
         ):

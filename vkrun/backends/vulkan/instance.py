@@ -15,13 +15,15 @@ NO_DRIVER = (
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 _LAYER_VARIABLES = "VK_INSTANCE_LAYERS", "VK_LOADER_LAYERS_ENABLE"
 _PORTABILITY = "VK_KHR_portability_enumeration"
+_UNKNOWN_TO_THE_LAYER = "unknown VkStructureType"
 _MAX_MESSAGES = 10
 
 
 class Instance:
     """A VkInstance. It collects the validation layer's messages until they are raised."""
 
-    def __init__(self, validate: bool) -> None:
+    def __init__(self, validate: bool, sees_portability: bool = True) -> None:
+        self._sees_portability = sees_portability
         look_up = loader().vkGetInstanceProcAddr
         self.validates = validate
         self.has_layers = validate or any(map(os.environ.get, _LAYER_VARIABLES))
@@ -34,7 +36,8 @@ class Instance:
 
     def _create(self, call: Commands) -> Any:
         offered = listed("ExtensionProperties", call.EnumerateInstanceExtensionProperties, NULL)
-        extensions = [_PORTABILITY] * any(text(e.extensionName) == _PORTABILITY for e in offered)
+        names = {text(each.extensionName) for each in offered}
+        extensions = [_PORTABILITY] * (self._sees_portability and _PORTABILITY in names)
         flags = vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0
         layers, chain = [], NULL
         if self.validates:
@@ -94,6 +97,12 @@ class Instance:
         if self._messages:
             report = "\n".join(self._messages)
             self._messages.clear()
+            if _UNKNOWN_TO_THE_LAYER in report:
+                raise UnsupportedError(
+                    "the validation layer is too old for this driver, whose features it does not "
+                    "know: install a newer one (conda-forge: vulkan-validation-layers), and name "
+                    "its folder in VK_LAYER_PATH"
+                ) from None
             raise InputError(f"the validation layer reports:\n{report}")
 
     def close(self) -> None:

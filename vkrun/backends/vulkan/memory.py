@@ -1,15 +1,15 @@
-"""Device memory: blocks, and slices of them.
-
-Only coherent host-visible memory is mapped. Every device has some, and it needs no flushing.
-"""
+"""Device memory: blocks, and slices of them."""
 
 import bisect
+import enum
 from collections.abc import Callable
 
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.vulkan import generated_constants as vk
+from vkrun.backends.vulkan.adapter import MemoryType
 from vkrun.backends.vulkan.api import NULL, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.hazards import MemoryUse
 from vkrun.base.errors import OutOfMemoryError
 from vkrun.base.integers import round_up
 
@@ -20,57 +20,73 @@ BUFFER_USAGE = (
     | vk.BUFFER_USAGE_TRANSFER_DST_BIT
 )
 MAPPABLE = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
-_ORDINARY = MAPPABLE | vk.MEMORY_PROPERTY_HOST_CACHED_BIT | vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_ALIGNMENT = 256  # The most that a device may ask of a descriptor's offset.
+_CACHED, _LOCAL = vk.MEMORY_PROPERTY_HOST_CACHED_BIT, vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_ORDINARY = MAPPABLE | _CACHED | _LOCAL
+# The most that a device may ask of a descriptor's offset, or of a range that is flushed.
+_ALIGNMENT = 256
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 28
 
 
-def memory_types(device: LogicalDevice) -> list[int]:
-    """The property flags of each memory type."""
-    properties = new("PhysicalDeviceMemoryProperties")
-    device.adapter.instance.call.GetPhysicalDeviceMemoryProperties(
-        device.adapter.handle, properties
-    )
-    return [properties.memoryTypes[i].propertyFlags for i in range(properties.memoryTypeCount)]
+class Place(enum.Enum):
+    """What memory is for: the flags that it needs, and then those that it would like, in order.
+
+    The host reads uncached memory very slowly.
+    """
+
+    DEVICE = _LOCAL, ()
+    SHARED = MAPPABLE, (_CACHED,)  # The host may use it at any time.
+    # It may not be coherent, so the host flushes what it writes, and invalidates before it reads.
+    STAGING = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT, (_CACHED, MAPPABLE)
+
+    def best_of(self, types: list[MemoryType]) -> MemoryType:
+        needed, liked = self.value
+        usable = (each for each in types if each.flags & needed == needed)
+        return min(usable, key=lambda x: [x.flags & ~_ORDINARY, *(f & ~x.flags for f in liked)])
 
 
 class Block:
     """One allocation, with one buffer over all of it."""
 
-    def __init__(self, device: LogicalDevice, size: int, mapped: bool) -> None:
+    def __init__(self, device: LogicalDevice, size: int, place: Place) -> None:
         self._device = device
-        self.size = size
+        self.size, self.place = size, place
         self.holes = [(0, size)]  # The offset and size of each free part, in order.
         self.pointer: Pointer = None
         self.buffer = device.create("Buffer", size=size, usage=BUFFER_USAGE)
         self._memory = 0
         try:
-            self._back(mapped)
+            self._back()
         except BaseException:
             self.close()
             raise
 
-    def _back(self, mapped: bool) -> None:
+    def _back(self) -> None:
         call, handle = self._device.call, self._device.handle
         needs = new("MemoryRequirements")
         call.GetBufferMemoryRequirements(handle, self.buffer, needs)
-        required = MAPPABLE if mapped else vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-        # The host reads uncached memory very slowly.
-        preferred = vk.MEMORY_PROPERTY_HOST_CACHED_BIT if mapped else 0
-        _, _, index = min(
-            (flags & ~_ORDINARY, preferred & ~flags, index)
-            for index, flags in enumerate(memory_types(self._device))
-            if needs.memoryTypeBits >> index & 1 and flags & required == required
-        )
+        types = self._device.adapter.memory_types
+        chosen = self.place.best_of([x for x in types if needs.memoryTypeBits >> x.number & 1])
+        self.is_coherent = chosen.flags & MAPPABLE == MAPPABLE
+        self.is_cached = bool(chosen.flags & _CACHED)
         memory, action = ffi.new("VkDeviceMemory *"), f"allocate {self.size:,} bytes"
-        info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
+        if needs.size > chosen.heap_bytes:
+            raise OutOfMemoryError(
+                f"the device has too little memory to {action}: its heap has {chosen.heap_bytes:,}"
+            )
+        info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=chosen.number)
         check(call.AllocateMemory(handle, info, NULL, memory), action)
         self._memory = memory[0]
         check(call.BindBufferMemory(handle, self.buffer, self._memory, 0), action)
-        if mapped:
+        if self.place is not Place.DEVICE:
             pointer = ffi.new("void **")
             check(call.MapMemory(handle, self._memory, 0, self.size, 0, pointer), action)
             self.pointer = ffi.cast("char *", pointer[0])
+
+    def exchange(self, command: str, offset: int, size: int) -> None:
+        """Flush or invalidate a range, which only memory that is not coherent needs."""
+        if not self.is_coherent:
+            part = new("MappedMemoryRange", memory=self._memory, offset=offset, size=_rounded(size))
+            check(getattr(self._device.call, command)(self._device.handle, 1, part), "transfer")
 
     def take(self, size: int) -> int | None:
         for index, (offset, room) in enumerate(self.holes):
@@ -101,6 +117,17 @@ class Slice:
         self.block, self.offset, self.size = block, offset, size
         self.pointer: Pointer = None if block.pointer is None else block.pointer + offset
 
+    def use(self, start: int, size: int, writes: bool) -> MemoryUse:
+        return MemoryUse(self, start, start + size, writes, self.pointer is not None)
+
+    def flush(self, size: int) -> None:
+        """Show the device the first bytes, which the host has written."""
+        self.block.exchange("FlushMappedMemoryRanges", self.offset, size)
+
+    def invalidate(self, size: int) -> None:
+        """Show the host the first bytes, which the device has written."""
+        self.block.exchange("InvalidateMappedMemoryRanges", self.offset, size)
+
 
 class Allocator:
     """Hands out slices. Blocks grow with use, since a device may allow only 4,096 of them."""
@@ -108,11 +135,11 @@ class Allocator:
     def __init__(self, device: LogicalDevice, reclaim: Callable[[], None]) -> None:
         self._device = device
         self._reclaim = reclaim
-        self._blocks: dict[bool, list[Block]] = {True: [], False: []}
+        self._blocks: dict[Place, list[Block]] = {place: [] for place in Place}
 
-    def allocate(self, size: int, mapped: bool) -> Slice:
+    def allocate(self, size: int, place: Place) -> Slice:
         room = _rounded(size)
-        blocks = self._blocks[mapped]
+        blocks = self._blocks[place]
         for last_try in (False, True):
             for block in reversed(blocks):
                 if (offset := block.take(room)) is not None:
@@ -121,9 +148,9 @@ class Allocator:
                 self._reclaim()
         shared = min(max(sum(block.size for block in blocks) // 2, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         try:
-            block = Block(self._device, room if room > shared // 2 else _rounded(shared), mapped)
+            block = Block(self._device, room if room > shared // 2 else _rounded(shared), place)
         except OutOfMemoryError:
-            block = Block(self._device, room, mapped)
+            block = Block(self._device, room, place)
         blocks.append(block)
         block.take(room)
         return Slice(block, 0, size)
@@ -131,7 +158,7 @@ class Allocator:
     def free(self, memory: Slice) -> None:
         block = memory.block
         block.give_back(memory.offset, _rounded(memory.size))
-        blocks = self._blocks[block.pointer is not None]
+        blocks = self._blocks[block.place]
         worth_keeping = block is blocks[0] and block.size <= _SMALLEST_BLOCK
         if block.holes == [(0, block.size)] and not worth_keeping:
             blocks.remove(block)

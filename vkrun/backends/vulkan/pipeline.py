@@ -52,8 +52,13 @@ def _compile(device: LogicalDevice, shader: Shader, layout: Handle) -> Handle:
     )
     try:
         name = ffi.new("char[]", b"main")
+        size = NULL
+        if shader.subgroup_size:
+            kind = "PipelineShaderStageRequiredSubgroupSizeCreateInfo"
+            size = new(kind, requiredSubgroupSize=shader.subgroup_size)
         stage = new(
             "PipelineShaderStageCreateInfo",
+            pNext=size,
             flags=_FULL_SUBGROUPS * shader.full_subgroups,
             stage=vk.SHADER_STAGE_COMPUTE_BIT,
             module=module,

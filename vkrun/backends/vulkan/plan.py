@@ -1,5 +1,6 @@
 """Launches of one shape: their descriptors, their scratch memory and their commands."""
 
+import _thread
 import functools
 from collections.abc import Sequence
 from typing import cast
@@ -9,8 +10,9 @@ from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.descriptors import DescriptorSet
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.hazards import MemoryUse
 from vkrun.backends.vulkan.importing import Importer
-from vkrun.backends.vulkan.memory import Allocator, Slice
+from vkrun.backends.vulkan.memory import Allocator, Place, Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
 from vkrun.backends.vulkan.queue import Queue
 from vkrun.backends.vulkan.stopwatch import Stopwatch
@@ -24,10 +26,11 @@ _Copy = tuple[Slice, int, Slice, int, int]  # The arguments of CommandBuffer.cop
 class Workshop:
     """What all the plans of one device share."""
 
-    def __init__(self, device: LogicalDevice, shares_memory: bool) -> None:
+    def __init__(self, device: LogicalDevice, shares_memory: bool, mutex: _thread.LockType) -> None:
         self.device = device
         self.shares_memory = shares_memory  # Whether kernels should work on mapped memory directly.
-        self.queue = Queue(device)
+        self.place = Place.SHARED if shares_memory else Place.DEVICE  # Of what kernels work on.
+        self.queue = Queue(device, mutex)
         self.allocator = Allocator(device, self.queue.reclaim)
         # A plan whose import failed has a twin that copies instead.
         self.twins: dict[VulkanPlan, VulkanPlan] = {}
@@ -48,7 +51,7 @@ class VulkanPlan:
     ) -> None:
         self._workshop, self._queue = workshop, workshop.queue
         self._regions, self._stages = regions, stages
-        self._bound: list[tuple[Pipeline, DescriptorSet]] = []  # For each stage.
+        self._bound: list[tuple[Pipeline, DescriptorSet, list[MemoryUse]]] = []  # By stage.
         self._scratch: list[Slice] = []
         self._staging = host.Staging()
         self._paddings: list[tuple[Slice, int, int, int]] = []
@@ -87,27 +90,31 @@ class VulkanPlan:
                 waiter.run(commands)
             self._staging.store(pointers)
 
-    def record(self, commands: CommandBuffer, work: Work) -> None:
+    def record(
+        self, commands: CommandBuffer, work: Work, stopwatch: Stopwatch | None = None
+    ) -> None:
         for padding in self._paddings:
             commands.fill(*padding)
         for copy in self._inward:
             commands.copy(*copy)
+        if stopwatch:
+            commands.barrier()
+            stopwatch.start(commands)
         for stage, grid, push in work:
-            pipeline, descriptors = self._bound[stage]
-            commands.dispatch(pipeline, descriptors, grid, push)
+            commands.dispatch(*self._bound[stage], grid, push)
+        if stopwatch:
+            stopwatch.stop(commands)
         for copy in self._outward:
             commands.copy(*copy)
 
     def measure(self, pointers: Sequence[Pointer], work: Work) -> Timing:
-        """Run once between timestamps, and wait."""
+        """Run once with timestamps around the dispatches, and wait."""
         if self._imported:
             return self._twin().measure(pointers, work)
         stopwatch, commands = Stopwatch(self._workshop.device), self._queue.command_buffer()
         try:
             commands.begin()
-            stopwatch.start(commands)
-            self.record(commands, work)
-            stopwatch.stop(commands)
+            self.record(commands, work, stopwatch)
             commands.end()
             self._staging.load(pointers)
             submit, wait = self._queue.run_timed(commands)
@@ -125,7 +132,7 @@ class VulkanPlan:
     def _release(self) -> None:
         if self._commands:
             self._commands.close()
-        for _, descriptors in self._bound:
+        for _, descriptors, _ in self._bound:
             descriptors.close()
         for memory in self._scratch:
             self._workshop.allocator.free(memory)
@@ -135,23 +142,30 @@ class VulkanPlan:
         showing: list[list[tuple[Pointer, int]]] = [[] for _ in self._regions]
         for pipeline, ranges in self._stages:
             descriptors = DescriptorSet(pipeline.set_layout)
-            self._bound.append((pipeline, descriptors))
+            self._bound.append((pipeline, descriptors, []))
             for number, bound in enumerate(ranges):
                 descriptors.buffers[number].range = bound.size
                 showing[bound.region].append((descriptors.buffers + number, bound.offset))
+        origins: list[MemoryUse] = []  # For each region, an empty use at the start of its extent.
         for region, shown in zip(self._regions, showing, strict=True):
             if region.storage is None and region.in_place:
                 self._imported.append((region, shown))
+                origins.append(MemoryUse(object(), 0, 0, False, is_mapped=True))
                 continue
             home, start = self._home(region)
+            origins.append(home.use(start, 0, False))
             for descriptor, offset in shown:
                 descriptor.buffer = home.block.buffer
                 descriptor.offset = home.offset + start + offset
+        for (_, ranges), (_, _, uses) in zip(self._stages, self._bound, strict=True):
+            for number, offset, size, written in ranges:
+                start = origins[number].start + offset
+                uses.append(origins[number]._replace(start=start, end=start + size, writes=written))
         if not self._imported:
             self._update_descriptors()
 
     def _update_descriptors(self) -> None:
-        for _, descriptors in self._bound:
+        for _, descriptors, _ in self._bound:
             descriptors.update()
 
     def _home(self, region: Region) -> tuple[Slice, int]:
@@ -160,11 +174,16 @@ class VulkanPlan:
         if origin is not None and region.in_place:
             return origin, start - region.lead
         if origin is None:
-            origin, start = self._allocate(region.extent, mapped=True), region.lead
+            origin, start = self._allocate(region.extent, Place.STAGING), region.lead
             self._staging.add(region, origin.pointer)
+            if not origin.block.is_coherent:
+                self._staging.after_loading.append(functools.partial(origin.flush, origin.size))
+                if region.writes:
+                    invalidate = functools.partial(origin.invalidate, origin.size)
+                    self._staging.before_storing.append(invalidate)
             if self._workshop.shares_memory:
                 return origin, 0
-        home = self._allocate(region.extent, self._workshop.shares_memory)
+        home = self._allocate(region.extent, self._workshop.place)
         whole_words = (region.lead + region.size) // 4 * 4
         self._paddings.append((home, whole_words, region.extent - whole_words, 0))
         self._inward.append((home, region.lead, origin, start, region.size))
@@ -172,8 +191,8 @@ class VulkanPlan:
             self._outward.append((origin, start + offset, home, region.lead + offset, size))
         return home, 0
 
-    def _allocate(self, size: int, mapped: bool) -> Slice:
-        self._scratch.append(self._workshop.allocator.allocate(size, mapped))
+    def _allocate(self, size: int, place: Place) -> Slice:
+        self._scratch.append(self._workshop.allocator.allocate(size, place))
         return self._scratch[-1]
 
     def _rerecord(self, commands: CommandBuffer, work: Work) -> None:

@@ -1,5 +1,6 @@
 """The one queue: work in program order, submitted in batches."""
 
+import _thread
 import itertools
 import operator
 import time
@@ -11,12 +12,15 @@ from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.hazards import MemoryUse
+from vkrun.backends.vulkan.starter import Starter
 from vkrun.backends.vulkan.waiting import Waiter
 from vkrun.base.errors import DeviceError
 
 _BATCH_LENGTH = 128  # The device works on one batch while the next is filled.
 _BATCHES_IN_FLIGHT = 8
 _BATCHES_KEPT = 24
+_BURST_SECONDS = 5e-4  # Steps this soon after a submit are collected, since more are likely.
 
 # A function, and what it takes after the command buffer. Equal steps record equal commands: plans
 # and slices compare by identity, so a step that names a destroyed one never comes again.
@@ -31,6 +35,9 @@ class _Batch:
         self.commands = commands
         self.fence = ffi.new("VkFence *")
         self.steps: list[_Call] | None = None  # What `commands` holds.
+        # The uses of memory that no barrier has followed, before and after those steps.
+        self.before: frozenset[MemoryUse] = frozenset()
+        self.after: frozenset[MemoryUse] = frozenset()
         self.afterwards: deque[Action] = deque()
 
     def forget(self) -> None:
@@ -39,9 +46,13 @@ class _Batch:
 
 
 class Queue:
-    """Collects steps into batches, and reuses a recorded command buffer when a batch repeats."""
+    """Collects steps into batches, and reuses a recorded command buffer when a batch repeats.
 
-    def __init__(self, device: LogicalDevice) -> None:
+    A step for an idle device is submitted at once. Those that follow go when the batch is full,
+    when something waits for them, or when the device has run dry.
+    """
+
+    def __init__(self, device: LogicalDevice, mutex: _thread.LockType) -> None:
         self._device, self._call = device, device.call
         handle = ffi.new("VkQueue *")
         device.call.GetDeviceQueue(device.handle, device.family, 0, handle)
@@ -59,6 +70,13 @@ class Queue:
         self._spare: list[_Batch] = []  # The one that has been unused for longest comes first.
         self._in_flight: deque[_Batch] = deque()
         self._failure = 0
+        self._hazards: frozenset[MemoryUse] = frozenset()  # Those that submitted work has left.
+        self._submitted_at = 0.0
+        self._starter = Starter(mutex, self._start_if_idle)
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._failure) or self.waiter.is_lost
 
     def command_buffer(self) -> CommandBuffer:
         return CommandBuffer(self._device, self._pool)
@@ -68,11 +86,29 @@ class Queue:
         if len(self._steps) + self._further_dispatches >= _BATCH_LENGTH or self._failure:
             self.flush()
         self._steps.append(step)
+        if len(self._steps) == 1:
+            in_burst = self._in_flight and time.perf_counter() < self._submitted_at + _BURST_SECONDS
+            if not in_burst and self._is_idle():
+                self.flush()
+            elif not self._starter.is_watching:
+                self._starter.watch()
+
+    def _is_idle(self) -> bool:
+        if not self._in_flight:
+            return True
+        status = self._call.GetFenceStatus(self._device.handle, self._in_flight[-1].fence[0])
+        return bool(status != vk.NOT_READY)
+
+    def _start_if_idle(self) -> bool:
+        has_steps = bool(self._steps)
+        if has_steps and self._is_idle():
+            self.flush()
+        return has_steps
 
     def add_sequence(self, dispatches: int, *step: object) -> None:
         """Queue a step of many dispatches. They all count towards the length of the batch."""
         self.add(*step)
-        self._further_dispatches += dispatches - 1
+        self._further_dispatches += dispatches - 1 if self._steps else 0
 
     def flush(self) -> None:
         self._check(0)
@@ -82,13 +118,15 @@ class Queue:
                 self._record(batch)
             hand_over = batch.afterwards.extend, self._after_steps
             emptying = (self._steps.clear,), (self._after_steps.clear,)
-            self._submit(batch, batch.commands, hand_over, *emptying)
+            noting = setattr, self, "_hazards", batch.after
+            self._submit(batch, batch.commands, hand_over, noting, *emptying)
         self._further_dispatches = 0
 
     def enqueue(self, commands: CommandBuffer) -> None:
-        """Submit finished commands behind all that is queued, without waiting."""
+        """Submit commands that begin and end with a barrier, behind all that is queued."""
         self.flush()
         self._submit(self._take_batch(None), commands)
+        self._hazards = frozenset()
 
     def is_busy(self) -> bool:
         return bool(self._steps or self._in_flight or self._failure or self.waiter.was_cut_short)
@@ -116,6 +154,14 @@ class Queue:
         self.flush()
         while self._in_flight:
             self._retire_oldest()
+        self._hazards = frozenset()  # A submit sees all that was finished before it.
+
+    def advance(self) -> bool:
+        """Wait for the oldest batch. False if there is none."""
+        self.flush()
+        if has_any := bool(self._in_flight):
+            self._retire_oldest()
+        return has_any
 
     def afterwards(self, action: Action) -> None:
         """Destroy something, once all that is queued now has run."""
@@ -138,7 +184,7 @@ class Queue:
             self._retire_oldest()
         for wanted in steps, None:
             for batch in self._spare:
-                if batch.steps == wanted:
+                if batch.steps == wanted and (wanted is None or batch.before == self._hazards):
                     return batch
         if len(self._batches) < _BATCHES_KEPT or not self._spare:
             batch, info = _Batch(self.command_buffer()), new("FenceCreateInfo")
@@ -150,10 +196,11 @@ class Queue:
 
     def _record(self, batch: _Batch) -> None:
         commands = batch.commands
-        commands.begin()
+        commands.begin(after=self._hazards)
         for record, *arguments in self._steps:
             record(commands, *arguments)
-        commands.end()
+        commands.end(settles=False)
+        batch.before, batch.after = self._hazards, commands.hazards.frozen()
         batch.steps = self._steps.copy()
 
     def _submit(self, batch: _Batch, commands: CommandBuffer, *first: _Call) -> None:
@@ -165,6 +212,7 @@ class Queue:
             (self._in_flight.append, batch),
         ]
         self._check(_uninterrupted(calls))
+        self._submitted_at = time.perf_counter()
 
     def _retire_oldest(self) -> None:
         batch = self._in_flight[0]
@@ -183,6 +231,7 @@ class Queue:
         """Wait for what was submitted. The rest is dropped: nobody could see its results."""
         self._call.QueueWaitIdle(self._handle)
         self._steps.clear()
+        self._starter.is_watching = False
         for batch in self._batches:
             batch.forget()
         for batch in (*self._in_flight, *self._batches):

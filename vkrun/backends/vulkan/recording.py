@@ -15,6 +15,7 @@ class VulkanRecording:
         self._stopwatch = Stopwatch(device) if timed else None
         self.commands = queue.command_buffer()
         self.commands.begin(overlapping=True)
+        self.commands.barrier()  # Anything may have been queued before it.
         if self._stopwatch:
             self._stopwatch.start(self.commands)
 

@@ -33,6 +33,7 @@ class Waiter:
         )
         self._unfenced = 0
         self.was_cut_short = False  # After an interrupt, a kernel may still be running.
+        self.is_lost = False
         fences = device.handle, 1, ffi.new("VkFence *", fence)
         self._submit = call.QueueSubmit
         self._reset_fence = functools.partial(call.ResetFences, *fences)
@@ -46,6 +47,7 @@ class Waiter:
         commands.begin(overlapping=bool(self._event))
 
     def end(self, commands: CommandBuffer) -> None:
+        commands.publish()
         if self._event:
             stage = vk.PIPELINE_STAGE_ALL_COMMANDS_BIT
             self._device.call.CmdSetEvent(commands.handle, self._event, stage)
@@ -70,7 +72,7 @@ class Waiter:
             self._device.call.QueueWaitIdle(self._queue)
             raise
         if result:
-            check(result, _ACTION)
+            self._fail(result)
         self._unfenced, self.was_cut_short = 0, False
 
     def rerun(self, commands: CommandBuffer) -> None:
@@ -80,7 +82,7 @@ class Waiter:
         self._unfenced += 1
         self.was_cut_short = True
         if result := self._reset_event() or self._submit(self._queue, 1, commands.submission, 0):
-            check(result, _ACTION)
+            self._fail(result)
         for _ in _POLLS:
             _give_way()
             if self._event_status() == vk.EVENT_SET:
@@ -95,7 +97,12 @@ class Waiter:
             return vk.SUCCESS
         result: int = self._device.call.QueueWaitIdle(self._queue)
         self._unfenced, self.was_cut_short = 0, False
+        self.is_lost |= result == vk.ERROR_DEVICE_LOST
         return result
+
+    def _fail(self, result: int) -> None:
+        self.is_lost |= result == vk.ERROR_DEVICE_LOST
+        check(result, _ACTION)
 
     def close(self) -> None:
         self._device.destroy("Fence", self._fence)

@@ -11,6 +11,11 @@ CAPABILITIES = (
     *("GroupNonUniform", "GroupNonUniformArithmetic", "GroupNonUniformShuffle"),
     *("CooperativeMatrixKHR", "VulkanMemoryModel"),
 )
+# A device has these capabilities if it has any one of several features, but we need a certain one.
+_NEEDS = {
+    "AtomicFloat32AddEXT": "shaderBufferFloat32AtomicAdd",
+    "Int64Atomics": "shaderBufferInt64Atomics",
+}
 # The execution modes that make floats exact, by the device properties that offer them.
 FLOAT_MODES = {
     **{
@@ -46,6 +51,10 @@ def of(
     hides_extensions: bool,
 ) -> CompileTarget:
     """Other capabilities are left out, so that similar devices share entries in the cache."""
-    relevant = tuple(each for each in CAPABILITIES if each in capabilities)
+    relevant = tuple(
+        each
+        for each in CAPABILITIES
+        if each in capabilities and (each not in _NEEDS or _NEEDS[each] in features)
+    )
     modes = tuple(mode for name, mode in FLOAT_MODES.items() if name in features)
     return CompileTarget(relevant, subgroup_size, matrices, modes, hides_extensions)

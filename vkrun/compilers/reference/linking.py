@@ -2,7 +2,6 @@
 
 import functools
 import platform
-import sys
 from pathlib import Path
 
 from vkrun.base import cache, external, files
@@ -15,8 +14,6 @@ _LEFT_OUT = ["--mattr=-avx512bf16,-avxneconvert"] * (platform.machine() == "x86_
 
 
 def c_compiler() -> str:
-    if sys.platform != "linux":
-        raise UnsupportedError("the reference runs only on Linux")
     return external.require("cc", "gcc", "clang", package="gcc")
 
 

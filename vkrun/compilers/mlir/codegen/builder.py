@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.base.errors import InputError, MissingFeatureError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.target import WIDTH, CompileTarget
+from vkrun.compilers.mlir.target import CompileTarget
 
 # The capabilities with which a device has each type natively.
 NATIVE_WITH = {
@@ -25,6 +25,7 @@ NATIVE_WITH = {
     "f32": (),
     "f64": ("Float64",),
 }
+ALIGNMENT = 16  # No access gains by being aligned to more elements than this.
 _CARRIED_IN_I32 = {"index", *(f"i{bits}" for bits in range(2, 32))}
 
 
@@ -66,7 +67,7 @@ class Builder:
         self.has_exact_floats = False
         self.prologue = Block()  # Constants and variables, which every block may use.
         self.block = Block()
-        self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor up to WIDTH.
+        self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor of ALIGNMENT.
         self._declared: dict[object, SSAValue] = {}
         self._emitted: ChainMap[object, Any] = ChainMap()
 
@@ -197,13 +198,13 @@ class Builder:
         return self.declare("arith.constant", carrier, value=f"{literal} : {carrier}")
 
     def alignment(self, lane: Lane) -> int:
-        """The largest divisor of WIDTH that is known to divide an integer."""
+        """The largest divisor of ALIGNMENT that is known to divide an integer."""
         if isinstance(lane, Part):
             return self.alignments.get(lane.value, 1)
         if isinstance(lane, Sum):
             products = (self.alignments.get(value, 1) * factor for value, factor in lane.terms)
-            return math.gcd(WIDTH, lane.constant, *products)
-        return math.gcd(WIDTH, int(lane))
+            return math.gcd(ALIGNMENT, lane.constant, *products)
+        return math.gcd(ALIGNMENT, int(lane))
 
     def _total(self, lane: Sum) -> SSAValue:
         addends = [

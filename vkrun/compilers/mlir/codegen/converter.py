@@ -187,15 +187,15 @@ class Converter(Builder):
     def hidden_zero(self) -> SSAValue:
         return self.scalar((self.built_in("NumWorkgroups", 0) >> 31).lane)
 
-    def barrier(self, orders_buffers: bool = True) -> None:
+    def barrier(self, orders_buffers: bool = True, scope: str = "Workgroup") -> None:
         # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.
         semantics = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_buffers
         if self.interface.vulkan_memory_model:
             semantics += "|MakeAvailable|MakeVisible"
         self.emit(
             "spirv.ControlBarrier",
-            execution_scope="#spirv.scope<Workgroup>",
-            memory_scope="#spirv.scope<Workgroup>",
+            execution_scope=f"#spirv.scope<{scope}>",
+            memory_scope=f"#spirv.scope<{scope}>",
             memory_semantics=f"#spirv.memory_semantics<{semantics}>",
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.builder import Builder, Lane, Part, Sum
+from vkrun.compilers.mlir.codegen.builder import ALIGNMENT, Builder, Lane, Part, Sum
 from vkrun.compilers.mlir.target import WIDTH
 
 _MOST_TERMS = 8  # Longer sums are emitted, so that a chain of additions takes linear time.
@@ -66,7 +66,7 @@ def fold_index(builder: Builder, name: str, lanes: Sequence[Lane]) -> Lane | Non
         if a.terms and b.terms:
             product = builder.pure("arith.muli", [builder.scalar(x) for x in varying], "i32")
             alignment = builder.alignment(varying[0]) * builder.alignment(varying[1])
-            builder.alignments[product] = min(alignment, WIDTH)
+            builder.alignments[product] = min(alignment, ALIGNMENT)
             addends.append((Sum(((product, 1),), 0), 1))
         return _combine(*addends)
     if name in ("arith.divui", "arith.divsi", "arith.ceildivsi") and lanes[1] == 1:
@@ -83,7 +83,7 @@ def aligned_comparison(builder: Builder, name: str, lanes: Sequence[Lane]) -> Se
     index = lanes[0]
     if isinstance(index, int):
         return [index - index % WIDTH, lanes[1]]
-    if isinstance(index, Sum) and builder.alignment(Sum(index.terms, 0)) == WIDTH:
+    if isinstance(index, Sum) and builder.alignment(Sum(index.terms, 0)) >= WIDTH:
         return [Sum(index.terms, index.constant - index.constant % WIDTH), lanes[1]]
     return lanes
 

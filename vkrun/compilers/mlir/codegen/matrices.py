@@ -1,17 +1,20 @@
 """`gpu.subgroup_mma_*` as cooperative matrices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import memory
+from vkrun.compilers.mlir.codegen import memory, subgroups
 from vkrun.compilers.mlir.codegen.converter import Converter, Matrix, pattern
+from vkrun.compilers.mlir.codegen.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.memory import View
-from vkrun.compilers.mlir.codegen.vector import Vector
+from vkrun.compilers.mlir.codegen.vector import Vector, index
 
 _USES = {"AOp": "MatrixA", "BOp": "MatrixB", "COp": "MatrixAcc"}
+_FEWEST_LANES = 8  # No device with cooperative matrices has smaller subgroups.
 _ELEMENTWISE = {
     "addf": "FAdd",
     "subf": "FSub",
@@ -74,33 +77,87 @@ def _result(c: Converter, name: str, operands: Sequence[SSAValue], **attributes:
     return Matrix(value)
 
 
-def _place(
-    c: Converter, op: Operation, view: View, indices: Sequence[Vector]
-) -> tuple[SSAValue, SSAValue, dict[str, str]]:
-    place = memory.pointer(c, view.buffer, view.address(indices))
+class _Lines(NamedTuple):
+    """A matrix in memory: its rows, or its columns if it is transposed."""
+
+    buffer: KernelBuffer
+    start: Vector
+    stride: int
+    number: int
+    length: int
+
+    def is_aligned(self, c: Converter) -> bool:
+        """Vulkan wants the start and the stride aligned to a line, or to at most 16 bytes."""
+        needed = min(self.length, 128 // ir.bits_of(self.buffer.element))
+        return math.gcd(c.alignment(self.start.lane), self.stride) % needed == 0
+
+
+def _lines(
+    c: Converter, op: Operation, shape: _Shape, view: View, indices: Sequence[Vector]
+) -> _Lines:
+    _require(c, shape)
     if view.inner or view.buffer.stored(c) != (view.buffer.element, 1):
         raise c.refusal(
             "a cooperative matrix needs a memref of scalars that the device has natively"
         )
+    sizes = (shape.columns, shape.rows) if ir.get(op, "transpose") else (shape.rows, shape.columns)
+    return _Lines(view.buffer, view.address(indices), ir.get(op, "leadDimension"), *sizes)
+
+
+def _aligned_twin(c: Converter, op: Operation, lines: _Lines) -> _Lines:
+    """Room for the same matrix in workgroup memory, one for each subgroup."""
+    size = lines.number * lines.length
+    lanes = _FEWEST_LANES if c.target.cooperative_matrices is None else c.target.subgroup_size
+    count = size * -(-math.prod(c.interface.local_size) // lanes)
+    buffer = c.interface.buffer(op, "matrix", lines.buffer.element, count, "Workgroup")
+    start = subgroups.subgroup_id(c, "SubgroupId") * size
+    return lines._replace(buffer=buffer, start=start, stride=lines.length)
+
+
+def _copy(c: Converter, to: _Lines, origin: _Lines) -> None:
+    """The lanes of a subgroup share the elements."""
+
+    def copy_one(position: Vector, _: list[Any]) -> list[Any]:
+        line, place = position // to.length, position % to.length
+        value = memory.read(c, origin.buffer, origin.start + line * origin.stride + place)
+        memory.write(c, to.buffer, to.start + line * to.stride + place, value)
+        return []
+
+    first, step = (
+        subgroups.subgroup_id(c, x) for x in ("SubgroupLocalInvocationId", "SubgroupSize")
+    )
+    c.barrier(scope="Subgroup")
+    c.count([first, index(c, to.number * to.length), step], [], copy_one)
+    c.barrier(scope="Subgroup")
+
+
+def _place(c: Converter, op: Operation, lines: _Lines) -> tuple[SSAValue, SSAValue, dict[str, str]]:
     order = "ColumnMajor" if ir.get(op, "transpose") else "RowMajor"
     attributes = {
         "matrix_layout": f"#spirv.coop_matrix_layout_khr<{order}>",
         "memory_operand": "#spirv.memory_access<NonPrivatePointer>",
     }
-    return place, c.scalar(ir.get(op, "leadDimension")), attributes
+    return memory.pointer(c, lines.buffer, lines.start), c.scalar(lines.stride), attributes
 
 
 @pattern("gpu.subgroup_mma_load_matrix")
 def load(c: Converter, op: Operation, view: View, *indices: Vector) -> Matrix:
-    _require(c, _shape(op.results[0]))
-    place, stride, attributes = _place(c, op, view, indices)
+    lines = _lines(c, op, _shape(op.results[0]), view, indices)
+    if not lines.is_aligned(c):
+        _copy(c, twin := _aligned_twin(c, op, lines), lines)
+        lines = twin
+    place, stride, attributes = _place(c, op, lines)
     return _result(c, "KHR.CooperativeMatrixLoad", [place, stride], **attributes)
 
 
 @pattern("gpu.subgroup_mma_store_matrix")
 def store(c: Converter, op: Operation, matrix: Matrix, view: View, *indices: Vector) -> None:
-    place, stride, attributes = _place(c, op, view, indices)
+    lines = _lines(c, op, _shape(op.operands[0]), view, indices)
+    aligned = lines if lines.is_aligned(c) else _aligned_twin(c, op, lines)
+    place, stride, attributes = _place(c, op, aligned)
     c.emit("spirv.KHR.CooperativeMatrixStore", [place, matrix.value, stride], (), (), **attributes)
+    if aligned is not lines:
+        _copy(c, lines, aligned)
 
 
 @pattern("gpu.subgroup_mma_constant_matrix")

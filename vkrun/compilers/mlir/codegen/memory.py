@@ -159,7 +159,7 @@ def _plan(
         quad = quads.setdefault((first, on), [[] for _ in range(WIDTH)])
         quad[address.constant % WIDTH].append(position)
     whole = all(
-        on == 0 or (c.alignment(first) == WIDTH and all(quad))
+        on == 0 or (c.alignment(first) >= WIDTH and all(quad))
         for (first, on), quad in quads.items()
     )
     fits = (buffer.count or 0) % WIDTH == 0 and buffer.stored(c)[1] == 1

@@ -52,7 +52,7 @@ def along_axis(c: Converter, op: Operation) -> Vector:
 @pattern(*_OF_SUBGROUP)
 def of_subgroup(c: Converter, op: Operation) -> Vector:
     _require_declared_size(c)
-    return _subgroup_id(c, _OF_SUBGROUP[ir.name_of(op)])
+    return subgroup_id(c, _OF_SUBGROUP[ir.name_of(op)])
 
 
 def _require_declared_size(c: Converter) -> None:
@@ -63,7 +63,7 @@ def _require_declared_size(c: Converter) -> None:
         )
 
 
-def _subgroup_id(c: Converter, name: str) -> Vector:
+def subgroup_id(c: Converter, name: str) -> Vector:
     c.require("GroupNonUniform")
     c.interface.capabilities.add("GroupNonUniform")
     if name != "NumSubgroups":
@@ -101,7 +101,7 @@ def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
 
 
 def _own_lane(c: Converter) -> Vector:
-    return _subgroup_id(c, "SubgroupLocalInvocationId").labelled("i32")
+    return subgroup_id(c, "SubgroupLocalInvocationId").labelled("i32")
 
 
 def _is_elected(c: Converter) -> Vector:
@@ -166,7 +166,7 @@ def shuffle(
     own, mode = _own_lane(c), ir.get(op, "mode")
     steps = {"xor": "arith.xori", "up": "arith.subi", "down": "arith.addi"}
     source = offset if mode == "idx" else compute(steps[mode], own, offset)
-    valid = compute("cmpi.ult", source, width) & (source < _subgroup_id(c, "SubgroupSize"))
+    valid = compute("cmpi.ult", source, width) & (source < subgroup_id(c, "SubgroupSize"))
     return [_from_lane(c, value, valid.choose(source, own)), valid]
 
 
@@ -216,7 +216,7 @@ def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vec
     flat = math.prod(c.interface.local_size[1:]) == 1
     if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
         return _gather(c, key, value, combine)
-    slots = _subgroup_id(c, "SubgroupId"), _subgroup_id(c, "NumSubgroups")
+    slots = subgroup_id(c, "SubgroupId"), subgroup_id(c, "NumSubgroups")
     return _gather(c, key, _reduce(c, name, value), combine, slots)
 
 

@@ -1,0 +1,71 @@
+"""Programs for a simulated GPU, which each need a new process, and the layer's log of them."""
+
+import re
+import textwrap
+from pathlib import Path
+
+from tests import support
+
+BACKENDS = "auto", "kompute", "vulkan"
+PROMPTLY = 30  # Seconds, with room for a busy machine.
+STEP = """
+    #version 450
+    layout(local_size_x = 256) in;
+    layout(binding = 0) readonly buffer X { float x[]; };
+    layout(binding = 1) buffer Y { float y[]; };
+    void main() {
+      uint i = gl_GlobalInvocationID.x;
+      if (i < y.length()) y[i] = x[i] + 1;
+    }
+"""
+PRELUDE = """
+import os, time
+import numpy as np, vkrun
+
+def step(x, y, device=None, kernels={}):
+    if device not in kernels:
+        kernels[device] = vkrun.load("step.comp", device=device)
+    kernels[device](x, y, threads=y.shape[0])
+
+def ramp(n, start=0):
+    return np.arange(start, start + n, dtype=np.float32)
+
+def mark():
+    with open(os.environ["SIM_LOG"], "a") as log:
+        log.write("mark\\n")
+
+def raises(kind, call, *arguments):
+    try:
+        call(*arguments)
+    except kind:
+        return True
+    return False
+"""
+SMALL_RUN = "step.comp", "--args", "3xf32=1,2,3", "3xf32", "--grid", 1
+
+
+def write(name, text):
+    Path(name).write_text(textwrap.dedent(text).lstrip())
+
+
+def cli(*words, status=0, says=(), timeout=PROMPTLY):
+    result = support.vkrun(*words, timeout=timeout)
+    support.assert_fails(result, status, *says)
+    return result
+
+
+def python(*parts, timeout=60):
+    """Run PRELUDE and these parts in a new process, which must end well."""
+    result = support.python(PRELUDE + "".join(map(textwrap.dedent, parts)), timeout=timeout)
+    assert result.returncode == 0, result.stderr
+
+
+def calls(*names):
+    """The log's lines of these names, as dicts: only those between two marks, if there are any."""
+    whole, *marked = Path("log").read_text().split("mark\n")
+    lines = [line.split() for line in (marked[0] if marked else whole).splitlines()]
+    return [
+        {"name": name, **{key: int(n) for key, n in re.findall(r"(\w+)=(-?\d+)", " ".join(rest))}}
+        for name, *rest in lines
+        if name in names
+    ]

@@ -1,0 +1,49 @@
+"""Which commands must wait for earlier ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# With more accesses than this to one memory, a barrier is cheaper than comparing them all.
+_MOST_PER_MEMORY = 64
+
+
+class MemoryUse(NamedTuple):
+    """Bytes that one command reads, or may write."""
+
+    memory: object  # Uses of different objects never overlap.
+    start: int
+    end: int
+    writes: bool
+    is_mapped: bool  # Whether the host can see these bytes.
+
+
+class Hazards:
+    """The uses of memory since the last barrier."""
+
+    def __init__(self, earlier: frozenset[MemoryUse] = frozenset()) -> None:
+        self._by_memory: dict[object, set[MemoryUse]] = {}
+        self.add(list(earlier))
+
+    def __bool__(self) -> bool:
+        return bool(self._by_memory)
+
+    def conflict_with(self, uses: Sequence[MemoryUse]) -> bool:
+        """Whether one of these overlaps an earlier use, and either of the two writes."""
+        for memory, start, end, writes, _ in uses:
+            earlier = self._by_memory.get(memory, ())
+            if len(earlier) >= _MOST_PER_MEMORY:
+                return True
+            for other in earlier:
+                if (writes or other.writes) and start < other.end and other.start < end:
+                    return True
+        return False
+
+    def add(self, uses: Sequence[MemoryUse]) -> None:
+        for use in uses:
+            self._by_memory.setdefault(use.memory, set()).add(use)
+
+    def clear(self) -> None:
+        self._by_memory.clear()
+
+    def frozen(self) -> frozenset[MemoryUse]:
+        return frozenset().union(*self._by_memory.values())
