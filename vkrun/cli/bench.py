@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
     sweeps = len(combinations) > 1
     if sweeps and arguments.out:
         raise InputError("--out cannot be used with a sweep")
-    device = isolated(lambda: options.device_json(options.open_device(arguments)))
+    device = isolated(functools.partial(options.describe_device, arguments))
     if device["backend"] == "kompute":
         device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
     attempt = functools.partial(_attempt_isolated, case, arguments, sweeps)
@@ -77,6 +77,30 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
+def _attempt(
+    case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
+) -> Trial:
+    device = options.open_device(arguments)
+    ready = prepare_case(case, device, arguments.dump_ir)
+    ready.require_work()
+    outputs = Outputs(arguments.out, ready)
+    for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
+        console.note(guess)
+    calls = [
+        (step.kernel, step.arguments, {"grid": step.grid, "push": step.push})
+        for step in ready.steps
+    ]
+    with on_the_device(arguments.timeout):
+        measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
+        mismatches = (
+            ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
+        )
+    outputs.save()
+    if mismatches:
+        return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches))
+    return Trial(choice, "ok", measurement)
+
+
 def _attempt_isolated(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
 ) -> Trial:
@@ -85,27 +109,7 @@ def _attempt_isolated(
         steps=tuple(casefile.overridden(step, {"spec": spec}) for step in case.steps)
     )
 
-    def attempt() -> Trial:
-        device = options.open_device(arguments)
-        ready = prepare_case(case, device, arguments.dump_ir)
-        ready.require_work()
-        outputs = Outputs(arguments.out, ready)
-        for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
-            console.note(guess)
-        calls = [
-            (step.kernel, step.arguments, {"grid": step.grid, "push": step.push})
-            for step in ready.steps
-        ]
-        with on_the_device(arguments.timeout):
-            measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
-            mismatches = (
-                ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
-            )
-        outputs.save()
-        if mismatches:
-            return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches))
-        return Trial(choice, "ok", measurement)
-
+    attempt = functools.partial(_attempt, case, arguments, sweeps, choice)
     try:
         return isolated(attempt, options.kernels_of(case), arguments.timeout)
     except DeviceError as error:

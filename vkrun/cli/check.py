@@ -1,6 +1,7 @@
 """Look for out-of-bounds accesses, unwritten elements and races. Exits with 1 on a finding."""
 
 import argparse
+import functools
 
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
@@ -32,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     case = options.case_from(arguments)
     case = case._replace(allow_unwritten=(*case.allow_unwritten, *arguments.allow_unwritten))
-    return isolated(lambda: _check(case, arguments), options.kernels_of(case), arguments.timeout)
+    return isolated(
+        functools.partial(_check, case, arguments), options.kernels_of(case), arguments.timeout
+    )
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """Lower an MLIR file to SPIR-V. It needs no device, unless one is named."""
 
 import argparse
+import functools
 import os
 
 from vkrun.api import Device, compile_mlir
@@ -8,6 +9,7 @@ from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console, options
 from vkrun.compilers import shaders
+from vkrun.devtools.isolation import isolated
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    return isolated(functools.partial(_compile, arguments))
+
+
+def _compile(arguments: argparse.Namespace) -> int:
     path, output = arguments.kernel, arguments.output
     if not shaders.is_mlir(path):
         raise InputError(f"{files.shown(path)} is not a .mlir file")

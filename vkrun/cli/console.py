@@ -49,7 +49,11 @@ def _write(stream: TextIO | None, text: str) -> None:
 
 
 def show_warnings() -> None:
-    warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
+    warnings.showwarning = _show_warning
+
+
+def _show_warning(message: object, *where: object, **more: object) -> None:
+    note(f"warning: {message}")
 
 
 def reporting_errors(command: Callable[[], int]) -> int:

@@ -1,6 +1,7 @@
 """List the Vulkan devices, and say which optional parts are present."""
 
 import argparse
+import functools
 from typing import Any
 
 from vkrun.api import Device
@@ -76,7 +77,7 @@ def _describe(info: selection.DeviceInfo) -> dict[str, Any]:
         "default": False,
     }
     try:
-        return described | isolated(lambda: _probe(info.index))
+        return described | isolated(functools.partial(_probe, info.index))
     except Error as error:
         return described | {"error": str(error)}
 

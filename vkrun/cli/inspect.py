@@ -1,6 +1,7 @@
 """Describe a kernel's interface, and give a command line to start from. It needs no device."""
 
 import argparse
+import functools
 import json
 import shlex
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from vkrun import api
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console
 from vkrun.compilers import shaders
+from vkrun.devtools.isolation import isolated
 from vkrun.runtime.program import choose_entry, parameter_of
 from vkrun.spirv.interface import (
     Array,
@@ -32,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    return isolated(functools.partial(_inspect, arguments))
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
     reflection = api.reflect(arguments.kernel)
     entries = reflection.entry_points
     if arguments.entry:

@@ -152,5 +152,9 @@ def open_device(arguments: argparse.Namespace, choice: int | str | None = None) 
     return device
 
 
+def describe_device(arguments: argparse.Namespace) -> dict[str, str]:
+    return device_json(open_device(arguments))
+
+
 def device_json(device: "PlainDevice") -> dict[str, str]:
     return {"backend": device.backend, "device": device.name}

@@ -1,6 +1,7 @@
 """Run a kernel, print each buffer that it writes as ARG:VALUE, and check expectations."""
 
 import argparse
+import functools
 import gc
 import importlib
 import os
@@ -33,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     case = options.case_from(arguments)
-    return isolated(lambda: _run(case, arguments), options.kernels_of(case), arguments.timeout)
+    return isolated(
+        functools.partial(_run, case, arguments), options.kernels_of(case), arguments.timeout
+    )
 
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:

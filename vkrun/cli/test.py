@@ -1,6 +1,7 @@
 """Run case files, and every NAME.vkrun.toml under the folders given."""
 
 import argparse
+import functools
 from collections import Counter
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError(
             f"there is no *{CASE_SUFFIX} under {', '.join(map(files.shown, arguments.paths))}"
         )
-    device = isolated(lambda: options.device_json(options.open_device(arguments)))
+    device = isolated(functools.partial(options.describe_device, arguments))
     results, cases = [], []
     for path in paths:
         try:
@@ -64,14 +65,16 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
+def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
+    from vkrun.api import prepare_case
+
+    ready = prepare_case(case, options.open_device(arguments))
+    with on_the_device(arguments.timeout):
+        return [mismatch.report() for mismatch in ready.run()]
+
+
 def _result(name: str, case: Case, arguments: argparse.Namespace) -> Result:
-    def run() -> list[str]:
-        from vkrun.api import prepare_case
-
-        ready = prepare_case(case, options.open_device(arguments))
-        with on_the_device(arguments.timeout):
-            return [mismatch.report() for mismatch in ready.run()]
-
+    run = functools.partial(_run, case, arguments)
     try:
         reports = isolated(run, options.kernels_of(case), arguments.timeout)
     except MissingFeatureError as error:

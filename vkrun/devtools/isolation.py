@@ -1,53 +1,31 @@
-"""Work in a child process, so that the command line outlives a driver that crashes or hangs.
-
-The parent never opens Vulkan, which is what makes forking safe.
-"""
+"""Work in a child process, so that the command line outlives a driver that crashes or hangs."""
 
 import contextlib
-import gc
+import faulthandler
 import os
 import pickle
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from vkrun.base.errors import DeviceError, Error, as_error
+from vkrun.devtools import children
 
 T = TypeVar("T")
-_PR_SET_PDEATHSIG = 1
-_SECONDS_TO_CLEAN_UP = 0.5
+_TIMED_OUT = b"Timeout ("  # How faulthandler's report starts.
+_answer_file: int | None = None  # In the child, the file that its parent will read.
 
 
 def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float | None = None) -> T:
-    """The result of `work`, or its error. `kernels` and `timeout` are for explaining a fault."""
-    if not hasattr(os, "fork"):
-        return work()
-    gc.freeze()  # Else the collector makes the child copy every page, and slows our own exit.
-    reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
-        os.close(reader)
-        _serve(work, writer)
-    os.close(writer)
-    with contextlib.suppress(OSError):
-        os.setpgid(child, child)
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-    try:
-        with open(reader, "rb") as pipe:
-            answer = pipe.read()
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    except BaseException:
-        _interrupt(child)
-        raise
-    finally:
-        _signal_group(child, signal.SIGKILL)
-    if status == -signal.SIGALRM:
+    """The result of `work`, or its error. `kernels` and `timeout` are for explaining a fault.
+
+    `work` must be picklable, since only Linux can fork.
+    """
+    status, answer = children.run(_serve, work)
+    if answer.startswith(_TIMED_OUT):
         raise DeviceError(f"the kernel did not finish within the timeout of {timeout:g} s")
-    if status == -signal.SIGINT:
+    if status in children.INTERRUPTED:
         raise KeyboardInterrupt
     result, error = pickle.loads(answer) if answer and not status else (None, _crash(status))
     if isinstance(error, DeviceError):
@@ -59,25 +37,22 @@ def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float 
 
 @contextlib.contextmanager
 def on_the_device(timeout: float | None) -> Iterator[None]:
-    """In the child. Python handles no signal inside a driver, so these two end the process."""
+    """In the child. Python does nothing while in a driver, so these two end the process from C."""
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if timeout:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, timeout)
+    if timeout and _answer_file is not None:
+        faulthandler.dump_traceback_later(timeout, file=_answer_file, exit=True)
     try:
         yield
     finally:
         if timeout:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            faulthandler.cancel_dump_traceback_later()
         signal.signal(signal.SIGINT, previous)
 
 
-def _serve(work: Callable[[], Any], writer: int) -> NoReturn:
-    status = 1
+def _serve(work: Callable[[], Any], answer_file: int) -> None:
+    global _answer_file
+    _answer_file, status = answer_file, 1
     try:
-        os.setpgid(0, 0)  # So that the compilers and runners that it starts can be ended with it.
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        _end_with_parent()
         sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
         answer: tuple[Any, Error | BrokenPipeError | None]
         try:
@@ -86,34 +61,11 @@ def _serve(work: Callable[[], Any], writer: int) -> NoReturn:
             answer = None, failure
         except Exception as failure:
             answer = None, as_error(failure)
-        with open(writer, "wb") as pipe:
-            pickle.dump(answer, pipe)
+        with open(answer_file, "wb") as file:
+            pickle.dump(answer, file)
         status = 0
     finally:
         os._exit(status)  # The system takes the device down faster than we could.
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _interrupt(child: int) -> None:
-    """Outside the driver, the child removes its temporary files first."""
-    _signal_group(child, signal.SIGINT)
-    deadline = time.monotonic() + _SECONDS_TO_CLEAN_UP
-    with contextlib.suppress(ChildProcessError):
-        while not os.waitpid(child, os.WNOHANG)[0]:
-            if time.monotonic() > deadline:
-                _signal_group(child, signal.SIGKILL)
-            time.sleep(0.005)
-
-
-def _signal_group(leader: int, number: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(leader, number)
 
 
 def _crash(status: int) -> DeviceError:

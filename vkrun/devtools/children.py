@@ -1,0 +1,136 @@
+"""Starting a child process that, with all that it starts, ends when we do.
+
+Linux forks, which is quick, and safe since the parent never opens Vulkan. Windows cannot fork, and
+on macOS the system's libraries crash after one, so those two spawn a new Python.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+INTERRUPTED = -signal.SIGINT, 0xC000013A  # The second is the status for Ctrl-C on Windows.
+FORKS = True  # The tests turn this off, to try the other path on Linux.
+_SECONDS_TO_CLEAN_UP = 0.5
+
+Serve = Callable[[Any, int], None]  # Takes the work and a file for its answer, and never returns.
+
+
+def run(serve: Serve, work: object) -> tuple[int, bytes]:
+    """The child's exit status, which is negative for a signal, and what it wrote."""
+    for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    if sys.platform == "linux" and FORKS:
+        return _fork(serve, work)
+    return _spawn(serve, work)
+
+
+if sys.platform == "linux":
+
+    def _fork(serve: Serve, work: object) -> tuple[int, bytes]:
+        gc.freeze()  # Else the collector makes the child copy every page, and slows our own exit.
+        (reader, writer), (lifeline, held) = os.pipe(), os.pipe()
+        child = os.fork()
+        if child == 0:
+            os.close(reader)
+            _lead_a_group()
+            _end_group_at_close_of(lifeline)
+            os.close(held)
+            serve(work, writer)
+        os.close(writer)
+        with contextlib.suppress(OSError):
+            os.setpgid(child, child)
+
+        def has_ended() -> bool:
+            with contextlib.suppress(ChildProcessError):
+                return bool(os.waitpid(child, os.WNOHANG)[0])
+            return True
+
+        try:
+            with open(reader, "rb") as pipe:
+                answer = pipe.read()
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), answer
+        except BaseException:
+            _interrupt(child, has_ended)
+            raise
+        finally:
+            _end_group(child)
+            os.close(lifeline)
+            os.close(held)
+
+    def _end_group_at_close_of(pipe: int) -> None:
+        """The kernel sends the signal, so this works even while a driver holds up Python."""
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _spawn(serve: Serve, work: object) -> tuple[int, bytes]:
+    import multiprocessing
+    import tempfile
+
+    with (
+        tempfile.TemporaryDirectory(prefix="vkrun-") as folder,
+        open(f"{folder}/answer", "w+b") as file,
+    ):
+        arguments = serve, work, file.name, warnings.showwarning
+        child = multiprocessing.get_context("spawn").Process(target=_as_spawned, args=arguments)
+        child.start()
+        assert child.pid is not None
+        try:
+            child.join()
+        except BaseException:
+            _interrupt(child.pid, lambda: not child.is_alive())
+            raise
+        finally:
+            _end_group(child.pid)
+            child.kill()
+            child.join()
+        return child.exitcode or 0, file.read()
+
+
+def _as_spawned(serve: Serve, work: object, path: str, show_warning: Any) -> None:
+    import multiprocessing
+    import threading
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            _end_group(os.getpid())
+            os._exit(1)
+
+    _lead_a_group()
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    warnings.showwarning = show_warning
+    serve(work, os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0)))
+
+
+def _lead_a_group() -> None:
+    """So that the compilers and runners that the child starts can be ended with it."""
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+
+
+def _interrupt(child: int, has_ended: Callable[[], bool]) -> None:
+    """Outside the driver, the child removes its temporary files first."""
+    if sys.platform != "win32":  # There, Ctrl-C has reached the child already.
+        with contextlib.suppress(OSError):
+            os.killpg(child, signal.SIGINT)
+    deadline = time.monotonic() + _SECONDS_TO_CLEAN_UP
+    while not has_ended() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _end_group(leader: int) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
