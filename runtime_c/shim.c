@@ -1,5 +1,7 @@
 /* Forwards each function of the header to its namesake in the Python package vkrun.mgpu. */
 #include "interpreter.h"
+/* The header lets callers leave out the size. In registers the two forms are alike. */
+#define VKRUN_JIT_SIZE size_t bytes
 #include "vkrun_mgpu.h"
 #include <pthread.h>
 #include <stdatomic.h>
@@ -12,7 +14,7 @@
 // clang-format off
 #define FUNCTIONS(RETURNS, DOES, RELEASES)                                                         \
   RETURNS(mgpuModuleLoad, (const void *a, size_t b), (a, b))                                       \
-  RETURNS(mgpuModuleLoadJIT, (void *a, int32_t b), (a, b))                                         \
+  RETURNS(mgpuModuleLoadJIT, (void *a, int32_t b, size_t c), (a, b, c))                            \
   RETURNS(mgpuModuleGetFunction, (void *a, const char *b), (a, b))                                 \
   RETURNS(mgpuStreamCreate, (void), ())                                                            \
   RETURNS(mgpuEventCreate, (void), ())                                                             \
@@ -27,6 +29,10 @@
         int32_t h, void *i, void **j, void **k, size_t l),                                         \
        (a, b, c, d, e, f, g, h, i, j, k, l))                                                       \
   DOES(mgpuLaunchClusterKernel,                                                                    \
+       (void *a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g,           \
+        intptr_t h, intptr_t i, intptr_t j, int32_t k, void *l, void **m, void **n),               \
+       (a, b, c, d, e, f, g, h, i, j, k, l, m, n))                                                 \
+  DOES(mgpuLaunchKernelCooperative,                                                                \
        (void *a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g,           \
         intptr_t h, intptr_t i, intptr_t j, int32_t k, void *l, void **m, void **n),               \
        (a, b, c, d, e, f, g, h, i, j, k, l, m, n))                                                 \

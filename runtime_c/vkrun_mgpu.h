@@ -64,8 +64,21 @@ void mgpuMemHostUnregisterMemRef(int64_t rank, void *descriptor, int64_t element
 /* For this thread. 0 is the default device; the others follow in the order of `vkrun devices`. */
 void mgpuSetDefaultDevice(int32_t device);
 
-/* These two always fail: the first is given no size, and the second no count. */
-void *mgpuModuleLoadJIT(void *data, int32_t level);
+/* MLIR after 22 adds the size in bytes, a size_t, which may count a terminating zero. Without a
+ * size this fails, since SPIR-V does not mark its own end. */
+#ifndef VKRUN_JIT_SIZE
+#define VKRUN_JIT_SIZE ...
+#endif
+void *mgpuModuleLoadJIT(void *data, int32_t level, VKRUN_JIT_SIZE);
+
+/* As mgpuLaunchKernel, with a pair for each binding up to the kernel's last. The cluster sizes must
+ * be 0 or 1. Vulkan does not promise that all workgroups run at once: none may wait for another. */
+void mgpuLaunchKernelCooperative(void *function, intptr_t grid_x, intptr_t grid_y, intptr_t grid_z,
+                                 intptr_t cluster_x, intptr_t cluster_y, intptr_t cluster_z,
+                                 intptr_t block_x, intptr_t block_y, intptr_t block_z,
+                                 int32_t shared_bytes, void *stream, void **params, void **extra);
+
+/* This always fails: Vulkan has no clusters. */
 void mgpuLaunchClusterKernel(void *function, intptr_t cluster_x, intptr_t cluster_y,
                              intptr_t cluster_z, intptr_t grid_x, intptr_t grid_y, intptr_t grid_z,
                              intptr_t block_x, intptr_t block_y, intptr_t block_z,

@@ -88,6 +88,24 @@ def test_failures_name_their_cause(add):
         mgpu.mgpuSetDefaultDevice(99)
 
 
+@pytest.mark.parametrize("terminator", [b"", b"\0"])
+def test_the_calls_of_a_later_mlir(add, terminator):
+    code = ctypes.create_string_buffer(compiled(ADD) + terminator)
+    address, size = ctypes.addressof(code), len(code) - 1
+    for junk in 0, 7, size - 8, size + 8, 60 << 20, 1 << 63:
+        with pytest.raises(vkrun.UnsupportedError, match="no size"):
+            mgpu.mgpuModuleLoadJIT(address, 2, junk)
+    function = mgpu.mgpuModuleGetFunction(mgpu.mgpuModuleLoadJIT(address, 2, size), "main")
+    x = np.ones(4, np.float32)
+    cells = [ctypes.c_size_t(word) for word in (x.ctypes.data, x.nbytes) * 3]
+    params = (ctypes.c_void_p * 6)(*map(ctypes.addressof, cells))
+    rest = 64, 1, 1, 0, 0, ctypes.addressof(params), 0
+    mgpu.mgpuLaunchKernelCooperative(function, 1, 1, 1, 0, 0, 0, *rest)
+    assert x.tolist() == [2] * 4
+    with pytest.raises(vkrun.UnsupportedError, match="no clusters"):
+        mgpu.mgpuLaunchKernelCooperative(function, 2, 1, 1, 2, 1, 1, *rest)
+
+
 def test_another_block_size_gets_one_warning(add):
     mgpu.modules.functions[add].has_warned = False
     x = np.ones(4, np.float32)

@@ -1,7 +1,11 @@
 """MLIR's mgpu* wrappers, as in vkrun_mgpu.h. Pointers and handles are integers; failures raise."""
 
 from vkrun.mgpu.devices import mgpuSetDefaultDevice
-from vkrun.mgpu.launching import mgpuLaunchClusterKernel, mgpuLaunchKernel
+from vkrun.mgpu.launching import (
+    mgpuLaunchClusterKernel,
+    mgpuLaunchKernel,
+    mgpuLaunchKernelCooperative,
+)
 from vkrun.mgpu.memory import (
     mgpuMemAlloc,
     mgpuMemcpy,
@@ -35,6 +39,7 @@ __all__ = [
     "mgpuEventSynchronize",
     "mgpuLaunchClusterKernel",
     "mgpuLaunchKernel",
+    "mgpuLaunchKernelCooperative",
     "mgpuMemAlloc",
     "mgpuMemFree",
     "mgpuMemHostRegisterMemRef",

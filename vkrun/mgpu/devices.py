@@ -20,7 +20,7 @@ class _ThreadChoice(_local):
 
 choice = _ThreadChoice()
 opened: dict[int, Device] = {}
-queueing: set[Engine] = set()  # Only engines with device memory can have queued work.
+queueing: set[Engine] = set()  # Those that may have queued work.
 after_opening: list[Callable[[], None]] = []
 _opening = allocate_lock()
 
@@ -87,5 +87,5 @@ def _print_timing(timing: Timing) -> None:
     lines = (
         f"{name}: {seconds * 1e6:.1f}us\n" for name, seconds in zip(names, timing, strict=True)
     )
-    ctypes.CDLL(None).fflush(None)
+    ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
     os.write(1, "".join(lines).encode())

@@ -62,6 +62,33 @@ def mgpuLaunchKernel(
         ) from None
 
 
+def mgpuLaunchKernelCooperative(
+    function: int,
+    grid_x: int,
+    grid_y: int,
+    grid_z: int,
+    cluster_x: int,
+    cluster_y: int,
+    cluster_z: int,
+    block_x: int,
+    block_y: int,
+    block_z: int,
+    shared_bytes: int,
+    stream: int,
+    params: int,
+    extra: int,
+) -> None:
+    """It comes with no count, so the kernel's last binding says how many pairs there are."""
+    target = modules.functions.get(function)
+    if target is None:
+        raise streams.stale("function", function)
+    if max(cluster_x, cluster_y, cluster_z) > 1:
+        raise UnsupportedError("Vulkan has no clusters: launch without `clusters in`")
+    count = 2 * max((pair + 1 for pair, _ in target.memrefs), default=0)
+    sizes = grid_x, grid_y, grid_z, block_x, block_y, block_z
+    mgpuLaunchKernel(function, *sizes, shared_bytes, stream, params, extra, count)
+
+
 def mgpuLaunchClusterKernel(*arguments: int) -> None:
     raise UnsupportedError(
         "mgpuLaunchClusterKernel gives no count of its parameters, and Vulkan has no clusters: "
@@ -106,6 +133,8 @@ def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) 
     program = function.program
     if device not in function.kernels:
         function.kernels.setdefault(device, Kernel(program, device))
+    if not function.memrefs:  # With no host memory to wait for, its launches are queued.
+        devices.queueing.add(device._engine)
     if block != program.entry.local_size and not function.has_warned:
         import warnings
 

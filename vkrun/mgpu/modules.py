@@ -1,5 +1,6 @@
 """Modules, and their functions."""
 
+import contextlib
 import functools
 import itertools
 from typing import Any
@@ -12,7 +13,10 @@ from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.parameters import label
 from vkrun.runtime.program import Program
 from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse
+
+_FUNCTION_END = (1 << 16 | Op.FunctionEnd).to_bytes(4, "little")  # How every module ends.
 
 
 class ModuleFunction:
@@ -66,11 +70,25 @@ def mgpuModuleLoad(data: int | bytes, size: int) -> int:
     return handle
 
 
-def mgpuModuleLoadJIT(data: int, level: int) -> int:
+def mgpuModuleLoadJIT(data: int | bytes, level: int, size: int = 0) -> int:
+    """MLIR 22 passes no size, so from C it may be any number. One that fits the module is real."""
+    size -= size % 4 == 1  # MLIR counts a terminating zero.
+    with contextlib.suppress(OSError, OverflowError, InputError):
+        if 0 < size <= MAX_MODULE_BYTES:
+            code = data[:size] if isinstance(data, bytes) else _read_safely(data, size)
+            if len(code) == size and code.endswith(_FUNCTION_END):
+                return mgpuModuleLoad(code, size)
     raise UnsupportedError(
-        "mgpuModuleLoadJIT gives no size, and SPIR-V does not mark its own end: serialize the "
-        "module as a binary (gpu-module-to-binary without format=isa), for mgpuModuleLoad"
+        "mgpuModuleLoadJIT gives no size before MLIR 23, or what it gives is no SPIR-V: serialize "
+        "the module as a binary (gpu-module-to-binary without format=isa), for mgpuModuleLoad"
     )
+
+
+def _read_safely(address: int, size: int) -> bytes:
+    """This stops at the end of the mapped memory, where a plain read would crash."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        memory.seek(address)
+        return memory.read(size)
 
 
 def mgpuModuleUnload(module: int) -> None:
