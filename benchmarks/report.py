@@ -36,6 +36,12 @@ def table(heads: Sequence[str], runs: Sequence[Run], lines: Iterable[Sequence[st
     return "\n".join([first, rule, *rest])
 
 
+def baseline(bar: Bar) -> str:
+    if len(bar.against) == 1:
+        return bar.against[0]
+    return "The best C" if "C imported" in bar.against else "The best staged C"
+
+
 def verdict(row: Row | None, bar: Bar) -> str:
     ratio = row.ratio(bar) if row else None
     if ratio is None:
@@ -52,7 +58,7 @@ def worst_of_curve(run: Run, bar: Bar) -> str:
 
 def bars(runs: Sequence[Run], against_rivals: bool) -> str:
     def line(title: str, bar: Bar, cells: Iterable[str]) -> list[str]:
-        middle = [] if against_rivals else [" or ".join(bar.against), f"{bar.limit:g}"]
+        middle = [] if against_rivals else [baseline(bar), f"{bar.limit:g}"]
         return [title, bar.entry, *middle, *cells]
 
     def chosen(row: Row) -> list[Bar]:
@@ -71,11 +77,18 @@ def bars(runs: Sequence[Run], against_rivals: bool) -> str:
 
 def times(runs: Sequence[Run]) -> str:
     """The cost of each baseline, which turns the ratios into times."""
+
+    def best(row: Row | None, bar: Bar) -> str:
+        entry = row and row.best_of(bar.against)
+        return row.figure(entry) + f" ({entry})" * (len(bar.against) > 1) if entry else ""
+
     lines = [
-        [row.title, entry, *((run.rows.get(name) or Row("", [])).figure(entry) for run in runs)]
+        [row.title, label, *(best(run.rows.get(name), bar) for run in runs)]
         for name, row in runs[0].rows.items()
-        for entry in dict.fromkeys(e for bar in row.bars for e in bar.against)
-        if name in _TIMES_SHOWN and entry.startswith(("C ", "import", "empty"))
+        for label, bar in {
+            baseline(bar): bar for bar in row.bars if "wgpu-py" not in bar.against
+        }.items()
+        if name in _TIMES_SHOWN and bar.against[0].startswith(("C ", "import", "empty"))
     ]
     return table(["Work", "Baseline"], runs, lines)
 

@@ -41,14 +41,24 @@ build_kompute() {
   fi
   [ -x .venv/bin/pip ] || "$python" -m venv .venv
   echo "Building Kompute (kp) into .venv, which takes about two minutes"
+  # Only its metadata and Debian's old pybind11 tie it to NumPy 1, so both are replaced.
+  local source
+  source=$(mktemp -d)
+  .venv/bin/pip install --quiet 'pybind11>=2.12,<3' setuptools wheel
+  .venv/bin/pip download --quiet --no-deps --no-binary kp --no-build-isolation --dest "$source" kp==0.9.0
+  tar -x -f "$source"/kp-0.9.0.tar.gz -C "$source"
+  sed -i 's/numpy<2.0.0/numpy/' "$source"/kp-0.9.0/setup.py
   # Without the environment first on PATH, CMake may build for another Python. Without the last
   # option, Kompute loads the validation layer wherever there is one. pip's cache knows of neither.
   VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH KOMPUTE_PYTHON_NUM_PARALLEL_THREADS=$(nproc) \
     KOMPUTE_OPT_USE_BUILT_IN_VULKAN_HEADER=OFF KOMPUTE_OPT_USE_BUILT_IN_FMT=OFF \
     KOMPUTE_OPT_USE_BUILT_IN_PYBIND11=OFF KOMPUTE_OPT_INSTALL=OFF \
     KOMPUTE_OPT_DISABLE_VK_DEBUG_LAYERS=ON \
-    .venv/bin/pip wheel --quiet --no-cache-dir --no-deps --use-pep517 --wheel-dir .tools/wheels kp==0.9.0
-  .venv/bin/pip install --quiet --find-links .tools/wheels --only-binary kp kp==0.9.0
+    pybind11_DIR=$(.venv/bin/python -m pybind11 --cmakedir) \
+    .venv/bin/pip wheel --quiet --no-cache-dir --no-deps --no-build-isolation \
+    --wheel-dir .tools/wheels "$source"/kp-0.9.0
+  .venv/bin/pip install --quiet --force-reinstall --no-deps .tools/wheels/kp-0.9.0-*.whl
+  rm -r "$source"
 }
 
 # SwiftShader comes only inside Chromium's package, which need not be installed for it.
@@ -90,10 +100,11 @@ install_current_lavapipe() {
 case $1 in
 runtime-packages)
   install_packages python3-venv python3-dev g++ cmake libvulkan-dev mesa-vulkan-drivers \
-    pybind11-dev libfmt-dev glslang-tools
+    libfmt-dev glslang-tools
   ;;
 test-packages)
-  install_packages git spirv-tools spirv-cross vulkan-validationlayers mlir-22-tools llvm-22-tools
+  install_packages git spirv-tools spirv-cross vulkan-validationlayers mlir-22-tools llvm-22-tools \
+    libdrm-dev
   ;;
 kompute) build_kompute ;;
 drivers)

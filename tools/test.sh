@@ -6,17 +6,25 @@ export PATH=$PWD/.venv/bin:$PATH
 
 ruff format --check
 ruff check
-mypy
+for platform in linux darwin win32; do mypy --platform "$platform"; done
 lint-imports --no-logo
 
 # The two lavapipes cannot share a process, so the tests that use a device run again for the newer.
 current=$(echo "$PWD"/.tools/conda/share/vulkan/icd.d/lvp_icd*.json)
 if [ -e "$current" ]; then
   # The layer needs its own libstdc++. After the system's, the loader would skip it in silence.
-  VK_ICD_FILENAMES=$current VK_LAYER_PATH=$PWD/.tools/layers PATH=$PWD/.tools/conda/bin:$PATH \
-    LD_PRELOAD=$PWD/.tools/conda/lib/libstdc++.so.6 pytest -q -n auto -m device
+  (
+    export VK_ICD_FILENAMES=$current VK_LAYER_PATH=$PWD/.tools/layers PATH=$PWD/.tools/conda/bin:$PATH
+    export LD_PRELOAD=$PWD/.tools/conda/lib/libstdc++.so.6
+    pytest -q -n auto -m device
+    for profile in nvidia amd intel mali; do
+      TESTS_SIMULATE=$profile pytest -q -n auto tests/runtime/test_conformance.py \
+        tests/runtime/test_repeating.py tests/backends/test_vulkan.py::test_a_missing_barrier_would_be_seen
+    done
+  )
 elif [ -n "${CI:-}" ]; then
   echo "CI needs micromamba, for a current lavapipe." >&2
   exit 1
 fi
 pytest -q -n auto
+python tools/gpu_compilers.py

@@ -1,9 +1,14 @@
 /* Plain Vulkan with no checks: what the driver itself costs.
  *
  * "staged" copies through mapped buffers, and submits commands that were recorded once.
- * "imported" lends the host's pages to the device, and so records again, at each launch. */
+ * "imported" lends the host's pages to the device, and so records again, at each launch.
+ * Both sleep on a fence, unless a way of waiting follows the name: "+fence" polls the fence, and
+ * "+event" polls an event that the commands set, with a fence only now and then. */
+#include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <vulkan/vulkan.h>
 
 #include "worker.h"
@@ -23,12 +28,15 @@ typedef struct {
   VkCommandBuffer commands[KERNELS_IN_TURN];
 } State;
 
-static int imports;
+enum { RUNS_BETWEEN_FENCES = 1024, LARGE_COPY = 4 << 20, COPY_THREADS = 4 };
+
+static int imports, polls_fence, polls_event;
 static size_t alignment = 16;
 static uint32_t memory_type;
 static VkDevice device;
 static VkQueue queue;
 static VkFence fence;
+static VkEvent event;
 static VkCommandPool command_pool;
 static VkDescriptorSetLayout set_layout;
 static VkPipelineLayout pipeline_layout;
@@ -48,10 +56,14 @@ static void create_shared_objects(void) {
   MUST(vkCreateCommandPool(device, &pool, NULL, &command_pool));
   VkFenceCreateInfo unsignalled = {TYPE(FENCE_CREATE_INFO)};
   MUST(vkCreateFence(device, &unsignalled, NULL, &fence));
+  VkEventCreateInfo unset = {TYPE(EVENT_CREATE_INFO)};
+  MUST(vkCreateEvent(device, &unset, NULL, &event));
 }
 
 const char *contestant_open(const char *way) {
-  imports = !strcmp(way, "imported");
+  imports = strstr(way, "imported") != NULL;
+  polls_fence = strstr(way, "+fence") != NULL;
+  polls_event = strstr(way, "+event") != NULL;
   VkApplicationInfo application = {TYPE(APPLICATION_INFO), .apiVersion = VK_API_VERSION_1_1};
   VkInstanceCreateInfo instance_info = {TYPE(INSTANCE_CREATE_INFO),
                                         .pApplicationInfo = &application};
@@ -128,6 +140,7 @@ static void free_buffers(State *state) {
 static void record(const Job *job, State *state, int kernel) {
   VkCommandBuffer commands = state->commands[kernel];
   VkCommandBufferBeginInfo begin = {TYPE(COMMAND_BUFFER_BEGIN_INFO)};
+  if (polls_event) begin.flags = VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT;
   MUST(vkBeginCommandBuffer(commands, &begin));
   vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, state->pipelines[kernel]);
   vkCmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline_layout, 0, 1,
@@ -142,6 +155,7 @@ static void record(const Job *job, State *state, int kernel) {
     vkCmdPipelineBarrier(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, next, 0, 1, &barrier, 0,
                          NULL, 0, NULL);
   }
+  if (polls_event) vkCmdSetEvent(commands, event, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT);
   MUST(vkEndCommandBuffer(commands));
 }
 
@@ -182,9 +196,40 @@ void contestant_prepare(Job *job) {
 
 static void submit_and_wait(const VkCommandBuffer *commands) {
   VkSubmitInfo submit = {TYPE(SUBMIT_INFO), .commandBufferCount = 1, .pCommandBuffers = commands};
+  static unsigned runs;
+  if (polls_event && ++runs % RUNS_BETWEEN_FENCES) {
+    MUST(vkResetEvent(device, event));
+    MUST(vkQueueSubmit(queue, 1, &submit, VK_NULL_HANDLE));
+    do sched_yield();
+    while (vkGetEventStatus(device, event) == VK_EVENT_RESET);
+    return;
+  }
   MUST(vkQueueSubmit(queue, 1, &submit, fence));
+  while (polls_fence && vkWaitForFences(device, 1, &fence, VK_TRUE, 0) == VK_TIMEOUT) sched_yield();
   MUST(vkWaitForFences(device, 1, &fence, VK_TRUE, UINT64_MAX));
   MUST(vkResetFences(device, 1, &fence));
+}
+
+typedef struct { char *to; const char *from; size_t bytes; } Share;
+
+static void *copy_share(void *data) {
+  Share *share = data;
+  return memcpy(share->to, share->from, share->bytes);
+}
+
+/* One core cannot fill the memory bus. */
+static void copy(void *to, const void *from, size_t bytes) {
+  long helpers = bytes < LARGE_COPY ? 0 : sysconf(_SC_NPROCESSORS_ONLN) - 1;
+  if (helpers >= COPY_THREADS) helpers = COPY_THREADS - 1;
+  pthread_t threads[COPY_THREADS];
+  Share shares[COPY_THREADS];
+  size_t each = bytes / (helpers + 1), done = 0;
+  for (long i = 0; i < helpers; i++, done += each) {
+    shares[i] = (Share){(char *)to + done, (const char *)from + done, each};
+    if (pthread_create(&threads[i], NULL, copy_share, &shares[i])) fail("no thread");
+  }
+  memcpy((char *)to + done, (const char *)from + done, bytes - done);
+  for (long i = 0; i < helpers; i++) pthread_join(threads[i], NULL);
 }
 
 void contestant_launch(Job *job, int kernel) {
@@ -195,15 +240,16 @@ void contestant_launch(Job *job, int kernel) {
     submit_and_wait(&state->commands[kernel]);
     free_buffers(state);
   } else {
-    memcpy(state->mapped[0], job->a, job->bytes);
-    memcpy(state->mapped[1], job->b, job->bytes);
+    copy(state->mapped[0], job->a, job->bytes);
+    copy(state->mapped[1], job->b, job->bytes);
     submit_and_wait(&state->commands[kernel]);
-    memcpy(job->c, state->mapped[job->is_chain ? 0 : 2], job->bytes);
+    copy(job->c, state->mapped[job->is_chain ? 0 : 2], job->bytes);
   }
 }
 
 void contestant_drop(Job *job) {
   State *state = job->state;
+  MUST(vkQueueWaitIdle(queue));
   vkFreeCommandBuffers(device, command_pool, job->kernel_count, state->commands);
   for (int kernel = 0; kernel < job->kernel_count; kernel++)
     vkDestroyPipeline(device, state->pipelines[kernel], NULL);

@@ -10,7 +10,9 @@ from harness.rounds import interleave, note_error
 from harness.workers import PEERS, Pool, WorkerError
 
 KIB, MIB = 1 << 10, 1 << 20
-FLOORS = ("C staged", "C imported")
+STAGED = ("C staged", "C polling a fence", "C polling an event")
+IMPORTED = ("C imported", "C imported and polling")
+FLOORS = STAGED + IMPORTED
 OURS = ("vulkan", "kompute", "mgpu")
 RIVALS = ("wgpu-py", "SlangPy")
 FORCED = ("vulkan copying", "vulkan importing")
@@ -34,21 +36,21 @@ class Launches:
         self._pool, self._effort, self._largest = pool, effort, largest_buffer
 
     def small(self) -> Row:
-        limits = {"vulkan": 1.25, "kompute": 1.35, "mgpu": 1.5}
-        bars = [Bar(entry, limit, ["C staged"]) for entry, limit in limits.items()]
+        limits = {"vulkan": 1.1, "kompute": 1.25, "mgpu": 1.25}
+        bars = [Bar(entry, limit, FLOORS) for entry, limit in limits.items()]
         row = Row("256 floats", bars + _ahead(OURS), KIB)
         return self._measure(row, _doing("repeat", FLOORS + OURS + PEERS), 5)
 
     def large(self) -> Row:
-        bars = [Bar(entry, 1.1, ["C imported"]) for entry in ("vulkan", "mgpu")]
-        bars.append(Bar("kompute", 1.15, ["C staged"]))
+        bars = [Bar(entry, 1.05, FLOORS) for entry in ("vulkan", "mgpu")]
+        bars.append(Bar("kompute", 1.05, STAGED))
         row = Row("3 x 32 MiB", bars + _ahead(OURS), 32 * MIB)
         return self._measure(row, _doing("repeat", FLOORS + OURS + PEERS), 10)
 
     def chain(self) -> Row:
-        limits = {"vulkan": 1.5, "mgpu": 1.5, "vulkan replayed": 1.1}
-        bars = [Bar(entry, limit, ["C batched"]) for entry, limit in limits.items()]
-        entries = {"C batched": ("C staged", "chain"), "vulkan replayed": ("vulkan", "replay")}
+        limits = dict.fromkeys(["vulkan", "mgpu", "vulkan replayed"], 1.1)
+        bars = [Bar(entry, limit, STAGED) for entry, limit in limits.items()]
+        entries = _doing("chain", STAGED) | {"vulkan replayed": ("vulkan", "replay")}
         entries |= _doing("chain", ("vulkan", "mgpu", "kp best", *RIVALS))
         return self._measure(
             Row("1,000 dependent launches", bars + _ahead(limits), KIB), entries, 7
@@ -67,9 +69,9 @@ class Launches:
             row = Row(f"3 x {size_name(size)}", bars, size)
             contestants = FLOORS + OURS + FORCED + PEERS
             if size > 32 * MIB:  # The others would take most of a run, and say nothing new.
-                contestants = (*FLOORS, *OURS, "kp best", *RIVALS)
+                contestants = ("C staged", "C imported", *OURS, "kp best", *RIVALS)
             if size > _CURVE[-1]:  # All of them at once would not fit in memory.
-                contestants = (*FLOORS, "vulkan")
+                contestants = ("C staged", "C imported", "vulkan")
             # Three arrays each, and as much again for all but C imported.
             if size * 3 * (2 * len(contestants) - 1) > _physical_memory():
                 row.absent = dict.fromkeys(contestants, "too little memory")

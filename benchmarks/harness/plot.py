@@ -11,6 +11,7 @@ from harness.results import Row, size_name
 
 _STYLES = {
     "C staged": ("black", "--"),
+    "C polling an event": ("black", "-."),
     "C imported": ("black", ":"),
     "vulkan": ("#d55e00", "-"),
     "kompute": ("#e69f00", "-"),

@@ -15,6 +15,9 @@ PEERS = ("kp plain", "kp best", "wgpu-py", "SlangPy")
 # The Python module or C program, its way, and its variables.
 _CONTESTANTS: dict[str, tuple[str, str, dict[str, str]]] = {
     "C staged": ("floor", "staged", {}),
+    "C polling a fence": ("floor", "staged+fence", {}),
+    "C polling an event": ("floor", "staged+event", {}),
+    "C imported and polling": ("floor", "imported+fence", {}),
     "C imported": ("floor", "imported", {}),
     "vulkan": ("with_vkrun", "vulkan", {}),
     "vulkan copying": ("with_vkrun", "copying", {}),
