@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.support import ADD, compiled, glsl
-from vkrun.backends import kompute
+from vkrun.backends import kompute, pace
 from vkrun.backends.vulkan import commands, queue, waiting
 from vkrun.runtime import memref, placement, recent
 
@@ -99,8 +99,9 @@ def test_an_interrupted_recording_loses_no_work(vulkan, monkeypatch):
 
 @pytest.fixture
 def always_short(monkeypatch):
-    """Under the validation layer, or on a busy machine, no launch might count as short."""
-    monkeypatch.setattr(waiting, "_POLLING_SECONDS", 10)
+    """Under the validation layer, or on a busy machine, polling might never be chosen."""
+    settle = pace.Pace._settle
+    monkeypatch.setattr(pace.Pace, "_settle", lambda self, polls: settle(self, True))
 
 
 def test_short_launches_see_their_own_results(vulkan, always_short, monkeypatch):
@@ -192,7 +193,12 @@ def test_other_threads_run_while_a_launch_is_waited_for(each_device, monkeypatch
     spin(state, grid=16)
     sys.setswitchinterval(100)
     watcher.start()
-    waits = {"Waiter.run", "Waiter.rerun", "Waiter.settle", "KomputeLauncher.run_patiently"}
+    waits = {
+        "Waiter._run",
+        "Waiter._run_with_fence",
+        "Waiter.settle",
+        "KomputeLauncher.run_patiently",
+    }
     try:
         for _ in range(100):
             if not places & waits:

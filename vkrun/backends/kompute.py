@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from vkrun.backends import host
+from vkrun.backends.pace import Pace, give_way
 from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Work
 from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
@@ -91,6 +92,7 @@ class KomputeLauncher:
         self.setup, self._memory = setup, memory
         self.is_lost = False
         self.manager: Any
+        self._sequences: list[Any] = []
         self._fetch_receipt: Any = None
         self.plans: set[_KomputePlan] = set()
         self.make_room([4] * 3)
@@ -130,6 +132,7 @@ class KomputeLauncher:
                 return
             for plan in kept:
                 plan.release()
+            self._sequences = []  # They hold the last operations, and with them their tensors.
         raise OutOfMemoryError(f"the device has no memory left for {sum(sizes):,} bytes")
 
     def confirm(self) -> None:
@@ -167,19 +170,18 @@ class KomputeLauncher:
         Kompute holds the GIL while it waits, and cannot be asked whether it is done. So a last
         operation copies a word, and Kompute's wait starts only once that word has arrived.
         """
-        sequences: list[Any] = []
+        while len(self._sequences) <= len(operations):
+            self._sequences.append(self.manager.sequence())
+        sequences = self._sequences[: 1 + len(operations)]
         awaiting = map(self.kp.Sequence.eval_await, filter(self.kp.Sequence.is_running, sequences))
-        self._objects += 1 + len(operations)
         start, word = _now(), self._word
         word[0] = 0
         try:
-            for operation in *operations, self._copy_word:
-                sequences.append(self.manager.sequence())
-                sequences[-1].eval_async(operation)  # Given no operation, eval_async would block.
+            for sequence, operation in zip(sequences, (*operations, self._copy_word), strict=True):
+                sequence.eval_async(operation)  # Given no operation, eval_async would block.
             patience = math.inf if self.setup.is_dependable else _PATIENT_SECONDS
             while not word[0] and (waited := _now() - start) < patience:
-                if waited > _SPINNING_SECONDS:
-                    time.sleep(waited / 32)
+                time.sleep(waited / 32) if waited > _SPINNING_SECONDS else give_way()
         finally:
             list(awaiting)  # This is one call into C, which a second interrupt cannot cut short.
 
@@ -189,6 +191,7 @@ class KomputeLauncher:
         self._word: Any = None  # These must be dropped before the manager that they belong to.
         self._copy_word: Any = None
         self._stamp: Any = None
+        self._sequences = []
         self._fetch_receipt = None
         try:
             self.manager = self.kp.Manager(self.setup.number)
@@ -225,6 +228,7 @@ class _KomputePlan:
         self._shader, self._ranges = stage.pipeline.shader, stage.ranges
         self.footprint = _PLAN_BYTES + sum(region.extent for region in regions)
         self._is_short = False  # Whether its last run was short enough to wait for with the GIL.
+        self._pace = Pace()
         self.release()
         launcher.plans.add(self)
 
@@ -236,11 +240,14 @@ class _KomputePlan:
             self._staging.load(pointers)
             if self._upload:
                 self._upload.eval()
-            start = _now()
-            if self._is_short:
-                (self._sequence or self._record()).eval()
-            else:
+            start, pace = _now(), self._pace
+            if not self._is_short:
                 self._launcher.run_patiently(self._operations)
+            elif pace.runs_left:
+                pace.runs_left -= 1
+                self._run_again(pace.polls)
+            else:
+                pace.try_out(self._run_again)
             self._is_short = _now() - start < _SHORT_SECONDS
             if self._upload:
                 self._launcher.confirm()
@@ -248,6 +255,12 @@ class _KomputePlan:
             self.release()
             raise _translated(error) from None
         self._staging.store(pointers)
+
+    def _run_again(self, polls: bool) -> None:
+        if polls:
+            self._launcher.run_patiently(self._operations)
+        else:
+            (self._sequence or self._record()).eval()
 
     @property
     def tensor_count(self) -> int:

@@ -22,6 +22,8 @@ class Quirks(NamedTuple):
     is_dependable: bool = False
     # Results are ready before the fence is signalled: some 15 µs before, on lavapipe.
     signals_fences_late: bool = False
+    # Its threads hand each command on, which is far quicker if our core yields than if it sleeps.
+    gains_from_yielding: bool = False
     # It crashes if it is used after its global destructors, unless it was unloaded before them.
     must_unload_before_exit: bool = False
     # It may end loops early, in silence. Lavapipe 22.3 does, and 26.2 does not.
@@ -46,7 +48,10 @@ _BY_KIND = {
     ],
     "integrated": ["shares_memory"],
 }
-_BY_NAME = {"llvmpipe": ["is_preferred"], "SwiftShader": ["must_unload_before_exit"]}
+_BY_NAME = {
+    "llvmpipe": ["is_preferred", "gains_from_yielding"],
+    "SwiftShader": ["must_unload_before_exit"],
+}
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.
 _BEFORE_VERSION = {("llvmpipe", 26): ["may_stop_loops", "miscompares_extended"]}
 

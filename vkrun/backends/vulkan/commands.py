@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from vkrun.backends.pace import Pace
 from vkrun.backends.target import Triple
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
@@ -39,7 +40,8 @@ class CommandBuffer:
         self._pipeline_barrier = functools.partial(device.call.CmdPipelineBarrier, self.handle)
         self.hazards = Hazards()
         self._has_written_for_host = False
-        self.is_short = False  # Whether its last run was short enough to poll for.
+        self.pace = Pace()
+        self.length = 0  # How many commands it holds, apart from barriers.
         self._is_open = False
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
@@ -53,7 +55,7 @@ class CommandBuffer:
         if self._is_open:  # An interrupt cut the last recording short.
             self.reset()
         self._pipeline = self._descriptors = None
-        self._is_open = True
+        self._is_open, self.length = True, 0
         how = _BEGIN_SHARED if overlapping else _BEGIN
         if result := self._call.BeginCommandBuffer(self.handle, how):
             check(result, "record")
@@ -77,6 +79,7 @@ class CommandBuffer:
         if self.hazards.conflict_with(uses):
             self.barrier()
         self.hazards.add(uses)
+        self.length += 1
         if not self._has_written_for_host:
             self._has_written_for_host = any(use.writes and use.is_mapped for use in uses)
 

@@ -84,7 +84,7 @@ class VulkanPlan:
             waiter = self._queue.drained()
             self._staging.load(pointers)
             if work == self._work:
-                waiter.rerun(commands)
+                waiter.run(commands, True)
             else:
                 self._rerecord(commands, work)
                 waiter.run(commands)

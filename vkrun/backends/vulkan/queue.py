@@ -1,6 +1,7 @@
 """The one queue: work in program order, submitted in batches."""
 
 import _thread
+import functools
 import itertools
 import operator
 import time
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from vkrun.backends.pace import give_way
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
 from vkrun.backends.vulkan.commands import CommandBuffer
@@ -20,6 +22,7 @@ from vkrun.base.errors import DeviceError
 _BATCH_LENGTH = 128  # The device works on one batch while the next is filled.
 _BATCHES_IN_FLIGHT = 8
 _BATCHES_KEPT = 24
+_SHORT_COMMAND_SECONDS = 1e-4  # Polling for longer commands would take a core from them.
 _BURST_SECONDS = 5e-4  # Steps this soon after a submit are collected, since more are likely.
 
 # A function, and what it takes after the command buffer. Equal steps record equal commands: plans
@@ -38,6 +41,7 @@ class _Batch:
         # The uses of memory that no barrier has followed, before and after those steps.
         self.before: frozenset[MemoryUse] = frozenset()
         self.after: frozenset[MemoryUse] = frozenset()
+        self.length = 0  # How many commands were last submitted with its fence.
         self.afterwards: deque[Action] = deque()
 
     def forget(self) -> None:
@@ -72,6 +76,7 @@ class Queue:
         self._failure = 0
         self._hazards: frozenset[MemoryUse] = frozenset()  # Those that submitted work has left.
         self._submitted_at = 0.0
+        self._are_short = True  # Whether the commands of the last batch were worth polling for.
         self._starter = Starter(mutex, self._start_if_idle)
 
     @property
@@ -204,6 +209,7 @@ class Queue:
         batch.steps = self._steps.copy()
 
     def _submit(self, batch: _Batch, commands: CommandBuffer, *first: _Call) -> None:
+        batch.length = commands.length
         calls = [
             *first,
             (self._spare.remove, batch),
@@ -216,9 +222,20 @@ class Queue:
 
     def _retire_oldest(self) -> None:
         batch = self._in_flight[0]
-        self._check(self._call.WaitForFences(self._device.handle, 1, batch.fence, 1, FOREVER))
+        self._check(self._wait_for(batch))
         _uninterrupted([(self._in_flight.remove, batch), (self._spare.append, batch)])
         _drain(batch.afterwards)
+
+    def _wait_for(self, batch: _Batch) -> int:
+        wait = functools.partial(self._call.WaitForFences, self._device.handle, 1, batch.fence, 1)
+        now, patience = time.perf_counter, _SHORT_COMMAND_SECONDS * batch.length
+        polls, start = self._are_short and self._device.adapter.quirks.gains_from_yielding, now()
+        while polls and wait(0) == vk.TIMEOUT and now() < start + patience:
+            give_way()
+        result: int = wait(FOREVER)
+        # Sleeping slows short commands too, so they get some slack to count as short again.
+        self._are_short = now() < start + patience * (1 if polls else 3)
+        return result
 
     def _check(self, result: int) -> None:
         """Once queued work is lost no buffer can be trusted, so the failure stays."""

@@ -1,26 +1,22 @@
 """Submitting commands and waiting for them, with the least delay."""
 
 import functools
-import os
-import time
 
+from vkrun.backends.pace import give_way
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, Handle, check, ffi
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
 
-# Sleeping and waking costs a short launch a quarter of its time, so those are polled for instead.
-_POLLING_SECONDS = 150e-6
-_POLLS = range(200)  # A poll takes about a microsecond; counting them spares reading the clock.
+_POLLS = range(1000)  # A poll takes about a microsecond; counting them spares reading the clock.
 _RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each run until a fence.
 _ACTION = "run the kernel"
-_give_way = getattr(os, "sched_yield", int)
 
 
 class Waiter:
     """Submits one command buffer at a time, and waits for it.
 
-    On a driver that signals fences late, commands end by setting an event, and a rerun watches
+    On a driver that signals fences late, commands end by setting an event, and a repeat watches
     that instead. The results can then be read, but nothing that the commands use may be changed
     or destroyed until `settle`.
     """
@@ -42,7 +38,7 @@ class Waiter:
         self._event_status = functools.partial(call.GetEventStatus, device.handle, event)
 
     def begin(self, commands: CommandBuffer) -> None:
-        """Start recording commands that will be passed to `rerun`."""
+        """Start recording commands that may be repeated."""
         check(self.settle(), _ACTION)
         commands.begin(overlapping=bool(self._event))
 
@@ -53,43 +49,48 @@ class Waiter:
             self._device.call.CmdSetEvent(commands.handle, self._event, stage)
         commands.end()
 
-    def run(self, commands: CommandBuffer) -> None:
-        wait, now = self._wait_for_fence, time.perf_counter
+    def run(self, commands: CommandBuffer, repeats: bool = False) -> None:
+        """With `repeats`, they are as they were last time, and use none of the caller's memory."""
+        pace = commands.pace
+        if not pace.runs_left:
+            return pace.try_out(functools.partial(self._run, commands, repeats))
+        pace.runs_left -= 1
+        return self._run(commands, repeats, pace.polls)
+
+    def _run(self, commands: CommandBuffer, repeats: bool, polls: bool) -> None:
         self.was_cut_short = True
+        if not (polls and repeats and self._event and self._unfenced < _RUNS_BETWEEN_FENCES):
+            return self._run_with_fence(commands, polls)
+        self._unfenced += 1
+        if result := self._reset_event() or self._submit(self._queue, 1, commands.submission, 0):
+            self._fail(result)
+        status = self._event_status
+        for _ in _POLLS:
+            give_way()
+            if status() == vk.EVENT_SET:
+                self.was_cut_short = False
+                return None
+        return check(self.settle(), _ACTION)
+
+    def _run_with_fence(self, commands: CommandBuffer, polls: bool) -> None:
+        wait = self._wait_for_fence
         try:
             result = self._reset_fence() or self._submit(
                 self._queue, 1, commands.submission, self._fence
             )
             if not result:
-                deadline, result = now() + _POLLING_SECONDS, vk.TIMEOUT
-                while result == vk.TIMEOUT and commands.is_short and now() < deadline:
-                    _give_way()
-                    result = wait(0)
-                if result == vk.TIMEOUT:
+                for _ in _POLLS if polls else ():
+                    give_way()
+                    if (result := wait(0)) != vk.TIMEOUT:
+                        break
+                else:
                     result = wait(FOREVER)
-                    commands.is_short = now() < deadline
         except BaseException:  # Interrupted: the device may still be using the caller's memory.
             self._device.call.QueueWaitIdle(self._queue)
             raise
         if result:
             self._fail(result)
         self._unfenced, self.was_cut_short = 0, False
-
-    def rerun(self, commands: CommandBuffer) -> None:
-        """Run commands again, which must use none of the caller's own memory."""
-        if not (commands.is_short and self._event and self._unfenced < _RUNS_BETWEEN_FENCES):
-            return self.run(commands)
-        self._unfenced += 1
-        self.was_cut_short = True
-        if result := self._reset_event() or self._submit(self._queue, 1, commands.submission, 0):
-            self._fail(result)
-        for _ in _POLLS:
-            _give_way()
-            if self._event_status() == vk.EVENT_SET:
-                self.was_cut_short = False
-                return None
-        commands.is_short = False
-        return check(self.settle(), _ACTION)
 
     def settle(self) -> int:
         """Wait until the driver has let go of all that was run. Gives the driver's status."""
