@@ -68,6 +68,25 @@ def test_a_float_atomic_addition_without_the_feature_becomes_a_loop(simulate):
     assert [shader["float_atomic_adds"] for shader in calls("shader")] == [0]
 
 
+@pytest.mark.parametrize("profile", ["amd", "mali"])
+def test_so_does_one_in_glsl(simulate, profile):
+    simulate(profile)
+    body = """layout(binding = 0) buffer T { float first; vec2 totals[]; };
+    shared float sums[2];
+    void main() {
+      uint i = gl_LocalInvocationID.x;
+      if (i < 2) sums[i] = first;
+      barrier();
+      atomicAdd(sums[i % 2], float(i));
+      barrier();
+      if (i < 2 && atomicAdd(totals[i].y, sums[i]) < 0) totals[i].x = 1;
+    }"""
+    write("sums.comp", support.glsl_text(body, 16, "EXT_shader_atomic_float"))
+    expected = f"0:6xf32=0.5,0,1,{-1 + 3 * 56.5},0,{3 * 64.5}"
+    cli("sums.comp", "--args", "6xf32=0.5,0,0,-1,0,0", "--grid", 3, "--expect", expected)
+    assert [shader["float_atomic_adds"] for shader in calls("shader")] == [0]
+
+
 @pytest.mark.parametrize(("width", "is_full"), [(64, 1), (3, 0)])
 def test_subgroups_have_the_size_that_the_device_reports(simulate, width, is_full):
     simulate("intel")

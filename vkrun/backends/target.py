@@ -16,6 +16,7 @@ class Target(NamedTuple):
     lacking: Mapping[str, str]  # For each capability that it lacks, the feature that gives that.
     features: frozenset[str]
     cooperative_matrices: tuple[CooperativeMatrix, ...]
+    emulates: bool  # Whether vkrun should stand in for a feature, since no backend does better.
     subgroup_size: int
     max_sized_subgroups: int  # In a workgroup that is promised that size; 0 if none can be.
     max_grid: Triple

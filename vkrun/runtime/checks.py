@@ -23,6 +23,7 @@ from vkrun.runtime.sequence import LaunchSequence
 from vkrun.spirv.interface import Array, Binding
 from vkrun.spirv.module import malformed
 
+_FLOAT_ADDITION = frozenset(["shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"])
 _INTEGER_WORDS = {"i32", "u32"}
 
 
@@ -30,13 +31,23 @@ class TooSmallError(InputError):
     """An argument has fewer bytes than the kernel declares."""
 
 
+def emulates_float_addition(program: Program, target: Target) -> bool:
+    """Whether the kernel's atomic additions of f32 must become loops here, and can."""
+    is_needed = target.emulates and program.entry.features & _FLOAT_ADDITION - target.features
+    return bool(is_needed) and program.can_add_by_swapping
+
+
 def check_program(program: Program, target: Target, device: str) -> None:
     entry, reflection, title = program.entry, program.reflection, program.title
     if reflection.version > target.spirv_version:
         needed, offered = ("{}.{}".format(*v) for v in (reflection.version, target.spirv_version))
         raise MissingFeatureError(f"{title} is SPIR-V {needed}; {device} takes up to {offered}")
+    capabilities, offered_features = target.capabilities, target.features
+    if emulates_float_addition(program, target):
+        capabilities |= {"AtomicFloat32AddEXT", "SPV_EXT_shader_atomic_float_add"}
+        offered_features |= _FLOAT_ADDITION
     for declared in reflection.capabilities, reflection.extensions:
-        if missing := [name for name in declared if name not in target.capabilities]:
+        if missing := [name for name in declared if name not in capabilities]:
             needs = [
                 f"{feature} (for {name})"
                 if (feature := target.lacking.get(name))
@@ -46,7 +57,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
             raise MissingFeatureError(
                 f"{title} needs {', '.join(needs)}, which {device} does not offer"
             )
-    if features := sorted(entry.features - target.features):
+    if features := sorted(entry.features - offered_features):
         raise MissingFeatureError(
             f"{title} needs {', '.join(features)}, which {device} does not offer"
         )

@@ -11,7 +11,9 @@ from vkrun.runtime import checks
 from vkrun.runtime.placement import Fit
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse
+from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
+from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.normalize import normalize
 
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
@@ -60,6 +62,10 @@ class Pipelines:
             Slot(DESCRIPTOR_KINDS[b.kind], b.array_size or 1 + surplus) for b in entry.bindings
         ]
         code = normalize(program.analysis, entry, fit.adjustments)
+        if checks.emulates_float_addition(program, self._launcher.target):
+            from vkrun.spirv.passes.float_atomics import without_float_additions
+
+            code = without_float_additions(Analysis(parse(code)))
         push_bytes = round_up(entry.push_constant_bytes, 4)
         return Shader(
             code,

@@ -55,6 +55,15 @@ class Program:
 
         return Bounds(self.analysis, self.entry)
 
+    @functools.cached_property
+    def can_add_by_swapping(self) -> bool:
+        from vkrun.spirv.passes.float_atomics import without_float_additions
+
+        try:
+            return bool(without_float_additions(self.analysis))
+        except UnsupportedError:
+            return False
+
     def _refuse_what_cannot_run(self) -> None:
         bindings = self.entry.bindings
         for binding in bindings:

@@ -6,7 +6,9 @@ from vkrun.spirv.generated_grammar import TYPE_OPS, Op
 from vkrun.spirv.module import Instruction, Module, Words, make
 
 # Declaring one of these again gives the id that it has already.
-_SHAREABLE = frozenset([Op.TypeBool, Op.TypeInt, Op.TypeVector, Op.TypePointer, Op.Constant])
+_SHAREABLE = frozenset(
+    [Op.TypeBool, Op.TypeInt, Op.TypeVector, Op.TypePointer, Op.TypeFunction, Op.Constant]
+)
 _ALL_ONES = 0xFFFFFFFF
 
 

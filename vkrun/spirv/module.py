@@ -121,6 +121,8 @@ class Instruction(Words):
     operand_1: int
     operand_2: int
     value: int
+    memory: int
+    semantics: int
     set: int
     instruction: int
     memory_layout: int

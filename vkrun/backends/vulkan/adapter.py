@@ -191,6 +191,7 @@ class Adapter:
             },
             features=features | {name for name in _FLOAT_CONTROLS if holds("property", name)},
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
+            emulates=bool(features),
             subgroup_size=subgroups.subgroupSize,
             max_sized_subgroups=("subgroupSizeControl" in features)
             and self._most_subgroups(subgroups.subgroupSize),
