@@ -32,7 +32,7 @@ test-packages: runtime-packages
 	@touch $@
 
 .venv/dev.done: .venv/vkrun.done
-	$(INSTALL) '.[kompute,mlir,plot,dev]'
+	$(INSTALL) '.[kompute,mlir,plot,images,slang,dev]'
 	@touch $@
 
 .tools/drivers.done: tools/setup.sh

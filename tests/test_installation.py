@@ -90,7 +90,7 @@ def test_the_wheel_from_the_sdist_with_kompute(source, tmp_path):
 def test_a_git_url_on_the_newest_python_without_kompute(source, tmp_path):
     bin_folder = install(tmp_path / "env", newest_python(), f"git+file://{source}", "numpy>=2")
     check_the_main_job_and_the_library(bin_folder, tmp_path, "vulkan", "2.")
-    assert_fails(run([bin_folder / "vkrun", ADD, "--backend", "kompute"]), 3, "vkrun[kompute]")
+    assert_fails(run([bin_folder / "vkrun", ADD, "--backend", "kompute"]), 3, "make run")
 
 
 def test_it_installs_without_a_c_compiler(source, tmp_path):

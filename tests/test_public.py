@@ -7,14 +7,17 @@ import pytest
 import vkrun
 import vkrun.testing
 
+SOURCE = "entry defines include_dirs target_env"
 LAUNCH = "grid threads push"
 PARAMETERS = {
-    "load": "source * entry spec device fast_math",
+    "load": f"source * {SOURCE} spec device fast_math samplers subgroup_size",
+    "loads": "text options * language",
     "reference": "path * entry subgroup_size",
-    "reflect": "source",
+    "reflect": f"source * {SOURCE}",
     "devices": "",
     "bench": f"kernel arguments * {LAUNCH} repeats flops",
-    "sweep": f"source arguments * spec {LAUNCH} expect rtol atol ulp entry device repeats flops",
+    "sweep": f"source arguments options * spec defines {LAUNCH} expect rtol atol ulp entry device "
+    "repeats flops",
     "MemRef": "pointer size",
     "Device": "device * backend validate",
     "Device.buffer": "self source",
@@ -24,7 +27,7 @@ PARAMETERS = {
 }
 MEMBERS = {
     "Device": "backend buffer close name record synchronize",
-    "Buffer": "nbytes numpy read_into write",
+    "Buffer": "address nbytes numpy read_into write",
     "Graph": "",
     "MemRef": "pointer size",
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
 
 if TYPE_CHECKING:
-    from vkrun.api import Device, load, reference, reflect, sweep
+    from vkrun.api import Device, load, loads, reference, reflect, sweep
     from vkrun.backends.selection import devices
     from vkrun.devtools.timing import bench
     from vkrun.runtime.buffer import Buffer
@@ -30,6 +30,7 @@ __all__ = [
     "bench",
     "devices",
     "load",
+    "loads",
     "reference",
     "reflect",
     "sweep",
@@ -43,6 +44,7 @@ _HOMES = {
     "bench": "devtools.timing",
     "sweep": "api",
     "load": "api",
+    "loads": "api",
     "reference": "api",
     "reflect": "api",
 }

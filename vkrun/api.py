@@ -7,15 +7,17 @@ import os
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vkrun.base import files
+from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, about
-from vkrun.compilers import shaders
+from vkrun.compilers import languages, shaders
+from vkrun.compilers.languages import CompileFlags
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid, Launchable, Push, Runnable
-from vkrun.runtime.program import Program, Spec
+from vkrun.runtime.program import Program, Spec, checked_subgroup_size
 from vkrun.spirv.analysis import reflect as reflection
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from vkrun.executable import Executable
 
 Source = files.Path | bytes | bytearray | memoryview
+Samplers = Mapping[Any, str] | str
+_NO_FLAGS = CompileFlags()
 
 
 class Device(PlainDevice):
@@ -62,6 +66,19 @@ def _default_device() -> Device:
         return _defaults[key]
 
 
+class _Settings(NamedTuple):
+    """All that `load` takes beside the source and the device."""
+
+    entry: str | None = None
+    spec: Spec | None = None
+    flags: CompileFlags = _NO_FLAGS
+    samplers: Samplers | None = None
+    subgroup_size: int | None = None
+    fast_math: bool = False
+    dump_ir: str | None = None
+    source_lines: bool = False
+
+
 def load(
     source: Source,
     *,
@@ -69,46 +86,61 @@ def load(
     spec: Spec | None = None,
     device: PlainDevice | None = None,
     fast_math: bool = False,
+    defines: Mapping[str, object] | None = None,
+    include_dirs: Sequence[files.Path] | None = None,
+    target_env: str | None = None,
+    samplers: Samplers | None = None,
+    subgroup_size: int | None = None,
 ) -> Launchable:
-    """A callable kernel, from SPIR-V bytes or a .spv, .spvasm, .comp, .glsl or .mlir file.
+    """A callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
 
     `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
-    depart from IEEE 754.
+    depart from IEEE 754. `samplers` has texts such as "linear,repeat", by name.
     """
-    return _load(source, entry, spec, device, fast_math)
+    flags = languages.flags_from(defines, include_dirs, target_env)
+    return _load(source, device, _Settings(entry, spec, flags, samplers, subgroup_size, fast_math))
 
 
-def _load(
-    source: Source,
-    entry: str | None,
-    spec: Spec | None,
-    device: PlainDevice | None,
-    fast_math: bool,
-    dump_ir: str | None = None,
-    source_lines: bool = False,
-) -> Launchable:
+def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
+    """As `load`, for source in a string: "mlir", "glsl", "hlsl", "slang" or "spvasm"."""
+    if not isinstance(text, (str, bytes)):
+        raise InputError(f"loads takes source as a string, not a {type(text).__name__}")
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return load(languages.inline("<string>", data, language), **options)
+
+
+def _load(source: Source, device: PlainDevice | None, settings: _Settings) -> Launchable:
     if device is not None and not isinstance(device, PlainDevice):
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        from vkrun.runtime.function import CompiledFunction
-
-        if spec:
-            raise InputError("a kernel from MLIR has no specialization constants")
-        device = device or _default_device()
-        compile_ = _compiler_of(source, device, entry, dump_ir, fast_math)
-        executable = compile_(True)
-        if executable.host is not None:
-            raise InputError(
-                f"{files.shown(source)} is a host program: run it as `vkrun FILE` with no "
-                "arguments, or name one of its kernels as the entry point"
-            )
-        return CompiledFunction(executable, device, lambda: compile_(False))
-    if fast_math:
+        return _load_mlir(source, device or _default_device(), settings)
+    if settings.fast_math:
         raise InputError("fast math is a setting of MLIR's lowering: leave it out for this kernel")
-    code = _code_of(source, source_lines)
-    with about(_name_of(source)):
-        program = Program(code, entry, spec)
+    code = _code_of(source, settings)
+    with about(_name_of(source)), collector_paused():
+        program = Program(
+            code, settings.entry, settings.spec, settings.samplers, settings.subgroup_size
+        )
     return Kernel(program, device or _default_device())
+
+
+def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> Launchable:
+    from vkrun.runtime.function import CompiledFunction
+
+    shaders.refuse_flags(settings.flags, "MLIR")
+    if settings.spec or settings.samplers:
+        raise InputError("a kernel from MLIR has no specialization constants and no samplers")
+    size = checked_subgroup_size(settings.subgroup_size)
+    compile_ = _compiler_of(
+        path, device, settings.entry, settings.dump_ir, settings.fast_math, size
+    )
+    executable = compile_(True)
+    if executable.host is not None:
+        raise InputError(
+            f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
+            "arguments, or name one of its kernels as the entry point"
+        )
+    return CompiledFunction(executable, device, lambda: compile_(False), size)
 
 
 def compile_mlir(
@@ -128,6 +160,7 @@ def _compiler_of(
     entry: str | None,
     dump_ir: files.Path | None,
     fast_math: bool,
+    subgroup_size: int | None = None,
 ) -> Callable[[bool], "Executable"]:
     """It takes whether to fuse across memrefs. The file is read now, since it may change later."""
     import warnings
@@ -141,7 +174,7 @@ def _compiler_of(
         wanted = target.of(
             has.capabilities,
             has.features,
-            has.subgroup_size,
+            subgroup_size or has.subgroup_size,
             has.cooperative_matrices,
             quirks.miscompares_extended,
         )
@@ -182,21 +215,26 @@ def _reference(
         raise InputError(
             f"the reference runs only .mlir files, and {_name_of(path) or 'this'} is none"
         )
-    if subgroup_size not in (None, *(1 << power for power in range(8))):
-        raise InputError(f"subgroup_size must be a power of two up to 128; got {subgroup_size!r}")
     if sys.platform == "linux":
         from vkrun.runtime.reference import Reference
 
         return Reference(
-            cached.compile_reference(path, entry, dump_ir), subgroup_size and int(subgroup_size)
+            cached.compile_reference(path, entry, dump_ir), checked_subgroup_size(subgroup_size)
         )
     raise UnsupportedError("the reference runs only on Linux")
 
 
-def reflect(source: Source) -> Reflection:
-    """The interface of a module. It needs no device."""
-    modules = modules_of(source)
-    with about(_name_of(source)):
+def reflect(
+    source: Source,
+    *,
+    entry: str | None = None,
+    defines: Mapping[str, object] | Sequence[str] | None = None,
+    include_dirs: Sequence[files.Path] | None = None,
+    target_env: str | None = None,
+) -> Reflection:
+    """The interface of a module. It needs no device. `entry` says what to compile of a source."""
+    modules = modules_of(source, entry, languages.flags_from(defines, include_dirs, target_env))
+    with about(_name_of(source)), collector_paused():
         found = [reflection.reflect(Analysis(parse(code))) for code in modules]
     return Reflection(
         max(module.version for module in found),
@@ -207,20 +245,31 @@ def reflect(source: Source) -> Reflection:
     )
 
 
-def modules_of(source: Source) -> list[bytes]:
+def modules_of(
+    source: Source, entry: str | None = None, flags: CompileFlags = _NO_FLAGS
+) -> list[bytes]:
     """The SPIR-V of a source. An MLIR function has a module for each dispatch."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        return compile_mlir(source, None).modules
-    return [_code_of(source, source_lines=False)]
+        shaders.refuse_flags(flags, "MLIR")
+        return compile_mlir(source, None, entry).modules
+    return [_code_of(source, _Settings(entry, flags=flags))]
+
+
+def flags_of(case: "Case", step: "Step") -> CompileFlags:
+    folders = [os.path.join(case.folder, each) for each in step.include_dirs]
+    return languages.flags_from(step.defines, folders, step.target_env)
 
 
 def prepare_case(
     case: "Case", device: PlainDevice, dump_ir: str | None = None, source_lines: bool = False
 ) -> "ReadyCase":
+    from vkrun.cases.naming import split_prefix
     from vkrun.cases.running import ReadyCase
 
     def load_kernel(step: "Step", path: str, spec: Spec) -> Launchable:
-        return _load(path, step.entry, spec, device, step.fast_math, dump_ir, source_lines)
+        samplers = dict(map(split_prefix, step.samplers))
+        settings = step.entry, spec, flags_of(case, step), samplers, step.subgroup_size
+        return _load(path, device, _Settings(*settings, step.fast_math, dump_ir, source_lines))
 
     return ReadyCase(case, load_kernel, device._target.max_storage_bytes)
 
@@ -229,7 +278,7 @@ def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | No
     from vkrun.cases.running import ReadyCase
 
     def load_kernel(step: "Step", path: str, spec: Spec) -> Runnable:
-        return _reference(path, step.entry, subgroup_size, dump_ir)
+        return _reference(path, step.entry, step.subgroup_size or subgroup_size, dump_ir)
 
     return ReadyCase(case, load_kernel, max_bytes=1 << 32)
 
@@ -237,7 +286,8 @@ def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | No
 def sweep(
     source: Source,
     *arguments: Any,
-    spec: Mapping[Any, Sequence[Any]],
+    spec: Mapping[Any, Sequence[Any]] | None = None,
+    defines: Mapping[str, Any] | None = None,
     grid: Grid | None = None,
     threads: Grid | None = None,
     push: Push | None = None,
@@ -249,24 +299,37 @@ def sweep(
     device: PlainDevice | None = None,
     repeats: int | None = None,
     flops: float | None = None,
+    **options: Any,
 ) -> list["Trial"]:
-    """Time every combination of the specialization constants, and rank them: the fastest first.
+    """Time every combination of the constants and the defines, and rank them: the fastest first.
 
     `expect` has the right results by argument position; a combination that fails it is not timed.
+    A define that is no list keeps its one value. Other options are those of `load`.
     """
     from vkrun.devtools import timing
 
-    def load_with(choice: Spec) -> Launchable:
-        return load(source, entry=entry, spec=choice, device=device)
+    fixed = dict(defines or {})
+    swept = {name: x for name, x in fixed.items() if isinstance(x, (list, tuple, range))}
+    spec = {} if spec is None and swept else spec
+    if not isinstance(spec, Mapping):
+        raise InputError("spec= takes a dict of names or ids, and the values to try for each")
+    if both := swept.keys() & spec.keys():
+        raise InputError(f"{min(both)} is both a specialization constant and a define")
 
-    options = {"grid": grid, "threads": threads, "push": push}
-    tolerance = rtol, atol, ulp
-    return timing.sweep(load_with, arguments, options, spec, expect, tolerance, repeats, flops)
+    def load_with(choice: Mapping[Any, Any]) -> Launchable:
+        constants = {key: value for key, value in choice.items() if key not in swept}
+        chosen = fixed | {name: choice[name] for name in swept}
+        return load(source, entry=entry, spec=constants, defines=chosen, device=device, **options)
+
+    launch = {"grid": grid, "threads": threads, "push": push}
+    choices, tolerance = {**spec, **swept}, (rtol, atol, ulp)
+    return timing.sweep(load_with, arguments, launch, choices, expect, tolerance, repeats, flops)
 
 
-def _code_of(source: Source, source_lines: bool) -> bytes:
+def _code_of(source: Source, settings: _Settings) -> bytes:
     if isinstance(source, (str, os.PathLike)):
-        return shaders.read_spirv(source, source_lines)
+        return shaders.read_spirv(source, settings.source_lines, settings.flags, settings.entry)
+    shaders.refuse_flags(settings.flags, "SPIR-V")
     try:
         return memoryview(source).tobytes()
     except TypeError:

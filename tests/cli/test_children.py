@@ -1,6 +1,7 @@
 """The child that does a command's work: forked as on Linux, or spawned as on other systems."""
 
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -67,3 +68,13 @@ def test_killing_vkrun_ends_all_that_it_started(tmp_path, way, number):
         if is_running(compiler):
             time.sleep(0.01)
     assert not is_running(compiler)
+
+
+def test_the_child_may_read_the_terminal(driver):
+    process, terminal = pty.fork()
+    if not process:
+        words = ADD, "--args", "1xf32=@/dev/stdin", 2, 0, "--grid", 1
+        signal.alarm(60)
+        os.execv(sys.executable, [sys.executable, "-m", "vkrun", *map(str, words)])
+    os.write(terminal, b"abcd\x04\x04\x04")
+    assert os.waitpid(process, 0)[1] == 0

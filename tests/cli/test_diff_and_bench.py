@@ -186,7 +186,9 @@ def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
 
     made = []
     monkeypatch.setattr(
-        timing, "_Copies", lambda *given, real=timing._Copies: made.append(real(*given)) or made[-1]
+        timing,
+        "DeviceCopies",
+        lambda *given, real=timing.DeviceCopies: made.append(real(*given)) or made[-1],
     )
     x = np.ones(64, np.float32)
     library.bench(library.load(compiled(ADD), device=device), x, x, x, grid=1, repeats=5)

@@ -87,7 +87,7 @@ def test_missing_tools_are_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "vkrun.compilers.mlir.frontend.source", raising=False)
         patch.setitem(sys.modules, "xdsl.ir", None)
-        with pytest.raises(vkrun.UnsupportedError, match=r"vkrun\[mlir\]"):
+        with pytest.raises(vkrun.UnsupportedError, match=r"pip install 'xdsl"):
             compile_text(tmp_path, kernel("", ""))
     monkeypatch.setenv("VKRUN_MLIR_OPT", str(tmp_path / "absent"))
     with pytest.raises(vkrun.UnsupportedError, match="VKRUN_MLIR_OPT"):

@@ -140,7 +140,7 @@ def test_compile_writes_a_module_that_runs_on_its_own(device, tmp_path):
     assert out.tolist() == [0, 3, 6, 9]
 
 
-def test_compile_numbers_several_modules_and_keeps_each_stage(tmp_path, capsys):
+def test_compile_numbers_several_modules_and_keeps_each_stage(tmp_path, capfd):
     text = """
     func.func @f(%a: memref<9xf32>, %b: memref<7xf32>, %x: f32) {
       linalg.fill ins(%x : f32) outs(%a : memref<9xf32>)
@@ -149,7 +149,7 @@ def test_compile_numbers_several_modules_and_keeps_each_stage(tmp_path, capsys):
     }"""
     stages, command = tmp_path / "stages", ["compile", str(save(tmp_path, text)), "-o"]
     assert cli.main([*command, str(tmp_path / "f.spv"), "--dump-ir", str(stages)]) == 0
-    assert "f.1.spv" in capsys.readouterr().err
+    assert "f.1.spv" in capfd.readouterr().err
     assert (stages / "08-kernel1.spv").read_bytes() == (tmp_path / "f.1.spv").read_bytes()
     assert [path.name[3:] for path in sorted(stages.iterdir())] == [
         *("parsed.mlir", "generalised.mlir", "bufferised.mlir", "legalised.mlir"),

@@ -120,17 +120,10 @@ def test_bad_specialization_constants(one_device, spec, error, message):
     ("body", "extensions", "message"),
     [
         (
-            "layout(binding = 2, r32f) uniform image2D picture;"
-            "void main() { imageStore(picture, ivec2(0), vec4(0)); }",
+            "layout(binding = 2) uniform sampler2DShadow depths;"
+            "void main() { textureLod(depths, vec3(0), 0); }",
             "",
-            'storage image at set 0 binding 2 \\("picture"\\)',
-        ),
-        ("layout(binding = 0) uniform sampler s; void main() {}", "", "a sampler"),
-        (
-            "layout(buffer_reference) buffer R { int x; };"
-            "layout(push_constant) uniform P { R r; }; void main() { r.x = 1; }",
-            "EXT_buffer_reference",
-            "buffer device addresses",
+            "binding 2 of .* is a depth image",
         ),
         (
             "shared float s[1000000]; void main() { s[gl_LocalInvocationIndex] = 1; }",

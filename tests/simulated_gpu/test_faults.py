@@ -142,3 +142,62 @@ def test_kept_launches_give_way_when_memory_is_short(simulate, backend):
             assert (y == ramp(n, 1)).all()
         assert raises(vkrun.UnsupportedError, step, ramp(3_000_000), ramp(3_000_000))
     """)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_kept_launches_give_way_to_another_device(simulate, backend):
+    simulate("nvidia", backend, vram_mb=32)
+    python("""
+        step(ramp(3_000_000), ramp(3_000_000), vkrun.Device())
+        step(ramp(2_000_000), y := ramp(2_000_000), vkrun.Device())
+        assert (y == ramp(2_000_000, 1)).all()
+    """)
+
+
+def test_kept_launches_give_way_to_a_transfer(simulate):
+    simulate("mali", "vulkan", vram_mb=32)
+    python("""
+        buffer = (device := vkrun.Device()).buffer(ramp(1000))
+        step(ramp(3_950_000), ramp(3_950_000), device)
+        assert (buffer.numpy() == ramp(1000)).all()
+    """)
+
+
+def test_a_transfer_keeps_no_large_block_alive(simulate):
+    simulate("mali", "vulkan", vram_mb=128)
+    python("""
+        buffer = (device := vkrun.Device()).buffer(ramp(1000))
+        step(ramp(10_000_000), ramp(10_000_000), device)
+        buffer.numpy()
+        assert device.buffer(110_000_000).nbytes == 110_000_000
+    """)
+
+
+def test_a_device_that_was_lost_under_kompute_stays_lost(simulate):
+    simulate("nvidia", lose_at=1)
+    python("""
+        assert raises(vkrun.DeviceError, step, ramp(8), ramp(8), device := vkrun.Device())
+        assert raises(vkrun.DeviceError, device.buffer, 4)
+    """)
+
+
+@pytest.mark.parametrize("allocations", [2, 4, 6])
+def test_a_device_may_be_collected_while_its_work_is_watched(simulate, allocations):
+    """The collection falls due on the thread that starts queued work, which holds the lock."""
+    simulate("nvidia", "vulkan")
+    python(f"""
+        import gc
+        gc.disable()
+        cycle = [kernel := vkrun.load("step.comp", device=vkrun.Device())]
+        cycle += cycle, kernel.device.buffer(ramp(64))
+        for _ in range(50):
+            kernel(cycle[2], cycle[2], grid=1)
+        del cycle, kernel
+        gc.set_threshold(gc.get_count()[0] + {allocations})
+        gc.enable()
+        time.sleep(0.5)
+        gc.disable()
+        (cycle := []).append(cycle)
+        del cycle
+        assert gc.collect()
+    """)

@@ -51,8 +51,38 @@ class UniformBuffer:
         return 16
 
 
+class Opaque:
+    """An image, a texel buffer or a sampler. The backend checks its format and its size."""
+
+    def __init__(self, noun: str, vulkan_type: str, limit: str) -> None:
+        self.noun, self.vulkan_type, self._limit = noun, vulkan_type, limit
+
+    def most_bound(self, target: Target) -> int:
+        return target.max_textures.get(self._limit, 0)
+
+    def most_bytes(self, target: Target) -> int:
+        return target.max_allocation_bytes
+
+    def block_alignment(self, storage_alignment: int) -> int:
+        return storage_alignment
+
+
+class Address(Opaque):
+    """A pointer among the push constants. It takes no descriptor."""
+
+    def most_bound(self, target: Target) -> int:
+        return target.max_push_bytes
+
+
 # By the names that reflection gives in `Binding.kind`.
 DESCRIPTOR_KINDS: dict[str, DescriptorKind] = {
     "uniform": UniformBuffer(),
     "storage": StorageBuffer(),
+    "storage_image": Opaque("storage image", "STORAGE_IMAGE", "StorageImages"),
+    "storage_texel_buffer": Opaque("storage texel buffer", "STORAGE_TEXEL_BUFFER", "StorageImages"),
+    "sampled_image": Opaque("sampled image", "SAMPLED_IMAGE", "SampledImages"),
+    "uniform_texel_buffer": Opaque("uniform texel buffer", "UNIFORM_TEXEL_BUFFER", "SampledImages"),
+    "combined_image_sampler": Opaque("image with a sampler", "COMBINED_IMAGE_SAMPLER", "Samplers"),
+    "sampler": Opaque("sampler", "SAMPLER", "Samplers"),
+    "address": Address("pointer", "", ""),
 }

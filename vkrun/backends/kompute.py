@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from vkrun.backends import host
-from vkrun.backends.pace import Pace, give_way
 from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Work
 from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
 
-_INSTALL = "install it with: pip install 'vkrun[kompute]'"
+_INSTALL = "`make run` in vkrun's source folder builds it"
 _OBJECTS_PER_MANAGER = 4096
 _GRIDS_PER_PLAN = 8
 _PLAN_BYTES = 2 << 20  # A guess at a plan's own pipelines and allocations, which are scarce too.
@@ -87,12 +86,11 @@ class KomputeLauncher:
     import_threshold = math.inf
 
     def __init__(self, setup: KomputeSetup, memory: MemoryAdvisor) -> None:
-        self.target = setup.target._replace(max_uniform_buffers=0)
+        self.target = setup.target._replace(max_uniform_buffers=0, max_textures={})
         self.kp = _import_kp()
         self.setup, self._memory = setup, memory
         self.is_lost = False
         self.manager: Any
-        self._sequences: list[Any] = []
         self._fetch_receipt: Any = None
         self.plans: set[_KomputePlan] = set()
         self.make_room([4] * 3)
@@ -132,7 +130,6 @@ class KomputeLauncher:
                 return
             for plan in kept:
                 plan.release()
-            self._sequences = []  # They hold the last operations, and with them their tensors.
         raise OutOfMemoryError(f"the device has no memory left for {sum(sizes):,} bytes")
 
     def confirm(self) -> None:
@@ -170,18 +167,19 @@ class KomputeLauncher:
         Kompute holds the GIL while it waits, and cannot be asked whether it is done. So a last
         operation copies a word, and Kompute's wait starts only once that word has arrived.
         """
-        while len(self._sequences) <= len(operations):
-            self._sequences.append(self.manager.sequence())
-        sequences = self._sequences[: 1 + len(operations)]
+        sequences: list[Any] = []
         awaiting = map(self.kp.Sequence.eval_await, filter(self.kp.Sequence.is_running, sequences))
+        self._objects += 1 + len(operations)
         start, word = _now(), self._word
         word[0] = 0
         try:
-            for sequence, operation in zip(sequences, (*operations, self._copy_word), strict=True):
-                sequence.eval_async(operation)  # Given no operation, eval_async would block.
+            for operation in *operations, self._copy_word:
+                sequences.append(self.manager.sequence())
+                sequences[-1].eval_async(operation)  # Given no operation, eval_async would block.
             patience = math.inf if self.setup.is_dependable else _PATIENT_SECONDS
             while not word[0] and (waited := _now() - start) < patience:
-                time.sleep(waited / 32) if waited > _SPINNING_SECONDS else give_way()
+                if waited > _SPINNING_SECONDS:
+                    time.sleep(waited / 32)
         finally:
             list(awaiting)  # This is one call into C, which a second interrupt cannot cut short.
 
@@ -191,7 +189,6 @@ class KomputeLauncher:
         self._word: Any = None  # These must be dropped before the manager that they belong to.
         self._copy_word: Any = None
         self._stamp: Any = None
-        self._sequences = []
         self._fetch_receipt = None
         try:
             self.manager = self.kp.Manager(self.setup.number)
@@ -228,11 +225,11 @@ class _KomputePlan:
         self._shader, self._ranges = stage.pipeline.shader, stage.ranges
         self.footprint = _PLAN_BYTES + sum(region.extent for region in regions)
         self._is_short = False  # Whether its last run was short enough to wait for with the GIL.
-        self._pace = Pace()
         self.release()
         launcher.plans.add(self)
 
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
+        grid: Any
         [(_, grid, push)] = work
         try:
             if not (self._is_short and grid == self._grid and push == self._push):
@@ -240,14 +237,11 @@ class _KomputePlan:
             self._staging.load(pointers)
             if self._upload:
                 self._upload.eval()
-            start, pace = _now(), self._pace
-            if not self._is_short:
-                self._launcher.run_patiently(self._operations)
-            elif pace.runs_left:
-                pace.runs_left -= 1
-                self._run_again(pace.polls)
+            start = _now()
+            if self._is_short:
+                (self._sequence or self._record()).eval()
             else:
-                pace.try_out(self._run_again)
+                self._launcher.run_patiently(self._operations)
             self._is_short = _now() - start < _SHORT_SECONDS
             if self._upload:
                 self._launcher.confirm()
@@ -255,12 +249,6 @@ class _KomputePlan:
             self.release()
             raise _translated(error) from None
         self._staging.store(pointers)
-
-    def _run_again(self, polls: bool) -> None:
-        if polls:
-            self._launcher.run_patiently(self._operations)
-        else:
-            (self._sequence or self._record()).eval()
 
     @property
     def tensor_count(self) -> int:

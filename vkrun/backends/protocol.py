@@ -1,14 +1,52 @@
 """The seam between the runtime and a backend. The runtime holds one lock around every call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from vkrun.backends.descriptors import DescriptorKind
 from vkrun.backends.target import Target, Triple
+from vkrun.spirv.interface import TexelFormat, scalar_bytes
 
 Pointer = Any  # A cffi `char *`.
+
+
+class IndirectGrid(NamedTuple):
+    """A grid that the device reads when the dispatch runs: three u32s in its memory."""
+
+    storage: "Storage"
+    offset: int
+
+    def __contains__(self, size: object) -> bool:
+        """No size is known beforehand."""
+        return False
+
+
 # What a plan runs. Each dispatch is the number of a stage, a grid, and push constants.
-Work = tuple[tuple[int, Triple, bytes], ...]
+Work = tuple[tuple[int, Triple | IndirectGrid, bytes], ...]
+
+
+class Sampling(NamedTuple):
+    """The settings of a sampler."""
+
+    filter: str
+    address: str
+
+
+class Texture(NamedTuple):
+    """The shape and the format of an image or a texel buffer."""
+
+    dimension: str
+    arrayed: bool
+    format: TexelFormat
+    extent: Triple  # Its width, height and depth.
+    layers: int
+    is_filtered: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        texel = self.format.channels * scalar_bytes(self.format.element)
+        return math.prod(self.extent) * self.layers * texel
 
 
 class Slot(NamedTuple):
@@ -16,6 +54,7 @@ class Slot(NamedTuple):
 
     kind: DescriptorKind
     descriptors: int
+    sampling: Sampling | None = None
 
 
 class Shader(NamedTuple):
@@ -28,6 +67,7 @@ class Shader(NamedTuple):
     subgroup_size: int | None  # The size that its subgroups must have, if any.
     full_subgroups: bool
     stays_in_bounds: bool  # This has been proven for every launch that it will get.
+    uses_addresses: bool = False  # If so, it may touch any memory.
 
 
 class Storage(Protocol):
@@ -64,6 +104,8 @@ class BoundRange(NamedTuple):
     offset: int  # From the start of the region's extent.
     size: int
     written: bool
+    texture: Texture | None = None
+    push_offset: int | None = None  # If set, it has no descriptor, and its address goes here.
 
 
 class Stage(NamedTuple):
@@ -157,6 +199,9 @@ class Backend(Launcher, Protocol):
 
     def allocate(self, size: int, host_visible: bool) -> Storage:
         """Its contents are undefined. With `host_visible`, it has a pointer."""
+
+    def address_of(self, memory: Any) -> int:
+        """Its device address."""
 
     def free(self, memory: Any) -> None: ...
 

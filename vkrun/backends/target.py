@@ -18,6 +18,7 @@ class Target(NamedTuple):
     cooperative_matrices: tuple[CooperativeMatrix, ...]
     emulates: bool  # Whether vkrun should stand in for a feature, since no backend does better.
     subgroup_size: int
+    subgroup_sizes: tuple[int, ...]  # Those that a kernel can require.
     max_sized_subgroups: int  # In a workgroup that is promised that size; 0 if none can be.
     max_grid: Triple
     max_local_size: Triple
@@ -28,5 +29,6 @@ class Target(NamedTuple):
     max_storage_bytes: int
     max_uniform_buffers: int
     max_uniform_bytes: int
+    max_textures: Mapping[str, int]  # By the end of the limit's name, such as "Samplers".
     max_allocation_bytes: int
     offset_alignment: int

@@ -21,10 +21,10 @@ def require(*names: str, package: str) -> str:
 
 
 def run(
-    command: Sequence[str | os.PathLike[str]], stdin: bytes = b""
+    command: Sequence[str | os.PathLike[str]], stdin: bytes = b"", folder: str | None = None
 ) -> subprocess.CompletedProcess[bytes]:
     """Run to the end and capture the output. The caller judges the exit status."""
     try:
-        return subprocess.run(command, input=stdin, capture_output=True, check=False)
+        return subprocess.run(command, input=stdin, capture_output=True, check=False, cwd=folder)
     except OSError as error:
         raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from None

@@ -10,12 +10,37 @@ from vkrun.base.errors import InputError, printable
 Path = str | os.PathLike[str]
 
 
+class Inline(str):
+    """A name that stands for data in memory wherever a path is read."""
+
+    data: bytes
+    suffix: str
+
+    @classmethod
+    def of(cls, name: str, data: bytes, suffix: str) -> "Inline":
+        self = cls(name)
+        self.data, self.suffix = data, suffix
+        return self
+
+
+def suffix_of(path: Path) -> str:
+    return path.suffix if isinstance(path, Inline) else os.path.splitext(path)[1].lower()
+
+
+def folder_of(path: Path) -> str | None:
+    return None if isinstance(path, Inline) else os.path.dirname(os.path.abspath(path))
+
+
 def shown(path: Path) -> str:
     return printable(os.fspath(path))
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     """The whole file, which may be a pipe. A file over `limit` bytes is refused unread."""
+    if isinstance(path, Inline):
+        if len(path.data) > (limit or len(path.data)):
+            raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
+        return path.data
     try:
         with open(path, "rb") as file:
             if limit is None:

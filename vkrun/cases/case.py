@@ -1,7 +1,10 @@
 """A run, as the command line or a case file spells it. Nothing here is parsed or loaded yet."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from vkrun.base.errors import InputError
 
 CASE_SUFFIX = ".vkrun.toml"
 
@@ -21,6 +24,11 @@ class Step(NamedTuple):
     atol: float | None = None
     ulp: int | None = None
     fast_math: bool = False
+    defines: tuple[str, ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    target_env: str | None = None
+    samplers: tuple[str, ...] = ()
+    subgroup_size: int | None = None
 
 
 class Case(NamedTuple):
@@ -33,6 +41,29 @@ class Case(NamedTuple):
     seed: int = 0
     reinterpret: bool = False
     allow_unwritten: tuple[str, ...] = ()
+
+    def path_of(self, step: Step) -> str:
+        """A kernel from standard input stays the object that holds its source."""
+        return os.path.join(self.folder, step.kernel) if self.folder else step.kernel
+
+
+def members_of(texts: Iterable[str]) -> tuple[str, ...]:
+    """Push constants as NAME=VALUE, where one of the texts may be a whole block in JSON."""
+    pairs: list[str] = []
+    for text in texts:
+        if not text.lstrip().startswith("{"):
+            pairs.append(text)
+            continue
+        import json
+
+        try:
+            pairs += (
+                f"{name}={x if isinstance(x, str) else json.dumps(x)}"
+                for name, x in json.loads(text).items()
+            )
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the push constants are not valid JSON: {error}") from None
+    return tuple(pairs)
 
 
 def is_case_file(path: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, about, quoted
-from vkrun.cases.case import CASE_SUFFIX, Case, Step
+from vkrun.cases.case import CASE_SUFFIX, Case, Step, members_of
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20
@@ -47,6 +47,14 @@ def _pairs(separator: str) -> Callable[[Any], tuple[str, ...]]:
         return (value,) if isinstance(value, str) else _values(value)
 
     return read
+
+
+def _defines(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        value = {
+            name: int(item) if isinstance(item, bool) else item for name, item in value.items()
+        }
+    return _pairs("=")(value)
 
 
 def _whole(value: Any, limit: int = 1 << 62) -> int:
@@ -95,13 +103,18 @@ _STEP_KEYS: _Readers = {
     "args": _values,
     "grid": _sizes,
     "threads": _sizes,
-    "push": _pairs("="),
+    "push": lambda value: members_of(_pairs("=")(value)),
     "spec": _pairs("="),
     "expect": _pairs(":"),
     "rtol": _amount,
     "atol": _amount,
     "ulp": _whole,
     "fast_math": _flag,
+    "defines": _defines,
+    "include_dirs": lambda value: tuple(map(_text, _values(value))),
+    "target_env": _text,
+    "samplers": _pairs(":"),
+    "subgroup_size": _whole,
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,
@@ -193,12 +206,15 @@ def _case(values: _Table, folder: str) -> Case:
 def overridden(step: Step, given: _Table) -> Step:
     """With flags from the command line. Constants are replaced one by one."""
     settings = _merged(step._asdict(), given)
-    for key in given.keys() & {"push", "spec"}:
+    for key in given.keys() & {"push", "spec", "defines"}:
         replaced = set(map(_name, given[key]))
         settings[key] = (
             *(text for text in getattr(step, key) if _name(text) not in replaced),
             *given[key],
         )
+    for key in given.keys() & {"include_dirs"}:
+        settings[key] = (*map(os.path.abspath, given[key]), *step.include_dirs)
+    settings["samplers"] = step.samplers + given.get("samplers", ())
     return Step(**settings)
 
 

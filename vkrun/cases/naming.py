@@ -1,9 +1,10 @@
 """ARG: how a user names an argument."""
 
 import re
+import warnings
 from collections.abc import Sequence
 
-from vkrun.base.errors import InputError, printable, quoted
+from vkrun.base.errors import InputError, KernelWarning, printable, quoted
 from vkrun.runtime.parameters import Parameter, label
 
 _PREFIX = re.compile(r"\s*(\$[\w-]+(?:\[\d+:\d+\])?|[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
@@ -37,8 +38,11 @@ def _other_names(parameter: Parameter) -> tuple[str, ...]:
     return (*binding.names, f"{binding.set}.{binding.binding}") if binding else ()
 
 
-def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]:
-    """One value for each parameter: the named ones in their places, and the rest in the gaps."""
+def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str | None]:
+    """One value for each parameter: the named ones in their places, and the rest in the gaps.
+
+    If there are too few, those that the kernel never uses get None.
+    """
     named: dict[int, str] = {}
     plain = []
     for key, value in map(split_prefix, texts):
@@ -49,8 +53,34 @@ def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]
         if index in named:
             raise InputError(f"{label(index, parameters[index])} is given twice")
         named[index] = value
-    rest = iter(plain)
-    return [named[index] if index in named else next(rest) for index in range(len(parameters))]
+    gaps = [index for index in range(len(parameters)) if index not in named]
+    if len(plain) < len(gaps):
+        gaps = [index for index in gaps if parameters[index].is_used]
+    if len(plain) < len(gaps):
+        raise InputError(f"{label(gaps[len(plain)], parameters[gaps[len(plain)]])} has no value")
+    values = named | dict(zip(gaps, plain, strict=True))
+    return [values.get(index) for index in range(len(parameters))]
+
+
+def without_dropped(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]:
+    """An optimiser removes the bindings that a kernel never uses, so their values may be left."""
+    places = {f"{x.binding.set}.{x.binding.binding}" for x in parameters if x.binding}
+    kept = []
+    for text in texts:
+        key = split_prefix(text)[0] or ""
+        if (
+            re.fullmatch(r"[0-9]+\.[0-9]+", key)
+            and key not in places
+            and all(x.binding for x in parameters)
+        ):
+            warnings.warn(
+                f"the kernel has no binding {key}, so its value is ignored",
+                KernelWarning,
+                stacklevel=2,
+            )
+        else:
+            kept.append(text)
+    return kept
 
 
 def assignments(texts: Sequence[str], flag: str) -> dict[str, str]:

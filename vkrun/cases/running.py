@@ -1,6 +1,5 @@
 """A case made ready on a device: its kernels loaded, and all its text parsed before any launch."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkrun.base.errors import InputError, about, counted, printable, quoted
+from vkrun.cases.block_pointers import take_pointers
 from vkrun.cases.case import Case, Step
-from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix
+from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix, without_dropped
 from vkrun.runtime import checks
 from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import Parameter, label, parameters_for
+from vkrun.runtime.resources import placeholder
+from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
@@ -41,12 +43,21 @@ class ReadyStep:
         self._owner = owner
         self.tolerance = Tolerance(step.rtol, step.atol, step.ulp)
         self.tolerance.for_type("f32")
-        self.parameters = parameters_for(kernel.name, kernel.parameters, len(step.args))
+        texts = self._texts()
         self.labels = [label(index, parameter) for index, parameter in enumerate(self.parameters)]
-        self.values = [
-            self._value(i, text) for i, text in enumerate(in_order(step.args, self.parameters))
-        ]
-        self.arguments = [self._argument(index) for index in range(len(self.values))]
+        self.values = [self._value(index, text) for index, text in enumerate(texts)]
+        given: list[Any] = [self._argument(index) for index in range(len(self.values))]
+        self._pointers = {}
+        for index, parameter in enumerate(self.parameters):
+            if (holder := self._holders.get(index)) is not None:
+                if not isinstance(given[holder], dict):
+                    block = self.values[holder]
+                    assert block.layout is not None
+                    given[holder] = unpack(block.layout, block.raw.tobytes(), 0)
+                given[holder][parameter.name] = given[index]
+            elif parameter.is_pointer:
+                self._pointers[parameter.name] = given[index]
+        self.arguments = given[: sum(not each.is_pointer for each in self.parameters)]
         self.push = self._push()
         self.guess: str | None = None  # Why this grid, if the user gave none.
         self.grid = self._grid()
@@ -66,6 +77,32 @@ class ReadyStep:
             for mismatch in compare_values(*expectation, self.tolerance)
         ]
 
+    def _texts(self) -> list[str | None]:
+        """The text of each parameter, which this also settles. A pointer's is in `push`."""
+        kernel, layout = self.kernel, self.kernel.push_constants
+        bound = [each for each in kernel.parameters if not each.is_pointer]
+        args = without_dropped(self.step.args, bound)
+        are_named = any(split_prefix(text)[0] for text in args)
+        used = sum(each.is_used for each in bound)
+        if not (len(args) < len(bound) and (are_named or len(args) == used)):
+            bound = parameters_for(kernel.name, bound, len(args))
+        names = {str(n): key for n, key in enumerate(layout.keys)} if layout else {}
+        self._pushed = {
+            names.get(k, k): x for k, x in assignments(self.step.push, "--push").items()
+        }
+        pointers = [x for x in kernel.parameters if x.is_pointer and x.name in self._pushed]
+        self.parameters = bound + pointers
+        texts = [*in_order(args, bound), *(self._pushed.pop(x.name or "") for x in pointers)]
+        self._holders: dict[int, int] = {}  # For each pointer inside a block, that block.
+        for index, parameter in enumerate(bound):
+            if text := texts[index]:
+                texts[index], inside = take_pointers(kernel, parameter, text)
+                for pointer in inside:
+                    self._holders[len(texts)] = index
+                    self.parameters.append(pointer.parameter)
+                    texts.append(pointer.text)
+        return texts
+
     def _context(self, index: int) -> Context:
         parameter, case = self.parameters[index], self._owner.case
         block, shape = parameter.binding.block if parameter.binding else None, parameter.shape
@@ -73,9 +110,17 @@ class ReadyStep:
             shape = (None,)  # An array of vectors is written as a plain list.
         # This only bounds the parsing. The launch checks the exact limit of each kind of buffer.
         limit = self._owner.context.max_bytes
-        return Context(parameter.element, shape, block, case.folder, (case.seed, index), limit)
+        image = parameter.binding.image if parameter.binding else None
+        channels = image.format.channels if image and image.format else None
+        return Context(
+            parameter.element, shape, block, case.folder, (case.seed, index), limit, channels
+        )
 
-    def _value(self, index: int, text: str) -> Value:
+    def _value(self, index: int, text: str | None) -> Value:
+        if text is None:
+            binding = self.parameters[index].binding
+            assert binding is not None
+            return Value(placeholder(binding))
         with about(self.labels[index]):
             stated, body = split_type(text)
             if not (body or "").startswith("$"):
@@ -96,7 +141,8 @@ class ReadyStep:
             if parameter.binding
             else frozenset([parameter.element or "u8"])
         )
-        if value.layout or checks.is_compatible(name_of(value.array.dtype), declared):
+        is_image = parameter.binding and parameter.binding.image  # The launch checks its format.
+        if value.layout or is_image or checks.is_compatible(name_of(value.array.dtype), declared):
             return value.array
         if self._owner.case.reinterpret:
             return value.raw.data
@@ -108,11 +154,8 @@ class ReadyStep:
         )
 
     def _push(self) -> dict[str, Any] | None:
-        layout = self.kernel.push_constants
-        by_position = dict(enumerate(layout.keys)) if layout else {}
-        values = constants(self.step.push, "--push")
-        names = {str(position): key for position, key in by_position.items()}
-        return {names.get(name, name): value for name, value in values.items()} or None
+        values = constants([f"{name}={text}" for name, text in self._pushed.items()], "--push")
+        return values | {name or "": value for name, value in self._pointers.items()} or None
 
     def _grid(self) -> tuple[int, int, int] | None:
         step, size = self.step, self.kernel.local_size
@@ -185,6 +228,8 @@ def _element_count(parameter: Parameter, array: Array) -> int:
     binding = parameter.binding
     if binding is None:
         return array.size
+    if binding.image:
+        return array.shape[min(len(binding.image.axes), array.ndim) - 1] if array.ndim else 1
     last = binding.last_array
     if last is None or binding.block is None:
         return 1
@@ -212,10 +257,10 @@ class ReadyCase:
         kernels: dict[object, Runnable] = {}
         for number, step in enumerate(case.steps, 1):
             with about(f"launch {number}" if len(case.steps) > 1 else None):
-                key = step.kernel, step.entry, step.spec, step.fast_math
+                key = step._replace(args=(), grid=None, threads=None, push=(), expect=())
                 if key not in kernels:
                     path, spec = (
-                        os.path.join(case.folder, step.kernel),
+                        case.path_of(step),
                         constants(step.spec, "--spec"),
                     )
                     kernels[key] = load(step, path, spec)

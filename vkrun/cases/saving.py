@@ -20,6 +20,8 @@ class CaseSaver:
             raise InputError(
                 f"the name of a case file ends in {CASE_SUFFIX}; got {files.shown(path)}"
             )
+        if isinstance(ready.steps[0].step.kernel, files.Inline):
+            raise InputError("--save-case needs a kernel in a file, not on standard input")
         if len(ready.steps) > 1:
             raise InputError("--save-case writes one launch, and this case has several")
         if not (ready.steps[0].written or ready.steps[0].expectations):
@@ -55,12 +57,18 @@ class CaseSaver:
         step = step._replace(
             kernel=self._relative(step.kernel),
             args=tuple(map(self._moved, step.args)),
+            push=tuple(map(self._moved_member, step.push)),
+            include_dirs=tuple(self._relative(each) for each in step.include_dirs),
             grid=step.grid if step.threads else ready.grid,
             expect=tuple(expect),
         )
         buffers = {name: self._moved(text) for name, text in case.buffers.items()}
         saved: Case = case._replace(steps=(step,), buffers=buffers)
         files.write_all_atomically(contents | {self._path: casefile.format_case(saved)})
+
+    def _moved_member(self, text: str) -> str:
+        name, _, value = text.partition("=")
+        return f"{name}={self._moved(value)}" if "@" in value else text
 
     def _moved(self, text: str) -> str:
         """A value, with any path in it made relative to the new file."""

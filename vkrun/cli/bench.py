@@ -1,7 +1,8 @@
-"""Time a kernel on device buffers. --spec NAME=A,B,C tries every combination, and ranks them."""
+"""Time a kernel on device buffers. --spec or -D NAME=A,B,C ranks every combination."""
 
 import argparse
 import functools
+import re
 from typing import Any
 
 from vkrun.api import prepare_case
@@ -42,6 +43,9 @@ def main(arguments: argparse.Namespace) -> int:
     choices = {
         name: text.split(",") for name, text in assignments(arguments.spec, "--spec").items()
     }
+    for name, values in _swept_defines(arguments).items():
+        if choices.setdefault(name, values) is not values:
+            raise InputError(f"{printable(name)} is given to both --spec and -D")
     combinations = list(timing.combinations(choices))
     sweeps = len(combinations) > 1
     if sweeps and arguments.out:
@@ -77,6 +81,23 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
+def _swept_defines(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """A comma inside brackets or quotes, as in vec2(1,2), parts no values."""
+    swept = {}
+    for define in arguments.defines or ():
+        name, _, text = define.partition("=")
+        values, depth = [""], 0
+        for token in re.findall(r'"[^"]*"|.', text):
+            depth += (token in "([{") - (token in ")]}")
+            if token == "," and not depth:
+                values.append("")
+            else:
+                values[-1] += token
+        if len(values) > 1:
+            swept[name] = values
+    return swept
+
+
 def _attempt(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
 ) -> Trial:
@@ -104,11 +125,12 @@ def _attempt(
 def _attempt_isolated(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
 ) -> Trial:
-    spec = tuple(f"{name}={value}" for name, value in choice.items())
-    case = case._replace(
-        steps=tuple(casefile.overridden(step, {"spec": spec}) for step in case.steps)
-    )
-
+    swept = _swept_defines(arguments)
+    given = {
+        "spec": tuple(f"{name}={value}" for name, value in choice.items() if name not in swept),
+        "defines": tuple(f"{name}={choice[name]}" for name in swept),
+    }
+    case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
     attempt = functools.partial(_attempt, case, arguments, sweeps, choice)
     try:
         return isolated(attempt, options.kernels_of(case), arguments.timeout)
@@ -155,11 +177,18 @@ def _bar(share: float) -> str:
 
 
 def _as_json(trial: Trial) -> dict[str, Any]:
-    from vkrun.values.numbers import parse_constant
-
-    spec = {name: parse_constant(text) for name, text in trial.spec.items()}
+    spec = {name: _number_or_text(text) for name, text in trial.spec.items()}
     row: dict[str, Any] = {"spec": spec, "outcome": trial.outcome, "reason": trial.reason}
     if m := trial.measurement:
         row |= {"median_seconds": m.median, "spread_seconds": m.spread, "runs": len(m.samples)}
         row |= {"gb_per_second": m.gb_per_second, "gflops": m.gflops}
     return row
+
+
+def _number_or_text(text: str) -> object:
+    from vkrun.values.numbers import parse_constant
+
+    try:
+        return parse_constant(text)
+    except InputError:  # A define may be any text, such as a type.
+        return text

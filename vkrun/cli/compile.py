@@ -8,7 +8,7 @@ from vkrun.api import Device, compile_mlir
 from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console, options
-from vkrun.compilers import shaders
+from vkrun.compilers import languages, shaders
 from vkrun.devtools.isolation import isolated
 
 
@@ -20,23 +20,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--entry", metavar="NAME", help="needed only when the file has several")
     add("--device", metavar="INDEX|NAME", help="emulate the types that this device lacks")
     options.add_fast_math_flag(add)
+    options.add_source_flags(parser)
     add("--dump-ir", metavar="DIR", help="keep each stage of the lowering")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    arguments.kernel = options.kernel_from(arguments, arguments.kernel)
     return isolated(functools.partial(_compile, arguments))
 
 
 def _compile(arguments: argparse.Namespace) -> int:
     path, output = arguments.kernel, arguments.output
-    if not shaders.is_mlir(path):
-        raise InputError(f"{files.shown(path)} is not a .mlir file")
-    if shaders.is_mlir(output):
+    if files.suffix_of(output) != ".spv" and languages.language_of(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
-    device = None if arguments.device is None else Device(arguments.device)
-    modules = compile_mlir(
-        path, device, arguments.entry, arguments.dump_ir, arguments.fast_math
-    ).modules
+    flags = languages.flags_from(arguments.defines, arguments.include_dirs, arguments.target_env)
+    if shaders.is_mlir(path):
+        shaders.refuse_flags(flags, "MLIR")
+        device = None if arguments.device is None else Device(arguments.device)
+        settings = arguments.entry, arguments.dump_ir, arguments.fast_math
+        modules = compile_mlir(path, device, *settings).modules
+    elif languages.language_of(path) is None:
+        raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
+    elif arguments.device or arguments.dump_ir or arguments.fast_math:
+        raise InputError("--device, --dump-ir and --fast-math are for a .mlir file")
+    else:
+        modules = [shaders.read_spirv(path, flags=flags, entry=arguments.entry)]
     if not modules:
         raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
     stem, suffix = os.path.splitext(output)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 
 from vkrun.cli import console
 from vkrun.mgpu import library
@@ -26,8 +27,8 @@ def main(arguments: argparse.Namespace) -> int:
     folder = os.path.dirname(path)
     values = {
         "mgpu-library": path,
-        "cflags": f"-I{library.include_folder()}",
-        "ldflags": f"-L{folder} -Wl,-rpath,{folder} -lvkrun_mgpu",
+        "cflags": shlex.quote(f"-I{library.include_folder()}"),
+        "ldflags": shlex.join([f"-L{folder}", f"-Wl,-rpath,{folder}", "-lvkrun_mgpu"]),
     }
     if arguments.wanted:
         console.emit(" ".join(values[flag] for flag in arguments.wanted))

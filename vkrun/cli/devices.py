@@ -9,6 +9,7 @@ from vkrun.backends import selection
 from vkrun.base import external
 from vkrun.base.errors import Error
 from vkrun.cli import console
+from vkrun.compilers import slang
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
@@ -23,10 +24,13 @@ _TYPES = {
     "Int64": "i64",
 }
 _HOW_TO_GET = {
-    "Kompute": "pip install 'vkrun[kompute]'",
+    "Kompute": "`make run` in vkrun's source folder builds it",
     "MLIR": "Debian: mlir-22-tools",
-    "xDSL": "pip install 'vkrun[mlir]'",
+    "xDSL": "pip install 'xdsl>=0.75,<0.76'",
     "glslang": "Debian: glslang-tools",
+    "HLSL": "Debian: glslang-tools",
+    "Slang": "slangc on PATH, or pip install slangpy",
+    "Pillow": "pip install pillow",
     "spirv-val": "Debian: spirv-tools",
     "mgpu library": "install vkrun with a C compiler",
 }
@@ -65,6 +69,9 @@ def _optional_parts() -> dict[str, str | None]:
         "MLIR": find_mlir_opt(),
         "xDSL": "installed" if importlib.util.find_spec("xdsl") else None,
         "glslang": external.find("glslangValidator", "glslang"),
+        "HLSL": external.find("glslangValidator", "glslang"),
+        "Slang": slang.find(),
+        "Pillow": "installed" if importlib.util.find_spec("PIL") else None,
         "spirv-val": external.find("spirv-val"),
         "mgpu library": library.find(),
     }

@@ -8,19 +8,22 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vkrun.base.errors import InputError, quoted
-from vkrun.cases.case import Case, Step, is_case_file
+from vkrun.cases.case import Case, Step, is_case_file, members_of
 from vkrun.cli import console
+from vkrun.compilers import languages
+from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
 if TYPE_CHECKING:
     from vkrun.api import Device
     from vkrun.runtime.device import PlainDevice
 
+KERNEL_HELP = "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang or .mlir file, - for standard input"
 VALUES_HELP = """\
 values:
   2x2xf32=1,2,3,4       a shape, a type (i8-i64, u8-u64, f16, bf16, f32, f64) and the numbers
   1024xf32              zeros; also =0.5 (a fill), =iota and =random
   1,2,3   2.5   _       typed by the kernel; _ is zeros of the kernel's own size
-  @a.npy  8xf32=@a.bin  a file: .npy, .csv, .tsv, .txt, .json or raw bytes
+  @a.npy  8xf32=@a.bin  a file: .npy, .csv, .tsv, .txt, .json, .png or raw bytes
   '{"n": 3}'            a struct block
 ARG is a position, a name from the kernel, or SET.BINDING."""
 
@@ -78,18 +81,48 @@ def add_fast_math_flag(add: Callable[..., object]) -> None:
     )
 
 
-def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = False) -> None:
-    parser.add_argument(
-        "kernel", help="a .spv, .spvasm, .comp, .glsl or .mlir file, or a case file"
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("source").add_argument
+    add("-D", dest="defines", action="append", metavar="NAME[=V]", help="a macro; repeatable")
+    add("-I", dest="include_dirs", action="append", metavar="DIR", help="a folder for #include")
+    add(
+        "--target-env", metavar="vulkan1.N", help="the default is the oldest that will do, from 1.1"
     )
+    add("--language", metavar="L", help=f"of the kernel `-`: {', '.join(languages.LANGUAGES)}")
+
+
+def kernel_from(arguments: argparse.Namespace, path: str) -> str:
+    """The path, or for `-` all of standard input."""
+    if path != "-":
+        if arguments.language and "-" not in (arguments.kernel, getattr(arguments, "other", None)):
+            raise InputError("--language is for the kernel `-`: a file's suffix tells its own")
+        return path
+    if not hasattr(arguments, "standard_input"):
+        if sys.stdin is None:
+            raise InputError("the kernel is `-`, but there is no standard input")
+        arguments.standard_input = sys.stdin.buffer.read(MAX_MODULE_BYTES + 1)
+    return languages.inline("<stdin>", arguments.standard_input, arguments.language or "mlir")
+
+
+def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = False) -> None:
+    parser.add_argument("kernel", help=f"{KERNEL_HELP}, or a case file")
+    add_source_flags(parser)
     add = parser.add_argument_group("launch").add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add("--args", **many, metavar="[ARG:]VALUE", help="one for each binding, in order")
     add("--grid", type=_sizes, metavar="X[,Y[,Z]]", help="how many workgroups")
     add("--threads", type=_sizes, metavar="X[,Y[,Z]]", help="how many invocations, rounded up")
     add("--entry", metavar="NAME", help="the entry point, if there are several")
-    add("--push", **many, metavar="NAME=V", help="a push constant")
+    add("--push", **many, metavar="NAME=V", help="a push constant, or all of them in JSON")
     add("--spec", **many, metavar="NAME|ID=V", help="a specialization constant")
+    add(
+        "--sampler",
+        dest="samplers",
+        action="append",
+        metavar="[ARG:]FILTER[,ADDRESS]",
+        help="nearest or linear; clamp, repeat, mirror or border",
+    )
+    add("--subgroup-size", type=count, metavar="N", help="require full subgroups of this size")
     add("--seed", type=_seed, metavar="N", help="for =random (default: 0)")
     add("--reinterpret", action="store_true", help="pass values of another type as their bytes")
     add("--case", metavar="NAME", help="which case of a case file")
@@ -106,13 +139,15 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
 
 def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
     """From the flags, or from a case file, whose settings the flags then replace."""
-    kernel = kernel or arguments.kernel
+    kernel = kernel_from(arguments, kernel or arguments.kernel)
     values = {key: getattr(arguments, key) for key in Step._fields[1:]}
     given: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value
         for key, value in values.items()
         if value not in (None, [])
     }
+    if "push" in given:
+        given["push"] = members_of(given["push"])
     if not is_case_file(kernel):
         if arguments.case:
             raise InputError("--case is for a case file")
@@ -125,9 +160,30 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
                 f"a case file has its own arguments and expectations: leave out --{fixed[0]}"
             )
         case = _chosen(casefile.read_cases(kernel), arguments.case)
-        case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
+        steps = (_without_replaced(case, step, given) for step in case.steps)
+        case = case._replace(steps=tuple(casefile.overridden(step, given) for step in steps))
     seed = case.seed if arguments.seed is None else arguments.seed
     return case._replace(seed=seed, reinterpret=case.reinterpret or arguments.reinterpret)
+
+
+def _without_replaced(case: Case, step: Step, given: dict[str, Any]) -> Step:
+    """A constant has a name and an id, and only the module tells which belong together."""
+    if not (step.spec and given.get("spec")) or languages.is_mlir(step.kernel):
+        return step
+    from vkrun import api
+    from vkrun.cases import casefile
+
+    merged = casefile.overridden(step, given)
+    module = api.reflect(
+        case.path_of(step), entry=merged.entry, **api.flags_of(case, merged)._asdict()
+    )
+    ids = {constant.name: str(constant.id) for constant in module.spec_constants}
+
+    def id_of(text: str) -> str:
+        return ids.get(name := text.partition("=")[0].strip(), name)
+
+    replaced = set(map(id_of, given["spec"]))
+    return step._replace(spec=tuple(text for text in step.spec if id_of(text) not in replaced))
 
 
 def _chosen(cases: list[Case], name: str | None) -> Case:
@@ -139,7 +195,7 @@ def _chosen(cases: list[Case], name: str | None) -> Case:
 
 
 def kernels_of(case: Case) -> list[str]:
-    return [os.path.join(case.folder, step.kernel) for step in case.steps]
+    return [case.path_of(step) for step in case.steps]
 
 
 def open_device(arguments: argparse.Namespace, choice: int | str | None = None) -> "Device":

@@ -40,6 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:
+    arguments.kernel = options.kernel_from(arguments, arguments.kernel)
     if shaders.is_mlir(arguments.kernel):
         from vkrun.api import is_host_program
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib.machinery
 import os
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkrun import executable
 from vkrun.base import cache, external, files
+from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers.mlir import tools
 from vkrun.compilers.mlir.target import CompileTarget
@@ -82,18 +82,13 @@ def _cached(
     try:
         from vkrun.compilers.mlir.frontend.source import Source
     except ModuleNotFoundError as error:
-        needed = "pip install 'vkrun[mlir]'"
+        needed = "pip install 'xdsl>=0.75,<0.76'"
         raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
-    # The IR is millions of objects that all stay alive, which the collector would scan in vain.
-    was_collecting = gc.isenabled()
-    gc.disable()
     try:
-        result = make(Source(path, text, dump_ir))
+        with collector_paused():
+            result = make(Source(path, text, dump_ir))
     except RecursionError:
         raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
-    finally:
-        if was_collecting:
-            gc.enable()
     cache.store("mlir", key, executable.encode(result))
     return result
 

@@ -1,99 +1,66 @@
 """From a kernel's file to SPIR-V, for every language but MLIR."""
 
-import os
 import re
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable
+from vkrun.compilers.languages import TARGET_ENVS, CompileFlags, is_mlir, language_of
 from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
-_GLSL_SUFFIXES = (".comp", ".glsl")
-_OTHER_STAGES = (".vert", ".frag", ".geom", ".tesc", ".tese", ".mesh", ".task", ".rgen")
-_NEEDS_LATER_SPIRV = r"(?i)not supported for current targeted SPIR-V|requires SPIR-V 1\.[4-6]"
+__all__ = ["is_mlir", "read_spirv", "refuse_flags", "validate"]
+_NO_FLAGS = CompileFlags()
 
 
-def suffix_of(path: files.Path) -> str:
-    return os.path.splitext(os.fspath(path))[1].lower()
+def read_spirv(
+    path: files.Path,
+    source_lines: bool = False,
+    flags: CompileFlags = _NO_FLAGS,
+    entry: str | None = None,
+) -> bytes:
+    """With `source_lines`, a module that is compiled says which line each instruction is from."""
+    language = language_of(path)
+    if language is None:
+        refuse_flags(flags, "SPIR-V")
+        return files.read_bytes(path, MAX_MODULE_BYTES)
+    text = files.read_text(path, MAX_MODULE_BYTES)
+    if language == "spvasm":
+        refuse_flags(flags._replace(target_env=None), "SPIR-V")
+        return _assemble(path, text, flags.target_env)
+    if not text.strip():
+        raise InputError(f"{files.shown(path)} is empty")
+    if language == "slang":
+        from vkrun.compilers import slang
+
+        return slang.compile_slang(path, text, flags, source_lines, entry)
+    from vkrun.compilers import glslang
+
+    if language == "hlsl":
+        return glslang.compile_hlsl(path, text, flags, source_lines, entry)
+    return glslang.compile_glsl(path, text, flags, source_lines)
 
 
-def is_mlir(path: files.Path) -> bool:
-    return suffix_of(path) == ".mlir"
+def refuse_flags(flags: CompileFlags, language: str) -> None:
+    if any(flags):
+        raise InputError(
+            f"-D, -I and --target-env are for GLSL, HLSL and Slang, and this kernel is {language}"
+        )
 
 
-def read_spirv(path: files.Path, source_lines: bool = False) -> bytes:
-    """With `source_lines`, a module compiled from GLSL says which line each instruction is from."""
-    suffix = suffix_of(path)
-    if suffix in _GLSL_SUFFIXES:
-        return _compile_glsl(path, source_lines)
-    if suffix == ".spvasm":
-        return _assemble(path)
-    if suffix == ".toml":
-        raise InputError(f"{files.shown(path)} is a case file: give the kernel that it names")
-    if suffix in _OTHER_STAGES:
-        raise InputError(f"{files.shown(path)} is a {suffix[1:]} shader, not a compute kernel")
-    return files.read_bytes(path, MAX_MODULE_BYTES)
-
-
-def _assemble(path: files.Path) -> bytes:
+def _assemble(path: files.Path, text: str, target_env: str | None) -> bytes:
     from vkrun.base import external
 
-    text = files.read_text(path, MAX_MODULE_BYTES)
     stated = re.search(r"^; Version: (1\.[0-6])\s*$", text, re.MULTILINE)  # As spirv-dis writes it.
-    target = f"spv{stated[1] if stated else '1.3'}"
+    version = TARGET_ENVS[target_env] if target_env else stated[1] if stated else "1.3"
     tool = external.require("spirv-as", package="spirv-tools")
-    result = external.run([tool, "--target-env", target, "-o", "-", "-"], text.encode())
+    result = external.run([tool, "--target-env", f"spv{version}", "-o", "-", "-"], text.encode())
     if result.returncode:
-        raise InputError(f"{files.shown(path)} does not assemble:\n{_tidy(result.stderr)}")
+        raise InputError(f"{files.shown(path)} does not assemble:\n{_lines(result.stderr)}")
     return result.stdout
 
 
-def _compile_glsl(path: files.Path, source_lines: bool) -> bytes:
-    import tempfile
-
-    from vkrun.base import external
-
-    text = files.read_text(path, MAX_MODULE_BYTES)
-    if not text.strip():
-        raise InputError(f"{files.shown(path)} is empty")
-    tool = external.require("glslangValidator", "glslang", package="glslang-tools")
-    includes = os.path.dirname(os.path.abspath(path))
-    try:
-        with tempfile.TemporaryDirectory(prefix="vkrun-") as folder:
-            output = os.path.join(folder, "kernel.spv")
-            command = [
-                tool,
-                "--stdin",
-                "-S",
-                "comp",
-                f"-I{includes}",
-                "-o",
-                output,
-                *["-g"] * source_lines,
-            ]
-            # The oldest target that will do, since Kompute stops at Vulkan 1.1.
-            for target in "vulkan1.1", "vulkan1.3":
-                result = external.run([*command, "--target-env", target], text.encode())
-                report = _tidy(result.stdout + result.stderr)
-                if not result.returncode:
-                    return files.read_bytes(output)
-                if not re.search(_NEEDS_LATER_SPIRV, report):
-                    break
-    except OSError as error:
-        raise InputError(f"no temporary folder to compile in: {error.strerror}") from None
-    report = re.sub(
-        r"(?m)^(\w+): (?:0|stdin):(\d+):", lambda m: f"{files.shown(path)}:{m[2]}:", report
-    )
-    raise InputError(f"{files.shown(path)} does not compile:\n{report}")
-
-
-def _tidy(output: bytes) -> str:
-    noise = re.compile(
-        r"^(stdin|)$|compilation (errors|terminated)|not generated|Missing entry point"
-    )
-    lines = [line.rstrip() for line in output.decode(errors="replace").splitlines()]
-    return (
-        "\n".join(printable(line) for line in lines if not noise.search(line))
-        or "\n".join(lines).strip()
+def _lines(output: bytes) -> str:
+    return "\n".join(
+        map(printable, filter(str.strip, output.decode(errors="replace").splitlines()))
     )
 
 
@@ -105,4 +72,4 @@ def validate(code: bytes) -> str | None:
     if tool is None:
         return None
     result = external.run([tool, "--target-env", "vulkan1.3", "--scalar-block-layout", "-"], code)
-    return _tidy(result.stderr) if result.returncode else None
+    return _lines(result.stderr) if result.returncode else None

@@ -18,7 +18,7 @@ from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import element_of
-from vkrun.spirv.interface import scalar_bytes
+from vkrun.spirv.interface import Array, Struct, Type, scalar_bytes
 from vkrun.spirv.packing import unpack
 
 DEFAULT_LIMIT_MIB = 1024
@@ -53,6 +53,13 @@ class _Capture:
         ):
             return proceed(launch)
         engine.check(launch)  # A bad pointer must be refused before it is read.
+        if _has_other_addresses(launch):
+            message = f"{launch.program.title} may use addresses that its capture cannot replay"
+            warnings.warn(
+                f"{message}: give each as a push constant, with a Buffer",
+                KernelWarning,
+                stacklevel=5,
+            )
         with self._lock:
             before = Snapshot(engine, launch)
             path = self._next_path(launch.program.name)
@@ -83,12 +90,14 @@ class _Capture:
                 contents[os.path.join(self._folder, name)] = data
             return name
 
-        buffers, args, expect = {}, [], []
+        buffers, args, expect, pointed = {}, [], [], {}
         for index, parameter in enumerate(before.parameters):
             size, form = launch.spans[index].size, launch.spans[index].format
             kind = _type_text(
                 element_of(form, "") or parameter.element, size, parameter.element is None
             )
+            if shape := launch.spans[index].shape:
+                kind = "x".join([*map(str, shape), element_of(form, "") or "u8"]) + "="
             region, offset = before.places[index]
             if len(before.groups[region].members) == 1:
                 args.append(f"{kind}@{blob(before.argument(index))}")
@@ -96,18 +105,30 @@ class _Capture:
                 shared = memoryview(before.regions[region])
                 buffers[f"m{region}"] = f"{len(shared)}xu8=@{blob(shared)}"
                 args.append(f"{kind}$m{region}[{offset}:{offset + size}]")
+            if parameter.is_pointer:
+                pointed[parameter.name] = args.pop()
             if parameter.written:
                 expect.append(f"{index}:{kind}@{blob((after or before).argument(index))}")
         program = launch.program
         layout = program.entry.push_constants
         members = layout.members if layout else ()
         push = [
-            f"{i}={json.dumps(unpack(m.type, launch.push, m.offset))}"
-            for i, m in enumerate(members)
+            f"{i}={pointed.get(key) or json.dumps(unpack(m.type, launch.push, m.offset))}"
+            for i, (key, m) in enumerate(zip(layout.keys if layout else (), members, strict=True))
         ]
+        samplers = tuple(
+            f"{s}.{b}:{x.filter},{x.address}" for (s, b), x in program.samplers.items()
+        )
         kernel = blob(program.analysis.module.to_bytes(), ".spv")
         step = Step(
-            kernel, program.name, tuple(args), launch.grid, push=tuple(push), expect=tuple(expect)
+            kernel,
+            program.name,
+            tuple(args),
+            launch.grid,
+            push=tuple(push),
+            expect=tuple(expect),
+            samplers=samplers,
+            subgroup_size=program.subgroup_size,
         )
         text = casefile.format_case(Case("", (step,), buffers))
         self._room -= sum(max(len(data), _LEAST_FILE_BYTES) for data in contents.values())
@@ -125,6 +146,23 @@ class _Capture:
             for number in self._numbers
         )
         return next(path for path in paths if not os.path.exists(path))
+
+
+def _has_other_addresses(launch: Launch) -> bool:
+    """Whether any address is inside a buffer, or was given as a number."""
+    program = launch.program
+    pointers = launch.spans[len(launch.spans) - len(program.entry.pointers) :]
+    blocks = [x.block for x in (*program.entry.bindings, *program.entry.pointers) if x.block]
+    is_plain = (
+        pointers and all(span.size for span in pointers) and not any(map(_has_pointer, blocks))
+    )
+    return program.uses_addresses and not is_plain
+
+
+def _has_pointer(layout: Type) -> bool:
+    if isinstance(layout, Struct):
+        return any(_has_pointer(member.type) for member in layout.members)
+    return _has_pointer(layout.element) if isinstance(layout, Array) else bool(layout.pointee)
 
 
 _capture_into = functools.cache(_Capture)

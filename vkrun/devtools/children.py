@@ -44,8 +44,6 @@ if sys.platform == "linux":
             os.close(held)
             serve(work, writer)
         os.close(writer)
-        with contextlib.suppress(OSError):
-            os.setpgid(child, child)
 
         def has_ended() -> bool:
             with contextlib.suppress(ChildProcessError):
@@ -114,10 +112,12 @@ def _as_spawned(serve: Serve, work: object, path: str, show_warning: Any) -> Non
 
 
 def _lead_a_group() -> None:
-    """So that the compilers and runners that the child starts can be ended with it."""
+    """So that the compilers and runners that the child starts can be ended with it.
+
+    It is a session too, since a group in the background is stopped when it reads the terminal.
+    """
     if sys.platform != "win32":
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        os.setsid()
 
 
 def _interrupt(child: int, has_ended: Callable[[], bool]) -> None:

@@ -42,7 +42,8 @@ def on_the_device(timeout: float | None) -> Iterator[None]:
     if timeout and _answer_file is not None:
         faulthandler.dump_traceback_later(timeout, file=_answer_file, exit=True)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):  # For a kernel's printf.
+            yield
     finally:
         if timeout:
             faulthandler.cancel_dump_traceback_later()

@@ -14,7 +14,7 @@ _MAX_MAPS = 6
 
 def require() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise UnsupportedError("--plot needs matplotlib: pip install 'vkrun[plot]'")
+        raise UnsupportedError("--plot needs matplotlib: pip install matplotlib")
 
 
 def draw(path: str, pairs: dict[str, tuple[Array, Array]]) -> None:

@@ -39,7 +39,13 @@ class Snapshot:
         """The same launch on this copy. It is valid while this object lives."""
         original = self._launch
         spans = tuple(
-            Span(None, host.address_of(self.argument(index)), span.size, span.format)
+            Span(
+                None,
+                host.address_of(self.argument(index)),
+                span.size,
+                span.format,
+                shape=span.shape,
+            )
             for index, span in enumerate(original.spans)
         )
         return Launch(original.program, spans, original.grid, original.push)

@@ -9,23 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vkrun.backends import host
-from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.devtools.compare import mismatch_report
-from vkrun.runtime import buffer
-from vkrun.runtime.arguments import BufferView, packed, view_of
+from vkrun.devtools.copies import Call, DeviceCopies
+from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.checks import as_triple
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.graph import Graph
-from vkrun.runtime.launchable import Grid, Launchable, Push, Runnable
-from vkrun.runtime.memref import MemRef, Span
-from vkrun.runtime.parameters import parameters_for
-from vkrun.runtime.placement import group_overlaps
-from vkrun.values.dtypes import dtype_named
+from vkrun.runtime.launchable import Grid, Launchable, Push
 
 T = TypeVar("T")
-Call = tuple[Runnable, Sequence[Any], dict[str, Any]]
 _WARM_UPS = 2
 # Unless told how often, repeat for this long, within these counts.
 _SECONDS, _FEWEST, _MOST = 0.5, 5, 1000
@@ -100,8 +93,6 @@ def sweep(
     flops: float | None,
 ) -> list[Trial]:
     """The work of `vkrun.sweep`. `load` gives the kernel for one combination."""
-    if not isinstance(spec, Mapping):
-        raise InputError("spec= takes a dict of names or ids, and the values to try for each")
     expect = {} if expect is None else expect
     if not isinstance(expect, Mapping) or any(key not in range(len(arguments)) for key in expect):
         raise InputError(
@@ -110,8 +101,8 @@ def sweep(
 
     def attempt(choice: dict[Any, Any]) -> Trial:
         kernel = load(choice)
-        copies = _Copies(kernel.device, [(kernel, arguments, options)])
-        kernel(*copies.arguments[0], **options)
+        copies = DeviceCopies(kernel.device, [(kernel, arguments, options)])
+        copies.launch()
         for index, expected in expect.items():
             if report := mismatch_report(copies.read(index), expected, *tolerance):
                 return Trial(choice, "wrong", reason=f"argument {index}: {report}")
@@ -157,10 +148,9 @@ def measure(
         raise InputError(f"flops must be a number above 0; got {flops!r}")
     if all(_is_empty(options) for _, _, options in calls):
         raise InputError("there is nothing to time: the grid is empty")
-    copies = _Copies(device, calls)
+    copies = DeviceCopies(device, calls)
     with Graph(copies.device, timed=True) as graph:
-        for (kernel, _, options), arguments in zip(calls, copies.arguments, strict=True):
-            kernel(*arguments, **options)
+        copies.launch()
 
     def once() -> float:
         copies.restore()
@@ -177,61 +167,5 @@ def measure(
 
 def _is_empty(options: dict[str, Any]) -> bool:
     sizes = {name: options.get(name) for name in ("grid", "threads")}
-    return any(0 in as_triple(size, name) for name, size in sizes.items() if size is not None)
-
-
-class _Copies:
-    """The array arguments of some calls, copied to the device with their overlaps kept."""
-
-    def __init__(self, device: PlainDevice, calls: Sequence[Call]) -> None:
-        self.device = device
-        self.arguments = [list(arguments) for _, arguments, _ in calls]
-        self.traffic = 0
-        self._hosts: dict[tuple[int, int], Any] = {}
-        written, spans = [], []
-        for number, (kernel, arguments, _) in enumerate(calls):
-            for index, parameter in enumerate(
-                parameters_for(kernel.name, kernel.parameters, len(arguments))
-            ):
-                if parameter.binding is None and parameter.shape == () and not parameter.written:
-                    continue  # A scalar of an MLIR function, which becomes a push constant.
-                view, form = self._host_view(arguments[index], parameter)
-                self._hosts[number, index] = view, form
-                self.traffic += view.nbytes * (parameter.read + parameter.written)
-                written.append(parameter.written)
-                spans.append(Span(None, host.address_of(view), view.nbytes, form))
-        keys = list(self._hosts)
-        self._changing: list[tuple[Storage, Storage, object]] = []
-        for members, _, start, size in group_overlaps(spans, written):
-            data = host.ffi.buffer(host.pointer_to(start), size)
-            whole = device.buffer(data)
-            for position, offset in members:
-                (number, index), (view, form) = keys[position], self._hosts[keys[position]]
-                self.arguments[number][index] = BufferView(
-                    whole, offset, view.nbytes, form, view.shape
-                )
-            if any(written[position] for position, _ in members):
-                original = device.buffer(data)
-                self._changing.append((whole._storage, original._storage, original))
-
-    @staticmethod
-    def _host_view(argument: Any, parameter: Any) -> tuple[memoryview, str]:
-        if isinstance(argument, buffer.Buffer):
-            argument = argument.numpy()
-        elif isinstance(argument, MemRef):
-            argument = host.ffi.buffer(host.pointer_to(argument.pointer), argument.size)
-        view, form = view_of(packed(argument, parameter, "an argument"), "an argument")
-        return view if view.c_contiguous else np.ascontiguousarray(view).data, form
-
-    def restore(self) -> None:
-        with self.device._engine.using_backend() as backend:
-            for changed, original, _ in self._changing:
-                backend.copy(changed, 0, original, 0, changed.size)
-
-    def read(self, index: int) -> Any:
-        """The contents now of an argument of the first call."""
-        copy, (view, form) = self.arguments[0][index], self._hosts[0, index]
-        data = copy.buffer.numpy()[copy.offset :][: view.nbytes]
-        return data.view(dtype_named("bf16") if form == "bf16" else np.asarray(view).dtype).reshape(
-            view.shape
-        )
+    known = {name: x for name, x in sizes.items() if x is not None and not isinstance(x, Buffer)}
+    return any(0 in as_triple(size, name) for name, size in known.items())

@@ -66,7 +66,7 @@ def mgpuMemFree(pointer: int, stream: int) -> None:
                 raise InputError(f"{pointer:#x} is stale, or is not a pointer from mgpuMemAlloc")
             _, engine, storage = heap.allocations.pop(index)
             heap.changes += 1
-        buffer.free(engine, storage)
+        engine.free(storage)
 
 
 def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:

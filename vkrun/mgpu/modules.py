@@ -24,10 +24,12 @@ class ModuleFunction:
 
     def __init__(self, program: Program) -> None:
         entry = program.entry
-        if entry.push_constants or any(b.set or b.array_size != 1 for b in entry.bindings):
+        if entry.push_constants or any(
+            b.set or b.array_size != 1 or not b.block for b in entry.bindings
+        ):
             raise InputError(
-                f"{program.title} has push constants, an array of buffers or a set other than 0; "
-                "an mgpu launch gives only memref i as set 0 binding i"
+                f"{program.title} has push constants, an image, an array of buffers or a set "
+                "other than 0; an mgpu launch gives only memref i as set 0 binding i"
             )
         self.program = program
         # For each parameter: which of a launch's pairs it takes, and how messages name it.

@@ -104,6 +104,12 @@ def as_spans(
     for index, (view, form) in views.items():
         address = host.address_of(copies[index][1] if index in copies else view)
         spans[index] = Span(None, address, view.nbytes, form, view.readonly)
+    for index, parameter in enumerate(parameters):
+        if parameter.binding and parameter.binding.image:
+            shape = (
+                views[index][0].shape if index in views else getattr(arguments[index], "shape", ())
+            )
+            spans[index] = spans[index]._replace(shape=tuple(shape or ()))
     yield tuple(spans[index] for index in range(len(arguments)))
     for index, (array, copy) in copies.items():
         if parameters[index].written and array.flags.writeable:

@@ -5,8 +5,8 @@ import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Backend, Pointer, Storage
-from vkrun.base.errors import InputError, OutOfMemoryError, UnsupportedError, counted
+from vkrun.backends.protocol import Backend, IndirectGrid, Pointer, Storage
+from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.engine import Engine, EngineOwner
@@ -25,25 +25,9 @@ def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) 
             f"a buffer of {size:,} bytes is past the limit of {engine.info.name}, {limit:,}"
         )
     with engine.using_backend() as backend:
-        try:
-            storage = backend.allocate(size, host_visible)
-        except OutOfMemoryError:
-            engine.planner.plans.clear()
-            storage = backend.allocate(size, host_visible)
+        storage = engine.with_room(lambda: backend.allocate(size, host_visible))
         engine.lifetimes.storages.add(storage)
         return storage
-
-
-def free(engine: Engine, storage: Storage) -> None:
-    """Free the storage once queued work is done with it. A finalizer may call this."""
-
-    def action() -> None:
-        engine.lifetimes.storages.discard(storage)
-        engine.planner.plans.forget(storage)
-        assert engine.backend is not None
-        engine.backend.free(storage)
-
-    engine.lifetimes.release(action)
 
 
 class Buffer(Resident):
@@ -62,7 +46,7 @@ class Buffer(Resident):
             size, self.shape = view.nbytes, view.shape or ()
             self._dtype = _dtype_of(source, view, form)
         self._storage = allocate(engine, size, engine.selection.target.max_storage_bytes)
-        weakref.finalize(self, free, engine, self._storage).atexit = False
+        weakref.finalize(self, engine.free, self._storage).atexit = False
         self._span = Span(self._storage, 0, size, form)
         with engine.using_backend() as backend:
             if view is None:
@@ -72,7 +56,40 @@ class Buffer(Resident):
 
     @property
     def nbytes(self) -> int:
-        return self._storage.size
+        return self._span.size
+
+    @property
+    def address(self) -> int:
+        """Its device address, which is valid for as long as the buffer lives."""
+        with self._engine.using_backend() as backend:
+            return backend.address_of(self._storage) + self._span.start
+
+    def __getitem__(self, rows: slice) -> "Buffer":
+        """A view of a range of rows."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1) or not self.shape:
+            raise InputError("a view of a Buffer is a range of its rows, as in buffer[2:5]")
+        try:
+            chosen = range(self.shape[0])[rows]
+        except TypeError:
+            raise InputError("the ends of a view must be whole numbers") from None
+        view, row = object.__new__(Buffer), self.nbytes // (self.shape[0] or 1)
+        view.__dict__ = {**self.__dict__, "_whole": self, "shape": (len(chosen), *self.shape[1:])}
+        view._span = self._span._replace(
+            start=self._span.start + chosen.start * row, size=len(chosen) * row
+        )
+        return view
+
+    __iter__ = None  # Else Python would take it for a sequence.
+
+    def _as_grid(self) -> IndirectGrid:
+        span = self._span
+        if (
+            span.size != 12
+            or span.start % 4
+            or element_of(span.format, "the grid") not in (None, "u32", "i32")
+        ):
+            raise InputError(f"a Buffer for a grid holds three u32s; this is {self!r}")
+        return IndirectGrid(self._storage, span.start)
 
     def numpy(self) -> "NDArray[Any]":
         """A new array with the contents, once queued work has run. Bytes, if made from a size."""
@@ -90,7 +107,8 @@ class Buffer(Resident):
         scratch = view if view.c_contiguous else bytearray(view.nbytes)
         with self._engine.using_backend() as backend:
             self._refuse_while_recording()
-            backend.read(_pointer_to(scratch), self._storage, 0, self.nbytes)
+            transfer = _pointer_to(scratch), self._storage, self._span.start, self.nbytes
+            self._engine.with_room(lambda: backend.read(*transfer))
         if scratch is not view:
             import numpy as np
 
@@ -106,7 +124,8 @@ class Buffer(Resident):
 
     def _upload(self, backend: Backend, view: memoryview) -> None:
         data = view if view.c_contiguous else view.tobytes()
-        backend.write(self._storage, 0, _pointer_to(data), self.nbytes)
+        transfer = self._storage, self._span.start, _pointer_to(data), self.nbytes
+        self._engine.with_room(lambda: backend.write(*transfer))
 
     def _matching(self, array: object) -> memoryview:
         view, form = view_of(array, "the array")

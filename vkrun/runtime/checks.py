@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import (
     InputError,
@@ -20,7 +21,8 @@ from vkrun.runtime.memref import Span, elements_of
 from vkrun.runtime.parameters import Parameter, label
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import LaunchSequence
-from vkrun.spirv.interface import Array, Binding
+from vkrun.runtime.textures import texture_of
+from vkrun.spirv.interface import Binding
 from vkrun.spirv.module import malformed
 
 _FLOAT_ADDITION = frozenset(["shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"])
@@ -74,6 +76,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
             f"{title} has cooperative matrices, so its local size along x ({entry.local_size[0]}) "
             f"must be a multiple of the subgroup size of {device} ({target.subgroup_size})"
         )
+    _check_subgroup_size(program, target, device)
     _check_counts(program, program.parameters, target, device)
     sizes = zip("xyz", entry.local_size, target.max_local_size, strict=True)
     amounts = [
@@ -83,6 +86,31 @@ def check_program(program: Program, target: Target, device: str) -> None:
         ("bytes of push constants", entry.push_constant_bytes, target.max_push_bytes),
     ]
     _check_limits(program, amounts, device)
+
+
+def _check_subgroup_size(program: Program, target: Target, device: str) -> None:
+    size, (width, *_) = program.subgroup_size, program.entry.local_size
+    if size is None:
+        return
+    if size not in target.subgroup_sizes:
+        offered = ", ".join(map(str, target.subgroup_sizes))
+        has = (
+            f"has subgroups of {offered}"
+            if offered
+            else f"cannot promise any, and reports {target.subgroup_size}"
+        )
+        raise MissingFeatureError(f"{program.title} needs subgroups of {size}; {device} {has}")
+    if width % size:
+        raise InputError(
+            f"{program.title} has a local size of {width} along x, which cannot be made of full "
+            f"subgroups of {size}"
+        )
+    most = size * target.max_sized_subgroups
+    _check_limits(
+        program,
+        [(f"invocations in subgroups of {size}", math.prod(program.entry.local_size), most)],
+        device,
+    )
 
 
 def warn_of_split_constants(program: Program) -> None:
@@ -152,6 +180,8 @@ def grid_for(threads: object, local_size: Triple) -> Triple:
 
 def check_grids(sequence: LaunchSequence, target: Target, device: str) -> None:
     for stage, grid, _ in sequence.work:
+        if isinstance(grid, IndirectGrid):
+            continue
         for axis, size, limit in zip("xyz", grid, target.max_grid, strict=True):
             if size > limit:
                 raise UnsupportedError(
@@ -162,6 +192,9 @@ def check_grids(sequence: LaunchSequence, target: Target, device: str) -> None:
 
 
 def check_owner(sequence: LaunchSequence, storages: Container[object]) -> None:
+    for _, grid, _ in sequence.work:
+        if isinstance(grid, IndirectGrid) and grid.storage not in storages:
+            raise InputError("the grid is a Buffer of another device")
     for use in sequence.uses:
         for index, span in enumerate(sequence.spans_of(use)):
             if span.storage is not None and span.storage not in storages:
@@ -195,7 +228,14 @@ def _check_spans(
         binding, what = parameter.binding, label(index, parameter)
         assert binding is not None
         size, kind = span.size, DESCRIPTOR_KINDS[binding.kind]
-        check_type(span.format, binding.scalars, what, f"{program.title} declares {binding.block}")
+        if parameter.is_pointer and not size:
+            continue  # The caller has given an address.
+        if binding.image:
+            texture_of(binding.image, span, what)
+        else:
+            check_type(
+                span.format, binding.scalars, what, f"{program.title} declares {binding.block}"
+            )
         if usable_size(binding, size) < binding.min_size:
             raise TooSmallError(
                 f"{what} has {counted(size, 'byte')}; {program.title} needs "
@@ -220,28 +260,6 @@ def check_type(form: str, declared: frozenset[str], what: str, declaration: str)
                 f"{what} holds {element}; {declaration}: convert it, or pass its bytes to "
                 "reinterpret them"
             )
-
-
-def padded_arrays(program: Program) -> dict[int, Array]:
-    """By argument: the arrays of vectors, such as vec3, that have a gap after each element."""
-    return {
-        index: array
-        for index, parameter in enumerate(program.parameters)
-        if parameter.binding and parameter.element and (array := parameter.binding.last_array)
-        if isinstance(array.element, Array) and array.stride != array.element.size
-    }
-
-
-def check_padding(program: Program, padded: dict[int, Array], arguments: Sequence[object]) -> None:
-    for index, argument in enumerate(arguments):
-        shape, array = list(getattr(argument, "shape", None) or ()), padded.get(index)
-        if array and len(shape) > 1 and shape[-1] == getattr(array.element, "length", None):
-            row = getattr(argument, "nbytes", 0) // (math.prod(shape[:-1]) or 1)
-            if row == array.element.size:
-                raise InputError(
-                    f"{label(index, program.parameters[index])} has rows of {row} bytes; "
-                    f"{program.title} declares {array}: pad each row to that stride"
-                )
 
 
 def usable_size(binding: Binding, size: int) -> int:

@@ -16,7 +16,7 @@ class PlainDevice:
         self, device: int | str | None = None, *, backend: str | None = None, validate: bool = False
     ) -> None:
         self._engine = Engine(device, backend, validate)
-        weakref.finalize(self, self._engine.close)
+        weakref.finalize(self, self._engine.abandon)
 
     @property
     def name(self) -> str:

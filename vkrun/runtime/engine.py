@@ -1,14 +1,17 @@
 """The launch path, and the parts of a device that it goes through."""
 
+import _thread
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from vkrun.backends.protocol import Backend, Launcher, Plan, Pointer, Work
+from vkrun.backends import host
+from vkrun.backends.protocol import Backend, IndirectGrid, Launcher, Plan, Pointer, Storage, Work
 from vkrun.backends.selection import Selection
-from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.backends.starter import is_starter_thread
+from vkrun.base.errors import DeviceError, InputError, OutOfMemoryError, UnsupportedError
 from vkrun.runtime import checks
 from vkrun.runtime.interception import Chain, Interceptor, Launch
 from vkrun.runtime.lifetimes import Lifetimes
@@ -20,6 +23,11 @@ from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
 from vkrun.runtime.recorders import Recorder, Recorders
 from vkrun.runtime.sequence import KernelUse, LaunchSequence
+
+if TYPE_CHECKING:
+    from vkrun.runtime.printing import PrintLog
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -45,20 +53,25 @@ class Engine:
         guard, driver = None, self.info.driver or self.info.name
         if self.selection.quirks.may_stop_loops:
             guard = LoopGuard(driver, backend, launcher.target.max_storage_buffers)
-        return Planner(launcher, guard)
+        return Planner(launcher, guard, self._release_kept)
 
     def launch(self, key: Key, pointers: Sequence[Pointer], push: bytes, owners: object) -> None:
         """Every front end's launch starts here. A recording keeps `owners` alive."""
         with self.lock.mutex:
             if ready := self.planner.recent.find(key, pointers):
                 plan, grid = ready
-                return plan.run(pointers, ((0, grid, push),))
+                try:
+                    return plan.run(pointers, ((0, grid, push),))
+                except OutOfMemoryError:
+                    pass  # Nothing has run, and the long path makes room.
         program, forms, grid = key
-        launch = Launch(program, join(forms, pointers), checks.as_triple(grid, "grid"), push)
+        if not isinstance(grid, IndirectGrid):
+            grid = checks.as_triple(grid, "grid")
+        launch = Launch(program, join(forms, pointers), grid, push)
         if recorder := self.recorders.current:
             self._record(launch, key, recorder, owners)
-        elif self.chain.interceptors:
-            self.chain.run(launch, self.execute)
+        elif self.chain.interceptors or program.prints:
+            self.chain.run(self._with_known_grid(launch), self._execute_and_print)
         else:
             self._run(launch, pointers, key)
         return None
@@ -99,6 +112,47 @@ class Engine:
         self._run(launch, pointers, None)
         return True
 
+    def _with_known_grid(self, launch: Launch) -> Launch:
+        if not isinstance(launch.grid, IndirectGrid):
+            return launch
+        self.check(launch)
+        sizes = host.ffi.new("uint32_t[3]")
+        with self.using_backend() as backend:
+            backend.read(host.ffi.cast(host.CHAR_POINTER, sizes), *launch.grid, 12)
+        return launch._replace(grid=tuple(sizes))
+
+    def _execute_and_print(self, launch: Launch) -> bool:
+        if not launch.program.prints:
+            return self.execute(launch)
+        self.check(launch)
+        log = self._log_for(launch)
+        try:
+            self.execute(log.launch)
+            self.synchronize()
+            log.show()
+        finally:
+            self.free(log.storage)
+        return True
+
+    def _log_for(self, launch: Launch) -> "PrintLog":
+        from vkrun.runtime.printing import PrintLog
+
+        with self.using_backend("printf") as backend:
+            log = PrintLog(backend, launch)
+            self.lifetimes.storages.add(log.storage)
+        return log
+
+    def free(self, storage: Storage) -> None:
+        """Free the storage once queued work is done with it. A finalizer may call this."""
+
+        def action() -> None:
+            self.lifetimes.storages.discard(storage)
+            self.planner.plans.forget(storage)
+            assert self.backend is not None
+            self.backend.free(storage)
+
+        self.lifetimes.release(action)
+
     def check(self, launch: Launch) -> None:
         """Raise what `execute` would, without running anything."""
         with self.locked():
@@ -106,9 +160,8 @@ class Engine:
 
     def _run(self, launch: Launch, pointers: Sequence[Pointer], key: Key | None) -> None:
         sequence = _alone(launch)
-        with self.locked():
-            if launch.on_timing:
-                self._require_backend("timestamps")
+
+        def attempt() -> None:
             plan = self._plan(sequence)
             if 0 in launch.grid:
                 return
@@ -118,13 +171,36 @@ class Engine:
             else:
                 plan.run(pointers, sequence.work)
 
+        with self.locked():
+            if launch.on_timing:
+                self._require_backend("timestamps")
+            self.with_room(attempt)
+
+    def with_room(self, attempt: Callable[[], T]) -> T:
+        """If memory runs out, make room and try once more. The caller holds the lock."""
+        try:
+            return attempt()
+        except OutOfMemoryError:
+            self._release_kept()
+        return attempt()
+
+    def _release_kept(self) -> None:
+        """Drop the kept launches of every open device, since they may all share one card."""
+        self.planner.plans.clear()
+        for other in list(_open_engines):
+            if other is not self:
+                other.lifetimes.release(other.planner.plans.clear)
+
     def _record(self, launch: Launch, key: Key, recorder: Recorder, owners: object) -> None:
         for index, span in enumerate(launch.spans):
-            if span.storage is None:
+            if span.storage is None and span.size:
                 raise InputError(
                     f"argument {index} of {launch.program.title} is host memory, which cannot be "
                     "recorded: put it on the device with device.buffer()"
                 )
+        if launch.program.prints:
+            recorder.logs.append(log := self._log_for(launch))
+            launch, key = log.launch, (log, (), None)
         with self.locked():
             if (plan := recorder.checked.get(key)) is None:
                 plan = recorder.checked[key] = self._plan(_alone(launch), recorder.plans)
@@ -133,6 +209,7 @@ class Engine:
                 recorder.recording.add(plan, ((0, launch.grid, launch.push),))
 
     def _plan(self, sequence: LaunchSequence, own_plans: dict[object, Plan] | None = None) -> Plan:
+        self._refuse_if_lost()
         checks.check_owner(sequence, self.lifetimes.storages)
         try:
             plan = self.planner.prepare(sequence, own_plans)
@@ -146,6 +223,10 @@ class Engine:
             plan = self.planner.prepare(sequence, own_plans)
         self.selection.raise_messages()  # A module that the layer rejects must not run.
         return plan
+
+    def _refuse_if_lost(self) -> None:
+        if self.backend is None and self.planner.launcher.is_lost:  # A backend sees to it itself.
+            raise DeviceError("the device was lost: open a new device")
 
     def _remember(
         self, key: Key | None, pointers: Sequence[Pointer], plan: Plan, grid: object
@@ -166,6 +247,11 @@ class Engine:
     def forget(self, program: Program) -> None:
         """Free all that was made for a program. A finalizer may call this."""
         self.lifetimes.release(lambda: self.planner.forget(program))
+        if program.prints:
+            from vkrun.runtime.printing import printing_twin
+
+            if twin := printing_twin(program):
+                self.forget(twin)
 
     def intercept(self, interceptor: Interceptor) -> None:
         with self.locked():
@@ -209,12 +295,20 @@ class Engine:
 
     def _leave_kompute(self, reason: str) -> Backend:
         """Move to the full backend for good. Kompute holds only caches, so no data is lost."""
+        self._refuse_if_lost()
         self.selection.refuse_if_pinned(reason)
         backend, kompute = self.selection.open_backend(self.lock.mutex), self.planner
         planner = self._planner_for(backend, backend)
         self.planner, self.backend = planner, backend  # No interrupt can part these two.
         kompute.close()
         return backend
+
+    def abandon(self) -> None:
+        """Close, from a finalizer."""
+        if is_starter_thread():
+            _thread.start_new_thread(self.close, ())
+        else:
+            self.close()
 
     def close(self) -> None:
         if self.lock.is_inherited:

@@ -11,6 +11,7 @@ from vkrun.base.errors import InputError, quoted
 from vkrun.executable import Dispatch, Executable, HostStep, Loop
 from vkrun.runtime import checks, signature
 from vkrun.runtime.arguments import StridedOverlapError, as_spans
+from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid, Push
@@ -40,13 +41,19 @@ class CompiledFunction:
     push_constants = None  # Scalars are arguments like any other.
 
     def __init__(
-        self, executable: Executable, device: PlainDevice, unfused: Callable[[], Executable]
+        self,
+        executable: Executable,
+        device: PlainDevice,
+        unfused: Callable[[], Executable],
+        subgroup_size: int | None = None,
     ) -> None:
         """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
         self.device = device
         self._executable, declared = executable, executable.arguments
-        self._kernels = [Kernel(Program(code), device) for code in executable.modules]
+        self._kernels = [
+            Kernel(_program(code, subgroup_size), device) for code in executable.modules
+        ]
         dispatches = list(_dispatches(executable.steps))
         uses = [
             (buffer, use)
@@ -75,7 +82,9 @@ class CompiledFunction:
             for a, b in executable.fused_apart
             if not (declared[a].is_tensor or declared[b].is_tensor)
         ]
-        self._unfused = functools.cache(lambda: CompiledFunction(unfused(), device, unfused))
+        self._unfused = functools.cache(
+            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size)
+        )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._kernels[0].local_size if takes_grid else None
         self.reads_yz = takes_grid and self._kernels[0].reads_yz
@@ -98,6 +107,8 @@ class CompiledFunction:
         groups = None
         if self._limits_depend_on_grid and self.local_size:
             title = self._kernels[0]._program.title
+            if isinstance(grid, Buffer):  # Only the host can bound its indices.
+                grid = grid.numpy().view("u4").tolist()
             key.append(groups := checks.chosen_grid(title, grid, threads, self.local_size))
         with self._lock:
             if key != self._planned_for:
@@ -167,6 +178,12 @@ class CompiledFunction:
 
     def __repr__(self) -> str:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"
+
+
+def _program(code: bytes, subgroup_size: int | None) -> Program:
+    program = Program(code)
+    program.subgroup_size = subgroup_size if program.uses_subgroups else None
+    return program
 
 
 def _dispatches(steps: list[HostStep]) -> Iterator[Dispatch]:

@@ -50,6 +50,10 @@ class Graph:
             warnings.warn("the launches of a graph are not captured", KernelWarning, stacklevel=2)
         with self._engine.locked():
             recording.replay()
+        if logs := self._recorder and self._recorder.logs:
+            self._engine.synchronize()
+            for log in logs:
+                log.show()
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Graph cannot be copied or pickled")
@@ -74,3 +78,5 @@ def _discard(engine: Engine, recorder: Recorder) -> None:
         recorder.close()
 
     engine.lifetimes.release(action)
+    for log in recorder.logs:
+        engine.free(log.storage)

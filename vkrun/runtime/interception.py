@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkrun.backends.protocol import Timing
-from vkrun.backends.target import Triple
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 
@@ -15,7 +14,7 @@ class Launch(NamedTuple):
 
     program: Program
     spans: tuple[Span, ...]
-    grid: Triple
+    grid: Any  # Three sizes. Only on its way to the device may it be an `IndirectGrid`.
     push: bytes
     on_timing: Callable[[Timing], None] | None = None  # If given, it is timed and waited for.
 

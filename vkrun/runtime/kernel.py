@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from vkrun.backends.host import CHAR_POINTER, ffi
+from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
-from vkrun.runtime import checks
+from vkrun.runtime import checks, records
 from vkrun.runtime.arguments import as_spans
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
@@ -16,6 +17,7 @@ from vkrun.runtime.memref import ON_DEVICE, Form, host_form, split
 from vkrun.runtime.parameters import Parameter, label, parameters_for
 from vkrun.runtime.program import Program
 from vkrun.runtime.push import PushPacker
+from vkrun.runtime.resources import FullCall
 from vkrun.spirv.interface import Struct
 
 _from_buffer = ffi.from_buffer
@@ -31,7 +33,12 @@ class Kernel:
         self._engine.admit(program)
         checks.warn_of_split_constants(program)
         self._launch = self._engine.launch
-        self._padded = checks.padded_arrays(program)
+        self._blocks = records.structured_arguments(program)
+        # Whether arguments may be left out, or may need more than being looked at.
+        self._needs_filling = program.uses_addresses or any(
+            not each.is_used or (each.binding and each.binding.image) for each in program.parameters
+        )
+        self._has_resources = program.uses_addresses or any(x.image for x in program.entry.bindings)
         self._pack = PushPacker(program)
         self._needs_push = program.entry.push_constants is not None
         weakref.finalize(self, self._engine.forget, program).atexit = False
@@ -63,12 +70,14 @@ class Kernel:
         threads: Grid | None = None,
         push: Push | None = None,
     ) -> None:
-        """Launch `grid` workgroups, or enough of them for `threads` invocations."""
+        """Launch `grid` workgroups, or enough for `threads` invocations. A Buffer holds a grid."""
         if threads is not None or type(grid) not in (int, tuple):
-            grid = checks.chosen_grid(self._program.title, grid, threads, self.local_size)
+            grid = self._grid_from(grid, threads)
+        if self._needs_filling and (self._has_resources or self._has_gaps(arguments)):
+            return self._launch_filled(arguments, grid, push)
         push = self._pack(push) if self._needs_push or push is not None else b""
-        if self._padded:
-            checks.check_padding(self._program, self._padded, arguments)
+        if self._blocks:
+            records.check_layouts(self._program, self._blocks, arguments)
         forms: list[Form] = []
         pointers = []  # Each pins its object, so that no other thread can resize that meanwhile.
         try:
@@ -91,19 +100,43 @@ class Kernel:
                 _unpin(pointers)
                 raise
         _unpin(pointers)
-        return self._launch_any(arguments, checks.as_triple(grid, "grid"), push)
+        return self._launch_any(arguments, grid, push)
 
-    def _launch_any(self, arguments: Sequence[object], grid: Triple, push: bytes) -> None:
+    def _grid_from(self, grid: object, threads: object) -> Any:
+        if isinstance(grid, Buffer) and threads is None:
+            if recorder := self._engine.recorders.current:
+                recorder.owners.append(grid)
+            return grid._as_grid()
+        return checks.chosen_grid(self._program.title, grid, threads, self.local_size)
+
+    def _has_gaps(self, arguments: Sequence[object]) -> bool:
+        return len(arguments) < len(self.parameters) or any(each is None for each in arguments)
+
+    def _filled(self, arguments: Sequence[object], push: Push | None) -> FullCall:
+        call = FullCall(self.device, self._program, self._flattened(arguments), push)
+        records.check_layouts(self._program, self._blocks, call.arguments)
+        return call
+
+    def _launch_filled(self, arguments: Sequence[object], grid: Any, push: Push | None) -> None:
+        call = self._filled(arguments, push)
+        packed = self._pack(call.push) if self._needs_push or push is not None else b""
+        self._launch_any(call.arguments, grid, packed, call.kept)
+        call.finish()
+
+    def _launch_any(
+        self, arguments: Sequence[object], grid: Any, push: bytes, kept: object = None
+    ) -> None:
+        grid = grid if isinstance(grid, IndirectGrid) else checks.as_triple(grid, "grid")
         arguments = self._flattened(arguments)
         parameters = parameters_for(self.name, self.parameters, len(arguments))
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
             forms, pointers = split(spans)
-            self._launch((self._program, forms, grid), pointers, push, (self, arguments))
+            self._launch((self._program, forms, grid), pointers, push, (self, arguments, kept))
 
     def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
         """An array of buffers may come as one list."""
-        bindings = self._program.entry.bindings
+        bindings = [each for each in self._program.entry.bindings if each.kind != "sampler"]
         if len(arguments) != len(bindings):
             return arguments
         flat: list[object] = []

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.interface import Struct
 
-Grid = int | Sequence[int]
+Grid = int | Sequence[int] | Buffer
 Push = Mapping[str, object] | bytes
 
 

@@ -11,7 +11,6 @@ from vkrun.base.errors import KernelWarning
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse, LaunchSequence
-from vkrun.spirv.analysis.facts import Analysis
 
 LIMIT = 65_535
 
@@ -64,12 +63,12 @@ class LoopGuard:
             if has_loops(program.analysis, program.entry):
                 self._titles[number := next(self._numbers)] = program.title
                 module = with_sentinel(program.analysis, program.entry, number)
-                guarded = Program(Analysis(module), program.name)
+                guarded = program.derived(module)
             self._guarded[program] = guarded
         guarded = self._guarded[program]
         if guarded is None or len(use.arguments) >= self._most_buffers:
             return use
-        return KernelUse(guarded, (*use.arguments, position))
+        return KernelUse(guarded, program.with_log(use.arguments, position))
 
     def _buffer(self) -> Span:
         """It is device memory where there is such a thing, so that launches can be queued."""

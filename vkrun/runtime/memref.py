@@ -19,6 +19,7 @@ class Span(NamedTuple):
     size: int
     format: str = ""  # That of its elements in the buffer protocol, or "" if it is untyped.
     read_only: bool = False
+    shape: tuple[int, ...] = ()  # It is given only for an image or a texel buffer.
 
 
 # A span whose host address is left out, so that launches on different arrays have equal forms.
@@ -58,15 +59,13 @@ def host_form(size: int, format: str, read_only: bool) -> Form:
 
 
 def split(spans: Sequence[Span]) -> tuple[tuple[Form, ...], list[Pointer]]:
-    forms = [s if s.storage else host_form(s.size, s.format, s.read_only) for s in spans]
+    forms = [s if s.storage else s._replace(start=0) for s in spans]
     return tuple(forms), [ON_DEVICE if s.storage else host.pointer_to(s.start) for s in spans]
 
 
 def join(forms: Sequence[Form], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
     return tuple(
-        form
-        if form.storage
-        else Span(None, host.address_of(pointer), form.size, form.format, form.read_only)
+        form if form.storage else form._replace(start=host.address_of(pointer))
         for form, pointer in zip(forms, pointers, strict=True)
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.base.errors import InputError, counted, printable, quoted
-from vkrun.spirv.interface import Binding
+from vkrun.spirv.interface import NO_SET, Binding
 
 
 class Parameter(NamedTuple):
@@ -17,10 +17,21 @@ class Parameter(NamedTuple):
     read: bool
     binding: Binding | None = None  # Set when the argument is exactly one descriptor.
 
+    @property
+    def is_pointer(self) -> bool:
+        """Whether it is given among the push constants. Those come after all the others."""
+        return self.binding is not None and self.binding.set == NO_SET
+
+    @property
+    def is_used(self) -> bool:
+        return self.binding is None or self.read or self.written or self.binding.measured
+
 
 def label(index: int, parameter: Parameter) -> str:
     """How messages name an argument."""
     details = [quoted(parameter.name)] if parameter.name else []
+    if parameter.is_pointer:
+        return f"the pointer {details[0]}"
     if parameter.binding:
         details.append(f"set {parameter.binding.set} binding {parameter.binding.binding}")
     return f"argument {index} ({', '.join(details)})" if details else f"argument {index}"

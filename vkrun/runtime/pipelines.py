@@ -59,7 +59,12 @@ class Pipelines:
                 self._check_shift(program, binding, change.shift)
         surplus = len(fit.ranges) - len(program.parameters)
         slots = [
-            Slot(DESCRIPTOR_KINDS[b.kind], b.array_size or 1 + surplus) for b in entry.bindings
+            Slot(
+                DESCRIPTOR_KINDS[b.kind],
+                b.array_size or 1 + surplus,
+                program.samplers.get((b.set, b.binding)),
+            )
+            for b in entry.bindings
         ]
         code = normalize(program.analysis, entry, fit.adjustments)
         if checks.emulates_float_addition(program, self._launcher.target):
@@ -74,6 +79,7 @@ class Pipelines:
             program.uses_subgroups,
             *subgroups_of(program, self._launcher.target),
             proven,
+            program.uses_addresses,
         )
 
     def _check_ranges(self, use: KernelUse, fit: Fit) -> None:
@@ -108,7 +114,7 @@ def subgroups_of(program: Program, target: Target) -> tuple[int | None, bool]:
     local_size = program.entry.local_size
     if not program.uses_subgroups:
         return None, False
-    size = target.subgroup_size
+    size = program.subgroup_size or target.subgroup_size
     is_sized = math.prod(local_size) <= size * target.max_sized_subgroups
     can_be_full = "computeFullSubgroups" in target.features and local_size[0] % size == 0
     return size if is_sized else None, can_be_full

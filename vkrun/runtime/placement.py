@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.backends.protocol import BoundRange, Launcher, Region, Storage
-from vkrun.base.errors import UnsupportedError
+from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.runtime.memref import Span
+from vkrun.runtime.parameters import label
 from vkrun.runtime.sequence import LaunchSequence
-from vkrun.spirv.interface import Binding
+from vkrun.runtime.textures import texture_of
+from vkrun.spirv.interface import NO_SET, Binding
 from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.passes.normalize import Adjustment
 
@@ -23,6 +25,7 @@ from vkrun.spirv.passes.normalize import Adjustment
 _FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30
 # From this size on, compiling a buffer's length into the kernel pays for the extra pipeline.
 _WORTH_A_CONSTANT = 64 << 10
+_PLAIN_ALIGNMENT = 16  # Enough for any texel, and for what a pointer usually promises.
 
 
 class Group(NamedTuple):
@@ -94,6 +97,10 @@ def place(
         region = _region(group, users, launcher, allow_leads)
         sharers = Counter(user.stage for user in users)
         for stage, position, binding, offset, size in users:
+            if binding.image or binding.set == NO_SET:
+                bound = _without_descriptor(sequence, stage, position, len(regions), offset)
+                placed[stage][position] = binding, bound, Adjustment()
+                continue
             shift = offset if whole else (region.lead + offset) % alignment
             seen = region.extent - shift if whole else _padded_size(binding, size)
             bound = BoundRange(
@@ -104,12 +111,35 @@ def place(
             placed[stage][position] = binding, bound, change
         regions.append(region)
     fits = []
-    for arguments in placed:
+    for use, arguments in zip(sequence.uses, placed, strict=True):
         ordered = [arguments[position] for position in range(len(arguments))]
         ranges = [bound for _, bound, _ in ordered]
-        adjustments = _by_binding([(binding, change) for binding, _, change in ordered])
+        changes = _by_binding([(binding, change) for binding, _, change in ordered])
+        places = [(binding.set, binding.binding) for binding in use.program.entry.bindings]
+        adjustments = tuple(changes.get(place, Adjustment()) for place in places)
         fits.append(Fit(ranges, adjustments, any(regions[each.region].lead for each in ranges)))
     return regions, fits
+
+
+def _without_descriptor(
+    sequence: LaunchSequence, stage: int, position: int, region: int, offset: int
+) -> BoundRange:
+    """For an image, which is copied from its range, and for a pointer."""
+    use = sequence.uses[stage]
+    parameter, span = use.parameters[position], sequence.spans[use.arguments[position]]
+    binding = parameter.binding
+    assert binding is not None
+    bound = BoundRange(region, offset, span.size, binding.written)
+    if binding.image is None:
+        return bound._replace(push_offset=binding.binding)
+    what = label(position, parameter)
+    if offset % _PLAIN_ALIGNMENT:
+        raise InputError(f"{what} starts inside another argument: pass a copy of one")
+    own = use.program.samplers.get((binding.set, binding.binding))
+    is_filtered = own is not None and own.filter == "linear"
+    return bound._replace(
+        texture=texture_of(binding.image, span, what)._replace(is_filtered=is_filtered)
+    )
 
 
 def _users_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_User]]:
@@ -134,6 +164,8 @@ def _region(group: Group, users: list[_User], launcher: Launcher, allow_leads: b
     else:
         in_place = not lead
     in_place &= end == group.size and lead % 4 == 0
+    if any(user.binding.image or user.binding.set == NO_SET for user in users):
+        in_place &= group.storage is not None and not group.start % _PLAIN_ALIGNMENT
     lead *= in_place
     spare = max(spare_bytes(user.binding) for user in users) if launcher.binds_whole else 0
     extent = lead + end if in_place else round_up(end + spare, 4)
@@ -174,7 +206,7 @@ def _surplus(binding: Binding, size: int, bound: int) -> int:
     return (bound - binding.min_size) // binding.stride - given
 
 
-def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> tuple[Adjustment, ...]:
+def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> dict[tuple[int, int], Adjustment]:
     """The buffers of an array share one variable, so they must agree on their adjustment."""
     merged: dict[tuple[int, int], Adjustment] = {}
     for binding, change in changes:
@@ -188,4 +220,4 @@ def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> tuple[Adjustment, 
         merged[binding.set, binding.binding] = first._replace(
             aliased=first.aliased or change.aliased
         )
-    return tuple(merged.values())
+    return merged

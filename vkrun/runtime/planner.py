@@ -1,8 +1,9 @@
 """From a sequence of launches to a plan that runs it, which is built only if none is kept."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from vkrun.backends.protocol import Launcher, Plan, Region, Stage
+from vkrun.backends.protocol import IndirectGrid, Launcher, Plan, Region, Stage
 from vkrun.base.errors import OutOfMemoryError, UnsupportedError
 from vkrun.runtime import checks
 from vkrun.runtime.loop_guard import GuardedPlan, LoopGuard
@@ -20,7 +21,7 @@ class _PlanKey(NamedTuple):
     """All that a plan depends on. Host addresses count only by how they overlap and align."""
 
     uses: tuple[KernelUse, ...]
-    forms: tuple[tuple[int, str, bool], ...]
+    forms: tuple[object, ...]  # Each span, without its storage and its start.
     groups: tuple[Group, ...]
     stays_in_bounds: tuple[bool, ...]  # For each use.
 
@@ -28,7 +29,10 @@ class _PlanKey(NamedTuple):
 class Planner:
     """Owns one launcher, and everything that is cached for it."""
 
-    def __init__(self, launcher: Launcher, loop_guard: LoopGuard | None) -> None:
+    def __init__(
+        self, launcher: Launcher, loop_guard: LoopGuard | None, make_room: Callable[[], None]
+    ) -> None:
+        self._make_room = make_room
         self.launcher, self.loop_guard = launcher, loop_guard
         self.recent = Recent(launcher.import_threshold, launcher.target.offset_alignment)
         self.plans = PlanCache(self.recent)
@@ -42,7 +46,7 @@ class Planner:
         checks.check_grids(sequence, launcher.target, launcher.title)
         checks.check_pointers(sequence)
         groups = _groups_of(sequence)
-        forms = tuple([(span.size, span.format, span.read_only) for span in spans])
+        forms = tuple([span[2:] for span in spans])
         shapes = tuple([group if group.storage else self._shape(group) for group in groups])
         key = _PlanKey(uses, forms, shapes, self._proofs(sequence))
         plan = self.plans.get(key) if own_plans is None else own_plans.get(key)
@@ -84,7 +88,14 @@ class Planner:
         proven = [sum(each) >= _BYTES_WORTH_A_PROOF for each in sizes]
         for stage, grid, _ in sequence.work:
             program = sequence.uses[stage].program
-            proven[stage] = proven[stage] and program.bounds.hold(grid, sizes[stage])
+            is_plain = all(
+                each.block and each.variables
+                for each in (*program.entry.bindings, *program.entry.pointers)
+            )
+            if isinstance(grid, IndirectGrid) or not is_plain:
+                proven[stage] = False
+            else:
+                proven[stage] = proven[stage] and program.bounds.hold(grid, sizes[stage])
         return tuple(proven)
 
     def _build_guarded(
@@ -114,7 +125,7 @@ class Planner:
         try:
             return self.launcher.prepare(regions, stages)
         except OutOfMemoryError:
-            self.plans.clear()
+            self._make_room()
             return self.launcher.prepare(regions, stages)
 
 

@@ -1,16 +1,18 @@
 """One entry point of a checked module, with its constants chosen."""
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.parameters import Parameter
+from vkrun.runtime.textures import chosen_samplers
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.reflect import reflect
+from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
-from vkrun.spirv.module import malformed
+from vkrun.spirv.module import Module, malformed
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.specialize import specialize
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from vkrun.spirv.analysis.bounds import Bounds
 
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
+T = TypeVar("T")
 _MAX_DESCRIPTORS = 1 << 16
 
 
@@ -25,7 +28,12 @@ class Program:
     """A kernel that belongs to no device. It refuses what vkrun cannot run on any."""
 
     def __init__(
-        self, code: bytes | Analysis, entry: str | None = None, spec: Spec | None = None
+        self,
+        code: bytes | Analysis,
+        entry: str | None = None,
+        spec: Spec | None = None,
+        samplers: Mapping[Any, str] | str | None = None,
+        subgroup_size: int | None = None,
     ) -> None:
         self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
         if spec:
@@ -37,16 +45,36 @@ class Program:
         self.name = self.entry.name
         self.title = f"kernel {quoted(self.name)}"
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
-        self.uses_subgroups = self.uses_matrices or any(
-            name.startswith(("GroupNonUniform", "Subgroup"))
-            for name in self.reflection.capabilities
+        self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
+        imports = self.analysis.module.find(Op.ExtInstImport)
+        self.prints = any(each.name == "NonSemantic.DebugPrintf" for each in imports)
+        self.samplers = chosen_samplers(self.entry.bindings, samplers)
+        self.subgroup_size = checked_subgroup_size(subgroup_size)
+        self.uses_subgroups = (
+            self.uses_matrices
+            or bool(subgroup_size)
+            or any(
+                name.startswith(("GroupNonUniform", "Subgroup"))
+                for name in self.reflection.capabilities
+            )
         )
         self._refuse_what_cannot_run()
         self.parameters = [
             parameter_of(binding)
-            for binding in self.entry.bindings
-            for _ in range(binding.array_size or 1)
+            for binding in (*self.entry.bindings, *self.entry.pointers)
+            for _ in range((binding.kind != "sampler") * (binding.array_size or 1))
         ]
+
+    def derived(self, module: Module) -> "Program":
+        """The same kernel with the same settings, from a module that a pass has added to."""
+        program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
+        program.samplers, program.prints = self.samplers, False
+        return program
+
+    def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:
+        """The arguments of such a module, whose pass has added one last binding."""
+        end = len(arguments) - len(self.entry.pointers)
+        return (*arguments[:end], log, *arguments[end:])
 
     @functools.cached_property
     def bounds(self) -> "Bounds":
@@ -71,13 +99,15 @@ class Program:
                 name = f" ({quoted(binding.name)})" if binding.name else ""
                 raise UnsupportedError(
                     f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "
-                    f"binding {binding.binding}{name}; vkrun binds only storage and uniform buffers"
+                    f"binding {binding.binding}{name}; vkrun does no ray tracing"
                 )
-        if "PhysicalStorageBufferAddresses" in self.reflection.capabilities:
-            raise UnsupportedError(
-                f"{self.title} uses buffer device addresses (PhysicalStorageBufferAddresses); "
-                "vkrun binds only storage and uniform buffers"
-            )
+            if (image := binding.image) and (
+                image.compares_depth or image.dimension in ("other", "multisampled")
+            ):
+                raise UnsupportedError(
+                    f"set {binding.set} binding {binding.binding} of {self.title} is a depth "
+                    "image, a multisampled one or an attachment, which only drawing can fill"
+                )
         if sum(binding.array_size is None for binding in bindings) > 1:
             raise UnsupportedError(
                 f"{self.title} has more than one array of buffers without a size"
@@ -90,6 +120,12 @@ class Program:
             raise InputError(
                 f"{self.title} has a local size of {self.entry.local_size}; none may be 0"
             )
+
+
+def checked_subgroup_size(size: Any) -> int | None:
+    if size not in (None, *(1 << power for power in range(8))):
+        raise InputError(f"the subgroup size must be a power of two up to 128; got {size!r}")
+    return None if size is None else int(size)
 
 
 def choose_entry(reflection: Reflection, name: str | None) -> EntryPoint:

@@ -7,7 +7,9 @@ from typing import Any
 from vkrun.base.errors import InputError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.checks import check_type
+from vkrun.runtime.memref import element_of
 from vkrun.runtime.program import Program
+from vkrun.runtime.records import misfit
 from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
 
@@ -45,10 +47,19 @@ class PushPacker:
             raise InputError(f"push takes a dict or bytes, not a {type(push).__name__}") from None
         data = view.tobytes()
         check_type(view.format, self._scalars, "push", f"{what} is {self._layout}")
+        if self._layout and (fault := self._misfit(push, view)):
+            raise InputError(f"push {fault}; {what} is {self._layout}: pass a dict of its members")
         needed = self._layout.size if self._layout else 0
         if not needed <= len(data) <= self._size:
             raise InputError(f"push has {counted(len(data), 'byte')}; {what} has {needed}")
         return data.ljust(self._size, b"\0")
+
+    def _misfit(self, push: Any, view: memoryview) -> str | None:
+        if getattr(getattr(push, "dtype", None), "names", None):
+            return misfit(self._layout, push.dtype, push.shape)
+        kinds = {name.replace("u", "i").replace("bool", "i32") for name in self._scalars}
+        element = element_of(view.format, "push")
+        return f"holds only {element}" if element and len(kinds) > 1 else None
 
 
 def _flat_packer(layout: Struct, size: int) -> struct.Struct | None:

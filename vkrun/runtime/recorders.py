@@ -1,6 +1,7 @@
 """Which threads record their launches instead of queueing them."""
 
 from _thread import get_ident
+from typing import Any
 
 from vkrun.backends.protocol import Plan, Recording
 
@@ -12,6 +13,7 @@ class Recorder:
         self.recording = recording
         self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
         self.checked: dict[object, Plan] = {}  # The plan of each launch that it has seen.
+        self.logs: list[Any] = []  # The `PrintLog` of each launch that prints.
         self.owners: list[object] = []  # The kernels and buffers that it uses.
 
     def close(self) -> None:

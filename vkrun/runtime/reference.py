@@ -84,6 +84,7 @@ class Reference:
             arguments, push, self.local_size is None and (grid is not None or threads is not None)
         )
         groups = (0, 0, 0)
+        grid = grid.numpy().view("u4").tolist() if isinstance(grid, Buffer) else grid
         if self.local_size:
             groups = checks.chosen_grid(
                 f"kernel {quoted(self.name)}", grid, threads, self.local_size

@@ -7,7 +7,15 @@ from vkrun.spirv.module import Instruction, Module, Words, make
 
 # Declaring one of these again gives the id that it has already.
 _SHAREABLE = frozenset(
-    [Op.TypeBool, Op.TypeInt, Op.TypeVector, Op.TypePointer, Op.TypeFunction, Op.Constant]
+    [
+        Op.TypeBool,
+        Op.TypeInt,
+        Op.TypeFloat,
+        Op.TypeVector,
+        Op.TypePointer,
+        Op.TypeFunction,
+        Op.Constant,
+    ]
 )
 _ALL_ONES = 0xFFFFFFFF
 

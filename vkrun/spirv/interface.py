@@ -10,6 +10,7 @@ class Scalar(NamedTuple):
 
     name: str  # "f32", "u8", "bool"...
     size: int
+    pointee: int = 0  # For a device address, the id of the type that it points to.
 
     def __str__(self) -> str:
         return self.name
@@ -63,6 +64,43 @@ class Struct(NamedTuple):
 Type = Scalar | Array | Struct
 
 
+NO_SET = -1  # The set of a pointer among the push constants, which is passed as a binding is.
+
+
+class TexelFormat(NamedTuple):
+    """How the texels of an image lie in memory."""
+
+    element: str
+    channels: int
+    meaning: str  # "UNORM", "SFLOAT" and so on, or the whole name of a packed format.
+
+    @property
+    def vulkan_name(self) -> str:
+        layout = "".join(f"{channel}{self.element[1:]}" for channel in "RGBA"[: self.channels])
+        return self.meaning if "PACK" in self.meaning else f"{layout}_{self.meaning}"
+
+
+class ImageType(NamedTuple):
+    """An image or a texel buffer, as a kernel declares it."""
+
+    dimension: str  # "1D", "2D", "3D", "cube" or "buffer". No array can stand for any other.
+    arrayed: bool
+    sampled: str  # The type of the numbers that the kernel sees.
+    format: TexelFormat | None  # None leaves it to the argument.
+    compares_depth: bool
+
+    @property
+    def axes(self) -> str:
+        """A letter for each size of its array, apart from the channels."""
+        own = {"1D": "W", "3D": "DHW", "cube": "LHW", "buffer": "N"}.get(self.dimension, "HW")
+        return "L" * (self.arrayed and "L" not in own) + own
+
+    def __str__(self) -> str:
+        noun = "texel buffer" if self.dimension == "buffer" else f"{self.dimension} image"
+        texels = self.format.vulkan_name if self.format else self.sampled
+        return f"{noun}{' array' * self.arrayed} of {texels}"
+
+
 class Binding(NamedTuple):
     """One set and binding number, and what the entry point does with it."""
 
@@ -77,6 +115,7 @@ class Binding(NamedTuple):
     written: bool
     measured: bool  # The kernel asks for the length of its last array.
     variables: tuple[int, ...]
+    image: ImageType | None = None
 
     @property
     def name(self) -> str | None:
@@ -142,6 +181,7 @@ class EntryPoint(NamedTuple):
     reads_yz: bool
     features: frozenset[str]  # Vulkan features that it needs and that no capability implies.
     cooperative_matrices: tuple[CooperativeMatrix, ...]
+    pointers: tuple[Binding, ...] = ()  # The device addresses among its push constants.
 
     @property
     def push_constant_bytes(self) -> int:

@@ -106,6 +106,12 @@ class Instruction(Words):
     columns: int
     dim: int
     sampled: int
+    sampled_type: int
+    image_type: int
+    image_format: int
+    depth: int
+    arrayed: int
+    ms: int
     operation: int
     constituents: Words
     # Memory and values.

@@ -26,7 +26,8 @@ def dtype_named(text: str) -> DType:
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    dtype: np.dtype[Any] = np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    return dtype
 
 
 def name_of(dtype: DType) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vkrun.base.errors import InputError
-from vkrun.values import npy
+from vkrun.values import npy, pictures
 from vkrun.values.dtypes import Array, is_float, name_of, type_text
 from vkrun.values.value import Value
 
@@ -68,6 +68,8 @@ def strict(item: Any) -> Any:
 def check_savable(value: Value, path: str) -> None:
     if path.lower().endswith(UNREAD_SUFFIXES):
         raise InputError("that format is not written: save it as .npy, .csv, .json or .bin")
+    if (suffix := os.path.splitext(path)[1].lower()) in pictures.SUFFIXES:
+        pictures.picture_file(value.array[:1] if value.array.ndim else value.array, suffix)
     if value.layout is not None and os.path.splitext(path)[1].lower() in _SEPARATORS:
         raise InputError("a struct block is no table: save it as .json, .npy or raw bytes")
 
@@ -77,6 +79,8 @@ def file_contents(value: Value, path: str) -> bytes | memoryview:
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".npy":
         return npy.write_npy(value.array)
+    if suffix in pictures.SUFFIXES:
+        return pictures.picture_file(value.array, suffix)
     if suffix == ".json":
         return json.dumps(to_json(value)).encode() + b"\n"
     if suffix in _SEPARATORS:

@@ -22,6 +22,8 @@ from vkrun.values.numbers import (
     split_literal,
     to_array,
 )
+from vkrun.values.pictures import SUFFIXES as PICTURE_SUFFIXES
+from vkrun.values.pictures import read_picture
 from vkrun.values.value import Value
 
 Shape = tuple[int | None, ...]
@@ -41,6 +43,7 @@ class Context(NamedTuple):
     folder: str = ""  # Relative paths start here.
     seed: tuple[int, ...] = (0,)
     max_bytes: int = 1 << 32
+    channels: int | None = None  # For an image whose format the kernel fixes.
 
 
 class StatedType(NamedTuple):
@@ -203,6 +206,8 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
     ):
         content = content.decode().replace("\r", "\n")
     try:
+        if suffix in PICTURE_SUFFIXES:
+            return _from_picture(files.read_bytes(path, widest), stated, context)
         if isinstance(content, bytes):
             return _from_binary(content, suffix, stated, context)
         if suffix != ".json":
@@ -225,6 +230,15 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
         return Value(shaped(array, stated, context))
     except InputError as error:
         raise InputError(f"{files.shown(path)}: {error}") from None
+
+
+def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> Value:
+    """Where floats are wanted, pixels run from 0 to 1."""
+    pixels = read_picture(data, wants_colour=context.channels == 4)
+    dtype = stated.dtype if stated else dtype_named(context.element) if context.element else None
+    if dtype is not None and is_float(dtype) and pixels.dtype.kind == "u":
+        pixels = (pixels / np.iinfo(pixels.dtype).max).astype(dtype)
+    return Value(shaped(convert(pixels, stated.dtype) if stated else pixels, stated, context))
 
 
 def _from_binary(data: bytes, suffix: str, stated: StatedType | None, context: Context) -> Value:

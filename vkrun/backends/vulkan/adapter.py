@@ -193,6 +193,11 @@ class Adapter:
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             emulates=bool(features),
             subgroup_size=subgroups.subgroupSize,
+            subgroup_sizes=tuple(
+                size
+                for size in (1 << n for n in range(8))
+                if "subgroupSizeControl" in features and self._most_subgroups(size)
+            ),
             max_sized_subgroups=("subgroupSizeControl" in features)
             and self._most_subgroups(subgroups.subgroupSize),
             max_grid=tuple(limits.maxComputeWorkGroupCount),
@@ -208,6 +213,10 @@ class Adapter:
                 limits.maxPerStageDescriptorUniformBuffers, limits.maxDescriptorSetUniformBuffers
             ),
             max_uniform_bytes=limits.maxUniformBufferRange,
+            max_textures={
+                name: getattr(limits, f"maxPerStageDescriptor{name}")
+                for name in ("Samplers", "SampledImages", "StorageImages")
+            },
             max_allocation_bytes=self.query("Maintenance3Properties").maxMemoryAllocationSize,
             offset_alignment=max(
                 limits.minStorageBufferOffsetAlignment,

@@ -50,7 +50,7 @@ class Commands:
         address = self._look_up(self._handle, f"vk{name}".encode())
         if address == NULL:
             raise UnsupportedError(f"the Vulkan driver has no vk{name}")
-        command = ffi.cast(f"PFN_vk{name}", address)
+        command = ffi.cast(f"PFN_vk{name.replace('AddressKHR', 'Address')}", address)
         setattr(self, name, command)
         return command
 

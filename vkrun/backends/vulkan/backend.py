@@ -82,6 +82,9 @@ class VulkanBackend:
     def allocate(self, size: int, host_visible: bool) -> Slice:
         return self.allocator.allocate(size, Place.SHARED if host_visible else self._workshop.place)
 
+    def address_of(self, memory: Slice) -> int:
+        return memory.block.address + memory.offset
+
     def free(self, memory: Slice) -> None:
         self.queue.afterwards(lambda: self.allocator.free(memory))
 

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 from vkrun.backends.pace import Pace
+from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Triple
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
@@ -15,10 +17,12 @@ from vkrun.backends.vulkan.pipeline import Pipeline
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
 _DEVICE = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
+_DEVICE |= vk.PIPELINE_STAGE_DRAW_INDIRECT_BIT
 _WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
 _ALL = (
     _WRITES | vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_UNIFORM_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
 )
+_ALL |= vk.ACCESS_INDIRECT_COMMAND_READ_BIT
 _TO_DEVICE = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL)
 _TO_HOST_TOO = new(
     "MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL | vk.ACCESS_HOST_READ_BIT
@@ -75,7 +79,7 @@ class CommandBuffer:
         elif settles and self.hazards:
             self.barrier()
 
-    def _wait_for(self, uses: Sequence[MemoryUse]) -> None:
+    def wait_for(self, uses: Sequence[MemoryUse]) -> None:
         if self.hazards.conflict_with(uses):
             self.barrier()
         self.hazards.add(uses)
@@ -98,10 +102,13 @@ class CommandBuffer:
         pipeline: Pipeline,
         descriptors: DescriptorSet,
         uses: Sequence[MemoryUse],
-        grid: Triple,
+        grid: Triple | IndirectGrid,
         push: bytes,
     ) -> None:
-        self._wait_for(uses)
+        if isinstance(grid, IndirectGrid):
+            sizes = cast(Slice, grid.storage)
+            uses = [*uses, sizes.use(grid.offset, 12, False)]
+        self.wait_for(uses)
         call, handle = self._call, self.handle
         if descriptors is not self._descriptors:
             bound, self._pipeline, self._descriptors = self._pipeline, None, None
@@ -115,11 +122,26 @@ class CommandBuffer:
             call.CmdPushConstants(
                 handle, pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(push), push
             )
-        call.CmdDispatch(handle, *grid)
+        if isinstance(grid, IndirectGrid):
+            call.CmdDispatchIndirect(handle, sizes.block.buffer, sizes.offset + grid.offset)
+        else:
+            call.CmdDispatch(handle, *grid)
+
+    def reset_image(self, image: Handle, subresources: tuple[int, ...]) -> None:
+        """Drop its contents, and give it the general layout."""
+        change = new(
+            "ImageMemoryBarrier",
+            srcAccessMask=_WRITES,
+            dstAccessMask=_ALL,
+            newLayout=vk.IMAGE_LAYOUT_GENERAL,
+            image=image,
+            subresourceRange=subresources,
+        )
+        self._pipeline_barrier(_DEVICE, _DEVICE, 0, 0, NULL, 0, NULL, 1, change)
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if size:
-            self._wait_for([origin.use(origin_offset, size, False), to.use(to_offset, size, True)])
+            self.wait_for([origin.use(origin_offset, size, False), to.use(to_offset, size, True)])
             part = ffi.new(
                 "VkBufferCopy *", (origin.offset + origin_offset, to.offset + to_offset, size)
             )
@@ -128,7 +150,7 @@ class CommandBuffer:
     def fill(self, to: Slice, offset: int, size: int, word: int) -> None:
         """The offset and the size are multiples of 4."""
         if size:
-            self._wait_for([to.use(offset, size, True)])
+            self.wait_for([to.use(offset, size, True)])
             self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
 
     def close(self) -> None:

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 
-from vkrun.backends.protocol import Slot
+from vkrun.backends.protocol import Sampling, Slot
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
 
 _DESCRIPTORS_PER_POOL = 1024
+_ADDRESS_MODES = {
+    "clamp": vk.SAMPLER_ADDRESS_MODE_CLAMP_TO_EDGE,
+    "repeat": vk.SAMPLER_ADDRESS_MODE_REPEAT,
+    "mirror": vk.SAMPLER_ADDRESS_MODE_MIRRORED_REPEAT,
+    "border": vk.SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER,  # The default one is transparent black.
+}
 
 
 class SetLayout:
@@ -26,8 +32,21 @@ class SetLayout:
         self.descriptors = sum(slot.descriptors for slot in slots)
         self.unused: list[Handle] = []
         self._pools: list[Handle] = []
+        self.slots = slots
+        # The slot of each descriptor that takes an argument. Samplers are a part of the layout.
+        self.takers = [
+            x for x in slots if x.kind.vulkan_type != "SAMPLER" for _ in range(x.descriptors)
+        ]
+        self._samplers = {x: _sampler(device, x) for x in {slot.sampling for slot in slots} if x}
+        fixed = [
+            ffi.new("VkSampler[]", [self._samplers[x.sampling]] * x.descriptors)
+            if x.sampling
+            else NULL
+            for x in slots
+        ]
         described = [
-            (n, *each, vk.SHADER_STAGE_COMPUTE_BIT) for n, each in enumerate(self.bindings)
+            (n, *each, vk.SHADER_STAGE_COMPUTE_BIT, fixed[n])
+            for n, each in enumerate(self.bindings)
         ]
         self.handle = device.create(
             "DescriptorSetLayout",
@@ -67,27 +86,42 @@ class SetLayout:
         for pool in self._pools:
             self.device.destroy("DescriptorPool", pool)
         self.device.destroy("DescriptorSetLayout", self.handle)
+        for sampler in self._samplers.values():
+            self.device.destroy("Sampler", sampler)
+
+
+def _sampler(device: LogicalDevice, sampling: Sampling) -> Handle:
+    filter_ = getattr(vk, f"FILTER_{sampling.filter.upper()}")
+    modes = {f"addressMode{axis}": _ADDRESS_MODES[sampling.address] for axis in "UVW"}
+    return device.create("Sampler", magFilter=filter_, minFilter=filter_, **modes)
 
 
 class DescriptorSet:
-    """Fill `buffers`, which has an entry for each descriptor, and then call `update`."""
+    """Fill each descriptor's entry in `buffers`, `images` or `views`, and then call `update`."""
 
     def __init__(self, layout: SetLayout) -> None:
         self._layout = layout
         self.handles = ffi.new("VkDescriptorSet *", layout.take())
         self.buffers = ffi.new("VkDescriptorBufferInfo[]", layout.descriptors)
-        self._writes = ffi.new("VkWriteDescriptorSet[]", len(layout.bindings))
-        first = 0
+        self.images = ffi.new("VkDescriptorImageInfo[]", layout.descriptors)
+        self.views = ffi.new("VkBufferView[]", layout.descriptors)
+        first, writes = 0, []
         for number, (kind, count) in enumerate(layout.bindings):
-            self._writes[number] = {
-                "sType": vk.STRUCTURE_TYPES["VkWriteDescriptorSet"],
-                "dstSet": self.handles[0],
-                "dstBinding": number,
-                "descriptorCount": count,
-                "descriptorType": kind,
-                "pBufferInfo": self.buffers + first,
-            }
-            first += count
+            if kind != vk.DESCRIPTOR_TYPE_SAMPLER:
+                writes.append(
+                    {
+                        "sType": vk.STRUCTURE_TYPES["VkWriteDescriptorSet"],
+                        "dstSet": self.handles[0],
+                        "dstBinding": number,
+                        "descriptorCount": count,
+                        "descriptorType": kind,
+                        "pBufferInfo": self.buffers + first,
+                        "pImageInfo": self.images + first,
+                        "pTexelBufferView": self.views + first,
+                    }
+                )
+                first += count
+        self._writes = ffi.new("VkWriteDescriptorSet[]", writes)
 
     def update(self) -> None:
         device, writes = self._layout.device, self._writes

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# With more accesses than this to one memory, a barrier is cheaper than comparing them all.
-_MOST_PER_MEMORY = 64
+# With more accesses than this to one memory, or more memories, a barrier is cheaper than keeping
+# and comparing them all.
+_MOST_PER_MEMORY, _MOST_MEMORIES = 64, 512
 
 
 class MemoryUse(NamedTuple):
@@ -15,6 +16,10 @@ class MemoryUse(NamedTuple):
     end: int
     writes: bool
     is_mapped: bool  # Whether the host can see these bytes.
+
+
+# What a kernel with device addresses uses.
+EVERYTHING = MemoryUse(None, 0, 1, writes=True, is_mapped=True)
 
 
 class Hazards:
@@ -29,6 +34,10 @@ class Hazards:
 
     def conflict_with(self, uses: Sequence[MemoryUse]) -> bool:
         """Whether one of these overlaps an earlier use, and either of the two writes."""
+        if self._by_memory and (None in self._by_memory or EVERYTHING in uses):
+            return True
+        if len(self._by_memory) >= _MOST_MEMORIES:
+            return True
         for memory, start, end, writes, _ in uses:
             earlier = self._by_memory.get(memory, ())
             if len(earlier) >= _MOST_PER_MEMORY:

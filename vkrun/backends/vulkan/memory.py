@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import functools
 from collections.abc import Callable
 
 from vkrun.backends.protocol import Pointer
@@ -10,7 +11,7 @@ from vkrun.backends.vulkan.adapter import MemoryType
 from vkrun.backends.vulkan.api import NULL, check, ffi, new
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.hazards import MemoryUse
-from vkrun.base.errors import OutOfMemoryError
+from vkrun.base.errors import MissingFeatureError, OutOfMemoryError
 from vkrun.base.integers import round_up
 
 BUFFER_USAGE = (
@@ -19,6 +20,12 @@ BUFFER_USAGE = (
     | vk.BUFFER_USAGE_TRANSFER_SRC_BIT
     | vk.BUFFER_USAGE_TRANSFER_DST_BIT
 )
+_OWN_USAGE = (
+    vk.BUFFER_USAGE_INDIRECT_BUFFER_BIT
+    | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
+    | vk.BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
+)
+_ADDRESSED = new("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
 MAPPABLE = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED, _LOCAL = vk.MEMORY_PROPERTY_HOST_CACHED_BIT, vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _ORDINARY = MAPPABLE | _CACHED | _LOCAL
@@ -52,7 +59,11 @@ class Block:
         self.size, self.place = size, place
         self.holes = [(0, size)]  # The offset and size of each free part, in order.
         self.pointer: Pointer = None
-        self.buffer = device.create("Buffer", size=size, usage=BUFFER_USAGE)
+        self._has_address = "bufferDeviceAddress" in device.adapter.features
+        usage = BUFFER_USAGE | _OWN_USAGE
+        if self._has_address:
+            usage |= vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+        self.buffer = device.create("Buffer", size=size, usage=usage)
         self._memory = 0
         try:
             self._back()
@@ -74,6 +85,7 @@ class Block:
                 f"the device has too little memory to {action}: its heap has {chosen.heap_bytes:,}"
             )
         info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=chosen.number)
+        info.pNext = _ADDRESSED if self._has_address else NULL
         check(call.AllocateMemory(handle, info, NULL, memory), action)
         self._memory = memory[0]
         check(call.BindBufferMemory(handle, self.buffer, self._memory, 0), action)
@@ -81,6 +93,15 @@ class Block:
             pointer = ffi.new("void **")
             check(call.MapMemory(handle, self._memory, 0, self.size, 0, pointer), action)
             self.pointer = ffi.cast("char *", pointer[0])
+
+    @functools.cached_property
+    def address(self) -> int:
+        device = self._device
+        if not self._has_address:
+            raise MissingFeatureError(f"{device.adapter.name} does not offer bufferDeviceAddress")
+        name = "GetBufferDeviceAddress" + "KHR" * (device.adapter.version < (1, 2))
+        info = new("BufferDeviceAddressInfo", buffer=self.buffer)
+        return int(getattr(device.call, name)(device.handle, info))
 
     def exchange(self, command: str, offset: int, size: int) -> None:
         """Flush or invalidate a range, which only memory that is not coherent needs."""
@@ -136,6 +157,7 @@ class Allocator:
         self._device = device
         self._reclaim = reclaim
         self._blocks: dict[Place, list[Block]] = {place: [] for place in Place}
+        self._alone: list[Block] = []
 
     def allocate(self, size: int, place: Place) -> Slice:
         room = _rounded(size)
@@ -155,6 +177,11 @@ class Allocator:
         block.take(room)
         return Slice(block, 0, size)
 
+    def allocate_alone(self, size: int, place: Place) -> Slice:
+        """For what lives as long as the device, and would keep a shared block alive."""
+        self._alone.append(Block(self._device, _rounded(size), place))
+        return Slice(self._alone[-1], 0, size)
+
     def free(self, memory: Slice) -> None:
         block = memory.block
         block.give_back(memory.offset, _rounded(memory.size))
@@ -165,7 +192,7 @@ class Allocator:
             block.close()
 
     def close(self) -> None:
-        for blocks in self._blocks.values():
+        for blocks in *self._blocks.values(), self._alone:
             while blocks:
                 blocks.pop().close()
 

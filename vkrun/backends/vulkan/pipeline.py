@@ -25,6 +25,7 @@ class Pipeline:
     def __init__(self, device: LogicalDevice, shader: Shader) -> None:
         with contextlib.ExitStack() as owned:
             stage = vk.SHADER_STAGE_COMPUTE_BIT
+            self.uses_addresses = shader.uses_addresses
             self.set_layout = SetLayout(device, shader.slots)
             owned.callback(self.set_layout.close)
             self.layout = device.create(

@@ -8,13 +8,11 @@ from typing import cast
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
 from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.descriptors import DescriptorSet
 from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.hazards import MemoryUse
 from vkrun.backends.vulkan.importing import Importer
 from vkrun.backends.vulkan.memory import Allocator, Place, Slice
-from vkrun.backends.vulkan.pipeline import Pipeline
 from vkrun.backends.vulkan.queue import Queue
+from vkrun.backends.vulkan.stage import BoundStage, Home
 from vkrun.backends.vulkan.stopwatch import Stopwatch
 
 # Generous guesses at what a driver holds for a descriptor set, and for a command buffer.
@@ -51,7 +49,7 @@ class VulkanPlan:
     ) -> None:
         self._workshop, self._queue = workshop, workshop.queue
         self._regions, self._stages = regions, stages
-        self._bound: list[tuple[Pipeline, DescriptorSet, list[MemoryUse]]] = []  # By stage.
+        self._bound: list[BoundStage] = []
         self._scratch: list[Slice] = []
         self._staging = host.Staging()
         self._paddings: list[tuple[Slice, int, int, int]] = []
@@ -68,6 +66,7 @@ class VulkanPlan:
             self.close()
             raise
         self.scratch_bytes = sum(memory.size for memory in self._scratch)
+        self.scratch_bytes += sum(bound.texture_bytes for bound in self._bound)
         objects = _SET_BYTES * len(stages) + (_COMMANDS_BYTES if self._commands else 0)
         self.footprint = self.scratch_bytes + objects
 
@@ -97,13 +96,17 @@ class VulkanPlan:
             commands.fill(*padding)
         for copy in self._inward:
             commands.copy(*copy)
+        for bound in self._bound:
+            bound.load(commands)
         if stopwatch:
             commands.barrier()
             stopwatch.start(commands)
         for stage, grid, push in work:
-            commands.dispatch(*self._bound[stage], grid, push)
+            self._bound[stage].dispatch(commands, grid, push)
         if stopwatch:
             stopwatch.stop(commands)
+        for bound in self._bound:
+            bound.store(commands)
         for copy in self._outward:
             commands.copy(*copy)
 
@@ -132,41 +135,31 @@ class VulkanPlan:
     def _release(self) -> None:
         if self._commands:
             self._commands.close()
-        for _, descriptors, _ in self._bound:
-            descriptors.close()
+        for bound in self._bound:
+            bound.close()
         for memory in self._scratch:
             self._workshop.allocator.free(memory)
 
     def _bind(self) -> None:
-        # For each region, the descriptors that show it, and where in it each one starts.
-        showing: list[list[tuple[Pointer, int]]] = [[] for _ in self._regions]
-        for pipeline, ranges in self._stages:
-            descriptors = DescriptorSet(pipeline.set_layout)
-            self._bound.append((pipeline, descriptors, []))
-            for number, bound in enumerate(ranges):
-                descriptors.buffers[number].range = bound.size
-                showing[bound.region].append((descriptors.buffers + number, bound.offset))
-        origins: list[MemoryUse] = []  # For each region, an empty use at the start of its extent.
-        for region, shown in zip(self._regions, showing, strict=True):
+        homes: list[Home] = []
+        # For each imported region, the descriptors that show it, and where in it each one starts.
+        showing: dict[int, list[tuple[Pointer, int]]] = {}
+        for number, region in enumerate(self._regions):
             if region.storage is None and region.in_place:
-                self._imported.append((region, shown))
-                origins.append(MemoryUse(object(), 0, 0, False, is_mapped=True))
-                continue
-            home, start = self._home(region)
-            origins.append(home.use(start, 0, False))
-            for descriptor, offset in shown:
-                descriptor.buffer = home.block.buffer
-                descriptor.offset = home.offset + start + offset
-        for (_, ranges), (_, _, uses) in zip(self._stages, self._bound, strict=True):
-            for number, offset, size, written in ranges:
-                start = origins[number].start + offset
-                uses.append(origins[number]._replace(start=start, end=start + size, writes=written))
+                self._imported.append((region, showing.setdefault(number, [])))
+            homes.append((object(), 0) if number in showing else self._home(region))
+        for pipeline, ranges in self._stages:
+            self._bound.append(bound := BoundStage(pipeline))
+            bound.bind(ranges, homes, self._workshop.allocator)
+            for number, each in enumerate(ranges):
+                if each.region in showing:
+                    showing[each.region].append((bound.descriptors.buffers + number, each.offset))
         if not self._imported:
             self._update_descriptors()
 
     def _update_descriptors(self) -> None:
-        for _, descriptors, _ in self._bound:
-            descriptors.update()
+        for bound in self._bound:
+            bound.descriptors.update()
 
     def _home(self, region: Region) -> tuple[Slice, int]:
         """The memory that the kernel sees for a region, and where the extent starts in it."""

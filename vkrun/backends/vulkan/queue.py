@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from vkrun.backends.pace import give_way
+from vkrun.backends.starter import Starter
 from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
 from vkrun.backends.vulkan.commands import CommandBuffer
 from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.hazards import MemoryUse
-from vkrun.backends.vulkan.starter import Starter
 from vkrun.backends.vulkan.waiting import Waiter
 from vkrun.base.errors import DeviceError
 

@@ -57,6 +57,6 @@ class StagingRing:
                 if slot not in self._busy and slot not in (taken or ()):
                     return slot
             if len(self._slots) < _SLOTS:
-                self._slots.append(self._allocator.allocate(_SLOT_BYTES, Place.STAGING))
+                self._slots.append(self._allocator.allocate_alone(_SLOT_BYTES, Place.STAGING))
             elif not self._queue.advance():
                 self._busy.clear()  # Nothing is queued, so an interrupt has left these behind.

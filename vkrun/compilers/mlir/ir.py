@@ -77,7 +77,8 @@ def dtype_of(element: str) -> np.dtype[Any]:
 
         return np.dtype(bfloat16)
     size = next(size for size in (1, 2, 4, 8) if 8 * size >= bits_of(element))
-    return np.dtype(f"{'f' if is_float(element) else 'i'}{size}")
+    dtype: np.dtype[Any] = np.dtype(f"{'f' if is_float(element) else 'i'}{size}")
+    return dtype
 
 
 def is_float(element: str) -> bool:

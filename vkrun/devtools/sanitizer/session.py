@@ -16,7 +16,6 @@ from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.program import Program
-from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.values.value import Value
 
@@ -68,7 +67,9 @@ class Sanitizer:
             check.prepare(inspection)
         log = Span(None, host.address_of(inspection.log), inspection.log.nbytes)
         copy = inspection.copy.launch()
-        self._engine.execute(copy._replace(program=program, spans=(*copy.spans, log)))
+        self._engine.execute(
+            copy._replace(program=program, spans=program.with_log(copy.spans, log))
+        )
         for check in self._checks:
             inspection.findings += list(check.read(inspection))
         self.findings += inspection.findings
@@ -79,7 +80,7 @@ class Sanitizer:
             parameters = parameters_for(program.name, program.parameters, count)
             counts = [sum(p.binding is each for p in parameters) for each in program.entry.bindings]
             code = Instrumenter(program.analysis, program.entry, counts)
-            instrumented = Program(Analysis(code.run(self._checks)), program.name)
+            instrumented = program.derived(code.run(self._checks))
             self._instrumented[program, count] = instrumented, code
             if code.untraced:
                 self.notes.append(

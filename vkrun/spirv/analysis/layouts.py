@@ -38,7 +38,7 @@ class Layouts:
         if instruction.opcode == Op.TypeBool:
             return Scalar("bool", 4)
         if instruction.opcode == Op.TypePointer:
-            return Scalar("u64", 8)
+            return Scalar("u64", 8, instruction.type)
         if instruction.opcode not in (Op.TypeInt, Op.TypeFloat):
             raise malformed(f"an {op_name(instruction.opcode)} stands where data is expected")
         width = instruction.width

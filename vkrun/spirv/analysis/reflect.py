@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.base.integers import round_up
+from vkrun.spirv.analysis import addresses, images
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
 from vkrun.spirv.generated_grammar import (
@@ -17,7 +18,14 @@ from vkrun.spirv.generated_grammar import (
     Op,
     StorageClass,
 )
-from vkrun.spirv.interface import Binding, CooperativeMatrix, EntryPoint, Reflection, Struct
+from vkrun.spirv.interface import (
+    Binding,
+    CooperativeMatrix,
+    EntryPoint,
+    ImageType,
+    Reflection,
+    Struct,
+)
 from vkrun.spirv.module import Instruction, malformed
 
 _RESOURCES = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.UniformConstant)
@@ -37,7 +45,7 @@ _FLOAT_ATOMICS = {
     Op.AtomicFMinEXT: "AtomicMinMax",
     Op.AtomicFMaxEXT: "AtomicMinMax",
 }
-_ATOMIC_PLACES = {StorageClass.Workgroup: "Shared", StorageClass.Image: None}
+_ATOMIC_PLACES = {StorageClass.Workgroup: "Shared", StorageClass.Image: "Image"}
 _BUFFER_DIMENSION, _USED_AS_STORAGE = 5, 2  # Operands of OpTypeImage.
 
 
@@ -118,6 +126,7 @@ class _Reflector:
             ),
             frozenset([*filter(features.get, features), *self._atomic_features(usage)]),
             tuple(dict.fromkeys(self._matrix_products(usage))),
+            tuple(addresses.pointers_in(self._analysis, pushed[0], usage)) if pushed else (),
         )
 
     def _atomic_features(self, usage: Usage) -> Iterator[str]:
@@ -173,8 +182,11 @@ class _Reflector:
         target = variable.result
         descriptor, count = self._analysis.descriptor_type(target)
         names, block, scalars = [self._module.name(target)], None, frozenset[str]()
+        image = None
         if variable.storage_class == StorageClass.UniformConstant:
-            kind = _opaque_kind(self._module.define(descriptor))
+            image = images.image_type(self._analysis, self._module.define(descriptor))
+            kind = _opaque_kind(self._module.define(descriptor), image)
+            scalars = frozenset([image.format.element] if image and image.format else [])
         else:
             legacy = self._module.has(descriptor, Decoration.BufferBlock)
             kind = (
@@ -186,7 +198,8 @@ class _Reflector:
             assert isinstance(layout.type, Struct)
             block, scalars = layout.type, frozenset(scalar.name for scalar in layout.scalars)
             names += [block.members[0].name if len(block.members) == 1 else None, block.name]
-        access = usage.access(target)
+        is_stored_image = image and kind.startswith("storage")
+        access = images.storage_access(usage, target) if is_stored_image else usage.access(target)
         written = bool(access & WRITE) and kind.startswith("storage")
         known_names = tuple(dict.fromkeys(filter(None, names)))
         return Binding(
@@ -201,6 +214,7 @@ class _Reflector:
             written=written,
             measured=bool(access & MEASURE),
             variables=(target,),
+            image=image,
         )
 
     def _workgroup_bytes(self, variables: list[Instruction]) -> int:
@@ -233,7 +247,9 @@ class _Reflector:
                 yield CooperativeMatrix(m, n, k, *names)
 
 
-def _opaque_kind(descriptor: Instruction) -> str:
+def _opaque_kind(descriptor: Instruction, image: ImageType | None) -> str:
+    if descriptor.opcode == Op.TypeSampledImage and image and image.dimension == "buffer":
+        return "uniform_texel_buffer"
     if descriptor.opcode != Op.TypeImage:
         return _OPAQUE_KINDS.get(descriptor.opcode, "opaque")
     stored = descriptor.sampled == _USED_AS_STORAGE
@@ -247,6 +263,9 @@ def _merged(views: list[Binding]) -> Binding:
     used = [view for view in views if view.read or view.written or view.measured] or views
     if len({view.kind for view in used}) > 1 and any(view.block for view in used):
         raise malformed(f"set {used[0].set} binding {used[0].binding} has two descriptor types")
+    if {view.kind for view in used} == {"sampler", "sampled_image"}:  # They may share a binding.
+        used = [view._replace(kind="combined_image_sampler") for view in used]
+        used.sort(key=lambda view: view.image is None)
     return max(used, key=lambda view: (view.min_size, view.measured, -view.stride))._replace(
         names=tuple(dict.fromkeys(name for view in used for name in view.names)),
         scalars=frozenset().union(*(view.scalars for view in used)),

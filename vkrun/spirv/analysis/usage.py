@@ -72,7 +72,7 @@ class Usage:
         while pending:
             pointer = pending.pop()
             for user in self.users.get(pointer, ()):
-                derived = self._derived(user, pointer)
+                derived = self.derived(user, pointer)
                 if derived is None:
                     bits |= self._direct_access(user, pointer)
                 else:
@@ -96,7 +96,7 @@ class Usage:
                 elif opcode in (Op.Load, Op.CopyObject, Op.Bitcast):
                     copies = {user.result}
                 elif opcode == Op.FunctionCall:
-                    copies = self._derived(user, vector) or set()
+                    copies = self.derived(user, vector) or set()
                 elif opcode == Op.Store and self._module.define(user.pointer).opcode == Op.Variable:
                     copies = {user.pointer}
                 else:
@@ -105,7 +105,7 @@ class Usage:
                 seen |= copies
         return False
 
-    def _derived(self, user: Instruction, value: int) -> set[int] | None:
+    def derived(self, user: Instruction, value: int) -> set[int] | None:
         """The ids that carry `value` on from this use; None if the use consumes it."""
         if user.opcode in _DERIVES:
             return {user.result}

@@ -1,6 +1,7 @@
 """Ops that only move elements. They rearrange the array of lanes, and emit nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.ir import Operation
@@ -65,7 +66,7 @@ def _window(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
 
 
-def _replaced(target: Vector, key: object, value: Vector) -> Vector:
+def _replaced(target: Vector, key: Any, value: Vector) -> Vector:
     lanes = target.lanes.copy()
     lanes[key] = value.lanes if value.shape else value.lane
     return target.with_lanes(lanes)

@@ -9,6 +9,12 @@ from vkrun.base.errors import Error
 
 _TICK_SECONDS = 1e-3
 _IDLE_TICKS = 200  # The thread ends after so many with nothing to do.
+_threads: set[int] = set()
+
+
+def is_starter_thread() -> bool:
+    """A finalizer that the collector runs on such a thread must not wait for the mutex."""
+    return _thread.get_ident() in _threads
 
 
 class Starter:
@@ -26,14 +32,22 @@ class Starter:
             self.is_watching = True
 
     def _run(self) -> None:
+        _threads.add(_thread.get_ident())
+        try:
+            self._watch_until_idle()
+        finally:
+            _threads.discard(_thread.get_ident())
+
+    def _watch_until_idle(self) -> None:
         idle = 0
-        while self.is_watching:
+        while True:
             time.sleep(_TICK_SECONDS)
             # A failure stays with the queue, and the program hears of it at its next call.
-            with self._mutex, contextlib.suppress(Error):
-                idle += 1
-                self.is_watching = idle < _IDLE_TICKS
-                if self._start_if_idle():
-                    idle, self.is_watching = 0, True
-                if not self.is_watching:
+            with self._mutex:
+                try:
+                    idle = 0 if self._start_if_idle() else idle + 1
+                except Error:
+                    idle = _IDLE_TICKS
+                if idle == _IDLE_TICKS or not self.is_watching:
+                    self.is_watching = False
                     return

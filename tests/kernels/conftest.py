@@ -1,0 +1,15 @@
+import pytest
+
+from tests import support
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(driver, tmp_path, monkeypatch):
+    support.tool("glslangValidator")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def on_each_device(device_name, monkeypatch):
+    """Makes each driver in turn the default, here and in child processes."""
+    monkeypatch.setenv("VKRUN_DEVICE", device_name)

@@ -1,0 +1,71 @@
+"""One kernel of a plan, with all that it is bound to."""
+
+from collections.abc import Sequence
+
+from vkrun.backends.protocol import BoundRange, IndirectGrid
+from vkrun.backends.target import Triple
+from vkrun.backends.vulkan.commands import CommandBuffer
+from vkrun.backends.vulkan.descriptors import DescriptorSet
+from vkrun.backends.vulkan.hazards import EVERYTHING, MemoryUse
+from vkrun.backends.vulkan.memory import Allocator, Slice
+from vkrun.backends.vulkan.pipeline import Pipeline
+from vkrun.backends.vulkan.textures import DeviceImage, TexelBuffer
+
+# The memory of a region, and where its extent starts in that. For an import it is only a token.
+Home = tuple[object, int]
+
+
+class BoundStage:
+    """A pipeline, its descriptors, and the images and addresses that it needs."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.descriptors = DescriptorSet(pipeline.set_layout)
+        self._uses = [EVERYTHING] * pipeline.uses_addresses
+        self._textures: list[tuple[DeviceImage | TexelBuffer, Slice, int, bool]] = []
+        self._addresses: list[tuple[int, bytes]] = []  # By their offsets in the push constants.
+        self.texture_bytes = 0
+
+    def bind(
+        self, ranges: Sequence[BoundRange], homes: Sequence[Home], allocator: Allocator
+    ) -> None:
+        """The descriptors of imported regions still lack their buffers."""
+        layout, descriptors = self._pipeline.set_layout, self.descriptors
+        for number, (region, offset, size, written, texture, push_offset) in enumerate(ranges):
+            home, start = homes[region]
+            start += offset
+            if not isinstance(home, Slice):
+                descriptors.buffers[number].range = size
+                self._uses.append(MemoryUse(home, start, start + size, written, is_mapped=True))
+            elif texture:
+                kind = TexelBuffer if texture.dimension == "buffer" else DeviceImage
+                made = kind(layout.device, allocator, texture, layout.takers[number])
+                self._textures.append((made, home, start, written))
+                made.describe(descriptors.views + number, descriptors.images + number)
+                self._uses.append(made.use(written))
+                self.texture_bytes += texture.nbytes
+            elif push_offset is None:
+                descriptors.buffers[number] = home.block.buffer, home.offset + start, size
+                self._uses.append(home.use(start, size, written))
+            elif size:  # For an empty one the caller has given the address.
+                address = home.block.address + home.offset + start
+                self._addresses.append((push_offset, address.to_bytes(8, "little")))
+
+    def load(self, commands: CommandBuffer) -> None:
+        for texture, home, start, _ in self._textures:
+            texture.load(commands, home, start)
+
+    def dispatch(self, commands: CommandBuffer, grid: Triple | IndirectGrid, push: bytes) -> None:
+        for offset, address in self._addresses:
+            push = push[:offset] + address + push[offset + 8 :]
+        commands.dispatch(self._pipeline, self.descriptors, self._uses, grid, push)
+
+    def store(self, commands: CommandBuffer) -> None:
+        for texture, home, start, written in self._textures:
+            if written:
+                texture.store(commands, home, start)
+
+    def close(self) -> None:
+        self.descriptors.close()
+        for texture, *_ in self._textures:
+            texture.close()

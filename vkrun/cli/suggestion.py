@@ -1,0 +1,95 @@
+"""A command line that runs a kernel, for a user to start from."""
+
+import argparse
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from vkrun import api
+from vkrun.base.errors import printable
+from vkrun.compilers import languages
+from vkrun.runtime.program import parameter_of
+from vkrun.runtime.resources import placeholder
+from vkrun.spirv.interface import Binding, EntryPoint, Scalar, Struct, Type, scalar_bytes
+from vkrun.values.dtypes import type_text
+
+_DYNAMIC_SIZE = 8
+_STORED_AS = {"index": "i32", "i1": "u8"}
+
+
+def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bool) -> str:
+    """A name from the module goes into it only if that is a plain word."""
+    words = ["vkrun", flags.kernel]
+    for flag, values in [
+        ("--language", [flags.language]),
+        ("-D", flags.defines or []),
+        ("-I", flags.include_dirs or []),
+        ("--target-env", [flags.target_env]),
+        ("--entry", [flags.entry]),
+    ]:
+        words += [word for value in values if value for word in (flag, value)]
+    if languages.is_mlir(path):
+        words += _for_mlir(path, flags.entry)
+    else:
+        if several and not flags.entry:
+            words += "--entry", entry.name if _is_plain(entry.name) else "NAME"
+        words += _for_kernel(entry)
+    return printable(shlex.join(words))
+
+
+def _for_mlir(path: str, name: str | None) -> Iterator[str]:
+    executable = api.compile_mlir(path, None, name)
+    if executable.host is not None:
+        return
+    yield from ["--args"] * bool(executable.arguments)
+    for _, element, shape, _ in executable.arguments:
+        sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]
+        yield "1" if shape is None else "x".join([*sizes, _STORED_AS.get(element, element)])
+    if any(getattr(step, "grid", ()) is None for step in executable.steps):
+        yield from ("--grid", "1")
+
+
+def _for_kernel(entry: EntryPoint) -> Iterator[str]:
+    invocations = math.prod(entry.local_size)
+    values = [
+        _value(binding, invocations)
+        for binding in entry.bindings
+        if binding.block or binding.image
+        for _ in range(binding.array_size or 1)
+    ]
+    yield from ["--args", *values] * bool(values)
+    pointers = {pointer.binding: pointer for pointer in entry.pointers}
+    for position, member in enumerate(entry.push_constants.members if entry.push_constants else ()):
+        key = member.name if member.name and _is_plain(member.name) else position
+        if member.offset in pointers:
+            value = _value(pointers[member.offset], invocations)
+        else:
+            value = json.dumps(_ones(member.type), separators=(",", ":"))
+        yield from ("--push", f"{key}={value}")
+    yield from ("--grid", "1")
+
+
+def _is_plain(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
+
+
+def _value(binding: Binding, invocations: int) -> str:
+    if binding.image:
+        return type_text(placeholder(binding, _DYNAMIC_SIZE))
+    if not binding.stride and not (parameter_of(binding).shape and binding.read):
+        return "_"
+    size = binding.min_size + binding.stride * invocations
+    if binding.element is None or binding.element == "bool":
+        return f"{size}xu8"
+    fill = "=random" if binding.read and "f" in binding.element else ""
+    return f"{-(-size // scalar_bytes(binding.element))}x{binding.element}{fill}"
+
+
+def _ones(layout: Type) -> Any:
+    if isinstance(layout, Scalar):
+        return 1
+    if isinstance(layout, Struct):
+        return {key: _ones(x.type) for key, x in zip(layout.keys, layout.members, strict=True)}
+    return [_ones(layout.element)] * (layout.length or 0) if layout.size <= 4096 else []

@@ -1,0 +1,82 @@
+"""What language a kernel is in, and the flags that its compiler takes."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from vkrun.base import files
+from vkrun.base.errors import InputError, quoted
+
+# Each version of Vulkan, with the latest SPIR-V that it takes.
+TARGET_ENVS = {f"vulkan1.{n}": f"1.{minor}" for n, minor in enumerate([0, 3, 5, 6, 6])}
+LANGUAGES = "mlir", "glsl", "hlsl", "slang", "spvasm"
+_BY_SUFFIX = {".comp": "glsl", **{f".{name}": name for name in LANGUAGES}}
+_FOREIGN = {"wgsl": "WGSL", "metal": "Metal", "cl": "OpenCL C", "cu": "CUDA"}
+_FOREIGN |= {"msl": "Metal", "opencl": "OpenCL C", "cuda": "CUDA"}
+_OTHER_STAGES = "vert", "frag", "geom", "tesc", "tese", "mesh", "task", "rgen"
+
+
+class CompileFlags(NamedTuple):
+    """For GLSL, HLSL and Slang."""
+
+    defines: tuple[str, ...] = ()  # Each is NAME or NAME=VALUE.
+    include_dirs: tuple[str, ...] = ()
+    target_env: str | None = None
+
+
+def flags_from(
+    defines: Mapping[str, object] | Iterable[str] | None,
+    include_dirs: Iterable[files.Path] | None,
+    target_env: str | None,
+) -> CompileFlags:
+    """A define of None has no value."""
+    if isinstance(defines, str) or isinstance(include_dirs, (str, os.PathLike)):
+        raise InputError("defines takes a dict, and include_dirs a list")
+    if isinstance(defines, Mapping):
+        defines = [
+            name if value is None else f"{name}={int(value) if type(value) is bool else value}"
+            for name, value in defines.items()
+        ]
+    by_name = {}
+    for define in defines or ():
+        if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, ]*\))?(=[^\n\r\0]*(?<!\\))?", define):
+            raise InputError(f"a define is NAME or NAME=VALUE, on one line; got {quoted(define)}")
+        by_name[re.split("[=(]", define)[0]] = define
+    folders = tuple(map(os.path.abspath, include_dirs or ()))
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise InputError(f"the include folder {files.shown(folder)} does not exist")
+    if target_env is not None and target_env not in TARGET_ENVS:
+        known = ", ".join(TARGET_ENVS)
+        raise InputError(f"the target is {quoted(str(target_env))}; it must be one of: {known}")
+    return CompileFlags(tuple(by_name.values()), folders, target_env)
+
+
+def inline(name: str, data: bytes, language: str) -> files.Inline:
+    """Source that is in no file. SPIR-V is known by its first word, whatever the language."""
+    _refuse_foreign(name, language)
+    if language not in LANGUAGES:
+        raise InputError(f"{quoted(str(language))} is not one of: {', '.join(LANGUAGES)}")
+    is_binary = data[:4] in (b"\x03\x02\x23\x07", b"\x07\x23\x02\x03")
+    return files.Inline.of(name, data, ".spv" if is_binary else f".{language}")
+
+
+def is_mlir(path: files.Path) -> bool:
+    return files.suffix_of(path) == ".mlir"
+
+
+def language_of(path: files.Path) -> str | None:
+    """None for binary SPIR-V."""
+    suffix, shown = files.suffix_of(path), files.shown(path)
+    _refuse_foreign(shown, suffix[1:])
+    if suffix == ".toml":
+        raise InputError(f"{shown} is a case file: give the kernel that it names")
+    if suffix[1:] in _OTHER_STAGES:
+        raise InputError(f"{shown} is a {suffix[1:]} shader, not a compute kernel")
+    return _BY_SUFFIX.get(suffix)
+
+
+def _refuse_foreign(shown: str, language: str) -> None:
+    if name := _FOREIGN.get(str(language).lower()):
+        raise InputError(f"{shown} is {name}, which vkrun does not compile: give it Vulkan SPIR-V")

@@ -1,0 +1,106 @@
+"""A kernel's printf: the log that it writes to, and the text that comes of that."""
+
+import ctypes
+import os
+import re
+import struct
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+
+from vkrun.backends import host
+from vkrun.backends.protocol import Backend
+from vkrun.base.errors import KernelWarning
+from vkrun.runtime.interception import Launch
+from vkrun.runtime.memref import Span
+from vkrun.runtime.program import Program
+from vkrun.spirv.passes.instrument import Instrumenter
+from vkrun.spirv.passes.printing import COUNT_WORD, FIRST_RECORD_WORD, Printing, PrintSite
+
+LOG_BYTES = 4 << 20
+_SPECIFIER = re.compile(
+    r"%%|%([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:v[234])?(?:hh?|ll?)?([diuoxXaAeEfFgGp])l?"
+)
+_CODES = {"f32": "f", "f64": "d", "i32": "i", "i64": "q", "u32": "I", "u64": "Q"}
+_instrumented: "weakref.WeakKeyDictionary[Program, tuple[Program, list[PrintSite]]]"
+_instrumented = weakref.WeakKeyDictionary()
+
+
+def printing_twin(program: Program) -> Program | None:
+    """The program that runs in the place of this one, if one has been made."""
+    return _instrumented[program][0] if program in _instrumented else None
+
+
+class PrintLog:
+    """The log of one launch. Its owner holds the device's lock, and frees `storage`."""
+
+    def __init__(self, backend: Backend, launch: Launch) -> None:
+        program, self._title = launch.program, launch.program.title
+        if program not in _instrumented:
+            probe = Printing(LOG_BYTES // 4)
+            code = Instrumenter(program.analysis, program.entry, [1] * len(program.entry.bindings))
+            _instrumented[program] = program.derived(code.run([probe])), probe.sites
+        twin, self._sites = _instrumented[program]
+        self.storage = backend.allocate(LOG_BYTES, host_visible=True)
+        self._bytes = host.ffi.buffer(self.storage.pointer, LOG_BYTES)
+        self._bytes[:] = bytes(LOG_BYTES)
+        spans = program.with_log(launch.spans, Span(self.storage, 0, LOG_BYTES))
+        self.launch = launch._replace(program=twin, spans=spans)
+
+    def show(self) -> None:
+        """Print what the launch has written, which must have ended, and empty the log."""
+        [count] = struct.unpack_from("I", self._bytes, 4 * COUNT_WORD)
+        end = min(4 * (FIRST_RECORD_WORD + count), LOG_BYTES)
+        data, self._bytes[:end] = self._bytes[:end], bytes(end)
+        records = sorted(self._records(data), key=lambda record: record[0])
+        if records and sys.stdout is not None:
+            if os.name == "posix":
+                ctypes.CDLL(None).fflush(None)  # What a host program has printed comes first.
+            sys.stdout.write("".join(text for _, text in records))
+            sys.stdout.flush()
+        if 4 * (FIRST_RECORD_WORD + count) > LOG_BYTES:
+            message = f"the output of {self._title} was cut after {len(records):,} lines"
+            limit = f"the limit for a launch is {LOG_BYTES >> 20} MiB of arguments"
+            warnings.warn(f"{message}: {limit}", KernelWarning, stacklevel=5)
+
+    def _records(self, data: bytes) -> Iterator[tuple[tuple[int, int, int], str]]:
+        offset = 4 * FIRST_RECORD_WORD
+        while offset + 16 <= len(data):
+            number, x, y, z = struct.unpack_from("4I", data, offset)
+            if not 0 < number <= len(self._sites):
+                return
+            site, offset, values = self._sites[number - 1], offset + 16, []
+            for scalar, lanes in site.arguments:
+                values.append(
+                    (
+                        scalar.size,
+                        struct.unpack_from(f"={lanes}{_CODES[scalar.name]}", data, offset),
+                    )
+                )
+                offset += lanes * scalar.size
+            yield (z, y, x), _formatted(site.format, values).removesuffix("\n") + "\n"
+
+
+def _formatted(text: str, values: Sequence[tuple[int, Sequence[float]]]) -> str:
+    remaining = iter(values)
+
+    def replaced(found: re.Match[str]) -> str:
+        if found[0] == "%%":
+            return "%"
+        size, lanes = next(remaining, (0, ()))
+        return ", ".join(_number(found[1], found[2], lane, 8 * size) for lane in lanes) or found[0]
+
+    return _SPECIFIER.sub(replaced, text)
+
+
+def _number(flags: str, kind: str, value: float, bits: int) -> str:
+    """A value of the wrong kind is shown as what it is, where C would misread its bits."""
+    if kind in "aA":
+        return float(value).hex()
+    if kind in "eEfFgG" or isinstance(value, float):
+        return f"%{flags}{kind if kind in 'eEfFgG' else 'g'}" % value
+    unsigned = int(value) % (1 << bits)
+    if kind in "di":
+        return f"%{flags}d" % (unsigned - (unsigned >> bits - 1 << bits))
+    return f"%{flags}{'#x' if kind == 'p' else kind.replace('u', 'd')}" % unsigned
