@@ -1,6 +1,7 @@
 """Device addresses, indirect grids and views."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -135,6 +136,53 @@ def test_a_pointer_in_a_block_takes_an_array():
     vkrun.load("k.comp")({"y": (y := np.zeros(2, np.int32)), "value": 5}, grid=1)
     assert y.tolist() == [0, 5]
     cli("k.comp", "--args", '{"y": "2xi32", "value": 5}', "--grid", 1, "--expect", "y:0,5")
+
+
+TABLE = glsl("""
+    #extension GL_EXT_buffer_reference : require
+    layout(buffer_reference, buffer_reference_align = 4) buffer Ints { int at[]; };
+    layout(push_constant) uniform Push { Ints rows[2]; };
+    layout(binding = 0) readonly buffer Job { Ints y; };
+    void main() { y.at[0] += rows[0].at[0]; y.at[1] = rows[1].at[0]; }
+""")
+
+
+def test_nested_pointers_are_checked_as_arguments_are(device):
+    kernel, y = vkrun.load(write("k.comp", TABLE), device=device), np.int32([1, 0])
+    kernel({"y": y}, grid=1, push={"rows": [np.int32([4]), y]})
+    assert y.tolist() == [5, 5]
+    resident = device.buffer(y)
+    vkrun.bench(kernel, {"y": resident}, grid=1, push={"rows": [y, y]}, repeats=1)
+    assert resident.numpy().tolist() == [5, 5]
+    frozen = np.frombuffer(bytes(8), np.int32)
+    with vkrun.Device(device.name) as other:
+        wrong = {"holds f32": np.float32([1, 2]), "overlaps": y[:], "read-only": frozen}
+        for says, value in (wrong | {"another device": other.buffer(y)}).items():
+            with pytest.raises(vkrun.InputError, match=says):
+                kernel({"y": value}, grid=1, push={"rows": [y, y]})
+
+
+def test_nested_pointers_on_the_command_line():
+    write("k.comp", TABLE)
+    launch = "--args", '{"y": "1,0"}', "--push", 'rows=["4", "1xi32=7"]', "--grid", 1
+    cli("k.comp", *launch, "--expect", "y:5,7", "rows.1:7")
+    suggested = cli("inspect", "k.comp").stdout.rpartition("vkrun ")[2]
+    cli(*shlex.split(suggested))
+
+
+def test_a_view_for_a_pointer_has_its_own_address(device):
+    source = glsl("""
+        #extension GL_EXT_buffer_reference : require
+        #extension GL_EXT_buffer_reference_uvec2 : require
+        layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; };
+        layout(push_constant) uniform Push { Words x; Words y; };
+        void main() { Words copy = y; copy.at[0] = uvec2(x).x; }
+    """)
+    kernel = vkrun.load(write("k.comp", source), device=device)
+    assert [each.written for each in kernel.parameters] == [False, True]
+    x, y = device.buffer(np.zeros(4, np.uint32))[1:], np.zeros(1, np.uint32)
+    kernel(grid=1, push={"x": x, "y": y})
+    assert y[0] == x.address % 2**32
 
 
 def test_case_file_with_an_image_a_sampler_and_pointers():

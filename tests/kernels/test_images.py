@@ -241,3 +241,44 @@ def test_every_tool_takes_images():
     cli(*launch, "--sampler", "nearest,border", "--save-case", "saved.vkrun.toml")
     cli("test", "saved.vkrun.toml", says=["1 passed"])
     cli(*launch, "--backend", "kompute", status=3, says=["Kompute"])
+
+
+FETCH = glsl("""
+    layout(binding = 0) uniform sampler2D photo;
+    layout(binding = 1) buffer Out { vec4 y; };
+    void main() { y = texelFetch(photo, ivec2(0), 0); }
+""")
+
+
+@pytest.mark.parametrize(
+    ("name", "picture", "expected"),
+    [
+        ("grey.png", np.uint8([[51]]), "0.2,0.2,0.2,1"),
+        ("alpha.png", np.uint8([[[51, 102]]]), "0.2,0.2,0.2,0.4"),
+        ("deep.png", np.uint16([[13107]]), "0.2,0.2,0.2,1"),
+        ("deep.pgm", np.uint16([[13107]]), "0.2,0.2,0.2,1"),
+        ("float.tiff", np.float32([[2.5]]), "2.5,2.5,2.5,1"),
+    ],
+)
+def test_a_grey_picture_samples_as_grey(name, picture, expected):
+    Image.fromarray(picture).save(name)
+    launch = "--args", f"@{name}", "_", "--grid", 1, "--atol", 1e-4
+    cli(write("k.comp", FETCH), *launch, "--expect", f"y:{expected}")
+
+
+def test_pictures_lose_nothing_in_silence():
+    Path("deep.ppm").write_bytes(b"P6 1 1 65535 " + bytes(range(6)))
+    cli(write("k.comp", FETCH), "--args", "@deep.ppm", "_", status=2, says=["16-bit"])
+    launch = write("k.comp", MIRROR), "--args", "4x4x4xf32=random", "4x4x4xf32", "--grid", "4,4"
+    cli(*launch, "--out", "1:@a.webp", "1:@a.png")
+    assert_array_equal(Image.open("a.webp"), Image.open("a.png"))
+    cli(*launch, "--out", "1:@a.exr", status=2)
+
+
+def test_one_array_cannot_be_two_written_images():
+    source = MIRROR.replace("readonly ", "").replace(
+        ";\n}", "; imageStore(source, at, vec4(1));\n}"
+    )
+    x = np.zeros((1, 1, 4), np.float32)
+    with pytest.raises(vkrun.InputError, match="one is an image"):
+        vkrun.load(write("k.comp", source))(x, x, grid=1)

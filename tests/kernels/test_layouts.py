@@ -128,6 +128,66 @@ def test_packed_triples_are_not_misread(given):
         evaluate(element, expression, points, 3, "struct Point { vec3 at; };")
 
 
+def fields(text):
+    return [tuple(each.split(":")) for each in text.split()]
+
+
+CONVOLUTION = "struct Item { int stride; int padding; };"
+SPARE = "struct Item { float x; float y; float pad0; float pad1; };"
+
+
+@pytest.mark.parametrize(
+    ("element", "struct", "record", "expression"),
+    [
+        ("Item", CONVOLUTION, "stride:i4 padding:i4", "item.padding"),
+        ("vec3", "", "x:f4 y:f4 z:f4 w:f4", "item.z"),
+        ("vec4", "", "x:f4 y:f4 z:f4 pad:f4", "item.z"),
+        ("Item", SPARE, "x:f4 y:f4 rest:V8", "item.y"),
+        ("Item", "struct Item { float x; uint rg; };", "x:f4 r:u2 g:u2", "item.rg >> 16"),
+    ],
+)
+def test_records_that_fit(element, struct, record, expression):
+    items = np.zeros(2, fields(record))
+    items[expression.split(".")[1].replace("rg >> 16", "g")] = 3, 4
+    assert_array_equal(evaluate(element, expression, items, 2, struct), [3, 4])
+
+
+class Triple(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_float) for name in "xyz"]
+
+
+@pytest.mark.parametrize(
+    ("element", "struct", "items"),
+    [
+        ("Item", CONVOLUTION, np.zeros(2, fields("padding:i4 stride:i4"))),
+        ("vec4", "", np.zeros(4, fields("x:f4 y:f4 z:f4"))),
+        ("vec3", "", np.zeros(4, fields("x:f4 y:f4"))),
+        ("vec3", "", np.zeros(6, "f4")),
+        ("vec3", "", (Triple * 4)()),
+        ("vec3", "", memoryview(np.zeros((4, 3), "f4"))),
+    ],
+)
+def test_records_that_do_not_fit(element, struct, items):
+    with pytest.raises(vkrun.InputError, match="give it that layout"):
+        evaluate(element, "0", items, 1, struct)
+
+
+def test_doubtful_arrays_get_a_warning():
+    with pytest.warns(vkrun.KernelWarning, match="rows of 3"):
+        evaluate("vec4", "item.x", np.zeros((4, 3), "f4"), 1)
+    with pytest.warns(vkrun.KernelWarning, match="only floats"):
+        evaluate("Item", "item.n", np.zeros(2, "f4"), 1, "struct Item { float x; int n; };")
+
+
+def test_records_in_a_file_are_judged_too():
+    evaluate("Item", "item.padding", np.zeros(2, "i4"), 1, CONVOLUTION)
+    launch = "k.comp", "--args", "@items.npy", "1xf32", "--grid", 1
+    np.save("items.npy", np.array([(1, 2)], fields("stride:i4 padding:i4")))
+    cli(*launch, "--expect", "y:2")
+    np.save("items.npy", np.array([(1, 2)], fields("padding:i4 stride:i4")))
+    cli(*launch, status=2, says=["give it that layout"])
+
+
 class Bfloat16Tensor:
     """Like a bf16 tensor of PyTorch's, this can be reached only through DLPack."""
 
@@ -193,3 +253,22 @@ def test_unused_sampler_does_not_refuse_the_module():
         + STORE_K,
     )
     cli("k.comp", "--args", "y:1xi32", "--grid", 1, "--expect", "y:6")
+
+
+def test_unused_bindings_in_graphs_lists_and_at_the_end():
+    source = glsl("""
+        layout(binding = 0) buffer Spare { float spare[]; };
+        layout(binding = 1) buffer Rows { float at[]; } rows[2];
+        layout(binding = 2) uniform sampler2DShadow shadow;
+        layout(binding = 3) uniform sampler2DMS samples;
+        void main() { rows[1].at[0] += rows[0].at[0]; }
+    """)
+    kernel, x, y = vkrun.load(write("k.comp", source)), np.float32([2]), np.float32([0])
+    kernel([x, y], grid=1)
+    kernel(x, x, y, grid=1)
+    resident = [kernel.device.buffer(each) for each in (x, y)]
+    with kernel.device.record() as graph:
+        kernel(resident, grid=1)
+    graph()
+    assert resident[1].numpy().tolist() == [6]
+    cli("k.comp", "--args", "9", "2", "1", "--grid", 1, "--expect", "2:3")

@@ -92,3 +92,12 @@ def test_subgroup_size_is_required_or_refused():
     """,
     )
     cli("test", "k.vkrun.toml", status=3, says=["skipped"])
+
+
+def test_every_specifier_takes_its_argument(capsys):
+    source = glsl("""
+        #extension GL_EXT_debug_printf : require
+        void main() { debugPrintfEXT("%c %v2.1f %s %dl", 65, vec2(1, 2), 3, 4); }
+    """)
+    vkrun.load(write("k.comp", source))(grid=1)
+    assert capsys.readouterr().out == "A 1.0, 2.0 3 4l\n"

@@ -274,3 +274,27 @@ def test_install_hints_name_packages_that_exist():
     hints = cli("k.mlir", "--args", "_", status=3, env=env).stderr + cli("devices", env=env).stdout
     assert "xdsl" in hints.lower()
     assert not re.search(r"pip install ['\"]?vkrun\[\w+\](?! ?@)", hints), hints
+
+
+def test_a_define_without_a_value_is_one():
+    cli(write("k.comp", glsl(STORE_K)), "-D", "K", *ONE_INT, "--expect", "y:1")
+
+
+def test_hlsl_push_constants_as_a_plain_struct():
+    source = """
+        struct Settings { int value; };
+        [[vk::push_constant]] Settings settings;
+        RWStructuredBuffer<int> y;
+        [numthreads(1, 1, 1)] void main() { y[0] = settings.value; }
+    """
+    cli(write("k.hlsl", source), *ONE_INT, "--push", "value=4", "--expect", "0:4")
+
+
+def test_slang_lays_matrices_out_as_slangc_does():
+    support.need_module("slangpy")
+    source = """
+        StructuredBuffer<float2x2> m;
+        RWStructuredBuffer<float> y;
+        [shader("compute")] [numthreads(1, 1, 1)] void main() { y[0] = m[0][0][1]; }
+    """
+    cli(write("k.slang", source), "--args", "4xf32=iota", "1xf32", "--grid", 1, "--expect", "1:2")

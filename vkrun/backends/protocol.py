@@ -31,6 +31,7 @@ class Sampling(NamedTuple):
 
     filter: str
     address: str
+    is_integer: bool = False
 
 
 class Texture(NamedTuple):

@@ -1,38 +1,50 @@
-"""Pointers inside a block, whose targets are written in its JSON: {"y": "4xf32", "n": 4}."""
+"""Pointers inside JSON, where a string is the value of the target: {"y": "4xf32", "n": 4}."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.program import parameter_of
 from vkrun.spirv.analysis.addresses import target_of
-from vkrun.spirv.interface import Scalar
+from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
+
+Way = tuple[str | int, ...]  # The keys and the positions that lead into a value.
 
 
 class BlockPointer(NamedTuple):
-    """One such pointer. Its parameter has the name of its member."""
+    """One such pointer. Its parameter is named for its way, as in `rows.1`."""
 
     parameter: Parameter
+    way: Way
     text: str
 
 
 def take_pointers(
-    kernel: Runnable, parameter: Parameter, text: str
+    kernel: Runnable, layout: Type, text: str, start: Way
 ) -> tuple[str, list[BlockPointer]]:
     """The text with a 0 for each pointer that is given a value, and those pointers."""
-    block = parameter.binding and parameter.binding.block
-    if not (isinstance(kernel, Kernel) and block and text.lstrip().startswith("{")):
-        return text, []
+    found: list[BlockPointer] = []
+    if not (isinstance(kernel, Kernel) and kernel._program.uses_addresses and '"' in text):
+        return text, found
+
+    def without_pointers(inner: Type, value: Any, way: Way) -> Any:
+        if isinstance(inner, Scalar) and inner.pointee and isinstance(value, str):
+            name = ".".join(map(str, way))
+            target = target_of(kernel._program.analysis, name, Member(name, 0, inner))
+            found.append(BlockPointer(parameter_of(target), way, value))
+            return 0
+        if isinstance(inner, Array) and isinstance(value, list):
+            return [without_pointers(inner.element, x, (*way, n)) for n, x in enumerate(value)]
+        if isinstance(inner, Struct) and isinstance(value, dict):
+            for key, member in zip(inner.keys, inner.members, strict=True):
+                if key in value:
+                    value[key] = without_pointers(member.type, value[key], (*way, key))
+        return value
+
     try:
-        members, found = json.loads(text), []
+        rest = without_pointers(layout, json.loads(text), start)
     except (ValueError, RecursionError):
         return text, []  # The parser of values says what is wrong.
-    for key, member in zip(block.keys, block.members, strict=True):
-        is_pointer = isinstance(member.type, Scalar) and member.type.pointee
-        if is_pointer and isinstance(members.get(key), str):
-            target = target_of(kernel._program.analysis, key, member)
-            found.append(BlockPointer(parameter_of(target), members[key]))
-            members[key] = 0
-    return json.dumps(members) if found else text, found
+    return json.dumps(rest) if found else text, found

@@ -23,6 +23,8 @@ def find_argument(key: str, parameters: Sequence[Parameter]) -> int:
     matches = [i for i, parameter in enumerate(parameters) if key == parameter.name] or [
         i for i, parameter in enumerate(parameters) if key in _other_names(parameter)
     ]
+    # A block with only a pointer in it has that pointer's name too.
+    matches = [i for i in matches if parameters[i].is_pointer] or matches
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -55,7 +57,11 @@ def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str 
         named[index] = value
     gaps = [index for index in range(len(parameters)) if index not in named]
     if len(plain) < len(gaps):
-        gaps = [index for index in gaps if parameters[index].is_used]
+        used = [index for index in gaps if parameters[index].is_used]
+        lacks_only_the_end = not set(gaps[len(plain) :]) & set(used)
+        gaps = gaps[: len(plain)] if lacks_only_the_end else used
+        if len(plain) > len(gaps):
+            raise InputError("some unused bindings have no value: name the arguments, as in x:1,2")
     if len(plain) < len(gaps):
         raise InputError(f"{label(gaps[len(plain)], parameters[gaps[len(plain)]])} has no value")
     values = named | dict(zip(gaps, plain, strict=True))

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkrun.base.errors import InputError, about, counted, printable, quoted
-from vkrun.cases.block_pointers import take_pointers
+from vkrun.cases.block_pointers import Way, take_pointers
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix, without_dropped
 from vkrun.runtime import checks
 from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import Parameter, label, parameters_for
 from vkrun.runtime.resources import placeholder
+from vkrun.spirv.interface import Type
 from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import Array, convert, name_of, type_text
@@ -47,18 +48,8 @@ class ReadyStep:
         self.labels = [label(index, parameter) for index, parameter in enumerate(self.parameters)]
         self.values = [self._value(index, text) for index, text in enumerate(texts)]
         given: list[Any] = [self._argument(index) for index in range(len(self.values))]
-        self._pointers = {}
-        for index, parameter in enumerate(self.parameters):
-            if (holder := self._holders.get(index)) is not None:
-                if not isinstance(given[holder], dict):
-                    block = self.values[holder]
-                    assert block.layout is not None
-                    given[holder] = unpack(block.layout, block.raw.tobytes(), 0)
-                given[holder][parameter.name] = given[index]
-            elif parameter.is_pointer:
-                self._pointers[parameter.name] = given[index]
+        self.push = self._push(given)
         self.arguments = given[: sum(not each.is_pointer for each in self.parameters)]
-        self.push = self._push()
         self.guess: str | None = None  # Why this grid, if the user gave none.
         self.grid = self._grid()
         self.expectations = [self._expectation(text) for text in step.expect]
@@ -84,7 +75,8 @@ class ReadyStep:
         args = without_dropped(self.step.args, bound)
         are_named = any(split_prefix(text)[0] for text in args)
         used = sum(each.is_used for each in bound)
-        if not (len(args) < len(bound) and (are_named or len(args) == used)):
+        lacks_only_the_end = not any(each.is_used for each in bound[len(args) :])
+        if not (len(args) < len(bound) and (are_named or len(args) == used or lacks_only_the_end)):
             bound = parameters_for(kernel.name, bound, len(args))
         names = {str(n): key for n, key in enumerate(layout.keys)} if layout else {}
         self._pushed = {
@@ -93,14 +85,24 @@ class ReadyStep:
         pointers = [x for x in kernel.parameters if x.is_pointer and x.name in self._pushed]
         self.parameters = bound + pointers
         texts = [*in_order(args, bound), *(self._pushed.pop(x.name or "") for x in pointers)]
-        self._holders: dict[int, int] = {}  # For each pointer inside a block, that block.
+        # For each pointer inside something else: the block that holds it, or None for the push
+        # constants, and the way to it from there.
+        self._nested: dict[int, tuple[int | None, Way]] = {}
+
+        def take(holder: int | None, inner: Type, text: str, way: Way = ()) -> str:
+            rest, inside = take_pointers(kernel, inner, text, way)
+            for pointer in inside:
+                self._nested[len(texts)] = holder, pointer.way
+                self.parameters.append(pointer.parameter)
+                texts.append(pointer.text)
+            return rest
+
         for index, parameter in enumerate(bound):
-            if text := texts[index]:
-                texts[index], inside = take_pointers(kernel, parameter, text)
-                for pointer in inside:
-                    self._holders[len(texts)] = index
-                    self.parameters.append(pointer.parameter)
-                    texts.append(pointer.text)
+            if (text := texts[index]) and parameter.binding and parameter.binding.block:
+                texts[index] = take(index, parameter.binding.block, text)
+        for key, member in zip(layout.keys, layout.members, strict=True) if layout else ():
+            if key in self._pushed:
+                self._pushed[key] = take(None, member.type, self._pushed[key], (key,))
         return texts
 
     def _context(self, index: int) -> Context:
@@ -111,7 +113,10 @@ class ReadyStep:
         # This only bounds the parsing. The launch checks the exact limit of each kind of buffer.
         limit = self._owner.context.max_bytes
         image = parameter.binding.image if parameter.binding else None
-        channels = image.format.channels if image and image.format else None
+        channels = 4 if (parameter.shape or ())[1:] == (4,) else None
+        if image:  # A sampled image of one channel would show as red.
+            is_sampled = parameter.binding and "sample" in parameter.binding.kind
+            channels = image.format.channels if image.format else 4 if is_sampled else None
         return Context(
             parameter.element, shape, block, case.folder, (case.seed, index), limit, channels
         )
@@ -142,6 +147,8 @@ class ReadyStep:
             else frozenset([parameter.element or "u8"])
         )
         is_image = parameter.binding and parameter.binding.image  # The launch checks its format.
+        if value.records is not None and not self._owner.case.reinterpret:
+            return value.records
         if value.layout or is_image or checks.is_compatible(name_of(value.array.dtype), declared):
             return value.array
         if self._owner.case.reinterpret:
@@ -153,9 +160,21 @@ class ReadyStep:
             "values, or pass --reinterpret to use the same bytes"
         )
 
-    def _push(self) -> dict[str, Any] | None:
-        values = constants([f"{name}={text}" for name, text in self._pushed.items()], "--push")
-        return values | {name or "": value for name, value in self._pointers.items()} or None
+    def _push(self, given: list[Any]) -> dict[str, Any] | None:
+        """The push constants. Each pointer's value is put in its place, there or in `given`."""
+        push = constants([f"{name}={text}" for name, text in self._pushed.items()], "--push")
+        for index, parameter in enumerate(self.parameters):
+            if parameter.is_pointer:
+                holder, way = self._nested.get(index, (None, (parameter.name or "",)))
+                if holder is not None and not isinstance(given[holder], dict):
+                    block = self.values[holder]
+                    assert block.layout is not None
+                    given[holder] = unpack(block.layout, block.raw.tobytes(), 0)
+                outer: Any = push if holder is None else given[holder]
+                for key in way[:-1]:
+                    outer = outer[key]
+                outer[way[-1]] = given[index]
+        return push or None
 
     def _grid(self) -> tuple[int, int, int] | None:
         step, size = self.step, self.kernel.local_size
@@ -208,7 +227,8 @@ def _expected(actual: Value, text: str, context: Context) -> tuple[Value, Value]
     if actual.layout:
         own = context._replace(element=None, shape=None, block=actual.layout)
     else:
-        own = context._replace(element=name_of(array.dtype), shape=array.shape)
+        channels = array.shape[-1] if array.ndim == 3 else None
+        own = context._replace(element=name_of(array.dtype), shape=array.shape, channels=channels)
     expected = parse_value(text, own._replace(max_bytes=context.max_bytes * 8))
     if actual.layout or expected.layout:
         if expected.array.nbytes != array.nbytes:

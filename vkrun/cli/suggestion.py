@@ -12,10 +12,20 @@ from vkrun.base.errors import printable
 from vkrun.compilers import languages
 from vkrun.runtime.program import parameter_of
 from vkrun.runtime.resources import placeholder
-from vkrun.spirv.interface import Binding, EntryPoint, Scalar, Struct, Type, scalar_bytes
+from vkrun.spirv.interface import (
+    NO_SET,
+    Binding,
+    EntryPoint,
+    Scalar,
+    Struct,
+    Type,
+    has_pointer,
+    scalar_bytes,
+)
 from vkrun.values.dtypes import type_text
 
 _DYNAMIC_SIZE = 8
+_BYTES_FOR_EACH = 256  # What an invocation gets behind a pointer that is inside something else.
 _STORED_AS = {"index": "i32", "i1": "u8"}
 
 
@@ -66,7 +76,7 @@ def _for_kernel(entry: EntryPoint) -> Iterator[str]:
         if member.offset in pointers:
             value = _value(pointers[member.offset], invocations)
         else:
-            value = json.dumps(_ones(member.type), separators=(",", ":"))
+            value = _json(member.type, invocations)
         yield from ("--push", f"{key}={value}")
     yield from ("--grid", "1")
 
@@ -78,6 +88,8 @@ def _is_plain(name: str) -> bool:
 def _value(binding: Binding, invocations: int) -> str:
     if binding.image:
         return type_text(placeholder(binding, _DYNAMIC_SIZE))
+    if binding.block and binding.set != NO_SET and has_pointer(binding.block):
+        return _json(binding.block, invocations)
     if not binding.stride and not (parameter_of(binding).shape and binding.read):
         return "_"
     size = binding.min_size + binding.stride * invocations
@@ -87,9 +99,13 @@ def _value(binding: Binding, invocations: int) -> str:
     return f"{-(-size // scalar_bytes(binding.element))}x{binding.element}{fill}"
 
 
-def _ones(layout: Type) -> Any:
-    if isinstance(layout, Scalar):
-        return 1
-    if isinstance(layout, Struct):
-        return {key: _ones(x.type) for key, x in zip(layout.keys, layout.members, strict=True)}
-    return [_ones(layout.element)] * (layout.length or 0) if layout.size <= 4096 else []
+def _json(layout: Type, invocations: int) -> str:
+    def ones(inner: Type) -> Any:
+        if isinstance(inner, Scalar):
+            return f"{_BYTES_FOR_EACH * invocations}xu8" if inner.pointee else 1
+        if isinstance(inner, Struct):
+            return {key: ones(x.type) for key, x in zip(inner.keys, inner.members, strict=True)}
+        length = inner.length or invocations * has_pointer(inner)
+        return [ones(inner.element)] * length if inner.size <= 4096 else []
+
+    return json.dumps(ones(layout), separators=(",", ":"))

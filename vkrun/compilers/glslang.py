@@ -15,6 +15,7 @@ _NOISE = re.compile(r"^(stdin|)$|compilation (errors|terminated)|not generated|M
 _COMMENT = r"//[^\n]*|/\*.*?\*/"
 _VERSION = re.compile(rf"(?:\s|{_COMMENT})*+#[ \t]*version[^\n]*\n", re.DOTALL)
 _KERNEL = re.compile(r"\[\s*numthreads[^{;]*?\bvoid\s+(\w+)", re.IGNORECASE)
+_PUSHED_STRUCT = re.compile(r"(\[\[\s*vk::push_constant\s*\]\]\s*)(\w+)(\s+\w+\s*;)")
 _REGISTER_KINDS = {"t": "texture", "u": "UAV", "b": "cbuffer", "s": "sampler"}
 
 
@@ -41,8 +42,11 @@ def compile_hlsl(
         )
     entry = entry or next(iter(kernels), "main")
     options = ["-D", "-e", entry, "--auto-map-bindings", *["-g"] * source_lines]
+    options += ["--hlsl-enable-16bit-types"] * bool(re.search(r"(float|int)16_t", text))
+    # glslang would take such a plain struct for a uniform.
+    text = _PUSHED_STRUCT.sub(r"\1ConstantBuffer<\2>\3", text)
     code = _compile(path, text, flags, options, entry)
-    if has_clash(code):
+    if has_clash(code, text):
         for register, shift in SHIFTS.items():
             options += f"--shift-{_REGISTER_KINDS[register]}-binding", str(shift)
         code = _compile(path, text, flags, [*options, "--hlsl-iomap"], entry)
@@ -80,6 +84,7 @@ def _compile(
     def placed(found: re.Match[str]) -> str:
         return f"{files.shown(source_file(found[1], path))}:{found[2]}:"
 
+    report = re.sub(r"(?m)^(\S+?)\((\d+)\):", placed, report)
     report = re.sub(r"(?m)^[A-Z]+: (.+?):(\d+):", placed, report)
     raise InputError(f"{shown} does not compile:\n{report}")
 

@@ -20,7 +20,7 @@ _OTHER_STAGES = "vert", "frag", "geom", "tesc", "tese", "mesh", "task", "rgen"
 class CompileFlags(NamedTuple):
     """For GLSL, HLSL and Slang."""
 
-    defines: tuple[str, ...] = ()  # Each is NAME or NAME=VALUE.
+    defines: tuple[str, ...] = ()  # Each is NAME=VALUE.
     include_dirs: tuple[str, ...] = ()
     target_env: str | None = None
 
@@ -30,7 +30,7 @@ def flags_from(
     include_dirs: Iterable[files.Path] | None,
     target_env: str | None,
 ) -> CompileFlags:
-    """A define of None has no value."""
+    """A define without a value, or of None, is 1, as in C."""
     if isinstance(defines, str) or isinstance(include_dirs, (str, os.PathLike)):
         raise InputError("defines takes a dict, and include_dirs a list")
     if isinstance(defines, Mapping):
@@ -42,7 +42,7 @@ def flags_from(
     for define in defines or ():
         if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, ]*\))?(=[^\n\r\0]*(?<!\\))?", define):
             raise InputError(f"a define is NAME or NAME=VALUE, on one line; got {quoted(define)}")
-        by_name[re.split("[=(]", define)[0]] = define
+        by_name[re.split("[=(]", define)[0]] = define if "=" in define else f"{define}=1"
     folders = tuple(map(os.path.abspath, include_dirs or ()))
     for folder in folders:
         if not os.path.isdir(folder):

@@ -1,14 +1,11 @@
 """Slang, through slangc, or else through the compiler library that SlangPy comes with."""
 
-import ctypes
-import functools
 import importlib.util
 import os
 import re
+import sys
 import tempfile
-import threading
 from pathlib import Path
-from typing import Any
 
 from vkrun.base import external, files
 from vkrun.base.errors import InputError, UnsupportedError, printable
@@ -19,7 +16,6 @@ from vkrun.spirv.module import Module
 from vkrun.spirv.parsing import parse
 
 _ABOUT_THE_SOURCE = Op.Source, Op.SourceContinued
-_one_at_a_time = threading.Lock()
 
 
 def find() -> str | None:
@@ -45,6 +41,7 @@ def compile_slang(
         f"spirv_{version}",
         "-fvk-use-entrypoint-name",
         "-O0",
+        "-matrix-layout-column-major",  # It is slangc's default, but not the library's.
     ]
     options += [*(f"-D{x}" for x in flags.defines), *(f"-I{x}" for x in flags.include_dirs)]
     options += ["-g1"] * source_lines
@@ -59,7 +56,7 @@ def compile_slang(
             *(["-entry", entry, "-stage", "compute"] if entry else []),
         ]
         code, report = _run(compiler, options, folder)
-        if code and has_clash(code):
+        if code and has_clash(code, text):
             for register, shift in SHIFTS.items():
                 options += f"-fvk-{register}-shift", str(shift), "all"
             code, report = _run(compiler, options, folder)
@@ -77,39 +74,14 @@ def compile_slang(
 
 def _run(compiler: str, options: list[str], folder: str) -> tuple[bytes, str]:
     """The module, which is empty after a failure, and the compiler's messages."""
-    if Path(compiler).stem != "slangc":
-        with _one_at_a_time:
-            return _through_library(compiler, options)
+    script = Path(__file__).with_name("slang_library.py")
+    program = (
+        [compiler]
+        if Path(compiler).stem == "slangc"
+        else [sys.executable, "-I", str(script), compiler]
+    )
     output = Path(folder, "kernel.spv")
-    result = external.run([compiler, *options, "-o", output])
+    result = external.run([*program, *options, "-o", output])
     code = output.read_bytes() if output.exists() and not result.returncode else b""
-    return code, result.stderr.decode(errors="replace")
-
-
-@functools.cache
-def _session(path: str) -> tuple[Any, ctypes.c_void_p]:
-    try:
-        library = ctypes.CDLL(path)
-    except OSError as error:
-        raise UnsupportedError(f"Slang's library cannot be loaded: {error}") from None
-    for name in "spCreateSession", "spCreateCompileRequest", "spGetCompileRequestCode":
-        getattr(library, name).restype = ctypes.c_void_p
-    library.spGetDiagnosticOutput.restype = ctypes.c_char_p
-    return library, ctypes.c_void_p(library.spCreateSession(None))
-
-
-def _through_library(path: str, options: list[str]) -> tuple[bytes, str]:
-    library, session = _session(path)
-    request = ctypes.c_void_p(library.spCreateCompileRequest(session))
-    try:
-        words = [*map(os.fsencode, [*options, "-whole-program"])]
-        listed, size = (ctypes.c_char_p * len(words))(*words), ctypes.c_size_t()
-        has_failed = (
-            library.spProcessCommandLineArguments(request, listed, len(words)) < 0
-            or library.spCompile(request) < 0
-        )
-        report = (library.spGetDiagnosticOutput(request) or b"").decode(errors="replace")
-        code = None if has_failed else library.spGetCompileRequestCode(request, ctypes.byref(size))
-        return ctypes.string_at(code, size.value) if code else b"", report
-    finally:
-        library.spDestroyCompileRequest(request)
+    crash = f"Slang crashed with signal {-result.returncode}" * (result.returncode < 0)
+    return code, result.stderr.decode(errors="replace") + crash

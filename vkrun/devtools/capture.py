@@ -18,7 +18,7 @@ from vkrun.devtools.snapshot import Snapshot
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import element_of
-from vkrun.spirv.interface import Array, Struct, Type, scalar_bytes
+from vkrun.spirv.interface import Scalar, has_pointer, scalar_bytes
 from vkrun.spirv.packing import unpack
 
 DEFAULT_LIMIT_MIB = 1024
@@ -46,11 +46,7 @@ class _Capture:
         self._lock = threading.Lock()
 
     def intercept(self, engine: Engine, launch: Launch, proceed: Link) -> bool:
-        if (
-            self._room < 0
-            or 0 in launch.grid
-            or not any(p.written for p in launch.program.parameters)
-        ):
+        if self._room < 0 or 0 in launch.grid:
             return proceed(launch)
         engine.check(launch)  # A bad pointer must be refused before it is read.
         if _has_other_addresses(launch):
@@ -60,6 +56,8 @@ class _Capture:
                 KernelWarning,
                 stacklevel=5,
             )
+        if not any(parameter.written for parameter in launch.program.parameters):
+            return proceed(launch)
         with self._lock:
             before = Snapshot(engine, launch)
             path = self._next_path(launch.program.name)
@@ -153,16 +151,10 @@ def _has_other_addresses(launch: Launch) -> bool:
     program = launch.program
     pointers = launch.spans[len(launch.spans) - len(program.entry.pointers) :]
     blocks = [x.block for x in (*program.entry.bindings, *program.entry.pointers) if x.block]
-    is_plain = (
-        pointers and all(span.size for span in pointers) and not any(map(_has_pointer, blocks))
-    )
+    pushed = program.entry.push_constants.members if program.entry.push_constants else ()
+    types = [*blocks, *(x.type for x in pushed if not isinstance(x.type, Scalar))]
+    is_plain = pointers and all(span.size for span in pointers) and not any(map(has_pointer, types))
     return program.uses_addresses and not is_plain
-
-
-def _has_pointer(layout: Type) -> bool:
-    if isinstance(layout, Struct):
-        return any(_has_pointer(member.type) for member in layout.members)
-    return _has_pointer(layout.element) if isinstance(layout, Array) else bool(layout.pointee)
 
 
 _capture_into = functools.cache(_Capture)

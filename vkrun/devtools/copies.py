@@ -27,7 +27,7 @@ class DeviceCopies:
         self.device = device
         self._calls = calls
         self._filled = {
-            number: kernel._filled(arguments, options.get("push"))
+            number: kernel._full_call(arguments, options.get("push"))
             for number, (kernel, arguments, options) in enumerate(calls)
             if isinstance(kernel, Kernel)
         }
@@ -66,6 +66,12 @@ class DeviceCopies:
             if any(written[position] for position, _ in members):
                 original = device.buffer(data)
                 self._changing.append((whole._storage, original._storage, original))
+        # A block holds their addresses already, so the kernel works on these themselves.
+        for pointed in (each for call in self._filled.values() for each in call.kept):
+            original = device.buffer(pointed._storage.size)
+            with device._engine.using_backend() as backend:
+                backend.copy(original._storage, 0, pointed._storage, 0, pointed._storage.size)
+            self._changing.append((pointed._storage, original._storage, original))
 
     def launch(self) -> None:
         for number, (kernel, _, options) in enumerate(self._calls):

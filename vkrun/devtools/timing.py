@@ -103,8 +103,10 @@ def sweep(
         kernel = load(choice)
         copies = DeviceCopies(kernel.device, [(kernel, arguments, options)])
         copies.launch()
+        results = {index: copies.read(index) for index in expect}
+        copies.restore()
         for index, expected in expect.items():
-            if report := mismatch_report(copies.read(index), expected, *tolerance):
+            if report := mismatch_report(results[index], expected, *tolerance):
                 return Trial(choice, "wrong", reason=f"argument {index}: {report}")
         return Trial(
             choice, "ok", measure(kernel.device, [(kernel, arguments, options)], repeats, flops)
@@ -162,6 +164,7 @@ def measure(
     samples = [once() for _ in range(repeats or _FEWEST)]
     while repeats is None and len(samples) < _MOST and time.monotonic() < deadline:
         samples.append(once())
+    copies.restore()
     return Measurement(tuple(samples), copies.traffic, flops)
 
 

@@ -33,7 +33,7 @@ class Kernel:
         self._engine.admit(program)
         checks.warn_of_split_constants(program)
         self._launch = self._engine.launch
-        self._blocks = records.structured_arguments(program)
+        self._has_records = any(map(records.is_structured, program.parameters))
         # Whether arguments may be left out, or may need more than being looked at.
         self._needs_filling = program.uses_addresses or any(
             not each.is_used or (each.binding and each.binding.image) for each in program.parameters
@@ -76,8 +76,8 @@ class Kernel:
         if self._needs_filling and (self._has_resources or self._has_gaps(arguments)):
             return self._launch_filled(arguments, grid, push)
         push = self._pack(push) if self._needs_push or push is not None else b""
-        if self._blocks:
-            records.check_layouts(self._program, self._blocks, arguments)
+        if self._has_records:
+            self._check_layouts(self._flattened(arguments))
         forms: list[Form] = []
         pointers = []  # Each pins its object, so that no other thread can resize that meanwhile.
         try:
@@ -112,13 +112,17 @@ class Kernel:
     def _has_gaps(self, arguments: Sequence[object]) -> bool:
         return len(arguments) < len(self.parameters) or any(each is None for each in arguments)
 
-    def _filled(self, arguments: Sequence[object], push: Push | None) -> FullCall:
+    def _check_layouts(self, arguments: Sequence[object]) -> None:
+        parameters = parameters_for(self.name, self.parameters, len(arguments))
+        records.check_layouts(self._program.title, parameters, arguments)
+
+    def _full_call(self, arguments: Sequence[object], push: Push | None) -> FullCall:
         call = FullCall(self.device, self._program, self._flattened(arguments), push)
-        records.check_layouts(self._program, self._blocks, call.arguments)
+        self._check_layouts(call.arguments)
         return call
 
     def _launch_filled(self, arguments: Sequence[object], grid: Any, push: Push | None) -> None:
-        call = self._filled(arguments, push)
+        call = self._full_call(arguments, push)
         packed = self._pack(call.push) if self._needs_push or push is not None else b""
         self._launch_any(call.arguments, grid, packed, call.kept)
         call.finish()
@@ -137,6 +141,8 @@ class Kernel:
     def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
         """An array of buffers may come as one list."""
         bindings = [each for each in self._program.entry.bindings if each.kind != "sampler"]
+        if len(arguments) != len(bindings):
+            bindings = [each for each in bindings if each.is_used]
         if len(arguments) != len(bindings):
             return arguments
         flat: list[object] = []

@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
     @property
     def is_used(self) -> bool:
-        return self.binding is None or self.read or self.written or self.binding.measured
+        return self.binding is None or self.binding.is_used
 
 
 def label(index: int, parameter: Parameter) -> str:

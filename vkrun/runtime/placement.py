@@ -94,7 +94,7 @@ def place(
     regions: list[Region] = []
     placed: list[dict[int, tuple[Binding, BoundRange, Adjustment]]] = [{} for _ in sequence.uses]
     for group, users in zip(groups, _users_of(groups, sequence), strict=True):
-        region = _region(group, users, launcher, allow_leads)
+        region = _region(group, users, sequence, launcher, allow_leads)
         sharers = Counter(user.stage for user in users)
         for stage, position, binding, offset, size in users:
             if binding.image or binding.set == NO_SET:
@@ -130,13 +130,23 @@ def _without_descriptor(
     binding = parameter.binding
     assert binding is not None
     bound = BoundRange(region, offset, span.size, binding.written)
-    if binding.image is None:
-        return bound._replace(push_offset=binding.binding)
     what = label(position, parameter)
+    if binding.image is None:
+        if offset % use.program.address_alignment:
+            raise InputError(
+                f"{what} starts {offset} bytes into another argument, and the kernel counts on "
+                f"multiples of {use.program.address_alignment}: lower its buffer_reference_align"
+            )
+        return bound._replace(push_offset=binding.binding)
     if offset % _PLAIN_ALIGNMENT:
         raise InputError(f"{what} starts inside another argument: pass a copy of one")
-    own = use.program.samplers.get((binding.set, binding.binding))
-    is_filtered = own is not None and own.filter == "linear"
+    samplers, is_apart = use.program.samplers, binding.kind == "sampled_image"
+    is_filtered = any(
+        samplers[each.set, each.binding].filter == "linear"
+        for each in use.program.entry.bindings
+        if (each is binding and "sampler" in each.kind)
+        or (is_apart and each.kind == "sampler" and binding.image.sampled[0] == "f")
+    )
     return bound._replace(
         texture=texture_of(binding.image, span, what)._replace(is_filtered=is_filtered)
     )
@@ -155,7 +165,25 @@ def _users_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_U
     return users
 
 
-def _region(group: Group, users: list[_User], launcher: Launcher, allow_leads: bool) -> Region:
+def _refuse_rival_images(users: list[_User], sequence: LaunchSequence) -> None:
+    """An image is a copy, and storing it back would undo what else was written there."""
+    for user in users:
+        if user.binding.image and user.binding.written:
+            rivals = [x for x in users if x.stage == user.stage and x.binding.written]
+            if len(rivals) > 1:
+                parameters = sequence.uses[user.stage].parameters
+                first, second, *_ = (label(x.position, parameters[x.position]) for x in rivals)
+                raise InputError(f"{first} overlaps {second}, and one is an image: pass a copy")
+
+
+def _region(
+    group: Group,
+    users: list[_User],
+    sequence: LaunchSequence,
+    launcher: Launcher,
+    allow_leads: bool,
+) -> Region:
+    _refuse_rival_images(users, sequence)
     end = max(user.offset + _padded_size(user.binding, user.size) for user in users)
     lead = group.start % launcher.target.offset_alignment
     if group.storage is None:
@@ -166,6 +194,10 @@ def _region(group: Group, users: list[_User], launcher: Launcher, allow_leads: b
     in_place &= end == group.size and lead % 4 == 0
     if any(user.binding.image or user.binding.set == NO_SET for user in users):
         in_place &= group.storage is not None and not group.start % _PLAIN_ALIGNMENT
+    if group.storage and all(user.binding.set == NO_SET for user in users):
+        # A pointer needs no descriptor, so it gets the true address if the kernel can use that.
+        needed = max(sequence.uses[user.stage].program.address_alignment for user in users)
+        in_place, lead = not group.start % needed, 0
     lead *= in_place
     spare = max(spare_bytes(user.binding) for user in users) if launcher.binds_whole else 0
     extent = lead + end if in_place else round_up(end + spare, 4)

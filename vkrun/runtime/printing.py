@@ -19,8 +19,10 @@ from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.spirv.passes.printing import COUNT_WORD, FIRST_RECORD_WORD, Printing, PrintSite
 
 LOG_BYTES = 4 << 20
+# A vector's length may stand before or after the precision.
 _SPECIFIER = re.compile(
-    r"%%|%([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:v[234])?(?:hh?|ll?)?([diuoxXaAeEfFgGp])l?"
+    r"%%|%(?:v[234])?([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:v[234])?(?:hh?|ll?|[zjt])?([a-zA-Z])"
+    r"(?:(?<=[ux])l)?"
 )
 _CODES = {"f32": "f", "f64": "d", "i32": "i", "i64": "q", "u32": "I", "u64": "Q"}
 _instrumented: "weakref.WeakKeyDictionary[Program, tuple[Program, list[PrintSite]]]"
@@ -101,6 +103,8 @@ def _number(flags: str, kind: str, value: float, bits: int) -> str:
     if kind in "eEfFgG" or isinstance(value, float):
         return f"%{flags}{kind if kind in 'eEfFgG' else 'g'}" % value
     unsigned = int(value) % (1 << bits)
-    if kind in "di":
+    if kind == "c":
+        return f"%{flags}c" % (unsigned % 256)
+    if kind not in "uoxXp":
         return f"%{flags}d" % (unsigned - (unsigned >> bits - 1 << bits))
     return f"%{flags}{'#x' if kind == 'p' else kind.replace('u', 'd')}" % unsigned

@@ -8,6 +8,7 @@ from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.textures import chosen_samplers
+from vkrun.spirv.analysis.addresses import promised_alignment
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.reflect import reflect
 from vkrun.spirv.generated_grammar import Op
@@ -84,6 +85,10 @@ class Program:
         return Bounds(self.analysis, self.entry)
 
     @functools.cached_property
+    def address_alignment(self) -> int:
+        return promised_alignment(self.analysis, self.analysis.usage(self.entry.function))
+
+    @functools.cached_property
     def can_add_by_swapping(self) -> bool:
         from vkrun.spirv.passes.float_atomics import without_float_additions
 
@@ -101,8 +106,10 @@ class Program:
                     f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "
                     f"binding {binding.binding}{name}; vkrun does no ray tracing"
                 )
-            if (image := binding.image) and (
-                image.compares_depth or image.dimension in ("other", "multisampled")
+            if (
+                (image := binding.image)
+                and binding.is_used
+                and (image.compares_depth or image.dimension in ("other", "multisampled"))
             ):
                 raise UnsupportedError(
                     f"set {binding.set} binding {binding.binding} of {self.title} is a depth "

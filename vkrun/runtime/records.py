@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vkrun.base.errors import InputError, printable
-from vkrun.runtime.parameters import label
-from vkrun.runtime.program import Program
-from vkrun.spirv.interface import Array, Scalar, Struct, Type
+from vkrun.base.errors import InputError, KernelWarning, printable
+from vkrun.runtime.arguments import view_of
+from vkrun.runtime.parameters import Parameter, label
+from vkrun.spirv.interface import Array, Scalar, Struct, Type, scalar_bytes
 
 _MOST_FIELDS = 4096  # Any fault in a longer record shows in these.
 
@@ -21,66 +22,141 @@ class _Field(NamedTuple):
     offset: int
     type: str
 
+    @property
+    def is_named_as_padding(self) -> bool:
+        bare = self.name.lower().lstrip("_")
+        return self.name == "_" or bare.startswith(("pad", "unused", "reserved"))
+
     def __str__(self) -> str:
         return f"{printable(self.name) or 'a field'} ({self.type}) at byte {self.offset}"
 
 
-def structured_arguments(program: Program) -> dict[int, Struct]:
-    """The blocks that are more than numbers of one type without gaps."""
-    return {
-        index: parameter.binding.block
-        for index, parameter in enumerate(program.parameters)
-        if parameter.binding and parameter.binding.block and parameter.shape is None
-        if len(parameter.binding.variables) <= 1
-    }
+def is_structured(parameter: Parameter) -> bool:
+    """Whether it is a block that is more than a list of numbers."""
+    binding = parameter.binding
+    is_list = parameter.shape is not None and len(parameter.shape) < 2
+    return bool(binding and binding.block and len(binding.variables) <= 1 and not is_list)
 
 
-def check_layouts(program: Program, blocks: dict[int, Struct], arguments: Sequence[Any]) -> None:
-    for index, argument in enumerate(arguments):
-        dtype = getattr(argument, "dtype", None) or getattr(argument, "_dtype", None)
-        if index not in blocks or not hasattr(dtype, "names"):
-            continue
-        if fault := misfit(blocks[index], dtype, tuple(argument.shape)):
-            raise InputError(
-                f"{label(index, program.parameters[index])} {fault}; {program.title} declares "
-                f"{blocks[index]}: give it that layout, with its padding"
-            )
+def check_layouts(title: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
+    for index, (parameter, argument) in enumerate(zip(parameters, arguments, strict=False)):
+        if is_structured(parameter) and (given := _type_and_shape(argument)):
+            assert parameter.binding and parameter.binding.block
+            block = parameter.binding.block
+            if fault := misfit(block, *given):
+                raise InputError(
+                    f"{label(index, parameter)} {fault}; {title} declares {block}: give it that "
+                    "layout, with its padding"
+                )
+            if doubt := _doubt(block, *given):
+                import warnings
+
+                message = f"{label(index, parameter)} {doubt}; {title} declares {block}"
+                warnings.warn(f"{message}: its bytes are used as they are", KernelWarning, 4)
+
+
+def _type_and_shape(argument: Any) -> tuple[Any, tuple[int, ...]] | None:
+    """NumPy's type for anything that has one. Plain bytes are never judged."""
+    dtype = getattr(argument, "dtype", None) or getattr(argument, "_dtype", None)
+    if hasattr(dtype, "names"):
+        return dtype, tuple(argument.shape)
+    ctypes = sys.modules.get("ctypes")
+    is_of_ctypes = ctypes and isinstance(argument, (ctypes.Structure, ctypes.Array))
+    if not (is_of_ctypes or isinstance(argument, memoryview) or hasattr(argument, "__dlpack__")):
+        return None
+    import numpy as np
+
+    if is_of_ctypes:  # Its buffer leaves the padding out of its format.
+        whole = np.dtype(type(argument))
+        return whole.base, whole.shape
+    view, _ = view_of(argument, "an argument")
+    return np.asarray(view).dtype, view.shape or ()
+
+
+def _items_of(block: Struct) -> Array | None:
+    """The array that is all of the block, if there is one."""
+    only = block.members[0] if len(block.members) == 1 else None
+    return only.type if only and isinstance(only.type, Array) and not only.offset else None
 
 
 @functools.lru_cache(maxsize=256)
 def misfit(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
     """How an array differs from a block, or None if it does not."""
-    only = block.members[0] if len(block.members) == 1 else None
-    items = only.type if only and isinstance(only.type, Array) and not only.offset else None
     if not dtype.names:
-        return _misfit_of_rows(items, dtype, shape) if items else None
-    theirs = list(itertools.islice(_fields_of_dtype(dtype, "", 0), _MOST_FIELDS))
-    ours = _first_fields(items.element if items else block)
-    if not items or len(theirs) != len(ours):  # One record may hold many items, or the reverse.
-        starts = range(0, math.prod(shape) * dtype.itemsize, dtype.itemsize or 1)
-        repeated = (x._replace(offset=start + x.offset) for start in starts for x in theirs)
-        theirs, ours = list(itertools.islice(repeated, _MOST_FIELDS)), _first_fields(block)
-    elif dtype.itemsize != items.stride and math.prod(shape) > 1:
-        return f"has records of {dtype.itemsize} bytes, where the stride is {items.stride}"
-    names = {field.name for field in ours}
-    for given, needed in zip(theirs, ours, strict=False):
-        is_moved = given.name != needed.name and given.name and given.name in names
-        is_alike = given.type.replace("u", "i") == needed.type.replace("u", "i")
-        if is_moved or given.offset != needed.offset or not is_alike:
+        last = block.members[-1] if block.members else None
+        if last and isinstance(last.type, Array) and (last.type.length is None or not last.offset):
+            return _misfit_of_rows(last.type, last.offset, dtype, shape)
+        return None
+    items, size, count = _items_of(block), dtype.itemsize or 1, math.prod(shape)
+    if items and count > 1 and size % items.stride and items.stride % size:
+        return f"has records of {size} bytes, where the stride is {items.stride}"
+    record = list(itertools.islice(_fields_of_dtype(dtype, "", 0), _MOST_FIELDS))
+    starts = range(0, count * size, size)
+    repeated = (x._replace(offset=start + x.offset) for start in starts for x in record)
+    theirs, ours = list(itertools.islice(repeated, _MOST_FIELDS)), _first_fields(block)
+    if not (theirs and ours):
+        return None
+    end = count * size if len(theirs) < _MOST_FIELDS else theirs[-1].offset
+    # A record that is as long as an item may spell out its padding, as x, y, z, w does for a vec3.
+    may_fill_gaps = not items or size == items.stride
+    return _misfit_of_fields(theirs, [x for x in ours if x.offset < end], may_fill_gaps)
+
+
+def _misfit_of_fields(theirs: list[_Field], ours: list[_Field], may_fill_gaps: bool) -> str | None:
+    given_at, needed_at = ({x.offset: x for x in fields} for fields in (theirs, ours))
+    shared = ({x.name for x in theirs} & {x.name for x in ours}) - {""}
+    for needed in ours:
+        given = given_at.get(needed.offset)
+        is_spare = [x.is_named_as_padding and x.name not in shared for x in (needed, given) if x]
+        if given is None and not any(is_spare):
+            return f"has no field where the kernel has {needed}"
+        if given and given.name != needed.name and shared & {given.name, needed.name}:
             return f"has {given}, where the kernel has {needed}"
+        if given and not any(is_spare) and not _is_alike(given.type, needed.type):
+            return f"has {given}, where the kernel has {needed}"
+    for given in () if may_fill_gaps or not ours else theirs:
+        is_read = {given.offset, given.offset // 4 * 4} & needed_at.keys()
+        if given.offset < ours[-1].offset and not (is_read or given.is_named_as_padding):
+            return f"has {given}, where the kernel has padding"
     return None
 
 
-def _misfit_of_rows(items: Array, dtype: Any, shape: tuple[int, ...]) -> str | None:
+def _is_alike(given: str, needed: str) -> bool:
+    """Signs do not count, and narrow numbers may be packed into an integer word."""
+    is_packed = needed in ("i32", "u32") and scalar_bytes(given) < 4
+    return is_packed or given.replace("u", "i") == needed.replace("u", "i")
+
+
+def _misfit_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]) -> str | None:
     """Rows that hold just the numbers of an item lack its gaps."""
     fields = _first_fields(items.element)
-    packed = sum(int(field.type.lstrip("bfiu")) // 8 for field in fields)
+    packed = sum(scalar_bytes(field.type) for field in fields)
+    if packed == items.stride or dtype.itemsize == 1:
+        return None
     is_dense = fields[-1].offset < packed if fields else True
     for axis in range(1, len(shape)):
         row = math.prod(shape[axis:]) * dtype.itemsize
         is_whole = math.prod(shape[1:]) * dtype.itemsize % items.stride == 0 and axis > 1
-        if row == packed != items.stride and not (is_whole and not is_dense):
+        if row == packed and not (is_whole and not is_dense):
             return f"has rows of {row} bytes, where the stride is {items.stride}"
+    rest = math.prod(shape) * dtype.itemsize - start
+    is_packed = items.length is None and rest > 0 and not rest % packed
+    if is_packed and 0 < rest % items.stride < items.element.size:
+        return f"has items of {packed} bytes, where the stride is {items.stride}"
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _doubt(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
+    """What is probably a mistake, but may be meant."""
+    if dtype.names:
+        return None
+    items, kinds = _items_of(block), {x.type[0].replace("u", "i") for x in _first_fields(block)}
+    if dtype.kind == "f" and "i" in kinds:
+        return "holds only floats"
+    is_of_fours = items and getattr(items.element, "length", 0) == 4
+    if items and is_of_fours and shape[1:][-1:] == (3,) and items.stride == 4 * dtype.itemsize:
+        return "has rows of 3"
     return None
 
 
@@ -100,13 +176,10 @@ def _fields_of(layout: Type, name: str, offset: int) -> Iterator[_Field]:
 
 
 def _fields_of_dtype(dtype: Any, name: str, offset: int) -> Iterator[_Field]:
-    """A field that is named as padding, or has no type, is left out."""
+    """A field that has no type is left out."""
     if dtype.names:
         for key in sorted(dtype.names, key=lambda key: dtype.fields[key][1]):
-            if not key.lower().lstrip("_").startswith(("pad", "unused", "reserved")) and key != "_":
-                yield from _fields_of_dtype(
-                    dtype.fields[key][0], key, offset + dtype.fields[key][1]
-                )
+            yield from _fields_of_dtype(dtype.fields[key][0], key, offset + dtype.fields[key][1])
     elif dtype.subdtype:
         for position in range(math.prod(dtype.shape)):
             yield from _fields_of_dtype(dtype.base, name, offset + position * dtype.base.itemsize)

@@ -4,13 +4,15 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vkrun.base.errors import InputError
 from vkrun.runtime.arguments import Resident, view_of
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.engine import EngineOwner
+from vkrun.runtime.nested_pointers import NestedPointers
 from vkrun.runtime.parameters import Parameter, label, parameters_for
 from vkrun.runtime.program import Program
-from vkrun.spirv.interface import Array, Binding, ImageType, Scalar, Type
+from vkrun.spirv.interface import Binding, ImageType
+
+_NO_MEMORY = bytearray()  # The argument for a pointer whose address the caller gives.
 
 
 class FullCall:
@@ -21,39 +23,48 @@ class FullCall:
     ) -> None:
         self._device = device
         self._afterwards: list[Callable[[], None]] = []
-        self.kept: list[Buffer] = []  # Those whose addresses it holds.
+        self._nested = NestedPointers(device, program)
+        self.kept = self._nested.buffers
         bound = [each for each in program.parameters if not each.is_pointer]
         if len(arguments) == sum(each.is_used for each in bound) < len(bound):
             rest = iter(arguments)
             arguments = [next(rest) if each.is_used else None for each in bound]
+        elif not any(each.is_used for each in bound[len(arguments) :]):
+            arguments = [*arguments, *[None] * (len(bound) - len(arguments))]
         parameters = parameters_for(program.name, bound, len(arguments))
         pairs = zip(arguments, parameters, strict=True)
         self.arguments = [
             self._filled(x, each, label(n, each)) for n, (x, each) in enumerate(pairs)
         ]
         self.push = dict(push) if isinstance(push, Mapping) else push
-        for pointer in program.entry.pointers:
+        pointers = [each for each in program.parameters if each.is_pointer]
+        for pointer in pointers:
             value = self.push.get(pointer.name, 0) if isinstance(self.push, dict) else 0
             is_address = isinstance(value, numbers.Integral)
-            self.arguments.append(bytearray() if is_address else value)
+            self.arguments.append(_NO_MEMORY if is_address else value)
             if not is_address:
                 self.push[pointer.name] = 0  # The backend knows where the memory will be.
         if isinstance(self.push, dict) and program.entry.push_constants and program.uses_addresses:
-            self.push = self._addressed(program.entry.push_constants, self.push)
+            self.push = self._nested.addressed(program.entry.push_constants, self.push)
+        self._nested.refuse_overlaps(self.arguments, [*parameters, *pointers])
 
     def finish(self) -> None:
         for action in self._afterwards:
             action()
+        self._nested.read_back()
 
     def _filled(self, argument: Any, parameter: Parameter, what: str) -> object:
         binding = parameter.binding
         assert binding is not None
         if argument is None and not parameter.is_used:
-            return placeholder(binding)
+            is_recorded = self._device._engine.recorders.current
+            return (
+                Buffer(self._device, placeholder(binding)) if is_recorded else placeholder(binding)
+            )
         if binding.image and not isinstance(argument, Resident):
             return self._with_alpha(argument, binding, binding.image, what)
         if binding.block and isinstance(argument, Mapping):
-            return self._addressed(binding.block, argument)
+            return self._nested.addressed(binding.block, argument)
         return argument
 
     def _with_alpha(
@@ -76,29 +87,6 @@ class FullCall:
         if binding.written:
             self._afterwards.append(lambda: np.copyto(colours, whole[..., :3]))
         return whole
-
-    def _addressed(self, layout: Type, value: Any) -> Any:
-        """The members of a block, with an address in the place of each array for a pointer."""
-        if isinstance(layout, Scalar):
-            if not layout.pointee or isinstance(value, numbers.Integral):
-                return value
-            self.kept.append(value if isinstance(value, Buffer) else self._uploaded(value))
-            return self.kept[-1].address
-        if isinstance(layout, Array):
-            is_list = isinstance(value, (list, tuple))
-            return [self._addressed(layout.element, each) for each in value] if is_list else value
-        types = {key: member.type for key, member in zip(layout.keys, layout.members, strict=True)}
-        if not isinstance(value, Mapping):
-            return value
-        return {k: self._addressed(types[k], x) if k in types else x for k, x in value.items()}
-
-    def _uploaded(self, array: object) -> Buffer:
-        if self._device._engine.recorders.current:
-            raise InputError("a pointer to host memory cannot be recorded: use device.buffer()")
-        buffer = Buffer(self._device, array)
-        if not view_of(array, "a pointer's target")[0].readonly:
-            self._afterwards.append(lambda: buffer.read_into(array))
-        return buffer
 
 
 def placeholder(binding: Binding, edge: int = 1) -> Any:

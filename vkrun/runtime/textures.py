@@ -38,6 +38,8 @@ def texture_of(image: ImageType, span: Span, what: str) -> Texture:
         )
     if not image.format and (element not in meanings or channels > 4):
         raise InputError(f"{given}; a {image} has up to 4 channels of: {', '.join(meanings)}")
+    if channels == 3:
+        raise InputError(f"{given}; no device has 3 channels, so a Buffer needs a fourth")
     if image.dimension == "cube" and (
         sizes["L"] % 6 or sizes["H"] != sizes["W"] or (sizes["L"] > 6 and not image.arrayed)
     ):
@@ -70,6 +72,13 @@ def chosen_samplers(
             known = ", ".join(each.name or f"{each.set}.{each.binding}" for each in sampled)
             raise InputError(f"the kernel has no sampler {quoted(str(key))}; it has: {known}")
         chosen |= {(each.set, each.binding): _sampling(text) for each in matches if key is not None}
+    # A border has the kind of number that its image has.
+    apart = [each.image for each in bindings if each.kind == "sampled_image"]
+    for each in sampled:
+        images = [each.image] if each.image else apart
+        is_integer = all(image and image.sampled[0] != "f" for image in images)
+        place = each.set, each.binding
+        chosen[place] = chosen[place]._replace(is_integer=is_integer)
     return chosen
 
 

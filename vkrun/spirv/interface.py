@@ -64,6 +64,12 @@ class Struct(NamedTuple):
 Type = Scalar | Array | Struct
 
 
+def has_pointer(layout: Type) -> bool:
+    if isinstance(layout, Struct):
+        return any(has_pointer(member.type) for member in layout.members)
+    return has_pointer(layout.element) if isinstance(layout, Array) else bool(layout.pointee)
+
+
 NO_SET = -1  # The set of a pointer among the push constants, which is passed as a binding is.
 
 
@@ -139,6 +145,10 @@ class Binding(NamedTuple):
         """The stride of the last array if the buffer's size decides its length, or else 0."""
         last = self.last_array
         return last.stride if last and last.length is None else 0
+
+    @property
+    def is_used(self) -> bool:
+        return self.read or self.written or self.measured
 
     @property
     def access(self) -> str:

@@ -25,7 +25,8 @@ def dtype_named(text: str) -> DType:
     if name == "bf16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat
     dtype: np.dtype[Any] = np.dtype(f"{name[0]}{int(name[1:]) // 8}")
     return dtype
 

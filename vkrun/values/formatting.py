@@ -13,7 +13,7 @@ from vkrun.values.dtypes import Array, is_float, name_of, type_text
 from vkrun.values.value import Value
 
 MAX_SHOWN = 64  # A longer buffer is abridged to its two ends.
-UNREAD_SUFFIXES = (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls")
+UNREAD_SUFFIXES = (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls", ".exr", ".hdr")
 _SHOWN_AT_EACH_END = 8
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
@@ -69,7 +69,7 @@ def check_savable(value: Value, path: str) -> None:
     if path.lower().endswith(UNREAD_SUFFIXES):
         raise InputError("that format is not written: save it as .npy, .csv, .json or .bin")
     if (suffix := os.path.splitext(path)[1].lower()) in pictures.SUFFIXES:
-        pictures.picture_file(value.array[:1] if value.array.ndim else value.array, suffix)
+        pictures.picture_file(value.array, suffix)
     if value.layout is not None and os.path.splitext(path)[1].lower() in _SEPARATORS:
         raise InputError("a struct block is no table: save it as .json, .npy or raw bytes")
 

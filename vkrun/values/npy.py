@@ -14,7 +14,7 @@ MAGIC = b"\x93NUMPY"
 
 
 def read_npy(data: bytes) -> Array:
-    """In C order and the native byte order. Records come back as their bytes."""
+    """In C order and the native byte order."""
     stream = io.BytesIO(data)
     try:
         with warnings.catch_warnings():
@@ -51,8 +51,7 @@ def read_npy(data: bytes) -> Array:
         )
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"its shape {shape} is not valid") from None
-    array = np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
-    return array.reshape(-1).view(np.uint8) if dtype.names else array
+    return np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
 
 
 def write_npy(array: Array) -> memoryview:

@@ -43,7 +43,7 @@ class Context(NamedTuple):
     folder: str = ""  # Relative paths start here.
     seed: tuple[int, ...] = (0,)
     max_bytes: int = 1 << 32
-    channels: int | None = None  # For an image whose format the kernel fixes.
+    channels: int | None = None  # How many a picture should have, if the kernel says.
 
 
 class StatedType(NamedTuple):
@@ -234,7 +234,7 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
 
 def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> Value:
     """Where floats are wanted, pixels run from 0 to 1."""
-    pixels = read_picture(data, wants_colour=context.channels == 4)
+    pixels = read_picture(data, context.channels)
     dtype = stated.dtype if stated else dtype_named(context.element) if context.element else None
     if dtype is not None and is_float(dtype) and pixels.dtype.kind == "u":
         pixels = (pixels / np.iinfo(pixels.dtype).max).astype(dtype)
@@ -244,8 +244,11 @@ def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> V
 def _from_binary(data: bytes, suffix: str, stated: StatedType | None, context: Context) -> Value:
     if suffix in UNREAD_SUFFIXES:
         raise InputError(f"a {suffix} file is not read: save one array as .npy or .csv")
+    records = None
     if data.startswith(npy.MAGIC) or suffix == ".npy":
         array = npy.read_npy(data)
+        if array.dtype.names:
+            records, array = array, array.reshape(-1).view(np.uint8)
         if array.dtype == bool:
             array = convert(array.view(np.uint8), dtype_named(context.element or "u8"))
         array = convert(array, stated.dtype) if stated else array
@@ -257,5 +260,5 @@ def _from_binary(data: bytes, suffix: str, stated: StatedType | None, context: C
     block = context.block
     is_block = not stated and not context.element and array.dtype == np.uint8
     if block and is_block and array.size >= block.size:
-        return Value(array.reshape(-1), block)
-    return Value(shaped(array, stated, context))
+        return Value(array.reshape(-1), block, records)
+    return Value(shaped(array, stated, context), records=records)

@@ -15,6 +15,7 @@ class Value(NamedTuple):
 
     array: Array  # It is contiguous.
     layout: interface.Struct | None = None  # If set, `array` holds the bytes of this block.
+    records: Array | None = None  # The same memory, if it came as an array of records.
 
     @property
     def raw(self) -> Array:

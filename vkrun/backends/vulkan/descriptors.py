@@ -12,7 +12,7 @@ _ADDRESS_MODES = {
     "clamp": vk.SAMPLER_ADDRESS_MODE_CLAMP_TO_EDGE,
     "repeat": vk.SAMPLER_ADDRESS_MODE_REPEAT,
     "mirror": vk.SAMPLER_ADDRESS_MODE_MIRRORED_REPEAT,
-    "border": vk.SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER,  # The default one is transparent black.
+    "border": vk.SAMPLER_ADDRESS_MODE_CLAMP_TO_BORDER,
 }
 
 
@@ -93,7 +93,15 @@ class SetLayout:
 def _sampler(device: LogicalDevice, sampling: Sampling) -> Handle:
     filter_ = getattr(vk, f"FILTER_{sampling.filter.upper()}")
     modes = {f"addressMode{axis}": _ADDRESS_MODES[sampling.address] for axis in "UVW"}
-    return device.create("Sampler", magFilter=filter_, minFilter=filter_, **modes)
+    return device.create(
+        "Sampler",
+        borderColor=vk.BORDER_COLOR_INT_TRANSPARENT_BLACK
+        if sampling.is_integer
+        else vk.BORDER_COLOR_FLOAT_TRANSPARENT_BLACK,
+        magFilter=filter_,
+        minFilter=filter_,
+        **modes,
+    )
 
 
 class DescriptorSet:

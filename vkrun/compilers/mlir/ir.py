@@ -75,7 +75,8 @@ def dtype_of(element: str) -> np.dtype[Any]:
     if element == "bf16":
         from ml_dtypes import bfloat16
 
-        return np.dtype(bfloat16)
+        bfloat: np.dtype[Any] = np.dtype(bfloat16)
+        return bfloat
     size = next(size for size in (1, 2, 4, 8) if 8 * size >= bits_of(element))
     dtype: np.dtype[Any] = np.dtype(f"{'f' if is_float(element) else 'i'}{size}")
     return dtype

@@ -9,6 +9,8 @@ from vkrun.spirv.generated_grammar import Decoration, Op, StorageClass
 from vkrun.spirv.interface import NO_SET, Array, Binding, Member, Scalar, Struct
 
 _OFFSETS = CHAINS | {Op.PtrAccessChain, Op.CopyObject}
+_CASTS = frozenset([Op.Bitcast, Op.ConvertPtrToU, Op.ConvertUToPtr, Op.IAdd, Op.ISub])
+_ALIGNED = 2  # A memory operand.
 
 
 def pointers_in(analysis: Analysis, variable: int, usage: Usage) -> Iterator[Binding]:
@@ -38,26 +40,57 @@ def target_of(analysis: Analysis, name: str, pointer: Member) -> Binding:
         target,
         frozenset(scalar.name for scalar in layout.scalars),
         read=True,
-        written=not analysis.module.has(pointer.type.pointee, Decoration.NonWritable, 0),
+        written=not all(
+            analysis.module.has(pointer.type.pointee, Decoration.NonWritable, member)
+            for member in range(len(target.members))
+        ),
         measured=False,
         variables=(),
     )
 
 
+def promised_alignment(analysis: Analysis, usage: Usage) -> int:
+    """The most that any load or store takes for granted of its address."""
+    promises = [1]
+    for each in usage.instructions():
+        if each.opcode in (Op.Load, Op.Store):
+            _, *rest = each.operands
+            mask, alignment, *_ = *rest[each.opcode == Op.Store :], 0, 0
+            promises += [alignment] if mask & _ALIGNED else []
+    return max(promises)
+
+
 def _written_members(analysis: Analysis, variable: int, usage: Usage) -> Iterator[int | None]:
-    """For each write through an address, the member that it comes from, if that is plain."""
+    """The members from which the address of a write may come. None stands for any other source."""
     module = analysis.module
-    for instruction in usage.instructions():
-        for pointer, access in usage.pointers_of(instruction):
-            if (
-                access & WRITE
-                and module.storage_class(pointer) == StorageClass.PhysicalStorageBuffer
-            ):
-                source, seen = module.define(pointer), set()
-                while source.opcode in _OFFSETS and source.result not in seen:
-                    seen.add(source.result)
-                    base, *_ = source.operands
-                    source = module.define(base)
-                path = analysis.pointers.trace(source.pointer) if source.opcode == Op.Load else None
-                is_plain = path and path.variable == variable and len(path.subscripts) == 1
-                yield path.subscripts[0].value if path and is_plain else None
+    pending = [
+        pointer
+        for instruction in usage.instructions()
+        for pointer, access in usage.pointers_of(instruction)
+        if access & WRITE and module.storage_class(pointer) == StorageClass.PhysicalStorageBuffer
+    ]
+    seen = set(pending)
+    while pending:
+        source, origins = module.define(pending.pop()), list[int]()
+        path = analysis.pointers.trace(source.pointer) if source.opcode == Op.Load else None
+        if source.opcode in _OFFSETS:
+            origins = list(source.operands[:1])
+        elif source.opcode in _CASTS:
+            origins = list(source.operands)
+        elif source.opcode == Op.Phi:
+            origins = [value for value, _ in source.incoming]
+        elif source.opcode == Op.Select:
+            _, *origins = source.operands
+        elif path and path.variable == variable and len(path.subscripts) == 1:
+            yield path.subscripts[0].value
+        elif path and _is_plain_local(analysis, usage, path.variable):
+            origins = [x.object for x in usage.users[path.variable] if x.opcode == Op.Store]
+        elif source.opcode != Op.Constant:
+            yield None
+        pending += set(origins) - seen
+        seen.update(origins)
+
+
+def _is_plain_local(analysis: Analysis, usage: Usage, variable: int) -> bool:
+    is_local = analysis.module.storage_class(variable) == StorageClass.Function
+    return is_local and all(user.opcode in (Op.Load, Op.Store) for user in usage.users[variable])

@@ -200,6 +200,8 @@ class _Reflector:
             names += [block.members[0].name if len(block.members) == 1 else None, block.name]
         is_stored_image = image and kind.startswith("storage")
         access = images.storage_access(usage, target) if is_stored_image else usage.access(target)
+        if image and not access and image.dimension in ("other", "multisampled"):
+            image = image._replace(dimension="2D")  # Nothing looks at it, so any image will do.
         written = bool(access & WRITE) and kind.startswith("storage")
         known_names = tuple(dict.fromkeys(filter(None, names)))
         return Binding(
@@ -260,7 +262,7 @@ def _opaque_kind(descriptor: Instruction, image: ImageType | None) -> str:
 
 def _merged(views: list[Binding]) -> Binding:
     """Several variables may show one buffer as different types."""
-    used = [view for view in views if view.read or view.written or view.measured] or views
+    used = [view for view in views if view.is_used] or views
     if len({view.kind for view in used}) > 1 and any(view.block for view in used):
         raise malformed(f"set {used[0].set} binding {used[0].binding} has two descriptor types")
     if {view.kind for view in used} == {"sampler", "sampled_image"}:  # They may share a binding.
