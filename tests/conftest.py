@@ -12,6 +12,7 @@ import os
 import shutil
 import signal
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -186,3 +187,11 @@ def each_device(request, device_name, monkeypatch):
 def vulkan(request, device_name, monkeypatch):
     with _open(device_name, request.param, monkeypatch) as opened:
         yield opened
+
+
+@pytest.fixture
+def checking(monkeypatch):
+    """With TESTS_CHECK=1, devices that are opened from here on run the sanitizer."""
+    if os.environ.get("TESTS_CHECK"):
+        monkeypatch.setenv("VKRUN_CHECK", "1")
+        warnings.filterwarnings("ignore", "not all was checked: .* parts of words")

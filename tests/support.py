@@ -71,19 +71,6 @@ def assert_valid(code):
     assert shaders.validate(code) is None
 
 
-def instrumented(program, counts):
-    """The program's module, with every check that adds to it."""
-    from vkrun.devtools.sanitizer import loop_limit, out_of_bounds, unwritten
-    from vkrun.spirv.passes.instrument import Instrumenter
-
-    checks = (
-        out_of_bounds.BoundsCheck(),
-        loop_limit.LoopCheck(),
-        unwritten.UnwrittenCheck(set(), print),
-    )
-    return Instrumenter(program.analysis, program.entry, counts).run(checks).to_bytes()
-
-
 def run(command, env=None, timeout=120, **options):
     """`env` is added to the environment; a value of None takes a variable out."""
     merged = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}

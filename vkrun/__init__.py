@@ -6,7 +6,14 @@ imported on first use, so that a host pays only for what it calls.
 
 from typing import TYPE_CHECKING, Any
 
-from vkrun.base.errors import DeviceError, Error, InputError, KernelWarning, UnsupportedError
+from vkrun.base.errors import (
+    CheckError,
+    DeviceError,
+    Error,
+    InputError,
+    KernelWarning,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from vkrun.api import Device, load, loads, reference, reflect, sweep
@@ -19,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Buffer",
+    "CheckError",
     "Device",
     "DeviceError",
     "Error",

@@ -9,6 +9,7 @@ from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, about
@@ -39,17 +40,30 @@ class Device(PlainDevice):
 
     `device` is an index or a part of a name; `backend` is "auto", "kompute" or "vulkan". Either
     defaults to its variable, VKRUN_DEVICE or VKRUN_BACKEND. `validate` turns the messages of the
-    Khronos validation layer into errors.
+    Khronos validation layer into errors. With `check`, which defaults to VKRUN_CHECK, a launch that
+    the sanitizer finds fault with raises `CheckError`; "nan" also looks for new NaNs.
     """
 
     def __init__(
-        self, device: int | str | None = None, *, backend: str | None = None, validate: bool = False
+        self,
+        device: int | str | None = None,
+        *,
+        backend: str | None = None,
+        validate: bool = False,
+        check: bool | str | None = None,
     ) -> None:
+        given = str(int(check)) if isinstance(check, int) else check
+        checks = selection.setting("VKRUN_CHECK", ("0", "1", "nan"), given) or "0"
         super().__init__(device, backend=backend, validate=validate)
         if folder := os.environ.get("VKRUN_CAPTURE"):
             from vkrun.devtools import capture
 
             capture.attach(self._engine, folder)
+        if checks != "0":
+            from vkrun.devtools.sanitizer import launches
+
+            self._checks = True
+            launches.attach(self._engine, seeks_nans=checks == "nan")
 
 
 _defaults: dict[tuple[object, ...], Device] = {}
@@ -59,7 +73,10 @@ _default_locks = {os.getpid(): allocate_lock()}
 def _default_device() -> Device:
     """The device of kernels that were given none: one for each process and choice of variables."""
     process = os.getpid()
-    key = process, *map(os.environ.get, ("VKRUN_DEVICE", "VKRUN_BACKEND", "VKRUN_MEMORY"))
+    key = (
+        process,
+        *map(os.environ.get, ("VKRUN_DEVICE", "VKRUN_BACKEND", "VKRUN_MEMORY", "VKRUN_CHECK")),
+    )
     with _default_locks.setdefault(process, allocate_lock()):
         if key not in _defaults or not _defaults[key]._engine.is_usable:
             _defaults[key] = Device()
@@ -116,11 +133,17 @@ def _load(source: Source, device: PlainDevice | None, settings: _Settings) -> La
         return _load_mlir(source, device or _default_device(), settings)
     if settings.fast_math:
         raise InputError("fast math is a setting of MLIR's lowering: leave it out for this kernel")
-    code = _code_of(source, settings)
+    checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
+    code = _code_of(source, settings._replace(source_lines=settings.source_lines or checks))
     with about(_name_of(source)), collector_paused():
         program = Program(
             code, settings.entry, settings.spec, settings.samplers, settings.subgroup_size
         )
+    if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
+        None,
+        "spvasm",
+    ):
+        program.origin = source
     return Kernel(program, device or _default_device())
 
 
@@ -140,7 +163,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> La
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its kernels as the entry point"
         )
-    return CompiledFunction(executable, device, lambda: compile_(False), size)
+    return CompiledFunction(executable, device, lambda: compile_(False), size, path)
 
 
 def compile_mlir(

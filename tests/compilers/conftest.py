@@ -9,7 +9,7 @@ from vkrun.compilers.mlir.tools import find_mlir_opt
 
 
 @pytest.fixture(autouse=True)
-def compiler():
+def compiler(checking):
     support.need_module("xdsl")
     support.tool("spirv-val")
     if find_mlir_opt() is None:

@@ -1,13 +1,24 @@
-"""Everything that vkrun raises: one class for each exit status from 2 to 4."""
+"""Everything that vkrun raises: one class for each exit status from 1 to 4."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 
 class Error(Exception):
     """The base of every vkrun error."""
 
     exit_status: int
+
+
+class CheckError(Error):
+    """The sanitizer has found faults in a kernel, or an assertion in one has failed."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, findings: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
 
 
 class InputError(Error):

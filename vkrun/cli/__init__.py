@@ -19,7 +19,7 @@ COMMANDS = {
     "bench": "time a kernel on the device, or sweep its constants",
     "test": "run case files",
     "diff": "compare a kernel's results across devices, or two kernels",
-    "check": "find out-of-bounds accesses, unwritten elements and races",
+    "check": "find races, stray indices, divergent barriers and uninitialised reads",
     "config": "print the paths and flags of the mgpu library",
 }
 _OVERVIEW = """\

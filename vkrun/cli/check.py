@@ -1,12 +1,18 @@
-"""Look for out-of-bounds accesses, unwritten elements and races. Exits with 1 on a finding."""
+"""Find races, stray indices, divergent barriers and uninitialised reads. Exits with 1 on any."""
 
 import argparse
 import functools
+import os
+from typing import TYPE_CHECKING
 
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
 from vkrun.cli import console, options
 from vkrun.devtools.isolation import isolated, on_the_device
+
+if TYPE_CHECKING:
+    from vkrun.api import Device
+    from vkrun.devtools.sanitizer.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARG",
         help="it may be written only in part",
     )
-    add(
-        "--runs",
-        type=options.count,
-        default=8,
-        metavar="N",
-        help="runs to compare for races (default: 8)",
-    )
+    add("--nan", action="store_true", help="also find where a NaN is first made")
+    add("--runs", type=options.count, help=argparse.SUPPRESS)  # One run finds all there is to find.
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -39,35 +40,61 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.api import prepare_case
-    from vkrun.cli.outputs import Outputs
-    from vkrun.devtools.sanitizer.session import Sanitizer
+    from vkrun.devtools.sanitizer.findings import report
+    from vkrun.spirv.module import MalformedError
     from vkrun.values.formatting import strict
 
-    device = options.open_device(arguments)
-    ready = prepare_case(case, device, arguments.dump_ir, source_lines=True)
-    outputs = Outputs(arguments.out, ready)
-    sanitizer = Sanitizer(ready, device._engine, arguments.runs)
-    with on_the_device(arguments.timeout):
-        sanitizer.run()
-    findings = sanitizer.findings
-    for note in dict.fromkeys(
-        [*filter(None, (step.guess for step in ready.steps)), *sanitizer.notes]
-    ):
-        console.note(note)
-    if not findings:
-        outputs.save()
+    device = options.open_device(arguments, check=False)
+    try:
+        findings = _findings(case, arguments, device)
+    except MalformedError:
+        if not (findings := _invalid_modules(case)):
+            raise
     if arguments.json:
-        listed = [{"kind": f.kind, "message": f.message, **f.details} for f in findings]
+        listed = [finding.to_json() for finding in findings]
         console.emit_json(
             {"ok": not findings, **options.device_json(device), "findings": strict(listed)}
         )
     else:
-        for finding in findings:
-            console.emit(finding.message)
+        if findings:
+            console.emit(report(findings))
         if any(finding.kind == "unwritten" for finding in findings):
             console.note(
                 "if a buffer is meant to be written only in part, pass --allow-unwritten ARG"
             )
         console.note(counted(len(findings), "finding") if findings else "no findings")
     return 1 if findings else 0
+
+
+def _findings(case: Case, arguments: argparse.Namespace, device: "Device") -> list["Finding"]:
+    from vkrun.api import prepare_case
+    from vkrun.cli.outputs import Outputs
+    from vkrun.devtools.sanitizer.session import CheckedCase
+
+    ready = prepare_case(case, device, arguments.dump_ir, source_lines=True)
+    outputs = Outputs(arguments.out, ready)
+    seeks_nans = arguments.nan or os.environ.get("VKRUN_CHECK") == "nan"
+    checked = CheckedCase(ready, device._engine, seeks_nans)
+    with on_the_device(arguments.timeout):
+        checked.run()
+    for note in dict.fromkeys(
+        [*filter(None, (step.guess for step in ready.steps)), *checked.notes]
+    ):
+        console.note(note)
+    if not checked.findings:
+        outputs.save()
+    return checked.findings
+
+
+def _invalid_modules(case: Case) -> list["Finding"]:
+    """For those that are too broken even to be loaded."""
+    from vkrun.api import flags_of, modules_of
+    from vkrun.base import files
+    from vkrun.devtools.sanitizer.validity import verdict_on
+
+    return [
+        finding
+        for step in case.steps
+        for code in modules_of(case.path_of(step), step.entry, flags_of(case, step))
+        for finding in verdict_on(code, files.shown(step.kernel))[0]
+    ]

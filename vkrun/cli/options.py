@@ -198,11 +198,13 @@ def kernels_of(case: Case) -> list[str]:
     return [case.path_of(step) for step in case.steps]
 
 
-def open_device(arguments: argparse.Namespace, choice: int | str | None = None) -> "Device":
+def open_device(
+    arguments: argparse.Namespace, choice: int | str | None = None, check: bool | None = None
+) -> "Device":
     from vkrun.api import Device
 
     wanted = arguments.device if choice is None else choice
-    device = Device(wanted, backend=arguments.backend, validate=arguments.validate)
+    device = Device(wanted, backend=arguments.backend, validate=arguments.validate, check=check)
     if arguments.verbose:
         console.note(f"device: {device.name}")
     return device

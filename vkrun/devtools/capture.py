@@ -14,11 +14,11 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning, quoted
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
-from vkrun.devtools.snapshot import Snapshot
+from vkrun.devtools.snapshot import Snapshot, has_other_addresses
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.memref import element_of
-from vkrun.spirv.interface import Scalar, has_pointer, scalar_bytes
+from vkrun.spirv.interface import scalar_bytes
 from vkrun.spirv.packing import unpack
 
 DEFAULT_LIMIT_MIB = 1024
@@ -49,7 +49,7 @@ class _Capture:
         if self._room < 0 or 0 in launch.grid:
             return proceed(launch)
         engine.check(launch)  # A bad pointer must be refused before it is read.
-        if _has_other_addresses(launch):
+        if has_other_addresses(launch):
             message = f"{launch.program.title} may use addresses that its capture cannot replay"
             warnings.warn(
                 f"{message}: give each as a push constant, with a Buffer",
@@ -144,17 +144,6 @@ class _Capture:
             for number in self._numbers
         )
         return next(path for path in paths if not os.path.exists(path))
-
-
-def _has_other_addresses(launch: Launch) -> bool:
-    """Whether any address is inside a buffer, or was given as a number."""
-    program = launch.program
-    pointers = launch.spans[len(launch.spans) - len(program.entry.pointers) :]
-    blocks = [x.block for x in (*program.entry.bindings, *program.entry.pointers) if x.block]
-    pushed = program.entry.push_constants.members if program.entry.push_constants else ()
-    types = [*blocks, *(x.type for x in pushed if not isinstance(x.type, Scalar))]
-    is_plain = pointers and all(span.size for span in pointers) and not any(map(has_pointer, types))
-    return program.uses_addresses and not is_plain
 
 
 _capture_into = functools.cache(_Capture)

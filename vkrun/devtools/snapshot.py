@@ -3,9 +3,9 @@
 from vkrun.backends import host
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch
-from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import parameters_for
 from vkrun.runtime.placement import group_overlaps
+from vkrun.spirv.interface import Scalar, has_pointer
 
 
 class Snapshot:
@@ -35,17 +35,13 @@ class Snapshot:
         number, offset = self.places[index]
         return memoryview(self.regions[number])[offset : offset + self._launch.spans[index].size]
 
-    def launch(self) -> Launch:
-        """The same launch on this copy. It is valid while this object lives."""
-        original = self._launch
-        spans = tuple(
-            Span(
-                None,
-                host.address_of(self.argument(index)),
-                span.size,
-                span.format,
-                shape=span.shape,
-            )
-            for index, span in enumerate(original.spans)
-        )
-        return Launch(original.program, spans, original.grid, original.push)
+
+def has_other_addresses(launch: Launch) -> bool:
+    """Whether any address is inside a buffer, or was given as a number."""
+    program = launch.program
+    pointers = launch.spans[len(launch.spans) - len(program.entry.pointers) :]
+    blocks = [x.block for x in (*program.entry.bindings, *program.entry.pointers) if x.block]
+    pushed = program.entry.push_constants.members if program.entry.push_constants else ()
+    types = [*blocks, *(x.type for x in pushed if not isinstance(x.type, Scalar))]
+    is_plain = pointers and all(span.size for span in pointers) and not any(map(has_pointer, types))
+    return program.uses_addresses and not is_plain

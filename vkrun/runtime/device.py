@@ -12,6 +12,8 @@ from vkrun.runtime.graph import Graph
 class PlainDevice:
     """An open device with no tool attached. `vkrun.Device` adds those that are asked for."""
 
+    _checks = False  # Whether the sanitizer sees its launches, which then need their lines.
+
     def __init__(
         self, device: int | str | None = None, *, backend: str | None = None, validate: bool = False
     ) -> None:

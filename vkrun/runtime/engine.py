@@ -71,10 +71,13 @@ class Engine:
         if recorder := self.recorders.current:
             self._record(launch, key, recorder, owners)
         elif self.chain.interceptors or program.prints:
-            self.chain.run(self._with_known_grid(launch), self._execute_and_print)
+            self.run_through_chain(launch)
         else:
             self._run(launch, pointers, key)
         return None
+
+    def run_through_chain(self, launch: Launch) -> None:
+        self.chain.run(self._with_known_grid(launch), self._execute_and_print)
 
     @property
     def is_usable(self) -> bool:
@@ -198,6 +201,7 @@ class Engine:
                     f"argument {index} of {launch.program.title} is host memory, which cannot be "
                     "recorded: put it on the device with device.buffer()"
                 )
+        recorder.launches.append(launch)
         if launch.program.prints:
             recorder.logs.append(log := self._log_for(launch))
             launch, key = log.launch, (log, (), None)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.backends.protocol import Work
+from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.executable import Dispatch, Executable, HostStep, Loop
 from vkrun.runtime import checks, signature
@@ -46,13 +47,14 @@ class CompiledFunction:
         device: PlainDevice,
         unfused: Callable[[], Executable],
         subgroup_size: int | None = None,
+        origin: files.Path | None = None,
     ) -> None:
         """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
         self.device = device
         self._executable, declared = executable, executable.arguments
         self._kernels = [
-            Kernel(_program(code, subgroup_size), device) for code in executable.modules
+            Kernel(_program(code, subgroup_size, origin), device) for code in executable.modules
         ]
         dispatches = list(_dispatches(executable.steps))
         uses = [
@@ -83,7 +85,7 @@ class CompiledFunction:
             if not (declared[a].is_tensor or declared[b].is_tensor)
         ]
         self._unfused = functools.cache(
-            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size)
+            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size, origin)
         )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._kernels[0].local_size if takes_grid else None
@@ -180,8 +182,9 @@ class CompiledFunction:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"
 
 
-def _program(code: bytes, subgroup_size: int | None) -> Program:
+def _program(code: bytes, subgroup_size: int | None, origin: files.Path | None) -> Program:
     program = Program(code)
+    program.origin = origin
     program.subgroup_size = subgroup_size if program.uses_subgroups else None
     return program
 

@@ -4,7 +4,7 @@ import weakref
 from typing import NoReturn, Self
 
 from vkrun.backends.protocol import Recording
-from vkrun.base.errors import InputError, KernelWarning
+from vkrun.base.errors import InputError
 from vkrun.runtime.engine import Engine, EngineOwner
 from vkrun.runtime.recorders import Recorder
 
@@ -44,10 +44,10 @@ class Graph:
 
     def __call__(self) -> None:
         recording = self._finished()
-        if self._engine.chain.interceptors:
-            import warnings
-
-            warnings.warn("the launches of a graph are not captured", KernelWarning, stacklevel=2)
+        if self._engine.chain.interceptors and self._recorder:
+            for launch in self._recorder.launches:
+                self._engine.run_through_chain(launch)
+            return
         with self._engine.locked():
             recording.replay()
         if logs := self._recorder and self._recorder.logs:

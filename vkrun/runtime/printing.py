@@ -15,8 +15,7 @@ from vkrun.base.errors import KernelWarning
 from vkrun.runtime.interception import Launch
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
-from vkrun.spirv.passes.instrument import Instrumenter
-from vkrun.spirv.passes.printing import COUNT_WORD, FIRST_RECORD_WORD, Printing, PrintSite
+from vkrun.spirv.passes.printing import COUNT_WORD, FIRST_RECORD_WORD, PrintSite, with_printing
 
 LOG_BYTES = 4 << 20
 # A vector's length may stand before or after the precision.
@@ -40,9 +39,8 @@ class PrintLog:
     def __init__(self, backend: Backend, launch: Launch) -> None:
         program, self._title = launch.program, launch.program.title
         if program not in _instrumented:
-            probe = Printing(LOG_BYTES // 4)
-            code = Instrumenter(program.analysis, program.entry, [1] * len(program.entry.bindings))
-            _instrumented[program] = program.derived(code.run([probe])), probe.sites
+            module, sites = with_printing(program.analysis, program.entry, LOG_BYTES // 4)
+            _instrumented[program] = program.derived(module), sites
         twin, self._sites = _instrumented[program]
         self.storage = backend.allocate(LOG_BYTES, host_visible=True)
         self._bytes = host.ffi.buffer(self.storage.pointer, LOG_BYTES)

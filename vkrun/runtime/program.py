@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.base import files
 from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
 from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.textures import chosen_samplers
@@ -44,6 +45,7 @@ class Program:
         self.reflection = reflect(self.analysis)
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
+        self.origin: files.Path | None = None  # The source file that it was compiled from.
         self.title = f"kernel {quoted(self.name)}"
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities

@@ -4,6 +4,7 @@ from _thread import get_ident
 from typing import Any
 
 from vkrun.backends.protocol import Plan, Recording
+from vkrun.runtime.interception import Launch
 
 
 class Recorder:
@@ -14,6 +15,7 @@ class Recorder:
         self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
         self.checked: dict[object, Plan] = {}  # The plan of each launch that it has seen.
         self.logs: list[Any] = []  # The `PrintLog` of each launch that prints.
+        self.launches: list[Launch] = []  # For interceptors, which must see each one run.
         self.owners: list[object] = []  # The kernels and buffers that it uses.
 
     def close(self) -> None:
@@ -21,6 +23,7 @@ class Recorder:
         for plan in self.plans.values():
             plan.close()
         self.owners.clear()
+        self.launches.clear()
 
 
 class Recorders:

@@ -16,8 +16,12 @@ MAGIC = 0x07230203
 Words = tuple[int, ...]
 
 
+class MalformedError(InputError):
+    """A module breaks the rules of SPIR-V."""
+
+
 def malformed(cause: str) -> InputError:
-    return InputError(f"not valid SPIR-V: {cause}")
+    return MalformedError(f"not valid SPIR-V: {cause}")
 
 
 def op_name(opcode: int) -> str:
@@ -129,6 +133,15 @@ class Instruction(Words):
     value: int
     memory: int
     semantics: int
+    equal: int
+    execution: int
+    image: int
+    coordinate: int
+    texel: int
+    image_operands: int | None
+    vector_1: int
+    vector_2: int
+    components: Words
     set: int
     instruction: int
     memory_layout: int

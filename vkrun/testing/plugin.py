@@ -1,5 +1,6 @@
 """The pytest plugin. Pytest loads it everywhere, so it imports nothing heavy until it is used."""
 
+import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,6 +40,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         choices=["auto", "kompute", "vulkan"],
         help="a backend for them; repeatable (default: VKRUN_BACKEND, else auto)",
     )
+    group.addoption(
+        "--vk-check",
+        action="store_true",
+        help="fail a test in whose launches the sanitizer finds a fault (as VKRUN_CHECK=1)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """The variable also reaches the devices that a test opens itself, and its child processes."""
+    if config.getoption("vk_check") and os.environ.get("VKRUN_CHECK") != "nan":
+        patch = pytest.MonkeyPatch()
+        patch.setenv("VKRUN_CHECK", "1")
+        config.add_cleanup(patch.undo)
 
 
 def _choices(config: pytest.Config) -> list[_Setup]:
@@ -55,8 +69,6 @@ def _choices(config: pytest.Config) -> list[_Setup]:
 
 def _devices(wanted: list[str] | None) -> dict[int | str | None, str]:
     """Workers on different machines must agree on test names, so a given name is kept as it is."""
-    import os
-
     from vkrun.backends import selection
 
     wanted = wanted or [os.environ.get("VKRUN_DEVICE") or "all"]

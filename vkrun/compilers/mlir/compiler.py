@@ -123,7 +123,7 @@ class Compiler:
             modules += partitioner.finish(len(modules))
         text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
         self.tools.dump("legalised.mlir", text)
-        serialised, codes = self.tools.serialise(text, _TO_SPIRV), []
+        serialised, codes = self.tools.serialise(text, _TO_SPIRV, serialise.with_line_marks), []
         kernels = [c for each in partitioners for c in each.kernels]
         for number, c in enumerate(kernels):
             name, members = f"kernel{number}", [each.name for each in c.interface.push_constants]

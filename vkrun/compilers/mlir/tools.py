@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vkrun.base import external, files
@@ -80,8 +80,10 @@ class Tools:
         self.dump(f"{stage}.mlir", result)
         return result
 
-    def serialise(self, text: str, passes: Sequence[str]) -> dict[str, bytes]:
-        """Convert every `gpu.module` to SPIR-V, by name."""
+    def serialise(
+        self, text: str, passes: Sequence[str], prepare: Callable[[str], str]
+    ) -> dict[str, bytes]:
+        """Convert every `gpu.module` to SPIR-V, by name. `prepare` may change its last text."""
         last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
         translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
         modules = {}
@@ -93,7 +95,7 @@ class Tools:
             for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
-                modules[name] = dialect
+                modules[name] = prepare(dialect)
         # One run serves them all, since starting it takes longer than its work.
         marker = f"// {os.urandom(16).hex()}"
         translate += [f"--split-input-file={marker}", f"--output-split-marker={marker}"]

@@ -1,1 +1,1 @@
-"""`vkrun check`: launches run under checks that look for what a driver forgives."""
+"""Launches that run with checks added, which look for what a driver forgives."""

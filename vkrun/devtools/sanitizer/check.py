@@ -1,99 +1,113 @@
-"""What every check is, and what it is given."""
+"""What every check is, and what it is given of a launch."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import numpy as np
 
-from vkrun.backends import host
-from vkrun.base.errors import counted
-from vkrun.cases.running import ReadyStep
-from vkrun.devtools.snapshot import Snapshot
-from vkrun.runtime.engine import Engine
+from vkrun.base import files
+from vkrun.base.errors import printable, quoted
+from vkrun.compilers.glslang import source_file
+from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Probe
+from vkrun.devtools.sanitizer.findings import Finding
 from vkrun.runtime.interception import Launch
-from vkrun.runtime.parameters import label
-from vkrun.spirv.passes.instrument import Instrumenter, Probe
+from vkrun.runtime.memref import Span
+from vkrun.spirv.analysis.accesses import Access, SourceLine
 from vkrun.values.dtypes import Array
 
-_RANGES_SHOWN = 8
-
-
-class Finding(NamedTuple):
-    """One fault in a kernel."""
-
-    kind: str  # "out_of_bounds", "unwritten", "race", "loop_limit" or "mismatch".
-    message: str
-    details: dict[str, Any]
+# From a launch and one of its arguments to the position and the label that the user knows.
+Namer = Callable[[Launch, int], tuple[int, str]]
+_NOUNS = {"workgroup": "workgroup memory", "local": "the variable", "push": "the push constants"}
 
 
 class Inspection:
-    """One launch under the sanitizer: a copy of its memory, its log, and what has been found."""
+    """One launch under the checks. They first lay out its log, and later read it."""
 
-    def __init__(self, engine: Engine, launch: Launch, step: ReadyStep, code: Instrumenter) -> None:
-        self.engine, self.launch, self.step = engine, launch, step
-        self.copy = Snapshot(engine, launch)
-        self.log = np.zeros(code.log_words, np.uint32)
-        self.findings: list[Finding] = []
-        self._code = code
+    def __init__(
+        self, code: CheckedCode, launch: Launch, spans: list[Span], namer: Namer, most_words: int
+    ) -> None:
+        """`spans` has the arguments, and then the other buffers that an address may lead to."""
+        self.launch, self.spans, self._code, self._namer = launch, spans, code, namer
+        self.workgroups = math.prod(launch.grid)
+        self.notes: list[str] = list(code.notes)
+        self.rows = np.zeros((len(spans), len(ROW)), np.uint32)
+        self.rows[:, ROW.size] = [span.size for span in spans]
+        self.settings: dict[Hashable, int] = {}
+        self.log: Array = np.zeros(0, np.uint32)
+        self._words, self._most_words = code.fixed_words, most_words
+        self.settings["rows"] = self.extend(self.rows.size)
 
     @property
-    def is_safe(self) -> bool:
-        """Whether the real kernel may run. A stray index in workgroup memory can crash a driver."""
-        return not any(finding.kind == "out_of_bounds" for finding in self.findings)
+    def room(self) -> int:
+        """How many more words the log may have."""
+        return max(self._most_words - self._words, 0)
 
-    def records(self, check: Probe) -> Iterator[tuple[Any, Array]]:
-        """The note and the words of each part of the log that a check has reserved."""
-        return ((note, self.log[words]) for note, words in self._code.records[check])
+    def extend(self, words: int) -> int:
+        """Add words to the log, and give the position of the first."""
+        self._words += words
+        return self._words - words
 
-    def extend_log(self, words: int) -> int:
-        """Add words whose number depends on the launch, and give the first one's position."""
-        self.log = np.concatenate([self.log, np.zeros(words, np.uint32)])
-        return len(self.log) - words
+    def open_log(self) -> None:
+        self.log = np.zeros(self._words, np.uint32)
+        self.log[self.settings["rows"] :][: self.rows.size] = self.rows.ravel()
 
-    def users_index(self, index: int) -> int | None:
-        """Which of the user's arguments this one is. Lowering may reorder them, or add some."""
-        span = self.launch.spans[index]
-        matches = [
-            number
-            for number, value in enumerate(self.step.values)
-            if span.storage is None and host.address_of(value.raw) == span.start
-        ]
-        return index if index in matches else next(iter(matches), None)
+    def write_settings(self) -> None:
+        for name, word in self._code.settings.items():
+            self.log[word] = self.settings[name]
 
-    def name(self, index: int) -> tuple[int, str]:
-        """The position and the label of an argument, as the user knows it."""
-        own = self.users_index(index)
-        if own is None:
-            what = label(index, self.copy.parameters[index])
-            return index, f"{what} of {self.launch.program.title}"
-        return own, self.step.labels[own]
+    def argument(self, row: int) -> tuple[int | None, str]:
+        if row >= len(self.launch.spans):
+            return None, f"a Buffer of {self.spans[row].size:,} bytes"
+        return self._namer(self.launch, row)
+
+    def memory(self, access: Access, row: int) -> tuple[int | None, str]:
+        """The argument that an access reaches, if any, and what to call that memory."""
+        if access.path.variable in self._code.arguments or access.space == "address":
+            return self.argument(row)
+        name = self._code.module.name(access.path.variable)
+        if name and access.space != "push":
+            return None, f"{_NOUNS.get(access.space, 'the image')} {quoted(name)}"
+        return None, _NOUNS.get(access.space, "an image").replace("the variable", "a variable")
+
+    def workgroup_id(self, number: int) -> tuple[int, ...]:
+        return _coordinates(number, self.launch.grid)
+
+    def invocation(self, workgroup: int, lane: int) -> tuple[int, ...]:
+        """Its global id."""
+        size = self.launch.program.entry.local_size
+        ids = zip(self.workgroup_id(workgroup), size, _coordinates(lane, size), strict=True)
+        return tuple(group * width + local for group, width, local in ids)
+
+    def place(self, source: SourceLine) -> tuple[str, int] | tuple[None, None]:
+        if source is None or not source[1]:
+            return None, None
+        (file, line), origin = source, self.launch.program.origin
+        if isinstance(origin, files.Inline):
+            return origin, line
+        return file if origin is None else source_file(file, origin), line
+
+    def finding(self, kind: str, source: SourceLine, text: str, **details: Any) -> Finding:
+        file, line = self.place(source)
+        where = f"{printable(file)}:{line}" if file else self.launch.program.title
+        return Finding(kind, f"{where}: {text}", details, file, line)
 
 
 class Check(Probe):
     """Looks for one kind of fault. As a probe it adds to the module, and then it reads the log."""
 
     def prepare(self, inspection: Inspection) -> None:
-        """Fill the log, before the instrumented kernel runs."""
+        """Ask for words of the log, and choose settings."""
+
+    def read_slabs(self, inspection: Inspection, slabs: Array, first: int) -> Iterable[Finding]:
+        """The faults in a batch. Each row is the slab of a workgroup, from number `first` on."""
+        return ()
 
     def read(self, inspection: Inspection) -> Iterable[Finding]:
-        """The faults of one launch, after the instrumented kernel has run."""
-        return ()
-
-    def conclude(self) -> Iterable[Finding]:
-        """The faults that show only once every launch has run."""
+        """The faults of the launch, once all of it has run."""
         return ()
 
 
-def ranges_of(positions: Array) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive positions."""
-    breaks = np.flatnonzero(np.diff(positions) > 1)
-    firsts, lasts = positions[np.r_[0, breaks + 1]], positions[np.r_[breaks, -1]]
-    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
-
-
-def ranges_text(positions: Array, noun: str) -> str:
-    ranges = ranges_of(positions)
-    shown, hidden = ranges[:_RANGES_SHOWN], ranges[_RANGES_SHOWN:]
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in shown)
-    more = f" and {counted(len(hidden), 'more range')}" if hidden else ""
-    return f"{listed}{more} ({counted(positions.size, noun)})"
+def _coordinates(number: int, sizes: tuple[int, int, int]) -> tuple[int, int, int]:
+    width, height, _ = sizes
+    return number % width, number // width % height, number // (width * height)

@@ -1,36 +1,38 @@
 """Loops that the driver has cut short."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from vkrun.devtools.sanitizer.check import Check, Finding, Inspection
+from vkrun.devtools.sanitizer.check import Check, Inspection
+from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.devtools.sanitizer.tallies import Tallies
 from vkrun.runtime.loop_guard import LIMIT
-from vkrun.runtime.loop_probe import loop_limit
-from vkrun.spirv.generated_grammar import Op, StorageClass
-from vkrun.spirv.module import Instruction
-from vkrun.spirv.passes.instrument import Instrumenter
+from vkrun.spirv.analysis.accesses import Located
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.words import Register
 
 
 class LoopCheck(Check):
-    """Each invocation counts its iterations, and the log keeps the largest count."""
+    """Each invocation counts its iterations."""
 
-    def at_start(self, code: Instrumenter) -> None:
-        self._word = code.reserve(self, 1)
-        self._counter = code.variable(StorageClass.Private, code.uint, code.constant(0))
+    def __init__(self, code: CheckedCode, device: str, stops_loops: Callable[[], object]) -> None:
+        self._device, self._stops_loops = device, stops_loops
+        self._count, self._tallies = Register(code), Tallies[None](code)
 
-    def at_instruction(self, code: Instrumenter, instruction: Instruction) -> None:
-        if instruction.opcode == Op.LoopMerge:
-            count = code.emit_uint(Op.Load, self._counter)
-            code.add(Op.Store, self._counter, code.emit_uint(Op.IAdd, count, code.constant(1)))
-        elif instruction.opcode == Op.Return and code.function == code.entry.function:
-            count = code.emit_uint(Op.Load, self._counter)
-            code.log_atomically(Op.AtomicUMax, code.constant(self._word), count)
+    def before(self, place: Located) -> None:
+        if place.instruction.opcode == Op.LoopMerge:
+            self._count.store(self._count.value + 1)
+
+    def at_end(self) -> None:
+        self._tallies.add(None, None, self._count.value > LIMIT - 2)
+        self._tallies.flush()
 
     def read(self, inspection: Inspection) -> Iterator[Finding]:
-        [(_, [iterations])] = inspection.records(self)
-        if iterations >= LIMIT - 1 and loop_limit(inspection.engine):
-            message = (
-                f"the loops of {inspection.launch.program.title} reached {LIMIT:,} "
-                f"iterations, where {inspection.engine.info.name} silently stops them: its result "
-                "is wrong on this driver"
+        if any(self._tallies.failures(inspection)) and self._stops_loops():
+            yield inspection.finding(
+                "loop_limit",
+                None,
+                f"its loops reached {LIMIT:,} iterations, where {self._device} silently stops "
+                "them: its result is wrong on this driver",
+                limit=LIMIT,
             )
-            yield Finding("loop_limit", message, {"limit": LIMIT})

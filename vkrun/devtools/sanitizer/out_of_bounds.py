@@ -1,115 +1,116 @@
-"""Indices outside their arrays, in buffers and in workgroup memory."""
+"""Indices outside their arrays: in buffers, workgroup memory, locals and push constants."""
 
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from vkrun.base.errors import counted, printable, quoted
-from vkrun.devtools.sanitizer.check import Check, Finding, Inspection
-from vkrun.devtools.sanitizer.matrices import MATRIX_ACCESSES, lines_of
+from vkrun.devtools.sanitizer.check import Check, Inspection
+from vkrun.devtools.sanitizer.code import CheckedCode, Visit
+from vkrun.devtools.sanitizer.extents import extent_of
+from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.devtools.sanitizer.tallies import Tallies
+from vkrun.spirv.analysis.accesses import MASKED, MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.passes.confine import runtime_length
-from vkrun.spirv.passes.instrument import SCRAP_WORD, Instrumenter, MemoryAccess
-
-
-class _Site(NamedTuple):
-    """The place in the kernel of one checked index."""
-
-    argument: int | None  # The first one of its binding, or None for workgroup memory.
-    name: str | None
-    writes: bool
-    source: tuple[str, int] | None
-
-
-class _Failure(NamedTuple):
-    """A site's words in the log. The first invocation that fails there fills them."""
-
-    times: int
-    position: int
-    length: int
-    x: int
-    y: int
-    z: int
-    descriptor: int
+from vkrun.spirv.words import Truth, Word
 
 
 class BoundsCheck(Check):
-    """Reports an index that is outside its array, and uses 0 in its place. It adds no branch."""
+    """Reports an index that is outside its array. Where it could do harm, 0 takes its place."""
 
-    def at_access(self, code: Instrumenter, access: MemoryAccess) -> None:
-        site = _Site(min(access.arguments, default=None), access.name, access.writes, code.source)
-        descriptor, indices = code.constant(0), access.indices
-        for level, subscript in enumerate(access.path.subscripts):
-            chooses_buffer = access.is_arrayed and not level
-            is_matrix = access.instruction.opcode in MATRIX_ACCESSES and level == len(indices) - 1
-            if is_matrix or not subscript.is_safe:
-                if chooses_buffer:
-                    length = code.constant(len(access.arguments))
-                elif subscript.length is None:
-                    length = runtime_length(code.analysis, code, access.path, indices[:level])
-                else:
-                    length = code.constant(subscript.length)
-                index = code.as_uint(subscript.id)
-                reach = _reach_of_matrix(code, access) if is_matrix else None
-                indices[level] = self._guard(code, site, index, length, descriptor, reach)
-            if chooses_buffer:
-                descriptor = code.index_at(access, level)
+    def __init__(self, code: CheckedCode) -> None:
+        self._code, self._tallies = code, Tallies[Access](code)
+        for access in code.accesses:
+            if access.space in ("buffer", "workgroup") and not code.is_variable(
+                access.path.variable
+            ):
+                code.notes["has accesses through a pointer that is chosen at run time"] = None
+                code.misses_writes |= access.writes
 
-    def _guard(
-        self,
-        code: Instrumenter,
-        site: _Site,
-        index: int,
-        length: int,
-        descriptor: int,
-        reach: int | None,
-    ) -> int:
-        """Emit the test of an index, and give a safe one."""
-        uint, boolean, constant = code.emit_uint, code.emit_bool, code.constant
-        record = code.reserve(self, len(_Failure._fields), site)
-        reported, inside = index, boolean(Op.ULessThan, index, length)
-        if reach is not None:
-            reported = uint(Op.Select, inside, uint(Op.IAdd, index, reach), index)
-            inside = boolean(Op.ULessThan, reported, length)
-        failures = uint(Op.Select, inside, constant(0), constant(1))
-        earlier = code.log_atomically(Op.AtomicIAdd, constant(record), failures)
-        silent = boolean(Op.LogicalOr, inside, boolean(Op.INotEqual, earlier, constant(0)))
-        for offset, value in enumerate([reported, length, *code.invocation(), descriptor], 1):
-            word = uint(Op.Select, silent, constant(SCRAP_WORD), constant(record + offset))
-            code.add(Op.Store, code.log_word(word), value)
-        return uint(Op.Select, inside, index, constant(0))
+    def at_access(self, visit: Visit) -> None:
+        code, access = self._code, visit.access
+        root, given = access.path.variable, list(visit.indices)
+        if root in code.arguments:
+            visit.row = code.word(code.arguments[root][1].start)
+        visit.counts = self._is_wanted(access)
+        for level in range(len(given)):
+            if (length := self._length(visit, level)) is not None:
+                self._guard(visit, level, length)
+            if visit.row and not level and code.is_arrayed(root):
+                visit.row += visit.indices[0]
+        if access.space != "image" and any(map(operator.is_not, given, visit.indices)):
+            pairs = zip(access.path.subscripts, given, visit.indices, strict=True)
+            indices = [subscript.id if old is new else new.id for subscript, old, new in pairs]
+            safe = code.chain(access.pointer, root, indices)
+            code.current = code.current.replace_id(access.pointer, safe)
+
+    def _is_wanted(self, access: Access) -> Truth:
+        """A masked lane reads the first element and drops it, since that needs no branch."""
+        code = self._code
+        if code.module.name(access.pointer) == MASKED:
+            choice = code.module.define(access.path.subscripts[-1].id)
+            if choice.opcode == Op.Select:
+                return Truth(code, choice.condition)
+        return code.true
+
+    def _length(self, visit: Visit, level: int) -> Word | None:
+        """None if this index needs no check here."""
+        code, path = self._code, visit.access.path
+        subscript = path.subscripts[level]
+        if subscript.is_safe and not self._starts_a_matrix(visit, level):
+            return None
+        if code.is_arrayed(path.variable) and not level:
+            return code.word(len(code.arguments[path.variable][1]))
+        if subscript.length is not None:
+            return code.word(subscript.length)
+        if visit.access.space != "buffer" or not level:
+            return None
+        outer = [index.id for index in visit.indices[: level - 1]] + [path.indices[level - 1]]
+        if level == 1 and path.variable in code.arguments:
+            key = "length", path.variable
+            return code.kept(
+                key, lambda: Word(code, runtime_length(code.analysis, code, path, outer))
+            )
+        return Word(code, runtime_length(code.analysis, code, path, outer))
+
+    @staticmethod
+    def _starts_a_matrix(visit: Visit, level: int) -> bool:
+        return (
+            visit.access.instruction.opcode in MATRIX_ACCESSES and level == len(visit.indices) - 1
+        )
+
+    def _guard(self, visit: Visit, level: int, length: Word) -> None:
+        code, access = self._code, visit.access
+        index = reported = visit.indices[level]
+        if is_matrix := self._starts_a_matrix(visit, level):
+            extent = extent_of(code, access)
+            last = index + (extent.reach(code) - 1) // extent.layout.size
+            reported = (index < length).choose(last, index)
+        inside = reported < length
+        key = access.source, access.path.variable, access.writes
+        self._tallies.add(key, access, visit.counts & ~inside, reported, length, visit.row or 0)
+        visit.counts &= inside
+        # The runtime keeps any other index into a buffer from doing harm.
+        if access.space != "buffer" or is_matrix or not level:
+            visit.indices[level] = inside.choose(index, 0)
+
+    def at_end(self) -> None:
+        self._tallies.flush()
 
     def read(self, inspection: Inspection) -> Iterator[Finding]:
-        reported = set()
-        for site, words in inspection.records(self):
-            failure = _Failure(*words.tolist())
-            if failure.times and site not in reported:
-                reported.add(site)
-                yield _finding(inspection, site, failure)
-
-
-def _reach_of_matrix(code: Instrumenter, access: MemoryAccess) -> int:
-    """Emit how many array elements the last one of a matrix lies behind its first."""
-    lines, analysis = lines_of(code, access.instruction), code.analysis
-    element = analysis.layouts.layout(analysis.module.pointee(access.pointer)).type.size
-    last_line = code.emit_uint(Op.IMul, lines.stride, code.constant(lines.number - 1))
-    return code.emit_uint(Op.IAdd, last_line, code.constant((lines.nbytes - 1) // element))
-
-
-def _finding(inspection: Inspection, site: _Site, failure: _Failure) -> Finding:
-    argument, what = None, "workgroup memory" + (f" {quoted(site.name)}" if site.name else "")
-    if site.argument is not None:
-        argument, what = inspection.name(site.argument + failure.descriptor)
-    index, invocation = failure.position, (failure.x, failure.y, failure.z)
-    shown = f"{index} ({index - (1 << 32)} if signed)" if index >= 1 << 31 else str(index)
-    access = "write" if site.writes else "read"
-    place, line = "", None
-    if site.source:
-        file, line = site.source
-        file = inspection.step.step.kernel if file in ("", "stdin") else file
-        place = f"{printable(file)}:{line}: "
-    message = (
-        f"{place}out-of-bounds {access} of {what}: index {shown}, length {failure.length}, "
-        f"in invocation {invocation} ({counted(failure.times, 'time')} in all)"
-    )
-    details = {"access": access, "argument": argument, "index": index, "length": failure.length}
-    return Finding("out_of_bounds", message, details | {"invocation": invocation, "line": line})
+        for access, failure in self._tallies.failures(inspection):
+            index, length, row = failure.details
+            argument, what = inspection.memory(access, row)
+            if access.space == "address":
+                argument, what = None, "an array behind a pointer"
+            shown = f"{index} ({index - (1 << 32)} if signed)" if index >= 1 << 31 else str(index)
+            verb = "write" if access.writes else "read"
+            yield inspection.finding(
+                "out_of_bounds",
+                access.source,
+                f"out-of-bounds {verb} of {what}: index {shown}, length {length}, {failure}",
+                access=verb,
+                argument=argument,
+                index=index,
+                length=length,
+                invocation=failure.invocation,
+            )

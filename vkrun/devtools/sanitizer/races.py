@@ -1,48 +1,277 @@
-"""Results that change between identical runs."""
+"""Races, and reads of workgroup memory that nothing wrote. Both show in the shadow."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 
-import numpy as np
+from vkrun.base.errors import counted, printable
+from vkrun.devtools.sanitizer.check import Check, Inspection
+from vkrun.devtools.sanitizer.clocks import Clock
+from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Visit
+from vkrun.devtools.sanitizer.extents import (
+    MOST_SCALARS,
+    Extent,
+    extent_of,
+    index_at,
+    layout_of_root,
+)
+from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.devtools.sanitizer.handoffs import RELEASE_BITS, Handoffs, has_handoffs
+from vkrun.devtools.sanitizer.ordering import DOMAINS, ordering_the_log
+from vkrun.devtools.sanitizer.shadows import CONFLICTS, Shadow, Shadows
+from vkrun.devtools.sanitizer.tallies import Failure, Tallies
+from vkrun.spirv.analysis.accesses import Access, Located
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.words import Truth, Word
 
-from vkrun.devtools.sanitizer.check import Check, Finding, Inspection, ranges_of, ranges_text
-from vkrun.devtools.snapshot import Snapshot
-from vkrun.runtime.memref import element_of
-from vkrun.values.dtypes import dtype_named
+_KINDS = list(CONFLICTS)
+# The second word of a write has these bits of its value's hash, and the rest of its stamp's.
+_VALUE_BITS = 0xFFFFC000
+_SPARE_CELLS, _LARGEST_CELL = 64, 16  # An access that does not count goes to a spare cell.
+
+
+def _site_of(access: Access) -> Hashable:
+    return access.source, access.space == "address" or access.path.variable, access.kind
 
 
 class RaceCheck(Check):
-    """Runs the kernel several times on copies of its memory. It adds nothing to the module."""
+    """Each access leaves its stamp and then looks at the others, so one of any two sees both."""
 
-    def __init__(self, runs: int) -> None:
-        self._runs = runs
+    def __init__(self, code: CheckedCode, shadows: Shadows, subgroup_size: int) -> None:
+        self._code, self._shadows, self._subgroup_size = code, shadows, subgroup_size
+        self._races, self._unwritten = Tallies[Access](code), Tallies[Access](code)
+        self._doubts = Tallies[None](code)
+        self._spare = code.reserve(_SPARE_CELLS * _LARGEST_CELL)
+        # By the kind of memory and of access. A stamp has its position there, from 1 on.
+        self._sites: dict[tuple[int, str], dict[Hashable, tuple[int, Access]]] = defaultdict(dict)
+        for access in code.accesses:
+            if shadows.of(access):
+                sites = self._sites[DOMAINS[access.space], access.kind]
+                sites.setdefault(_site_of(access), (len(sites) + 1, access))
+                self._note_limits(access)
+        self._clocks: dict[int, Clock] = {}
+        self._handoffs: dict[int, Handoffs] = {}
+        for domain in dict.fromkeys(domain for domain, _ in self._sites):
+            most = max(len(sites) for (own, _), sites in self._sites.items() if own == domain)
+            release_bits = RELEASE_BITS * has_handoffs(code, domain)
+            self._clocks[domain] = Clock(code, domain, most, release_bits, subgroup_size)
+            if release_bits:
+                self._handoffs[domain] = Handoffs(code, self._clocks[domain])
 
-    def read(self, inspection: Inspection) -> list[Finding]:
-        if not inspection.is_safe:
-            return []
-        first = _run_on_a_copy(inspection)
-        for _ in range(self._runs - 1):
-            if races := list(_differences(inspection, first, _run_on_a_copy(inspection))):
-                return races
-        return []
+    @property
+    def _orderings(self) -> list[Clock | Handoffs]:
+        return [*self._clocks.values(), *self._handoffs.values()]
 
+    def _note_limits(self, access: Access) -> None:
+        if access.kind == "merge":
+            self._code.notes["stores parts of words atomically, where races are not seen"] = None
+        if access.space != "image" and len(extent_of(self._code, access).scalars) > MOST_SCALARS:
+            self._code.notes[f"copies more than {MOST_SCALARS:,} numbers at once"] = None
+            self._code.misses_writes |= access.writes
 
-def _run_on_a_copy(inspection: Inspection) -> Snapshot:
-    copy = Snapshot(inspection.engine, inspection.launch)
-    inspection.engine.execute(copy.launch())
-    return copy
+    def before(self, place: Located) -> None:
+        for each in self._orderings:
+            each.before(place.instruction)
+        if self._clocks and place.instruction.opcode == Op.ControlBarrier:
+            self._code.current = ordering_the_log(self._code, place.instruction)
 
+    def after(self, place: Located) -> None:
+        for each in self._orderings:
+            each.after(place.instruction)
 
-def _differences(inspection: Inspection, first: Snapshot, later: Snapshot) -> Iterator[Finding]:
-    for index, parameter in enumerate(first.parameters):
-        if parameter.written:
-            a, b = (np.frombuffer(copy.argument(index), np.uint8) for copy in (first, later))
-            element = element_of(inspection.launch.spans[index].format, "") or parameter.element
-            width = dtype_named(element).itemsize if element else 1
-            changed = np.unique(np.flatnonzero(a != b) // width)
-            if changed.size:
-                argument, what = inspection.name(index)
-                message = (
-                    f"{what} changes between identical runs, which is a sign of a race: "
-                    f"{ranges_text(changed, 'element' if element else 'byte')}"
+    def at_access(self, visit: Visit) -> None:
+        code, access = self._code, visit.access
+        shadow = self._shadows.of(access)
+        if shadow is None or (access.space == "image" and visit.offset is None):
+            return
+        domain = DOMAINS[access.space]
+        stamp = self._clocks[domain].stamp(self._sites[domain, access.kind][_site_of(access)][0])
+        value = self._hash_of_value(access) if access.kind == "write" else stamp
+        for offset, counts in self._pieces(visit, shadow):
+            piece = offset // shadow.granule
+            if visit.row is None:
+                cell = code.slab + shadow.start + piece * shadow.cell_words
+            else:
+                counts &= piece < code.of_row(visit.row, ROW.cells)
+                cell = code.of_row(visit.row, ROW.shadow) + piece * shadow.cell_words
+            cell = counts.choose(cell, code.kept("spare cell", self._spare_cell))
+            seen = self._exchange(access.kind, shadow, self._clocks[domain], cell, stamp, value)
+            self._judge(visit, stamp, seen, counts, offset)
+            if self._needs_a_value(access, shadow):
+                written = (other for kind, other, _ in seen if kind != "read")
+                is_fresh = functools.reduce(Word.__or__, written, code.word(0)).equals(0)
+                self._unwritten.add(_site_of(access), access, counts & is_fresh, offset)
+
+    def _spare_cell(self) -> Word:
+        code = self._code
+        return (code.workgroup * 7 + code.lane) % _SPARE_CELLS * _LARGEST_CELL + self._spare
+
+    def _pieces(self, visit: Visit, shadow: Shadow) -> Iterator[tuple[Word, Truth]]:
+        """The offset of each piece that the access covers, and whether that one counts."""
+        code = self._code
+        if visit.access.space == "image":
+            yield visit.offset or code.word(0), visit.counts
+            return
+        extent = extent_of(code, visit.access)
+        start = visit.offset or extent.offset(code, visit)
+        if extent.lines:
+            yield from self._pieces_of_matrix(extent, start, shadow.granule, visit.counts)
+        elif len(scalars := extent.scalars) <= MOST_SCALARS:
+            bytes_ = (x for offset, size in scalars for x in range(offset, offset + size))
+            yield from ((start + x, visit.counts) for x in bytes_ if not x % shadow.granule)
+
+    def _pieces_of_matrix(
+        self, extent: Extent, start: Word, granule: int, counts: Truth
+    ) -> Iterator[tuple[Word, Truth]]:
+        """Which lane holds which element is the driver's secret, so they are dealt out in turn."""
+        assert extent.lines
+        code, in_line = self._code, extent.lines.nbytes // granule
+        stride, total = (
+            extent.stride_of_lines(code) * extent.layout.size,
+            in_line * extent.lines.number,
+        )
+        for first in range(0, total, self._subgroup_size):
+            piece = code.lane % self._subgroup_size + first
+            yield (
+                start + piece // in_line * stride + piece % in_line * granule,
+                counts & (piece < total),
+            )
+
+    def _hash_of_value(self, access: Access) -> Word:
+        code, instruction = self._code, access.instruction
+        if instruction.opcode not in (Op.Store, Op.ImageWrite, Op.CooperativeMatrixStoreKHR):
+            return code.lane.scrambled()  # The value is not at hand, so it counts as its own.
+        value = instruction.texel if instruction.opcode == Op.ImageWrite else instruction.object
+        words = itertools.islice(code.words_of(value, code.module.type_of(value)), MOST_SCALARS)
+        return functools.reduce(lambda mixed, word: (mixed + word).scrambled(), words, code.word(1))
+
+    def _exchange(
+        self, kind: str, shadow: Shadow, clock: Clock, cell: Word, stamp: Word, value: Word
+    ) -> list[tuple[str, Word, Truth]]:
+        """Leave a stamp. This gives the kind of each that was there, and whether it conflicts."""
+        code, seen = self._code, []
+        atomic = code.log_atomically
+        if kind == "write":
+            last = atomic(Op.AtomicExchange, cell, stamp)
+            own = value & _VALUE_BITS | stamp.scrambled() & ~_VALUE_BITS
+            theirs = atomic(Op.AtomicExchange, cell + 1, own)
+            # Writes at the same instant may swap the two words in different orders.
+            is_theirs = ((theirs ^ last.scrambled()) & ~_VALUE_BITS).equals(0)
+            seen.append((kind, last, is_theirs & ((theirs ^ own) & _VALUE_BITS).differs(0)))
+        elif kind in shadow.words:
+            seen.append((kind, atomic(Op.AtomicUMax, cell + shadow.words[kind], stamp), ~code.true))
+            atomic(Op.AtomicUMax, cell + (shadow.words[kind] + 1), stamp ^ clock.identity)
+        others = [x for x in shadow.words if x != kind and x in CONFLICTS[kind]]
+        if others:
+            code.fence_log()
+        for other in others:
+            seen.append((other, atomic(Op.AtomicLoad, cell + shadow.words[other]), code.true))
+            if other != "write":
+                mirrored = atomic(Op.AtomicLoad, cell + (shadow.words[other] + 1))
+                seen.append(
+                    (other, mirrored.equals(0).choose(0, mirrored ^ clock.identity), code.true)
                 )
-                yield Finding("race", message, {"argument": argument, "ranges": ranges_of(changed)})
+        return seen
+
+    def _judge(
+        self,
+        visit: Visit,
+        stamp: Word,
+        seen: list[tuple[str, Word, Truth]],
+        counts: Truth,
+        offset: Word,
+    ) -> None:
+        code, access, domain = self._code, visit.access, DOMAINS[visit.access.space]
+        rival, its_kind, races, may_race = code.word(0), code.word(0), ~code.true, ~code.true
+        for kind, other, conflicts in seen:
+            if conflicts.known is not False:
+                maybe, surely = self._clocks[domain].are_unordered(stamp, other)
+                if domain in self._handoffs:
+                    conflicts &= ~self._handoffs[domain].excuse(other)
+                surely &= conflicts
+                rival, its_kind = (
+                    surely.choose(other, rival),
+                    surely.choose(_KINDS.index(kind), its_kind),
+                )
+                races, may_race = races | surely, may_race | (maybe & conflicts)
+        self._races.add(
+            _site_of(access), access, counts & races, rival, its_kind, offset, visit.row or 0
+        )
+        self._doubts.add(None, None, counts & may_race & ~races)
+
+    def _needs_a_value(self, access: Access, shadow: Shadow) -> bool:
+        """Whether it reads workgroup memory that starts without one."""
+        code, instruction = self._code, access.instruction
+        if access.space != "workgroup" or code.misses_writes or "merge" in shadow.words:
+            return False
+        is_dropped = instruction.result not in code.usage.users
+        only_writes = access.kind == "write" or instruction.opcode == Op.AtomicStore
+        only_writes |= instruction.opcode == Op.AtomicExchange and is_dropped
+        return not (only_writes or code.module.define(access.path.variable).initializer)
+
+    def at_end(self) -> None:
+        for tallies in self._races, self._unwritten, self._doubts:
+            tallies.flush()
+
+    def prepare(self, inspection: Inspection) -> None:
+        for each in self._orderings:
+            each.prepare(inspection)
+
+    def read(self, inspection: Inspection) -> Iterator[Finding]:
+        races = list(self._races.failures(inspection))
+        yield from (self._race(inspection, *each) for each in races)
+        raced = {access.path.variable for access, _ in races}
+        for access, failure in self._unwritten.failures(inspection):
+            if access.path.variable not in raced:  # A read may merely have won its race.
+                index, (_, what) = (
+                    self._index(access, *failure.details),
+                    inspection.memory(access, 0),
+                )
+                yield inspection.finding(
+                    "uninitialised",
+                    access.source,
+                    f"uninitialised read of {what}: nothing wrote index {index}, {failure}",
+                    index=index,
+                    invocation=failure.invocation,
+                )
+        if any(self._doubts.failures(inspection)):
+            inspection.notes.append(
+                "passes more barriers than can be counted, and may race after them"
+            )
+
+    def _index(self, access: Access, offset: int) -> int:
+        if access.space == "image":
+            return offset
+        if access.space == "address":
+            return offset // extent_of(self._code, access).layout.size
+        return index_at(layout_of_root(self._code, access.path.variable), offset)
+
+    def _race(self, inspection: Inspection, access: Access, failure: Failure) -> Finding:
+        stamp, its_kind, offset, row = failure.details
+        clock = self._clocks[DOMAINS[access.space]]
+        _, other = [*self._sites[clock.domain, _KINDS[its_kind]].values()][
+            (stamp & clock.site.mask) - 1
+        ]
+        (argument, what), index = inspection.memory(access, row), self._index(access, offset)
+        rival, (file, line) = (
+            clock.author(inspection, stamp, failure.workgroup),
+            inspection.place(other.source),
+        )
+        is_near = file == inspection.place(access.source)[0]
+        where = (
+            "" if not file else f" at line {line}" if is_near else f" at {printable(file)}:{line}"
+        )
+        return inspection.finding(
+            "race",
+            access.source,
+            f"race on {what}, index {index}: nothing orders this {access.kind} in invocation "
+            f"{failure.invocation} and the {other.kind}{where} in invocation {rival} "
+            f"({counted(failure.times, 'time')} in all)",
+            access=access.kind,
+            argument=argument,
+            variable=self._code.module.name(access.path.variable),
+            index=index,
+            invocation=failure.invocation,
+            other={"access": other.kind, "file": file, "line": line, "invocation": rival},
+        )

@@ -1,41 +1,28 @@
-"""Running a case with every launch under every check."""
+"""Running a case with every launch under every check, and going on after a finding."""
 
 from collections.abc import Iterator
 
 from vkrun.backends import host
-from vkrun.base.errors import counted
 from vkrun.cases.naming import find_argument
 from vkrun.cases.running import ReadyCase
-from vkrun.devtools.sanitizer.check import Check, Finding, Inspection
-from vkrun.devtools.sanitizer.loop_limit import LoopCheck
-from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
-from vkrun.devtools.sanitizer.races import RaceCheck
-from vkrun.devtools.sanitizer.unwritten import UnwrittenCheck
+from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.devtools.sanitizer.launches import Outcome, Sanitizer, own_name
+from vkrun.devtools.sanitizer.unwritten import Coverage, is_appended_to
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch, Link
-from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import parameters_for
-from vkrun.runtime.program import Program
-from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.values.value import Value
 
 
-class Sanitizer:
-    """Runs each launch instrumented on a copy of its memory, and then as it is if that is safe."""
+class CheckedCase:
+    """Knows the user's names for the arguments, and what the whole case is meant to write."""
 
-    def __init__(self, ready: ReadyCase, engine: Engine, runs: int) -> None:
+    def __init__(self, ready: ReadyCase, engine: Engine, seeks_nans: bool = False) -> None:
         self._ready, self._engine, self._step = ready, engine, ready.steps[0]
-        self._instrumented: dict[tuple[Program, int], tuple[Program, Instrumenter]] = {}
+        self._sanitizer = Sanitizer(engine, seeks_nans, self._name)
+        self._coverage = Coverage(list(self._allowed_unwritten()))
         self.findings: list[Finding] = []
         self.notes: list[str] = []
-        exempt = {host.address_of(value.raw) for value in self._allowed_unwritten()}
-        # The bounds check comes first, so that the others see only safe indices.
-        self._checks: list[Check] = [
-            BoundsCheck(),
-            LoopCheck(),
-            UnwrittenCheck(exempt, self.notes.append),
-            RaceCheck(runs),
-        ]
 
     def run(self) -> None:
         mismatches = []
@@ -48,7 +35,7 @@ class Sanitizer:
         finally:
             self._engine.stop_intercepting(self._intercept)
         if not self.findings:  # These would mostly be consequences of what has been found.
-            self.findings += [found for check in self._checks for found in check.conclude()]
+            self.findings += self._coverage.findings()
             self.findings += [Finding("mismatch", m.report(), m.to_json()) for m in mismatches]
 
     def _allowed_unwritten(self) -> Iterator[Value]:
@@ -60,31 +47,48 @@ class Sanitizer:
                 yield last.values[find_argument(key, last.parameters)]
 
     def _intercept(self, launch: Launch, proceed: Link) -> bool:
-        self._engine.check(launch)
-        program, code = self._instrument(launch.program, len(launch.spans))
-        inspection = Inspection(self._engine, launch, self._step, code)
-        for check in self._checks:
-            check.prepare(inspection)
-        log = Span(None, host.address_of(inspection.log), inspection.log.nbytes)
-        copy = inspection.copy.launch()
-        self._engine.execute(
-            copy._replace(program=program, spans=program.with_log(copy.spans, log))
-        )
-        for check in self._checks:
-            inspection.findings += list(check.read(inspection))
-        self.findings += inspection.findings
-        return inspection.is_safe and proceed(launch)
+        outcome = self._sanitizer.run(launch, proceed)
+        # A loop may launch one kernel many times.
+        known = {(each.kind, each.file, each.line or each.message) for each in self.findings}
+        self.findings += [
+            x for x in outcome.findings if (x.kind, x.file, x.line or x.message) not in known
+        ]
+        self.notes += [note for note in outcome.notes if note not in self.notes]
+        self._cover(launch, outcome)
+        return not outcome.findings
 
-    def _instrument(self, program: Program, count: int) -> tuple[Program, Instrumenter]:
-        if (program, count) not in self._instrumented:
-            parameters = parameters_for(program.name, program.parameters, count)
-            counts = [sum(p.binding is each for p in parameters) for each in program.entry.bindings]
-            code = Instrumenter(program.analysis, program.entry, counts)
-            instrumented = program.derived(code.run(self._checks))
-            self._instrumented[program, count] = instrumented, code
-            if code.untraced:
-                self.notes.append(
-                    f"{program.title} has {counted(code.untraced, 'load or store')} through a "
-                    "pointer chosen at run time, which could not be checked"
-                )
-        return self._instrumented[program, count]
+    def _cover(self, launch: Launch, outcome: Outcome) -> None:
+        program = launch.program
+        usage = program.analysis.usage(program.entry.function)
+        parameters = parameters_for(program.name, program.parameters, len(launch.spans))
+        for index, parameter in enumerate(parameters):
+            own, binding = self._users_index(launch, index), parameter.binding
+            if own is None or not (parameter.written and binding and binding.block):
+                continue
+            value = self._step.values[own]
+            is_followed = index in outcome.written and outcome.saw_every_write
+            if (
+                parameter.read
+                or not is_followed
+                or is_appended_to(program.analysis, usage, binding)
+            ):
+                self._coverage.spare(value)
+            else:
+                written = (outcome.written[index] != 0).ravel()
+                self._coverage.add(self._step.labels[own], value, binding.block, written)
+
+    def _users_index(self, launch: Launch, index: int) -> int | None:
+        """Which of the user's arguments this one is. Lowering may reorder them, or add some."""
+        span = launch.spans[index]
+        matches = [
+            number
+            for number, value in enumerate(self._step.values)
+            if span.storage is None and host.address_of(value.raw) == span.start
+        ]
+        return index if index in matches else next(iter(matches), None)
+
+    def _name(self, launch: Launch, index: int) -> tuple[int, str]:
+        own = self._users_index(launch, index)
+        if own is None:
+            return index, f"{own_name(launch, index)[1]} of {launch.program.title}"
+        return own, self._step.labels[own]

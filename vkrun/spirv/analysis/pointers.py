@@ -8,7 +8,10 @@ from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, Module, Words, malformed
 
 CHAINS = frozenset([Op.AccessChain, Op.InBoundsAccessChain])
-_COMPOSITES = Op.TypeArray, Op.TypeRuntimeArray, Op.TypeVector, Op.TypeMatrix, Op.TypeStruct
+_COMPOSITES = (
+    *(Op.TypeArray, Op.TypeRuntimeArray, Op.TypeVector, Op.TypeMatrix, Op.TypeStruct),
+    Op.TypeCooperativeMatrixKHR,
+)
 
 
 class Subscript(NamedTuple):
@@ -17,7 +20,7 @@ class Subscript(NamedTuple):
     id: int
     value: int | None  # None unless the index is a constant.
     composite: Instruction  # The type that it selects from.
-    length: int | None  # None for a runtime array.
+    length: int | None  # None for a runtime array, and for a cooperative matrix.
 
     @property
     def is_safe(self) -> bool:
@@ -51,10 +54,16 @@ class Pointers:
     def trace(self, pointer: int) -> PointerPath | None:
         """None if the pointer is a parameter or is chosen at run time."""
         if pointer not in self._paths:
-            self._paths[pointer] = self._follow(pointer)
+            root = self._module.define(self._walk_back(pointer)[0])
+            self._paths[pointer] = self.from_root(pointer) if root.opcode == Op.Variable else None
         return self._paths[pointer]
 
-    def _follow(self, pointer: int) -> PointerPath | None:
+    def from_root(self, pointer: int) -> PointerPath:
+        """As `trace`, but the path may start at any pointer that no chain leads to."""
+        root, indices = self._walk_back(pointer)
+        return PointerPath(root, list(self._subscripts(self._module.pointee(root), indices)))
+
+    def _walk_back(self, pointer: int) -> tuple[int, Words]:
         indices: Words = ()
         seen = set()
         source = self._module.define(pointer)
@@ -65,10 +74,7 @@ class Pointers:
             base, *own_indices = source.operands
             indices = (*own_indices, *indices)
             source = self._module.define(base)
-        if source.opcode != Op.Variable:
-            return None
-        subscripts = self._subscripts(self._module.pointee(source.result), indices)
-        return PointerPath(source.result, list(subscripts))
+        return source.result, indices
 
     def _subscripts(self, current: int, indices: Words) -> Iterator[Subscript]:
         for index in indices:
@@ -87,6 +93,8 @@ class Pointers:
                     length, current = None, composite.element_type
                 case Op.TypeVector:
                     length, current = composite.component_count, composite.component_type
+                case Op.TypeCooperativeMatrixKHR:
+                    length, current = None, composite.component_type
                 case _:
                     length, current = composite.column_count, composite.column_type
             yield Subscript(index, self._constants.bits(index), composite, length)

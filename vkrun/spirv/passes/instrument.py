@@ -1,95 +1,40 @@
-"""Letting probes add code to a module, and giving them a log to write to.
+"""A builder for passes that add code to one entry point, and give it a log to write to.
 
 The log is one more storage buffer of 32-bit words, bound after all the others.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
 
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.pointers import PointerPath
-from vkrun.spirv.analysis.usage import WRITE
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
 from vkrun.spirv.interface import EntryPoint
 from vkrun.spirv.module import Instruction, Module, make
+from vkrun.spirv.words import Truth, Word, as_word
 
-SCRAP_WORD = 0  # A probe stores here what it does not want to keep, and so needs no branch.
-_WATCHED = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.Workgroup)
+SCRAP_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
 _ABOUT_AN_ENTRY = Op.EntryPoint, Op.ExecutionMode, Op.ExecutionModeId
 _DEVICE_SCOPE, _QUEUE_FAMILY_SCOPE, _VULKAN_MEMORY_MODEL = 1, 5, 3
-_DEBUG_INFO, _DEBUG_LINE = "NonSemantic.Shader.DebugInfo.100", 103
-
-
-class MemoryAccess(NamedTuple):
-    """A load, a store or an atomic, in a buffer or in workgroup memory."""
-
-    instruction: Instruction
-    pointer: int
-    path: PointerPath
-    indices: list[int]  # A probe may replace these. The access then uses the new ones.
-    writes: bool
-    name: str | None
-    arguments: range  # The arguments of its binding. It is empty for workgroup memory.
-    is_arrayed: bool  # Whether the first index chooses among those arguments.
-
-
-class Probe:
-    """Adds code to a module. Each method is called at one kind of place, and may emit there."""
-
-    def at_start(self, code: "Instrumenter") -> None:
-        """Before any code is read, to declare variables and to reserve words of the log."""
-
-    def at_instruction(self, code: "Instrumenter", instruction: Instruction) -> None:
-        """In front of each instruction that the entry point can reach."""
-
-    def at_access(self, code: "Instrumenter", access: MemoryAccess) -> None:
-        """In front of each access whose variable is known."""
-
-    def at_untraced_write(self, code: "Instrumenter") -> None:
-        """In front of each write through a pointer that is chosen at run time."""
+_ORDERS_BUFFERS = 0x8 | 0x40  # AcquireRelease and UniformMemory.
+_VECTORS = BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups
 
 
 class Instrumenter(ModuleBuilder):
-    """A builder that walks over one entry point's code, and calls the probes on the way."""
+    """A copy of a module with a log. It can read built-ins, branch, and take values apart."""
 
-    def __init__(self, analysis: Analysis, entry: EntryPoint, counts: Sequence[int]) -> None:
-        """`counts` has the number of arguments of each binding."""
+    def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
         super().__init__(analysis.module)
         self.analysis, self.entry = analysis, entry
-        self.argument_count = sum(counts)
-        self.function = 0  # The one that the walk is in.
-        self.source: tuple[str, int] | None = None  # The file and line that the walk is at.
-        self.log_words = SCRAP_WORD + 1
-        self.records: dict[Probe, list[tuple[Any, slice]]] = defaultdict(list)
-        self.untraced = 0  # How many accesses no probe could look at.
-        self._usage = analysis.usage(entry.function)
-        self._bindings = {
-            variable: (binding, range(sum(counts[:number]), sum(counts[: number + 1])))
-            for number, binding in enumerate(entry.bindings)
-            for variable in binding.variables
-        }
-        imports = self._module.find(Op.ExtInstImport)
-        self._debug_sets = {each.result for each in imports if each.name == _DEBUG_INFO}
         self._declaration = next(
             each for each in self._module.find(Op.EntryPoint) if each.entry_point == entry.function
         )
         self._interface = list(self._declaration.interface)
+        self._built_ins = {
+            self._module.decoration(each, Decoration.BuiltIn): (each, self._module.pointee(each))
+            for each in self._interface
+        }
         self._declare_log()
-        self._find_position()
-
-    def run(self, probes: Sequence[Probe]) -> Module:
-        reachable = set(self._usage.functions)
-
-        def visit(instruction: Instruction) -> Instruction:
-            self._track_place(instruction)
-            return self._visit(instruction, probes) if self.function in reachable else instruction
-
-        for probe in probes:
-            probe.at_start(self)
-        self.rewrite_code(visit)
-        return self.finish_as(self.entry.function)
 
     def finish_as(self, function: int) -> Module:
         """The module, in which this function is the entry point."""
@@ -101,12 +46,6 @@ class Instrumenter(ModuleBuilder):
                 self.preamble[position] = each.replace(entry_point=function)
         return self.finish()
 
-    def reserve(self, probe: Probe, words: int, note: object = None) -> int:
-        """The first of some words of the log. The probe finds them and the note in `records`."""
-        start, self.log_words = self.log_words, self.log_words + words
-        self.records[probe].append((note, slice(start, self.log_words)))
-        return start
-
     def variable(self, storage_class: int, pointee: int, *initializer: int) -> int:
         variable = super().variable(storage_class, pointee, *initializer)
         # From SPIR-V 1.4 on, an entry point lists every variable that it uses.
@@ -114,21 +53,97 @@ class Instrumenter(ModuleBuilder):
             self._interface.append(variable)
         return variable
 
-    def log_word(self, index: int) -> int:
-        """Emit a pointer to the word of the log whose number is the value `index`."""
+    def require(self, capability: int) -> None:
+        if make(Op.Capability, capability) not in self.preamble:
+            self.preamble.insert(0, make(Op.Capability, capability))
+
+    def word(self, value: Word | int) -> Word:
+        return as_word(self, value)
+
+    def log_word(self, index: Word | int) -> int:
+        """Emit a pointer to a word of the log."""
         pointer = self.declare(Op.TypePointer, self._log_class, self.uint)
-        return self.emit(Op.AccessChain, pointer, self._log, self.constant(0), index)
+        return self.emit(Op.AccessChain, pointer, self._log, self.constant(0), self.word(index).id)
 
-    def log_atomically(self, opcode: int, index: int, value: int) -> int:
-        return self.emit_uint(opcode, self.log_word(index), *self._relaxed, value)
+    def read_log(self, index: Word | int) -> Word:
+        return Word(self, self.emit_uint(Op.Load, self.log_word(index)))
 
-    def invocation(self) -> list[int]:
-        """Emit the x, y and z of the global invocation id."""
-        position = self.emit(Op.Load, self._position_type, self._position)
-        unsigned = self.declare(Op.TypeVector, self.uint, 3)
-        if unsigned != self._position_type:
-            position = self.emit(Op.Bitcast, unsigned, position)
-        return [self.emit_uint(Op.CompositeExtract, position, axis) for axis in range(3)]
+    def write_log(self, index: Word | int, value: Word | int) -> None:
+        self.add(Op.Store, self.log_word(index), self.word(value).id)
+
+    def log_atomically(self, opcode: int, index: Word | int, *value: Word | int) -> Word:
+        """Emit a relaxed atomic, and give what it finds."""
+        operands = *self._relaxed, *(self.word(each).id for each in value)
+        return Word(self, self.emit_uint(opcode, self.log_word(index), *operands))
+
+    def fence_log(self) -> None:
+        """Keep the atomics on the log in front of this from being seen after those behind it."""
+        self.add(Op.MemoryBarrier, self._relaxed[0], self.constant(_ORDERS_BUFFERS))
+
+    def built_in(self, kind: int) -> list[Word]:
+        """Emit the components of a built-in."""
+        unsigned = self.declare(Op.TypeVector, self.uint, 3) if kind in _VECTORS else self.uint
+        if kind not in self._built_ins:
+            self._built_ins[kind] = self.variable(StorageClass.Input, unsigned), unsigned
+            self.decorate(self._built_ins[kind][0], Decoration.BuiltIn, kind)
+        variable, declared = self._built_ins[kind]
+        value = self.emit(Op.Load, declared, variable)
+        value = value if declared == unsigned else self.emit(Op.Bitcast, unsigned, value)
+        return self.parts(value, 3) if kind in _VECTORS else [Word(self, value)]
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Truth) -> Iterator[None]:
+        """It ends the block, so it is only for functions of our own, where no phi names that."""
+        if condition.known:
+            yield
+            return
+        body, end = self.new_id(), self.new_id()
+        self.add(Op.SelectionMerge, end, 0)
+        self.add(Op.BranchConditional, condition.id, body, end)
+        self.add(Op.Label, body)
+        yield
+        self.add(Op.Branch, end)
+        self.add(Op.Label, end)
+
+    def words_of(self, value: int, kind: Instruction) -> Iterator[Word]:
+        """Emit the bits of a value of this type. A narrow number is first widened to 32 bits."""
+        module = self._module
+        if kind.opcode == Op.TypeStruct:
+            parts = list(kind.member_types)
+        elif kind.opcode == Op.TypeArray:
+            parts = [kind.element_type] * self.analysis.constants.integer(kind.length)
+        elif kind.opcode == Op.TypeMatrix:
+            parts = [kind.column_type] * kind.column_count
+        elif kind.opcode == Op.TypeCooperativeMatrixKHR:
+            parts = [kind.component_type]  # Only the first is sure to exist.
+        else:
+            yield from self._words_of_numbers(value, kind)
+            return
+        for position, part in enumerate(parts):
+            inner = self.emit(Op.CompositeExtract, part, value, position)
+            yield from self.words_of(inner, module.define(part))
+
+    def _words_of_numbers(self, value: int, kind: Instruction) -> Iterator[Word]:
+        lanes = kind.component_count if kind.opcode == Op.TypeVector else 0
+        element = kind.component_type if lanes else kind.result
+        scalar = self.analysis.layouts.scalar(element)
+        if scalar.size < 4:  # A module may be allowed only to load and to convert such numbers.
+            conversion = {"i": Op.SConvert, "u": Op.UConvert}.get(scalar.name[0], Op.FConvert)
+            element = self.declare(Op.TypeFloat, 32) if conversion == Op.FConvert else self.uint
+            wide = self.declare(Op.TypeVector, element, lanes) if lanes else element
+            value = self.emit(conversion, wide, value)
+        for position in range(lanes or 1):
+            lane = self.emit(Op.CompositeExtract, element, value, position) if lanes else value
+            if scalar.name == "bool":
+                yield Truth(self, lane).choose(1, 0)
+            elif scalar.size == 8:
+                pair = self.declare(Op.TypeVector, self.uint, 2)
+                yield from self.parts(self.emit(Op.Bitcast, pair, lane), 2)
+            else:
+                yield Word(self, lane if element == self.uint else self.emit_uint(Op.Bitcast, lane))
+
+    def parts(self, vector: int, count: int) -> list[Word]:
+        return [Word(self, self.emit_uint(Op.CompositeExtract, vector, n)) for n in range(count)]
 
     def _declare_log(self) -> None:
         words = self.declare(Op.TypeRuntimeArray, self.uint)
@@ -145,69 +160,3 @@ class Instrumenter(ModuleBuilder):
         model = next(self._module.find(Op.MemoryModel)).memory_model
         scope = _QUEUE_FAMILY_SCOPE if model == _VULKAN_MEMORY_MODEL else _DEVICE_SCOPE
         self._relaxed = self.constant(scope), self.constant(0)
-
-    def _find_position(self) -> None:
-        for variable in self._interface:
-            if self._module.decoration(variable, Decoration.BuiltIn) == BuiltIn.GlobalInvocationId:
-                self._position, self._position_type = variable, self._module.pointee(variable)
-                return
-        self._position_type = self.declare(Op.TypeVector, self.uint, 3)
-        self._position = self.variable(StorageClass.Input, self._position_type)
-        self.decorate(self._position, Decoration.BuiltIn, BuiltIn.GlobalInvocationId)
-
-    def _track_place(self, instruction: Instruction) -> None:
-        module, opcode = self._module, instruction.opcode
-        if opcode == Op.Function:
-            self.function, self.source = instruction.result, None
-        elif opcode == Op.NoLine:
-            self.source = None
-        elif opcode == Op.Line:
-            self.source = module.define(instruction.file, Op.String).string, instruction.line
-        elif (
-            opcode == Op.ExtInst
-            and instruction.set in self._debug_sets
-            and instruction.instruction == _DEBUG_LINE
-        ):
-            source, line, *_ = instruction.arguments
-            file, *_ = module.define(source, Op.ExtInst).arguments
-            name = module.define(file, Op.String).string
-            self.source = name, self.analysis.constants.integer(line)
-
-    def _visit(self, instruction: Instruction, probes: Sequence[Probe]) -> Instruction:
-        for probe in probes:
-            probe.at_instruction(self, instruction)
-        if instruction.opcode == Op.ArrayLength:
-            return instruction
-        for pointer, use in self._usage.pointers_of(instruction):
-            if self._module.storage_class(pointer) in _WATCHED:
-                probed = self._visit_access(instruction, pointer, bool(use & WRITE), probes)
-                instruction = instruction.replace_id(pointer, probed)
-        return instruction
-
-    def _visit_access(
-        self, instruction: Instruction, pointer: int, writes: bool, probes: Sequence[Probe]
-    ) -> int:
-        """The pointer for the instruction to use."""
-        path = self.analysis.pointers.trace(pointer)
-        if path is None:
-            self.untraced += 1
-            for probe in probes if writes else ():
-                probe.at_untraced_write(self)
-            return pointer
-        name, arguments, is_arrayed = self._module.name(path.variable), range(0), False
-        if path.variable in self._bindings:
-            binding, arguments = self._bindings[path.variable]
-            descriptor, _ = self.analysis.descriptor_type(path.variable)
-            name, is_arrayed = binding.name, descriptor != self._module.pointee(path.variable)
-        indices = path.indices
-        access = MemoryAccess(
-            instruction, pointer, path, indices, writes, name, arguments, is_arrayed
-        )
-        for probe in probes:
-            probe.at_access(self, access)
-        return self.chain(pointer, path.variable, indices) if indices else pointer
-
-    def index_at(self, access: MemoryAccess, level: int) -> int:
-        """Emit one of the indices that an access now uses, as an unsigned 32-bit integer."""
-        index = access.indices[level]
-        return self.as_uint(index) if index == access.path.subscripts[level].id else index

@@ -9,6 +9,7 @@ from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import EntryPoint
 from vkrun.spirv.module import Module
 from vkrun.spirv.passes.instrument import Instrumenter
+from vkrun.spirv.words import Word
 
 # The words of the one buffer that is added. The count comes from there, so it cannot be unrolled.
 _CULPRIT_WORD, _COUNT_WORD = 0, 1
@@ -22,13 +23,13 @@ def has_loops(analysis: Analysis, entry: EntryPoint) -> bool:
 
 def with_sentinel(analysis: Analysis, entry: EntryPoint, number: int) -> Module:
     """The entry point becomes a function that calls the old one, and stores `number` if cut."""
-    code = Instrumenter(analysis, entry, [1] * len(entry.bindings))
+    code = Instrumenter(analysis, entry)
     old = analysis.module.define(entry.function)
-    main, start, loop, after, report, end, following = (code.new_id() for _ in range(7))
+    main, start, loop, after, following = (code.new_id() for _ in range(5))
     code.add(Op.Function, old.result_type, main, 0, old.function_type)
     code.add(Op.Label, start)
     code.emit(Op.FunctionCall, old.result_type, entry.function)
-    count = code.emit_uint(Op.Load, code.log_word(code.constant(_COUNT_WORD)))
+    count = code.read_log(_COUNT_WORD).id
     code.add(Op.Branch, loop)
     code.add(Op.Label, loop)
     done = code.emit_uint(Op.Phi, code.constant(0), start, following, loop)
@@ -37,13 +38,8 @@ def with_sentinel(analysis: Analysis, entry: EntryPoint, number: int) -> Module:
     code.add(Op.LoopMerge, after, loop, 0)
     code.add(Op.BranchConditional, goes_on, loop, after)
     code.add(Op.Label, after)
-    was_cut = code.emit_bool(Op.ULessThan, done, code.constant(COUNT - 1))
-    code.add(Op.SelectionMerge, end, 0)
-    code.add(Op.BranchConditional, was_cut, report, end)
-    code.add(Op.Label, report)
-    code.add(Op.Store, code.log_word(code.constant(_CULPRIT_WORD)), code.constant(number))
-    code.add(Op.Branch, end)
-    code.add(Op.Label, end)
+    with code.only_if(Word(code, done) < COUNT - 1):
+        code.write_log(_CULPRIT_WORD, number)
     code.add(Op.Return)
     code.add(Op.FunctionEnd)
     return code.finish_as(main)

@@ -1,12 +1,13 @@
 """Making each printf append its place, its invocation and its arguments to the log."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.interface import Scalar
-from vkrun.spirv.module import Instruction
-from vkrun.spirv.passes.instrument import SCRAP_WORD, Instrumenter, Probe
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.generated_grammar import BuiltIn, Op
+from vkrun.spirv.interface import EntryPoint, Scalar
+from vkrun.spirv.module import Instruction, Module
+from vkrun.spirv.passes.instrument import SCRAP_WORD, Instrumenter
+from vkrun.spirv.words import Word
 
 PRINTF_SET = "NonSemantic.DebugPrintf"
 COUNT_WORD, FIRST_RECORD_WORD = 1, 2  # The count is of words, and goes on past the end of the log.
@@ -19,58 +20,45 @@ class PrintSite(NamedTuple):
     arguments: list[tuple[Scalar, int]]
 
 
-class Printing(Probe):
+def with_printing(
+    analysis: Analysis, entry: EntryPoint, log_words: int
+) -> tuple[Module, list[PrintSite]]:
     """A record is the number of its site from 1, the invocation's x, y and z, and the arguments."""
+    code, module, sites = Instrumenter(analysis, entry), analysis.module, list[PrintSite]()
+    sets = {each.result for each in module.find(Op.ExtInstImport) if each.name == PRINTF_SET}
+    reached = {each.result for each in analysis.usage(entry.function).instructions()}
 
-    def __init__(self, log_words: int) -> None:
-        self.sites: list[PrintSite] = []
-        self._log_words = log_words
+    def visit(instruction: Instruction) -> Instruction:
+        if (
+            instruction.opcode == Op.ExtInst
+            and instruction.set in sets
+            and instruction.result in reached
+        ):
+            text, *values = instruction.arguments
+            types = [_argument_type(analysis, value) for value in values]
+            sites.append(PrintSite(module.define(text, Op.String).string, types))
+            words = [code.word(len(sites)), *code.built_in(BuiltIn.GlobalInvocationId)]
+            words += (word for x in values for word in code.words_of(x, module.type_of(x)))
+            _append(code, words, log_words - FIRST_RECORD_WORD)
+        return instruction
 
-    def at_start(self, code: Instrumenter) -> None:
-        imports = code.analysis.module.find(Op.ExtInstImport)
-        self._sets = {each.result for each in imports if each.name == PRINTF_SET}
-
-    def at_instruction(self, code: Instrumenter, instruction: Instruction) -> None:
-        if instruction.opcode != Op.ExtInst or instruction.set not in self._sets:
-            return
-        text, *values = instruction.arguments
-        self.sites.append(
-            site := PrintSite(code.analysis.module.define(text, Op.String).string, [])
-        )
-        words = [code.constant(len(self.sites)), *code.invocation()]
-        for value in values:
-            words += _words_of(code, value, site)
-        count, room = code.constant(COUNT_WORD), self._log_words - FIRST_RECORD_WORD
-        # Once the log is full the count stands still, so that it cannot wrap round.
-        so_far = code.log_atomically(Op.AtomicIAdd, count, code.constant(0))
-        is_open = code.emit_bool(Op.ULessThanEqual, so_far, code.constant(room))
-        size = code.emit_uint(Op.Select, is_open, code.constant(len(words)), code.constant(0))
-        start = code.log_atomically(Op.AtomicIAdd, count, size)
-        fits = code.emit_bool(Op.ULessThanEqual, start, code.constant(room - len(words)))
-        for position, word in enumerate(words, FIRST_RECORD_WORD):
-            place = code.emit_uint(Op.IAdd, start, code.constant(position))
-            place = code.emit_uint(Op.Select, fits, place, code.constant(SCRAP_WORD))
-            code.add(Op.Store, code.log_word(place), word)
+    code.rewrite_code(visit)
+    return code.finish_as(entry.function), sites
 
 
-def _words_of(code: Instrumenter, value: int, site: PrintSite) -> Iterator[int]:
-    type_, lanes = code.analysis.module.type_of(value), [value]
-    if type_.opcode == Op.TypeVector:
-        count, type_ = type_.component_count, code.analysis.module.define(type_.component_type)
-        lanes = [code.emit(Op.CompositeExtract, type_.result, value, n) for n in range(count)]
-    scalar = code.analysis.layouts.scalar(type_.result)
+def _append(code: Instrumenter, words: list[Word], room: int) -> None:
+    # Once the log is full the count stands still, so that it cannot wrap round.
+    is_full = code.log_atomically(Op.AtomicIAdd, COUNT_WORD, 0) > room
+    start = code.log_atomically(Op.AtomicIAdd, COUNT_WORD, is_full.choose(0, len(words)))
+    overflows = start > room - len(words)
+    for position, word in enumerate(words, FIRST_RECORD_WORD):
+        code.write_log(overflows.choose(SCRAP_WORD, start + position), word)
+
+
+def _argument_type(analysis: Analysis, value: int) -> tuple[Scalar, int]:
+    declared = analysis.module.type_of(value)
+    is_vector = declared.opcode == Op.TypeVector
+    scalar = analysis.layouts.scalar(declared.component_type if is_vector else declared.result)
     kind = "u" if scalar.name == "bool" else scalar.name[0].replace("b", "f")
     size = max(scalar.size, 4)
-    site.arguments.append((Scalar(f"{kind}{8 * size}", size), len(lanes)))
-    for lane in lanes:
-        if scalar.name == "bool":
-            yield code.emit_uint(Op.Select, lane, code.constant(1), code.constant(0))
-        elif size == 8:
-            pair = code.emit(Op.Bitcast, code.declare(Op.TypeVector, code.uint, 2), lane)
-            yield from (code.emit_uint(Op.CompositeExtract, pair, n) for n in range(2))
-        elif scalar.size < 4 and kind != "f":
-            yield code.emit_uint(Op.SConvert if kind == "i" else Op.UConvert, lane)
-        else:
-            if scalar.size < 4:
-                lane = code.emit(Op.FConvert, code.declare(Op.TypeFloat, 32), lane)
-            yield lane if scalar.name == "u32" else code.emit_uint(Op.Bitcast, lane)
+    return Scalar(f"{kind}{8 * size}", size), declared.component_count if is_vector else 1

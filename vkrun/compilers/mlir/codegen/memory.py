@@ -44,7 +44,9 @@ def read(
         loaded: list[Lane] = [0] * width
         if on.lane != 0:
             # Reading the first element in place of an absent one needs no branch.
-            place = pointer(c, buffer, on.choose(address // packed, 0), width)
+            place = pointer(
+                c, buffer, on.choose(address // packed, 0), width, is_masked=on.lane != 1
+            )
             [value] = c.emit(
                 "spirv.Load", [place], [type_of(stored, width)], (), **_access(c, buffer)
             )
@@ -86,15 +88,20 @@ def write(
 
 
 def pointer(
-    c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, words: bool = False
+    c: Converter,
+    buffer: KernelBuffer,
+    item: Vector,
+    width: int = 1,
+    words: bool = False,
+    is_masked: bool = False,
 ) -> SSAValue:
     """A pointer to one element of the array that `buffer` is declared as."""
     path = [c.interface.address(c, buffer, width, words)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"
-    # MLIR serialises no lines, but does pass this on as a decoration, which serialise.py converts.
-    line = f"{ir.line_of(c.op)} : i32"
-    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], location=line)[0]
+    # MLIR passes this on as a decoration, which serialise.py turns into a name for the sanitizer.
+    marks = {"location": "0 : i32"} if is_masked else {}
+    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], (), **marks)[0]
 
 
 def atomic(

@@ -1,16 +1,15 @@
-"""The sanitizer: planted bugs of each kind, beside their clean twins."""
+"""Whole cases under the sanitizer: stray indices, unwritten elements, and the gallery."""
 
 import json
 
 import pytest
 
-from tests.support import SHADERS, assert_valid, glsl_text, instrumented, tool, vkrun
-from vkrun import Device, UnsupportedError, api
+from tests.support import SHADERS, glsl_text, tool, vkrun
+from vkrun import UnsupportedError, api
 from vkrun.api import prepare_case
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
-from vkrun.devtools.sanitizer.session import Sanitizer
-from vkrun.runtime.program import Program
+from vkrun.devtools.sanitizer.session import CheckedCase
 
 GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
 layout(binding = 1) buffer O {{ int o[]; }};
@@ -38,9 +37,12 @@ GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
 
 def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
     case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
-    sanitizer = Sanitizer(prepare_case(case, device, source_lines=True), device._engine, runs=20)
+    sanitizer = CheckedCase(prepare_case(case, device, source_lines=True), device._engine)
     sanitizer.run()
-    return [{"kind": finding.kind, **finding.details} for finding in sanitizer.findings]
+    return [
+        {"kind": each.kind, **each.details, **({"line": each.line} if each.line else {})}
+        for each in sanitizer.findings
+    ]
 
 
 def stray(access, argument, index, x, line=8):
@@ -101,14 +103,10 @@ def test_mlir(device, tmp_path, load, store, expected):
 @pytest.mark.parametrize(
     ("update", "kinds"), [("o[0] += a[j & 7];", ["race"]), ("atomicAdd(o[0], a[j & 7]);", [])]
 )
-def test_races(driver, kernel, update, kinds):
+def test_races(device, kernel, update, kinds):
     path = kernel(f"for (int j = 0; j < 200; j++) {{ {update} memoryBarrierBuffer(); }}", 1)
-    with Device() as device:
-        # A race shows only when two threads do run at once, which a busy machine may put off.
-        attempts = (
-            findings(device, path, ("8xi32=1", "1xi32"), 2000) for _ in range(10 if kinds else 1)
-        )
-        assert [finding["kind"] for finding in next(filter(None, attempts), [])] == kinds
+    found = findings(device, path, ("8xi32=1", "1xi32"), 2000)
+    assert sorted({finding["kind"] for finding in found}) == kinds
 
 
 def test_a_loop_that_the_driver_cut_short(device, kernel):
@@ -136,17 +134,12 @@ def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")
     case = casefile.read_cases(path)[0]
     try:
-        sanitizer = Sanitizer(prepare_case(case, device), device._engine, runs=2)
+        sanitizer = CheckedCase(prepare_case(case, device), device._engine)
     except UnsupportedError as error:
         assert "ooperative" in str(error)
         pytest.skip(str(error))
     sanitizer.run()
     assert (sanitizer.findings, sanitizer.notes) == ([], [])
-    if "coop" not in path.name:  # The validation layer has judged those; an old spirv-val cannot.
-        for code in api.modules_of(path.parent / case.steps[0].kernel):
-            program = Program(code)
-            counts = [1] * len(program.parameters)
-            assert_valid(instrumented(program, counts))
 
 
 def test_a_buffer_that_ends_inside_an_element(device, tmp_path):

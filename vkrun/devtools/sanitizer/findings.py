@@ -1,0 +1,47 @@
+"""What the sanitizer reports, and how it reads."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from vkrun.base import files
+from vkrun.base.errors import InputError, printable
+
+_MOST_SOURCE_BYTES, _MOST_COLUMNS = 64 << 20, 200
+
+
+class Finding(NamedTuple):
+    """One fault in a kernel. The message starts with the file and the line, if they are known."""
+
+    kind: str
+    message: str
+    details: dict[str, Any]
+    file: str | None = None
+    line: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        place = {"file": self.file, "line": self.line}
+        return {"kind": self.kind, "message": self.message, **place, **self.details}
+
+
+def report(findings: Sequence[Finding]) -> str:
+    """The findings of each source line together, and then that line."""
+    return "\n".join(_lines(findings))
+
+
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    ordered = sorted(findings, key=lambda each: (each.file or "", each.line or 0))
+    for (file, line), group in itertools.groupby(ordered, lambda each: (each.file, each.line)):
+        yield from (finding.message for finding in group)
+        if file and line and (text := _source_line(file, line)):
+            yield f"{line:>6} | {printable(text[:_MOST_COLUMNS])}"
+
+
+def _source_line(file: str, line: int) -> str:
+    """A module may name a file that is not here."""
+    with contextlib.suppress(InputError, IndexError):
+        if isinstance(file, files.Inline) or os.path.isfile(file):
+            return files.read_text(file, _MOST_SOURCE_BYTES).split("\n")[line - 1].strip()
+    return ""

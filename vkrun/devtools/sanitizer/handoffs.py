@@ -1,0 +1,91 @@
+"""Release and acquire: accesses that an atomic puts in order.
+
+An earlier access is excused if its invocation has since released and written an atomic, and the
+later one's workgroup has read an atomic and then acquired. Which atomic is not followed.
+"""
+
+from vkrun.devtools.sanitizer.check import Inspection
+from vkrun.devtools.sanitizer.clocks import Clock
+from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.devtools.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, WORKGROUP, orders
+from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
+from vkrun.spirv.module import Instruction
+from vkrun.spirv.words import Truth, Word
+
+RELEASE_BITS = 2
+# A workgroup's words: whether it has read an atomic, whether it has acquired since, and its count
+# of barriers when it last wrote one. Each invocation's count of releases at that time follows.
+_OBSERVED, _ACQUIRED, _BARRIERS, _RELEASES = range(4)
+
+
+def has_handoffs(code: CheckedCode, domain: int, scope: int | None = WORKGROUP) -> bool:
+    every = list(code.usage.instructions())
+    return any(_observes(code, each) for each in every) and all(
+        any(_is_fence(code, each, domain, way, scope) for each in every)
+        for way in (RELEASE, ACQUIRE)
+    )
+
+
+def _observes(code: CheckedCode, instruction: Instruction) -> bool:
+    return instruction.opcode in ATOMIC_OPS and instruction.result in code.usage.users
+
+
+def _is_fence(
+    code: CheckedCode,
+    instruction: Instruction,
+    domain: int,
+    way: int,
+    scope: int | None = WORKGROUP,
+) -> bool:
+    if instruction.opcode == Op.ControlBarrier:  # Within the workgroup, the clock sees to it.
+        return domain != DOMAINS["workgroup"] and orders(code, instruction, domain, way, None)
+    may_order = instruction.opcode == Op.MemoryBarrier or instruction.opcode in ATOMIC_OPS
+    return may_order and orders(code, instruction, domain, way, scope)
+
+
+class Handoffs:
+    """Those of one kind of memory."""
+
+    def __init__(self, code: CheckedCode, clock: Clock) -> None:
+        self._code, self._clock, self._domain = code, clock, clock.domain
+        self._words = _RELEASES + clock.slots
+        self._crosses_workgroups = has_handoffs(code, clock.domain, None)
+
+    def _words_of(self, workgroup: Word) -> Word:
+        return self._code.setting(("handoffs", self._domain)) + workgroup * self._words
+
+    def before(self, instruction: Instruction) -> None:
+        code, clock = self._code, self._clock
+        if _is_fence(code, instruction, self._domain, RELEASE):
+            clock.release_count.store(clock.release_count.value + 1)
+            clock.restamp()
+        if instruction.opcode in ATOMIC_OPS - {Op.AtomicLoad}:
+            own = self._words_of(code.workgroup)
+            code.log_atomically(Op.AtomicUMax, own + _BARRIERS, clock.barriers.value)
+            releases = own + _RELEASES + clock.slot % clock.slots
+            code.log_atomically(Op.AtomicUMax, releases, clock.release_count.value)
+            code.fence_log()
+
+    def after(self, instruction: Instruction) -> None:
+        if _observes(self._code, instruction):
+            own = self._words_of(self._code.workgroup)
+            self._code.log_atomically(Op.AtomicUMax, own + _OBSERVED, 1)
+        if _is_fence(self._code, instruction, self._domain, ACQUIRE):
+            own = self._words_of(self._code.workgroup)
+            observed = self._code.log_atomically(Op.AtomicLoad, own + _OBSERVED)
+            self._code.log_atomically(Op.AtomicUMax, own + _ACQUIRED, observed)
+
+    def excuse(self, stamp: Word) -> Truth:
+        code, releases = self._code, self._clock.releases
+        workgroup, barriers, slot = self._clock.parts_of(stamp)
+        theirs, own = self._words_of(workgroup), self._words_of(code.workgroup)
+        by_itself = code.log_atomically(Op.AtomicLoad, theirs + _RELEASES + slot)
+        by_another = code.log_atomically(Op.AtomicLoad, theirs + _BARRIERS)
+        is_released = by_itself > (stamp >> releases.shift & releases.largest)
+        is_in_reach = Truth(code, known=self._crosses_workgroups) | workgroup.equals(code.workgroup)
+        is_acquired = code.log_atomically(Op.AtomicLoad, own + _ACQUIRED).differs(0)
+        return (is_released | (by_another > barriers)) & is_in_reach & is_acquired
+
+    def prepare(self, inspection: Inspection) -> None:
+        start = inspection.extend(inspection.workgroups * self._words)
+        inspection.settings["handoffs", self._domain] = start

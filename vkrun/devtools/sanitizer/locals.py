@@ -1,0 +1,196 @@
+"""Reads of a local variable or array that nothing wrote."""
+
+import functools
+from collections.abc import Iterator
+
+from vkrun.devtools.sanitizer.check import Check, Inspection
+from vkrun.devtools.sanitizer.code import CheckedCode, Visit
+from vkrun.devtools.sanitizer.definitions import Definitions
+from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.devtools.sanitizer.tallies import Tallies
+from vkrun.spirv.analysis.accesses import Access, Located
+from vkrun.spirv.generated_grammar import Op, StorageClass
+from vkrun.spirv.module import Instruction
+from vkrun.spirv.words import ALL_ONES, Truth, Word
+
+_Bits = list[Word]  # One bit for each scalar of a value, from the lowest bit of the first word on.
+
+
+class LocalCheck(Check):
+    """Each variable that is followed has a bit for each of its scalars, which a store sets."""
+
+    def __init__(self, code: CheckedCode) -> None:
+        self._code, self._definitions = code, Definitions(code)
+        self._tallies = Tallies[Access](code)
+        self._scalars = functools.cache(self._count_scalars)
+        self._copied: dict[int, _Bits] = {}  # By the load that gives the value.
+        self._marks: dict[int, int] = {}
+        for variable in sorted(self._definitions.followed):
+            # An access of several bits may reach into one more word.
+            words = code.constant(-(-self._size_of(variable) // 32) + 1)
+            array = code.declare(Op.TypeArray, code.uint, words)
+            empty = code.declare(Op.ConstantNull, array)
+            self._marks[variable] = code.variable(StorageClass.Private, array, empty)
+
+    def _size_of(self, pointer: int) -> int:
+        return self._scalars(self._code.module.pointee(pointer))
+
+    def _count_scalars(self, type_id: int) -> int:
+        kind = self._code.module.define(type_id)
+        match kind.opcode:
+            case Op.TypeStruct:
+                return sum(map(self._scalars, kind.member_types))
+            case Op.TypeArray:
+                length = self._code.analysis.constants.integer(kind.length)
+                return length * self._scalars(kind.element_type)
+            case Op.TypeMatrix:
+                return kind.column_count * self._scalars(kind.column_type)
+            case Op.TypeVector:
+                return kind.component_count
+        return 1
+
+    def at_function(self, function: int) -> None:
+        if function != self._code.entry.function:  # Each call has variables of its own.
+            for each in self._code.module.functions[function]:
+                if each.opcode == Op.Variable and each.result in self._marks:
+                    self._write_whole(each.result, self._filled(each.result, 0))
+
+    def at_access(self, visit: Visit) -> None:
+        code, access, instruction = self._code, visit.access, visit.access.instruction
+        if access.path.variable not in self._marks:
+            return
+        variable, first, count = (
+            access.path.variable,
+            self._first_bit(visit),
+            self._size_of(access.pointer),
+        )
+        if access.kind == "write":
+            copied = (
+                self._copied.get(instruction.object) if instruction.opcode == Op.Store else None
+            )
+            self._write(variable, first, count, copied or self._filled(access.pointer, ALL_ONES))
+            return
+        bits = self._read(variable, first, count)
+        if instruction.result in self._definitions.copies:
+            self._copied[instruction.result] = bits
+            return
+        if code.module.define(code.module.pointee(access.pointer)).opcode == Op.TypeVector:
+            needed = self._needed_lanes(instruction, count)
+            is_missing = (bits[0] & needed).differs(needed)
+        else:  # Passing on an array or a struct of which a part is set is common, and harmless.
+            is_missing = functools.reduce(Word.__or__, bits, code.word(0)).equals(0)
+        is_missing &= Truth(code, known=bool(count))
+        index = visit.indices[0] if visit.indices else ALL_ONES
+        self._tallies.add((access.source, variable), access, visit.counts & is_missing, index)
+
+    def _needed_lanes(self, load: Instruction, count: int) -> int:
+        """To set some lanes of a vector, a compiler loads all of them and drops those."""
+        code, every, needed = self._code, (1 << count) - 1, 0
+        for user in code.usage.users.get(load.result, ()):
+            is_stored_back = all(
+                each.opcode == Op.Store and each.pointer == load.pointer
+                for each in code.usage.users.get(user.result, ())
+            )
+            if user.opcode == Op.CompositeExtract:
+                needed |= sum(1 << lane for lane in user.indexes)
+            elif user.opcode == Op.VectorShuffle and user.vector_1 == load.result:
+                lanes = {
+                    x for n, x in enumerate(user.components) if not (is_stored_back and x == n)
+                }
+                needed |= sum(1 << lane for lane in lanes if lane < count)
+            elif not (user.opcode == Op.CompositeInsert and is_stored_back):
+                return every
+        return needed
+
+    def before(self, place: Located) -> None:
+        for argument, parameter in self._passed(place.instruction):
+            is_followed, count = argument in self._marks, self._size_of(parameter)
+            bits = self._read(argument, self._code.word(0), count) if is_followed else None
+            self._write_whole(parameter, bits or self._filled(parameter, ALL_ONES))
+
+    def after(self, place: Located) -> None:
+        code = self._code
+        for argument, parameter in self._passed(place.instruction):
+            root = code.analysis.pointers.from_root(argument).variable
+            if root == argument and root in self._marks:
+                self._write_whole(root, self._read(parameter, code.word(0), self._size_of(root)))
+            elif root in self._marks:
+                self._write_whole(root, self._filled(root, ALL_ONES))
+
+    def _passed(self, call: Instruction) -> list[tuple[int, int]]:
+        if call.opcode != Op.FunctionCall:
+            return []
+        return [pair for pair in self._definitions.parameters_of(call) if pair[1] in self._marks]
+
+    def _first_bit(self, visit: Visit) -> Word:
+        first = self._code.word(0)
+        for subscript, index in zip(visit.access.path.subscripts, visit.indices, strict=True):
+            composite = subscript.composite
+            if composite.opcode == Op.TypeStruct:
+                first += sum(map(self._scalars, composite.member_types[: subscript.value]))
+            elif subscript.length:
+                first += index * (self._scalars(composite.result) // subscript.length)
+        return first
+
+    def _filled(self, pointer: int, word: int) -> _Bits:
+        return [self._code.word(word)] * -(-self._size_of(pointer) // 32)
+
+    def _word(self, variable: int, position: Word) -> int:
+        code = self._code
+        pointer = code.declare(Op.TypePointer, StorageClass.Private, code.uint)
+        is_small = self._size_of(variable) <= 32  # A fixed index lets a driver use a register.
+        index = code.constant(0) if is_small else position.id
+        return code.emit(Op.AccessChain, pointer, self._marks[variable], index)
+
+    def _spans(
+        self, variable: int, first: Word, count: int
+    ) -> Iterator[tuple[Word, Word, int, bool]]:
+        """For each 32 bits: their word, their shift, their mask, and if they may spill over."""
+        for done in range(0, count, 32):
+            width = min(count - done, 32)
+            may_spill = self._size_of(variable) > 32 and width > 1 and (first & 31).known != 0
+            yield (first + done) >> 5, first & 31, (1 << width) - 1, may_spill
+
+    def _read(self, variable: int, first: Word, count: int) -> _Bits:
+        def load(position: Word) -> Word:
+            return Word(self._code, self._code.emit_uint(Op.Load, self._word(variable, position)))
+
+        bits = []
+        for position, shift, mask, may_spill in self._spans(variable, first, count):
+            low = load(position) >> shift
+            bits.append(
+                (low | load(position + 1) << 1 << (shift ^ 31) if may_spill else low) & mask
+            )
+        return bits
+
+    def _write(self, variable: int, first: Word, count: int, bits: _Bits) -> None:
+        code = self._code
+
+        def merge(position: Word, new: Word, mask: Word) -> None:
+            word = self._word(variable, position)
+            old = Word(code, code.emit_uint(Op.Load, word))
+            code.add(Op.Store, word, (old & ~mask | new & mask).id)
+
+        spans = self._spans(variable, first, count)
+        for (position, shift, mask, may_spill), new in zip(spans, bits, strict=True):
+            merge(position, new << shift, code.word(mask) << shift)
+            if may_spill:
+                merge(position + 1, new >> 1 >> (shift ^ 31), code.word(mask >> 1) >> (shift ^ 31))
+
+    def _write_whole(self, variable: int, bits: _Bits) -> None:
+        self._write(variable, self._code.word(0), self._size_of(variable), bits)
+
+    def at_end(self) -> None:
+        self._tallies.flush()
+
+    def read(self, inspection: Inspection) -> Iterator[Finding]:
+        for access, failure in self._tallies.failures(inspection):
+            [index], (_, what) = failure.details, inspection.memory(access, 0)
+            part = "it" if index == ALL_ONES else f"index {index}"
+            yield inspection.finding(
+                "uninitialised",
+                access.source,
+                f"uninitialised read of {what}: nothing wrote {part}, {failure}",
+                index=None if index == ALL_ONES else index,
+                invocation=failure.invocation,
+            )
