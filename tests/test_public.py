@@ -19,7 +19,7 @@ PARAMETERS = {
     "sweep": f"source arguments options * spec defines {LAUNCH} expect rtol atol ulp entry device "
     "repeats flops",
     "MemRef": "pointer size",
-    "Device": "device * backend validate",
+    "Device": "device * backend validate check",
     "Device.buffer": "self source",
     "Buffer.read_into": "self array",
     "Buffer.write": "self array",
@@ -41,7 +41,14 @@ def find(path):
 
 
 def test_the_names():
-    errors = {"Error", "InputError", "UnsupportedError", "DeviceError", "KernelWarning"}
+    errors = {
+        "Error",
+        "CheckError",
+        "InputError",
+        "UnsupportedError",
+        "DeviceError",
+        "KernelWarning",
+    }
     assert set(vkrun.__all__) == errors | {n for n in (*PARAMETERS, *MEMBERS) if "." not in n}
 
 

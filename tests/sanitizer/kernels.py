@@ -214,6 +214,9 @@ BUGS = {
     "handoff_within_too_narrow_a_scope": Bug(
         "race", "groupMemoryBarrier();", FENCE, handoff("HOLE", FENCE)
     ),
+    "handoff_taken_within_too_narrow_a_scope": Bug(
+        "race", "groupMemoryBarrier();", FENCE, handoff(FENCE, "HOLE")
+    ),
     "plain_read_beside_atomics": Bug(
         "race",
         "",
@@ -266,7 +269,7 @@ BUGS = {
         HOLE o[i] = half_;  // here
     """,
             np.where(A % 2, 0, A // 2),
-            "bool halve(int x, out int y) { if (x % 2 != 0) return false; y = x / 2; return true; }",
+            "bool halve(int x, out int y) { if (x % 2 > 0) return false; y = x / 2; return true; }",
         ),
     ),
     "vector_set_in_part": Bug(

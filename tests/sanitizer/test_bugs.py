@@ -27,6 +27,10 @@ def test_a_bug_is_found_and_its_repair_is_clean(device, name):
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_kernel_is_clean(device, name):
+    if name == "uneven_loop_whose_barrier_never_runs" and "LLVM 15" in device.name:
+        pytest.skip(
+            "lavapipe 22.3 stops at a barrier that no lane reaches, and ends the loop early"
+        )
     assert_clean(device, case_of(CORRECT[name]))
 
 

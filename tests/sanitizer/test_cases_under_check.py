@@ -139,7 +139,9 @@ def test_the_gallery_is_clean(device, path):
         assert "ooperative" in str(error)
         pytest.skip(str(error))
     sanitizer.run()
-    assert (sanitizer.findings, sanitizer.notes) == ([], [])
+    # A device without 16-bit storage gets f16 as parts of words.
+    notes = [note for note in sanitizer.notes if "parts of words" not in note]
+    assert (sanitizer.findings, notes) == ([], [])
 
 
 def test_a_buffer_that_ends_inside_an_element(device, tmp_path):
@@ -164,7 +166,7 @@ def test_a_capture_under_check_holds_the_user_s_own_kernel(
     [case] = folder.glob("*.vkrun.toml")
     [module] = folder.glob("blobs/*.spv")
     assert [binding.name for binding in api.reflect(module).entry_points[0].bindings] == ["a", "o"]
-    # A kernel with a stray index is never run as it is, so its case has no results.
+    # A launch with a finding has no results to trust.
     assert ("never finished" in case.read_text()) == bool(status)
     if not status:
         assert vkrun(case).stdout == "1:8xi32=1,2,3,4,5,6,7,8\n"

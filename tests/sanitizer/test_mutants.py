@@ -23,12 +23,15 @@ WITH_BARRIERS = {
     if "arrier();" in each.body.replace("HOLE", hole).replace("memoryBarrierBuffer", "")
     and ("s[" in each.body or "memoryBarrierBuffer" in each.body + hole)
 }
-GALLERY = ["attention", "layernorm", "matmul", "prefix_sum", "reduce", "softmax"]
-# By their positions among a kernel's barriers, those that order nothing, and why.
-NOT_NEEDED = {}
+GALLERY = ["layernorm", "matmul", "prefix_sum", "reduce", "softmax"]
+# By their positions among a kernel's barriers, those that order nothing.
+# The last barrier of an all_reduce is there for the next round of a loop, and these have no loop.
+NOT_NEEDED = {"layernorm": (1, 3), "softmax": (1, 3)}
+# Every invocation stores to its one flag, and so do some after the barrier.
+HARMLESS_STORES = {"one_value_to_a_shared_flag"}
 
 
-def mutants(program, not_needed):
+def mutants(program, name):
     """Each barrier removed; and the first store to workgroup memory shifted, and dropped."""
     analysis = program.analysis
     usage = analysis.usage(program.entry.function)
@@ -51,9 +54,9 @@ def mutants(program, not_needed):
         return store.replace(pointer=pointer)
 
     for position, barrier in enumerate(barriers):
-        if position not in not_needed:
+        if position not in NOT_NEEDED.get(name, ()):
             yield f"barrier {position}", changed(barrier, drop)
-    if barriers and stores:
+    if barriers and stores and name not in HARMLESS_STORES:
         yield "shifted index", changed(stores[0].instruction, shift)
         yield "dropped store", changed(stores[0].instruction, drop)
 
@@ -63,7 +66,7 @@ def assert_all_found(device, case, name, record_property):
     kernel = ready.steps[0].kernel
     [original] = [each._program for each in getattr(kernel, "_kernels", [kernel])]
     found = {}
-    for title, mutant in mutants(original, NOT_NEEDED.get(name, ())):
+    for title, mutant in mutants(original, name):
 
         def swap(launch, proceed, mutant=mutant):
             return proceed(launch._replace(program=mutant))

@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkrun
-from tests.support import SCALE, assemble, assert_valid, compiled, glsl, instrumented, run, tool
+from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
+from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.devtools.sanitizer.locals import LocalCheck
+from vkrun.devtools.sanitizer.nans import NanCheck
+from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
+from vkrun.devtools.sanitizer.races import RaceCheck
+from vkrun.devtools.sanitizer.shadows import Shadows, Sharing
 from vkrun.runtime.program import Program
 from vkrun.spirv.interface import Array
 from vkrun.spirv.passes import normalize
@@ -222,7 +228,10 @@ def test_rewritten_modules_are_valid(target):
     adjust = normalize.Adjustment
     changes = adjust(limit=9), adjust(32, limit=9), adjust(16, 1, -1, aliased=True)
     assert_valid(normalize.normalize(program.analysis, program.entry, changes))
-    assert_valid(instrumented(program, [2, 1, 1]))
+    code = CheckedCode(program.analysis, program.entry, [2, 1, 1])
+    shadows = Shadows(code, Sharing(frozenset(range(4)), frozenset(), 16))
+    checks = [BoundsCheck(code), RaceCheck(code, shadows, 8), LocalCheck(code), NanCheck(code)]
+    assert_valid(code.run(checks).to_bytes())
 
 
 @settings(max_examples=400)

@@ -10,12 +10,14 @@ from vkrun.devtools.sanitizer.code import CheckedCode
 from vkrun.devtools.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, WORKGROUP, orders
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
 from vkrun.spirv.module import Instruction
-from vkrun.spirv.words import Truth, Word
+from vkrun.spirv.words import Register, Truth, Word
 
 RELEASE_BITS = 2
 # A workgroup's words: whether it has read an atomic, whether it has acquired since, and its count
 # of barriers when it last wrote one. Each invocation's count of releases at that time follows.
 _OBSERVED, _ACQUIRED, _BARRIERS, _RELEASES = range(4)
+_FROM_THE_WORKGROUP, _FROM_THE_DEVICE = 1, 2  # What has been acquired.
+_HALF = 16  # The upper half of a count of releases has the last one that reached the whole device.
 
 
 def has_handoffs(code: CheckedCode, domain: int, scope: int | None = WORKGROUP) -> bool:
@@ -50,6 +52,7 @@ class Handoffs:
         self._code, self._clock, self._domain = code, clock, clock.domain
         self._words = _RELEASES + clock.slots
         self._crosses_workgroups = has_handoffs(code, clock.domain, None)
+        self._last_wide_release = Register(code)
 
     def _words_of(self, workgroup: Word) -> Word:
         return self._code.setting(("handoffs", self._domain)) + workgroup * self._words
@@ -57,13 +60,16 @@ class Handoffs:
     def before(self, instruction: Instruction) -> None:
         code, clock = self._code, self._clock
         if _is_fence(code, instruction, self._domain, RELEASE):
-            clock.release_count.store(clock.release_count.value + 1)
+            clock.release_count.store((clock.release_count.value + 1).at_most((1 << _HALF) - 1))
+            if _is_fence(code, instruction, self._domain, RELEASE, None):
+                self._last_wide_release.store(clock.release_count.value)
             clock.restamp()
         if instruction.opcode in ATOMIC_OPS - {Op.AtomicLoad}:
             own = self._words_of(code.workgroup)
             code.log_atomically(Op.AtomicUMax, own + _BARRIERS, clock.barriers.value)
             releases = own + _RELEASES + clock.slot % clock.slots
-            code.log_atomically(Op.AtomicUMax, releases, clock.release_count.value)
+            counts = self._last_wide_release.value << _HALF | clock.release_count.value
+            code.log_atomically(Op.AtomicUMax, releases, counts)
             code.fence_log()
 
     def after(self, instruction: Instruction) -> None:
@@ -73,17 +79,22 @@ class Handoffs:
         if _is_fence(self._code, instruction, self._domain, ACQUIRE):
             own = self._words_of(self._code.workgroup)
             observed = self._code.log_atomically(Op.AtomicLoad, own + _OBSERVED)
-            self._code.log_atomically(Op.AtomicUMax, own + _ACQUIRED, observed)
+            is_wide = _is_fence(self._code, instruction, self._domain, ACQUIRE, None)
+            reach = _FROM_THE_DEVICE if is_wide else _FROM_THE_WORKGROUP
+            self._code.log_atomically(Op.AtomicUMax, own + _ACQUIRED, observed * reach)
 
     def excuse(self, stamp: Word) -> Truth:
         code, releases = self._code, self._clock.releases
         workgroup, barriers, slot = self._clock.parts_of(stamp)
         theirs, own = self._words_of(workgroup), self._words_of(code.workgroup)
-        by_itself = code.log_atomically(Op.AtomicLoad, theirs + _RELEASES + slot)
+        is_near = workgroup.equals(code.workgroup)
+        counts = code.log_atomically(Op.AtomicLoad, theirs + _RELEASES + slot)
+        by_itself = is_near.choose(counts & (1 << _HALF) - 1, counts >> _HALF)
         by_another = code.log_atomically(Op.AtomicLoad, theirs + _BARRIERS)
         is_released = by_itself > (stamp >> releases.shift & releases.largest)
-        is_in_reach = Truth(code, known=self._crosses_workgroups) | workgroup.equals(code.workgroup)
-        is_acquired = code.log_atomically(Op.AtomicLoad, own + _ACQUIRED).differs(0)
+        is_in_reach = Truth(code, known=self._crosses_workgroups) | is_near
+        acquired = code.log_atomically(Op.AtomicLoad, own + _ACQUIRED)
+        is_acquired = acquired > is_near.choose(0, _FROM_THE_WORKGROUP)
         return (is_released | (by_another > barriers)) & is_in_reach & is_acquired
 
     def prepare(self, inspection: Inspection) -> None:
