@@ -84,7 +84,7 @@ def test_the_wheel_from_the_sdist_with_kompute(source, tmp_path):
     (wheel,) = tmp_path.glob("dist/*.whl")
     assert "vkrun/py.typed" in zipfile.ZipFile(wheel).namelist()
     bin_folder = install(tmp_path / "env", sys.executable, f"{wheel}[kompute]", kompute)
-    check_the_main_job_and_the_library(bin_folder, tmp_path, "kompute", "1.26")
+    check_the_main_job_and_the_library(bin_folder, tmp_path, "kompute", "2.")
 
 
 def test_a_git_url_on_the_newest_python_without_kompute(source, tmp_path):

@@ -184,12 +184,10 @@ def test_a_case_is_timed_though_one_of_its_launches_is_empty(driver, tmp_path):
 def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
     from vkrun.devtools import timing
 
-    made = []
+    seen, restore = [], timing.DeviceCopies.restore
     monkeypatch.setattr(
-        timing,
-        "DeviceCopies",
-        lambda *given, real=timing.DeviceCopies: made.append(real(*given)) or made[-1],
+        timing.DeviceCopies, "restore", lambda self: (seen.append(self.read(2)[0]), restore(self))
     )
     x = np.ones(64, np.float32)
     library.bench(library.load(compiled(ADD), device=device), x, x, x, grid=1, repeats=5)
-    assert (made[0].read(2) == 2).all()
+    assert seen[0] == 1 and len(seen) > 5 and set(seen[1:]) == {2}

@@ -119,10 +119,14 @@ def test_any_line_ends_and_no_usable_cache(tmp_path, monkeypatch):
     assert compile_to_spirv(path, None) == expected
 
 
-def test_memory_accesses_keep_their_source_lines(tmp_path):
+def test_ops_keep_their_source_lines(tmp_path):
     module = parse(*compile_to_spirv(save(tmp_path, SCALE), None))
     assert [each.string for each in module.find(Op.String)] == ["kernel.mlir"]
-    assert [each.line for each in module.find(Op.Line)] == [4, 6]
+    line, lines = None, {}
+    for each in module.instructions:
+        line = each.line if each.opcode == Op.Line else line
+        lines[each.opcode] = line  # That of the last instruction of each kind.
+    assert [lines[opcode] for opcode in (Op.Load, Op.FMul, Op.Store)] == [4, 5, 6]
 
 
 def test_the_signature_gives_the_command_line_its_types_and_sizes(driver, tmp_path):

@@ -236,6 +236,7 @@ def test_a_dropped_buffer_takes_only_its_own_plans_along(vulkan, monkeypatch):
     for _ in range(5):
         add(kept, kept, kept, grid=1)
         add(kept, kept, vulkan.buffer(16), grid=1)
+    vulkan.synchronize()  # A buffer that is dropped while the device is busy is freed later.
     assert (len(built), len(vulkan._engine.planner.plans)) == (6, 1)
 
 

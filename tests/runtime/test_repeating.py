@@ -124,8 +124,9 @@ def test_a_long_launch_after_short_ones_is_waited_for(vulkan, always_short):
         assert (state == rounds).all()
 
 
-@pytest.mark.parametrize("place", ["_give_way", "end"])
-def test_an_interrupted_launch_does_not_reach_the_next(vulkan, always_short, monkeypatch, place):
+@pytest.mark.parametrize("place", ["give_way", "end"])
+def test_an_interrupted_launch_does_not_reach_the_next(vulkan, monkeypatch, place):
+    monkeypatch.setattr(pace.Pace, "try_out", lambda self, run: run(True))
     spin = vkrun.load(glsl(SPIN, 64), device=vulkan)
 
     def launch(rounds, grid=16):
@@ -139,8 +140,8 @@ def test_an_interrupted_launch_does_not_reach_the_next(vulkan, always_short, mon
 
     launch(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(waiting if place == "_give_way" else commands.CommandBuffer, place, interrupt)
-        launch(30_000, 16 if place == "_give_way" else 15)
+        patch.setattr(waiting if place == "give_way" else commands.CommandBuffer, place, interrupt)
+        launch(30_000, 16 if place == "give_way" else 15)
     assert (launch(5) == 5).all()
 
 

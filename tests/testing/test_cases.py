@@ -41,7 +41,7 @@ def test_version_1_still_passes(device):
 
 def test_every_kernel_in_the_gallery_has_a_case():
     cases = [case for path in SHADERS.glob("*.vkrun.toml") for case in casefile.read_cases(path)]
-    kernels = {path.name for path in SHADERS.iterdir() if path.suffix in (".mlir", ".comp")}
+    kernels = {path.name for path in SHADERS.iterdir() if path.suffix != ".toml"}
     assert {step.kernel for case in cases for step in case.steps} == kernels
 
 

@@ -13,7 +13,7 @@ from vkrun.spirv.module import Instruction
 _COMPOSITES = Op.TypeArray, Op.TypeStruct, Op.TypeMatrix, Op.TypeVector
 
 
-class Definitions:
+class Definedness:
     """The variables and pointer parameters to follow, and the loads that only copy them."""
 
     def __init__(self, code: CheckedCode) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode, Visit
-from vkrun.devtools.sanitizer.definitions import Definitions
+from vkrun.devtools.sanitizer.definitions import Definedness
 from vkrun.devtools.sanitizer.findings import Finding
 from vkrun.devtools.sanitizer.tallies import Tallies
 from vkrun.spirv.analysis.accesses import Access, Located
@@ -20,7 +20,7 @@ class LocalCheck(Check):
     """Each variable that is followed has a bit for each of its scalars, which a store sets."""
 
     def __init__(self, code: CheckedCode) -> None:
-        self._code, self._definitions = code, Definitions(code)
+        self._code, self._definitions = code, Definedness(code)
         self._tallies = Tallies[Access](code)
         self._scalars = functools.cache(self._count_scalars)
         self._copied: dict[int, _Bits] = {}  # By the load that gives the value.

@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.nests import Access
+from vkrun.compilers.mlir.linalg.nests import NestAccess
 from vkrun.compilers.mlir.schedule import Schedule
 
 _AFFINE = {
@@ -222,11 +222,11 @@ class _Tile:
                     memory.write(c, buffer, self._addresses(access, indices), new, self.inside)
         return carried
 
-    def _addresses(self, access: Access, indices: Sequence[Vector]) -> Vector:
+    def _addresses(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
         view: memory.View = self.c.values[access.value]
         return view.address([evaluate(self.c, each, indices) for each in access.map.results])
 
-    def _read(self, access: Access, indices: Sequence[Vector]) -> Vector:
+    def _read(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
         if not access.reads:
             return Vector.of(self.c, 0, ir.element_of(access.value.type)).constant(0)
         if access.value in self.held:

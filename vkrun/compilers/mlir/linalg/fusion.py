@@ -13,7 +13,7 @@ from xdsl.ir import OpResult, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineExpr
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.nests import Access, Nest
+from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess
 
 
 class GroupMember(NamedTuple):
@@ -28,7 +28,7 @@ class GroupMember(NamedTuple):
         extents = enumerate(self.nest.extents)
         return [loop for loop, extent in extents if loop not in self.shared and extent != 1]
 
-    def indexing(self, access: Access) -> list[int | str]:
+    def indexing(self, access: NestAccess) -> list[int | str]:
         """For each dimension of the memref: its dimension of the space, "serial", or "0"."""
 
         def role(loop: int | None, result: AffineExpr) -> int | str:
@@ -40,7 +40,7 @@ class GroupMember(NamedTuple):
 
         return list(map(role, access.loops, access.map.results))
 
-    def is_held(self, access: Access) -> bool:
+    def is_held(self, access: NestAccess) -> bool:
         """Whether each point has one element of the memref, which can stay in a register."""
         return "serial" not in self.indexing(access)
 
@@ -98,7 +98,7 @@ def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
 
 def _conflicts(
     group: list[GroupMember], nest: Nest
-) -> Iterator[tuple[GroupMember, Access | None, Access | None]]:
+) -> Iterator[tuple[GroupMember, NestAccess | None, NestAccess | None]]:
     """Each pair of accesses to one buffer of which one writes."""
     for earlier in group:
         for their_root, theirs, they_write in _touched(earlier.nest):
@@ -107,7 +107,7 @@ def _conflicts(
                     yield earlier, theirs, ours
 
 
-def _touched(nest: Nest) -> Iterator[tuple[SSAValue, Access | None, bool]]:
+def _touched(nest: Nest) -> Iterator[tuple[SSAValue, NestAccess | None, bool]]:
     """The buffer, the access (None from inside the body), and whether it may write."""
     for accesses, writes in ((nest.inputs, False), (nest.outputs, True)):
         yield from ((_root(x.value), x, writes) for x in accesses if ir.is_memref(x.value))

@@ -28,7 +28,7 @@ _LANEWISE = (
 
 
 @dataclass(frozen=True)
-class Access:
+class NestAccess:
     """One operand of a nest, and how the loops index it."""
 
     value: SSAValue
@@ -46,13 +46,13 @@ class Nest:
     """Loops around a body. Those in `reduced` are not parallel."""
 
     op: Operation
-    inputs: Sequence[Access]
-    outputs: Sequence[Access]
+    inputs: Sequence[NestAccess]
+    outputs: Sequence[NestAccess]
     reduced: frozenset[int]
     body: Block | None  # None copies the input.
 
     @property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[NestAccess]:
         return [*self.inputs, *self.outputs]
 
     @functools.cached_property
@@ -110,13 +110,19 @@ def nest_of(op: Operation) -> Nest:
         identity = af.AffineMap.identity(len(ir.shape_of(target.type)))
         read = identity if ir.is_memref(source) else af.AffineMap(identity.num_dims, 0, ())
         return Nest(
-            op, [Access(source, read, True)], [Access(target, identity, False)], frozenset(), None
+            op,
+            [NestAccess(source, read, True)],
+            [NestAccess(target, identity, False)],
+            frozenset(),
+            None,
         )
     body = ir.body_of(op)
     if not op.operands:
         raise ir.refusal(op, "it has no operand to take its loops from")
     operands = zip(op.operands, ir.get(op, "indexing_maps"), body.args, strict=True)
-    accesses = [Access(value, map_, bool(element.first_use)) for value, map_, element in operands]
+    accesses = [
+        NestAccess(value, map_, bool(element.first_use)) for value, map_, element in operands
+    ]
     inputs, outputs = ir.segments(op, accesses)
     kinds = ir.get(op, "iterator_types")
     reduced = frozenset(loop for loop, kind in enumerate(kinds) if kind != "parallel")
