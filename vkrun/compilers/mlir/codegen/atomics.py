@@ -7,7 +7,6 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
-from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
@@ -76,6 +75,7 @@ def _swap(c: Converter, view: View, address: Vector, change: Callable[[Vector], 
         found = memory.atomic(c, "spirv.AtomicCompareExchange", buffer, place, wanted, expected)
         return [compute("cmpi.ne", found, expected), found]
 
-    first = Vector.of(c, Part(c.emit("spirv.Load", [place], [stored])[0]), stored)
+    # A plain load would race with the atomics of other invocations.
+    first = memory.atomic(c, "spirv.AtomicOr", buffer, place, index(c, 0).labelled(stored))
     _, word = c.repeat([Vector.of(c, 1, "i1"), first], lambda carried: carried[0], attempt)
     return memory.decode(buffer, word >> shift)
