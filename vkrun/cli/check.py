@@ -12,7 +12,7 @@ from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api import Device
-    from vkrun.devtools.sanitizer.findings import Finding
+    from vkrun.runtime.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.devtools.sanitizer.findings import report
+    from vkrun.runtime.findings import report
     from vkrun.spirv.module import MalformedError
     from vkrun.values.formatting import strict
 

@@ -11,8 +11,8 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import launches, signature, tensors
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.reference import defining, entry, flattening, linking
+from vkrun.compilers.reference.definitions import Definitions, spelled
 from vkrun.compilers.reference.launching import Launches
-from vkrun.compilers.reference.writing import Definitions, spelled
 from vkrun.executable import ReferenceProgram
 
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.

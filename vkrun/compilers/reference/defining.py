@@ -7,7 +7,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.reference import accesses, numbers, vectors
-from vkrun.compilers.reference.writing import DEFINITION_PREFIX, Definition, Definitions
+from vkrun.compilers.reference.definitions import DEFINITION_PREFIX, Definition, Definitions
 
 
 def _definition_of(op: Operation) -> Definition | None:

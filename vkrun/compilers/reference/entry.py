@@ -13,7 +13,8 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.reference.writing import FunctionWriter, Term, listed, shaped, spelled
+from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.reference.definitions import spelled
 
 _ARENA = "memref<?xi8>"
 _DECLARATIONS = """

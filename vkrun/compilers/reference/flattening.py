@@ -8,7 +8,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.reference.writing import DEFINITION_PREFIX, Definitions, FunctionWriter, Term
+from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.reference.definitions import DEFINITION_PREFIX, Definitions
 
 _SYMBOL_KEYS = {"func.call": "callee", "memref.get_global": "name", "gpu.launch_func": "kernel"}
 # All memory is freed when the process ends.

@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import launches, memrefs
 from vkrun.compilers.reference import collectives
-from vkrun.compilers.reference.writing import Definitions
+from vkrun.compilers.reference.definitions import Definitions
 
 _MEETINGS = collectives.SUBGROUP_MEETINGS | collectives.WORKGROUP_MEETINGS
 _IN_KERNELS = collectives.IDS | collectives.SUBGROUP_IDS | collectives.MATRIX_ARITHMETIC | _MEETINGS

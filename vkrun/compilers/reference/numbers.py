@@ -5,14 +5,8 @@ import math
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.reference.writing import (
-    Definition,
-    FunctionWriter,
-    Term,
-    listed,
-    shaped,
-    spelled,
-)
+from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.reference.definitions import Definition, spelled
 
 _ONE_DIMENSIONAL = (
     *("math.ctlz", "math.cttz", "math.absi", "math.isnan", "math.isfinite", "math.sincos"),

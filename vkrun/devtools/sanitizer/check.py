@@ -10,7 +10,7 @@ from vkrun.base import files
 from vkrun.base.errors import printable, quoted
 from vkrun.compilers.glslang import source_file
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Probe
-from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.runtime.findings import Finding
 from vkrun.runtime.interception import Launch
 from vkrun.runtime.memref import Span
 from vkrun.spirv.analysis.accesses import Access, SourceLine

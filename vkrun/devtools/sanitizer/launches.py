@@ -16,7 +16,6 @@ from vkrun.devtools.sanitizer.addresses import AddressCheck
 from vkrun.devtools.sanitizer.barriers import BarrierCheck
 from vkrun.devtools.sanitizer.check import Check, Inspection, Namer
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode
-from vkrun.devtools.sanitizer.findings import Finding, report
 from vkrun.devtools.sanitizer.locals import LocalCheck
 from vkrun.devtools.sanitizer.loop_limit import LoopCheck
 from vkrun.devtools.sanitizer.nans import NanCheck
@@ -28,6 +27,7 @@ from vkrun.devtools.sanitizer.validity import verdict_on
 from vkrun.runtime import buffer
 from vkrun.runtime.checks import usable_size
 from vkrun.runtime.engine import Engine
+from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch, Link
 from vkrun.runtime.loop_probe import loop_limit
 from vkrun.runtime.memref import Span

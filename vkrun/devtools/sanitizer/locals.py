@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode, Visit
 from vkrun.devtools.sanitizer.definitions import Definedness
-from vkrun.devtools.sanitizer.findings import Finding
 from vkrun.devtools.sanitizer.tallies import Tallies
+from vkrun.runtime.findings import Finding
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.findings import Finding
 from vkrun.devtools.sanitizer.tallies import Tallies
+from vkrun.runtime.findings import Finding
 from vkrun.runtime.loop_guard import LIMIT
 from vkrun.spirv.analysis.accesses import Located
 from vkrun.spirv.generated_grammar import Op

@@ -16,11 +16,11 @@ from vkrun.devtools.sanitizer.extents import (
     index_at,
     layout_of_root,
 )
-from vkrun.devtools.sanitizer.findings import Finding
 from vkrun.devtools.sanitizer.handoffs import RELEASE_BITS, Handoffs, has_handoffs
 from vkrun.devtools.sanitizer.ordering import DOMAINS, ordering_the_log
 from vkrun.devtools.sanitizer.shadows import CONFLICTS, Shadow, Shadows
 from vkrun.devtools.sanitizer.tallies import Failure, Tallies
+from vkrun.runtime.findings import Finding
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Truth, Word

@@ -2,7 +2,7 @@
 
 from vkrun.base import external
 from vkrun.compilers import shaders
-from vkrun.devtools.sanitizer.findings import Finding
+from vkrun.runtime.findings import Finding
 
 # How an old spirv-val rejects what is newer than it.
 _TOO_NEW = "Invalid capability operand", "Invalid SPIR-V binary version"

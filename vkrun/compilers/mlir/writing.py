@@ -1,46 +1,15 @@
-"""Writing small MLIR functions as text, and putting calls to them in the place of ops."""
+"""Writing small MLIR functions as text."""
 
 import contextlib
-import io
-import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Operation
-from xdsl.printer import Printer
-from xdsl.rewriter import Rewriter
+from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 
-DEFINITION_PREFIX = "vkrun_definition"
-INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
-
-
-class _HostPrinter(Printer):
-    """Prints types as the CPU has them: one kind of memory, and matrices as plain vectors."""
-
-    def print_attribute(self, attribute: Attribute) -> None:
-        if isinstance(attribute, builtin.MemRefType):
-            attribute = builtin.MemRefType(
-                attribute.element_type, attribute.shape, attribute.layout
-            )
-        elif (
-            isinstance(attribute, builtin.UnregisteredAttr)
-            and attribute.attr_name.data == "gpu.mma_matrix"
-        ):
-            shape, _ = attribute.value.data.split(",")
-            attribute = ir.attribute(f"vector<{re.sub('[su]i', 'i', shape)}>")
-        super().print_attribute(attribute)
-
-
-def spelled(item: Attribute | Operation) -> str:
-    stream = io.StringIO()
-    printer = _HostPrinter(stream, print_generic_format=True, print_debuginfo=True)
-    printer.print_op(item) if isinstance(item, Operation) else printer.print_attribute(item)
-    return stream.getvalue()
+_INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
 
 
 def shaped(kind: str, shape: Sequence[object], element: str) -> str:
@@ -80,10 +49,10 @@ class FunctionWriter:
         self.arguments = [Term(f"%a{n}", type_) for n, type_ in enumerate(types)]
         self.lines: list[str] = []
         self._variables: list[str] = []
-        self._place = spelled(origin.location)
+        self._place = str(origin.location)
         self._count = 0
 
-    def text(self, name: str, results: Sequence[Term], attributes: str = INTERNAL) -> str:
+    def text(self, name: str, results: Sequence[Term], attributes: str = _INTERNAL) -> str:
         arguments = listed([f"{each}: {each.type}" for each in self.arguments])
         types = listed([each.type for each in results])
         head = f"func.func @{name}({arguments}) -> ({types}) attributes {{{attributes}}} {{"
@@ -137,7 +106,7 @@ class FunctionWriter:
         return Term("", "")
 
     def load(self, memref: Term, at: Sequence[Term] = ()) -> Term:
-        element = spelled(ir.attribute(memref.type).element_type)  # type: ignore[attr-defined]
+        element = str(ir.attribute(memref.type).element_type)  # type: ignore[attr-defined]
         return self.let(f"memref.load {memref}[{listed(at)}] : {memref.type}", element)
 
     def store(self, value: Term, memref: Term, at: Sequence[Term] = ()) -> None:
@@ -214,29 +183,3 @@ class FunctionWriter:
     @staticmethod
     def _flat(vector: Term) -> str:
         return shaped("vector", [math.prod(vector.shape)], vector.element)
-
-
-# A definition takes a writer, the op and its operands, and gives the op's results.
-Definition = Callable[..., Term | Sequence[Term] | None]
-
-
-class Definitions:
-    """The functions that have been written for one module."""
-
-    def __init__(self) -> None:
-        self._texts: list[str] = []
-        self._numbers = itertools.count()
-
-    def take(self) -> list[str]:
-        """Those that have been written since the last call."""
-        texts, self._texts = self._texts, []
-        return texts
-
-    def replace(self, op: Operation, definition: Definition) -> None:
-        writer = FunctionWriter(op, [spelled(type_) for type_ in op.operand_types])
-        given = definition(writer, op, *writer.arguments)
-        name = f"{DEFINITION_PREFIX}{next(self._numbers)}"
-        self._texts.append(writer.text(name, [given] if isinstance(given, Term) else given or ()))
-        call = ir.create("func.call", op.operands, op.result_types, {"callee": f"@{name}"})
-        call.location = op.location
-        Rewriter.replace_op(op, call)

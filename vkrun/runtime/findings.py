@@ -1,4 +1,4 @@
-"""What the sanitizer reports, and how it reads."""
+"""What the sanitizer or a failed assertion reports, and how it reads."""
 
 import contextlib
 import itertools
