@@ -19,6 +19,7 @@
   RETURNS(mgpuStreamCreate, (void), ())                                                            \
   RETURNS(mgpuEventCreate, (void), ())                                                             \
   RETURNS(mgpuMemAlloc, (uint64_t a, void *b, uint8_t c), (a, b, c))                               \
+  RETURNS(_vkrun_call, (const void *a, size_t b, const int64_t *c), (a, b, c))                     \
   RELEASES(mgpuModuleUnload, (void *a), (a))                                                       \
   RELEASES(mgpuStreamDestroy, (void *a), (a))                                                      \
   RELEASES(mgpuEventDestroy, (void *a), (a))                                                       \
@@ -45,6 +46,10 @@
   DOES(mgpuMemset16, (void *a, uint16_t b, size_t c, void *d), (a, b, c, d))                       \
   DOES(mgpuMemHostRegisterMemRef, (int64_t a, void *b, int64_t c), (a, b, c))                      \
   DOES(mgpuSetDefaultDevice, (int32_t a), (a))                                                     \
+  DOES(_mlir_ciface_fillI32Buffer, (void *a, int32_t b), (a, b))                                   \
+  DOES(_mlir_ciface_fillF32Buffer1D, (void *a, float b), (a, b))                                   \
+  DOES(_mlir_ciface_fillF32Buffer2D, (void *a, float b), (a, b))                                   \
+  DOES(_mlir_ciface_fillF32Buffer3D, (void *a, float b), (a, b))                                   \
   FILLS(DOES, Float, float) FILLS(DOES, Int, int32_t) FILLS(DOES, Int8, int8_t)
 #define FILLS(DOES, suffix, type)                                                                  \
   DOES(_mlir_ciface_fillResource1D##suffix, (void *a, type b), (a, b))                             \
@@ -114,3 +119,14 @@ static bool is_ready(bool needed, const void *caller) {
 #define DOES(name, parameters, arguments) FORWARD(name, parameters, arguments, true)
 #define RELEASES(name, parameters, arguments) FORWARD(name, parameters, arguments, false)
 FUNCTIONS(RETURNS, DOES, RELEASES)
+
+/* A kernel can use any host memory, so these have nothing to register or to translate. */
+void mgpuMemHostRegister(void *pointer, uint64_t bytes) { (void)pointer, (void)bytes; }
+void mgpuMemHostUnregister(void *pointer) { (void)pointer; }
+#define SAME_MEMREF(name)                                                                          \
+  vkrun_memref_1d name(void *allocated, void *aligned, int64_t offset, int64_t size,               \
+                       int64_t stride) {                                                           \
+    return (vkrun_memref_1d){allocated, aligned, offset, size, stride};                            \
+  }
+SAME_MEMREF(mgpuMemGetDeviceMemRef1dFloat)
+SAME_MEMREF(mgpuMemGetDeviceMemRef1dInt32)

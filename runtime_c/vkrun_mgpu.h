@@ -95,6 +95,27 @@ void _mlir_ciface_fillResource1DInt8(void *descriptor, int8_t value);
 void _mlir_ciface_fillResource2DInt8(void *descriptor, int8_t value);
 void _mlir_ciface_fillResource3DInt8(void *descriptor, int8_t value);
 
+/* Those that its tests for other runners call. */
+void _mlir_ciface_fillI32Buffer(void *descriptor, int32_t value);
+void _mlir_ciface_fillF32Buffer1D(void *descriptor, float value);
+void _mlir_ciface_fillF32Buffer2D(void *descriptor, float value);
+void _mlir_ciface_fillF32Buffer3D(void *descriptor, float value);
+void mgpuMemHostRegister(void *pointer, uint64_t bytes);
+void mgpuMemHostUnregister(void *pointer);
+
+/* These give the memref that they get, since a kernel can use host memory. */
+typedef struct {
+  void *allocated, *aligned;
+  int64_t offset, size, stride;
+} vkrun_memref_1d;
+vkrun_memref_1d mgpuMemGetDeviceMemRef1dFloat(void *allocated, void *aligned, int64_t offset,
+                                              int64_t size, int64_t stride);
+vkrun_memref_1d mgpuMemGetDeviceMemRef1dInt32(void *allocated, void *aligned, int64_t offset,
+                                              int64_t size, int64_t stride);
+
+/* Private: only the host programs that this very version of vkrun lowers may call it. */
+void *_vkrun_call(const void *code, size_t bytes, const int64_t *words);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

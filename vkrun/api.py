@@ -92,7 +92,8 @@ class _Settings(NamedTuple):
     samplers: Samplers | None = None
     subgroup_size: int | None = None
     fast_math: bool = False
-    dump_ir: str | None = None
+    pipeline: str | None = None
+    dump_ir: files.Path | None = None
     source_lines: bool = False
 
 
@@ -108,14 +109,19 @@ def load(
     target_env: str | None = None,
     samplers: Samplers | None = None,
     subgroup_size: int | None = None,
+    pipeline: str | None = None,
 ) -> Launchable:
     """A callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
 
     `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
-    depart from IEEE 754. `samplers` has texts such as "linear,repeat", by name.
+    depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
+    "linear,repeat", by name.
     """
     flags = languages.flags_from(defines, include_dirs, target_env)
-    return _load(source, device, _Settings(entry, spec, flags, samplers, subgroup_size, fast_math))
+    if not isinstance(pipeline, str | None):
+        raise InputError('pipeline= takes a string, such as "builtin.module(cse)"')
+    settings = _Settings(entry, spec, flags, samplers, subgroup_size, fast_math, pipeline)
+    return _load(source, device, settings)
 
 
 def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
@@ -131,8 +137,9 @@ def _load(source: Source, device: PlainDevice | None, settings: _Settings) -> La
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         return _load_mlir(source, device or _default_device(), settings)
-    if settings.fast_math:
-        raise InputError("fast math is a setting of MLIR's lowering: leave it out for this kernel")
+    if settings.fast_math or settings.pipeline is not None:
+        what = "fast math" if settings.fast_math else "a pipeline"
+        raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
     checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
     code = _code_of(source, settings._replace(source_lines=settings.source_lines or checks))
     with about(_name_of(source)), collector_paused():
@@ -151,39 +158,31 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> La
     from vkrun.runtime.function import CompiledFunction
 
     shaders.refuse_flags(settings.flags, "MLIR")
+    compile_ = _compiler_of(path, device, settings)
+    executable = compile_(True)
+    if executable.is_spirv:
+        return _load(executable.modules[0], device, settings._replace(pipeline=None))
     if settings.spec or settings.samplers:
         raise InputError("a kernel from MLIR has no specialization constants and no samplers")
-    size = checked_subgroup_size(settings.subgroup_size)
-    compile_ = _compiler_of(
-        path, device, settings.entry, settings.dump_ir, settings.fast_math, size
-    )
-    executable = compile_(True)
     if executable.host is not None:
         raise InputError(
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its kernels as the entry point"
         )
-    return CompiledFunction(executable, device, lambda: compile_(False), size, path)
+    return CompiledFunction(
+        executable, device, lambda: compile_(False), settings.subgroup_size, path
+    )
 
 
 def compile_mlir(
-    path: files.Path,
-    device: PlainDevice | None,
-    entry: str | None = None,
-    dump_ir: files.Path | None = None,
-    fast_math: bool = False,
+    path: files.Path, device: PlainDevice | None, entry: str | None = None, **settings: Any
 ) -> "Executable":
     """With no device, every type is taken to be native."""
-    return _compiler_of(path, device, entry, dump_ir, fast_math)(True)
+    return _compiler_of(path, device, _Settings(entry, **settings))(True)
 
 
 def _compiler_of(
-    path: files.Path,
-    device: PlainDevice | None,
-    entry: str | None,
-    dump_ir: files.Path | None,
-    fast_math: bool,
-    subgroup_size: int | None = None,
+    path: files.Path, device: PlainDevice | None, settings: _Settings
 ) -> Callable[[bool], "Executable"]:
     """It takes whether to fuse across memrefs. The file is read now, since it may change later."""
     import warnings
@@ -192,19 +191,25 @@ def _compiler_of(
     from vkrun.compilers.mlir import target
 
     text, wanted = cached.read(path), target.ANY_DEVICE
+    size = checked_subgroup_size(settings.subgroup_size)
     if device is not None:
         has, quirks = device._target, device._engine.selection.quirks
         wanted = target.of(
             has.capabilities,
             has.features,
-            subgroup_size or has.subgroup_size,
+            size if size and size in has.subgroup_sizes else has.subgroup_size,
             has.cooperative_matrices,
             quirks.miscompares_extended,
         )
 
     def compile_(fuses: bool) -> "Executable":
-        settings = wanted._replace(fast_math=bool(fast_math), fuses=fuses)
-        executable = cached.compile_file(path, text, settings, entry, dump_ir if fuses else None)
+        chosen = wanted._replace(
+            fast_math=bool(settings.fast_math), wanted_subgroup_size=size, fuses=fuses
+        )
+        folder = settings.dump_ir if fuses else None
+        executable = cached.compile_file(
+            path, text, chosen, settings.entry, folder, settings.pipeline
+        )
         for message in executable.warnings:
             warnings.warn(message, KernelWarning, stacklevel=4)
         return executable
@@ -226,12 +231,10 @@ def reference(
 
     `subgroup_size` defaults to the one that the kernel declares, or else to 32.
     """
-    return _reference(path, entry, subgroup_size)
+    return _reference(path, _Settings(entry, subgroup_size=subgroup_size))
 
 
-def _reference(
-    path: files.Path, entry: str | None, subgroup_size: int | None, dump_ir: str | None = None
-) -> Runnable:
+def _reference(path: files.Path, settings: _Settings) -> Runnable:
     from vkrun.compilers import cached
 
     if not (isinstance(path, (str, os.PathLike)) and shaders.is_mlir(path)):
@@ -241,9 +244,10 @@ def _reference(
     if sys.platform == "linux":
         from vkrun.runtime.reference import Reference
 
-        return Reference(
-            cached.compile_reference(path, entry, dump_ir), checked_subgroup_size(subgroup_size)
+        program = cached.compile_reference(
+            path, settings.entry, settings.dump_ir, settings.pipeline
         )
+        return Reference(program, checked_subgroup_size(settings.subgroup_size))
     raise UnsupportedError("the reference runs only on Linux")
 
 
@@ -274,7 +278,7 @@ def modules_of(
     """The SPIR-V of a source. An MLIR function has a module for each dispatch."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         shaders.refuse_flags(flags, "MLIR")
-        return compile_mlir(source, None, entry).modules
+        return [*compile_mlir(source, None, entry).modules]
     return [_code_of(source, _Settings(entry, flags=flags))]
 
 
@@ -292,7 +296,9 @@ def prepare_case(
     def load_kernel(step: "Step", path: str, spec: Spec) -> Launchable:
         samplers = dict(map(split_prefix, step.samplers))
         settings = step.entry, spec, flags_of(case, step), samplers, step.subgroup_size
-        return _load(path, device, _Settings(*settings, step.fast_math, dump_ir, source_lines))
+        return _load(
+            path, device, _Settings(*settings, step.fast_math, step.pipeline, dump_ir, source_lines)
+        )
 
     return ReadyCase(case, load_kernel, device._target.max_storage_bytes)
 
@@ -301,7 +307,11 @@ def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | No
     from vkrun.cases.running import ReadyCase
 
     def load_kernel(step: "Step", path: str, spec: Spec) -> Runnable:
-        return _reference(path, step.entry, step.subgroup_size or subgroup_size, dump_ir)
+        size = step.subgroup_size or subgroup_size
+        settings = _Settings(
+            step.entry, subgroup_size=size, pipeline=step.pipeline, dump_ir=dump_ir
+        )
+        return _reference(path, settings)
 
     return ReadyCase(case, load_kernel, max_bytes=1 << 32)
 

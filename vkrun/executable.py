@@ -1,7 +1,7 @@
 """What a compiler gives the runtime: modules, a signature, temporaries and launch steps."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.base import integers
@@ -69,6 +69,7 @@ class Dispatch(NamedTuple):
     # grid is "grid.0" and so on, or an operation of `base.intervals` on two earlier nodes.
     nodes: list[list[Any]]
     limits: list[Limit]
+    spec: list[Expression]  # The module's specialization constants, from id 0 on.
 
 
 class Loop(NamedTuple):
@@ -86,13 +87,25 @@ class Executable(NamedTuple):
     """A compiled function or host program. It refers to no device, so it can be cached."""
 
     name: str
-    arguments: list[Argument]
-    modules: list[bytes]
-    steps: list[HostStep]
-    warnings: list[str]
-    fused_apart: list[list[int]]  # Pairs of arguments that its fused kernels take not to overlap.
+    arguments: Sequence[Argument] = ()
+    modules: Sequence[bytes] = ()
+    steps: Sequence[HostStep] = ()
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()  # The choices that the compiler has made, for `--verbose`.
+    fused_apart: Sequence[list[int]] = ()  # Pairs of arguments that must not overlap in a fusion.
+    subgroup_size: int | None = None  # The size that its kernels emulate, if any.
+    is_spirv: bool = False  # Whether the source was SPIR-V already: one module, and no signature.
     host: str | None = None  # A host program's own side, in the LLVM dialect.
     host_result: str = "void"
+
+
+class HostCall(NamedTuple):
+    """One op that a host program gives to the device. The program holds it, encoded."""
+
+    executable: Executable
+    fallback: str | None  # If the host can run the op too, how a warning names it.
+    waits: bool
+    subgroup_size: int | None  # The size that the user has asked for.
 
 
 class ReferenceProgram(NamedTuple):
@@ -123,6 +136,7 @@ _RECORDS = {
         Dispatch,
         Loop,
         Executable,
+        HostCall,
         ReferenceProgram,
     )
 }
@@ -151,9 +165,10 @@ def encode(result: object) -> bytes:
     def plain(value: object) -> object:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
-        if isinstance(value, tuple):
-            return {type(value).__name__: [plain(field) for field in value]}
-        return [plain(item) for item in value] if isinstance(value, list) else value
+        if not isinstance(value, (tuple, list)):
+            return value
+        items, kind = [plain(item) for item in value], type(value).__name__
+        return {kind: items} if kind in _RECORDS else items
 
     return json.dumps(plain(result)).encode()
 

@@ -63,3 +63,22 @@ def i32(*values):
 
 def random(*shape, dtype=np.float32):
     return np.random.default_rng(shape).uniform(-1, 1, shape).astype(dtype)
+
+
+def small_integers(seed, shape, dtype):
+    """Values whose sums and products are exact, in any order."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def indices(*numbers):
+    """The lines that define %c0, %c1 and so on."""
+    return " ".join(f"%c{number} = arith.constant {number} : index" for number in numbers)
+
+
+def launch(body, blocks="%c1", threads="%c1", more=""):
+    """A `gpu.launch` along x, with the ids %block and %i, and the sizes %blocks and %threads."""
+    return (
+        f"gpu.launch blocks(%block, %by, %bz) in (%blocks = {blocks}, %gy = %c1, %gz = %c1) "
+        f"threads(%i, %ty, %tz) in (%threads = {threads}, %sy = %c1, %sz = %c1) {more} {{\n"
+        f"{body}\ngpu.terminator\n}}"
+    )

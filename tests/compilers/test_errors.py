@@ -24,8 +24,8 @@ def compile_text(folder, text, **options):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ('\ngpu.printf "hello"', "4: cannot lower gpu.printf"),
-        ('gpu.printf "hello" loc("other.py":9:1 to 9:7)', "3: cannot lower gpu.printf"),
+        ("\nnvvm.barrier0", "4: cannot lower nvvm.barrier0"),
+        ('nvvm.barrier0 loc("other.py":9:1 to 9:7)', "3: cannot lower nvvm.barrier0"),
         ("\n\n%r = arith.addf %x, %nothing : f64", "5:.*undeclared SSA value"),
         ("%r = arith.truncf %x upward : f64 to f32", "3: cannot lower arith.truncf: .*rounding"),
         ("%r = arith.constant 1.0 : f8E5M2", "3: cannot lower arith.constant: the type f8E5M2"),
@@ -34,7 +34,6 @@ def compile_text(folder, text, **options):
         ("%r = memref.alloca(%n) : memref<?xf32>", "3: .*memref.alloca: .*static size"),
         ("%r = arith.constant dense<1> : tensor<2xi32>", "3: .*cannot hold a tensor"),
         ("%r = arith.constant dense<1> : vector<[4]xi32>", "3: .*scalable"),
-        ("cf.br ^next\n^next:", "2: cannot lower gpu.func: .*scf, not cf"),
         ("%r = arith.constant dense<1> : vector<99999x99999xi32>", "3: .*the limit is 65,536"),
         (CONTRACT, "4: cannot lower vector.contract: it unrolls to 262,144 elements"),
     ],
@@ -55,7 +54,7 @@ def test_a_refusal_names_the_op_and_its_line(tmp_path, body, message):
             "3: cannot lower tosa.abs: convert its dialect to linalg first",
         ),
         (kernel("%a: memref<*xf32>", ""), "2: .*%a cannot have the type"),
-        (kernel("%a: memref<4xcomplex<f32>>", ""), "2: .*%a cannot have the type"),
+        (kernel("%a: memref<4xf8E5M2>", ""), "2: .*%a cannot have the type"),
         (
             "func.func @f(%a: memref<1xindex>, %i: index) {\n"
             "%n = memref.load %a[%i] : memref<1xindex>\n"

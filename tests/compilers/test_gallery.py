@@ -51,10 +51,6 @@ def test_matmul(device):
 @pytest.mark.parametrize(("total", "dtype", "error"), [("f16", "f2", 0.05), ("f32", "f4", 1e-4)])
 def test_cooperative_matmul(device, total, dtype, error):
     arguments = *random(2, 64, 64, dtype="f2"), random(64, 64, dtype=dtype)
-    if (8, 8, 8, "f16", "f16", total, total) not in device._target.cooperative_matrices:
-        with pytest.raises(vkrun.UnsupportedError, match="needs a cooperative matrix"):
-            run(device, f"coop_matmul_{total}", *arguments, grid=8)
-        return
     c, a, b, _ = run(device, f"coop_matmul_{total}", *arguments, grid=8)
     assert_allclose(c, a @ b, atol=error)
 

@@ -74,14 +74,6 @@ def test_a_signal_is_status_4(driver, tmp_path):
     support.assert_fails(result, 4, "the program ended with the signal SIGABRT")
 
 
-def test_a_dynamic_shape_cannot_be_passed(tmp_path):
-    text = PROGRAM.replace("@add(%x: !array,", "@add(%x: !array, %y: memref<?x5xf32>,")
-    text = text.replace("args(%x : !array,", "args(%x : !array, %y : memref<?x5xf32>,")
-    text = text.replace("scf.for", "%y = memref.alloc(%c1) : memref<?x5xf32>\nscf.for")
-    with pytest.raises(vkrun.InputError, match=r"mlir:6: .*the dynamic type memref<\?x5xf32>"):
-        compile_to_spirv(save(tmp_path, text), None)
-
-
 def test_a_launch_must_agree_with_the_declared_workgroup_size(tmp_path):
     abi = "spirv.entry_point_abi = #spirv.entry_point_abi<workgroup_size = [8, 1, 1]>"
     text = PROGRAM.replace("kernel {", f"kernel attributes {{{abi}}} {{")

@@ -198,7 +198,7 @@ def test_a_large_index_of_a_host_program_is_refused(driver, tmp_path):
             return
           }
         }"""
-    support.assert_fails(support.vkrun(save(tmp_path, text)), 1, "index", "32 bits")
+    support.assert_fails(support.vkrun(save(tmp_path, text)), 2, "index", "32 bits")
 
 
 def test_an_extended_integer_compares_by_its_sign(load, device):

@@ -61,7 +61,7 @@ def test_an_id_under_a_mapped_forall_is_refused(load):
           } {mapping = [#gpu.block<x>]}
           return
         }"""
-    with pytest.raises(vkrun.InputError, match=r"4: .*the mapping of scf\.forall"):
+    with pytest.raises(vkrun.InputError, match=r"4: .*a mapped scf\.forall"):
         load(text)
 
 
@@ -88,28 +88,6 @@ def test_workgroup_memory_from_outside_a_launch_is_refused(load):
         }"""
     with pytest.raises(vkrun.InputError, match="workgroup and private memory must be made inside"):
         load(text)
-
-
-def test_a_shuffle_wider_than_the_subgroup_is_right_or_refused(load, device):
-    text = """
-        gpu.module @m {
-          gpu.func @k(%out: memref<32xi32>) kernel
-              attributes {known_block_size = array<i32: 32, 1, 1>} {
-            %i = gpu.thread_id x
-            %own = arith.index_cast %i : index to i32
-            %half = arith.constant 16 : i32
-            %width = arith.constant 32 : i32
-            %other, %valid = gpu.shuffle xor %own, %half, %width : i32
-            memref.store %other, %out[%i] : memref<32xi32>
-            gpu.return
-          }
-        }"""
-    if (size := device._target.subgroup_size) < 32:
-        with pytest.raises(vkrun.UnsupportedError, match=f"spans 32 .* subgroups have {size}"):
-            load(text)
-        return
-    load(text)(out := np.zeros(32, np.int32), grid=1)
-    assert out.tolist() == [lane ^ 16 for lane in range(32)]
 
 
 def test_the_annotations_of_other_tools_are_harmless(load):

@@ -22,9 +22,9 @@ def test_a_device_agrees_with_the_reference(device, tmp_path, family, first):
     ("family", "old", "new"), [("arithmetic", "addf", "subf"), ("memrefs", "addi", "subi")]
 )
 def test_a_planted_fault_is_found(device, tmp_path, monkeypatch, family, old, new):
-    def load_changed(load, path, device):
+    def load_changed(load, path, **options):
         path.write_text(path.read_text().replace(old, new))
-        return load(path, device=device)
+        return load(path, **options)
 
     support.tool("cc")
     monkeypatch.setattr(vkrun, "load", functools.partial(load_changed, vkrun.load))

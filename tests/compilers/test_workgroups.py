@@ -193,18 +193,6 @@ def test_cooperative_matrices(device, tmp_path, operand, total):
     assert_array_equal(c, -(a @ b.T + 1))
 
 
-@pytest.mark.parametrize(("element", "size"), [("f64", 8), ("f16", 24)])
-def test_a_missing_cooperative_matrix_is_refused_with_the_list(device, tmp_path, element, size):
-    need_type(device, element)
-    with pytest.raises(
-        vkrun.UnsupportedError, match=f"mlir:5: .*{size}x{size}x{element}"
-    ) as caught:
-        load(tmp_path, product(element, element, size=size), device)
-    assert str(caught.value).endswith(
-        ", ".join(map(str, device._target.cooperative_matrices)) or "none"
-    )
-
-
 def test_invocations_leave_a_loop_at_different_times(device, tmp_path):
     search = """
       %rone = arith.constant 1 : index

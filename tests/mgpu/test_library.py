@@ -115,7 +115,9 @@ if os.fork():
 
 def test_it_exports_its_header_and_nothing_else():
     declared = re.findall(
-        r"^void \*?(\w+)\(", (ROOT / "runtime_c/vkrun_mgpu.h").read_text(), re.MULTILINE
+        r"^(?:void|vkrun_memref_1d) \*?(\w+)\(",
+        (ROOT / "runtime_c/vkrun_mgpu.h").read_text(),
+        re.MULTILINE,
     )
     symbols = run(
         [tool("nm"), "-D", "--defined-only", "--format=just-symbols", library.path()]

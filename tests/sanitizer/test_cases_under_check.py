@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import SHADERS, glsl_text, tool, vkrun
-from vkrun import UnsupportedError, api
+from vkrun import api
 from vkrun.api import prepare_case
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
@@ -133,11 +133,7 @@ def test_the_command(driver, kernel):
 def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")
     case = casefile.read_cases(path)[0]
-    try:
-        sanitizer = CheckedCase(prepare_case(case, device), device._engine)
-    except UnsupportedError as error:
-        assert "ooperative" in str(error)
-        pytest.skip(str(error))
+    sanitizer = CheckedCase(prepare_case(case, device), device._engine)
     sanitizer.run()
     # A device without 16-bit storage gets f16 as parts of words.
     notes = [note for note in sanitizer.notes if "parts of words" not in note]

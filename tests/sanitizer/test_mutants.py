@@ -64,7 +64,7 @@ def mutants(program, name):
 def assert_all_found(device, case, name, record_property):
     ready, engine = prepare_case(case, device), device._engine
     kernel = ready.steps[0].kernel
-    [original] = [each._program for each in getattr(kernel, "_kernels", [kernel])]
+    [original] = getattr(kernel, "_programs", None) or [kernel._program]
     found = {}
     for title, mutant in mutants(original, name):
 

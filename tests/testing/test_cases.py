@@ -23,7 +23,6 @@ from tests.support import (
     vkrun,
 )
 from vkrun.api import prepare_case
-from vkrun.base.errors import MissingFeatureError
 from vkrun.cases import casefile
 
 VERSION_1 = Path(__file__).with_name("version1.vkrun.toml")
@@ -48,11 +47,7 @@ def test_every_kernel_in_the_gallery_has_a_case():
 @pytest.mark.parametrize("path", sorted(SHADERS.glob("*.vkrun.toml")), ids=lambda path: path.name)
 def test_the_gallery(device, path):
     tool("mlir-opt-22")
-    try:
-        assert not any(passes(path, device))
-    except MissingFeatureError as error:
-        assert "coop" in path.name and not device._target.cooperative_matrices
-        pytest.skip(str(error))
+    assert not any(passes(path, device))
 
 
 @pytest.mark.parametrize(

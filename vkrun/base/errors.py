@@ -27,6 +27,10 @@ class InputError(Error):
     exit_status = 2
 
 
+class UndefinedResultError(InputError):
+    """The reference has met undefined behaviour, such as an access out of bounds."""
+
+
 class UnsupportedError(Error):
     """This machine cannot do it: no driver, a missing feature or tool, or past a device limit."""
 

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     target_env: str | None = None
     samplers: tuple[str, ...] = ()
     subgroup_size: int | None = None
+    pipeline: str | None = None
 
 
 class Case(NamedTuple):

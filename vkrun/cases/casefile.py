@@ -115,6 +115,7 @@ _STEP_KEYS: _Readers = {
     "target_env": _text,
     "samplers": _pairs(":"),
     "subgroup_size": _whole,
+    "pipeline": _text,
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,

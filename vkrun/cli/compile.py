@@ -19,9 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", required=True, help="several are numbered: FILE.0.spv")
     add("--entry", metavar="NAME", help="needed only when the file has several")
     add("--device", metavar="INDEX|NAME", help="emulate the types that this device lacks")
-    options.add_fast_math_flag(add)
+    options.add_mlir_flags(add)
     options.add_source_flags(parser)
-    add("--dump-ir", metavar="DIR", help="keep each stage of the lowering")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -37,12 +36,12 @@ def _compile(arguments: argparse.Namespace) -> int:
     if shaders.is_mlir(path):
         shaders.refuse_flags(flags, "MLIR")
         device = None if arguments.device is None else Device(arguments.device)
-        settings = arguments.entry, arguments.dump_ir, arguments.fast_math
-        modules = compile_mlir(path, device, *settings).modules
+        settings = {key: getattr(arguments, key) for key in ("dump_ir", "fast_math", "pipeline")}
+        modules = compile_mlir(path, device, arguments.entry, **settings).modules
     elif languages.language_of(path) is None:
         raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
-    elif arguments.device or arguments.dump_ir or arguments.fast_math:
-        raise InputError("--device, --dump-ir and --fast-math are for a .mlir file")
+    elif arguments.device or arguments.dump_ir or arguments.fast_math or arguments.pipeline:
+        raise InputError("--device, --dump-ir, --fast-math and --pipeline are for a .mlir file")
     else:
         modules = [shaders.read_spirv(path, flags=flags, entry=arguments.entry)]
     if not modules:

@@ -10,7 +10,7 @@ from vkrun.base import files
 from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
 from vkrun.cases.running import ReadyCase
-from vkrun.cli import console, options
+from vkrun.cli import console, culprit, options
 from vkrun.compilers import shaders
 from vkrun.devtools.compare import Run, compare_runs, error_maps
 from vkrun.devtools.isolation import isolated, on_the_device
@@ -21,6 +21,7 @@ _EXAMPLES = """\
 examples:
   vkrun diff softmax.mlir --args =random _ --plot errors.png
   vkrun diff softmax.mlir --reference --args 4x256xf32=random 4x256xf32 --grid 4
+  vkrun diff k.mlir --reference --pipeline 'builtin.module(cse,canonicalize)' --args =random _
   vkrun diff old.spv new.spv --args 1024xf32=random 1024xf32 --grid 16 --ulp 2"""
 
 
@@ -68,25 +69,28 @@ def main(arguments: argparse.Namespace) -> int:
         )
     for guess in runs[0].guesses:
         console.note(guess)
-    step = case.steps[-1]
+    step, stages = case.steps[-1], culprit.stages_of(case) if arguments.reference else []
     if arguments.reference:
-        pairs = _with_references(runs, case, arguments)
+        stages, pairs = _with_references(runs, stages, arguments)
         runs = [*{reference.name: reference for reference, _ in pairs}.values(), *runs]
     else:
         pairs = [(runs[0], run) for run in runs[1:]]
-    tolerance = Tolerance(step.rtol, step.atol, step.ulp)
-    rows = [row for pair in pairs for row in compare_runs(*pair, tolerance)]
+    tolerance, rows, verdict = Tolerance(step.rtol, step.atol, step.ulp), [], None
+    for expected, run in pairs:
+        rows += compare_runs(expected, run, tolerance)
+        if stages[1:] and not verdict and not all(row["within_tolerance"] for row in rows):
+            judge = functools.partial(_reference_like, run, arguments)
+            verdict = culprit.search(stages, expected, judge, tolerance, arguments.dump_ir)
     differs = any(not row["within_tolerance"] for row in rows)
     if arguments.plot:
         plotting.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
-        console.emit_json(
-            {"ok": not differs, "runs": ran, "failures": failed, "comparisons": strict(rows)}
-        )
+        summary = {"ok": not differs, "runs": ran, "failures": failed, "comparisons": strict(rows)}
+        console.emit_json(summary | ({"culprit": verdict} if verdict else {}))
     else:
-        console.emit("\n".join(row["report"] for row in rows))
+        console.emit("\n".join(row["report"] for row in (*rows, verdict) if row))
     return 1 if differs else 0
 
 
@@ -108,22 +112,25 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
 
 
 def _with_references(
-    runs: list[Run], case: Case, arguments: argparse.Namespace
-) -> list[tuple[Run, Run]]:
-    """The reference runs once, or once for each size of subgroup if that can matter."""
-    references: list[Run] = []
-    pairs = []
+    runs: list[Run], stages: list[culprit.PassStage], arguments: argparse.Namespace
+) -> tuple[list[culprit.PassStage], list[tuple[Run, Run]]]:
+    """The reference runs once, or once for each size of subgroup if that can matter.
+
+    This also gives the stages, from the one that it has run on.
+    """
+    judge = functools.partial(_reference_like, runs[0], arguments)
+    start, first = culprit.first_that_runs(stages, judge)
+    if start:
+        console.note(f"the reference can run the IR only after {stages[start].last_pass}")
+    references = {first.subgroup_size: first}
     for run in runs:
-        if not any(each.subgroup_size in (None, run.subgroup_size) for each in references):
-            references.append(
-                isolated(
-                    functools.partial(_run_reference, run, case, arguments), (), arguments.timeout
-                )
-            )
-        pairs.append(
-            (next(x for x in references if x.subgroup_size in (None, run.subgroup_size)), run)
-        )
-    return pairs
+        if not references.keys() & {None, run.subgroup_size}:
+            references[run.subgroup_size] = _reference_like(run, arguments, stages[start].case)
+    return stages[start:], [(references.get(run.subgroup_size, first), run) for run in runs]
+
+
+def _reference_like(run: Run, arguments: argparse.Namespace, case: Case) -> Run:
+    return isolated(functools.partial(_run_reference, run, case, arguments), (), arguments.timeout)
 
 
 def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
@@ -148,7 +155,9 @@ def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Ru
     ready.require_work()
     if not any(step.written for step in ready.steps) and not arguments.other:
         raise InputError("the kernel writes no buffer, so there is nothing to compare")
-    run = _results(name, "", ready, device._target.subgroup_size, arguments)
+    emulated = (getattr(step.kernel, "_emulated_subgroup_size", None) for step in ready.steps)
+    size = max(filter(None, emulated), default=case.steps[0].subgroup_size)
+    run = _results(name, "", ready, size or device._target.subgroup_size, arguments)
     return run._replace(backend=device.backend)  # Only now is it known whether `auto` has moved.
 
 

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from vkrun.api import Device
     from vkrun.runtime.device import PlainDevice
 
-KERNEL_HELP = "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang or .mlir file, - for standard input"
+KERNEL_HELP = (
+    "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir or .mlirbc file, - for standard input"
+)
 VALUES_HELP = """\
 values:
   2x2xf32=1,2,3,4       a shape, a type (i8-i64, u8-u64, f16, bf16, f32, f64) and the numbers
@@ -72,13 +74,15 @@ def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> 
     parser.add_argument("-v", "--verbose", action="store_true", help="say more on standard error")
 
 
-def add_fast_math_flag(add: Callable[..., object]) -> None:
+def add_mlir_flags(add: Callable[..., object]) -> None:
     add(
         "--fast-math",
         action="store_true",
         default=None,
         help="let MLIR's floats depart from IEEE 754",
     )
+    add("--pipeline", metavar="PASSES", help="MLIR passes to run first, as mlir-opt takes them")
+    add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -122,12 +126,11 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
         metavar="[ARG:]FILTER[,ADDRESS]",
         help="nearest or linear; clamp, repeat, mirror or border",
     )
-    add("--subgroup-size", type=count, metavar="N", help="require full subgroups of this size")
+    add("--subgroup-size", type=count, metavar="N", help="require this size; MLIR emulates it")
     add("--seed", type=_seed, metavar="N", help="for =random (default: 0)")
     add("--reinterpret", action="store_true", help="pass values of another type as their bytes")
     add("--case", metavar="NAME", help="which case of a case file")
-    add_fast_math_flag(add)
-    add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
+    add_mlir_flags(add)
     add = parser.add_argument_group("results").add_argument
     add("--expect", **many, metavar="ARG:VALUE", help="compare a buffer after the run")
     add("--rtol", type=amount, help="relative tolerance for floats")

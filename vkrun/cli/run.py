@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from vkrun.cases.running import ReadyCase
     from vkrun.values.comparison import Mismatch
 
+# Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
+# environment can crash a driver that is reading it.
+_FOR_NUMPY = dict.fromkeys(
+    ["OPENBLAS_NUM_THREADS", "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE"], "1"
+)
 _EXAMPLES = """\
 examples:
   vkrun add.spv --args 4xf32=1,2,3,4 4xf32=10 4xf32 --grid 4 --expect 2:11,12,13,14
@@ -70,6 +75,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         if arguments.validate:
             device.close()
     if arguments.verbose:
+        for note in (x for step in ready.steps for x in getattr(step.kernel, "_notes", ())):
+            console.note(note)
         console.note(f"backend: {device.backend}")
     outputs.save()
     if saver:
@@ -82,10 +89,7 @@ def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     """NumPy and the driver each take long to load, so they load on two threads at once."""
     # Two threads that both import slow each other, so ours is imported before the other starts.
     importlib.import_module("vkrun.api")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads takes long too.
-    # NumPy would add these itself, and changing the environment can crash a driver that reads it.
-    for name in "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE":
-        os.environ.setdefault(name, "1")
+    os.environ.update(_FOR_NUMPY | dict(os.environ))
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()
     try:
@@ -137,16 +141,20 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.api import compile_mlir
     from vkrun.mgpu import library, runner
 
+    lowering = {
+        key: getattr(case.steps[0], key) for key in ("fast_math", "pipeline", "subgroup_size")
+    }
     if (
-        case.steps[0]._replace(fast_math=False) != Step(arguments.kernel)
+        case.steps[0] != Step(arguments.kernel, **lowering)
         or arguments.out
         or arguments.save_case
         or arguments.json
     ):
         raise InputError(
-            "a program with @main makes its own launches: it takes only the device flags"
+            "a program with @main makes its own launches: it takes only the device flags, "
+            "--pipeline, --subgroup-size, --fast-math and --dump-ir"
         )
-    environment = dict(os.environ)
+    environment = _FOR_NUMPY | dict(os.environ)
     settings = {
         "DEVICE": arguments.device,
         "BACKEND": arguments.backend,
@@ -156,7 +164,7 @@ def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
     device: Device = options.open_device(arguments)
     with on_the_device(arguments.timeout):
         mgpu_library = library.path()
-        executable = compile_mlir(
-            arguments.kernel, device, None, arguments.dump_ir, arguments.fast_math
-        )
+        executable = compile_mlir(arguments.kernel, device, dump_ir=arguments.dump_ir, **lowering)
+        for note in executable.notes if arguments.verbose else ():
+            console.note(note)
         return runner.run(executable, mgpu_library, environment)

@@ -53,6 +53,8 @@ def _for_mlir(path: str, name: str | None) -> Iterator[str]:
     executable = api.compile_mlir(path, None, name)
     if executable.host is not None:
         return
+    if executable.is_spirv:
+        yield from _for_kernel(api.reflect(executable.modules[0]).entry_points[0])
     yield from ["--args"] * bool(executable.arguments)
     for _, element, shape, _ in executable.arguments:
         sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]

@@ -18,12 +18,21 @@ if TYPE_CHECKING:
     from vkrun.compilers.mlir.frontend.source import Source
 
 _MOST_BYTES = 64 << 20
+_BYTECODE = b"ML\xefR"
 _LIBRARIES = "xdsl", "numpy", "ml_dtypes"
 _OWN_FOLDERS = "base", "compilers", "spirv"  # With `executable`, all that a compiler may import.
 
 
 def read(path: files.Path) -> str:
-    return files.read_text(path, _MOST_BYTES)
+    """Bytecode becomes the text that mlir-opt prints for it."""
+    data = files.read_bytes(path, _MOST_BYTES)
+    if not data.startswith(_BYTECODE):
+        return files.read_text(files.Inline.of(os.fspath(path), data, ".mlir"))
+    key = _key(data)
+    if (text := cache.fetch("mlir", key)) is None:
+        text = tools.Tools(path, None, allows_other_dialects=True).text_of(data).encode()
+        cache.store("mlir", key, text)
+    return text.decode()
 
 
 def compile_file(
@@ -32,19 +41,23 @@ def compile_file(
     target: CompileTarget,
     entry: str | None,
     dump_ir: files.Path | None,
+    pipeline: str | None = None,
 ) -> executable.Executable:
     def compile_(source: "Source") -> executable.Executable:
         from vkrun.compilers.mlir.compiler import Compiler
 
         return Compiler(source).compile(target, entry)
 
-    compiled: executable.Executable = _cached(path, text, dump_ir, compile_, entry, target)
+    compiled: executable.Executable = _cached(
+        path, text, dump_ir, compile_, entry, target, pipeline=pipeline, follows_schedule=True
+    )
     return compiled
 
 
 def compile_reference(
-    path: files.Path, entry: str | None, dump_ir: files.Path | None
+    path: files.Path, entry: str | None, dump_ir: files.Path | None, pipeline: str | None
 ) -> executable.ReferenceProgram:
+    """It leaves a transform schedule out, so that it can judge that too."""
     from vkrun.compilers.reference import linking
 
     def compile_(source: "Source") -> executable.ReferenceProgram:
@@ -54,7 +67,7 @@ def compile_reference(
 
     machine = [tools.version_of(x) for x in (linking.c_compiler(), tools.companion("mlir-runner"))]
     compiled: executable.ReferenceProgram = _cached(
-        path, read(path), dump_ir, compile_, entry, machine, linking.processor()
+        path, read(path), dump_ir, compile_, entry, machine, linking.processor(), pipeline=pipeline
     )
     return compiled
 
@@ -66,7 +79,29 @@ def is_host_program(path: files.Path) -> bool:
         return signature.host_main(source.module) is not None
 
     text = read(path)
-    return ("@main" in text or '"main"' in text) and _cached(path, text, None, find_main)
+    return ("@main" in text or '"main"' in text) and _cached(path, text, None, find_main, "main")
+
+
+def has_schedule(path: files.Path) -> bool:
+    text = read(path)
+    return "__transform_main" in text and _cached(
+        path, text, None, lambda source: source.has_schedule, "schedule"
+    )
+
+
+def text_after(path: files.Path, pipeline: str | None) -> str:
+    """The IR as a user would read it."""
+    source = _source(path, read(path), None)
+    return source.tools.users_passes("", source.as_written, pipeline or "", is_generic=False)
+
+
+def _source(path: files.Path, *settings: Any) -> "Source":
+    try:
+        from vkrun.compilers.mlir.frontend.source import Source
+    except ModuleNotFoundError as error:
+        needed = "pip install 'xdsl>=0.75,<0.76'"
+        raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
+    return Source(path, *settings)
 
 
 def _cached(
@@ -75,18 +110,18 @@ def _cached(
     dump_ir: files.Path | None,
     make: Callable[["Source"], object],
     *inputs: object,
+    pipeline: str | None = None,
+    follows_schedule: bool = False,
 ) -> Any:
-    key = _key(text, os.path.basename(path), *inputs)
-    if dump_ir is None and (stored := cache.fetch("mlir", key)) is not None:
-        return executable.decode(stored)
-    try:
-        from vkrun.compilers.mlir.frontend.source import Source
-    except ModuleNotFoundError as error:
-        needed = "pip install 'xdsl>=0.75,<0.76'"
-        raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
+    source = functools.cache(lambda: _source(path, text, dump_ir, pipeline, follows_schedule))
     try:
         with collector_paused():
-            result = make(Source(path, text, dump_ir))
+            # A pass may read other files, so a pipeline always runs, and its result is in the key.
+            piped = None if pipeline is None else (source().text, source().has_schedule)
+            key = _key(text, piped, os.path.basename(path), *inputs)
+            if dump_ir is None and (stored := cache.fetch("mlir", key)) is not None:
+                return executable.decode(stored)
+            result = make(source())
     except RecursionError:
         raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
     cache.store("mlir", key, executable.encode(result))

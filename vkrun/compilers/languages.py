@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError, quoted
 # Each version of Vulkan, with the latest SPIR-V that it takes.
 TARGET_ENVS = {f"vulkan1.{n}": f"1.{minor}" for n, minor in enumerate([0, 3, 5, 6, 6])}
 LANGUAGES = "mlir", "glsl", "hlsl", "slang", "spvasm"
-_BY_SUFFIX = {".comp": "glsl", **{f".{name}": name for name in LANGUAGES}}
+_BY_SUFFIX = {".comp": "glsl", ".mlirbc": "mlir", **{f".{name}": name for name in LANGUAGES}}
 _FOREIGN = {"wgsl": "WGSL", "metal": "Metal", "cl": "OpenCL C", "cu": "CUDA"}
 _FOREIGN |= {"msl": "Metal", "opencl": "OpenCL C", "cuda": "CUDA"}
 _OTHER_STAGES = "vert", "frag", "geom", "tesc", "tese", "mesh", "task", "rgen"
@@ -63,7 +63,7 @@ def inline(name: str, data: bytes, language: str) -> files.Inline:
 
 
 def is_mlir(path: files.Path) -> bool:
-    return files.suffix_of(path) == ".mlir"
+    return files.suffix_of(path) in (".mlir", ".mlirbc")
 
 
 def language_of(path: files.Path) -> str | None:

@@ -14,8 +14,7 @@ from vkrun.base.errors import Error, as_error
 from vkrun.mgpu import devices, memory
 from vkrun.runtime import engine
 
-_FILL_PREFIX = "_mlir_ciface_fillResource"
-_FILL_FORMATS = {"Float": "f", "Int": "i", "Int8": "b"}
+_FILL_FORMATS = {"float": "f", "int32_t": "i", "int8_t": "b"}
 _callbacks: list[Any] = []  # They must never be freed, since C keeps pointers to them.
 
 
@@ -32,7 +31,9 @@ def install(declarations: str, table: int, fail: int, at_exit: int, embedded: in
         result, name = head.split()
         signature = f"{_as_integer(result)}(*)({','.join(map(_as_integer, parameters.split(',')))})"
         on_error = functools.partial(_report, report, name)
-        _callbacks.append(ffi.callback(signature, _implementation(name), onerror=on_error))
+        _callbacks.append(
+            ffi.callback(signature, _implementation(name, parameters), onerror=on_error)
+        )
         slots[index] = _callbacks[-1]
     if embedded:
         _take_the_place_of_main(ffi.cast("int(*)(void(*)(void))", at_exit))
@@ -42,12 +43,20 @@ def _as_integer(declaration: str) -> str:
     return "uintptr_t" if "*" in declaration else declaration.split()[0]
 
 
-def _implementation(name: str) -> Callable[..., object]:
-    if name.startswith(_FILL_PREFIX):
-        rank, element = name.removeprefix(_FILL_PREFIX).split("D")
-        return functools.partial(_fill_resource, int(rank), _FILL_FORMATS[element])
+def _implementation(name: str, parameters: str) -> Callable[..., object]:
+    if name.startswith("_mlir_ciface_fill"):
+        rank = next((rank for rank in (2, 3) if f"{rank}D" in name), 1)
+        return functools.partial(_fill_resource, rank, _FILL_FORMATS[parameters.split()[-2]])
+    if name == "_vkrun_call":
+        return _call
     function: Callable[..., object] = getattr(mgpu, name)
     return function
+
+
+def _call(code: int, size: int, words: int) -> int:
+    from vkrun.mgpu import calls  # It needs NumPy, which other hosts do not wait for.
+
+    return calls.run(code, size, words)
 
 
 def _fill_resource(rank: int, form: str, descriptor: int, value: float) -> None:
@@ -67,7 +76,8 @@ def _report(fail: Any, name: str, kind: object, failure: BaseException, trace: o
     error = as_error(failure)
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()  # The default handler ends the process at once.
-    fail(error.exit_status, f"{name}: {error}".encode(errors="backslashreplace"))
+    said = str(error) if name == "_vkrun_call" else f"{name}: {error}"
+    fail(error.exit_status, said.encode(errors="backslashreplace"))
 
 
 def _take_the_place_of_main(at_exit: Any) -> None:

@@ -19,12 +19,15 @@ def run(executable: Executable, mgpu_library: str, environment: Mapping[str, str
     """Run `@main` in the whole of `environment`, and give mlir-runner's exit status."""
     runner = Path(tools.companion("mlir-runner")).resolve()
     libraries = [mgpu_library]
-    for name in ("c_runner_utils", "runner_utils"):  # For vector.print and printMemrefF32.
+    # The first two are for vector.print and printMemrefF32.
+    needs_threads = "mlirAsyncRuntime" in (executable.host or "")
+    for name in ("c_runner_utils", "runner_utils", *["async_runtime"] * needs_threads):
         found = sorted(runner.parent.parent.glob(f"lib*/libmlir_{name}.[sd]*"))
         libraries += map(str, found[:1])
     options = [
         f"--entry-point-result={executable.host_result}",
         f"--shared-libs={','.join(libraries)}",
+        *["-O0"] * needs_threads,  # With no level at all, LLVM does not lower coroutines.
     ]
     try:
         # A pipe would take the program's standard input, and a signal could leave a named file.

@@ -21,6 +21,7 @@ from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse
 from vkrun.runtime.unrolling import Temporary, UnrolledDispatch, unroll
+from vkrun.spirv.analysis.facts import Analysis
 
 # A longer sequence is run in parts, since a GPU's watchdog ends a submit that takes too long.
 _MAX_DISPATCHES_PER_SUBMIT = 4096
@@ -51,16 +52,23 @@ class CompiledFunction:
     ) -> None:
         """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
-        self.device = device
+        self.device, self._notes = device, executable.notes
+        self._emulated_subgroup_size = executable.subgroup_size
         self._executable, declared = executable, executable.arguments
-        self._kernels = [
-            Kernel(_program(code, subgroup_size, origin), device) for code in executable.modules
-        ]
+        self._required_size, self._origin = subgroup_size, origin
+        self._programs = [self._program(code) for code in executable.modules]
+        self._kernels: dict[tuple[int, tuple[int, ...]], Kernel] = {}
         dispatches = list(_dispatches(executable.steps))
+        for each in dispatches:
+            if not each.spec:  # The device refuses it now, if it cannot run it.
+                self._kernel(each.module, ())
+        self._prints = any(program.prints for program in self._programs)
         uses = [
             (buffer, use)
             for each in dispatches
-            for buffer, use in zip(each.buffers, self._kernels[each.module].parameters, strict=True)
+            for buffer, use in zip(
+                each.buffers, self._programs[each.module].parameters, strict=True
+            )
             if buffer < len(declared)
         ]
         written = {buffer for buffer, use in uses if use.written}
@@ -88,8 +96,8 @@ class CompiledFunction:
             lambda: CompiledFunction(unfused(), device, unfused, subgroup_size, origin)
         )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
-        self.local_size = self._kernels[0].local_size if takes_grid else None
-        self.reads_yz = takes_grid and self._kernels[0].reads_yz
+        self.local_size = self._programs[0].entry.local_size if takes_grid else None
+        self.reads_yz = takes_grid and self._programs[0].entry.reads_yz
         self._limits_depend_on_grid = takes_grid and any(each.limits for each in dispatches)
         self._lock = threading.Lock()  # Calls share the temporaries.
         self._temporaries: dict[Temporary, object] = {}
@@ -105,10 +113,11 @@ class CompiledFunction:
     ) -> None:
         has_stray_grid = self.local_size is None and (grid is not None or threads is not None)
         self._signature.check_call(arguments, push, has_stray_grid)
+        arguments = self._signature.as_real(arguments)
         key = list(map(signature.fingerprint, arguments, self._executable.arguments))
         groups = None
         if self._limits_depend_on_grid and self.local_size:
-            title = self._kernels[0]._program.title
+            title = self._programs[0].title
             if isinstance(grid, Buffer):  # Only the host can bound its indices.
                 grid = grid.numpy().view("u4").tolist()
             key.append(groups := checks.chosen_grid(title, grid, threads, self.local_size))
@@ -122,12 +131,26 @@ class CompiledFunction:
             memory = self._memory_of(arguments)
             for each in self._rounds:
                 if not self._run_together(each, memory):
-                    for module, buffers, own_grid, constants in each.dispatches:
+                    for module, buffers, own_grid, constants, spec in each.dispatches:
                         bound = [memory[buffer] for buffer in buffers]
-                        kernel = self._kernels[module]
+                        kernel = self._kernel(module, spec)
                         kernel(
                             *bound, grid=own_grid or grid, threads=threads, push=constants or None
                         )
+
+    def _program(self, code: bytes | Analysis, spec: Sequence[int] = ()) -> Program:
+        program = Program(code, spec=dict(enumerate(spec)))
+        program.origin = self._origin
+        if program.uses_subgroups and self._required_size in self.device._target.subgroup_sizes:
+            program.subgroup_size = self._required_size
+        return program
+
+    def _kernel(self, module: int, spec: tuple[int, ...]) -> Kernel:
+        if (module, spec) not in self._kernels:
+            program = self._programs[module]
+            chosen = self._program(program.analysis, spec) if spec else program
+            self._kernels[module, spec] = Kernel(chosen, self.device)
+        return self._kernels[module, spec]
 
     def _plan(self, dispatches: list[UnrolledDispatch]) -> None:
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
@@ -145,9 +168,9 @@ class CompiledFunction:
         positions: dict[int | Temporary, int] = {}
         stages: dict[KernelUse, int] = {}
         work = []
-        for module, buffers, grid, push in dispatches:
+        for module, buffers, grid, push, spec in dispatches:
             arguments = tuple([positions.setdefault(each, len(positions)) for each in buffers])
-            use = KernelUse(self._kernels[module]._program, arguments)
+            use = KernelUse(self._kernel(module, spec)._program, arguments)
             if grid:
                 work.append((stages.setdefault(use, len(stages)), grid, push))
         return _Round(dispatches, list(positions), tuple(stages), tuple(work))
@@ -167,7 +190,7 @@ class CompiledFunction:
     def _run_together(self, planned: _Round, memory: dict[int | Temporary, object]) -> bool:
         """False if the dispatches must be launched one by one."""
         engine = self.device._engine
-        if len(planned.work) < 2 or not engine.can_launch_together:
+        if len(planned.work) < 2 or self._prints or not engine.can_launch_together:
             return False
         values = [memory[buffer] for buffer in planned.buffers]
         parameters = [self.parameters[x] if type(x) is int else _TEMPORARY for x in planned.buffers]
@@ -182,14 +205,7 @@ class CompiledFunction:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"
 
 
-def _program(code: bytes, subgroup_size: int | None, origin: files.Path | None) -> Program:
-    program = Program(code)
-    program.origin = origin
-    program.subgroup_size = subgroup_size if program.uses_subgroups else None
-    return program
-
-
-def _dispatches(steps: list[HostStep]) -> Iterator[Dispatch]:
+def _dispatches(steps: Sequence[HostStep]) -> Iterator[Dispatch]:
     for step in steps:
         if isinstance(step, Loop):
             yield from _dispatches(step.steps)

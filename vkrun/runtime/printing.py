@@ -11,11 +11,21 @@ from collections.abc import Iterator, Sequence
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Backend
-from vkrun.base.errors import KernelWarning
+from vkrun.backends.target import Triple
+from vkrun.base.errors import CheckError, KernelWarning, printable
+from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
-from vkrun.spirv.passes.printing import COUNT_WORD, FIRST_RECORD_WORD, PrintSite, with_printing
+from vkrun.spirv.passes.printing import (
+    COUNT_WORD,
+    FAIL,
+    FAILED_WORD,
+    FIRST_RECORD_WORD,
+    PRINT_LINE,
+    PrintSite,
+    with_printing,
+)
 
 LOG_BYTES = 4 << 20
 # A vector's length may stand before or after the precision.
@@ -37,7 +47,11 @@ class PrintLog:
     """The log of one launch. Its owner holds the device's lock, and frees `storage`."""
 
     def __init__(self, backend: Backend, launch: Launch) -> None:
-        program, self._title = launch.program, launch.program.title
+        program, self._title, self._origin = (
+            launch.program,
+            launch.program.title,
+            launch.program.origin,
+        )
         if program not in _instrumented:
             module, sites = with_printing(program.analysis, program.entry, LOG_BYTES // 4)
             _instrumented[program] = program.derived(module), sites
@@ -50,21 +64,43 @@ class PrintLog:
 
     def show(self) -> None:
         """Print what the launch has written, which must have ended, and empty the log."""
-        [count] = struct.unpack_from("I", self._bytes, 4 * COUNT_WORD)
+        [count], [failed] = (
+            struct.unpack_from("I", self._bytes, 4 * word) for word in (COUNT_WORD, FAILED_WORD)
+        )
         end = min(4 * (FIRST_RECORD_WORD + count), LOG_BYTES)
         data, self._bytes[:end] = self._bytes[:end], bytes(end)
-        records = sorted(self._records(data), key=lambda record: record[0])
-        if records and sys.stdout is not None:
+        texts, failures, stopped = [], dict[int, list[Triple]](), None
+        for invocation, number, text in sorted(self._records(data), key=lambda x: x[0][::-1]):
+            if invocation == stopped:
+                continue  # It could not be stopped at its failed assertion, but it says no more.
+            if self._sites[number - 1].instruction == FAIL:
+                failures.setdefault(number, []).append(stopped := invocation)
+            else:
+                texts.append(text)
+        if texts and sys.stdout is not None:
             if os.name == "posix":
                 ctypes.CDLL(None).fflush(None)  # What a host program has printed comes first.
-            sys.stdout.write("".join(text for _, text in records))
+            sys.stdout.write("".join(texts))
             sys.stdout.flush()
-        if 4 * (FIRST_RECORD_WORD + count) > LOG_BYTES:
-            message = f"the output of {self._title} was cut after {len(records):,} lines"
+        if 4 * (FIRST_RECORD_WORD + count) > LOG_BYTES and texts:
+            message = f"the output of {self._title} was cut after {len(texts):,} lines"
             limit = f"the limit for a launch is {LOG_BYTES >> 20} MiB of arguments"
             warnings.warn(f"{message}: {limit}", KernelWarning, stacklevel=5)
+        if 0 < failed <= len(self._sites):
+            findings = [self._finding(*each) for each in (failures or {failed: []}).items()]
+            raise CheckError(report(findings), findings)
 
-    def _records(self, data: bytes) -> Iterator[tuple[tuple[int, int, int], str]]:
+    def _finding(self, number: int, invocations: list[Triple]) -> Finding:
+        site, origin = self._sites[number - 1], self._origin
+        file = origin if origin is None or isinstance(origin, str) else os.fspath(origin)
+        where = f"{printable(file)}:{site.line}" if file else f"{self._title}, line {site.line}"
+        who = f" in invocation {invocations[0]}" if invocations else ""
+        who += f" and {len(invocations) - 1:,} more" if invocations[1:] else ""
+        message = f"{where}: assertion failed{who}: {printable(site.format)}"
+        return Finding("assertion", message, {"invocations": invocations[:1]}, file, site.line)
+
+    def _records(self, data: bytes) -> Iterator[tuple[Triple, int, str]]:
+        """The invocation, the number of the site, and the text."""
         offset = 4 * FIRST_RECORD_WORD
         while offset + 16 <= len(data):
             number, x, y, z = struct.unpack_from("4I", data, offset)
@@ -79,7 +115,9 @@ class PrintLog:
                     )
                 )
                 offset += lanes * scalar.size
-            yield (z, y, x), _formatted(site.format, values).removesuffix("\n") + "\n"
+            text = _formatted(site.format, values)
+            ends_line = site.instruction == PRINT_LINE
+            yield (x, y, z), number, text.removesuffix("\n") + "\n" if ends_line else text
 
 
 def _formatted(text: str, values: Sequence[tuple[int, Sequence[float]]]) -> str:

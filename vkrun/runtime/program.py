@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
 T = TypeVar("T")
 _MAX_DESCRIPTORS = 1 << 16
+_PRINTING_SETS = "NonSemantic.DebugPrintf", "NonSemantic.vkrun.Messages"
 
 
 class Program:
@@ -50,7 +51,7 @@ class Program:
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
         imports = self.analysis.module.find(Op.ExtInstImport)
-        self.prints = any(each.name == "NonSemantic.DebugPrintf" for each in imports)
+        self.prints = any(each.name in _PRINTING_SETS for each in imports)
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
         self.subgroup_size = checked_subgroup_size(subgroup_size)
         self.uses_subgroups = (
@@ -71,7 +72,7 @@ class Program:
     def derived(self, module: Module) -> "Program":
         """The same kernel with the same settings, from a module that a pass has added to."""
         program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
-        program.samplers, program.prints = self.samplers, False
+        program.samplers, program.origin, program.prints = self.samplers, self.origin, False
         return program
 
     def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:

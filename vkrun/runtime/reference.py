@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkrun.backends import host
-from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.base.errors import InputError, UndefinedResultError, UnsupportedError, printable, quoted
 from vkrun.base.integers import round_up
 from vkrun.executable import ReferenceProgram
 from vkrun.runtime import checks, signature
@@ -83,7 +83,7 @@ class Reference:
         self._signature.check_call(
             arguments, push, self.local_size is None and (grid is not None or threads is not None)
         )
-        groups = (0, 0, 0)
+        arguments, groups = self._signature.as_real(arguments), (0, 0, 0)
         grid = grid.numpy().view("u4").tolist() if isinstance(grid, Buffer) else grid
         if self.local_size:
             groups = checks.chosen_grid(
@@ -214,7 +214,9 @@ class Reference:
         if result.returncode:
             said = _reworded(result.stdout.decode(errors="replace"))
             cause = said or _FAULTS.get(-result.returncode, f"status {result.returncode}")
-            raise InputError(f"{quoted(self.name)} has no defined result: {printable(cause)}")
+            raise UndefinedResultError(
+                f"{quoted(self.name)} has no defined result: {printable(cause)}"
+            )
 
     def __repr__(self) -> str:
         return f"<vkrun reference of {quoted(self.name)}>"

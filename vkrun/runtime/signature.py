@@ -40,6 +40,11 @@ class Signature:
             for number, argument in enumerate(arguments)
         ]
         self.labels = [label(*each) for each in enumerate(self.parameters)]
+        self._pairs = [
+            (number, each.element)
+            for number, each in enumerate(arguments)
+            if (each.shape or [])[-1:] == [2] and each.element in ("f32", "f64")
+        ]
 
     def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
         if len(values) != len(self._arguments):
@@ -50,6 +55,17 @@ class Signature:
             raise InputError(f"{self._name} takes its scalars as arguments, not pushed")
         if has_stray_grid:
             raise InputError(f"{self._name} chooses its own grid: leave it out")
+
+    def as_real(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        """Complex numbers become pairs of floats, in the same memory."""
+        for number, element in self._pairs:
+            value: Any = values[number]
+            if type(value) in (complex, float, int):
+                value = np.array([value.real, value.imag], f"f{scalar_bytes(element)}")
+            elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
+                value = np.asarray(value)[..., None].view(value.real.dtype)
+            values = (*values[:number], value, *values[number + 1 :])
+        return values
 
     def variables(self, values: Sequence[object]) -> dict[str, Any]:
         """The value of each scalar and the size of each dimension, by their names in steps."""
@@ -75,6 +91,8 @@ def fingerprint(value: object, argument: Argument) -> object:
         return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
     if isinstance(value, Resident):
         return value.shape, value._span.format
+    if isinstance(value, MemRef):
+        return value.size
     return (
         (value.shape, value.dtype.str, value.dtype.type) if type(value) is np.ndarray else object()
     )

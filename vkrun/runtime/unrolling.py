@@ -1,7 +1,7 @@
 """Working out, for one call, every launch that an executable makes."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.backends.target import Triple
@@ -37,6 +37,7 @@ class UnrolledDispatch(NamedTuple):
     buffers: tuple[int | Temporary, ...]  # An integer is the position of an argument.
     grid: Triple | None  # None leaves it to the caller.
     push: bytes
+    spec: tuple[int, ...]
 
 
 def unroll(
@@ -59,14 +60,15 @@ def unroll(
                 grid = as_triple(sizes, "grid") if sizes else None
                 if step.limits and (groups := grid or callers_grid) and all(groups):
                     ranges.check_limits(step, groups, variables, name)
-                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push))
+                spec = tuple(evaluate(each, variables) for each in step.spec)
+                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push, spec))
     except (ZeroDivisionError, struct.error) as error:
         raise InputError(f"{name} cannot work out a size: {error}") from None
     return dispatches
 
 
 def _flattened(
-    steps: list[HostStep], variables: dict[str, Any], name: str
+    steps: Sequence[HostStep], variables: dict[str, Any], name: str
 ) -> Iterator[Allocate | Dispatch]:
     for step in steps:
         if isinstance(step, Loop):

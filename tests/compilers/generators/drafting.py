@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     results: tuple = ()  # An array of the shape of each result.
     # Takes the arguments after the reference and after a device, and describes how they differ.
     compare: Callable = first_difference
+    subgroup_size: int | None = None  # The default is the device's own.
 
 
 def copies_of(arguments):

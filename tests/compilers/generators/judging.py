@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import vkrun
-from tests.compilers.generators import arithmetic, arrays, kernels
+from tests.compilers.generators import arithmetic, arrays, kernels, subgroups
 from tests.compilers.generators.drafting import Batch, copies_of
 from tests.compilers.generators.numpy_programs import Program
 from tests.compilers.helpers import DTYPES, has_type, save
@@ -33,6 +33,7 @@ FAMILIES = {
     "tensors": Family(arrays.on_tensors, 3),
     "memrefs": Family(arrays.on_memrefs, 3),
     "vectors": Family(_vector_program, 1),
+    "subgroups": Family(subgroups.make, 3),
 }
 
 
@@ -44,11 +45,12 @@ def disagreement(batch, device, folder):
     """How the device differs from the reference, or None. An error of either counts too."""
     path = save(folder, batch.text)
     try:
-        reference = vkrun.reference(path, subgroup_size=device._target.subgroup_size)
+        size = batch.subgroup_size
+        reference = vkrun.reference(path, subgroup_size=size or device._target.subgroup_size)
         with warnings.catch_warnings():
             # A device without 64-bit integers warns of the products of indices, however small.
             warnings.filterwarnings("ignore", ".*has no Int64")
-            kernel = vkrun.load(path, device=device)
+            kernel = vkrun.load(path, device=device, subgroup_size=size)
         targets = zip(batch.results, reference._program.targets, strict=True)
         untied = [x for x, target in targets if target >= reference._program.inputs]
         outcomes = [[*batch.arguments(), *map(np.copy, untied)] for _ in range(2)]

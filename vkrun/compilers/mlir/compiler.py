@@ -10,12 +10,20 @@ from xdsl.ir import Operation
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir, serialise
 from vkrun.compilers.mlir.codegen import converter
-from vkrun.compilers.mlir.frontend import carrying, cleanups, launches, signature, tensors
+from vkrun.compilers.mlir.frontend import (
+    carrying,
+    cleanups,
+    composites,
+    launches,
+    lowered,
+    signature,
+    tensors,
+)
 from vkrun.compilers.mlir.frontend.source import FOLD, Source
 from vkrun.compilers.mlir.partition import host
-from vkrun.compilers.mlir.partition.dispatches import Partitioner
+from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.executable import Executable
+from vkrun.executable import Executable, HostCall, encode
 
 _BUFFERISE = [
     "inline{default-pipeline=cse}",
@@ -44,20 +52,28 @@ class Compiler:
 
     def __init__(self, source: Source) -> None:
         self.source, self.tools, self.module = source, source.tools, source.module
+        self._lowered: lowered.Kernels = {}
 
     def compile(self, target: CompileTarget, entry: str | None) -> Executable:
         converter.check_vectors(self.module)
+        main = signature.host_main(self.module) if entry in (None, "main") else None
+        if main and ir.name_of(main) == "llvm.func":
+            return host.already_lowered(self.module, main)
+        self._lowered = lowered.find(self.source)
         with np.errstate(all="ignore"):  # A constant may overflow to infinity.
-            main = signature.host_main(self.module)
-            if main is not None and entry in (None, "main"):
+            if main:
                 return self._host_program(target, main)
+            if self._lowered and not signature.has_function(self.module, entry):
+                name, code = lowered.choose(self._lowered, entry, self.tools.shown)
+                return Executable(name, modules=[code], is_spirv=True)
             return self._function(target, entry)
 
     def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         names = self.source.names_of(entry)
+        self.module = composites.split(self.source)
         if any(ir.name_of(op).startswith("linalg.") for op in self.module.walk()):
             # Generalising also folds and deletes ops, so it runs only on files that need it.
-            text = ir.to_text(self.source.decomposed(self.module))
+            text = ir.to_text(self.module)
             self.module = self.source.run("generalised", text, ["linalg-generalize-named-ops"])
             tensors.allow_fusing_in_contractions(self.module)
         function = signature.choose_entry(self.module, entry, self.tools.shown)
@@ -68,14 +84,13 @@ class Compiler:
             types += tensors.targets_of_results(function, names)[1]
             function = self._bufferise(function, inputs)
         arguments = signature.describe(function, names, types)
-        partitioner = Partitioner(target, function, names)
+        partitioner = Partitioner(target, function, names, self._lowered)
         if ir.name_of(function) == "func.func":
-            partitioner.add_block(ir.body_of(function))
+            partitioner.add_function()
         else:
-            partitioner.add_kernel(function, launches.local_size_of(function, self.module))
-        codes, warnings = self._to_spirv([partitioner])
-        apart = [[*pair] for pair in sorted(partitioner.fused_apart)]
-        return Executable(partitioner.name, arguments, codes, partitioner.steps, warnings, apart)
+            partitioner.add_kernel(launches.local_size_of(function, self.module))
+        [executable] = self._executables([partitioner])
+        return executable._replace(arguments=arguments)
 
     def _bufferise(self, function: Operation, names: list[str]) -> Operation:
         """Tensors are updated in place if MLIR finds a way, and are otherwise copied."""
@@ -109,26 +124,56 @@ class Compiler:
 
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
-        module = self.source.run("outlined", ir.to_text(self.module), host.OUTLINE)
-        found = launches.find_launches(module)
-        codes, warnings = self._to_spirv([host.plan(target, kernel) for kernel in found])
-        host.rewrite(module, found, codes)
-        text = self.tools.optimise("host", ir.to_text(module), host.TO_LLVM)
-        return Executable("main", [], codes, [], warnings, [], text, result)
+        module = host.on_memrefs(self.source, composites.split(self.source))
+        sites, warnings = host.plan(module, target, self._lowered)
+        parts = self._executables([site.partitioner for site in sites])
+        calls = [
+            HostCall(
+                part._replace(arguments=site.arguments),
+                f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
+                not site.is_asynchronous,
+                target.wanted_subgroup_size,
+            )
+            for site, part in zip(sites, parts, strict=True)
+        ]
+        return Executable(
+            "main",
+            modules=[code for part in parts for code in part.modules],
+            warnings=[*warnings, *(text for part in parts for text in part.warnings)],
+            notes=[text for part in parts for text in part.notes],
+            host=host.to_llvm(self.source, module, sites, [*map(encode, calls)]),
+            host_result=result,
+        )
 
-    def _to_spirv(self, partitioners: Sequence[Partitioner]) -> tuple[list[bytes], list[str]]:
-        """The modules, and the warnings of their kernels."""
+    def _executables(self, partitioners: Sequence[Partitioner]) -> list[Executable]:
+        """They go through MLIR's tools together. Their arguments are left to the caller."""
         modules: list[Operation] = []
         for partitioner in partitioners:
             modules += partitioner.finish(len(modules))
         text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
         self.tools.dump("legalised.mlir", text)
-        serialised, codes = self.tools.serialise(text, _TO_SPIRV, serialise.with_line_marks), []
-        kernels = [c for each in partitioners for c in each.kernels]
-        for number, c in enumerate(kernels):
-            name, members = f"kernel{number}", [each.name for each in c.interface.push_constants]
-            modes = c.target.float_modes if c.has_exact_floats else ()
-            needs = members, c.interface.capabilities, modes
-            codes.append(serialise.complete(serialised[name], self.source.file_name, *needs))
-            self.tools.validate(name, codes[-1])
-        return codes, [*dict.fromkeys(text for c in kernels for text in c.indices.warnings[:1])]
+        serialised = self.tools.serialise(text, _TO_SPIRV, serialise.with_line_marks)
+        names = (f"kernel{number}" for number in range(len(modules)))
+
+        def code_of(kernel: converter.Converter | bytes) -> bytes:
+            if isinstance(kernel, bytes):
+                return kernel
+            code = serialise.complete(
+                serialised[name := next(names)], self.source.file_name, kernel
+            )
+            self.tools.validate(name, code)
+            return code
+
+        def executable_of(each: Partitioner) -> Executable:
+            interfaces = [c.interface for c in each.kernels if not isinstance(c, bytes)]
+            return Executable(
+                each.name,
+                modules=[*map(code_of, each.kernels)],
+                steps=each.steps,
+                warnings=[*dict.fromkeys(each.warnings)],
+                notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
+                fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
+                subgroup_size=max((x.emulated_lanes or 0 for x in interfaces), default=0) or None,
+            )
+
+        return [*map(executable_of, partitioners)]

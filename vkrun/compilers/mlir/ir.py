@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.context import Context
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Block, BuiltinAttribute, Data, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, BuiltinAttribute, Data, Operation, OpResult, Region, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import Parser
@@ -51,7 +51,8 @@ class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
     def values(self) -> NDArray[Any]:
         """Floats in their own type, and integers in the smallest signed type that holds them."""
         literal, shaped = self.data
-        element, dimensions = element_of(shaped), shape_of(shaped)
+        lanes = lanes_of(shaped) if "complex" in str(shaped) else ()
+        element, dimensions = element_of(shaped), shape_of(shaped) + lanes
         dtype = dtype_of(element)
         if literal.startswith('"'):
             flat = np.frombuffer(bytes.fromhex(literal[3:-1]), np.uint8)
@@ -59,10 +60,11 @@ class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
                 flat = np.unpackbits(flat, bitorder="little")[: math.prod(dimensions)]
             flat = flat.view("i8" if element == "index" else dtype)
         else:
-            words = literal.translate({ord(mark): " " for mark in "[],"}).split()
+            words = literal.translate({ord(mark): " " for mark in "[](),"}).split()
             flat = np.array([_number(word, dtype) for word in words])
             flat = flat if element == "index" else flat.astype(dtype)
-        return np.broadcast_to(flat[0], dimensions) if flat.size == 1 else flat.reshape(dimensions)
+        is_splat = flat.size == math.prod(lanes)
+        return np.broadcast_to(flat.reshape(lanes if is_splat else dimensions), dimensions)
 
 
 def _number(word: str, dtype: np.dtype[Any]) -> object:
@@ -215,7 +217,7 @@ def drop_results(op: Operation, replacements: Mapping[int, SSAValue]) -> None:
     Rewriter.replace_op(op, new, results)
 
 
-def find(root: Operation | Block, *names: str) -> list[Operation]:
+def find(root: Operation | Block | Region, *names: str) -> list[Operation]:
     """The ops of these names, in the order of the text."""
     return [op for op in root.walk() if name_of(op) in names]
 
@@ -290,12 +292,29 @@ def lookup(op: Operation, path: Sequence[str]) -> Operation:
     while scope is not None:
         found: Operation | None = scope
         for name in path:
-            children = found.regions[0].blocks[0].ops if found else ()
+            children = found.regions[0].blocks[0].ops if found and found.regions else ()
             found = next((each for each in children if get(each, "sym_name") == name), None)
         if found is not None:
             return found
         scope = scope.parent_op()
     raise refusal(op, f"@{printable(path[-1])} is not defined")
+
+
+def reached(root: Operation) -> Iterator[Operation]:
+    """The op and those in it, and those in every function that they call."""
+    seen, waiting = {root}, [root]
+    while waiting:
+        for op in waiting.pop().walk():
+            yield op
+            if name_of(op) == "func.call" and (callee := lookup(op, get(op, "callee"))) not in seen:
+                seen.add(callee)
+                waiting.append(callee)
+
+
+def constant_of(value: SSAValue) -> Any:
+    """None for a value that is no constant."""
+    is_constant = isinstance(value, OpResult) and name_of(value.op).endswith(".constant")
+    return get(value.owner, "value") if is_constant else None  # type: ignore[arg-type]
 
 
 def children_of(op: Operation) -> list[Operation]:
@@ -305,7 +324,7 @@ def children_of(op: Operation) -> list[Operation]:
 def body_of(op: Operation, region: int = 0) -> Block:
     blocks = op.regions[region].blocks
     if len(blocks) != 1:
-        raise refusal(op, "it needs a body of one block: write branches with scf, not cf")
+        raise refusal(op, "it needs a body of one block")
     return blocks[0]
 
 
@@ -322,13 +341,23 @@ def is_array(value: SSAValue) -> bool:
 
 
 def shape_of(type_: Attribute) -> tuple[int, ...]:
+    """A complex number counts as a vector of two floats."""
+    if isinstance(type_, builtin.ComplexType):
+        return (2,)
     return type_.get_shape() if isinstance(type_, builtin.ShapedType) else ()
+
+
+def lanes_of(type_: Attribute) -> tuple[int, ...]:
+    """The shape of one element of a tensor or a memref, or else of the value itself."""
+    is_array = isinstance(type_, builtin.MemRefType | builtin.TensorType)
+    return shape_of(type_.element_type if is_array else type_)  # type: ignore[attr-defined]
 
 
 def element_of(type_: Any) -> str:
     """The name of the scalar type inside any vectors and memrefs."""
-    while isinstance(type_, builtin.VectorType | builtin.MemRefType | builtin.TensorType):
-        type_ = type_.get_element_type()
+    holders = builtin.VectorType, builtin.MemRefType, builtin.TensorType, builtin.ComplexType
+    while isinstance(type_, holders):
+        type_ = type_.element_type
     return str(type_)
 
 

@@ -1,13 +1,18 @@
-"""What MLIR's serialiser cannot say: source lines, member names, loop hints, the memory model."""
+"""What MLIR's serialiser cannot say: lines, names, hints, messages, and run-time sizes."""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.interface import RUN_TIME_LENGTH, Interface
+from vkrun.compilers.mlir.codegen.printing import ARGUMENT_MARK, MESSAGE_MARK
 from vkrun.spirv.analysis.accesses import MASKED
+from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
     CAPABILITY_NAMES,
+    BuiltIn,
     Decoration,
     ExecutionMode,
     Op,
@@ -15,6 +20,7 @@ from vkrun.spirv.generated_grammar import (
 )
 from vkrun.spirv.module import Instruction, Module, encode_string, make
 from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.printing import OWN_SET
 
 _VULKAN_MEMORY_MODEL = 3
 _DONT_UNROLL = 2
@@ -44,10 +50,9 @@ def with_line_marks(dialect: str) -> str:
     return "\n".join(marked)
 
 
-def complete(
-    code: bytes, file: str, members: Sequence[str], capabilities: set[str], modes: Sequence[str]
-) -> bytes:
-    """Add lines, names, hints and capabilities. Lines and masks arrive as Location decorations."""
+def complete(code: bytes, file: str, kernel: Converter) -> bytes:
+    """Add all that. Lines and masks arrive as Location decorations."""
+    interface, modes = kernel.interface, kernel.target.float_modes * kernel.has_exact_floats
     module = parse(code)
     builder = ModuleBuilder(module)
     source = builder.new_id()
@@ -58,18 +63,22 @@ def complete(
 
     def debug_section() -> Iterator[Instruction]:
         yield make(Op.String, source, *encode_string(file))
+        yield from strings
         for chain in module.find(Op.AccessChain):
             if module.has(chain.result, Decoration.Location):
                 yield make(Op.Name, chain.result, *encode_string(MASKED))
         for variable in module.find(Op.Variable):
             if variable.storage_class == StorageClass.PushConstant:
                 block = module.pointee(variable.result)
-                for number, name in enumerate(members):
-                    yield make(Op.MemberName, block, number, *encode_string(name))
+                for number, each in enumerate(interface.push_constants):
+                    yield make(Op.MemberName, block, number, *encode_string(each.name))
 
+    strings = _add_messages(module, builder, interface.messages) if interface.messages else []
     builder.rewrite_code(with_line)
     _keep_long_loops_rolled(builder.code)
-    capabilities = capabilities | _set_float_modes(module, builder, modes)
+    if interface.run_time_sizes:
+        _specialize_sizes(module, builder, interface)
+    capabilities = interface.capabilities | _set_float_modes(module, builder, modes)
     declared = {make(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
     preamble = sorted(declared.difference(builder.preamble))
     for instruction in builder.preamble:
@@ -79,7 +88,63 @@ def complete(
             preamble.append(instruction)
     names = next(n for n, instruction in enumerate(preamble) if instruction.opcode == Op.Name)
     builder.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
-    return builder.finish().to_bytes()
+    finished = builder.finish()
+    if "GroupNonUniform" in capabilities:  # MLIR deduces no version from a built-in variable.
+        finished = Module(max(module.version_word, 0x10300), finished.bound, finished.instructions)
+    return finished.to_bytes()
+
+
+def _add_messages(
+    module: Module, builder: ModuleBuilder, messages: Sequence[tuple[int, str]]
+) -> list[Instruction]:
+    """Replace the stores of `codegen/printing.py`. This gives the strings that they need."""
+    marks = {
+        x.result: module.decoration(x.result, Decoration.Location) for x in module.find(Op.Variable)
+    }
+    [void], own_set = module.find(Op.TypeVoid), builder.new_id()
+    constants = Analysis(module).constants
+    strings = [make(Op.String, builder.new_id(), *encode_string(text)) for _, text in messages]
+    old, builder.code, arguments = builder.code, [], []
+    for each in old:
+        mark = marks.get(each.pointer) if each.opcode == Op.Store else None
+        if mark == ARGUMENT_MARK:
+            arguments.append(each.object)
+        elif mark == MESSAGE_MARK:
+            number = constants.integer(each.object)
+            instruction, text = messages[number][0], strings[number].result
+            builder.emit(Op.ExtInst, void.result, own_set, instruction, text, *arguments)
+            arguments.clear()
+        elif not marks.get(each.result):
+            builder.code.append(each)
+    before = next(n for n, each in enumerate(builder.preamble) if each.opcode == Op.MemoryModel)
+    builder.preamble.insert(before, make(Op.ExtInstImport, own_set, *encode_string(OWN_SET)))
+    _add_extension(builder, "SPV_KHR_non_semantic_info")
+    return strings
+
+
+def _add_extension(builder: ModuleBuilder, name: str) -> None:
+    after = sum(each.opcode == Op.Capability for each in builder.preamble)
+    builder.preamble.insert(after, make(Op.Extension, *encode_string(name)))
+
+
+def _specialize_sizes(module: Module, builder: ModuleBuilder, interface: Interface) -> None:
+    def constant(name: str) -> int:
+        target = builder.declare(Op.SpecConstant, builder.uint, 1)
+        builder.decorate(target, Decoration.SpecId, [*interface.run_time_sizes].index(name))
+        return target
+
+    sizes = [
+        builder.constant(size) if isinstance(size, int) else constant(axis)
+        for axis, size in zip("xyz", interface.local_size, strict=True)
+    ]
+    triple = builder.declare(Op.TypeVector, builder.uint, 3)
+    composite = builder.declare(Op.SpecConstantComposite, triple, *sizes)
+    builder.decorate(composite, Decoration.BuiltIn, BuiltIn.WorkgroupSize)
+    for array in module.find(Op.TypeArray):
+        if Analysis(module).constants.integer(array.length) == RUN_TIME_LENGTH:
+            position, length = builder.globals.index(array), constant("words")
+            builder.globals[position] = array.replace(length=length)
+            builder.globals.insert(position, builder.globals.pop())  # It must come before its use.
 
 
 def _set_float_modes(module: Module, builder: ModuleBuilder, modes: Sequence[str]) -> set[str]:
@@ -94,8 +159,7 @@ def _set_float_modes(module: Module, builder: ModuleBuilder, modes: Sequence[str
         ]
         after = builder.preamble.index(entry) + 1
         builder.preamble[after:after] = added
-        after = sum(each.opcode == Op.Capability for each in builder.preamble)
-        builder.preamble.insert(after, make(Op.Extension, *encode_string("SPV_KHR_float_controls")))
+        _add_extension(builder, "SPV_KHR_float_controls")
     return {mode for mode, _ in chosen}
 
 

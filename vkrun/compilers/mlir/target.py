@@ -35,6 +35,7 @@ class CompileTarget(NamedTuple):
     float_modes: tuple[str, ...] = ()  # Each is an execution mode and a width, as in `FLOAT_MODES`.
     hides_extensions: bool = False  # Whether the driver must not see that an i64 was an i32.
     fast_math: bool = False  # Whether every op has all the `fastmath` flags.
+    wanted_subgroup_size: int | None = None  # The user's, which is emulated if it is another.
     fuses: bool = True  # Whether linalg ops on different memrefs may share a kernel.
 
 

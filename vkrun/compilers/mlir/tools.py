@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vkrun.base import external, files
 from vkrun.base.errors import InputError, UnsupportedError, printable
+from vkrun.compilers.mlir.passes import whole
 
-_PACKAGE = "mlir-22-tools"
+_VERSION = 22
+_PACKAGE = f"mlir-{_VERSION}-tools"
 _NAMES = ["mlir-opt-22", "mlir-opt", *(f"mlir-opt-{version}" for version in (24, 23, 21, 20))]
 _GENERIC = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
 # How a spirv-val says that a module is newer than itself.
@@ -49,6 +53,16 @@ def version_of(path: str) -> tuple[str, int, int]:
     return path, status.st_size, status.st_mtime_ns
 
 
+def _refuse_if_old(program: str) -> None:
+    """It is asked only after a failure, since an older one does for some files."""
+    found = re.search(rb"LLVM version (\d+)\S*", external.run([program, "--version"]).stdout)
+    if found and int(found[1]) < _VERSION:
+        raise UnsupportedError(
+            f"{printable(program)} has failed, and is from {found[0].decode(errors='replace')}; "
+            f"vkrun needs MLIR {_VERSION} (Debian: {_PACKAGE}), on PATH or at VKRUN_MLIR_OPT"
+        )
+
+
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     try:
@@ -61,8 +75,12 @@ def scratch_folder() -> Iterator[Path]:
 class Tools:
     """The external steps of compiling one file."""
 
-    def __init__(self, path: files.Path, dump_folder: files.Path | None) -> None:
+    def __init__(
+        self, path: files.Path, dump_folder: files.Path | None, allows_other_dialects: bool = False
+    ) -> None:
         self.shown = files.shown(path)
+        self._flags = ["--mlir-disable-threading", "--mlir-print-op-on-diagnostic=false"]
+        self._flags += ["--allow-unregistered-dialect"] * allows_other_dialects
         self._dump_folder = dump_folder
         self._dumped = 0
         if dump_folder is not None:
@@ -80,12 +98,27 @@ class Tools:
         self.dump(f"{stage}.mlir", result)
         return result
 
+    def users_passes(self, stage: str, text: str, pipeline: str, is_generic: bool = True) -> str:
+        """What the passes themselves print goes to standard error."""
+        if "\0" in pipeline:
+            raise InputError("the pipeline has a NUL character")
+        with scratch_folder() as folder:
+            command = [require_mlir_opt(), f"--pass-pipeline={whole(pipeline)}", *self._flags]
+            command += [*_GENERIC * is_generic, "-o", str(folder / "result.mlir")]
+            said = self.run(command, text)
+            result = (folder / "result.mlir").read_text("utf-8", errors="replace")
+        print(said.decode(errors="replace"), end="", file=sys.stderr)
+        self.dump(f"{stage}.mlir", result)
+        return result
+
+    def text_of(self, bytecode: bytes) -> str:
+        return self.run(self._mlir_opt([]), bytecode).decode(errors="replace")
+
     def serialise(
         self, text: str, passes: Sequence[str], prepare: Callable[[str], str]
     ) -> dict[str, bytes]:
         """Convert every `gpu.module` to SPIR-V, by name. `prepare` may change its last text."""
         last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
-        translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
         modules = {}
         with scratch_folder() as folder:
             # mlir-translate takes a bare spirv.module, and only this prints one on its own.
@@ -96,11 +129,15 @@ class Tools:
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
                 modules[name] = prepare(dialect)
-        # One run serves them all, since starting it takes longer than its work.
+        return dict(zip(modules, self.translate([*modules.values()]), strict=True))
+
+    def translate(self, modules: list[str]) -> list[bytes]:
+        """One run serves every `spirv.module`, since starting it takes longer than its work."""
         marker = f"// {os.urandom(16).hex()}"
+        translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
         translate += [f"--split-input-file={marker}", f"--output-split-marker={marker}"]
-        joined = self.run(translate, f"{marker}\n".join(modules.values())) if modules else b""
-        return dict(zip(modules, joined.split(f"{marker}\n".encode()), strict=False))
+        joined = self.run(translate, f"{marker}\n".join(modules)) if modules else b""
+        return joined.split(f"{marker}\n".encode())[: len(modules)]
 
     def validate(self, name: str, code: bytes) -> None:
         self.dump(f"{name}.spv", code)
@@ -114,13 +151,13 @@ class Tools:
 
     def _mlir_opt(self, passes: Sequence[str], *flags: str) -> list[str]:
         pipeline = f"--pass-pipeline=builtin.module({','.join(passes)})"
-        quiet = ["--mlir-disable-threading", "--mlir-print-op-on-diagnostic=false"]
-        return [require_mlir_opt(), pipeline, *quiet, *flags]
+        return [require_mlir_opt(), pipeline, *self._flags, *flags]
 
-    def run(self, command: Sequence[str], text: str) -> bytes:
-        result = external.run(command, text.encode())
+    def run(self, command: Sequence[str], text: str | bytes) -> bytes:
+        result = external.run(command, text.encode() if isinstance(text, str) else text)
         if result.returncode == 0:
             return result.stdout
+        _refuse_if_old(command[0])
         lines = result.stderr.decode(errors="replace").replace("<stdin>", self.shown).splitlines()
         for line in lines:
             if "error: " in line:

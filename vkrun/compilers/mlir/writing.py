@@ -33,6 +33,11 @@ class Term(NamedTuple):
     def element(self) -> str:
         return ir.element_of(ir.attribute(self.type))
 
+    @property
+    def item(self) -> str:
+        """What a tensor or a memref holds, which may be a vector or a complex number."""
+        return str(ir.attribute(self.type).element_type)  # type: ignore[attr-defined]
+
     def like(self, element: str) -> str:
         """The type of the same shape with another element."""
         return shaped("vector", self.shape, element) if "<" in self.type else element
@@ -105,9 +110,18 @@ class FunctionWriter:
         self.do(f"{op} -> ()")
         return Term("", "")
 
-    def load(self, memref: Term, at: Sequence[Term] = ()) -> Term:
-        element = str(ir.attribute(memref.type).element_type)  # type: ignore[attr-defined]
-        return self.let(f"memref.load {memref}[{listed(at)}] : {memref.type}", element)
+    def require(self, condition: Term, message: str) -> None:
+        self.do(f'cf.assert {condition}, "{message}"')
+
+    def size(self, array: Term, axis: int) -> Term:
+        if array.shape[axis] != ir.DYNAMIC:
+            return self.constant(array.shape[axis])
+        dialect, number = array.type.partition("<")[0], self.constant(axis)
+        return self.let(f"{dialect}.dim {array}, {number} : {array.type}", "index")
+
+    def load(self, array: Term, at: Sequence[Term] = ()) -> Term:
+        name = "tensor.extract" if array.type.startswith("tensor") else "memref.load"
+        return self.let(f"{name} {array}[{listed(at)}] : {array.type}", array.item)
 
     def store(self, value: Term, memref: Term, at: Sequence[Term] = ()) -> None:
         self.do(f"memref.store {value}, {memref}[{listed(at)}] : {memref.type}")
@@ -126,6 +140,25 @@ class FunctionWriter:
             self.lines.append(f"scf.for {point[-1]} = {zero} to {size} step {one} {{")
         yield point
         self.lines += "}" * len(point)
+
+    def fold(
+        self,
+        end: Term,
+        step: int,
+        initial: Sequence[Term],
+        body: Callable[[Term, list[Term]], Sequence[Term]],
+    ) -> list[Term]:
+        """A loop from 0. Its body takes the counter and the carried values, and gives the next."""
+        carried, results = ([self.fresh(x.type) for x in initial] for _ in range(2))
+        counter, types = self.fresh("index"), listed([each.type for each in initial])
+        pairs = listed([f"{new} = {old}" for new, old in zip(carried, initial, strict=True)])
+        bounds = f"{counter} = {self.constant(0)} to {end} step {self.constant(step)}"
+        self.lines.append(
+            f"{listed(results)} = scf.for {bounds} iter_args({pairs}) -> ({types}) {{"
+        )
+        self.do(f"scf.yield {listed(body(counter, carried))} : {types}")
+        self.lines.append("}")
+        return results
 
     @contextlib.contextmanager
     def only_if(self, condition: Term | None) -> Iterator[None]:

@@ -25,8 +25,32 @@ def _workgroup_size(f: FunctionWriter) -> Term:
     return f.arith("muli", f.arith("muli", x, y), z)
 
 
-def _own_lane(f: FunctionWriter) -> Term:
+def own_lane(f: FunctionWriter) -> Term:
     return f.arith("remui", _id(f, _FLAT), _id(f, _SUBGROUP_SIZE))
+
+
+def lane_count(f: FunctionWriter) -> Term:
+    return f.arith("minui", _workgroup_size(f), _id(f, _SUBGROUP_SIZE))
+
+
+def _of_cluster(f: FunctionWriter, op: Operation, size: Term) -> Term:
+    """`launching` has given it the size of a cluster along its axis."""
+    axis = "xyz".index(ir.get(op, "dimension"))
+    block, grid = (_id(f, _FIRST_AXIS[name] + axis) for name in ("gpu.block_id", "gpu.grid_dim"))
+    f.require(f.compare("eq", f.arith("remui", grid, size), 0), "a grid ends inside a cluster")
+    return {
+        "gpu.cluster_id": f.arith("divui", block, size),
+        "gpu.cluster_dim": f.arith("divui", grid, size),
+        "gpu.cluster_block_id": f.arith("remui", block, size),
+        "gpu.cluster_dim_blocks": size,
+    }[ir.name_of(op)]
+
+
+def _dynamic_memory(f: FunctionWriter, op: Operation, room: Term, size: Term) -> Term:
+    f.require(f.compare("ule", size, room.shape[0]), "there is too much dynamic workgroup memory")
+    layout = f"offset: [0], sizes: [{size}], strides: [1]"
+    type_ = "memref<?xi8>"
+    return f.let(f"memref.reinterpret_cast {room} to {layout} : {room.type} to {type_}", type_)
 
 
 def _along_axis(f: FunctionWriter, op: Operation) -> Term:
@@ -57,7 +81,7 @@ def _is_active(f: FunctionWriter, lane: Term) -> Term:
     return f.compare("ne", f.call("vkrun_is_active", [lane], "index"), 0)
 
 
-def _exchange(f: FunctionWriter, op: Operation, value: Term, source: Callable[[], Term]) -> Term:
+def exchange(f: FunctionWriter, op: Operation, value: Term, source: Callable[[], Term]) -> Term:
     def one(scalar: Term) -> Term:
         _meet(f, op, "subgroup", scalar)
         return _shown_by(f, "lane", source(), scalar.type)
@@ -65,7 +89,7 @@ def _exchange(f: FunctionWriter, op: Operation, value: Term, source: Callable[[]
     return f.lanewise([value], value.type, one)
 
 
-def _require_lanes(f: FunctionWriter, op: Operation, width: Term) -> None:
+def require_lanes(f: FunctionWriter, op: Operation, width: Term) -> None:
     needed = f.arith("minui", width, _workgroup_size(f))
     fits = f.compare("ule", needed, _id(f, _SUBGROUP_SIZE))
     f.do(f'cf.assert {fits}, "line {ir.line_of(op)}: {ir.name_of(op)} is wider than a subgroup"')
@@ -73,43 +97,43 @@ def _require_lanes(f: FunctionWriter, op: Operation, width: Term) -> None:
 
 def _shuffle(f: FunctionWriter, op: Operation, value: Term, *numbers: Term) -> list[Term]:
     offset, width = (f.cast("index_cast", each, "index") for each in numbers)
-    _require_lanes(f, op, width)
-    own, steps = _own_lane(f), {"xor": "xori", "up": "subi", "down": "addi"}
+    require_lanes(f, op, width)
+    own, steps = own_lane(f), {"xor": "xori", "up": "subi", "down": "addi"}
     mode = ir.get(op, "mode")
     source = offset if mode == "idx" else f.arith(steps[mode], own, offset)
     valid = f.compare("ult", source, f.arith("minui", width, _id(f, _SUBGROUP_SIZE)))
-    return [_exchange(f, op, value, lambda: f.select(valid, source, own)), valid]
+    return [exchange(f, op, value, lambda: f.select(valid, source, own)), valid]
 
 
 def _rotate(f: FunctionWriter, op: Operation, value: Term) -> list[Term]:
-    own, width = _own_lane(f), ir.get(op, "width")
-    _require_lanes(f, op, f.constant(width))
+    own, width = own_lane(f), ir.get(op, "width")
+    require_lanes(f, op, f.constant(width))
     turned = f.arith("remui", f.arith("addi", own, ir.get(op, "offset")), width)
     source = f.arith("addi", f.arith("andi", own, -width), turned)
-    return [_exchange(f, op, value, lambda: source), f.compare("ult", own, width)]
+    return [exchange(f, op, value, lambda: source), f.compare("ult", own, width)]
 
 
 def _broadcast(f: FunctionWriter, op: Operation, value: Term, *lane: Term) -> Term:
     def first_active() -> Term:
-        first = f.spill(_own_lane(f))
+        first = f.spill(own_lane(f))
         with f.loops([_id(f, _SUBGROUP_SIZE)]) as [other], f.only_if(_is_active(f, other)):
             f.store(f.arith("minui", f.load(first), other), first)
         return f.load(first)
 
     if not lane:
-        return _exchange(f, op, value, first_active)
+        return exchange(f, op, value, first_active)
     source = f.cast("index_cast", lane[0], "index")
-    _require_lanes(f, op, f.arith("addi", source, 1))
-    return _exchange(f, op, value, lambda: source)
+    require_lanes(f, op, f.arith("addi", source, 1))
+    return exchange(f, op, value, lambda: source)
 
 
 def _subgroup_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
     size, stride = ir.get(op, "cluster_size"), ir.get(op, "cluster_stride", 1)
-    _require_lanes(f, op, f.constant((size or 1) * stride))
+    require_lanes(f, op, f.constant((size or 1) * stride))
 
     def total_of(scalar: Term) -> Term:
         _meet(f, op, "subgroup", scalar)
-        total, has_begun, own = f.spill(scalar), f.spill(f.constant(0, "i1")), _own_lane(f)
+        total, has_begun, own = f.spill(scalar), f.spill(f.constant(0, "i1")), own_lane(f)
         with f.loops([_id(f, _SUBGROUP_SIZE)]) as [lane], f.only_if(_is_active(f, lane)):
             # The lanes of a cluster differ only in the bits that its size and stride span.
             apart = f.arith(
@@ -170,8 +194,6 @@ def _matrix_access(f: FunctionWriter, op: Operation, *operands: Term) -> Term | 
 
 
 def _matrix_product(f: FunctionWriter, op: Operation, a: Term, b: Term, total: Term) -> Term:
-    if ir.get(op, "a_transpose") or ir.get(op, "b_transpose"):
-        raise ir.refusal(op, "put `transpose` on the op that loads the matrix")
     a, b = (
         f.cast("extui", term, total.element) if "xui" in str(value.type) else term
         for term, value in zip((a, b), op.operands, strict=False)
@@ -197,8 +219,13 @@ def _matrix_elementwise(f: FunctionWriter, op: Operation, a: Term, *b: Term) -> 
 
 
 IDS: dict[str, Definition] = dict.fromkeys([*_FIRST_AXIS, "gpu.global_id"], _along_axis)
+CLUSTER_IDS: dict[str, Definition] = dict.fromkeys(
+    ["gpu.cluster_id", "gpu.cluster_dim", "gpu.cluster_block_id", "gpu.cluster_dim_blocks"],
+    _of_cluster,
+)
+IDS |= CLUSTER_IDS | {"gpu.dynamic_shared_memory": _dynamic_memory}
 SUBGROUP_IDS: dict[str, Definition] = {
-    "gpu.lane_id": lambda f, op: _own_lane(f),
+    "gpu.lane_id": lambda f, op: own_lane(f),
     "gpu.subgroup_size": lambda f, op: _id(f, _SUBGROUP_SIZE),
     "gpu.subgroup_id": lambda f, op: f.arith("divui", _id(f, _FLAT), _id(f, _SUBGROUP_SIZE)),
     "gpu.num_subgroups": lambda f, op: f.arith(

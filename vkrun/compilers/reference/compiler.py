@@ -8,7 +8,8 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import launches, signature, tensors
+from vkrun.compilers.mlir.frontend import composites, launches, signature, tensors
+from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.reference import defining, entry, flattening, linking
 from vkrun.compilers.reference.definitions import Definitions, spelled
@@ -51,9 +52,12 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
             f"{source.shown} is a host program, which has no arguments to compare: name one of "
             "its kernels as the entry point"
         )
-    module = source.decomposed(source.module)
+    if ir.find(source.module, *LOWERED):
+        raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
+    names = source.names_of(entry_name)
+    module = composites.split(source)
     function = signature.choose_entry(module, entry_name, source.shown)
-    name, names = ir.get(function, "sym_name"), source.names_of(entry_name)
+    name = ir.get(function, "sym_name")
     is_kernel = ir.name_of(function) == "gpu.func"
     local_size = launches.local_size_of(function, module) if is_kernel else None
     tensors.check_dialects(function)
@@ -72,6 +76,9 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
     declared = [
         size for op in ir.find(flat, "gpu.func") if (size := launches.declared_subgroup_size(op))
     ]
+    widths = [ir.constant_of(op.operands[2]) for op in ir.find(flat, "gpu.shuffle")]
+    widths += (ir.get(op, "warp_size") for op in ir.find(flat, "gpu.warp_execute_on_lane_0"))
+    declared = declared or [1 << (x - 1).bit_length() for x in widths if x and 32 < x <= 128]
     definitions = Definitions()
     result_names = [names[n] for n in targets]
     text, uses_subgroups = _for_the_host(flat, function, local_size, result_names, definitions)
@@ -94,7 +101,7 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
         len(inputs),
         targets,
         sorted(written),
-        [len(ir.shape_of(type_)) for type_ in inputs + added],
+        [len(entry.dimensions_of(type_)) for type_ in inputs + added],
         lanes,
         list(local_size) if local_size else None,
         reads_yz=is_kernel and any(axis != "x" for axis in axes),
@@ -124,7 +131,7 @@ def _for_the_host(
     flattening.serialise(module, definitions)
     defining.define(module, definitions)
     for op in module.walk():
-        if ir.name_of(op).startswith("gpu.") or ir.name_of(op) == "vector.print":
+        if ir.name_of(op).startswith("gpu."):
             raise ir.refusal(op, "the reference has no definition of it")
         if ir.get(op, "roundingmode"):  # LLVM would pass over it. The mode 0 is the usual one.
             raise ir.refusal(op, "the reference rounds only to nearest even")
@@ -146,7 +153,7 @@ def _may_write(memref: Any) -> bool:
 
 def _lanes_of(function: Operation, type_: Any) -> int:
     """The length of the rows of a memref of vectors, or 1 for any other type."""
-    shape = ir.shape_of(getattr(type_, "element_type", type_))
+    shape = ir.lanes_of(type_)
     if shape and ir.element_of(type_) == "i1":
         raise ir.refusal(function, f"the CPU packs the booleans of {type_} into bits")
     return shape[-1] if shape else 1

@@ -38,7 +38,7 @@ def text(
     table = _view(f, f.constant(0), f.constant(3), "index")
     grid = [f.load(table, [f.constant(axis)]) for axis in range(3)]
     inputs = type_.inputs.data[3 * takes_grid :]
-    count = 3 + sum(1 + len(ir.shape_of(each)) for each in (*inputs, *type_.outputs))
+    count = 3 + sum(1 + len(dimensions_of(each)) for each in (*inputs, *type_.outputs))
     table = _view(f, f.constant(0), f.constant(count), "index")
     numbers = (f.load(table, [f.constant(position)]) for position in itertools.count(3))
     given = grid * takes_grid + [_argument(f, origin, each, numbers) for each in inputs]
@@ -51,6 +51,11 @@ def text(
     return _DECLARATIONS + f.text("vkrun_entry", [], attributes="")
 
 
+def dimensions_of(type_: Any) -> tuple[int, ...]:
+    """A vector or a complex number is one element of a memref, as a scalar is."""
+    return ir.shape_of(type_) if isinstance(type_, builtin.MemRefType | builtin.TensorType) else ()
+
+
 def _view(f: FunctionWriter, offset: Term, count: Term, element: str) -> Term:
     type_ = shaped("memref", ["?"], element)
     return f.let(f"memref.view {f.arguments[0]}[{offset}][{count}] : {_ARENA} to {type_}", type_)
@@ -60,7 +65,7 @@ def _memory(f: FunctionWriter, origin: Operation, type_: Any, numbers: Iterator[
     """A slot, as the memref that has the shape and the layout of a type."""
     if not isinstance(type_, builtin.MemRefType):
         element = type_.element_type if isinstance(type_, builtin.TensorType) else type_
-        type_ = builtin.MemRefType(element, ir.shape_of(type_))
+        type_ = builtin.MemRefType(element, dimensions_of(type_))
     rank, element = len(type_.shape), spelled(type_.element_type)
     start, *sizes = itertools.islice(numbers, 1 + rank)
     fixed, offset = memrefs.layout_of(origin, type_)

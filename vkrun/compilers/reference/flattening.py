@@ -14,6 +14,7 @@ from vkrun.compilers.reference.definitions import DEFINITION_PREFIX, Definitions
 _SYMBOL_KEYS = {"func.call": "callee", "memref.get_global": "name", "gpu.launch_func": "kernel"}
 # All memory is freed when the process ends.
 _NEEDLESS = "memref.dealloc", "gpu.dealloc", "gpu.wait", "gpu.host_register", "gpu.host_unregister"
+_PRINTING = "gpu.printf", "vector.print"  # The reference gives results, and prints nothing.
 
 
 def reached_from(roots: Iterable[Operation]) -> dict[Operation, list[Operation]]:
@@ -49,7 +50,7 @@ def flatten(entry: Operation) -> Operation:
 
 def serialise(module: Operation, definitions: Definitions) -> None:
     """With one thread, transfers are plain copies and atomics are plain updates."""
-    for op in ir.find(module, *_NEEDLESS):
+    for op in ir.find(module, *_NEEDLESS, *_PRINTING):
         Rewriter.erase_op(op, safe_erase=False)
     for op in ir.find(module, "gpu.alloc", "gpu.memcpy", "gpu.memset"):
         _on_the_host(op, definitions)

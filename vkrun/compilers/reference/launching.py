@@ -9,12 +9,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import launches, memrefs
-from vkrun.compilers.reference import collectives
+from vkrun.compilers.reference import collectives, distributing
 from vkrun.compilers.reference.definitions import Definitions
 
-_MEETINGS = collectives.SUBGROUP_MEETINGS | collectives.WORKGROUP_MEETINGS
+_SUBGROUP_MEETINGS = collectives.SUBGROUP_MEETINGS | distributing.MEETINGS
+_MEETINGS = _SUBGROUP_MEETINGS | collectives.WORKGROUP_MEETINGS
 _IN_KERNELS = collectives.IDS | collectives.SUBGROUP_IDS | collectives.MATRIX_ARITHMETIC | _MEETINGS
-_LAUNCH_IDS = "gpu.block_id", "gpu.thread_id", "gpu.grid_dim", "gpu.block_dim"
+_DYNAMIC_ROOM = builtin.MemRefType(builtin.i8, [256 << 10])  # More than any GPU has.
 _INDEX = builtin.IndexType()
 _NO_OPERANDS = {"operandSegmentSizes": "array<i32: 0, 0>"}
 
@@ -29,31 +30,46 @@ class Launches:
         self.uses_subgroups = False
 
     def replace(self, launch: Operation) -> None:
-        grid, block = launches.sizes_of(launch)
+        grid, block, cluster, dynamic = launches.sizes_of(launch)
         if launch.regions:
             inside = (value for op in ir.children_of(launch) for value in ir.free_values(op))
-            given = [*dict.fromkeys(x for x in inside if not launch.is_ancestor(x.owner))]
-            self._launch(launch, launch, given, [*grid, *block])
+            kernel, given = (
+                launch,
+                [*dict.fromkeys(x for x in inside if not launch.is_ancestor(x.owner))],
+            )
         else:
-            kernel = ir.lookup(launch, ir.get(launch, "kernel"))
-            self._launch(launch, kernel, launches.arguments_of(launch), [*grid, *block])
+            kernel, given = (
+                ir.lookup(launch, ir.get(launch, "kernel")),
+                launches.arguments_of(launch),
+            )
+        cluster = cluster or [ir.index_before(launch, x) for x in launches.declared_cluster(kernel)]
+        dynamic = dynamic or [ir.index_before(launch, 0)]
+        self._launch(launch, kernel, given, [*grid, *block, *cluster, *dynamic])
         Rewriter.erase_op(launch, safe_erase=False)  # Nothing will be left that uses its token.
 
     def launcher(self, kernel: Operation, local_size: Sequence[int]) -> Operation:
         """A function that takes a grid and the kernel's arguments, and launches the kernel."""
         end = ir.create("func.return")
         body = Block([end], arg_types=[_INDEX] * 3 + [*ir.get(kernel, "function_type").inputs])
-        sizes = [ir.index_before(end, size) for size in local_size]
+        numbers = *local_size, *launches.declared_cluster(kernel), launches.DEFAULT_DYNAMIC_BYTES
+        sizes = [ir.index_before(end, size) for size in numbers]
         self._launch(end, kernel, body.args[3:], [*body.args[:3], *sizes])
         return self._function(body)
 
     def _launch(
         self, place: Operation, kernel: Operation, given: Sequence[SSAValue], sizes: list[SSAValue]
     ) -> None:
-        """A coroutine takes no arguments, so each value reaches the kernel through a global."""
+        """A coroutine takes no arguments, so each value reaches the kernel through a global.
+
+        The sizes are those of the grid, a workgroup, a cluster and the dynamic memory.
+        """
+        sizes = [
+            x if x.type == _INDEX else ir.value_before(place, "arith.index_cast", [x], _INDEX)
+            for x in sizes
+        ]
         start = ir.create("func.return", location=kernel.location)
         body, received = Block([start]), []
-        for value in given:
+        for value in (*given, *sizes[6:]):
             if ir.is_tensor(value):
                 raise ir.refusal(place, "a kernel cannot hold a tensor")
             slot = self._global(builtin.MemRefType(value.type, []))
@@ -61,25 +77,25 @@ class Launches:
             received.append(
                 ir.value_before(start, "memref.load", [self._address(slot, start)], value.type)
             )
-        arguments, outside = received, {}
+        arguments, outside, (*cluster, dynamic_bytes) = received[:-4], {}, received[-4:]
         if ir.name_of(kernel) == "gpu.launch":
-            axes = [{"dimension": f"#gpu<dim {axis}>"} for axis in "xyz"]
-            arguments = [
-                ir.value_before(start, name, (), _INDEX, x) for name in _LAUNCH_IDS for x in axes
-            ]
-            outside = dict(zip(given, received, strict=True))
+            ir.insert_before(start, *(ids := launches.ids_of(kernel)))
+            outside = dict(zip(given, arguments, strict=True))
+            arguments = [op.results[0] for op in ids]
         shared = ir.get(kernel, "workgroup_attributions", 0)
         own = ir.body_of(kernel).args[len(arguments) :]
         memory = [self._memory(x.type, n < shared, start) for n, x in enumerate(own)]
         _inline(kernel, [*arguments, *memory], start, outside)
+        for op in ir.find(body, *collectives.CLUSTER_IDS):
+            op.operands = [cluster["xyz".index(ir.get(op, "dimension"))]]
+        if dynamic := ir.find(body, "gpu.dynamic_shared_memory"):
+            room = self._global(_DYNAMIC_ROOM)
+            for op in dynamic:
+                op.operands = [self._address(room, op), dynamic_bytes]
         they_meet = self._lower_kernel(body)
         name = {"value": f"@{ir.get(self._function(body), 'sym_name')}"}
         pointer = ir.value_before(place, "func.constant", (), "() -> ()", name)
-        sizes = [
-            x if x.type == _INDEX else ir.value_before(place, "arith.index_cast", [x], _INDEX)
-            for x in sizes
-        ]
-        operands = [pointer, ir.index_before(place, they_meet), *sizes]
+        operands = [pointer, ir.index_before(place, they_meet), *sizes[:6]]
         ir.insert_before(place, ir.create("func.call", operands, (), {"callee": "@vkrun_launch"}))
 
     def _lower_kernel(self, body: Block) -> bool:
@@ -91,6 +107,8 @@ class Launches:
                 raise ir.refusal(op, "memory inside a kernel needs a static size")
             type_ = op.results[0].type
             Rewriter.replace_op(op, [], [self._memory(type_, memrefs.is_workgroup(type_), first)])
+        for op in ir.find(body, "gpu.warp_execute_on_lane_0"):
+            distributing.replace_warp_region(op)
         for op in ir.find(body, "gpu.all_reduce"):
             if op.regions[0].blocks:
                 combiner = self._function(op.regions[0].detach_block(0))
@@ -98,15 +116,13 @@ class Launches:
         for loop in ir.find(
             body, "scf.for", "scf.while", "scf.parallel", "scf.forall", "linalg.generic"
         ):
-            if ir.find(loop, *collectives.SUBGROUP_MEETINGS):
+            if ir.find(loop, *_SUBGROUP_MEETINGS):
                 end = ir.body_of(loop, len(loop.regions) - 1).last_op
                 ir.insert_before(end, ir.create("vkrun.reconverge"))
         meetings = ir.find(body, *_MEETINGS)
         for site, op in enumerate(meetings):
             op.attributes[collectives.SITE] = builtin.IntegerAttr(site, 64)
-        self.uses_subgroups |= bool(
-            ir.find(body, *collectives.SUBGROUP_IDS, *collectives.SUBGROUP_MEETINGS)
-        )
+        self.uses_subgroups |= bool(ir.find(body, *collectives.SUBGROUP_IDS, *_SUBGROUP_MEETINGS))
         for op in ir.find(body, *_IN_KERNELS):
             self._definitions.replace(op, _IN_KERNELS[ir.name_of(op)])
         return bool(meetings)
@@ -119,7 +135,12 @@ class Launches:
         return ir.value_before(place, "memref.alloca", (), type_, _NO_OPERANDS)
 
     def _global(self, type_: builtin.MemRefType) -> Operation:
-        attributes = {"type": type_, "sym_visibility": '"private"', "initial_value": "unit"}
+        attributes = {
+            "type": type_,
+            "sym_visibility": '"private"',
+            "initial_value": "unit",
+            "alignment": "64",
+        }
         return self._add(ir.create("memref.global", attributes=attributes))  # type: ignore[arg-type]
 
     def _address(self, variable: Operation, place: Operation) -> SSAValue:

@@ -188,7 +188,10 @@ class Sanitizer:
             inspection.write_settings()
             if first:
                 log[slabs] = 0
-            proceed(launch._replace(program=twin.program, spans=spans))
+            try:
+                proceed(launch._replace(program=twin.program, spans=spans))
+            except CheckError as failed_assertions:
+                yield from failed_assertions.findings
             for check in twin.checks if twin.code.slab_words else ():
                 yield from check.read_slabs(inspection, log[slabs].reshape(batch, -1), first)
 

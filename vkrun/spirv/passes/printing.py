@@ -10,12 +10,18 @@ from vkrun.spirv.passes.instrument import SCRAP_WORD, Instrumenter
 from vkrun.spirv.words import Word
 
 PRINTF_SET = "NonSemantic.DebugPrintf"
-COUNT_WORD, FIRST_RECORD_WORD = 1, 2  # The count is of words, and goes on past the end of the log.
+# For lowered MLIR, whose text need not end a line, and which has assertions. Captures store it.
+OWN_SET = "NonSemantic.vkrun.Messages"
+PRINT_LINE, PRINT_AS_IS, FAIL = 1, 2, 3  # The first is the instruction of PRINTF_SET.
+COUNT_WORD = 1  # The count is of words, and goes on past the end of the log.
+FAILED_WORD, FIRST_RECORD_WORD = 2, 3  # A failure leaves its site there, even if the log is full.
 
 
 class PrintSite(NamedTuple):
     """One printf. Each argument has a type, which is at least 32 bits wide, and some lanes."""
 
+    instruction: int
+    line: int | None
     format: str
     arguments: list[tuple[Scalar, int]]
 
@@ -25,10 +31,16 @@ def with_printing(
 ) -> tuple[Module, list[PrintSite]]:
     """A record is the number of its site from 1, the invocation's x, y and z, and the arguments."""
     code, module, sites = Instrumenter(analysis, entry), analysis.module, list[PrintSite]()
-    sets = {each.result for each in module.find(Op.ExtInstImport) if each.name == PRINTF_SET}
+    sets = {
+        each.result for each in module.find(Op.ExtInstImport) if each.name in (PRINTF_SET, OWN_SET)
+    }
     reached = {each.result for each in analysis.usage(entry.function).instructions()}
 
+    line = None
+
     def visit(instruction: Instruction) -> Instruction:
+        nonlocal line
+        line = instruction.line if instruction.opcode == Op.Line else line
         if (
             instruction.opcode == Op.ExtInst
             and instruction.set in sets
@@ -36,7 +48,10 @@ def with_printing(
         ):
             text, *values = instruction.arguments
             types = [_argument_type(analysis, value) for value in values]
-            sites.append(PrintSite(module.define(text, Op.String).string, types))
+            format_ = module.define(text, Op.String).string
+            sites.append(PrintSite(instruction.instruction, line, format_, types))
+            if instruction.instruction == FAIL:
+                code.log_atomically(Op.AtomicUMax, FAILED_WORD, len(sites))
             words = [code.word(len(sites)), *code.built_in(BuiltIn.GlobalInvocationId)]
             words += (word for x in values for word in code.words_of(x, module.type_of(x)))
             _append(code, words, log_words - FIRST_RECORD_WORD)

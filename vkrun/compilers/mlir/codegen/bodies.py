@@ -6,21 +6,25 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import views
+from vkrun.compilers.mlir.codegen import emulation, views
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.vector import index
 from vkrun.compilers.mlir.frontend import launches
 
 
 def run(c: Converter, op: Operation, arguments: Sequence[Any]) -> None:
     """Lower the body of a kernel, whose last arguments are workgroup and private memory."""
-    c.interface.subgroup_size = launches.declared_subgroup_size(op)
+    size = c.target.wanted_subgroup_size or launches.declared_subgroup_size(op)
+    c.interface.subgroup_size = size
+    if size and size != c.target.subgroup_size and c.target.cooperative_matrices is not None:
+        emulation.begin(c, size)
     body, shared = ir.body_of(op), ir.get(op, "workgroup_attributions", 0)
     memory = [views.local(c, x, n < shared) for n, x in enumerate(body.args[len(arguments) :])]
     c.run(body, [*arguments, *memory])
 
 
 def run_launch(c: Converter, launch: Operation) -> None:
-    names = ("WorkgroupId", "LocalInvocationId", "NumWorkgroups")
-    ids = [c.built_in(name, axis) for name in names for axis in range(3)]
-    run(c, launch, [*ids, *(index(c, size) for size in c.interface.local_size)])
+    ids = launches.ids_of(launch)
+    for op, argument in zip(ids, ir.body_of(launch).args, strict=False):
+        if argument.first_use:
+            c.convert(op)
+    run(c, launch, [c.values.get(op.results[0]) for op in ids])

@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.lockstep import flow_of
 from vkrun.compilers.mlir.codegen.vector import Vector
 
 
@@ -20,32 +21,34 @@ def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
         return _run(c, op, 0, [counter, *carried])
 
     comparison = "cmpi.ult" if ir.get(op, "unsignedCmp") else "cmpi.slt"
-    return c.count(
+    return flow_of(c, op).count(
         c.indices.bounds(operands[:3]), c.indices.carried(op, operands[3:]), body, comparison
     )
 
 
 @pattern("scf.parallel")
-def parallel_loop(c: Converter, op: Operation, *operands: Any) -> None:
-    if op.results:
-        raise c.refusal("its reductions are not supported: use scf.for or linalg.reduce")
-    bounds = list(zip(*ir.segments(op, operands)[:3], strict=True))
+def parallel_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
+    *ends, initial = ir.segments(op, operands)
+    bounds, reduce = list(zip(*ends, strict=True)), ir.children_of(op)[-1]
 
-    def along(point: list[Vector]) -> list[Any]:
-        if len(point) == len(bounds):
-            return c.run(ir.body_of(op), point)
-        return c.count(
-            c.indices.bounds(bounds[len(point)]), [], lambda position, _: along([*point, position])
-        )
+    def along(point: list[Vector], totals: list[Any]) -> list[Any]:
+        if len(point) < len(bounds):
+            counted = c.indices.bounds(bounds[len(point)])
+            return flow_of(c, op).count(
+                counted, totals, lambda n, so_far: along([*point, n], so_far)
+            )
+        pairs = enumerate(zip(totals, c.run(ir.body_of(op), point), strict=True))
+        return c.indices.carried(op, [c.run(ir.body_of(reduce, n), pair)[0] for n, pair in pairs])
 
-    along([])
+    return along([], c.indices.carried(op, initial))
 
 
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
     # The loop carries what its first region gives: the condition, and then the results.
     first = _run(c, op, 0, initial)
-    return c.repeat(first, lambda x: x[0], lambda x: _run(c, op, 0, _run(c, op, 1, x[1:])))[1:]
+    repeat = flow_of(c, op).repeat
+    return repeat(first, lambda x: x[0], lambda x: _run(c, op, 0, _run(c, op, 1, x[1:])))[1:]
 
 
 @pattern("scf.if")
@@ -53,7 +56,7 @@ def conditional(c: Converter, op: Operation, condition: Vector) -> list[Any]:
     def arm(region: int) -> list[Any]:
         return _run(c, op, region) if op.regions[region].blocks else []
 
-    return c.branch(condition, lambda: arm(0), lambda: arm(1))
+    return flow_of(c, op).branch(condition, lambda: arm(0), lambda: arm(1))
 
 
 @pattern("scf.index_switch")
@@ -63,7 +66,7 @@ def switch(c: Converter, op: Operation, selector: Vector) -> list[Any]:
     def starting_at(case: int) -> list[Any]:
         if case == len(cases):
             return _run(c, op, 0)
-        return c.branch(
+        return flow_of(c, op).branch(
             selector.equals(cases[case]),
             lambda: _run(c, op, case + 1),
             lambda: starting_at(case + 1),

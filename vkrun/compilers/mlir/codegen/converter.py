@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,8 +16,13 @@ from vkrun.compilers.mlir.codegen.indices import IndexRanges
 from vkrun.compilers.mlir.codegen.interface import Interface
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Expression
 
 MOST_LANES = 65_536
+_MEETINGS = {
+    *("gpu.shuffle", "gpu.rotate", "gpu.subgroup_broadcast", "gpu.subgroup_reduce"),
+    *("gpu.subgroup_mma_compute", "gpu.subgroup_mma_store_matrix", "gpu.warp_execute_on_lane_0"),
+}
 
 # A pattern takes the converter, the op and its lowered operands, and gives the lowered results.
 Pattern = TypeVar("Pattern", bound=Callable[..., object])
@@ -54,6 +60,13 @@ def check_vectors(root: Operation) -> None:
                     raise ir.refusal(op, "Vulkan has no scalable vectors")
 
 
+def _may_touch_memory(op: Operation) -> bool:
+    if op.regions or ir.name_of(op) == "func.call":
+        return True
+    is_about_a_view = ir.name_of(op) == "memref.dim" or any(map(ir.is_memref, op.results))
+    return any(map(ir.is_memref, op.operands)) and not is_about_a_view
+
+
 class Converter(Builder):
     """Lowers one kernel."""
 
@@ -61,7 +74,8 @@ class Converter(Builder):
         super().__init__(target, op)
         self.interface = interface
         self.values: dict[SSAValue, Any] = {}
-        self.globals: dict[Operation, Any] = {}
+        self.globals: dict[object, Any] = {}
+        self.active: Vector | None = None  # In lockstep, whether this invocation should be here.
         self.mask: Vector | None = None  # The mask of the `vector.mask` around the current op.
         self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
         self.loop_extents: Sequence[Vector] = ()
@@ -77,11 +91,38 @@ class Converter(Builder):
         if any(isinstance(value.type, builtin.TensorType) for value in op.results):
             raise self.refusal("a kernel cannot hold a tensor")
         operands = [self.values[operand] for operand in op.operands]
-        results = self.indices.lower(op, operands, functools.partial(lower, self, op))
-        if op.results:
-            results = results if isinstance(results, list) else [results]
-            self._bind(op.results, results)
+
+        def emit() -> list[Any]:
+            results = self.indices.lower(op, operands, functools.partial(lower, self, op))
+            return (results if isinstance(results, list) else [results])[: len(op.results)]
+
+        if self.active and _may_touch_memory(op) and not self.has_meetings(op):
+            self._bind(op.results, self.where(None, lambda: self.indices.carried(op, emit())))
+        else:
+            self._bind(op.results, emit())
         self.op, self.is_fast = outer
+
+    def has_meetings(self, op: Operation) -> bool:
+        """Whether the lanes of an emulated subgroup meet in the op."""
+        names = map(ir.name_of, ir.reached(op))
+        return bool(self.interface.emulated_lanes) and not _MEETINGS.isdisjoint(names)
+
+    def where(
+        self, condition: Vector | None, emit: Callable[[], Sequence[Any] | None]
+    ) -> list[Any]:
+        """Emit code for the active invocations in which a condition holds. Others get zeros."""
+        active, self.active, results = self.active, None, list[Any]()
+
+        def inside() -> list[Any]:
+            results.extend(emit() or ())
+            return results
+
+        on = functools.reduce(
+            operator.and_, filter(None, (condition, active)), Vector.of(self, 1, "i1")
+        )
+        found = self.branch(on, inside, lambda: [x.constant(0).broadcast(x.shape) for x in results])
+        self.active = active
+        return found
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
         """Lower a block in place, and give the operands of its terminator."""
@@ -137,6 +178,7 @@ class Converter(Builder):
         initial: Sequence[Any],
         body: Callable[[Vector, list[Any]], Sequence[Any]],
         comparison: str = "cmpi.slt",
+        repeat: Callable[..., list[Any]] | None = None,
     ) -> list[Any]:
         """An `scf.for`, emitted as a while loop: MLIR's own loses its results on zero trips."""
         lower, upper, step = bounds
@@ -149,9 +191,8 @@ class Converter(Builder):
             results = body(counter, carried)
             return [counter + step, *results]
 
-        return self.repeat([lower, *initial], lambda x: compute(comparison, x[0], upper), iterate)[
-            1:
-        ]
+        loop = repeat or self.repeat
+        return loop([lower, *initial], lambda x: compute(comparison, x[0], upper), iterate)[1:]
 
     def _flatten(self, values: Sequence[Any]) -> list[SSAValue]:
         flat = []
@@ -183,6 +224,20 @@ class Converter(Builder):
         pointer = self.interface.built_in(self, name, loaded)
         value = self.pure("spirv.Load", [pointer], loaded)
         return Vector.of(self, Part(value, axis or 0, width), "index")
+
+    def from_host(self, number: Expression, name: str) -> Vector:
+        """An index that the host works out for each launch."""
+        if isinstance(number, int):
+            return Vector.of(self, number, "index")
+        if name not in self.globals:
+            self.globals[name] = Part(self.interface.push_constant(name, "i32", number))
+        return Vector.of(self, self.globals[name], "index")
+
+    def invocations(self) -> Vector:
+        """How many a workgroup has."""
+        sizes = enumerate(self.interface.local_size)
+        x, y, z = (self.from_host(size, f"block_size{axis}") for axis, size in sizes)
+        return x * y * z
 
     def hidden_zero(self) -> SSAValue:
         return self.scalar((self.built_in("NumWorkgroups", 0) >> 31).lane)

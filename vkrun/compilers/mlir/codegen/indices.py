@@ -58,7 +58,10 @@ _ALWAYS_WIDE = (
 )
 _VALUE_DIALECTS = "arith", "index", "math", "vector"
 _FIRST_POSITION = {"extract": 1, "insert": 2, "create_mask": 0}  # Among the operands.
-_AXES = "thread_id", "block_id", "grid_dim", "global_id"
+_AXES = (
+    *("thread_id", "block_id", "grid_dim", "global_id"),
+    *("cluster_id", "cluster_dim", "cluster_block_id"),
+)
 
 
 class _Known(NamedTuple):
@@ -322,21 +325,22 @@ class IndexRanges:
         return self._known[value]
 
     def _id(self, op: Operation, name: str) -> int | None:
+        lanes = self._interface.emulated_lanes or self._builder.target.subgroup_size
         if name in ("lane_id", "subgroup_size"):
-            return self._between(0, self._builder.target.subgroup_size)
+            return self._between(0, lanes)
         if name in ("subgroup_id", "num_subgroups"):
-            return self._between(0, self._builder.target.subgroup_size * 1024)
+            return self._between(0, lanes * 1024)
         if name not in _AXES:
             return None
         axis = "xyz".index(ir.get(op, "dimension"))
         size, groups = self._interface.local_size[axis], f"grid.{axis}"
         last: dict[str, Expression] = {
-            "thread_id": size - 1,
+            "thread_id": size - 1 if isinstance(size, int) else ["arith.subi", size, 1],
             "block_id": ["arith.subi", groups, 1],
             "grid_dim": groups,
             "global_id": ["arith.subi", ["arith.muli", groups, size], 1],
         }
-        return self._between(0, last[name])
+        return self._between(0, last.get(name, groups))
 
     def _between(self, low: Expression, high: Expression) -> int:
         number = self._add(["between", low, high])

@@ -1,6 +1,7 @@
 """A kernel's variables (buffers, push constants, built-ins), and the `gpu.module` around it."""
 
 import enum
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,16 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.builder import Builder, type_of
 from vkrun.executable import Expression, push_format
 
+MOST_INVOCATIONS = 1024  # In a workgroup whose size is known only at run time.
+RUN_TIME_LENGTH = (1 << 28) - 3  # `serialise.py` makes an array of this length a specialized one.
 _EXTENSIONS = [
     *("SPV_KHR_storage_buffer_storage_class", "SPV_KHR_8bit_storage", "SPV_KHR_16bit_storage"),
     *("SPV_EXT_shader_atomic_float_add", "SPV_KHR_cooperative_matrix"),
 ]
+
+
+class StaleKernelError(Exception):
+    """The kernel must be generated again, and this attempt cannot even be finished."""
 
 
 class Risk(enum.Flag):
@@ -34,6 +41,7 @@ class Declaration:
 
     width: int | None = None  # The lanes of one array element; None until the first access.
     words: bool = False  # Atomics need it to hold plain integers.
+    is_viewed: bool = False  # Whether its bytes are also seen as other types.
 
 
 @dataclass(eq=False)
@@ -47,11 +55,17 @@ class KernelBuffer:
     layout: Declaration
     key: object  # The caller's own identifier for it.
     used: bool = False
+    base: "KernelBuffer | None" = None  # The buffer of bytes that it shows as another type.
+
+    @property
+    def holds_carriers(self) -> bool:
+        """Whether elements lie in it as they do in registers, since nothing sees their bytes."""
+        return self.storage_class != "StorageBuffer" and not self.layout.is_viewed
 
     def stored(self, builder: Builder) -> tuple[str, int]:
         """The scalar type in memory, and how many elements are packed into one."""
         carrier = builder.carrier(self.element)
-        if self.storage_class != "StorageBuffer":
+        if self.holds_carriers:
             carrier = "i32" if carrier == "i1" else carrier
             if not self.layout.words:
                 return carrier, 1
@@ -87,12 +101,21 @@ class Interface:
     """The variables of one kernel."""
 
     def __init__(
-        self, name: str, local_size: Sequence[int], earlier: "Interface | None" = None
+        self, name: str, local_size: Sequence[Expression], earlier: "Interface | None" = None
     ) -> None:
         """`earlier` is the interface of the last attempt at the same kernel."""
         self.name = name
         self.local_size = local_size
-        self.subgroup_size: int | None = None  # The size that the kernel declares.
+        self.cluster: Sequence[Expression] = 1, 1, 1
+        self.dynamic_bytes: Expression = 0
+        # The specialization constants: axes of the local size, and "words" of dynamic memory.
+        self.run_time_sizes: dict[str, Expression] = {
+            axis: x for axis, x in zip("xyz", local_size, strict=False) if not isinstance(x, int)
+        }
+        self.subgroup_size: int | None = None  # The size that the kernel or the user states.
+        self.emulated_lanes: int | None = earlier.emulated_lanes if earlier else None
+        self.messages: list[tuple[int, str]] = []  # Each print or assertion, and its text.
+        self.notes: list[str] = []
         self.stale = False  # A layout changed after code that relies on it was emitted.
         # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()
@@ -104,6 +127,11 @@ class Interface:
         self._names = {name}
         self._built_ins: dict[str, Operation] = {}
         self._placeholders = Block()
+
+    @property
+    def most_invocations(self) -> int:
+        sizes = [size for size in self.local_size if isinstance(size, int)]
+        return math.prod(sizes) if len(sizes) == len(self.local_size) else MOST_INVOCATIONS
 
     @property
     def vulkan_memory_model(self) -> bool:
@@ -122,9 +150,15 @@ class Interface:
         )
         return self.buffers[-1]
 
+    def view_as_bytes(self, buffer: KernelBuffer) -> None:
+        """From here on it is an array of words, which any type can be read from."""
+        layout = buffer.layout
+        self.stale |= layout.width is not None and not layout.is_viewed
+        layout.width, layout.words, layout.is_viewed = 1, True, True
+
     def address(self, builder: Builder, buffer: KernelBuffer, width: int, words: bool) -> SSAValue:
         """The buffer's variable, in a layout that allows such an access."""
-        layout = buffer.layout
+        buffer, layout = buffer.base or buffer, buffer.layout
         narrowed = min(layout.width or width, width), layout.words or words
         self.stale |= layout.width is not None and narrowed != (layout.width, layout.words)
         layout.width, layout.words = narrowed
@@ -163,7 +197,7 @@ class Interface:
             variables += self._load_push_constants(builder)
         for block in (loads, body):
             builder.prologue.add_ops([block.detach_op(op) for op in list(block.ops)])
-        size = list(self.local_size)
+        size = [each if isinstance(each, int) else 1 for each in self.local_size]
         attributes: dict[str, str | Attribute] = {
             "sym_name": StringAttr(self.name),
             "function_type": "() -> ()",

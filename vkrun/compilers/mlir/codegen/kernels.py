@@ -8,10 +8,14 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir.codegen import (  # noqa: F401
     arithmetic,
     atomics,
+    byte_views,
+    complex_numbers,
     control,
     floats,
     functions,
+    ids,
     matrices,
+    printing,
     reductions,
     remainders,
     shapes,
@@ -19,22 +23,27 @@ from vkrun.compilers.mlir.codegen import (  # noqa: F401
     tiling,
     transfers,
     views,
+    warps,
 )
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.interface import Interface, StaleKernelError
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Expression
 
 
 def generate(
     target: CompileTarget,
     op: Operation,
     name: str,
-    local_size: Sequence[int],
+    local_size: Sequence[Expression],
     body: Callable[[Converter], None],
 ) -> Converter:
     """`body` runs again whenever an access rules out a declaration that earlier code relied on."""
     c = None
     while c is None or c.interface.stale:
         c = Converter(target, op, Interface(name, local_size, c.interface if c else None))
-        body(c)
+        try:
+            body(c)
+        except StaleKernelError:
+            c.interface.stale = True
     return c

@@ -1,8 +1,8 @@
 """Reading and writing any set of addresses, four lanes at a time where they are aligned."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 from vkrun.compilers.mlir.target import WIDTH
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class View:
     """A memref. The offset and strides count scalars, also where its elements are vectors."""
 
@@ -36,6 +36,12 @@ def read(
     c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
 ) -> Vector:
     """The elements at `addresses`. A lane whose mask is off holds anything."""
+    if halves := _in_halves(buffer):
+        low, high = (
+            casts.convert(read(c, halves, addresses * 2 + half, mask), "i64", signed=False)
+            for half in range(2)
+        )
+        return casts.from_bits(low | (high << 32), buffer.element)
     accesses = _plan(c, buffer, addresses, mask)
     stored, packed = buffer.stored(c)
     lanes: list[Any] = [None] * addresses.lanes.size
@@ -61,6 +67,11 @@ def read(
 def write(
     c: Converter, buffer: KernelBuffer, addresses: Vector, value: Vector, mask: Vector | None = None
 ) -> None:
+    if halves := _in_halves(buffer):
+        for half in range(2):
+            bits = casts.convert(casts.to_bits(value) >> 32 * half, "i32")
+            write(c, halves, addresses * 2 + half, bits, mask)
+        return
     shape = np.broadcast_shapes(addresses.shape, value.shape)
     accesses = _plan(c, buffer, addresses.broadcast(shape), mask, writing=True)
     stored, packed = buffer.stored(c)
@@ -72,9 +83,14 @@ def write(
         if packed == 1:
             c.emit("spirv.Store", [place, c.pack(piece, stored)], (), (), **_access(c, buffer))
             return
-        # Other invocations may be writing the rest of the word.
         shift, word = shift_of(address, packed), Vector.of(c, piece[0], "i32")
-        atomic(c, "spirv.AtomicAnd", buffer, place, (word.constant(field_of(packed)) << shift) ^ -1)
+        others = (word.constant(field_of(packed)) << shift) ^ -1
+        if buffer.storage_class == "Function":
+            old = word.with_lanes(Part(c.emit("spirv.Load", [place], ["i32"])[0]))
+            c.emit("spirv.Store", [place, c.scalar(((old & others) | (word << shift)).lane)])
+            return
+        # Other invocations may be writing the rest of the word.
+        atomic(c, "spirv.AtomicAnd", buffer, place, others)
         atomic(c, "spirv.AtomicOr", buffer, place, word << shift)
 
     for on, group in itertools.groupby(accesses, lambda access: access[1].lane):
@@ -87,6 +103,12 @@ def write(
         c.branch(Vector.of(c, on, "i1"), store_run)
 
 
+def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
+    """The words of a view of 64-bit elements."""
+    is_wide = buffer.base and ir.bits_of(buffer.element) == 64
+    return dataclasses.replace(buffer, element="i32") if is_wide else None
+
+
 def pointer(
     c: Converter,
     buffer: KernelBuffer,
@@ -96,6 +118,8 @@ def pointer(
     is_masked: bool = False,
 ) -> SSAValue:
     """A pointer to one element of the array that `buffer` is declared as."""
+    if _in_halves(buffer):
+        raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
     path = [c.interface.address(c, buffer, width, words)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"
@@ -129,7 +153,7 @@ def field_of(packed: int) -> int:
 def encode(buffer: KernelBuffer, value: Vector) -> Vector:
     """A value as the buffer's scalar type; in the low bits, where elements are packed."""
     stored, _ = buffer.stored(value.builder)
-    if stored == value.carrier and buffer.storage_class != "StorageBuffer":
+    if stored == value.carrier and buffer.holds_carriers:
         return value.labelled(stored)
     if ir.is_float(stored):
         return value
@@ -139,7 +163,7 @@ def encode(buffer: KernelBuffer, value: Vector) -> Vector:
 def decode(buffer: KernelBuffer, stored: Vector) -> Vector:
     element = buffer.element
     in_carrier = stored.element == stored.builder.carrier(element)
-    if ir.is_float(stored.element) or (in_carrier and buffer.storage_class != "StorageBuffer"):
+    if ir.is_float(stored.element) or (in_carrier and buffer.holds_carriers):
         return stored.labelled(element)
     return casts.from_bits(casts.convert(stored, f"i{ir.bits_of(element)}"), element)
 

@@ -1,25 +1,19 @@
-"""The `gpu` dialect: ids, barriers, and exchange within a subgroup or a workgroup."""
+"""The `gpu` dialect: barriers, and exchange within a subgroup or a workgroup."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts, memory, reductions
+from vkrun.compilers.mlir.codegen import casts, emulation, memory, reductions
 from vkrun.compilers.mlir.codegen.builder import Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, unroll
 from vkrun.compilers.mlir.target import WIDTH
 
+_MOST_LANES = 128
 _SUBGROUP = "#spirv.scope<Subgroup>"
-_BY_AXIS = {
-    "gpu.thread_id": "LocalInvocationId",
-    "gpu.block_id": "WorkgroupId",
-    "gpu.grid_dim": "NumWorkgroups",
-    "gpu.global_id": "GlobalInvocationId",
-}
 _OF_SUBGROUP = {
     "gpu.lane_id": "SubgroupLocalInvocationId",
     "gpu.subgroup_id": "SubgroupId",
@@ -41,38 +35,23 @@ _REDUCTIONS = {
 }
 
 
-@pattern(*_BY_AXIS, "gpu.block_dim")
-def along_axis(c: Converter, op: Operation) -> Vector:
-    axis = "xyz".index(ir.get(op, "dimension"))
-    if ir.name_of(op) == "gpu.block_dim":
-        return index(c, c.interface.local_size[axis])
-    return c.built_in(_BY_AXIS[ir.name_of(op)], axis)
-
-
 @pattern(*_OF_SUBGROUP)
 def of_subgroup(c: Converter, op: Operation) -> Vector:
-    _require_declared_size(c)
-    return subgroup_id(c, _OF_SUBGROUP[ir.name_of(op)])
+    return _as_the_source_sees_it(c, _OF_SUBGROUP[ir.name_of(op)])
 
 
-def _require_declared_size(c: Converter) -> None:
-    declared, size = c.interface.subgroup_size, c.target.subgroup_size
-    if declared not in (None, size) and c.target.cooperative_matrices is not None:
-        raise c.unsupported(
-            f"is in a kernel for subgroups of {declared}, and this device's have {size}"
-        )
+def _as_the_source_sees_it(c: Converter, name: str) -> Vector:
+    return emulation.built_in(c, name) if c.interface.emulated_lanes else of_hardware(c, name)
 
 
-def subgroup_id(c: Converter, name: str) -> Vector:
+def of_hardware(c: Converter, name: str) -> Vector:
     c.require("GroupNonUniform")
     c.interface.capabilities.add("GroupNonUniform")
     if name != "NumSubgroups":
         return c.built_in(name)
     # lavapipe 22.3 does not count a last subgroup that is only partly full.
     size = c.built_in("SubgroupSize")
-    return compute(
-        "arith.maxui", c.built_in(name), (size + (math.prod(c.interface.local_size) - 1)) // size
-    )
+    return compute("arith.maxui", c.built_in(name), (size + (c.invocations() - 1)) // size)
 
 
 @pattern("gpu.barrier")
@@ -96,12 +75,14 @@ def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes:
 
 
 def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
+    if c.interface.emulated_lanes:
+        return emulation.from_lane(c, value, lane)
     c.require("GroupNonUniformShuffle")
     return _across(c, "Shuffle", value, lane)
 
 
 def _own_lane(c: Converter) -> Vector:
-    return subgroup_id(c, "SubgroupLocalInvocationId").labelled("i32")
+    return _as_the_source_sees_it(c, "SubgroupLocalInvocationId").labelled("i32")
 
 
 def _is_elected(c: Converter) -> Vector:
@@ -138,22 +119,26 @@ def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
     return casts.convert(casts.from_bits(reordered(best), wide.element), value.element)
 
 
-def _require_lanes(c: Converter, width: Vector) -> None:
-    """Refuse an exchange that reaches across more invocations than a subgroup has."""
-    size = c.target.subgroup_size
-    found = f"this device's subgroups have {size}"
-    if math.prod(c.interface.local_size) <= size:
+def _reduce_lanes(c: Converter, name: str, value: Vector) -> Vector:
+    return (emulation.reduce if c.interface.emulated_lanes else _reduce)(c, name, value)
+
+
+def require_lanes(c: Converter, width: Vector) -> None:
+    """See to it that a subgroup has as many invocations as an exchange reaches across."""
+    size, is_stated = emulation.lanes_of(c), c.interface.subgroup_size is not None
+    if isinstance(width.lane, int) and size < width.lane <= _MOST_LANES and not is_stated:
+        emulation.begin(c, 1 << (width.lane - 1).bit_length())
+    if not isinstance(width.lane, int) and c.interface.run_time_sizes and size < emulation.WARP:
+        emulation.begin(c, emulation.WARP)  # The width may well be the size of the workgroup.
+    if c.interface.most_invocations <= size:
         return
+    found = f"subgroups have {size} here: --subgroup-size gives them more"
     if isinstance(width.lane, int):
         if width.lane > size:
             raise c.unsupported(f"spans {width.lane} invocations, and {found}")
-    elif not c.indices.require(
-        width,
-        0,
-        size,
-        f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}",
-        is_of_device=True,
-    ):
+        return
+    message = f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}"
+    if not c.indices.require(width, 0, size, message, is_of_device=True):
         raise c.refusal("its width must follow from constants, arguments and gpu.subgroup_size")
 
 
@@ -161,42 +146,38 @@ def _require_lanes(c: Converter, width: Vector) -> None:
 def shuffle(
     c: Converter, op: Operation, value: Vector, offset: Vector, width: Vector
 ) -> list[Vector]:
-    _require_declared_size(c)
-    _require_lanes(c, width)
+    require_lanes(c, width)
     own, mode = _own_lane(c), ir.get(op, "mode")
     steps = {"xor": "arith.xori", "up": "arith.subi", "down": "arith.addi"}
     source = offset if mode == "idx" else compute(steps[mode], own, offset)
-    valid = compute("cmpi.ult", source, width) & (source < subgroup_id(c, "SubgroupSize"))
+    valid = compute("cmpi.ult", source, width) & (
+        source < _as_the_source_sees_it(c, "SubgroupSize")
+    )
     return [_from_lane(c, value, valid.choose(source, own)), valid]
 
 
 @pattern("gpu.rotate")
 def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
-    _require_declared_size(c)
     own, width = _own_lane(c), ir.get(op, "width")
-    _require_lanes(c, index(c, width))
+    require_lanes(c, index(c, width))
     source = own - own % width + (own + ir.get(op, "offset")) % width
     return [_from_lane(c, value, source), own < width]
 
 
 @pattern("gpu.subgroup_broadcast")
 def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vector:
-    _require_declared_size(c)
     if lane and isinstance(lane[0].lane, int):
-        _require_lanes(c, lane[0] + 1)
-    return _from_lane(c, value, lane[0] if lane else _reduce(c, "arith.minui", _own_lane(c)))
+        require_lanes(c, lane[0] + 1)
+    return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
 
 
 @pattern("gpu.subgroup_reduce")
 def subgroup_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
-    _require_declared_size(c)
     name, size = reductions.combiner(ir.get(op, "op"), value.element), ir.get(op, "cluster_size")
     if size is None:
-        return _reduce(c, name, value)
+        return _reduce_lanes(c, name, value)
     stride = ir.get(op, "cluster_stride", 1)
-    if size * stride > c.target.subgroup_size:
-        found = f"this device's subgroups have {c.target.subgroup_size}"
-        raise c.unsupported(f"spans {size * stride} invocations, and {found}")
+    require_lanes(c, index(c, size * stride))
     for step in range(size.bit_length() - 1):
         value = compute(name, value, _from_lane(c, value, _own_lane(c) ^ (stride << step)))
     return value
@@ -213,10 +194,10 @@ def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vec
     """Combine a scalar over the workgroup. Every invocation gets the result."""
     combine = functools.partial(compute, name)
     # lavapipe 22.3 numbers the subgroups wrongly in a workgroup of more than one dimension.
-    flat = math.prod(c.interface.local_size[1:]) == 1
+    flat = [*c.interface.local_size[1:]] == [1, 1]
     if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
         return _gather(c, key, value, combine)
-    slots = subgroup_id(c, "SubgroupId"), subgroup_id(c, "NumSubgroups")
+    slots = of_hardware(c, "SubgroupId"), of_hardware(c, "NumSubgroups")
     return _gather(c, key, _reduce(c, name, value), combine, slots)
 
 
@@ -228,8 +209,8 @@ def _gather(
     slots: Sequence[Vector] = (),
 ) -> Vector:
     """Combine one value from each slot, through workgroup memory. By default a slot is a thread."""
-    size = math.prod(c.interface.local_size)
-    own, count = slots or (c.built_in("LocalInvocationIndex"), index(c, size))
+    size = c.interface.most_invocations
+    own, count = slots or (c.built_in("LocalInvocationIndex"), c.invocations())
     partials = c.interface.buffer(key, "partials", value.element, size, "Workgroup")
     first_in_slot = _is_elected(c) if slots else None
     memory.write(c, partials, own, value, first_in_slot)

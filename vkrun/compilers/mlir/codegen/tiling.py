@@ -50,7 +50,7 @@ def workgroup_number(c: Converter) -> Vector:
 
 
 def invocation_number(c: Converter) -> Vector:
-    return workgroup_number(c) * c.interface.local_size[0] + c.built_in("LocalInvocationId", 0)
+    return workgroup_number(c) * c.invocations() + c.built_in("LocalInvocationId", 0)
 
 
 def extent_of(c: Converter, nest: nests.Nest, loop: int) -> Vector:
@@ -142,7 +142,8 @@ class _Tile:
         for loop, positions in zip(member.shared, self.indices, strict=True):
             indices[loop] = positions
         held = list(filter(member.is_held, nest.outputs))
-        initial = [self._read(access, indices).broadcast(self.shape) for access in held]
+        shapes = [[*self.shape, *ir.lanes_of(access.value.type)] for access in held]
+        initial = [self._read(x, indices).broadcast(y) for x, y in zip(held, shapes, strict=True)]
         lanewise = self.cooperative or member.is_rowwise
         # The longest loop is the one that a workgroup shares out.
         longest = max(reversed(serial), key=lambda x: nest.extents[x] or math.inf, default=None)
@@ -198,9 +199,8 @@ class _Tile:
         inputs = [self._read(access, indices) for access in nest.inputs]
 
         def at(step: int, values: Sequence[Vector]) -> list[Vector]:
-            return [
-                x[step] if len(x.shape) > len(self.shape) and not lanewise else x for x in values
-            ]
+            is_chunked = chunk > 1 and not lanewise
+            return [x[step] if is_chunked and len(x.shape) > len(self.shape) else x for x in values]
 
         for step in range(1 if lanewise else chunk):
             remaining, c.loop_indices = iter(carried), at(step, indices)
@@ -224,7 +224,8 @@ class _Tile:
 
     def _addresses(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
         view: memory.View = self.c.values[access.value]
-        return view.address([evaluate(self.c, each, indices) for each in access.map.results])
+        first = view.address([evaluate(self.c, each, indices) for each in access.map.results])
+        return first + index(self.c, range(math.prod(view.inner))).reshape(view.inner)
 
     def _read(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
         if not access.reads:

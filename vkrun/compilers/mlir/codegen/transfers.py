@@ -116,6 +116,24 @@ def transfer_write(c: Converter, op: Operation, *operands: Any) -> None:
     memory.write(c, view.buffer, addresses, value, on)
 
 
+@pattern("amdgpu.raw_buffer_load", "amdgpu.raw_buffer_store")
+def raw_buffer(c: Converter, op: Operation, *operands: Any) -> Vector | None:
+    """Past the end of the memref, a load gives zeros and a store does nothing."""
+    *given, [view], indices, offsets = ir.segments(op, operands)
+    type_ = op.results[0].type if op.results else op.operands[0].type
+    if view.inner or ir.element_of(type_) != view.buffer.element or len(view.sizes) > 1:
+        raise c.refusal("it needs a memref of rank 1 that holds the type of its value")
+    shape, start = ir.shape_of(type_), view.address([x.labelled("index") for x in indices])
+    steps = index(c, range(math.prod(shape))).reshape(shape) + ir.get(op, "indexOffset", 0)
+    end = view.address(view.sizes) if view.sizes else view.offset + 1
+    inside = compute("cmpi.ult", start + steps - view.offset, end - view.offset)
+    addresses = sum((each.labelled("index") for each in offsets), start + steps)
+    if op.results:
+        return inside.choose(memory.read(c, view.buffer, addresses, inside), 0)
+    memory.write(c, view.buffer, addresses, given[0][0], inside)
+    return None
+
+
 @pattern("vector.mask")
 def masked(c: Converter, op: Operation, mask: Vector, *others: Vector) -> list[Vector]:
     c.mask = mask

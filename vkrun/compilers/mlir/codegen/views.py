@@ -35,20 +35,24 @@ def mixed(c: Converter, static: Sequence[int], dynamic: Sequence[Vector]) -> lis
     return [next(remaining) if each == ir.DYNAMIC else index(c, each) for each in static]
 
 
-def local(c: Converter, value: SSAValue, shared: bool = False) -> View:
+def local(
+    c: Converter, value: SSAValue, shared: bool = False, sizes: Sequence[Vector] = ()
+) -> View:
     """New memory for one workgroup or one invocation, as the memref type says."""
     type_: Any = value.type
-    count = memrefs.scalar_count(c.op, type_)
+    count = memrefs.most_scalars(c.op) if sizes else memrefs.scalar_count(c.op, type_)
     if count is None:
-        raise c.refusal("memory inside a kernel needs a static size")
+        raise c.refusal("memory inside a kernel needs a static size, or a minimum with one")
     shared |= memrefs.is_workgroup(type_)
     name, storage = ("shared", "Workgroup") if shared else ("private", "Function")
-    return whole(c, c.interface.buffer(value, name, ir.element_of(type_), count, storage), type_)
+    buffer = c.interface.buffer(value, name, ir.element_of(type_), count, storage)
+    return whole(c, buffer, type_, sizes)
 
 
 @pattern("memref.alloc", "memref.alloca")
-def allocate(c: Converter, op: Operation, *sizes: Vector) -> View:
-    return local(c, op.results[0])
+def allocate(c: Converter, op: Operation, *operands: Vector) -> View:
+    sizes, _ = ir.segments(op, operands)
+    return local(c, op.results[0], bool(ir.get(op, memrefs.SHARED)), sizes)
 
 
 @pattern("memref.dealloc")

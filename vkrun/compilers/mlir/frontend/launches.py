@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import DictionaryAttr
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import memrefs
 
+NAMES = "gpu.launch", "gpu.launch_func"
+DEFAULT_DYNAMIC_BYTES = 16 << 10  # The dynamic workgroup memory of a kernel that is run on its own.
 # The only ops of the gpu dialect that mean something outside a kernel.
 _ON_THE_HOST = (
     *("gpu.launch", "gpu.launch_func", "gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset"),
@@ -23,12 +25,37 @@ def declared_size(function: Operation) -> list[int] | None:
     return given and [*given, 1, 1][:3]
 
 
-def sizes_of(launch: Operation) -> tuple[list[SSAValue], list[SSAValue]]:
-    """The grid and the workgroup size of a `gpu.launch` or a `gpu.launch_func`."""
+def declared_cluster(kernel: Operation) -> list[int]:
+    size: list[int] = ir.get(kernel, "known_cluster_size", [1, 1, 1])
+    return size
+
+
+class LaunchSizes(NamedTuple):
+    """The operands of a `gpu.launch` or a `gpu.launch_func`. The last two may be empty."""
+
+    grid: list[SSAValue]
+    block: list[SSAValue]
+    cluster: list[SSAValue]
+    dynamic_bytes: list[SSAValue]
+
+
+def sizes_of(launch: Operation) -> LaunchSizes:
     groups = ir.segments(launch, launch.operands)
-    if groups[7]:
-        raise ir.refusal(launch, "Vulkan has no clusters")
-    return [each for [each] in groups[1:4]], [each for [each] in groups[4:7]]
+    grid, block, cluster = ([x for each in groups[n : n + 3] for x in each] for n in (1, 4, 7))
+    return LaunchSizes(grid, block, cluster, groups[10])
+
+
+def ids_of(launch: Operation) -> list[Operation]:
+    """Ops, in no block yet, that give the first arguments of a `gpu.launch`'s body."""
+    names = ["block_id", "thread_id", "grid_dim", "block_dim"]
+    names += ["cluster_id", "cluster_dim_blocks"] * bool(sizes_of(launch).cluster)
+    return [
+        ir.create(
+            f"gpu.{name}", (), ["index"], {"dimension": f"#gpu<dim {axis}>"}, (), launch.location
+        )
+        for name in names
+        for axis in "xyz"
+    ]
 
 
 def arguments_of(launch: Operation) -> list[SSAValue]:
@@ -38,7 +65,7 @@ def arguments_of(launch: Operation) -> list[SSAValue]:
 def launched_size(launch: Operation, found: Sequence[object]) -> list[int]:
     size = [each for each in found if isinstance(each, int) and each > 0]
     if len(size) < 3:
-        raise ir.refusal(launch, "the workgroup size must be positive constants")
+        raise ir.refusal(launch, "the workgroup size must be positive")
     declared = (
         None if launch.regions else declared_size(ir.lookup(launch, ir.get(launch, "kernel")))
     )
@@ -47,28 +74,6 @@ def launched_size(launch: Operation, found: Sequence[object]) -> list[int]:
             launch, f"it has the workgroup size {size}, and its kernel declares {declared}"
         )
     return size
-
-
-class Launched(NamedTuple):
-    """A kernel at one workgroup size, which SPIR-V fixes."""
-
-    function: Operation
-    local_size: tuple[int, ...]
-
-
-def find_launches(module: Operation) -> dict[Launched, list[Operation]]:
-    found: dict[Launched, list[Operation]] = {}
-    for op in module.walk():
-        if ir.name_of(op) == "gpu.launch_func":
-            block = [_constant(size) for size in sizes_of(op)[1]]
-            function = ir.lookup(op, ir.get(op, "kernel"))
-            size = launched_size(op, block)
-            found.setdefault(Launched(function, tuple(size)), []).append(op)
-    return found
-
-
-def _constant(value: SSAValue) -> object:
-    return ir.get(value.op, "value") if isinstance(value, OpResult) else None
 
 
 def _in_abi(function: Operation, key: str) -> Any:
@@ -84,13 +89,19 @@ def declared_subgroup_size(function: Operation) -> int | None:
 
 def local_size_of(kernel: Operation, module: Operation) -> Sequence[int]:
     """The workgroup size of a `gpu.func` that is run on its own."""
-    if size := declared_size(kernel):
+    size: list[int] | None = declared_size(kernel) or ir.get(kernel, "gpu.known_block_size")
+    if size:
         return size
-    launched = [each.local_size for each in find_launches(module) if each.function is kernel]
-    if len(launched) != 1:
+    launched = {
+        tuple(map(ir.constant_of, sizes_of(op).block))
+        for op in ir.find(module, "gpu.launch_func")
+        if ir.get(op, "kernel")[-1] == ir.get(kernel, "sym_name")
+        and ir.lookup(op, ir.get(op, "kernel")) is kernel
+    }
+    if len(launched) != 1 or not all(each and each > 0 for each in min(launched)):
         example = "attributes {known_block_size = array<i32: 64, 1, 1>}"
         raise ir.refusal(kernel, f"it needs a workgroup size, such as `{example}`")
-    return launched[0]
+    return min(launched)
 
 
 def refuse_ids_outside_launches(function: Operation) -> None:
@@ -115,9 +126,7 @@ def refuse_ids_outside_launches(function: Operation) -> None:
 def _about_mappings(op: Operation | None) -> str:
     while op and ir.get(op, "mapping") is None:
         op = op.parent_op()
-    return (
-        f", and vkrun does not follow the mapping of {ir.name_of(op)}: lower it first" if op else ""
-    )
+    return f", but in a mapped {ir.name_of(op)}: use that loop's counters" if op else ""
 
 
 def _refuse_local_memory(launch: Operation) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
-from xdsl.ir import Operation
+from xdsl.ir import Operation, OpResult
 
 from vkrun.compilers.mlir import ir
 
@@ -14,6 +14,7 @@ _PRIVATE = (
     *("#gpu.address_space<private>", "#spirv.storage_class<Private>"),
     *("#spirv.storage_class<Function>", "5 : i64"),
 )
+SHARED = "vkrun.shared"  # This attribute puts an allocation in workgroup memory, whatever its type.
 # In the order of MLIR's AtomicRMWKind.
 ATOMIC_KINDS = (
     *("addf", "addi", "andi", "assign", "maximumf", "maxnumf", "maxsi", "maxui", "minimumf"),
@@ -42,6 +43,21 @@ def scalar_count(op: Operation, type_: Any) -> int | None:
     if count * inner >= 2**31:
         raise ir.refusal(op, f"{type_} is too large for 32-bit indices")
     return int(count * inner)
+
+
+def most_scalars(allocation: Operation) -> int | None:
+    """The last tile of a tiled loop may be smaller than the others: its size is a minimum."""
+    type_ = allocation.results[0].type
+    if ir.DYNAMIC not in ir.shape_of(type_):
+        return scalar_count(allocation, type_)
+    sizes = [size for size in (*ir.shape_of(type_), *ir.lanes_of(type_)) if size != ir.DYNAMIC]
+    for size in ir.segments(allocation, allocation.operands)[0]:
+        is_minimum = isinstance(size, OpResult) and ir.name_of(size.op) == "arith.minsi"
+        bounds = [ir.constant_of(x) for x in (size.op.operands if is_minimum else [size])]
+        if bounds.count(None) == len(bounds):
+            return None
+        sizes.append(min(each for each in bounds if each is not None))
+    return math.prod(sizes)
 
 
 def is_contiguous(op: Operation, type_: Any) -> bool:

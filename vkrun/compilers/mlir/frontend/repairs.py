@@ -40,6 +40,13 @@ def _after_parentheses(text: str, start: int) -> int:
     return start
 
 
+def drop_empty_abis(module: Operation) -> None:
+    """They say nothing, and xDSL would print them without their brackets."""
+    for op in module.walk():
+        if ir.get(op, "spirv.entry_point_abi") == "":
+            del op.attributes["spirv.entry_point_abi"]
+
+
 def repair(module: Operation) -> None:
     for number, op in enumerate(ir.find(module, *_TRANSFERS)):
         _hide_masked_transfer(op, number)
@@ -48,6 +55,19 @@ def repair(module: Operation) -> None:
             _shuffle_scalars(op)
     for op in ir.find(module, "scf.index_switch"):
         _clamp_selector(op)
+    for op in ir.find(module, "gpu.subgroup_mma_compute"):
+        _check_transposes(op)
+
+
+def _check_transposes(product: Operation) -> None:
+    """Its flags only repeat those of the loads. Where they disagree, so do MLIR's lowerings."""
+    for flag, matrix in zip(("a_transpose", "b_transpose"), product.operands, strict=False):
+        load = matrix.owner
+        is_loaded = isinstance(load, Operation) and ir.name_of(load).endswith("load_matrix")
+        if ir.get(product, flag) and is_loaded and not ir.get(load, "transpose"):  # type: ignore[arg-type]
+            raise ir.refusal(
+                product, f"with {flag}, the op that loads the matrix needs `transpose`"
+            )
 
 
 def _clamp_selector(switch: Operation) -> None:

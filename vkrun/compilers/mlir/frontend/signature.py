@@ -18,6 +18,8 @@ _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f6
 def host_main(module: Operation) -> Operation | None:
     """A `@main` that takes nothing and gives at most a number is a program, not a function."""
     for op in ir.children_of(module):
+        if ir.name_of(op) == "llvm.func" and ir.get(op, "sym_name") == "main":
+            return op
         if ir.name_of(op) == "func.func" and ir.get(op, "sym_name") == "main":
             type_ = ir.get(op, "function_type")
             if not type_.inputs.data and [*map(str, type_.outputs)] in (
@@ -28,6 +30,14 @@ def host_main(module: Operation) -> Operation | None:
             ):
                 return op
     return None
+
+
+def has_function(module: Operation, entry: str | None) -> bool:
+    return any(
+        op.regions[0].blocks and entry in (None, ir.get(op, "sym_name"))
+        for op in ir.children_of(module)
+        if ir.name_of(op) == "func.func"
+    )
 
 
 def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
@@ -62,8 +72,9 @@ def names_of(function: Operation, source: str) -> list[str]:
     lines, names = source.encode().split(b"\n"), []
     for argument in ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]:
         place, text = argument.location, ""
-        if isinstance(place, builtin.FileLineColLoc):
-            text = lines[place.line.data - 1][place.column.data :].decode(errors="replace")
+        if isinstance(place, builtin.FileLineColLoc) and 0 < place.line.data <= len(lines):
+            text = lines[place.line.data - 1][place.column.data - 1 :].decode(errors="replace")
+        text = text[1:] if text.startswith("%") else ""  # A pass may have made the argument.
         name = "".join(itertools.takewhile(lambda x: x.isalnum() or x in "_$.-", text))
         names.append(name if name and not name[0].isdigit() else f"arg{argument.index}")
     return names
@@ -74,9 +85,9 @@ def describe(function: Operation, names: Sequence[str], types: Sequence[Any]) ->
     for name, type_ in zip(names, types, strict=False):
         element, is_tensor = ir.element_of(type_), isinstance(type_, builtin.TensorType)
         is_array = is_tensor or isinstance(type_, builtin.MemRefType)
-        if element not in _ELEMENTS or not (is_array or str(type_) == element):
+        if element not in _ELEMENTS:
             raise ir.refusal(function, f"the argument %{name} cannot have the type {type_}")
-        shape: list[int | None] | None = None
+        shape: list[int | None] | None = [*ir.shape_of(type_)] if str(type_) != element else None
         if is_array:
             sizes = (*type_.get_shape(), *ir.shape_of(type_.element_type))
             shape = [None if size == ir.DYNAMIC else size for size in sizes]

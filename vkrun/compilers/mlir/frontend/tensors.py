@@ -14,8 +14,6 @@ _DESTINATIONS = {
     "tensor.insert": 1,
     "tensor.insert_slice": 1,
     "vector.transfer_write": 1,
-    "linalg.pack": 1,
-    "linalg.unpack": 1,
     "bufferization.materialize_in_destination": 1,
 }
 # The dialects that may work on tensors.
@@ -27,18 +25,13 @@ _DIALECTS = {
 
 def check_dialects(function: Operation) -> None:
     """Bufferisation says only that some op was left over, without naming it."""
-    seen, waiting = {function}, [function]
-    while waiting:
-        for op in waiting.pop().walk():
-            name, types = ir.name_of(op), (*op.operand_types, *op.result_types)
-            on_tensors = any(isinstance(each, builtin.TensorType) for each in types)
-            if on_tensors and name.partition(".")[0] not in _DIALECTS:
-                raise ir.refusal(op, "convert its dialect to linalg first")
-            if any("sparse_tensor" in str(getattr(each, "encoding", "")) for each in types):
-                raise ir.refusal(op, "sparse tensors are not supported")
-            if name == "func.call" and (callee := ir.lookup(op, ir.get(op, "callee"))) not in seen:
-                seen.add(callee)
-                waiting.append(callee)
+    for op in ir.reached(function):
+        name, types = ir.name_of(op), (*op.operand_types, *op.result_types)
+        on_tensors = any(isinstance(each, builtin.TensorType) for each in types)
+        if on_tensors and name.partition(".")[0] not in _DIALECTS:
+            raise ir.refusal(op, "convert its dialect to linalg first, as --pipeline can")
+        if any("sparse_tensor" in str(getattr(each, "encoding", "")) for each in types):
+            raise ir.refusal(op, "sparse tensors are not supported")
 
 
 def targets_of_results(function: Operation, names: list[str]) -> tuple[list[int], list[Any]]:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir import affine as af
 
@@ -77,9 +76,8 @@ class Nest:
     @property
     def vectorises(self) -> bool:
         """Whether the body means the same on vectors as on each of their lanes."""
-        return all(
-            ir.name_of(op).startswith(_LANEWISE)
-            and not any(isinstance(value.type, VectorType) for value in op.results)
+        return not any(ir.lanes_of(x.value.type) for x in self.accesses) and all(
+            ir.name_of(op).startswith(_LANEWISE) and not any(map(ir.lanes_of, op.result_types))
             for op in (self.body.walk() if self.body else ())
         )
 
@@ -100,9 +98,6 @@ class Nest:
 
 
 def nest_of(op: Operation) -> Nest:
-    for value in filter(ir.is_memref, op.operands):
-        if isinstance(value.type.element_type, VectorType):  # type: ignore[attr-defined]
-            raise ir.refusal(op, "it needs memrefs of scalars")
     if ir.name_of(op) != "linalg.generic":
         source, target = (
             op.operands[-2:] if ir.name_of(op) == "memref.copy" else op.operands[::-1][:2]

@@ -1,6 +1,6 @@
 """Integers that the host works out at each call, each at the width and sign that its op states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -87,6 +87,13 @@ def folded(expression: Expression) -> Expression:
     except (KeyError, ZeroDivisionError):
         return expression
     return number
+
+
+def product(factors: Sequence[Expression]) -> Expression:
+    total: Expression = 1
+    for factor in factors:
+        total = folded(["arith.muli", total, factor])
+    return total
 
 
 def of_affine(expression: af.AffineExpr) -> Expression:

@@ -1,0 +1,196 @@
+"""What a program with `@main` may give to the device."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests import support
+from tests.compilers.helpers import has_type, indices, launch, save
+
+
+@pytest.fixture
+def run(driver, tmp_path):
+    """Gives every number that the program prints, and what it says on standard error."""
+
+    def run(body, *flags, symbols="", env=None):
+        text = f"""module attributes {{gpu.container_module}} {{ {symbols}
+            func.func @main() {{ {indices(*range(9))}\n{body}\nreturn }} }}"""
+        result = support.vkrun(save(tmp_path, text), *flags, env=env)
+        assert result.returncode == 0, result.stderr
+        return [float(x) for x in re.findall(r"-?\d+(?:\.\d+)?", result.stdout)], result.stderr
+
+    return run
+
+
+def show(name, type_, *shape):
+    element, zeros = re.search(r"[if]\d+", type_)[0], ", ".join(["%c0"] * len(shape))
+    vector = f"vector<{'x'.join(map(str, shape))}x{element}>"
+    return f"""%{name}_pad = ub.poison : {element}
+        %{name}_all = vector.transfer_read %{name}[{zeros}], %{name}_pad : {type_}, {vector}
+        vector.print %{name}_all : {vector}"""
+
+
+def test_one_launch_with_several_shapes_and_workgroup_sizes(run, device_name):
+    kernel = """
+        %height = memref.dim %table, %c0 : memref<?x?xi32>
+        %all = gpu.all_reduce add %one uniform {} : (i32) -> i32
+        %place = affine.apply affine_map<(r, c)[h, w] -> (h * 100 + r * w + c)>
+          (%block, %i)[%height, %threads]
+        %narrow = arith.index_cast %place : index to i32
+        %value = arith.muli %narrow, %all : i32
+        memref.store %value, %table[%block, %i] : memref<?x?xi32>"""
+    body = f"""
+        %one = arith.constant 1 : i32
+        scf.for %columns = %c1 to %c8 step %c3 {{
+          %rows = arith.subi %c8, %columns : index
+          %table = memref.alloc(%rows, %columns) : memref<?x?xi32>
+          {launch(kernel, "%rows", "%columns")}
+          %last_row = arith.subi %rows, %c1 : index
+          %last_column = arith.subi %columns, %c1 : index
+          %last = memref.load %table[%last_row, %last_column] : memref<?x?xi32>
+          vector.print %last : i32
+        }}"""
+    expected = [((8 - n) * 100 + (8 - n) * n - 1) * n for n in (1, 4, 7)]
+    assert run(body, "--device", device_name) == (expected, "")
+
+
+@pytest.mark.parametrize("memory", ["memref", "gpu"])
+def test_views_with_dynamic_offsets_and_strides(run, memory):
+    symbols = """
+        memref.global "private" @start : memref<2x4xi32> = dense<[[1, 2, 3, 4], [5, 6, 7, 8]]>
+        gpu.module @m {
+          gpu.func @negate(%x: memref<?xi32, strided<[?], offset: ?>>, %by: vector<2xi32>) kernel
+              attributes {spirv.entry_point_abi = #spirv.entry_point_abi<>} {
+            %i = gpu.thread_id x
+            %old = memref.load %x[%i] : memref<?xi32, strided<[?], offset: ?>>
+            %factor = vector.extract %by[%i] : i32 from vector<2xi32>
+            %new = arith.muli %old, %factor : i32
+            memref.store %new, %x[%i] : memref<?xi32, strided<[?], offset: ?>>
+            gpu.return
+          }
+        }"""
+    body = f"""
+        %host = memref.get_global @start : memref<2x4xi32>
+        %by = vector.load %host[%c0, %c1] : memref<2x4xi32>, vector<2xi32>
+        %x = {memory}.alloc() : memref<2x4xi32>
+        gpu.memcpy %x, %host : memref<2x4xi32>, memref<2x4xi32>
+        scf.for %n = %c1 to %c4 step %c2 {{
+          %column = memref.subview %x[0, %n] [2, 1] [1, 1]
+            : memref<2x4xi32> to memref<2xi32, strided<[4], offset: ?>>
+          %any = memref.cast %column
+            : memref<2xi32, strided<[4], offset: ?>> to memref<?xi32, strided<[?], offset: ?>>
+          gpu.launch_func @m::@negate blocks in (%c1, %c1, %c1) threads in (%c2, %c1, %c1)
+            args(%any : memref<?xi32, strided<[?], offset: ?>>, %by : vector<2xi32>)
+        }}
+        %from = memref.subview %x[0, 1] [2, 3] [1, 1]
+          : memref<2x4xi32> to memref<2x3xi32, strided<[4, 1], offset: 1>>
+        %out = memref.alloc() : memref<2x3xi32>
+        gpu.memcpy %out, %from : memref<2x3xi32>, memref<2x3xi32, strided<[4, 1], offset: 1>>
+        {show("out", "memref<2x3xi32>", 2, 3)}"""
+    assert run(body, symbols=symbols) == ([4, 3, 8, 18, 7, 24], "")
+
+
+def test_launches_in_async_regions_and_while_loops(run):
+    double = """
+        %old = memref.load %y[%i] : memref<?xi32>
+        %new = arith.addi %old, %old : i32
+        memref.store %new, %y[%i] : memref<?xi32>"""
+    body = f"""
+        %three = arith.constant 3 : i32
+        %limit = arith.constant 20 : i32
+        %x = memref.alloc(%c2) : memref<?xi32>
+        %filled, %value = async.execute -> !async.value<memref<?xi32>> {{
+          %made = gpu.alloc(%c2) : memref<?xi32>
+          gpu.memset %made, %three : memref<?xi32>, i32
+          async.yield %made : memref<?xi32>
+        }}
+        %done = async.execute [%filled] (%value as %y : !async.value<memref<?xi32>>) {{
+          scf.while : () -> () {{
+            gpu.memcpy %x, %y : memref<?xi32>, memref<?xi32>
+            %first = memref.load %x[%c0] : memref<?xi32>
+            %small = arith.cmpi slt, %first, %limit : i32
+            scf.condition(%small)
+          }} do {{
+            {launch(double, threads="%c2")}
+            scf.yield
+          }}
+          async.yield
+        }}
+        async.await %done : !async.token
+        {show("x", "memref<?xi32>", 2)}"""
+    assert run(body) == ([24, 24], "")
+
+
+def test_the_helpers_of_other_runners(run):
+    symbols = """
+        func.func private @fillI32Buffer(memref<?xi32>, i32)
+        func.func private @fillF32Buffer3D(memref<?x?x?xf32>, f32)
+        func.func private @mgpuMemGetDeviceMemRef1dInt32(memref<?xi32>) -> memref<?xi32>"""
+    body = f"""
+        %seven = arith.constant 7 : i32
+        %nine = arith.constant 9 : i32
+        %half = arith.constant 0.5 : f32
+        %x = memref.alloc(%c3) : memref<?xi32>
+        %y = memref.alloc(%c2, %c1, %c2) : memref<?x?x?xf32>
+        call @fillI32Buffer(%x, %seven) : (memref<?xi32>, i32) -> ()
+        call @fillF32Buffer3D(%y, %half) : (memref<?x?x?xf32>, f32) -> ()
+        %seen = call @mgpuMemGetDeviceMemRef1dInt32(%x) : (memref<?xi32>) -> memref<?xi32>
+        {launch("memref.store %nine, %seen[%c1] : memref<?xi32>")}
+        {show("x", "memref<?xi32>", 3)}
+        {show("y", "memref<?x?x?xf32>", 2, 1, 2)}"""
+    assert run(body, symbols=symbols) == ([7, 9, 7, *[0.5] * 4], "")
+
+
+@pytest.mark.parametrize("element", ["f32", "f64"])
+def test_linalg_on_tensors_runs_on_the_device_or_warns(run, device, tmp_path, element):
+    a, x, y = (f"tensor<{shape}x{element}>" for shape in ("2x3", 3, 2))
+    body = f"""
+        %a = arith.constant dense<[[1.0, 2.0, 3.0], [-4.0, 0.5, 6.0]]> : {a}
+        %x = arith.constant dense<[2.0, -8.0, 0.25]> : {x}
+        %bias = arith.constant dense<[100.0, 200.0]> : {y}
+        %y = linalg.matvec ins(%a, %x : {a}, {x}) outs(%bias : {y}) -> {y}
+        {show("y", y, 2)}
+        {show("bias", y, 2)}"""
+    printed, said = run(body, "--device", device.name, env={"VKRUN_CAPTURE": tmp_path / "seen"})
+    product = np.array([[1, 2, 3], [-4, 0.5, 6]]) @ [2, -8, 0.25] + [100, 200]
+    assert printed == [*product, 100, 200]
+    assert bool(list(tmp_path.glob("seen/*.toml"))) == has_type(device, element)
+    assert bool(re.search(r"mlir:7: .* stays on the host", said)) != has_type(device, element)
+
+
+def test_linalg_past_a_limit_of_the_device_stays_on_the_host(run, device):
+    count = device._target.max_storage_bytes + 64
+    view = "memref<2xi8, strided<[?]>>"
+    body = f"""
+        %far = arith.constant {count} : index
+        %room = arith.addi %far, %c1 : index
+        %five = arith.constant 5 : i8
+        %x = memref.alloc(%room) : memref<?xi8>
+        %ends = memref.reinterpret_cast %x to offset: [0], sizes: [2], strides: [%far]
+          : memref<?xi8> to {view}
+        linalg.fill ins(%five : i8) outs(%ends : {view})
+        %last = memref.load %x[%far] : memref<?xi8>
+        vector.print %last : i8"""
+    printed, said = run(body, "--device", device.name)
+    assert printed == [5] and "stays on the host" in said
+
+
+def test_both_sides_print_in_order(run):
+    kernel = r"""
+        %n = arith.index_cast %i : index to i32
+        %spread = vector.broadcast %n : i32 to vector<2xi32>
+        gpu.printf "thread %d has ", %i : index
+        vector.print %spread : vector<2xi32>"""
+    body = f"vector.print %c7 : index\n{launch(kernel, threads='%c2')}\nvector.print %c8 : index"
+    assert run(body) == ([7, 0, 0, 0, 1, 1, 1, 8], "")
+
+
+def test_a_function_that_only_kernels_call_is_left_out_of_the_host(run):
+    symbols = """
+        func.func @own() -> index {
+          %i = gpu.thread_id x
+          return %i : index
+        }"""
+    kernel = "%own = func.call @own() : () -> index\nvector.print %own : index"
+    assert run(launch(kernel, threads="%c3"), symbols=symbols) == ([0, 1, 2], "")

@@ -1,0 +1,88 @@
+"""Files whose kernels are SPIR-V already, as MLIR's own passes leave them."""
+
+import numpy as np
+import pytest
+
+import vkrun
+from tests import support
+from tests.compilers.helpers import i32, indices, save
+from vkrun.compilers.mlir.tools import find_mlir_opt
+
+TARGET = (
+    "#spirv.target_env<#spirv.vce<v1.0, [Shader], [SPV_KHR_storage_buffer_storage_class]>, "
+    "#spirv.resource_limits<>>"
+)
+ARRAY = "memref<4xi32>"
+KERNEL = f"""gpu.module @m {{
+    gpu.func @scale(%x: {ARRAY}, %by: memref<1xi32>) kernel attributes {{
+        spirv.entry_point_abi = #spirv.entry_point_abi<workgroup_size = [4, 1, 1]>}} {{
+      {indices(0)}
+      %i = gpu.thread_id x
+      %old = memref.load %x[%i] : {ARRAY}
+      %factor = memref.load %by[%c0] : memref<1xi32>
+      %new = arith.muli %old, %factor : i32
+      memref.store %new, %x[%i] : {ARRAY}
+      gpu.return
+    }}
+  }}"""
+LAUNCH = f"""{indices(0, 1, 4)}
+    gpu.launch_func @m::@scale blocks in (%c1, %c1, %c1) threads in (%c4, %c1, %c1)
+      args(%x : {ARRAY}, %by : memref<1xi32>)"""
+MAIN = f"""
+    memref.global "private" @x : {ARRAY} = dense<[3, 1, 4, 15]>
+    memref.global "private" @by : memref<1xi32> = dense<-7>
+    func.func @main() {{
+      %x = memref.get_global @x : {ARRAY}
+      %by = memref.get_global @by : memref<1xi32>
+      {LAUNCH}
+      %all = vector.load %x[%c0] : {ARRAY}, vector<4xi32>
+      vector.print %all : vector<4xi32>
+      return
+    }}"""
+TO_DIALECT = "convert-gpu-to-spirv"
+TO_BINARY = (
+    "test-convert-to-spirv{convert-gpu-modules=true nest-in-gpu-module=true},"
+    "spirv-attach-target{caps=Shader exts=SPV_KHR_storage_buffer_storage_class},"
+    "gpu.module(spirv.module(spirv-lower-abi-attrs,spirv-update-vce)),gpu-module-to-binary"
+)
+TO_LLVM = (
+    f"{TO_BINARY},convert-vector-to-scf,convert-scf-to-cf,convert-vector-to-llvm,"
+    "gpu-to-llvm{use-bare-pointers-for-kernels=true intersperse-sizes-for-kernels=true},"
+    "reconcile-unrealized-casts"
+)
+
+
+def lowered(folder, host, passes):
+    attributes = f"gpu.container_module, spirv.target_env = {TARGET}"
+    text = f"module attributes {{{attributes}}} {{{KERNEL}{host}}}"
+    result = support.run([find_mlir_opt(), f"--pass-pipeline=builtin.module({passes})"], input=text)
+    assert result.returncode == 0, result.stderr
+    # Only the SPIR-V multiplies now, so a result shows which of the two has run.
+    return save(folder, result.stdout.replace("arith.muli", "arith.addi"))
+
+
+@pytest.mark.parametrize("passes", [TO_DIALECT, TO_BINARY], ids=["dialect", "binary"])
+def test_a_kernel_on_its_own_and_in_a_function(device, tmp_path, passes):
+    x, path = i32(3, 1, 4, 15), lowered(tmp_path, "", passes)
+    vkrun.load(path, device=device)(x, i32(2), grid=1)
+    with pytest.raises(vkrun.InputError, match="has SPIR-V in it"):
+        vkrun.reference(path)
+    with pytest.raises(vkrun.InputError, match='no entry point "other"; it has "scale"'):
+        vkrun.load(path, entry="other", device=device)
+    function = f"func.func @f(%by: memref<1xi32>, %x: {ARRAY}) {{ {LAUNCH}\nreturn }}"
+    vkrun.load(lowered(tmp_path, function, passes), device=device)(i32(-5), x)
+    np.testing.assert_array_equal(x, i32(3, 1, 4, 15) * -10)
+
+
+@pytest.mark.parametrize(
+    "passes", [TO_DIALECT, TO_BINARY, TO_LLVM], ids=["dialect", "binary", "llvm"]
+)
+def test_a_host_program(driver, tmp_path, passes):
+    result = support.vkrun(lowered(tmp_path, MAIN, passes))
+    assert (result.returncode, result.stdout, result.stderr) == (0, "( -21, -7, -28, -105 )\n", "")
+
+
+def test_a_binary_for_another_kind_of_device_is_refused(driver, tmp_path):
+    path = save(tmp_path, 'gpu.binary @m [#gpu.object<#nvvm.target, "PTX">]')
+    with pytest.raises(vkrun.InputError, match=r"mlir:1: .*none of its objects is SPIR-V"):
+        vkrun.load(path)

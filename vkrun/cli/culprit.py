@@ -1,0 +1,96 @@
+"""`diff --reference` for a file with passes of the user's: which of them changes the result."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from vkrun.base import files
+from vkrun.base.errors import InputError, UndefinedResultError, printable
+from vkrun.cases.case import Case
+from vkrun.compilers import cached
+from vkrun.compilers.mlir import passes
+from vkrun.devtools.compare import Run, compare_runs
+from vkrun.values.comparison import Tolerance
+
+
+class PassStage(NamedTuple):
+    """The case, with the user's passes run up to one of them."""
+
+    last_pass: str  # It is empty before the first.
+    step: int  # The launch whose pass that is.
+    case: Case
+
+
+def stages_of(case: Case) -> list[PassStage]:
+    return list(_stages(case))
+
+
+def _stages(case: Case) -> Iterator[PassStage]:
+    steps = [step._replace(pipeline=None) for step in case.steps]
+    yield PassStage("", 0, case._replace(steps=tuple(steps)))
+    for number, step in enumerate(case.steps):
+        named = list(passes.prefixes(step.pipeline or ""))
+        if cached.has_schedule(case.path_of(step)) and not passes.applies_schedule(step.pipeline):
+            named.append(("the transform schedule", passes.with_schedule(step.pipeline)))
+        for name, prefix in named:
+            steps[number] = step._replace(pipeline=prefix)
+            yield PassStage(printable(name), number, case._replace(steps=tuple(steps)))
+
+
+def first_that_runs(stages: Sequence[PassStage], run: Callable[[Case], Run]) -> tuple[int, Run]:
+    """The first passes may be needed to bring another dialect down to one that has a reference."""
+    refusals = []
+    for number, stage in enumerate(stages):
+        try:
+            return number, run(stage.case)
+        except UndefinedResultError:
+            raise
+        except InputError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def search(
+    stages: Sequence[PassStage],
+    expected: Run,
+    run: Callable[[Case], Run],
+    tolerance: Tolerance,
+    folder: str | None,
+) -> dict[str, Any]:
+    """The first of the stages gives what is expected. The result has its own report."""
+    good = 0
+    for number, stage in enumerate(stages[1:], 1):
+        try:
+            rows = compare_runs(expected, run(stage.case), tolerance)
+            cause = "" if all(row["within_tolerance"] for row in rows) else "the result differs"
+        except UndefinedResultError as error:
+            cause = f"{error}; that is so"
+        except InputError:
+            continue  # The reference cannot run this stage, but may run a later one.
+        if cause:
+            return _blame(stages[good : number + 1], cause, folder)
+        good = number
+    ours = "vkrun's lowering or the driver"
+    if unjudged := [stage.last_pass for stage in stages[good + 1 :]]:
+        said = f"the reference cannot run the IR after {', '.join(unjudged)}"
+        return {"passes": unjudged, "report": f"{said}: the difference comes from there, or {ours}"}
+    return {
+        "passes": [],
+        "report": f"every pass keeps the result: the difference comes from {ours}",
+    }
+
+
+def _blame(span: Sequence[PassStage], cause: str, folder: str | None) -> dict[str, Any]:
+    names, step = [stage.last_pass for stage in span[1:]], span[-1].step
+    folder = folder or tempfile.mkdtemp(prefix="vkrun-diff-")
+    files.make_directory(folder)
+    paths = {name: os.path.join(folder, f"{name}.mlir") for name in ("before", "after")}
+    for path, (*_, case) in zip(paths.values(), (span[0], span[-1]), strict=True):
+        text = cached.text_after(case.path_of(case.steps[step]), case.steps[step].pipeline)
+        files.write_atomically(path, text.encode())
+    lines = [f"{cause} first after {names[-1]}"]
+    if names[1:]:
+        lines.append(f"  the reference cannot run the IR after {', '.join(names[:-1])}")
+    lines += (f"  the IR {name}: {files.shown(path)}" for name, path in paths.items())
+    return {"passes": names, **paths, "report": "\n".join(lines)}

@@ -1,0 +1,35 @@
+"""Kernels that are written with `cf` branches."""
+
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.ir import Block, Operation, Region
+from xdsl.rewriter import Rewriter
+
+from vkrun.compilers.mlir import ir
+
+
+def move_out_of_kernels(module: Operation) -> bool:
+    """MLIR makes branches into `scf` only in a `func.func`, so such a kernel gets to call one."""
+    kernels = [
+        kernel
+        for kernel in ir.find(module, "gpu.func")
+        if any(len(region.blocks) > 1 for op in kernel.walk() for region in op.regions)
+    ]
+    for number, kernel in enumerate(kernels):
+        body, name = kernel.detach_region(0), f"vkrun_branches{number}"
+        for end in ir.find(body, "gpu.return"):
+            Rewriter.replace_op(end, ir.create("func.return", end.operands, location=end.location))
+        outputs = ir.get(kernel, "function_type").outputs
+        type_: Any = builtin.FunctionType.from_lists(body.blocks[0].arg_types, outputs.data)
+        function = ir.create("func.func", (), (), {"sym_name": f'"{name}"', "function_type": type_})
+        function.add_region(body)
+        ir.insert_before(kernel, function)
+        block = Block(arg_types=type_.inputs)
+        for new, old in zip(block.args, body.blocks[0].args, strict=True):
+            new.location = old.location  # An argument's name is read from there.
+        call = ir.create("func.call", block.args, outputs, {"callee": f"@{name}"})
+        block.add_op(end := ir.create("gpu.return", call.results, location=kernel.location))
+        ir.insert_before(end, call)
+        kernel.add_region(Region(block))
+    return bool(kernels)

@@ -1,0 +1,63 @@
+"""Splitting the ops that have no indexing maps of their own into ops that later stages know."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend import attention, packing
+from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.mlir.writing import FunctionWriter, Term
+
+# Each takes a writer, the op and its operands, and writes what the op means.
+_WRITERS: dict[str, Callable[..., Sequence[Term]]] = {
+    "linalg.pack": packing.pack,
+    "linalg.unpack": packing.unpack,
+    attention.NAME: attention.fused,
+}
+# Only the transform dialect can split a softmax.
+_SPLIT_SOFTMAX = """
+transform.named_sequence @__transform_main(%root: !transform.any_op) {
+  %softmax = transform.structured.match ops{["linalg.softmax"]} in %root
+    : (!transform.any_op) -> !transform.any_op
+  transform.structured.decompose_interface %softmax : (!transform.any_op) -> !transform.any_op
+  transform.yield
+}
+"""
+
+
+def split(source: Source) -> Operation:
+    """The source's module, which this may change, without those ops."""
+    module = source.module
+    for op in ir.find(module, "linalg.softmax", "linalg.pack", "linalg.unpack"):
+        if not op.results:
+            raise ir.refusal(op, "it can be split into simpler ops only on tensors")
+    if found := ir.find(module, *_WRITERS):
+        _write_out(source, found)
+    if ir.find(module, "linalg.softmax"):
+        both = ir.to_text(module) + _SPLIT_SOFTMAX
+        text = f"module attributes {{transform.with_named_sequence}} {{{both}}}"
+        module, _ = ir.children_of(source.run("decomposed", text, ["transform-interpreter"]))
+        ir.detach(module)
+    if any(ir.name_of(op).startswith("complex.") for op in module.walk()):
+        # A named op would no longer be valid with real arithmetic in its body.
+        passes = ["linalg-generalize-named-ops", "convert-complex-to-standard"]
+        module = source.run("real", ir.to_text(module), passes)
+    return module
+
+
+def _write_out(source: Source, ops: list[Operation]) -> None:
+    texts = []
+    for number, op in enumerate(ops):
+        f = FunctionWriter(op, [*map(str, op.operand_types)])
+        texts.append(f.text(f"f{number}", _WRITERS[ir.name_of(op)](f, op, *f.arguments)))
+    functions = ir.children_of(source.run("written", "\n".join(texts), []))
+    for op, function in zip(ops, functions, strict=True):
+        for inner in function.walk():
+            inner.location = op.location
+        attention.put_score_region(op, function)
+        *_, end = ir.children_of(function)
+        Rewriter.inline_block(ir.body_of(function), InsertPoint.before(op), op.operands)
+        Rewriter.replace_op(op, [], end.operands)
+        Rewriter.erase_op(end)

@@ -1,0 +1,76 @@
+"""Kernels that are SPIR-V already: `spirv.module`, and the objects of a `gpu.binary`."""
+
+import re
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from vkrun.base.errors import InputError, quoted
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.spirv.builder import ModuleBuilder
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.parsing import parse
+
+LOWERED = "spirv.module", "gpu.binary"
+_OBJECT = re.compile(r'"(\\03\\02#\\07(?:\\.|[^"\\])*)"')  # A string that starts as SPIR-V does.
+_ESCAPE = re.compile(r"\\([0-9A-F]{2}|.)")
+_FINISH = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
+_ANY_TARGET = "#spirv.target_env<#spirv.vce<v1.3, [Shader], []>, #spirv.resource_limits<>>"
+_ABOUT_AN_ENTRY = Op.EntryPoint, Op.ExecutionMode, Op.ExecutionModeId
+Kernels = dict[tuple[str, str], bytes]  # By the name of the module, and of the entry point.
+
+
+def find(source: Source) -> Kernels:
+    codes = {}
+    for number, op in enumerate(ir.find(source.module, *LOWERED)):
+        parent = op.parent_op()
+        named = parent if parent and ir.name_of(parent) == "gpu.module" else op
+        # MLIR's conversion puts this prefix in front of the name of the gpu.module.
+        name = ir.get(named, "sym_name", str(number)).removeprefix("__spv__")
+        codes[name] = _serialised(source, op) if op.regions else _object_of(op)
+    return {
+        (name, entry.name): _with_one_entry(code, entry.entry_point)
+        for name, code in codes.items()
+        for entry in parse(code).find(Op.EntryPoint)
+    }
+
+
+def choose(kernels: Kernels, entry: str | None, file: str) -> tuple[str, bytes]:
+    found = [(name, code) for (_, name), code in kernels.items() if entry in (None, name)]
+    names = ", ".join(quoted(name) for _, name in kernels)
+    if not found:
+        raise InputError(f"{file} has no entry point {quoted(str(entry))}; it has {names}")
+    if found[1:]:
+        raise InputError(f"{file} has the entry points {names}: choose one with --entry")
+    return found[0]
+
+
+def _object_of(binary: Operation) -> bytes:
+    for found in filter(None, map(_OBJECT.search, ir.get(binary, "objects"))):
+        text = _ESCAPE.sub(lambda x: chr(int(x[1], 16)) if x[1][1:] else x[1], found[1])
+        return text.encode("latin-1")
+    raise ir.refusal(binary, "none of its objects is SPIR-V")
+
+
+def _serialised(source: Source, original: Operation) -> bytes:
+    op = original.clone()
+    has_abi = any(ir.get(each, "spirv.entry_point_abi") is not None for each in op.walk())
+    if has_abi or ir.get(op, "vce_triple") is None:
+        holder: Operation | None = original
+        while holder and "spirv.target_env" not in holder.attributes:
+            holder = holder.parent_op()
+        target = holder.attributes["spirv.target_env"] if holder else ir.attribute(_ANY_TARGET)
+        op.attributes["spirv.target_env"] = target
+        [op] = ir.children_of(source.run("finished", ir.to_text(ModuleOp([op])), [_FINISH]))
+    return source.tools.translate([ir.to_text(op)])[0]
+
+
+def _with_one_entry(code: bytes, function: int) -> bytes:
+    builder = ModuleBuilder(parse(code))
+    builder.preamble = [
+        each
+        for each in builder.preamble
+        if each.opcode not in _ABOUT_AN_ENTRY or each.entry_point == function
+    ]
+    return builder.finish().to_bytes()

@@ -1,0 +1,285 @@
+"""Splitting a function into kernels and host steps."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from vkrun.base.errors import InputError, printable
+from vkrun.compilers.mlir import ir, schedule
+from vkrun.compilers.mlir.codegen import tiling, views
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.frontend import launches, mappings, tensors
+from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.linalg import fusion, nests
+from vkrun.compilers.mlir.partition import expressions, reducing
+from vkrun.compilers.mlir.partition.captures import Root
+from vkrun.compilers.mlir.partition.dispatches import Dispatcher
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, RequireInside
+
+_LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
+_PARALLEL = *launches.NAMES, "scf.parallel", *nests.NAMES
+_ALLOCATIONS = {"memref.alloc", "memref.alloca", "gpu.alloc", "memref.get_global"}
+_EFFECTS = "func.call", "cf.assert", "vector.print"
+# Launches run in order and temporaries outlive the call, which leaves these nothing to do.
+_NEEDLESS = {
+    "memref.dealloc",
+    "gpu.dealloc",
+    "gpu.wait",
+    "gpu.host_register",
+    "gpu.host_unregister",
+}
+
+
+def _bounds_of(loop: Operation) -> Sequence[SSAValue]:
+    return loop.operands[: 3 * len(ir.body_of(loop).args)]
+
+
+def _is_pure(op: Operation) -> bool:
+    """Whether a kernel can work the op out for itself at any later time."""
+
+    def reads_no_memory(inner: Operation) -> bool:
+        if ir.name_of(inner) in ("memref.dim", "arith.select") or any(
+            map(ir.is_memref, inner.results)
+        ):
+            return not inner.regions and ir.name_of(inner) not in {"func.call", *_ALLOCATIONS}
+        return not any(map(ir.is_memref, inner.operands)) and ir.name_of(inner) not in _EFFECTS
+
+    return bool(op.results) and all(map(reads_no_memory, op.walk()))
+
+
+class Partitioner(Dispatcher):
+    """Walks over a function, and turns each stretch of it into a kernel or a host step."""
+
+    def __init__(
+        self, target: CompileTarget, function: Operation, names: Sequence[str], lowered: Kernels
+    ) -> None:
+        super().__init__(target, function, names, lowered)
+        self.fused_apart: set[tuple[int, int]] = set()
+        self._group: list[fusion.GroupMember] = []
+        self._serial: list[Operation] = []
+
+    def add_function(self) -> None:
+        self._add_block(ir.body_of(self.function))
+
+    def _add_block(self, block: Block) -> None:
+        for op in list(block.ops):
+            if ir.name_of(op) == "scf.parallel" and all(map(self.is_on_host, _bounds_of(op))):
+                if mappings.is_mapped(op):
+                    mappings.to_launch(op)
+                elif op.results and reducing.can_split(op):
+                    reducing.split(op)
+        for op in list(block.ops)[:-1]:
+            name = ir.name_of(op)
+            if name in _NEEDLESS:
+                continue
+            if name in _ALLOCATIONS:
+                self._allocate(op)
+            elif name == "cf.assert" and self.is_on_host(op.operands[0]):
+                self._require(op)
+            elif name == "memref.subview":
+                with contextlib.suppress(InputError):  # Only the device knows a loaded offset.
+                    self._check_slice(op)
+            elif name in nests.NAMES:
+                self._add_nest(nests.nest_of(op))
+            elif ir.find(op, *_PARALLEL) and not self._is_for_one_invocation(op):
+                self._flush()
+                self._add_parallel(op)
+            elif not _is_pure(op):
+                self._flush_group()
+                self._serial.append(op)
+        self._flush()
+
+    def _require(self, assertion: Operation) -> None:
+        said = printable(ir.get(assertion, "msg")).replace("{", "{{").replace("}", "}}")
+        sides = [self.on_host(assertion, assertion.operands[0]), 0]
+        self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(assertion)}: {said}"))
+
+    def _is_for_one_invocation(self, op: Operation) -> bool:
+        """Whether it is control flow that the host cannot follow, around ops that need no grid."""
+        name = ir.name_of(op)
+        if (name == "scf.parallel" and not op.results) or ir.find(op, *launches.NAMES):
+            return False
+        return (
+            name not in ("scf.for", "scf.if")
+            or bool(op.results)
+            or not all(map(self.is_on_host, op.operands))
+        )
+
+    def _add_temporary(self, value: SSAValue, sizes: list[Expression], data: bytes | None) -> None:
+        number, element = len(self.roots), ir.element_of(value.type)
+        self.roots[value] = Root("temporary" if data is None else "constant", number, sizes)
+        self.bring(self.host, [value])
+        count: Expression | None = self.buffer(self.host, value).count
+        if count is None:
+            view = self.host.values[value]
+            count = self.expression(self.host.op, view.sizes[0] * view.strides[0])
+        self.steps.append(
+            Allocate(number, ["arith.muli", count, ir.dtype_of(element).itemsize], data)
+        )
+
+    def _allocate(self, op: Operation) -> None:
+        self.host.op, data = op, None
+        self.host.carrier(ir.element_of(op.results[0].type))
+        if ir.name_of(op) == "memref.get_global":
+            definition = ir.lookup(op, ir.get(op, "name"))
+            contents = ir.get(definition, "initial_value")
+            if not (isinstance(contents, ir.Dense) and ir.get(definition, "constant")):
+                raise ir.refusal(op, "the global must be a constant, written as dense<...>")
+            dtype = ir.dtype_of(ir.element_of(op.results[0].type))
+            data = np.asarray(contents.values(), dtype).tobytes()
+        sizes = [self.on_host(op, size) for size in op.operands if str(size.type) == "index"]
+        self._add_temporary(op.results[0], sizes, data)
+
+    def _add_nest(self, nest: nests.Nest) -> None:
+        self._flush_serial()
+        self._check_shapes(nest)
+        member = fusion.join(self._group, nest) if self._group else None
+        apart = self._arguments_apart([*self._group, member]) if member else set()
+        if member and (self.target.fuses or not apart):
+            self.fused_apart |= apart
+            self._group.append(member)
+        else:
+            self._flush_group()
+            self._group = fusion.start(nest)
+
+    def _arguments_apart(self, group: list[fusion.GroupMember]) -> set[tuple[int, int]]:
+        """The pairs of arguments that must not overlap, if these nests are to share a kernel."""
+        positions = {value: number for number, value in enumerate(self.arguments)}
+        pairs = fusion.assumed_apart(group)
+        return {(positions[a], positions[b]) for a, b in pairs if a in positions and b in positions}  # type: ignore[index]
+
+    def _check_shapes(self, nest: nests.Nest) -> None:
+        """Have each call check that the operands' sizes agree, and that every index is inside."""
+        c, op = self.host, nest.op
+        self.bring(c, (x.value for x in nest.accesses if ir.is_memref(x.value)))
+        loops = range(len(nest.extents))
+        extents = [tiling.extent_of(c, nest, loop) for loop in loops]
+        for number, access in enumerate(nest.accesses):
+            root = self.roots.get(access.value)
+            name = f'"{root.name}"' if root else f"operand {number}"
+            for axis, (loop, result) in enumerate(
+                zip(access.loops, access.map.results, strict=True)
+            ):
+                size = self.expression(op, c.values[access.value].sizes[axis])
+                subject = f"line {ir.line_of(op)}: dimension {axis} of {name}"
+                if loop is None:
+                    ends = [self.expression(op, extent) for extent in extents]
+                    self.steps.append(
+                        RequireInside(expressions.of_affine(result), ends, size, subject)
+                    )
+                elif size != (needed := self.expression(op, extents[loop])):
+                    message = subject + " is {0:,}, but the other sizes make it {1:,}"
+                    self.steps.append(Require("cmpi.eq", [size, needed], message))
+
+    def _check_slice(self, op: Operation) -> None:
+        c = self.host
+        self.bring(c, op.operands)
+        view, *slices = views.offsets_sizes_strides(c, op, [c.values[x] for x in op.operands])
+        root = self.roots.get(op.operands[0])
+        subject = f'"{root.name}"' if root else "its source"
+        for axis, parts in enumerate(zip(view.sizes, *slices, strict=True)):
+            extent, first, size, step = (self.expression(op, x) for x in parts)
+            last = ["arith.addi", first, ["arith.muli", ["arith.subi", size, 1], step]]
+            message = f"line {ir.line_of(op)}: a slice reaches index {{0:,}}, but dimension {axis}"
+            message += f" of {subject} is {{1:,}}"
+            ends: list[HostStep] = [
+                Require("cmpi.ult", [x, extent], message) for x in (first, last)
+            ]
+            # The loop runs once, or not at all for an empty slice, which has no ends to check.
+            self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))
+
+    def _flush(self) -> None:
+        self._flush_serial()
+        self._flush_group()
+
+    def _flush_group(self) -> None:
+        group, self._group = self._group, []
+        if not group:
+            return
+        chosen, op = schedule.choose(group), group[0].nest.op
+
+        def body(c: Converter) -> None:
+            self.bring(c, (value for each in group for value in ir.free_values(each.nest.op)))
+            tiling.emit(c, group, chosen)
+
+        counts = tiling.tile_counts(self.host, group, chosen)
+        grid = self.grid_for(op, counts, chosen.tiles_per_workgroup)
+        self.dispatch(op, [chosen.workgroup, 1, 1], grid, body)
+
+    def _flush_serial(self) -> None:
+        """Host code that touches memory runs in one invocation, and stores its results."""
+        ops, self._serial = self._serial, []
+        if not ops:
+            return
+        for op in ops:
+            self._hoist_from(op)
+        inside = {inner for op in ops for inner in op.walk()}
+        spilled = []
+        for op in ops:
+            for value in op.results:
+                if any(use.operation not in inside for use in value.uses):
+                    if ir.is_memref(value):
+                        raise ir.refusal(op, "a memref cannot be chosen or carried at run time")
+                    spilled.append(value)
+                    self.host.op = op
+                    self._add_temporary(value, [], None)
+
+        def body(c: Converter) -> None:
+            for op in ops:
+                self.bring(c, ir.free_values(op))
+                c.convert(op)
+            for value in spilled:
+                self.spill(c, value)
+
+        self.dispatch(ops[0], [1, 1, 1], [1, 1, 1], body)
+
+    def _hoist_from(self, serial: Operation) -> None:
+        """Leave to the host what one invocation cannot do: large allocations, and size checks."""
+        for op in ir.find(serial, "memref.alloc", "cf.assert"):
+            if not all(map(self.is_on_host, op.operands)):
+                continue
+            if ir.name_of(op) == "cf.assert":
+                if ir.get(op, "msg") == tensors.RESIZED:
+                    self._require(op)
+                    Rewriter.erase_op(op)
+            elif op.operands or math.prod(ir.shape_of(op.results[0].type)) > _LARGEST_PRIVATE:
+                ir.detach(op)
+                ir.insert_before(serial, op)
+                self._allocate(op)
+
+    def _add_parallel(self, op: Operation) -> None:
+        name = ir.name_of(op)
+        if name.startswith("gpu.launch"):
+            self.add_launch(op)
+        elif op.results:
+            raise ir.refusal(op, "it cannot both launch kernels and have results")
+        elif name == "scf.parallel":
+            self.add_parallel_loop(op)
+        elif name == "scf.for":
+            variable, body = f"loop{len(self.roots)}", ir.body_of(op)
+            bits, is_signed = expressions.bits_of(body.args[0]), not ir.get(op, "unsignedCmp")
+            self.roots[body.args[0]] = Root(variable, None, [expressions.wrapped(variable, bits)])
+            bounds = [
+                expressions.extended(self.on_host(op, x), bits, is_signed) for x in op.operands
+            ]
+            self._add_loop(variable, bounds, body)
+        elif name == "scf.if":
+            condition = self.on_host(op, op.operands[0])
+            # Each arm is a loop that runs once or not at all.
+            for region, once in zip(
+                op.regions, ([0, condition, 1], [condition, 1, 1]), strict=True
+            ):
+                for block in region.blocks:
+                    self._add_loop("", once, block)
+        else:
+            raise ir.refusal(op, "only scf.for and scf.if can go around a launch or a linalg op")
+
+    def _add_loop(self, variable: str, bounds: list[Expression], body: Block) -> None:
+        outer, self.steps = self.steps, []
+        self._add_block(body)
+        self.steps = [*outer, Loop(variable, bounds, self.steps)]

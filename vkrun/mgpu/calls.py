@@ -1,0 +1,69 @@
+"""The ops that a host program gives to the device, when vkrun itself has lowered that program."""
+
+import struct
+import warnings
+from collections.abc import Iterator
+
+from vkrun.api import Device
+from vkrun.backends import host
+from vkrun.base.errors import InputError, KernelWarning, UnsupportedError
+from vkrun.executable import Argument, HostCall, decode
+from vkrun.mgpu import devices, memory
+from vkrun.runtime.arguments import Resident
+from vkrun.runtime.function import CompiledFunction
+from vkrun.runtime.memref import MemRef, Span
+
+_calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
+_functions: dict[tuple[int, Device], CompiledFunction] = {}
+
+
+class _DeviceMemory(Resident):
+    """A part of an allocation of mgpuMemAlloc."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self.shape = span, (span.size,)
+
+
+def run(code: int, size: int, words: int) -> int:
+    """It gives 0 if the op is left to the host."""
+    if code not in _calls:
+        _calls[code] = decode(host.ffi.unpack(host.pointer_to(code), size))
+    call, device = _calls[code], devices.current()
+    numbers = _numbers_at(words)
+    arguments = [_argument(each, numbers) for each in call.executable.arguments]
+    is_on_device = any(isinstance(each, Resident) for each in arguments)
+    try:
+        if (code, device) not in _functions:
+            _functions[code, device] = CompiledFunction(
+                call.executable, device, lambda: call.executable, call.subgroup_size
+            )
+        _functions[code, device](*arguments)
+    except (InputError, UnsupportedError) as error:
+        if call.fallback is None or is_on_device:
+            raise
+        warnings.warn(f"{call.fallback} stays on the host: {error}", KernelWarning, stacklevel=1)
+        return 0
+    if is_on_device or not any(isinstance(each, MemRef) for each in arguments):
+        devices.queueing.add(device._engine)
+    if call.waits:
+        devices.synchronize()
+    return 1
+
+
+def _numbers_at(address: int) -> Iterator[int]:
+    word = host.ffi.cast("int64_t *", address)
+    while True:
+        yield word[0]
+        word += 1
+
+
+def _argument(declared: Argument, numbers: Iterator[int]) -> object:
+    first = next(numbers)
+    if declared.shape is None:
+        is_integer = declared.element.startswith("i")
+        return first if is_integer else struct.unpack("d", struct.pack("q", first))[0]
+    size = next(numbers)
+    allocation, start = memory.locate(first, size, f"the memref {declared.name}")
+    if allocation:
+        return _DeviceMemory(Span(allocation.storage, start, size))
+    return MemRef(start, size)
