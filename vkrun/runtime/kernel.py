@@ -34,6 +34,7 @@ class Kernel:
         checks.warn_of_split_constants(program)
         self._launch = self._engine.launch
         self._has_records = any(map(records.is_structured, program.parameters))
+        self._last_layouts: list[object] | None = None  # Those of the last call that passed.
         # Whether arguments may be left out, or may need more than being looked at.
         self._needs_filling = program.uses_addresses or any(
             not each.is_used or (each.binding and each.binding.image) for each in program.parameters
@@ -76,8 +77,9 @@ class Kernel:
         if self._needs_filling and (self._has_resources or self._has_gaps(arguments)):
             return self._launch_filled(arguments, grid, push)
         push = self._pack(push) if self._needs_push or push is not None else b""
-        if self._has_records:
+        if self._has_records and (layouts := [*map(_layout_of, arguments)]) != self._last_layouts:
             self._check_layouts(self._flattened(arguments))
+            self._last_layouts = layouts
         forms: list[Form] = []
         pointers = []  # Each pins its object, so that no other thread can resize that meanwhile.
         try:
@@ -160,6 +162,14 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<vkrun {self._program.title} on {self.device.name}>"
+
+
+def _layout_of(argument: Any) -> object:
+    """Equal layouts pass the same checks. One that cannot be told quickly equals no other."""
+    try:
+        return argument._dtype if type(argument) is Buffer else argument.dtype, argument.shape
+    except AttributeError:
+        return object()
 
 
 def _unpin(pointers: list[Any]) -> None:
