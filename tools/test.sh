@@ -17,7 +17,8 @@ if [ -e "$current" ]; then
     export VK_ICD_FILENAMES=$current VK_LAYER_PATH=$PWD/.tools/layers PATH=$PWD/.tools/conda/bin:$PATH
     export LD_PRELOAD=$PWD/.tools/conda/lib/libstdc++.so.6
     pytest -q -n auto -m device
-    TESTS_CHECK=1 pytest -q -n auto -m device tests/compilers # All that we lower must be clean.
+    # All that we lower must be clean. Optimising each checked kernel would take most of the time.
+    GALLIVM_PERF=nopt TESTS_CHECK=1 pytest -q -n auto -m device tests/compilers
     for profile in nvidia amd intel mali; do
       TESTS_SIMULATE=$profile pytest -q -n auto tests/runtime/test_conformance.py \
         tests/runtime/test_repeating.py tests/backends/test_vulkan.py::test_a_missing_barrier_would_be_seen
