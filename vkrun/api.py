@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
-from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, about
+from vkrun.base.errors import InputError, KernelWarning, NoReferenceError, UnsupportedError, about
 from vkrun.compilers import languages, shaders
 from vkrun.compilers.languages import CompileFlags
 from vkrun.runtime.device import PlainDevice
@@ -167,7 +167,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> La
     if executable.host is not None:
         raise InputError(
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
-            "arguments, or name one of its kernels as the entry point"
+            "arguments, or name one of its other functions, or a gpu.func, as the entry point"
         )
     return CompiledFunction(
         executable, device, lambda: compile_(False), settings.subgroup_size, path
@@ -311,7 +311,10 @@ def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | No
         settings = _Settings(
             step.entry, subgroup_size=size, pipeline=step.pipeline, dump_ir=dump_ir
         )
-        return _reference(path, settings)
+        try:
+            return _reference(path, settings)
+        except InputError as error:
+            raise NoReferenceError(str(error)) from None
 
     return ReadyCase(case, load_kernel, max_bytes=1 << 32)
 

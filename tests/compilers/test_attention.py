@@ -102,3 +102,9 @@ def test_lines_after_it_keep_their_numbers(tmp_path):
     text = source(PLAIN, "f32").replace("return %r", "return %missing")
     with pytest.raises(vkrun.InputError, match=f"mlir:{text.count(chr(10))}:.*undeclared"):
         compile_mlir(save(tmp_path, text), None)
+
+
+def test_an_unknown_attribute_is_refused(tmp_path):
+    text = source(PLAIN, "f32").replace("{indexing_maps", "{is_causal = true, indexing_maps")
+    with pytest.raises(vkrun.InputError, match="does not know its attribute is_causal"):
+        compile_mlir(save(tmp_path, text), None)

@@ -46,7 +46,8 @@ def test_a_refusal_names_the_op_and_its_line(tmp_path, body, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "has no gpu.func kernel and no func.func"),
+        ("", "is empty"),
+        ("module {}", "has no gpu.func kernel and no func.func"),
         ("gpu.module @m { gpu.func @k() kernel { gpu.return } }", "1: .*needs a workgroup size"),
         (
             "!t = tensor<4xf32>\nfunc.func @f(%a: !t) -> !t {\n"

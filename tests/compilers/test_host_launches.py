@@ -194,3 +194,120 @@ def test_a_function_that_only_kernels_call_is_left_out_of_the_host(run):
         }"""
     kernel = "%own = func.call @own() : () -> index\nvector.print %own : index"
     assert run(launch(kernel, threads="%c3"), symbols=symbols) == ([0, 1, 2], "")
+
+
+ONE_LOOP = "indexing_maps = [affine_map<(i) -> (i)>], iterator_types"
+
+
+def test_linalg_whose_steps_depend_on_each_other_keeps_their_order(run):
+    body = f"""
+        %one = arith.constant 1 : i32
+        %x = memref.alloc() : memref<9xi32>
+        linalg.fill ins(%one : i32) outs(%x : memref<9xi32>)
+        %rest = memref.subview %x[1] [8] [1] : memref<9xi32> to !rest
+        linalg.generic {{{ONE_LOOP} = ["reduction"]}} outs(%rest : !rest) {{
+        ^bb0(%own: i32):
+          %i = linalg.index 0 : index
+          %before = memref.load %x[%i] : memref<9xi32>
+          %sum = arith.addi %own, %before : i32
+          linalg.yield %sum : i32
+        }}
+        linalg.generic {{{ONE_LOOP} = ["parallel"]}} outs(%rest : !rest) {{
+        ^bb0(%own: i32):
+          %count = memref.load %x[%c0] : memref<9xi32>
+          %more = arith.addi %count, %one : i32
+          memref.store %more, %x[%c0] : memref<9xi32>
+          linalg.yield %own : i32
+        }}
+        {show("x", "memref<9xi32>", 9)}"""
+    printed, said = run(body.replace("!rest", "memref<8xi32, strided<[1], offset: 1>>"))
+    assert printed == [9, *range(2, 10)] and said.count("stays on the host") == 1
+
+
+def test_a_loop_that_the_driver_would_cut_short_gives_the_right_result(run, device_name):
+    body = f"""
+        %steps = arith.constant 100000 : index
+        %three = arith.constant 3 : i32
+        %x = memref.alloc() : memref<2xi32>
+        linalg.fill ins(%three : i32) outs(%x : memref<2xi32>)
+        linalg.generic {{{ONE_LOOP} = ["parallel"]}} outs(%x : memref<2xi32>) {{
+        ^bb0(%own: i32):
+          %power = scf.for %n = %c0 to %steps step %c1 iter_args(%so_far = %own) -> i32 {{
+            %next = arith.muli %so_far, %own : i32
+            scf.yield %next : i32
+          }}
+          linalg.yield %power : i32
+        }}
+        {show("x", "memref<2xi32>", 2)}"""
+    printed, _ = run(body, "--device", device_name)
+    assert [int(each) % 2**32 for each in printed] == [pow(3, 100_001, 2**32)] * 2
+
+
+def test_ops_that_vkrun_splits_run_in_main(run):
+    maps = ", ".join(
+        f"affine_map<(m, d, t, n) -> ({loops})>" for loops in ("m, d", "t, d", "t, n", "", "m, n")
+    )
+    body = f"""
+        %x = arith.constant dense<[[0.0, 0.0], [100.0, -100.0]]> : !t
+        %signs = math.erf %x : !t
+        %scale = arith.constant 0.0 : f32
+        %empty = tensor.empty() : !t
+        %mean = iree_linalg_ext.attention {{indexing_maps = [{maps}]}}
+          ins(%x, %x, %signs, %scale : !t, !t, !t, f32) outs(%empty : !t) -> !t
+        %room = tensor.empty() : tensor<2x2x1xf32>
+        %turned = linalg.pack %mean outer_dims_perm = [1, 0] inner_dims_pos = [0] inner_tiles = [1]
+          into %room : !t -> tensor<2x2x1xf32>
+        {show("turned", "tensor<2x2x1xf32>", 2, 2, 1)}"""
+    assert run(body.replace("!t", "tensor<2x2xf32>")) == ([0.5, 0.5, -0.5, -0.5], "")
+
+
+def test_a_function_that_both_sides_use_and_a_vector_of_rank_0(run):
+    symbols = "func.func @same(%x: i32) -> i32 { return %x : i32 }"
+    kernel = """
+        %scalar = vector.extract %boxed[] : i32 from vector<i32>
+        %again = func.call @same(%scalar) : (i32) -> i32
+        vector.print %again : i32"""
+    body = f"""
+        %four = arith.constant 4 : i32
+        %pointer = func.constant @same : (i32) -> i32
+        %cell = memref.alloca() : memref<i32>
+        memref.store %four, %cell[] : memref<i32>
+        %boxed = vector.transfer_read %cell[], %four : memref<i32>, vector<i32>
+        {launch(kernel)}
+        %chosen = scf.execute_region -> ((i32) -> i32) {{ scf.yield %pointer : (i32) -> i32 }}
+        %found = func.call_indirect %chosen(%four) : (i32) -> i32
+        vector.print %found : i32"""
+    assert run(body, symbols=symbols) == ([4, 4], "")
+
+
+def test_check_takes_a_program_and_entry_takes_one_of_its_functions(driver, tmp_path):
+    fill = launch("memref.store %one, %x[%i] : memref<3xi32>", threads="%c4")
+    text = f"""func.func @twice(%x: tensor<2xi32>) -> tensor<2xi32> {{
+          %sum = arith.addi %x, %x : tensor<2xi32>
+          return %sum : tensor<2xi32>
+        }}
+        func.func @main() {{ {indices(1, 4)}
+          %ones = arith.constant dense<1> : tensor<2xi32>
+          %twos = call @twice(%ones) : (tensor<2xi32>) -> tensor<2xi32>
+          %one = tensor.extract %twos[%c1] : tensor<2xi32>
+          %x = memref.alloc() : memref<3xi32>
+          {fill}
+          return
+        }}"""
+    path = save(tmp_path, text)
+    support.assert_fails(support.vkrun("check", path), 1, "kernel.mlir:11: out-of-bounds write")
+    assert support.vkrun(path, "--entry", "twice", "--args", "3,4", "_").stdout == "1:2xi32=6,8\n"
+
+
+def test_linalg_on_device_memory_cannot_fall_back(driver, tmp_path):
+    text = f"""func.func private @outside() -> f32
+        func.func @main() {{
+          %x = gpu.alloc() : memref<2xf32>
+          linalg.generic {{{ONE_LOOP} = ["parallel"]}} outs(%x : memref<2xf32>) {{
+          ^bb0(%own: f32):
+            %new = func.call @outside() : () -> f32
+            linalg.yield %new : f32
+          }}
+          return
+        }}"""
+    support.assert_fails(support.vkrun(save(tmp_path, text)), 2, "mlir:6: cannot lower func.call")

@@ -86,3 +86,11 @@ def test_a_binary_for_another_kind_of_device_is_refused(driver, tmp_path):
     path = save(tmp_path, 'gpu.binary @m [#gpu.object<#nvvm.target, "PTX">]')
     with pytest.raises(vkrun.InputError, match=r"mlir:1: .*none of its objects is SPIR-V"):
         vkrun.load(path)
+
+
+def test_spirv_is_not_emulated_and_other_targets_are_refused(device, tmp_path):
+    function = f"func.func @f(%by: memref<1xi32>, %x: {ARRAY}) {{ {LAUNCH}\nreturn }}"
+    with pytest.raises(vkrun.UnsupportedError, match="no subgroups of 1, and SPIR-V cannot"):
+        vkrun.load(lowered(tmp_path, function, TO_DIALECT), device=device, subgroup_size=1)
+    with pytest.raises(vkrun.InputError, match="lowered for another target"):
+        vkrun.load(lowered(tmp_path, function, "gpu.module(convert-gpu-to-nvvm)"), device=device)

@@ -97,3 +97,24 @@ def test_a_function_may_assert_something_of_its_data(device, tmp_path):
     assert y.tolist() == [1, 2, 3, 4]
     with pytest.raises(vkrun.CheckError, match=r"mlir:7: .*a zero"):
         copy(i32(1, 2, 0, 4), y)
+
+
+def test_formats_are_read_as_in_c(device, tmp_path, capsys):
+    numbers = -1, -2, 15, 0, 255, 15, 4, 7, 9
+    names = ", ".join(f"%v{n}" for n in range(len(numbers)))
+    lines = [f"%v{n} = arith.constant {number} : i32" for n, number in enumerate(numbers)]
+    types = ", ".join(["i32"] * len(numbers))
+    lines.append(f'gpu.printf "%hhx %hu %#o %#x %#x %ulanes %*d %d", {names} : {types}')
+    load(tmp_path, kernel("", "\n".join(lines)), device)(grid=1)
+    assert capsys.readouterr().out == "ff 65534 017 0 0xff 15lanes    7 9"
+
+
+def test_reading_an_empty_tensor_is_warned_of(device, tmp_path):
+    text = """!t = tensor<2x2xf32>
+        func.func @f(%a: !t) -> !t {
+          %empty = tensor.empty() : !t
+          %product = linalg.matmul ins(%a, %a : !t, !t) outs(%empty : !t) -> !t
+          return %product : !t
+        }"""
+    with pytest.warns(vkrun.KernelWarning, match=r"mlir:4: this op reads a tensor\.empty"):
+        load(tmp_path, text, device)

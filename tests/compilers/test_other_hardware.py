@@ -208,3 +208,11 @@ def test_amds_buffer_accesses_stop_at_the_end(device, tmp_path):
     assert y.tolist() == [9, 3, 0, 9]
     copy(x, y[2:], grid=1)
     assert y.tolist() == [9, 3, 0, 3]
+
+
+def test_a_lane_that_is_an_argument_must_exist(device, tmp_path):
+    body = "%other = gpu.subgroup_broadcast %lane, specific_lane %lane : i32"
+    call = helpers.load(tmp_path, kernel("%lane: i32", body, "64, 1, 1"), device)
+    call(1, grid=1)
+    with pytest.raises(vkrun.UnsupportedError, match="it reads lane 200"):
+        call(200, grid=1)

@@ -148,3 +148,39 @@ def test_an_old_mlir_opt_is_named_with_both_versions(tmp_path, monkeypatch):
     monkeypatch.setenv("VKRUN_MLIR_OPT", str(old))
     with pytest.raises(vkrun.UnsupportedError, match=r"version 19\.1\.7; vkrun needs MLIR 22"):
         compile_to_spirv(save(tmp_path, LARGER), None)
+
+
+ADD_TO_B = """
+    !t = tensor<4xi32>
+    func.func @f(%a: !t, %b: !t) -> (!t, !t) {
+      %copy = linalg.copy ins(%a : !t) outs(%b : !t) -> !t
+      %sum = arith.addi %a, %b : !t
+      return %copy, %sum : !t, !t
+    }"""
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        "convert-elementwise-to-linalg,linalg-generalize-named-ops,canonicalize",
+        "convert-elementwise-to-linalg,one-shot-bufferize,convert-linalg-to-loops",
+    ],
+)
+def test_results_go_where_they_went_before_the_passes(driver, pipeline):
+    a, b, out = i32(1, 2, 3, 4), i32(10, 20, 30, 40), i32(0, 0, 0, 0)
+    vkrun.loads(ADD_TO_B, pipeline=pipeline)(a, b, out)
+    assert [a.tolist(), b.tolist(), out.tolist()] == [[1, 2, 3, 4]] * 2 + [[11, 22, 33, 44]]
+
+
+def test_what_stands_between_mapped_loops_happens_once(device, tmp_path, capsys):
+    text = """func.func @f(%x: memref<2x4xindex>) {
+        scf.forall (%block) in (2) {
+          gpu.printf "%d ", %block : index
+          scf.forall (%i) in (4) {
+            memref.store %i, %x[%block, %i] : memref<2x4xindex>
+          } {mapping = [#gpu.thread<x>]}
+        } {mapping = [#gpu.block<x>]}
+        return
+      }"""
+    load(tmp_path, text, device)(x := np.zeros((2, 4), "i4"))
+    assert (x.tolist(), capsys.readouterr().out) == ([[0, 1, 2, 3]] * 2, "0 1 ")

@@ -144,7 +144,7 @@ def test_the_size_of_a_subgroup_can_be_chosen(tmp_path, size, sums):
             "%y = arith.muli %n, %n : index\nmemref.store %y, %x[%i] : memref<4xindex>",
             "stores the index 10,000,000,000",
         ),
-        ('gpu.printf "hello"', "cannot lower gpu.printf: the reference has no definition"),
+        ("nvvm.barrier0", "cannot lower nvvm.barrier0: the reference has no definition"),
     ],
 )
 def test_what_has_no_defined_result_is_an_error_and_changes_nothing(tmp_path, body, message):

@@ -176,3 +176,22 @@ def test_packing_with_a_tile_that_is_an_argument(load):
     assert_array_equal(z, x)
     with pytest.raises(vkrun.InputError, match="line 4: dimension 1 of the packed tensor"):
         there_and_back(x, 5, y, z)
+
+
+def test_a_view_past_its_memory_is_refused(device, tmp_path):
+    body = f"{indices(8)}\n%view = memref.view %bytes[%c8][] : memref<16xi8> to memref<3xi32>"
+    with pytest.raises(vkrun.InputError, match="it ends at byte 20, and its memory at 16"):
+        helpers.load(tmp_path, kernel("%bytes: memref<16xi8>", body), device)
+
+
+def test_a_switch_with_a_negative_case(load):
+    body = """%i = gpu.thread_id x
+        %own = memref.load %x[%i] : memref<3xi32>
+        %five = arith.constant 5 : i32
+        %six = arith.constant 6 : i32
+        cf.switch %own : i32, [
+          default: ^end(%own : i32), -1: ^end(%five : i32), 2: ^end(%six : i32)]
+      ^end(%new: i32):
+        memref.store %new, %x[%i] : memref<3xi32>"""
+    load(kernel("%x: memref<3xi32>", body, "3, 1, 1"))(x := i32(-1, 2, -3), grid=1)
+    assert x.tolist() == [5, 6, -3]

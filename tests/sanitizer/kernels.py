@@ -548,6 +548,14 @@ CORRECT = {
     """,
         [*np.repeat(A[:2], 64), *A[:2]],
     ),
+    "uneven_loop_over_memory_before_a_loop_of_barriers": Example(
+        """
+        o[i] = 0;
+        for (uint k = 0; k < t % 16 + t / 16; k++) o[i] += 1;
+        for (uint k = 0; k < 3; k++) { barrier(); o[i] += a[i]; }
+    """,
+        3 * A + np.arange(128) % 16 + np.arange(128) % 64 // 16,
+    ),
     "uneven_loop_whose_barrier_never_runs": Example(
         """
         for (uint k = 0; k < t; k++) if (a[0] < 0) barrier();

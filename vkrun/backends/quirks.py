@@ -30,6 +30,8 @@ class Quirks(NamedTuple):
     may_stop_loops: bool = False
     # It compares an i32 that was sign-extended to i64 wrongly. Lavapipe 22.3 does.
     miscompares_extended: bool = False
+    # It takes a memory fence for a barrier, which breaks an uneven loop. Lavapipe 22.3 does.
+    waits_at_fences: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
     is_preferred: bool = False
 
@@ -53,7 +55,7 @@ _BY_NAME = {
     "SwiftShader": ["must_unload_before_exit"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.
-_BEFORE_VERSION = {("llvmpipe", 26): ["may_stop_loops", "miscompares_extended"]}
+_BEFORE_VERSION = {("llvmpipe", 26): ["may_stop_loops", "miscompares_extended", "waits_at_fences"]}
 
 
 def quirks_of(kind: str, name: str, major_version: int = 0) -> Quirks:

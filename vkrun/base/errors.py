@@ -27,6 +27,10 @@ class InputError(Error):
     exit_status = 2
 
 
+class NoReferenceError(InputError):
+    """The reference cannot compile a file."""
+
+
 class UndefinedResultError(InputError):
     """The reference has met undefined behaviour, such as an access out of bounds."""
 

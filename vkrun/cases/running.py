@@ -10,6 +10,7 @@ from vkrun.base.errors import InputError, about, counted, printable, quoted
 from vkrun.cases.block_pointers import Way, take_pointers
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix, without_dropped
+from vkrun.executable import Executable
 from vkrun.runtime import checks
 from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import Parameter, label, parameters_for
@@ -57,6 +58,11 @@ class ReadyStep:
     @property
     def written(self) -> list[int]:
         return [index for index, parameter in enumerate(self.parameters) if parameter.written]
+
+    @property
+    def lowering(self) -> Executable:
+        """What the MLIR compiler has made of the kernel. For any other, it is empty."""
+        return getattr(self.kernel, "_executable", Executable(""))
 
     def launch(self) -> None:
         self.kernel(*self.arguments, grid=self.grid, push=self.push)

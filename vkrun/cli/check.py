@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
-from vkrun.cli import console, options
+from vkrun.cli import console, options, programs
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.spirv.module import MalformedError
     from vkrun.values.formatting import strict
 
+    if programs.is_chosen(arguments):
+        return programs.run(case, arguments, check="nan" if arguments.nan else "1")
     device = options.open_device(arguments, check=False)
     try:
         findings = _findings(case, arguments, device)

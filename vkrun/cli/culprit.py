@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, UndefinedResultError, printable
+from vkrun.base.errors import InputError, NoReferenceError, UndefinedResultError, printable
 from vkrun.cases.case import Case
 from vkrun.compilers import cached
 from vkrun.compilers.mlir import passes
@@ -44,9 +44,7 @@ def first_that_runs(stages: Sequence[PassStage], run: Callable[[Case], Run]) -> 
     for number, stage in enumerate(stages):
         try:
             return number, run(stage.case)
-        except UndefinedResultError:
-            raise
-        except InputError as error:
+        except NoReferenceError as error:
             refusals.append(error)
     raise refusals[0]
 

@@ -155,7 +155,7 @@ def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Ru
     ready.require_work()
     if not any(step.written for step in ready.steps) and not arguments.other:
         raise InputError("the kernel writes no buffer, so there is nothing to compare")
-    emulated = (getattr(step.kernel, "_emulated_subgroup_size", None) for step in ready.steps)
+    emulated = (step.lowering.subgroup_size for step in ready.steps)
     size = max(filter(None, emulated), default=case.steps[0].subgroup_size)
     run = _results(name, "", ready, size or device._target.subgroup_size, arguments)
     return run._replace(backend=device.backend)  # Only now is it known whether `auto` has moved.

@@ -9,9 +9,8 @@ import threading
 from typing import TYPE_CHECKING
 
 from vkrun.base.errors import InputError, counted
-from vkrun.cases.case import Case, Step
-from vkrun.cli import console, options
-from vkrun.compilers import shaders
+from vkrun.cases.case import Case
+from vkrun.cli import console, options, programs
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
@@ -19,11 +18,6 @@ if TYPE_CHECKING:
     from vkrun.cases.running import ReadyCase
     from vkrun.values.comparison import Mismatch
 
-# Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
-# environment can crash a driver that is reading it.
-_FOR_NUMPY = dict.fromkeys(
-    ["OPENBLAS_NUM_THREADS", "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE"], "1"
-)
 _EXAMPLES = """\
 examples:
   vkrun add.spv --args 4xf32=1,2,3,4 4xf32=10 4xf32 --grid 4 --expect 2:11,12,13,14
@@ -45,12 +39,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _run(case: Case, arguments: argparse.Namespace) -> int:
-    arguments.kernel = options.kernel_from(arguments, arguments.kernel)
-    if shaders.is_mlir(arguments.kernel):
-        from vkrun.api import is_host_program
-
-        if is_host_program(arguments.kernel):
-            return _run_host_program(case, arguments)
+    if programs.is_chosen(arguments):
+        return programs.run(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
     from vkrun.api import prepare_case
@@ -75,7 +65,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         if arguments.validate:
             device.close()
     if arguments.verbose:
-        for note in (x for step in ready.steps for x in getattr(step.kernel, "_notes", ())):
+        for note in (x for step in ready.steps for x in step.lowering.notes):
             console.note(note)
         console.note(f"backend: {device.backend}")
     outputs.save()
@@ -89,7 +79,7 @@ def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     """NumPy and the driver each take long to load, so they load on two threads at once."""
     # Two threads that both import slow each other, so ours is imported before the other starts.
     importlib.import_module("vkrun.api")
-    os.environ.update(_FOR_NUMPY | dict(os.environ))
+    os.environ.update(programs.FOR_NUMPY | dict(os.environ))
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()
     try:
@@ -135,36 +125,3 @@ def _report(
     expected = sum(len(step.expectations) for step in ready.steps)
     if expected and not mismatches and not as_json:
         console.note(f"{counted(expected, 'expectation')} held")
-
-
-def _run_host_program(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.api import compile_mlir
-    from vkrun.mgpu import library, runner
-
-    lowering = {
-        key: getattr(case.steps[0], key) for key in ("fast_math", "pipeline", "subgroup_size")
-    }
-    if (
-        case.steps[0] != Step(arguments.kernel, **lowering)
-        or arguments.out
-        or arguments.save_case
-        or arguments.json
-    ):
-        raise InputError(
-            "a program with @main makes its own launches: it takes only the device flags, "
-            "--pipeline, --subgroup-size, --fast-math and --dump-ir"
-        )
-    environment = _FOR_NUMPY | dict(os.environ)
-    settings = {
-        "DEVICE": arguments.device,
-        "BACKEND": arguments.backend,
-        "VALIDATE": "1" * arguments.validate,
-    }
-    environment |= {f"VKRUN_{name}": value for name, value in settings.items() if value}
-    device: Device = options.open_device(arguments)
-    with on_the_device(arguments.timeout):
-        mgpu_library = library.path()
-        executable = compile_mlir(arguments.kernel, device, dump_ir=arguments.dump_ir, **lowering)
-        for note in executable.notes if arguments.verbose else ():
-            console.note(note)
-        return runner.run(executable, mgpu_library, environment)

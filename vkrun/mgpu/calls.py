@@ -15,6 +15,7 @@ from vkrun.runtime.memref import MemRef, Span
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
 _functions: dict[tuple[int, Device], CompiledFunction] = {}
+_cut_short: set[tuple[int, Device]] = set()  # Those whose loops the driver has stopped.
 
 
 class _DeviceMemory(Resident):
@@ -29,6 +30,8 @@ def run(code: int, size: int, words: int) -> int:
     if code not in _calls:
         _calls[code] = decode(host.ffi.unpack(host.pointer_to(code), size))
     call, device = _calls[code], devices.current()
+    if (code, device) in _cut_short:
+        return 0
     numbers = _numbers_at(words)
     arguments = [_argument(each, numbers) for each in call.executable.arguments]
     is_on_device = any(isinstance(each, Resident) for each in arguments)
@@ -37,10 +40,15 @@ def run(code: int, size: int, words: int) -> int:
             _functions[code, device] = CompiledFunction(
                 call.executable, device, lambda: call.executable, call.subgroup_size
             )
-        _functions[code, device](*arguments)
-    except (InputError, UnsupportedError) as error:
+        if call.fallback and not is_on_device and device._engine.selection.quirks.may_stop_loops:
+            _call_or_undo(_functions[code, device], arguments)
+        else:
+            _functions[code, device](*arguments)
+    except (InputError, UnsupportedError, KernelWarning) as error:
         if call.fallback is None or is_on_device:
             raise
+        if isinstance(error, KernelWarning):
+            _cut_short.add((code, device))
         warnings.warn(f"{call.fallback} stays on the host: {error}", KernelWarning, stacklevel=1)
         return 0
     if is_on_device or not any(isinstance(each, MemRef) for each in arguments):
@@ -48,6 +56,24 @@ def run(code: int, size: int, words: int) -> int:
     if call.waits:
         devices.synchronize()
     return 1
+
+
+def _call_or_undo(function: CompiledFunction, arguments: list[object]) -> None:
+    """If the driver stops a loop early, put back what was written, and raise its warning."""
+    written = [
+        host.ffi.buffer(host.pointer_to(each.pointer), each.size)
+        for each, parameter in zip(arguments, function.parameters, strict=True)
+        if isinstance(each, MemRef) and parameter.written
+    ]
+    before = [each[:] for each in written]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "the loops of ", KernelWarning)
+            function(*arguments)
+    except KernelWarning:
+        for each, old in zip(written, before, strict=True):
+            each[:] = old
+        raise
 
 
 def _numbers_at(address: int) -> Iterator[int]:

@@ -52,8 +52,7 @@ class CompiledFunction:
     ) -> None:
         """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
-        self.device, self._notes = device, executable.notes
-        self._emulated_subgroup_size = executable.subgroup_size
+        self.device = device
         self._executable, declared = executable, executable.arguments
         self._required_size, self._origin = subgroup_size, origin
         self._programs = [self._program(code) for code in executable.modules]

@@ -13,6 +13,7 @@ from vkrun.backends import host
 from vkrun.backends.protocol import Backend
 from vkrun.backends.target import Triple
 from vkrun.base.errors import CheckError, KernelWarning, printable
+from vkrun.base.integers import wrap
 from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch
 from vkrun.runtime.memref import Span
@@ -29,10 +30,12 @@ from vkrun.spirv.passes.printing import (
 
 LOG_BYTES = 4 << 20
 # A vector's length may stand before or after the precision.
-_SPECIFIER = re.compile(
-    r"%%|%(?:v[234])?([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:v[234])?(?:hh?|ll?|[zjt])?([a-zA-Z])"
-    r"(?:(?<=[ux])l)?"
+_IN_C = (
+    r"%%|%(?:v[234])?([-+ #0]*(?:\*|\d{0,3})(?:\.(?:\*|\d{0,3}))?)(?:v[234])?"
+    r"(hh?|ll?|[zjt])?([a-zA-Z])"
 )
+_IN_GLSL = _IN_C + r"(?:(?<=[ux])l)?"  # There a long may also be "%ul".
+_NARROWED = {"hh": 8, "h": 16}
 _CODES = {"f32": "f", "f64": "d", "i32": "i", "i64": "q", "u32": "I", "u64": "Q"}
 _instrumented: "weakref.WeakKeyDictionary[Program, tuple[Program, list[PrintSite]]]"
 _instrumented = weakref.WeakKeyDictionary()
@@ -115,21 +118,28 @@ class PrintLog:
                     )
                 )
                 offset += lanes * scalar.size
-            text = _formatted(site.format, values)
             ends_line = site.instruction == PRINT_LINE
+            text = _formatted(_IN_GLSL if ends_line else _IN_C, site.format, values)
             yield (x, y, z), number, text.removesuffix("\n") + "\n" if ends_line else text
 
 
-def _formatted(text: str, values: Sequence[tuple[int, Sequence[float]]]) -> str:
+def _formatted(specifier: str, text: str, values: Sequence[tuple[int, Sequence[float]]]) -> str:
     remaining = iter(values)
 
     def replaced(found: re.Match[str]) -> str:
         if found[0] == "%%":
             return "%"
+        flags = re.sub(r"\*", starred, found[1]).partition(".-")[0]
         size, lanes = next(remaining, (0, ()))
-        return ", ".join(_number(found[1], found[2], lane, 8 * size) for lane in lanes) or found[0]
+        bits = _NARROWED.get(found[2], 8 * size)
+        return ", ".join(_number(flags, found[3], lane, bits) for lane in lanes) or found[0]
 
-    return _SPECIFIER.sub(replaced, text)
+    def starred(star: re.Match[str]) -> str:
+        """A width or a precision that is an argument."""
+        [number, *_] = next(remaining, (0, [0]))[1]
+        return str(max(-999, min(wrap(number, 32), 999))) if isinstance(number, int) else ""
+
+    return re.sub(specifier, replaced, text)
 
 
 def _number(flags: str, kind: str, value: float, bits: int) -> str:
@@ -142,5 +152,8 @@ def _number(flags: str, kind: str, value: float, bits: int) -> str:
     if kind == "c":
         return f"%{flags}c" % (unsigned % 256)
     if kind not in "uoxXp":
-        return f"%{flags}d" % (unsigned - (unsigned >> bits - 1 << bits))
+        return f"%{flags}d" % wrap(unsigned, bits)
+    if "#" in flags and (kind == "o" or not unsigned):  # Python's prefixes are not C's here.
+        plain = flags.replace("#", "").partition(".")[0]
+        return f"%{plain}.{len(f'{unsigned:o}') + bool(unsigned)}o" % unsigned
     return f"%{flags}{'#x' if kind == 'p' else kind.replace('u', 'd')}" % unsigned

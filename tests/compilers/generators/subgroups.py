@@ -6,13 +6,16 @@ from tests.compilers.generators.drafting import listed
 from tests.compilers.generators.kernel_draft import THREADS, Value, bits_of
 from tests.compilers.generators.kernels import Kernels
 
-_FOR_ANY_LANES = "op_integer", "op_view", "op_complex", "op_parallel", "op_branches", "op_transfer"
+_FOR_ANY_LANES = "op_integer", "op_view", "op_complex", "op_parallel", "op_branches", "op_messages"
 _INHERITED = "op_integer", "op_if", "op_for", "op_while", "op_switch", "op_exchange", "op_transfer"
 
 
 def make(seeds, wide):
     lanes = [2, 4, 16][seeds[0] // 100 % 3]
-    return Subgroups(seeds, wide, lanes).batch()._replace(subgroup_size=lanes)
+    batch = Subgroups(seeds, wide, lanes).batch()
+    cluster = f"known_cluster_size = array<i32: {1 + seeds[0] // 100 % 2}, 1, 1>"
+    text = batch.text.replace("attributes {", f"attributes {{{cluster}, ")
+    return batch._replace(text=text, subgroup_size=lanes)
 
 
 class Subgroups(Kernels):
@@ -119,6 +122,38 @@ class Subgroups(Kernels):
         written, read = (self.pick(["i8", "i16", "i32", *["i64"] * self.wide]) for _ in range(2))
         self.lines.append(f"memref.store {self.value(written, ())}, {view(written)}")
         self.keep(Value(self.emit(f"memref.load {view(read)}"), read))
+
+    def op_dynamic_memory(self):
+        """Each invocation reads what another one has written."""
+        a, own = (
+            self.value(self.pick(["i8", "i16", "i32", "f32"]), ()),
+            self.emit("gpu.thread_id x"),
+        )
+        raw, typed = (
+            f"memref<{x}, #gpu.address_space<workgroup>>" for x in ("?xi8", f"{THREADS}x{a.type}")
+        )
+        memory, shift = (
+            self.emit(f"gpu.dynamic_shared_memory : {raw}"),
+            self.index(4 * self.number(0, 9)),
+        )
+        view = self.emit(f"memref.view {memory}[{shift}][] : {raw} to {typed}")
+        self.lines += f"memref.store {a}, {view}[{own}] : {typed}", "gpu.barrier"
+        other = self.emit(f"memref.load {view}[{self.small_index(THREADS)}] : {typed}")
+        self.lines.append("gpu.barrier")
+        self.keep(a._replace(name=other))
+
+    def op_cluster(self):
+        name = self.pick(["id", "dim", "block_id", "dim_blocks"])
+        self.record(Value(self.emit(f"gpu.cluster_{name} {self.pick('xxy')}"), "index"))
+
+    def op_messages(self):
+        """Neither may change a result."""
+        a = self.value(self.integer, ())
+        holds = self.compare("sle", self.apply("arith.minsi", a, self.value(a.element, ())), a)
+        self.lines += (
+            f'cf.assert {holds}, "a minimum is too large"',
+            f'gpu.printf "", {a} : {a.type}',
+        )
 
     def op_complex(self):
         real = self.pick(["f32", *["f64"] * self.wide])

@@ -20,7 +20,7 @@ from vkrun.compilers.mlir.frontend import (
     tensors,
 )
 from vkrun.compilers.mlir.frontend.source import FOLD, Source
-from vkrun.compilers.mlir.partition import host
+from vkrun.compilers.mlir.partition import host, sites
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Executable, HostCall, encode
@@ -58,7 +58,7 @@ class Compiler:
         converter.check_vectors(self.module)
         main = signature.host_main(self.module) if entry in (None, "main") else None
         if main and ir.name_of(main) == "llvm.func":
-            return host.already_lowered(self.module, main)
+            return host.already_lowered(self.source, main)
         self._lowered = lowered.find(self.source)
         with np.errstate(all="ignore"):  # A constant may overflow to infinity.
             if main:
@@ -78,6 +78,7 @@ class Compiler:
             tensors.allow_fusing_in_contractions(self.module)
         function = signature.choose_entry(self.module, entry, self.tools.shown)
         launches.refuse_ids_outside_launches(function)
+        warnings = tensors.reads_of_nothing(function)
         types = [*ir.get(function, "function_type").inputs]
         if ir.name_of(function) == "func.func":
             inputs = names.copy()
@@ -90,13 +91,17 @@ class Compiler:
         else:
             partitioner.add_kernel(launches.local_size_of(function, self.module))
         [executable] = self._executables([partitioner])
-        return executable._replace(arguments=arguments)
+        return executable._replace(arguments=arguments, warnings=[*warnings, *executable.warnings])
 
     def _bufferise(self, function: Operation, names: list[str]) -> Operation:
         """Tensors are updated in place if MLIR finds a way, and are otherwise copied."""
         name = ir.get(function, "sym_name")
         tensors.check_dialects(function)
+        kernels = ir.find(self.module, "gpu.func")
+        needed = {op for root in (function, *kernels) for op in ir.reached(root)}
         for op in ir.find(self.module, "func.func"):
+            if op not in needed and op.parent_op() is self.module:
+                ir.detach(op)  # It may call the entry point, whose signature is about to change.
             op.properties["sym_visibility"] = StringAttr("private")
         tensors.read_only_inputs(self.module)
         if (
@@ -125,8 +130,8 @@ class Compiler:
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
         module = host.on_memrefs(self.source, composites.split(self.source))
-        sites, warnings = host.plan(module, target, self._lowered)
-        parts = self._executables([site.partitioner for site in sites])
+        found, warnings = sites.plan(module, target, self._lowered)
+        parts = self._executables([site.partitioner for site in found])
         calls = [
             HostCall(
                 part._replace(arguments=site.arguments),
@@ -134,14 +139,14 @@ class Compiler:
                 not site.is_asynchronous,
                 target.wanted_subgroup_size,
             )
-            for site, part in zip(sites, parts, strict=True)
+            for site, part in zip(found, parts, strict=True)
         ]
         return Executable(
             "main",
             modules=[code for part in parts for code in part.modules],
             warnings=[*warnings, *(text for part in parts for text in part.warnings)],
             notes=[text for part in parts for text in part.notes],
-            host=host.to_llvm(self.source, module, sites, [*map(encode, calls)]),
+            host=host.to_llvm(self.source, module, found, [*map(encode, calls)]),
             host_result=result,
         )
 

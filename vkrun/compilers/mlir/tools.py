@@ -15,6 +15,7 @@ from vkrun.compilers.mlir.passes import whole
 _VERSION = 22
 _PACKAGE = f"mlir-{_VERSION}-tools"
 _NAMES = ["mlir-opt-22", "mlir-opt", *(f"mlir-opt-{version}" for version in (24, 23, 21, 20))]
+_EXAMPLE = "'cse,func.func(affine-loop-tile{tile-size=8})'"
 _GENERIC = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
 # How a spirv-val says that a module is newer than itself.
 _TOO_OLD = ("Invalid capability operand", "Unrecognized target env")
@@ -161,7 +162,11 @@ class Tools:
         lines = result.stderr.decode(errors="replace").replace("<stdin>", self.shown).splitlines()
         for line in lines:
             if "error: " in line:
-                cause = printable(line.replace("error: ", "", 1))
+                cause = printable(line.replace("error: ", "", 1).removeprefix("<unknown>:0: "))
+                if "PassPipeline Parser" in cause:
+                    raise InputError(
+                        f"{cause.partition('error: ')[2]}; passes look like {_EXAMPLE}"
+                    )
                 raise InputError(cause if self.shown in cause else f"{self.shown}: {cause}")
         said = f": {printable(lines[0])}" if lines else ""
         raise InputError(f"{self.shown}: {command[0]} ended with status {result.returncode}{said}")

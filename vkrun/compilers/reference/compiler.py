@@ -1,6 +1,5 @@
 """The stages from a file's text to a `ReferenceProgram`."""
 
-import re
 from typing import Any
 
 from xdsl.ir import Operation
@@ -39,7 +38,6 @@ _TO_LLVM = [
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 ]
-_NOT_LLVM = re.compile(r'^ *(%\S+ = )?"(?!llvm\.|builtin\.)[\w.]+"\(', re.MULTILINE)
 _ONLY_READ = (
     *("memref.load", "memref.dim", "vector.load", "vector.transfer_read", "vector.maskedload"),
     *("vector.gather", "vector.expandload", "gpu.subgroup_mma_load_matrix"),
@@ -50,7 +48,7 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
     if entry_name in (None, "main") and signature.host_main(source.module):
         raise InputError(
             f"{source.shown} is a host program, which has no arguments to compare: name one of "
-            "its kernels as the entry point"
+            "its other functions, or a gpu.func, as the entry point"
         )
     if ir.find(source.module, *LOWERED):
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
@@ -87,13 +85,7 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
         defining.define(bufferised, definitions)
         text = "\n".join([*map(spelled, ir.children_of(bufferised)), *definitions.take()])
     lowered = source.tools.optimise("reference", text, _BUFFERISE + _TO_LLVM)
-    if _NOT_LLVM.search(lowered):
-        left = (
-            op
-            for op in ir.parse(lowered, source.shown).walk()
-            if not ir.name_of(op).startswith(("llvm.", "builtin."))
-        )
-        raise ir.refusal(next(left), "the reference has no definition of it")
+    source.require_llvm(lowered, "the reference has no definition of it")
     return ReferenceProgram(
         name,
         arguments,

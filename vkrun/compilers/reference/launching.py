@@ -39,7 +39,7 @@ class Launches:
             )
         else:
             kernel, given = (
-                ir.lookup(launch, ir.get(launch, "kernel")),
+                launches.kernel_of(launch),
                 launches.arguments_of(launch),
             )
         cluster = cluster or [ir.index_before(launch, x) for x in launches.declared_cluster(kernel)]

@@ -135,6 +135,8 @@ class Sanitizer:
             counts = [sum(p.binding is each for p in parameters) for each in program.entry.bindings]
             with collector_paused():
                 code = CheckedCode(program.analysis, program.entry, counts)
+                # The driver that cannot take them runs on the CPU, whose atomics are in order.
+                code.needs_fences = not engine.selection.quirks.waits_at_fences
                 shadows = Shadows(code, sharing)
                 subgroup_size = program.subgroup_size or engine.selection.target.subgroup_size
                 # The first three come first, since they say where an access goes and if it counts.

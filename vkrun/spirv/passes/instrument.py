@@ -26,6 +26,7 @@ class Instrumenter(ModuleBuilder):
     def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
         super().__init__(analysis.module)
         self.analysis, self.entry = analysis, entry
+        self.needs_fences = True
         self._declaration = next(
             each for each in self._module.find(Op.EntryPoint) if each.entry_point == entry.function
         )
@@ -78,7 +79,8 @@ class Instrumenter(ModuleBuilder):
 
     def fence_log(self) -> None:
         """Keep the atomics on the log in front of this from being seen after those behind it."""
-        self.add(Op.MemoryBarrier, self._relaxed[0], self.constant(_ORDERS_BUFFERS))
+        if self.needs_fences:
+            self.add(Op.MemoryBarrier, self._relaxed[0], self.constant(_ORDERS_BUFFERS))
 
     def built_in(self, kind: int) -> list[Word]:
         """Emit the components of a built-in."""

@@ -46,4 +46,8 @@ def view(c: Converter, op: Operation, source: View, shift: Vector, *sizes: Vecto
             raise c.refusal(said)
         printing.require(c, (start % item).equals(0), said)
     typed = views.whole(c, dataclasses.replace(base, element=element, base=base), type_, sizes)
+    end = start + math.prod(typed.sizes, start=index(c, item * math.prod(lanes)))
+    room = (source.offset + source.sizes[0]).lane
+    if isinstance(end.lane, int) and isinstance(room, int) and end.lane > room:
+        raise c.refusal(f"it ends at byte {end.lane:,}, and its memory at {room:,}")
     return dataclasses.replace(typed, offset=start // item)

@@ -112,7 +112,7 @@ class IndexRanges:
         if name == "store" or name.endswith("_write"):
             self.note_stored(operands[:1])
         if name in _READ_UNSIGNED:
-            for index in filter(self._is_argument, indices):
+            for index in filter(self.is_argument, indices):
                 self.require(
                     index, 0, _MOST, "the index {0} is negative, and is read without a sign"
                 )
@@ -146,7 +146,7 @@ class IndexRanges:
         risk = _DATA if on_memory else self._risk_of(values)
         return known if known.node is not None else _Known(None, risk=risk)
 
-    def _is_argument(self, index: Vector) -> bool:
+    def is_argument(self, index: Vector) -> bool:
         node = self._of(index).node
         if node is None or node in self._constants:
             return False

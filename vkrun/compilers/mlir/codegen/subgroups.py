@@ -168,6 +168,10 @@ def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
 def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vector:
     if lane and isinstance(lane[0].lane, int):
         require_lanes(c, lane[0] + 1)
+    elif lane and c.indices.is_argument(lane[0]):
+        size = emulation.lanes_of(c)
+        message = f"it reads lane {{0}}, and subgroups have {size}: --subgroup-size gives them more"
+        c.indices.require(lane[0], 0, size - 1, message, is_of_device=True)
     return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
 
 

@@ -1,53 +1,25 @@
-"""IREE's attention op, whose dialect MLIR's own tools do not know.
+"""IREE's attention op, as loops.
 
 Each invocation takes one query and some columns of the result. It goes over the keys once, and
 keeps a running maximum and a running sum, so no score is ever stored.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
 
-NAME = "iree_linalg_ext.attention"
 FOR_THE_DEVICE = "vkrun.for_the_device"  # An attribute, by which a host program knows these loops.
 _SCORE = "vkrun.score"  # It stands for the op's region, until that is put in its place.
 _MOST_COLUMNS, _DYNAMIC_COLUMNS = 64, 16
-_BLOCK = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*\}"
-_TYPE = r"(?:![\w.$-]+|tensor<(?:[^<>]|<[^<>]*>)*>)"
-_GROUP = r"\(([^:()]*):((?:[^()]|\([^()]*\))*)\)"
-_CUSTOM = re.compile(
-    rf'(?<!"){re.escape(NAME)}\s*(?:attributes\s*)?({_BLOCK})\s*ins\s*{_GROUP}\s*outs\s*{_GROUP}'
-    rf"(?:\s*({_BLOCK}))?(?:\s*->\s*\(?({_TYPE})\)?)?"
-)
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*')
-_YIELD = re.compile(r'(?<!")iree_linalg_ext\.yield\s+(%[\w$.#-]+)\s*:\s*(!?\w+)')
-_INDEX = re.compile(r'(?<!")iree_linalg_ext\.index\s+(\d+)\s*:\s*index')
-
-
-def in_generic_form(text: str) -> str:
-    """The generic form needs no dialect. Every line keeps its number."""
-    if NAME not in text:
-        return text
-
-    def generic(found: re.Match[str]) -> str:
-        attributes, inputs, input_types, output, output_type, region, result = found.groups("")
-        head = " ".join(f'"{NAME}"({inputs}, {output})'.split())
-        tail = " ".join(f"{attributes} : ({input_types}, {output_type}) -> ({result})".split())
-        before = text.count("\n", found.start(), found.start(6)) if region else 0
-        after = found[0].count("\n") - before - region.count("\n")
-        return head + "\n" * before + f"({region})" * bool(region) + tail + "\n" * after
-
-    text = _COMMENT.sub(r"\1", text)
-    text = _CUSTOM.sub(generic, text)
-    text = _YIELD.sub(r'"iree_linalg_ext.yield"(\1) : (\2) -> ()', text)
-    return _INDEX.sub(r'"iree_linalg_ext.index"() {dim = \1} : () -> index', text)
+_KNOWN = {"indexing_maps", "decomposition_config", "lowering_config", "compilation_info"}
+_KNOWN |= {"operandSegmentSizes", "op_name__"}  # MLIR adds the first, and xDSL the second.
 
 
 class _MappedOperand(NamedTuple):
@@ -58,6 +30,9 @@ class _MappedOperand(NamedTuple):
 
 
 def fused(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
+    for name in {*op.attributes, *op.properties} - _KNOWN:
+        if "." not in name:  # The others are other dialects' annotations.
+            raise ir.refusal(op, f"vkrun does not know its attribute {printable(name)}")
     maps = [ir.dimensions_of(each) for each in ir.get(op, "indexing_maps", ())]
     if len(operands) not in (5, 6) or len(op.results) > 1:
         raise ir.refusal(op, "it takes a query, a key, a value, a scale, maybe a mask, and outs")

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import attention, packing
+from vkrun.compilers.mlir.frontend import attention, attention_syntax, packing
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.writing import FunctionWriter, Term
 _WRITERS: dict[str, Callable[..., Sequence[Term]]] = {
     "linalg.pack": packing.pack,
     "linalg.unpack": packing.unpack,
-    attention.NAME: attention.fused,
+    attention_syntax.NAME: attention.fused,
 }
 # Only the transform dialect can split a softmax.
 _SPLIT_SOFTMAX = """

@@ -14,7 +14,7 @@ DEFAULT_DYNAMIC_BYTES = 16 << 10  # The dynamic workgroup memory of a kernel tha
 # The only ops of the gpu dialect that mean something outside a kernel.
 _ON_THE_HOST = (
     *("gpu.launch", "gpu.launch_func", "gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset"),
-    *("gpu.wait", "gpu.host_register", "gpu.host_unregister"),
+    *("gpu.wait", "gpu.host_register", "gpu.host_unregister", "gpu.printf"),
 )
 
 
@@ -43,6 +43,14 @@ def sizes_of(launch: Operation) -> LaunchSizes:
     groups = ir.segments(launch, launch.operands)
     grid, block, cluster = ([x for each in groups[n : n + 3] for x in each] for n in (1, 4, 7))
     return LaunchSizes(grid, block, cluster, groups[10])
+
+
+def kernel_of(launch: Operation) -> Operation:
+    """The op that has the body."""
+    kernel = launch if launch.regions else ir.lookup(launch, ir.get(launch, "kernel"))
+    if ir.name_of(kernel) not in ("gpu.launch", "gpu.func"):
+        raise ir.refusal(launch, "its kernel has been lowered for another target than Vulkan")
+    return kernel
 
 
 def ids_of(launch: Operation) -> list[Operation]:

@@ -51,7 +51,9 @@ def to_launch(loop: Operation) -> None:
     steps = list(_steps_of(ir.body_of(loop)))
     size = _workgroup_size(steps)
     counts = [counts_of(loop)[axis] for axis in order]
-    is_direct = len(counts) <= 3 and all(0 < (_known(x) or 0) <= _MOST_GROUPS for x in counts)
+    is_direct = len(counts) <= 3 and all(
+        0 < (ir.constant_of(x) or 0) <= _MOST_GROUPS for x in counts
+    )
     one = ir.index_before(loop, 1)
     total = _product(loop, counts)
     grid = counts if is_direct else [_arith(loop, "minsi", total, _MOST_GROUPS)]
@@ -77,17 +79,13 @@ def counts_of(loop: Operation) -> list[SSAValue]:
     """How many steps each dimension of an `scf.parallel` makes."""
     counts = []
     for lower, upper, step in zip(*ir.segments(loop, loop.operands)[:3], strict=True):
-        known = [*map(_known, (lower, upper, step))]
+        known = [*map(ir.constant_of, (lower, upper, step))]
         if None not in known:
             counts.append(ir.index_before(loop, len(range(*known))))
             continue
         length = _arith(loop, "maxsi", _arith(loop, "subi", upper, lower), 0)
         counts.append(_arith(loop, "ceildivsi", length, step))
     return counts
-
-
-def _known(value: SSAValue) -> Any:
-    return ir.constant_of(value)
 
 
 def _arith(place: Operation, name: str, a: SSAValue, b: SSAValue | int) -> SSAValue:
@@ -112,9 +110,9 @@ def _steps_of(block: Block) -> Iterator[Operation]:
 
 
 def _writes(op: Operation) -> bool:
-    return any(
+    return bool(ir.find(op, "vector.print", "gpu.printf", "func.call")) or any(
         ir.name_of(each) not in _ONLY_READ
-        and (ir.name_of(each) == "func.call" or not any(map(ir.is_memref, each.results)))
+        and not any(map(ir.is_memref, each.results))
         and any(map(ir.is_memref, each.operands))
         for each in op.walk()
     )
@@ -134,7 +132,7 @@ def _workgroup_size(steps: list[Operation]) -> list[int]:
     for op in steps:
         if order := _thread_order(op):
             counts = counts_of(op)
-            shapes.append([_known(counts[axis]) or 8 for axis in order])
+            shapes.append([ir.constant_of(counts[axis]) or 8 for axis in order])
     x, y, z, *rest = *max(shapes, key=math.prod), 1, 1, 1
     size = [x, y, min(z * math.prod(rest), 64)]
     while math.prod(size) > _MOST_INVOCATIONS:

@@ -1,11 +1,13 @@
 """Respelling the inputs that MLIR 22 gets wrong, as others that mean the same."""
 
 import re
+from typing import Any
 
 from xdsl.dialects import builtin
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
+from vkrun.base import integers
 from vkrun.compilers.mlir import ir
 
 _STRING_OR_COMMENT = r'"(?:\\.|[^"\\])*"|//[^\n]*'
@@ -55,8 +57,18 @@ def repair(module: Operation) -> None:
             _shuffle_scalars(op)
     for op in ir.find(module, "scf.index_switch"):
         _clamp_selector(op)
+    for op in ir.find(module, "bufferization.to_tensor"):
+        _mark_if_alone(op)
     for op in ir.find(module, "gpu.subgroup_mma_compute"):
         _check_transposes(op)
+
+
+def _mark_if_alone(op: Operation) -> None:
+    """Bufferisation that spares a function's boundary leaves this op, and cannot take it again."""
+    [memory] = op.operands
+    is_fresh = isinstance(memory, OpResult) and ir.name_of(memory.op) == "memref.alloc"
+    if is_fresh and [ir.name_of(x.operation) for x in memory.uses].count(ir.name_of(op)) == 1:
+        op.properties["restrict"] = builtin.UnitAttr()
 
 
 def _check_transposes(product: Operation) -> None:
@@ -72,12 +84,24 @@ def _check_transposes(product: Operation) -> None:
 
 def _clamp_selector(switch: Operation) -> None:
     """MLIR's lowering compares only the low 32 bits. Just outside the cases, those tell enough."""
+    cast: Any = switch.operands[0].owner
+    if isinstance(cast, Operation) and ir.name_of(cast) == "arith.index_castui":
+        _read_with_a_sign(switch, cast.operands[0])
     cases = ir.get(switch, "cases") or [0]
     if max(map(abs, cases)) >= (1 << 31) - 1:
         raise ir.refusal(switch, "its cases must fit in 32 bits")
     for name, end in ("arith.maxsi", min(cases) - 1), ("arith.minsi", max(cases) + 1):
         operands = [switch.operands[0], ir.index_before(switch, end)]
         switch.operands[0] = ir.value_before(switch, name, operands, "index")
+
+
+def _read_with_a_sign(switch: Operation, selector: SSAValue) -> None:
+    """A `cf.switch` arrives without signs, so its case -1 is the largest number of its width."""
+    bits, cases = ir.bits_of(str(selector.type)), ir.get(switch, "cases")
+    if bits >= 32 and cases and all(0 <= each < 1 << bits for each in cases):
+        signed = ", ".join(str(integers.wrap(each, bits)) for each in cases)
+        switch.properties["cases"] = ir.attribute(f"array<i64: {signed}>")
+        switch.operands[0] = ir.value_before(switch, "arith.index_cast", [selector], "index")
 
 
 def _hide_masked_transfer(op: Operation, number: int) -> None:

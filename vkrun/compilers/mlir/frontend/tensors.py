@@ -8,6 +8,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from vkrun.compilers.mlir import ir
 
 RESIZED = "a tensor cannot change its size in a loop or a branch"
+_TARGETS = "vkrun.targets"  # For each result, the argument that it updates, or -1.
 # The operand that an op updates to give its result.
 _DESTINATIONS = {
     "tensor.cast": 0,
@@ -43,16 +44,66 @@ def targets_of_results(function: Operation, names: list[str]) -> tuple[list[int]
     terminator: Any = body.last_op
     targets: list[int] = []
     added: list[Any] = []
+    kept = ir.get(function, _TARGETS)
     for number, result in enumerate(terminator.operands):
         origin, type_ = origin_of(result), result.type
+        if kept is not None:
+            origin = body.args[kept[number]] if kept[number] >= 0 else result
         free = [x.index for x in body.args if x is origin and x.index not in targets]
-        if free and ir.is_array(result) and origin.type == type_:
+        if (
+            free
+            and ir.is_array(result)
+            and _is_alike(origin, result)
+            and not (kept and kept[number] < 0)
+        ):
             targets += free
             continue
         targets.append(count + len(added))
         added.append(type_ if ir.is_array(result) else builtin.MemRefType(type_, []))
         names.append("result" if len(terminator.operands) == 1 else f"result{number}")
     return targets, added
+
+
+def _is_alike(a: SSAValue, b: SSAValue) -> bool:
+    """Bufferisation gives an argument a layout, which it does not give a result."""
+    kinds = [
+        (type(x.type), ir.shape_of(x.type), ir.lanes_of(x.type), ir.element_of(x.type))
+        for x in (a, b)
+    ]
+    return kinds[0] == kinds[1]
+
+
+def keep_targets(before: Operation, after: Operation) -> None:
+    """Have each result go where it went before the user's passes, so that a call stays the same."""
+    old = {ir.get(op, "sym_name"): op for op in ir.children_of(before) if _has_one_block(op)}
+    for function in filter(_has_one_block, ir.children_of(after)):
+        earlier = old.get(ir.get(function, "sym_name"))
+        if earlier and _counts(earlier) == _counts(function):
+            count, _ = _counts(earlier)
+            targets, _ = targets_of_results(earlier, [""] * count)
+            listed = ", ".join(str(each if each < count else -1) for each in targets)
+            function.attributes[_TARGETS] = ir.attribute(f"[{listed}]")
+
+
+def _has_one_block(op: Operation) -> bool:
+    return ir.name_of(op) == "func.func" and len(op.regions[0].blocks) == 1
+
+
+def _counts(function: Operation) -> tuple[int, int]:
+    type_ = ir.get(function, "function_type")
+    return len(type_.inputs), len(type_.outputs)
+
+
+def reads_of_nothing(function: Operation) -> list[str]:
+    """A warning for each op that uses the elements of a `tensor.empty`."""
+    return [
+        f"{ir.where(op)}: this op reads a tensor.empty, whose elements are undefined: fill it first"
+        for op in ir.reached(function)
+        if ir.name_of(op) == "linalg.generic"
+        for tensor, element in zip(op.operands, ir.body_of(op).args, strict=True)
+        if element.first_use and isinstance(tensor, OpResult)
+        if ir.name_of(tensor.op) == "tensor.empty" and 0 not in ir.shape_of(tensor.type)
+    ]
 
 
 def results_to_arguments(function: Operation, names: list[str], copies_first: bool) -> list[int]:
@@ -76,7 +127,7 @@ def results_to_arguments(function: Operation, names: list[str], copies_first: bo
     for number in sorted(range(len(results)), key=tied.__contains__):
         result, target = results[number], body.args[positions[number]]
         if ir.is_tensor(result):
-            if number not in tied:
+            if number not in tied or origin_of(result) is not target:
                 what = f'dimension {{0}} of "{names[target.index]}" is not the size of the result'
                 assert_same_shape(result, target, what, terminator)
             if number in tied or result not in (*saved, *(results[each] for each in tied)):
@@ -92,6 +143,7 @@ def results_to_arguments(function: Operation, names: list[str], copies_first: bo
     flags = (f"{{bufferization.writable = {str(x in returned).lower()}}}" for x in body.args)
     function.properties["arg_attrs"] = ir.attribute(f"[{', '.join(flags)}]")
     function.properties.pop("res_attrs", None)
+    function.attributes.pop(_TARGETS, None)
     function.properties.pop("sym_visibility", None)
     return [target.index for target in returned]
 

@@ -76,7 +76,10 @@ class Nest:
     @property
     def vectorises(self) -> bool:
         """Whether the body means the same on vectors as on each of their lanes."""
-        return not any(ir.lanes_of(x.value.type) for x in self.accesses) and all(
+        # A sequential loop that moves along its output may read what its last step has written.
+        is_a_scan = any(self.reduced.intersection(output.loops) for output in self.outputs)
+        has_lanes = any(ir.lanes_of(access.value.type) for access in self.accesses)
+        return not (is_a_scan or has_lanes) and all(
             ir.name_of(op).startswith(_LANEWISE) and not any(map(ir.lanes_of, op.result_types))
             for op in (self.body.walk() if self.body else ())
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir, schedule
 from vkrun.compilers.mlir.codegen import bodies, kernels, tiling
 from vkrun.compilers.mlir.codegen.converter import Converter
@@ -39,7 +40,7 @@ class Dispatcher(Captures):
         self._lowered = lowered
         self._dispatches: list[Dispatch] = []
         for number, (name, value) in enumerate(zip(names, self.arguments, strict=True)):
-            if ir.is_memref(value) or ir.shape_of(value.type):
+            if str(value.type) != ir.element_of(value.type):
                 axes = [axis for axis, n in enumerate(ir.shape_of(value.type)) if n == ir.DYNAMIC]
                 self.roots[value] = Root(name, number, [f"{number}.{axis}" for axis in axes])
             else:
@@ -110,7 +111,7 @@ class Dispatcher(Captures):
         if not op.regions and (code := self._lowered.get(tuple(ir.get(op, "kernel")))):
             self._add_lowered(op, code, grid, block)
             return
-        kernel = op if op.regions else ir.lookup(op, ir.get(op, "kernel"))
+        kernel = launches.kernel_of(op)
         cluster = cluster or [*launches.declared_cluster(kernel)]
         self._check_cluster(op, grid, cluster)
         for size in shared:
@@ -160,7 +161,11 @@ class Dispatcher(Captures):
         self, op: Operation, code: bytes, grid: list[Expression], block: list[Expression]
     ) -> None:
         """Argument i is set 0 binding i, as MLIR's conversion has it."""
-        [entry], given = reflect(Analysis(parse(code))).entry_points, launches.arguments_of(op)
+        module, given = reflect(Analysis(parse(code))), launches.arguments_of(op)
+        [entry], size = module.entry_points, self.target.wanted_subgroup_size
+        if size not in (None, self.target.subgroup_size):
+            reason = f"the device has no subgroups of {size}, and SPIR-V cannot be emulated"
+            raise MissingFeatureError(f"{ir.where(op)}: {reason}")
         if entry.push_constants or any(
             each.set or each.binding >= len(given) or each.array_size != 1 or not each.block
             for each in entry.bindings

@@ -1,30 +1,22 @@
-"""A program with `@main`: which of its ops go to the device, and what is left for the host."""
+"""The host's side of a program with `@main`, from tensors down to the LLVM dialect."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
-from xdsl.dialects import builtin
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
-from vkrun.base.errors import InputError, UnsupportedError, printable
+from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import (
-    attention,
-    cleanups,
-    launches,
-    mappings,
-    signature,
     tensors,
 )
-from vkrun.compilers.mlir.frontend.lowered import LOWERED, Kernels
+from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import FOLD, Source
 from vkrun.compilers.mlir.partition import outlining
 from vkrun.compilers.mlir.partition.outlining import TOKEN
-from vkrun.compilers.mlir.partition.partitioner import Partitioner
-from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.mlir.partition.sites import Site, host_functions
 from vkrun.compilers.mlir.writing import FunctionWriter
-from vkrun.executable import Argument, Executable
+from vkrun.executable import Executable
 
 _BUFFERISE = [
     "convert-elementwise-to-linalg",
@@ -43,6 +35,10 @@ _TO_LLVM = [
     "async-runtime-ref-counting",
     "expand-strided-metadata",
     "lower-affine",
+    "math-expand-ops{ops=clampf}",
+    "convert-math-to-funcs",
+    "convert-math-to-llvm",
+    "convert-math-to-libm",
     "convert-scf-to-cf",
     "convert-vector-to-llvm",
     "convert-async-to-llvm",
@@ -54,30 +50,12 @@ _FILL_HELPERS = "fillResource", "fillI32Buffer", "fillF32Buffer"
 _FROM_LIBC = {"write": "(i32, !llvm.ptr, i64) -> i64", "exit": "(i32) -> ()"}
 
 
-class Site(NamedTuple):
-    """An op that goes to the device, and its kernels."""
-
-    op: Operation
-    arguments: list[Argument]
-    partitioner: Partitioner
-
-    @property
-    def is_optional(self) -> bool:
-        """Whether the host could run it too."""
-        return not ir.name_of(self.op).startswith("gpu.")
-
-    @property
-    def is_asynchronous(self) -> bool:
-        return bool(self.op.results)
-
-
-def already_lowered(module: Operation, main: Operation) -> Executable:
+def already_lowered(source: Source, main: Operation) -> Executable:
     """A program in the LLVM dialect makes the mgpu calls itself."""
-    for op in module.walk():
-        if not ir.name_of(op).startswith(("llvm.", "builtin.module", "gpu.binary", "gpu.launch_")):
-            raise ir.refusal(op, "@main is in the LLVM dialect, so all else must be lowered too")
+    reason = "@main is in the LLVM dialect, so all else must be lowered too"
+    source.require_llvm(text := ir.to_text(source.module), reason)
     result = ir.get(main, "function_type").partition("(")[0].strip()
-    return Executable("main", host=ir.to_text(module), host_result=result)
+    return Executable("main", host=text, host_result=result)
 
 
 def on_memrefs(source: Source, module: Operation) -> Operation:
@@ -90,130 +68,11 @@ def on_memrefs(source: Source, module: Operation) -> Operation:
     return module
 
 
-def plan(
-    module: Operation, target: CompileTarget, lowered: Kernels
-) -> tuple[list[Site], list[str]]:
-    """The ops for the device, and a warning for each that must stay on the host."""
-    sites, warnings = [], []
-    for op in [x for function in _host_functions(module) for x in _device_work(function)]:
-        if ir.name_of(op) == "gpu.launch_func" and tuple(ir.get(op, "kernel")) in lowered:
-            _box_scalars(op)
-        try:
-            sites.append(_site(op, module, target._replace(fuses=False), lowered))
-        except (InputError, UnsupportedError) as error:
-            if ir.name_of(op).startswith("gpu."):
-                raise
-            warnings.append(f"{ir.where(op)}: {ir.name_of(op)} stays on the host: {error}")
-    return sites, warnings
-
-
-def _host_functions(module: Operation) -> list[Operation]:
-    """All but those that only kernels call."""
-    roots = ir.find(module, *launches.NAMES, "gpu.func")
-    of_kernels = {
-        _callee(x) for op in roots for x in ir.reached(op) if ir.name_of(x) == "func.call"
-    }
-    functions = [op for op in ir.children_of(module) if ir.name_of(op) == "func.func"]
-    kept = [each for each in functions if each not in of_kernels]
-    for function in kept:  # The list grows meanwhile.
-        in_kernels = {x for launch in ir.find(function, "gpu.launch") for x in launch.walk()}
-        for call in ir.find(function, "func.call"):
-            if call not in in_kernels and _callee(call) not in kept:
-                kept.append(_callee(call))
-    return kept
-
-
-def _callee(call: Operation) -> Operation:
-    return ir.lookup(call, ir.get(call, "callee"))
-
-
-def _device_work(op: Operation) -> Iterator[Operation]:
-    name = ir.name_of(op)
-    if name in (*launches.NAMES, "linalg.generic") or _is_beyond_mgpu(op) or _is_tiled(op):
-        yield op
-        return
-    for region in op.regions:
-        for inner in [inner for block in region.blocks for inner in block.ops]:
-            yield from _device_work(inner)
-
-
-def _is_beyond_mgpu(op: Operation) -> bool:
-    """The mgpu calls copy only contiguous memory, and fill only with 16 or 32 bits."""
-    if ir.name_of(op) not in ("gpu.memcpy", "gpu.memset"):
-        return False
-    types: list[Any] = [value.type for value in op.operands if ir.is_memref(value)]
-    is_odd = ir.name_of(op) == "gpu.memset" and ir.element_of(types[0])[-2:] not in ("16", "32")
-    return is_odd or not all(isinstance(each.layout, builtin.NoneAttr) for each in types)
-
-
-def _is_tiled(op: Operation) -> bool:
-    """A plain parallel loop stays on the host, where it may be what checks a kernel."""
-    if ir.name_of(op) != "scf.parallel" or op.results or ir.find(op, *launches.NAMES):
-        return False
-    return mappings.is_mapped(op) or any(
-        ir.name_of(each) == "linalg.generic" or ir.get(each, attention.FOR_THE_DEVICE)
-        for each in op.walk()
-    )
-
-
-def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kernels) -> Site:
-    holder: Any = op
-    while ir.name_of(holder) != "func.func":
-        holder = holder.parent_op()
-    name = ir.get(op, "kernel", [f"{ir.get(holder, 'sym_name')}_kernel"])[-1]
-    is_optional = not ir.name_of(op).startswith("gpu.")
-    if is_optional and any(ir.name_of(each) == "vector.print" for each in ir.reached(op)):
-        raise InputError("it prints, and a device would change the order of its lines")
-    function = outlining.function_for(op, name)
-    ir.body_of(module).add_op(function)  # From there it finds what it calls.
-    try:
-        cleanups.clean(function)
-        launches.refuse_ids_outside_launches(function)
-        names = [f"arg{each.index}" for each in ir.body_of(function).args]
-        arguments = signature.describe(function, names, ir.body_of(function).arg_types)
-        partitioner = Partitioner(target, function, names, lowered)
-        partitioner.add_function()
-    finally:
-        ir.detach(function)
-    if is_optional and partitioner.warnings:
-        raise InputError(partitioner.warnings[0])
-    return Site(op, arguments, partitioner)
-
-
-def _box_scalars(launch: Operation) -> None:
-    """MLIR's own conversion to SPIR-V gives each scalar a buffer, and an index 32 bits."""
-    first = sum(ir.get(launch, "operandSegmentSizes")[:11])
-    for position, value in enumerate(launches.arguments_of(launch), first):
-        if not ir.is_memref(value):
-            if str(value.type) == "index":
-                value = _in_32_bits(value, launch)
-            type_, counts = builtin.MemRefType(value.type, []), "array<i32: 0, 0>"
-            box = ir.value_before(
-                launch, "memref.alloc", (), type_, {"operandSegmentSizes": counts}
-            )
-            ir.insert_before(launch, ir.create("memref.store", [value, box]))
-            ir.insert_before(launch.next_op, ir.create("memref.dealloc", [box]))
-            launch.operands[position] = box
-
-
-def _in_32_bits(index: SSAValue, launch: Operation) -> SSAValue:
-    narrow = ir.value_before(launch, "arith.index_cast", [index], "i32")
-    # MLIR could take a cast back to index for the original, so the comparison is in i64.
-    sides = [
-        ir.value_before(launch, name, [value], "i64")
-        for name, value in (("arith.extsi", narrow), ("arith.index_cast", index))
-    ]
-    fits = ir.value_before(launch, "arith.cmpi", sides, "i1", {"predicate": "0"})
-    message = '"an index argument does not fit in the 32 bits that it has in a kernel"'
-    ir.insert_before(launch, ir.create("cf.assert", [fits], (), {"msg": message}))
-    return narrow
-
-
 def to_llvm(
     source: Source, module: Operation, sites: Sequence[Site], codes: Sequence[bytes]
 ) -> str:
     """Put a call in the place of each site. `codes` has what the runtime needs for each."""
-    kept = _host_functions(module)
+    kept = host_functions(module)
     for op in ir.children_of(module):
         if ir.name_of(op) in ("gpu.module", "func.func", *LOWERED) and op not in kept:
             ir.detach(op)
@@ -232,7 +91,9 @@ def to_llvm(
     symbols = "\n".join([*map(ir.to_text, ir.children_of(module)), *added])
     has_async = any(ir.name_of(op).startswith("async.") for op in module.walk())
     passes = [each for each in _TO_LLVM if has_async or "async" not in each]
-    return source.tools.optimise("host", symbols, passes)
+    text = source.tools.optimise("host", symbols, passes)
+    source.require_llvm(text, "MLIR has no lowering of it for the host")
+    return text
 
 
 def _call_in_place(site: Site, name: str) -> None:

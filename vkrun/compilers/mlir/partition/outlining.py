@@ -98,7 +98,7 @@ def _words(f: FunctionWriter, value: Term) -> Iterator[Term]:
     type_: Any = ir.attribute(value.type)
     if isinstance(type_, builtin.MemRefType):
         yield from _words_of_memory(f, value, type_)
-    elif value.shape:
+    elif value.type != value.element:
         f.store(value, box := f.variable(value.type))
         yield from _words(f, box)
     elif ir.is_float(value.type):

@@ -24,7 +24,7 @@ from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, Requ
 _LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
 _PARALLEL = *launches.NAMES, "scf.parallel", *nests.NAMES
 _ALLOCATIONS = {"memref.alloc", "memref.alloca", "gpu.alloc", "memref.get_global"}
-_EFFECTS = "func.call", "cf.assert", "vector.print"
+_EFFECTS = "func.call", "cf.assert", "vector.print", "gpu.printf"
 # Launches run in order and temporaries outlive the call, which leaves these nothing to do.
 _NEEDLESS = {
     "memref.dealloc",

@@ -1,0 +1,181 @@
+"""The ops of a program with `@main` that go to the device."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend import (
+    attention,
+    cleanups,
+    launches,
+    mappings,
+    signature,
+)
+from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.partition import outlining
+from vkrun.compilers.mlir.partition.partitioner import Partitioner
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Argument
+
+
+class Site(NamedTuple):
+    """An op that goes to the device, and its kernels."""
+
+    op: Operation
+    arguments: list[Argument]
+    partitioner: Partitioner
+
+    @property
+    def is_optional(self) -> bool:
+        return _is_optional(self.op)
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return bool(self.op.results)
+
+
+def _is_optional(op: Operation) -> bool:
+    """Whether the host could run it too. It cannot follow a pointer into the device's memory."""
+    allocations = (_maker_of(each) for each in ir.free_values(op) if ir.is_memref(each))
+    return not ir.name_of(op).startswith("gpu.") and not any(
+        each and ir.name_of(each) == "gpu.alloc" and not ir.get(each, "hostShared")
+        for each in allocations
+    )
+
+
+def _maker_of(memref: SSAValue) -> Operation | None:
+    """The op that a view is a view of, if that is in the same function."""
+    if not isinstance(memref, OpResult):
+        return None
+    return next(map(_maker_of, filter(ir.is_memref, memref.op.operands)), memref.op)
+
+
+def _refuse_effects_in_order(op: Operation) -> None:
+    """The host takes the steps of a parallel op in order, and a program may rely on that."""
+    if any(ir.name_of(each) == "vector.print" for each in ir.reached(op)):
+        raise InputError("it prints, and a device would change the order of its lines")
+    stores = ir.find(op, "memref.store", "vector.store", "vector.transfer_write")
+    if ir.name_of(op) == "linalg.generic" and stores:
+        raise InputError("its body stores to memory, which its steps may race for")
+
+
+def plan(
+    module: Operation, target: CompileTarget, lowered: Kernels
+) -> tuple[list[Site], list[str]]:
+    """The ops for the device, and a warning for each that must stay on the host."""
+    sites, warnings = [], []
+    for op in [x for function in host_functions(module) for x in _device_work(function)]:
+        if ir.name_of(op) == "gpu.launch_func" and tuple(ir.get(op, "kernel")) in lowered:
+            _box_scalars(op)
+        try:
+            sites.append(_site(op, module, target._replace(fuses=False), lowered))
+        except (InputError, UnsupportedError) as error:
+            if not _is_optional(op):
+                raise
+            warnings.append(f"{ir.where(op)}: {ir.name_of(op)} stays on the host: {error}")
+    return sites, warnings
+
+
+def host_functions(module: Operation) -> list[Operation]:
+    """All but those that only kernels call."""
+    roots = ir.find(module, *launches.NAMES, "gpu.func")
+    of_kernels = {
+        _callee(x) for op in roots for x in ir.reached(op) if ir.name_of(x) == "func.call"
+    }
+    functions = [op for op in ir.children_of(module) if ir.name_of(op) == "func.func"]
+    kept = [each for each in functions if each not in of_kernels]
+    for function in kept:  # The list grows meanwhile.
+        in_kernels = {x for launch in ir.find(function, "gpu.launch") for x in launch.walk()}
+        for call in ir.find(function, "func.call", "func.constant"):
+            if call not in in_kernels and _callee(call) not in kept:
+                kept.append(_callee(call))
+    return kept
+
+
+def _callee(call: Operation) -> Operation:
+    return ir.lookup(call, ir.get(call, "callee") or ir.get(call, "value"))
+
+
+def _device_work(op: Operation) -> Iterator[Operation]:
+    name = ir.name_of(op)
+    if name in (*launches.NAMES, "linalg.generic") or _is_beyond_mgpu(op) or _is_tiled(op):
+        yield op
+        return
+    for region in op.regions:
+        for inner in [inner for block in region.blocks for inner in block.ops]:
+            yield from _device_work(inner)
+
+
+def _is_beyond_mgpu(op: Operation) -> bool:
+    """The mgpu calls copy only contiguous memory, and fill only with 16 or 32 bits."""
+    if ir.name_of(op) not in ("gpu.memcpy", "gpu.memset"):
+        return False
+    types: list[Any] = [value.type for value in op.operands if ir.is_memref(value)]
+    is_odd = ir.name_of(op) == "gpu.memset" and ir.element_of(types[0])[-2:] not in ("16", "32")
+    return is_odd or not all(isinstance(each.layout, builtin.NoneAttr) for each in types)
+
+
+def _is_tiled(op: Operation) -> bool:
+    """A plain parallel loop stays on the host, where it may be what checks a kernel."""
+    if ir.name_of(op) != "scf.parallel" or op.results or ir.find(op, *launches.NAMES):
+        return False
+    return mappings.is_mapped(op) or any(
+        ir.name_of(each) == "linalg.generic" or ir.get(each, attention.FOR_THE_DEVICE)
+        for each in op.walk()
+    )
+
+
+def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kernels) -> Site:
+    holder: Any = op
+    while ir.name_of(holder) != "func.func":
+        holder = holder.parent_op()
+    name = ir.get(op, "kernel", [f"{ir.get(holder, 'sym_name')}_kernel"])[-1]
+    if is_optional := _is_optional(op):
+        _refuse_effects_in_order(op)
+    function = outlining.function_for(op, name)
+    ir.body_of(module).add_op(function)  # From there it finds what it calls.
+    try:
+        cleanups.clean(function)
+        launches.refuse_ids_outside_launches(function)
+        names = [f"arg{each.index}" for each in ir.body_of(function).args]
+        arguments = signature.describe(function, names, ir.body_of(function).arg_types)
+        partitioner = Partitioner(target, function, names, lowered)
+        partitioner.add_function()
+    finally:
+        ir.detach(function)
+    if is_optional and partitioner.warnings:
+        raise InputError(partitioner.warnings[0])
+    return Site(op, arguments, partitioner)
+
+
+def _box_scalars(launch: Operation) -> None:
+    """MLIR's own conversion to SPIR-V gives each scalar a buffer, and an index 32 bits."""
+    first = sum(ir.get(launch, "operandSegmentSizes")[:11])
+    for position, value in enumerate(launches.arguments_of(launch), first):
+        if not ir.is_memref(value):
+            if str(value.type) == "index":
+                value = _in_32_bits(value, launch)
+            type_, counts = builtin.MemRefType(value.type, []), "array<i32: 0, 0>"
+            box = ir.value_before(
+                launch, "memref.alloc", (), type_, {"operandSegmentSizes": counts}
+            )
+            ir.insert_before(launch, ir.create("memref.store", [value, box]))
+            ir.insert_before(launch.next_op, ir.create("memref.dealloc", [box]))
+            launch.operands[position] = box
+
+
+def _in_32_bits(index: SSAValue, launch: Operation) -> SSAValue:
+    narrow = ir.value_before(launch, "arith.index_cast", [index], "i32")
+    # MLIR could take a cast back to index for the original, so the comparison is in i64.
+    sides = [
+        ir.value_before(launch, name, [value], "i64")
+        for name, value in (("arith.extsi", narrow), ("arith.index_cast", index))
+    ]
+    fits = ir.value_before(launch, "arith.cmpi", sides, "i1", {"predicate": "0"})
+    message = '"an index argument does not fit in the 32 bits that it has in a kernel"'
+    ir.insert_before(launch, ir.create("cf.assert", [fits], (), {"msg": message}))
+    return narrow
