@@ -61,7 +61,7 @@ def test_an_id_under_a_mapped_forall_is_refused(load):
           } {mapping = [#gpu.block<x>]}
           return
         }"""
-    with pytest.raises(vkrun.InputError, match=r"4: .*a mapped scf\.forall"):
+    with pytest.raises(vkrun.InputError, match=r"4: .*the mapping of scf\.forall"):
         load(text)
 
 

@@ -195,3 +195,26 @@ def test_a_switch_with_a_negative_case(load):
         memref.store %new, %x[%i] : memref<3xi32>"""
     load(kernel("%x: memref<3xi32>", body, "3, 1, 1"))(x := i32(-1, 2, -3), grid=1)
     assert x.tolist() == [5, 6, -3]
+
+
+def test_tensors_are_reshaped_cast_gathered_and_scattered(load):
+    move = load("""
+      func.func @f(%x: tensor<?x6xf32>, %n: index, %at: tensor<2x1xi32>, %y: tensor<4x3xi32>)
+          -> (tensor<4x3xi32>, tensor<2x1x3xi32>) {
+        %c3 = arith.constant 3 : index
+        %shape = tensor.from_elements %n, %c3 : tensor<2xindex>
+        %rows = tensor.reshape %x(%shape) : (tensor<?x6xf32>, tensor<2xindex>) -> tensor<?x3xf32>
+        %bits = tensor.bitcast %rows : tensor<?x3xf32> to tensor<?x3xi32>
+        %two = tensor.gather %bits[%at] gather_dims([0])
+          : (tensor<?x3xi32>, tensor<2x1xi32>) -> tensor<2x1x3xi32>
+        %put = tensor.scatter %two into %y[%at] scatter_dims([0]) unique
+          : (tensor<2x1x3xi32>, tensor<4x3xi32>, tensor<2x1xi32>) -> tensor<4x3xi32>
+        return %put, %two : tensor<4x3xi32>, tensor<2x1x3xi32>
+      }""")
+    x, at, y, two = random(2, 6), i32([3], [1]), np.ones((4, 3), "i4"), np.zeros((2, 1, 3), "i4")
+    move(x, 4, at, y, two)
+    bits = x.view("i4").reshape(4, 3)
+    assert_array_equal(two[:, 0], bits[[3, 1]])
+    assert_array_equal(y, np.where(np.arange(4)[:, None] % 2, bits, 1))
+    with pytest.raises(vkrun.InputError, match="line 6: a reshape cannot change the number"):
+        move(x, 5, at, y, two)

@@ -141,6 +141,21 @@ class FunctionWriter:
         yield point
         self.lines += "}" * len(point)
 
+    def generate(self, into: Term, element: Callable[[list[Term]], Term]) -> Term:
+        """A `linalg.generic` that fills a tensor, given the element at each point."""
+        result, loops = self.fresh(into.type), [f"d{axis}" for axis in range(len(into.shape))]
+        kinds = listed(['"parallel"'] * len(loops))
+        self.lines += (
+            f"{result} = linalg.generic {{iterator_types = [{kinds}], indexing_maps = "
+            f"[affine_map<({listed(loops)}) -> ({listed(loops)})>]}} outs({into} : {into.type}) {{",
+            f"^bb0({self.fresh(into.item)}: {into.item}):",
+        )
+        value = element(
+            [self.let(f"linalg.index {axis} : index", "index") for axis in range(len(loops))]
+        )
+        self.lines += f"linalg.yield {value} : {value.type}", f"}} -> {into.type}"
+        return result
+
     def fold(
         self,
         end: Term,
@@ -207,7 +222,7 @@ class FunctionWriter:
             self.store(each(*(self.load(x, at) for x in inputs)), result, at)
         return self.unspill(result, type_)
 
-    def flat_index(self, at: Sequence[Term], shape: Sequence[int]) -> Term:
+    def flat_index(self, at: Sequence[Term], shape: Sequence[Term | int]) -> Term:
         total = self.constant(0)
         for position, size in zip(at, shape, strict=True):
             total = self.arith("addi", self.arith("muli", total, size), position)

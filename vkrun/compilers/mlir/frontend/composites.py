@@ -6,12 +6,16 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import attention, attention_syntax, packing
+from vkrun.compilers.mlir.frontend import attention, attention_syntax, gathers, packing
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
 # Each takes a writer, the op and its operands, and writes what the op means.
 _WRITERS: dict[str, Callable[..., Sequence[Term]]] = {
+    "tensor.bitcast": gathers.bitcast,
+    "tensor.reshape": gathers.reshape,
+    "tensor.gather": gathers.gather,
+    "tensor.scatter": gathers.scatter,
     "linalg.pack": packing.pack,
     "linalg.unpack": packing.unpack,
     attention_syntax.NAME: attention.fused,

@@ -134,7 +134,7 @@ def refuse_ids_outside_launches(function: Operation) -> None:
 def _about_mappings(op: Operation | None) -> str:
     while op and ir.get(op, "mapping") is None:
         op = op.parent_op()
-    return f", but in a mapped {ir.name_of(op)}: use that loop's counters" if op else ""
+    return f", and the mapping of {ir.name_of(op)} gives no ids: use its counters" if op else ""
 
 
 def _refuse_local_memory(launch: Operation) -> None:

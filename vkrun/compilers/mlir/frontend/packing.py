@@ -1,11 +1,11 @@
 """`linalg.pack` and `linalg.unpack` as gathers. MLIR's own lowering needs constant tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
 
 def pack(f: FunctionWriter, op: Operation, plain: Term, packed: Term, *rest: Term) -> list[Term]:
@@ -21,7 +21,7 @@ def pack(f: FunctionWriter, op: Operation, plain: Term, packed: Term, *rest: Ter
                 at[axis] = f.arith("minsi", at[axis], f.arith("subi", f.size(plain, axis), 1))
         return f.select(inside, f.load(plain, at), *padding) if padding else f.load(plain, at)
 
-    return [_generate(f, packed, element)]
+    return [f.generate(packed, element)]
 
 
 def unpack(f: FunctionWriter, op: Operation, packed: Term, plain: Term, *rest: Term) -> list[Term]:
@@ -32,7 +32,7 @@ def unpack(f: FunctionWriter, op: Operation, packed: Term, plain: Term, *rest: T
         inner = [f.arith("remui", point[axis], tile) for axis, tile in tiles.items()]
         return f.load(packed, outer + inner)
 
-    return [_generate(f, plain, element)]
+    return [f.generate(plain, element)]
 
 
 def _layout(
@@ -65,16 +65,3 @@ def _layout(
             agrees = f.compare("eq", f.size(packed, axis), size)
             f.require(agrees, f"dimension {axis} of the packed tensor does not suit the tiles")
     return order, tiles
-
-
-def _generate(f: FunctionWriter, into: Term, element: Callable[[list[Term]], Term]) -> Term:
-    result, loops = f.fresh(into.type), [f"d{axis}" for axis in range(len(into.shape))]
-    kinds = listed(['"parallel"'] * len(loops))
-    f.lines += (
-        f"{result} = linalg.generic {{iterator_types = [{kinds}], indexing_maps = "
-        f"[affine_map<({listed(loops)}) -> ({listed(loops)})>]}} outs({into} : {into.type}) {{",
-        f"^bb0({f.fresh(into.item)}: {into.item}):",
-    )
-    value = element([f.let(f"linalg.index {axis} : index", "index") for axis in range(len(loops))])
-    f.lines += f"linalg.yield {value} : {value.type}", f"}} -> {into.type}"
-    return result
