@@ -67,6 +67,7 @@ def test_loops_of_queued_work_with_buffers_replaced_between(vulkan, short_batche
 
 
 def test_work_that_is_queued_again_is_not_recorded_again(vulkan, short_batches, monkeypatch):
+    monkeypatch.setattr(queue.Queue, "_is_idle", lambda _: False)  # So that batches end alike.
     mix = vkrun.load(glsl(MIX), device=vulkan)
     x, y = vulkan.buffer(word(0)), vulkan.buffer(word(1))
 
