@@ -3,6 +3,7 @@
 Compilers, cases and tools are imported when first used, so that a host pays only for what it calls.
 """
 
+import functools
 import os
 import sys
 from _thread import allocate_lock
@@ -27,6 +28,7 @@ from vkrun.spirv.parsing import parse
 if TYPE_CHECKING:
     from vkrun.cases.case import Case, Step
     from vkrun.cases.running import ReadyCase
+    from vkrun.compilers.weights import Weights
     from vkrun.devtools.timing import Trial
     from vkrun.executable import Executable
 
@@ -156,10 +158,11 @@ def _load(source: Source, device: PlainDevice | None, settings: _Settings) -> La
 
 def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> Launchable:
     from vkrun.runtime.function import CompiledFunction
+    from vkrun.runtime.temporaries import upload_weights
 
     shaders.refuse_flags(settings.flags, "MLIR")
-    compile_ = _compiler_of(path, device, settings)
-    executable = compile_(True)
+    compile_, weights = _compiler_of(path, device, settings)
+    executable = compile_()
     if executable.is_spirv:
         return _load(executable.modules[0], device, settings._replace(pipeline=None))
     if settings.spec or settings.samplers:
@@ -169,28 +172,34 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> La
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its other functions, or a gpu.func, as the entry point"
         )
-    return CompiledFunction(
-        executable, device, lambda: compile_(False), settings.subgroup_size, path
-    )
+    uploaded = upload_weights(executable, device, weights.data_of)
+
+    def function_of(executable: "Executable") -> CompiledFunction:
+        unfused = functools.partial(compile_, fuses=False)
+        return CompiledFunction(executable, device, unfused, settings.subgroup_size, path, uploaded)
+
+    return function_of(executable)
 
 
 def compile_mlir(
     path: files.Path, device: PlainDevice | None, entry: str | None = None, **settings: Any
 ) -> "Executable":
     """With no device, every type is taken to be native."""
-    return _compiler_of(path, device, _Settings(entry, **settings))(True)
+    compile_, weights = _compiler_of(path, device, _Settings(entry, **settings))
+    executable = compile_()
+    return executable._replace(host=executable.host and weights.appended_to(executable.host))
 
 
 def _compiler_of(
     path: files.Path, device: PlainDevice | None, settings: _Settings
-) -> Callable[[bool], "Executable"]:
-    """It takes whether to fuse across memrefs. The file is read now, since it may change later."""
+) -> tuple[Callable[..., "Executable"], "Weights"]:
+    """It takes changes to the target. The file is read now, since it may change later."""
     import warnings
 
     from vkrun.compilers import cached
     from vkrun.compilers.mlir import target
 
-    text, wanted = cached.read(path), target.ANY_DEVICE
+    (text, weights), wanted = cached.read(path), target.ANY_DEVICE
     size = checked_subgroup_size(settings.subgroup_size)
     if device is not None:
         has, quirks = device._target, device._engine.selection.quirks
@@ -200,21 +209,25 @@ def _compiler_of(
             size if size and size in has.subgroup_sizes else has.subgroup_size,
             has.cooperative_matrices,
             quirks.miscompares_extended,
+            quirks.runs_on_the_cpu,
+            quirks.is_dependable or has.max_sized_subgroups > 0,
         )
+    wanted = wanted._replace(
+        fast_math=bool(settings.fast_math),
+        wanted_subgroup_size=size,
+        merges_equal_kernels=not (settings.source_lines or (device and device._checks)),
+    )
 
-    def compile_(fuses: bool) -> "Executable":
-        chosen = wanted._replace(
-            fast_math=bool(settings.fast_math), wanted_subgroup_size=size, fuses=fuses
-        )
-        folder = settings.dump_ir if fuses else None
+    def compile_(**changes: Any) -> "Executable":
+        chosen, folder = wanted._replace(**changes), None if changes else settings.dump_ir
         executable = cached.compile_file(
             path, text, chosen, settings.entry, folder, settings.pipeline
         )
-        for message in executable.warnings:
+        for message in executable.warnings if "ranks" not in changes else ():
             warnings.warn(message, KernelWarning, stacklevel=4)
         return executable
 
-    return compile_
+    return compile_, weights
 
 
 def is_host_program(path: files.Path) -> bool:

@@ -1,7 +1,7 @@
 """What a compiler gives the runtime: modules, a signature, temporaries and launch steps."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.base import integers
@@ -21,11 +21,14 @@ class Argument(NamedTuple):
 
 
 class Allocate(NamedTuple):
-    """Declares a temporary buffer, which starts as `contents` if those are given."""
+    """Declares a temporary buffer, which starts as `contents` if those are given.
+
+    A string there is the name of a `dense_resource`, whose data stays in the source.
+    """
 
     buffer: int
     nbytes: Expression
-    contents: bytes | None
+    contents: bytes | str | None
 
 
 class Require(NamedTuple):
@@ -70,6 +73,7 @@ class Dispatch(NamedTuple):
     nodes: list[list[Any]]
     limits: list[Limit]
     spec: list[Expression]  # The module's specialization constants, from id 0 on.
+    lines: Sequence[int] = ()  # Those of the ops that it runs.
 
 
 class Loop(NamedTuple):
@@ -97,6 +101,8 @@ class Executable(NamedTuple):
     is_spirv: bool = False  # Whether the source was SPIR-V already: one module, and no signature.
     host: str | None = None  # A host program's own side, in the LLVM dialect.
     host_result: str = "void"
+    # For each module, its schedule in words, and how many it could have. Only linalg has any.
+    schedules: Sequence[list[Any]] = ()
 
 
 class HostCall(NamedTuple):
@@ -140,6 +146,12 @@ _RECORDS = {
         ReferenceProgram,
     )
 }
+
+
+def steps_in(steps: Sequence[HostStep]) -> Iterator[HostStep]:
+    """With those in loops, once each."""
+    for step in steps:
+        yield from steps_in(step.steps) if isinstance(step, Loop) else [step]
 
 
 def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:

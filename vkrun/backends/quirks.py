@@ -32,6 +32,10 @@ class Quirks(NamedTuple):
     miscompares_extended: bool = False
     # It takes a memory fence for a barrier, which breaks an uneven loop. Lavapipe 22.3 does.
     waits_at_fences: bool = False
+    # The lanes of a subgroup are those of one of the processor's registers.
+    runs_on_the_cpu: bool = False
+    # It loads and stores each component of a vector on its own, so wider components are faster.
+    splits_vectors: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
     is_preferred: bool = False
 
@@ -47,11 +51,12 @@ _BY_KIND = {
         "imports_any_page",
         "is_dependable",
         "signals_fences_late",
+        "runs_on_the_cpu",
     ],
     "integrated": ["shares_memory"],
 }
 _BY_NAME = {
-    "llvmpipe": ["is_preferred", "gains_from_yielding"],
+    "llvmpipe": ["is_preferred", "gains_from_yielding", "splits_vectors"],
     "SwiftShader": ["must_unload_before_exit"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.

@@ -16,15 +16,15 @@ _DIGEST_BYTES = 32
 def fetch(section: str, key: bytes) -> bytes | None:
     if not os.path.isdir(_folder(section)):
         return None
-    path = os.path.join(_folder(section), _digest(key).hex())
+    path = os.path.join(_folder(section), digest(key).hex())
     try:
         entry = files.read_bytes(path)
     except InputError:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # An entry's time of modification is the time of its last use.
-    digest, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return data if digest == _digest(data) else None
+    stored, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return data if stored == digest(data) else None
 
 
 def store(section: str, key: bytes, data: bytes) -> None:
@@ -33,7 +33,7 @@ def store(section: str, key: bytes, data: bytes) -> None:
     folder = _folder(section)
     with contextlib.suppress(InputError):
         files.make_directory(folder)
-        files.write_atomically(os.path.join(folder, _digest(key).hex()), _digest(data) + data)
+        files.write_atomically(os.path.join(folder, digest(key).hex()), digest(data) + data)
         _trim(section.partition("-")[0])
 
 
@@ -61,7 +61,7 @@ def _folder(section: str) -> str:
     return os.path.join(root, section)
 
 
-def _digest(data: bytes) -> bytes:
+def digest(data: bytes | bytearray | memoryview) -> bytes:
     import hashlib  # It loads OpenSSL, which a run that caches nothing should not wait for.
 
     return hashlib.sha256(data).digest()

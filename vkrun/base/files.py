@@ -4,10 +4,14 @@ import codecs
 import contextlib
 import os
 import stat
+from collections.abc import Callable
+from typing import BinaryIO
 
 from vkrun.base.errors import InputError, printable
 
 Path = str | os.PathLike[str]
+WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+_PART_BYTES = 1 << 20
 
 
 class Inline(str):
@@ -55,10 +59,36 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
 
 
+def read_growing(
+    path: Path, first: int, limit_for: Callable[[bytes | bytearray], int]
+) -> bytes | bytearray:
+    """As `read_bytes`, for a file whose limit depends on its `first` bytes."""
+    if isinstance(path, Inline):
+        return read_bytes(path, limit_for(path.data[:first]))
+    try:
+        with open(path, "rb") as file:
+            return read_stream(file, shown(path), first, limit_for)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {shown(path)}: {_cause(error)}") from None
+
+
+def read_stream(
+    file: BinaryIO, name: str, first: int, limit_for: Callable[[bytes | bytearray], int]
+) -> bytearray:
+    data = bytearray(file.read(first))
+    limit = limit_for(data)
+    size = os.fstat(file.fileno()).st_size
+    while max(size, len(data)) <= limit:
+        if not (more := file.read(_PART_BYTES)):
+            return data
+        data += more
+    raise InputError(f"{name} is larger than the limit of {limit:,} bytes")
+
+
 def read_text(path: Path, limit: int | None = None) -> str:
     """UTF-8, or UTF-16 with a byte order mark; without the mark, and with Unix line ends."""
     data = read_bytes(path, limit)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    wide = data.startswith(WIDE_MARKS)
     # A stray byte of a legacy encoding is harmless in a comment or a title, and an error elsewhere.
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:

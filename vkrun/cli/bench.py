@@ -7,6 +7,7 @@ from typing import Any
 
 from vkrun.api import prepare_case
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
+from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import Case
 from vkrun.cases.naming import assignments
@@ -54,14 +55,12 @@ def main(arguments: argparse.Namespace) -> int:
     if device["backend"] == "kompute":
         device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
     attempt = functools.partial(_attempt_isolated, case, arguments, sweeps)
-    progress, trials = console.Progress(len(combinations)), []
-    try:
+    trials = []
+    with Progress() as progress:
         for done, choice in enumerate(combinations):
-            progress.show(done, _name(choice))
+            progress.show(done, len(combinations), _name(choice))
             with about(_name(choice) if sweeps else None):
                 trials.append(timing.skipping(attempt, choice) if sweeps else attempt(choice))
-    finally:
-        progress.clear()
     trials = timing.ranked(trials)
     for trial in trials:
         if trial.reason:

@@ -65,24 +65,3 @@ def reporting_errors(command: Callable[[], int]) -> int:
         error = as_error(failure)
         note(f"error: {error}")
         return error.exit_status
-
-
-class Progress:
-    """A bar on a terminal, and nothing elsewhere."""
-
-    _WIDTH = 24
-
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._shown = sys.stderr is not None and sys.stderr.isatty()
-
-    def show(self, done: int, text: str) -> None:
-        if self._shown:
-            filled = self._WIDTH * done // self._total
-            say(
-                f"\r\x1b[K[{'#' * filled:.<{self._WIDTH}}] {done}/{self._total} {text[:40]}", end=""
-            )
-
-    def clear(self) -> None:
-        if self._shown:
-            say("\r\x1b[K", end="")

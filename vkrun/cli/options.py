@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.cases.case import Case, Step, is_case_file, members_of
 from vkrun.cli import console
 from vkrun.compilers import languages
-from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
 if TYPE_CHECKING:
     from vkrun.api import Device
@@ -104,7 +104,10 @@ def kernel_from(arguments: argparse.Namespace, path: str) -> str:
     if not hasattr(arguments, "standard_input"):
         if sys.stdin is None:
             raise InputError("the kernel is `-`, but there is no standard input")
-        arguments.standard_input = sys.stdin.buffer.read(MAX_MODULE_BYTES + 1)
+        from vkrun.compilers import weights
+
+        limits = weights.MOST_IR_BYTES, weights.limit_for
+        arguments.standard_input = bytes(files.read_stream(sys.stdin.buffer, "<stdin>", *limits))
     return languages.inline("<stdin>", arguments.standard_input, arguments.language or "mlir")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vkrun.base import files
 from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
+from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case
 from vkrun.cli import console, options
@@ -45,11 +46,10 @@ def main(arguments: argparse.Namespace) -> int:
         except Error as error:
             results.append(Result(printable(path), "error", error.exit_status, str(error)))
             _show(results[-1], arguments)
-    progress = console.Progress(len(cases))
     for done, (name, case) in enumerate(cases):
-        progress.show(done, name)
-        results.append(_result(name, case, arguments))
-        progress.clear()
+        with Progress() as progress:
+            progress.show(done, len(cases), name)
+            results.append(_result(name, case, arguments))
         _show(results[-1], arguments)
     counts = Counter(result.outcome for result in results)
     # If every case was skipped, nothing was shown to work.

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.machinery
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,28 +12,28 @@ from vkrun import executable
 from vkrun.base import cache, external, files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.compilers import weights
 from vkrun.compilers.mlir import tools
 from vkrun.compilers.mlir.target import CompileTarget
 
 if TYPE_CHECKING:
     from vkrun.compilers.mlir.frontend.source import Source
 
-_MOST_BYTES = 64 << 20
-_BYTECODE = b"ML\xefR"
+_MAIN_ON_TENSORS = re.compile(r"^ *func\.func @main\(%\w+: tensor<", re.MULTILINE)
 _LIBRARIES = "xdsl", "numpy", "ml_dtypes"
 _OWN_FOLDERS = "base", "compilers", "spirv"  # With `executable`, all that a compiler may import.
 
 
-def read(path: files.Path) -> str:
+def read(path: files.Path) -> tuple[str, weights.Weights]:
     """Bytecode becomes the text that mlir-opt prints for it."""
-    data = files.read_bytes(path, _MOST_BYTES)
-    if not data.startswith(_BYTECODE):
-        return files.read_text(files.Inline.of(os.fspath(path), data, ".mlir"))
-    key = _key(data)
-    if (text := cache.fetch("mlir", key)) is None:
-        text = tools.Tools(path, None, allows_other_dialects=True).text_of(data).encode()
-        cache.store("mlir", key, text)
-    return text.decode()
+    data = weights.read(path)
+    if data.startswith(weights.BYTECODE):
+        key = _key(cache.digest(data))
+        if (text := cache.fetch("mlir", key)) is None:
+            text = tools.Tools(path, None, allows_other_dialects=True).text_of(data)
+            cache.store("mlir", key, text)
+        data = text
+    return weights.split(path, data)
 
 
 def compile_file(
@@ -63,11 +64,14 @@ def compile_reference(
     def compile_(source: "Source") -> executable.ReferenceProgram:
         from vkrun.compilers.reference import compiler
 
-        return compiler.compile_reference(source, entry)
+        return compiler.compile_reference(source, entry, blobs)
 
     machine = [tools.version_of(x) for x in (linking.c_compiler(), tools.companion("mlir-runner"))]
+    text, blobs = read(path)
+    digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}
+    inputs = entry, machine, linking.processor(), digests
     compiled: executable.ReferenceProgram = _cached(
-        path, read(path), dump_ir, compile_, entry, machine, linking.processor(), pipeline=pipeline
+        path, text, dump_ir, compile_, *inputs, pipeline=pipeline
     )
     return compiled
 
@@ -78,12 +82,14 @@ def is_host_program(path: files.Path) -> bool:
 
         return signature.host_main(source.module) is not None
 
-    text = read(path)
+    text, _ = read(path)
+    if _MAIN_ON_TENSORS.search(text) and len(re.findall(r"@main\b", text)) == 1:
+        return False  # That is how a model starts, and parsing one takes long.
     return ("@main" in text or '"main"' in text) and _cached(path, text, None, find_main, "main")
 
 
 def has_schedule(path: files.Path) -> bool:
-    text = read(path)
+    text, _ = read(path)
     return "__transform_main" in text and _cached(
         path, text, None, lambda source: source.has_schedule, "schedule"
     )
@@ -91,8 +97,10 @@ def has_schedule(path: files.Path) -> bool:
 
 def text_after(path: files.Path, pipeline: str | None) -> str:
     """The IR as a user would read it."""
-    source = _source(path, read(path), None)
-    return source.tools.users_passes("", source.as_written, pipeline or "", is_generic=False)
+    text, blobs = read(path)
+    source = _source(path, text, None)
+    after = source.tools.users_passes("", source.as_written, pipeline or "", is_generic=False)
+    return blobs.appended_to(after)
 
 
 def _source(path: files.Path, *settings: Any) -> "Source":

@@ -128,20 +128,20 @@ class Engine:
         if not launch.program.prints:
             return self.execute(launch)
         self.check(launch)
-        log = self._log_for(launch)
+        log = self.log_for(launch.program)
         try:
-            self.execute(log.launch)
+            self.execute(log.added_to(launch))
             self.synchronize()
             log.show()
         finally:
             self.free(log.storage)
         return True
 
-    def _log_for(self, launch: Launch) -> "PrintLog":
+    def log_for(self, program: Program) -> "PrintLog":
         from vkrun.runtime.printing import PrintLog
 
         with self.using_backend("printf") as backend:
-            log = PrintLog(backend, launch)
+            log = PrintLog(backend, program)
             self.lifetimes.storages.add(log.storage)
         return log
 
@@ -203,8 +203,8 @@ class Engine:
                 )
         recorder.launches.append(launch)
         if launch.program.prints:
-            recorder.logs.append(log := self._log_for(launch))
-            launch, key = log.launch, (log, (), None)
+            recorder.logs.append(log := self.log_for(launch.program))
+            launch, key = log.added_to(launch), (log, (), None)
         with self.locked():
             if (plan := recorder.checked.get(key)) is None:
                 plan = recorder.checked[key] = self._plan(_alone(launch), recorder.plans)

@@ -3,38 +3,25 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from vkrun.backends.protocol import Work
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
-from vkrun.executable import Dispatch, Executable, HostStep, Loop
+from vkrun.executable import Dispatch, Executable, steps_in
 from vkrun.runtime import checks, signature
-from vkrun.runtime.arguments import StridedOverlapError, as_spans
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid, Push
-from vkrun.runtime.memref import split
-from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.program import Program
-from vkrun.runtime.sequence import KernelUse
+from vkrun.runtime.rounds import Round
+from vkrun.runtime.temporaries import TemporaryMemory, UploadedWeights
 from vkrun.runtime.unrolling import Temporary, UnrolledDispatch, unroll
 from vkrun.spirv.analysis.facts import Analysis
 
 # A longer sequence is run in parts, since a GPU's watchdog ends a submit that takes too long.
 _MAX_DISPATCHES_PER_SUBMIT = 4096
-_TEMPORARY = Parameter(None, None, None, written=True, read=True)
-
-
-class _Round(NamedTuple):
-    """Dispatches that go to the device together."""
-
-    dispatches: list[UnrolledDispatch]
-    buffers: list[int | Temporary]  # All that they bind.
-    uses: tuple[KernelUse, ...]
-    work: Work
 
 
 class CompiledFunction:
@@ -49,6 +36,7 @@ class CompiledFunction:
         unfused: Callable[[], Executable],
         subgroup_size: int | None = None,
         origin: files.Path | None = None,
+        weights: UploadedWeights | None = None,
     ) -> None:
         """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
         self.name = executable.name
@@ -57,7 +45,7 @@ class CompiledFunction:
         self._required_size, self._origin = subgroup_size, origin
         self._programs = [self._program(code) for code in executable.modules]
         self._kernels: dict[tuple[int, tuple[int, ...]], Kernel] = {}
-        dispatches = list(_dispatches(executable.steps))
+        dispatches = [step for step in steps_in(executable.steps) if isinstance(step, Dispatch)]
         for each in dispatches:
             if not each.spec:  # The device refuses it now, if it cannot run it.
                 self._kernel(each.module, ())
@@ -92,16 +80,17 @@ class CompiledFunction:
             if not (declared[a].is_tensor or declared[b].is_tensor)
         ]
         self._unfused = functools.cache(
-            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size, origin)
+            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size, origin, weights)
         )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._programs[0].entry.local_size if takes_grid else None
         self.reads_yz = takes_grid and self._programs[0].entry.reads_yz
         self._limits_depend_on_grid = takes_grid and any(each.limits for each in dispatches)
         self._lock = threading.Lock()  # Calls share the temporaries.
+        self._own_memory = TemporaryMemory(device, weights or {})
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
-        self._rounds: list[_Round] = []
+        self._rounds: list[Round] = []
 
     def __call__(
         self,
@@ -129,17 +118,33 @@ class CompiledFunction:
                 return
             memory = self._memory_of(arguments)
             for each in self._rounds:
-                if not self._run_together(each, memory):
-                    for module, buffers, own_grid, constants, spec in each.dispatches:
-                        bound = [memory[buffer] for buffer in buffers]
-                        kernel = self._kernel(module, spec)
-                        kernel(
-                            *bound, grid=own_grid or grid, threads=threads, push=constants or None
-                        )
+                if not each.run_together(self.device._engine, memory):
+                    for dispatch in each.dispatches:
+                        self._launch(dispatch, memory, grid, threads)
+
+    def _launch(
+        self,
+        dispatch: UnrolledDispatch,
+        memory: dict[int | Temporary, object],
+        grid: Grid | None = None,
+        threads: Grid | None = None,
+    ) -> None:
+        kernel, bound = (
+            self._kernel(dispatch.module, dispatch.spec),
+            map(memory.get, dispatch.buffers),
+        )
+        kernel(*bound, grid=dispatch.grid or grid, threads=threads, push=dispatch.push or None)
+
+    def _launches(self, arguments: Sequence[object]) -> list[tuple[Dispatch, Callable[[], None]]]:
+        """Each dispatch of the last call, which had these arguments, to be launched on its own."""
+        memory = self._memory_of(arguments)
+        dispatches = (dispatch for each in self._rounds for dispatch in each.dispatches)
+        return [(x.step, functools.partial(self._launch, x, memory)) for x in dispatches]
 
     def _program(self, code: bytes | Analysis, spec: Sequence[int] = ()) -> Program:
         program = Program(code, spec=dict(enumerate(spec)))
         program.origin = self._origin
+        program.widens_accesses = self.device._engine.selection.quirks.splits_vectors
         if program.uses_subgroups and self._required_size in self.device._target.subgroup_sizes:
             program.subgroup_size = self._required_size
         return program
@@ -152,27 +157,13 @@ class CompiledFunction:
         return self._kernels[module, spec]
 
     def _plan(self, dispatches: list[UnrolledDispatch]) -> None:
-        starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
-        rounds = [self._round(dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT]) for n in starts]
-        # Kompute has no device memory, so an explicit choice of it keeps temporaries on the host.
-        make: Any = bytearray if self.device._pinned_to_kompute else self.device.buffer
-        earlier = self._temporaries
-        needed = dict.fromkeys(
-            x for each in rounds for x in each.buffers if isinstance(x, Temporary)
-        )
-        made = {x: earlier[x] if x in earlier else make(x.contents or x.nbytes) for x in needed}
-        self._rounds, self._temporaries = rounds, made
+        def program_of(dispatch: UnrolledDispatch) -> Program:
+            return self._kernel(dispatch.module, dispatch.spec)._program
 
-    def _round(self, dispatches: list[UnrolledDispatch]) -> _Round:
-        positions: dict[int | Temporary, int] = {}
-        stages: dict[KernelUse, int] = {}
-        work = []
-        for module, buffers, grid, push, spec in dispatches:
-            arguments = tuple([positions.setdefault(each, len(positions)) for each in buffers])
-            use = KernelUse(self._kernel(module, spec)._program, arguments)
-            if grid:
-                work.append((stages.setdefault(use, len(stages)), grid, push))
-        return _Round(dispatches, list(positions), tuple(stages), tuple(work))
+        starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
+        parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
+        rounds = [Round(part, program_of, self._signature) for part in parts]
+        self._rounds, self._temporaries = rounds, self._own_memory.place(dispatches)
 
     def _memory_of(self, arguments: Sequence[object]) -> dict[int | Temporary, object]:
         for a, b in self._kept_apart:
@@ -186,27 +177,5 @@ class CompiledFunction:
             memory[number] = signature.as_integers(arguments[number], self._labels[number])
         return memory
 
-    def _run_together(self, planned: _Round, memory: dict[int | Temporary, object]) -> bool:
-        """False if the dispatches must be launched one by one."""
-        engine = self.device._engine
-        if len(planned.work) < 2 or self._prints or not engine.can_launch_together:
-            return False
-        values = [memory[buffer] for buffer in planned.buffers]
-        parameters = [self.parameters[x] if type(x) is int else _TEMPORARY for x in planned.buffers]
-        labels = [self._labels[x] if type(x) is int else "a temporary" for x in planned.buffers]
-        try:
-            with as_spans(values, parameters, labels) as spans:
-                return engine.launch_together(planned.uses, *split(spans), planned.work)
-        except StridedOverlapError:  # It may be that no one dispatch binds both of them.
-            return False
-
     def __repr__(self) -> str:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"
-
-
-def _dispatches(steps: Sequence[HostStep]) -> Iterator[Dispatch]:
-    for step in steps:
-        if isinstance(step, Loop):
-            yield from _dispatches(step.steps)
-        elif isinstance(step, Dispatch):
-            yield step

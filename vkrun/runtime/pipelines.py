@@ -71,6 +71,10 @@ class Pipelines:
             from vkrun.spirv.passes.float_atomics import without_float_additions
 
             code = without_float_additions(Analysis(parse(code)))
+        if program.widens_accesses and "Int64" in self._launcher.target.capabilities:
+            from vkrun.spirv.passes.wide_accesses import with_wide_accesses
+
+            code = with_wide_accesses(Analysis(parse(code)))
         push_bytes = round_up(entry.push_constant_bytes, 4)
         return Shader(
             code,

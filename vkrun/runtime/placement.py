@@ -5,7 +5,6 @@ memory. A descriptor can start only at an aligned offset and cover only whole wo
 adjusted for the difference.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -95,7 +94,9 @@ def place(
     placed: list[dict[int, tuple[Binding, BoundRange, Adjustment]]] = [{} for _ in sequence.uses]
     for group, users in zip(groups, _users_of(groups, sequence), strict=True):
         region = _region(group, users, sequence, launcher, allow_leads)
-        sharers = Counter(user.stage for user in users)
+        by_stage: dict[int, list[_User]] = {}
+        for user in users:
+            by_stage.setdefault(user.stage, []).append(user)
         for stage, position, binding, offset, size in users:
             if binding.image or binding.set == NO_SET:
                 bound = _without_descriptor(sequence, stage, position, len(regions), offset)
@@ -107,7 +108,14 @@ def place(
                 len(regions), region.lead + offset - shift, shift + seen, binding.written
             )
             limit = _limit(binding, seen, region.lead, whole)
-            change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers[stage] > 1)
+            sharers = sum(
+                whole
+                or (
+                    x.offset < offset + seen and offset < x.offset + _padded_size(x.binding, x.size)
+                )
+                for x in by_stage[stage]
+            )
+            change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers > 1)
             placed[stage][position] = binding, bound, change
         regions.append(region)
     fits = []

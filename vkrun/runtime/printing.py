@@ -28,7 +28,7 @@ from vkrun.spirv.passes.printing import (
     with_printing,
 )
 
-LOG_BYTES = 4 << 20
+LOG_BYTES, _ASSERTION_LOG_BYTES = 4 << 20, 16 << 10
 # A vector's length may stand before or after the precision.
 _IN_C = (
     r"%%|%(?:v[234])?([-+ #0]*(?:\*|\d{0,3})(?:\.(?:\*|\d{0,3}))?)(?:v[234])?"
@@ -47,31 +47,39 @@ def printing_twin(program: Program) -> Program | None:
 
 
 class PrintLog:
-    """The log of one launch. Its owner holds the device's lock, and frees `storage`."""
+    """The log of one program. Its maker holds the device's lock, and its owner frees `storage`."""
 
-    def __init__(self, backend: Backend, launch: Launch) -> None:
-        program, self._title, self._origin = (
-            launch.program,
-            launch.program.title,
-            launch.program.origin,
-        )
+    def __init__(self, backend: Backend, program: Program) -> None:
+        self._program, self._title, self._origin = program, program.title, program.origin
+        self._size = _ASSERTION_LOG_BYTES if program.only_asserts else LOG_BYTES
         if program not in _instrumented:
-            module, sites = with_printing(program.analysis, program.entry, LOG_BYTES // 4)
+            module, sites = with_printing(program.analysis, program.entry, self._size // 4)
             _instrumented[program] = program.derived(module), sites
-        twin, self._sites = _instrumented[program]
-        self.storage = backend.allocate(LOG_BYTES, host_visible=True)
-        self._bytes = host.ffi.buffer(self.storage.pointer, LOG_BYTES)
-        self._bytes[:] = bytes(LOG_BYTES)
-        spans = program.with_log(launch.spans, Span(self.storage, 0, LOG_BYTES))
-        self.launch = launch._replace(program=twin, spans=spans)
+        self.twin, self._sites = _instrumented[program]
+        self.storage = backend.allocate(self._size, host_visible=True)
+        self.span = Span(self.storage, 0, self._size)
+        self._bytes = host.ffi.buffer(self.storage.pointer, self._size)
+        self._bytes[:] = bytes(self._size)
+
+    def added_to(self, launch: Launch) -> Launch:
+        spans = self._program.with_log(launch.spans, self.span)
+        return launch._replace(program=self.twin, spans=spans)
+
+    def empty(self) -> bytes:
+        """This gives what it held."""
+        [count] = struct.unpack_from("I", self._bytes, 4 * COUNT_WORD)
+        end = min(4 * (FIRST_RECORD_WORD + count), self._size)
+        data: bytes = self._bytes[:end]
+        self._bytes[:end] = bytes(end)
+        return data
 
     def show(self) -> None:
         """Print what the launch has written, which must have ended, and empty the log."""
+        data = self.empty()
         [count], [failed] = (
-            struct.unpack_from("I", self._bytes, 4 * word) for word in (COUNT_WORD, FAILED_WORD)
+            struct.unpack_from("I", data, 4 * word) for word in (COUNT_WORD, FAILED_WORD)
         )
-        end = min(4 * (FIRST_RECORD_WORD + count), LOG_BYTES)
-        data, self._bytes[:end] = self._bytes[:end], bytes(end)
+        is_cut = 4 * (FIRST_RECORD_WORD + count) > self._size
         texts, failures, stopped = [], dict[int, list[Triple]](), None
         for invocation, number, text in sorted(self._records(data), key=lambda x: x[0][::-1]):
             if invocation == stopped:
@@ -85,20 +93,22 @@ class PrintLog:
                 ctypes.CDLL(None).fflush(None)  # What a host program has printed comes first.
             sys.stdout.write("".join(texts))
             sys.stdout.flush()
-        if 4 * (FIRST_RECORD_WORD + count) > LOG_BYTES and texts:
+        if is_cut and texts:
             message = f"the output of {self._title} was cut after {len(texts):,} lines"
             limit = f"the limit for a launch is {LOG_BYTES >> 20} MiB of arguments"
             warnings.warn(f"{message}: {limit}", KernelWarning, stacklevel=5)
         if 0 < failed <= len(self._sites):
-            findings = [self._finding(*each) for each in (failures or {failed: []}).items()]
+            findings = [self._finding(*each, is_cut) for each in (failures or {failed: []}).items()]
             raise CheckError(report(findings), findings)
 
-    def _finding(self, number: int, invocations: list[Triple]) -> Finding:
+    def _finding(self, number: int, invocations: list[Triple], is_cut: bool) -> Finding:
         site, origin = self._sites[number - 1], self._origin
         file = origin if origin is None or isinstance(origin, str) else os.fspath(origin)
         where = f"{printable(file)}:{site.line}" if file else f"{self._title}, line {site.line}"
         who = f" in invocation {invocations[0]}" if invocations else ""
-        who += f" and {len(invocations) - 1:,} more" if invocations[1:] else ""
+        who += (
+            f" and {'at least ' * is_cut}{len(invocations) - 1:,} more" if invocations[1:] else ""
+        )
         message = f"{where}: assertion failed{who}: {printable(site.format)}"
         return Finding("assertion", message, {"invocations": invocations[:1]}, file, site.line)
 

@@ -47,6 +47,7 @@ class Program:
         self.entry = choose_entry(self.reflection, entry)
         self.name = self.entry.name
         self.origin: files.Path | None = None  # The source file that it was compiled from.
+        self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
         self.title = f"kernel {quoted(self.name)}"
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
@@ -73,6 +74,7 @@ class Program:
         """The same kernel with the same settings, from a module that a pass has added to."""
         program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
         program.samplers, program.origin, program.prints = self.samplers, self.origin, False
+        program.widens_accesses = self.widens_accesses
         return program
 
     def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:
@@ -86,6 +88,15 @@ class Program:
         from vkrun.spirv.analysis.bounds import Bounds
 
         return Bounds(self.analysis, self.entry)
+
+    @functools.cached_property
+    def only_asserts(self) -> bool:
+        """Whether all that it can say is that an assertion has failed."""
+        from vkrun.spirv.passes.printing import FAIL
+
+        module = self.analysis.module
+        sets = {x.result for x in module.find(Op.ExtInstImport) if x.name in _PRINTING_SETS}
+        return all(x.instruction == FAIL for x in module.find(Op.ExtInst) if x.set in sets)
 
     @functools.cached_property
     def address_alignment(self) -> int:

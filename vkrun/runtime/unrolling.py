@@ -27,7 +27,7 @@ class Temporary(NamedTuple):
 
     number: int
     nbytes: int
-    contents: bytes | None
+    contents: bytes | str | None
 
 
 class UnrolledDispatch(NamedTuple):
@@ -38,6 +38,7 @@ class UnrolledDispatch(NamedTuple):
     grid: Triple | None  # None leaves it to the caller.
     push: bytes
     spec: tuple[int, ...]
+    step: Dispatch
 
 
 def unroll(
@@ -61,7 +62,7 @@ def unroll(
                 if step.limits and (groups := grid or callers_grid) and all(groups):
                     ranges.check_limits(step, groups, variables, name)
                 spec = tuple(evaluate(each, variables) for each in step.spec)
-                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push, spec))
+                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push, spec, step))
     except (ZeroDivisionError, struct.error) as error:
         raise InputError(f"{name} cannot work out a size: {error}") from None
     return dispatches

@@ -8,14 +8,17 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Operation
 
 from vkrun.base.errors import InputError
+from vkrun.base.progress import Progress
 from vkrun.compilers.mlir import ir, serialise
 from vkrun.compilers.mlir.codegen import converter
 from vkrun.compilers.mlir.frontend import (
     carrying,
     cleanups,
     composites,
+    doubles_as_singles,
     launches,
     lowered,
+    recomputing,
     signature,
     tensors,
 )
@@ -53,6 +56,10 @@ class Compiler:
     def __init__(self, source: Source) -> None:
         self.source, self.tools, self.module = source, source.tools, source.module
         self._lowered: lowered.Kernels = {}
+        self._progress = Progress(delay=1)
+
+    def _report(self, percent: int, stage: str) -> None:
+        self._progress.show(percent, 100, f"{stage} {self.source.file_name}")
 
     def compile(self, target: CompileTarget, entry: str | None) -> Executable:
         converter.check_vectors(self.module)
@@ -60,7 +67,7 @@ class Compiler:
         if main and ir.name_of(main) == "llvm.func":
             return host.already_lowered(self.source, main)
         self._lowered = lowered.find(self.source)
-        with np.errstate(all="ignore"):  # A constant may overflow to infinity.
+        with self._progress, np.errstate(all="ignore"):  # A constant may overflow to infinity.
             if main:
                 return self._host_program(target, main)
             if self._lowered and not signature.has_function(self.module, entry):
@@ -85,13 +92,24 @@ class Compiler:
             types += tensors.targets_of_results(function, names)[1]
             function = self._bufferise(function, inputs)
         arguments = signature.describe(function, names, types)
+        with doubles_as_singles.where_needed(function, target):
+            partitioner = self._partitioned(target, function, names)
+        [executable] = self._executables([partitioner])
+        return executable._replace(arguments=arguments, warnings=[*warnings, *executable.warnings])
+
+    def _partitioned(
+        self, target: CompileTarget, function: Operation, names: list[str]
+    ) -> Partitioner:
         partitioner = Partitioner(target, function, names, self._lowered)
+        last = max(map(ir.line_of, ir.children_of(function))) + 1
+        partitioner.on_dispatch = lambda op: self._report(
+            30 + 50 * ir.line_of(op) // last, "lowering"
+        )
         if ir.name_of(function) == "func.func":
             partitioner.add_function()
         else:
             partitioner.add_kernel(launches.local_size_of(function, self.module))
-        [executable] = self._executables([partitioner])
-        return executable._replace(arguments=arguments, warnings=[*warnings, *executable.warnings])
+        return partitioner
 
     def _bufferise(self, function: Operation, names: list[str]) -> Operation:
         """Tensors are updated in place if MLIR finds a way, and are otherwise copied."""
@@ -121,6 +139,9 @@ class Compiler:
         function = signature.choose_entry(module, name, self.tools.shown)
         targets = tensors.results_to_arguments(function, names, copies_first=copying)
         carrying.through_memory(module) if copying else tensors.carry_in_place(module)
+        for each in ir.find(module, "func.func"):
+            recomputing.steer(each)
+        self._report(20, "fusing")
         module = self.source.run("bufferised", ir.to_text(module), _BUFFERISE)
         function = signature.choose_entry(module, name, self.tools.shown)
         cleanups.clean(function)
@@ -155,6 +176,7 @@ class Compiler:
         modules: list[Operation] = []
         for partitioner in partitioners:
             modules += partitioner.finish(len(modules))
+        self._report(80, "serialising")
         text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
         self.tools.dump("legalised.mlir", text)
         serialised = self.tools.serialise(text, _TO_SPIRV, serialise.with_line_marks)
@@ -179,6 +201,7 @@ class Compiler:
                 notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
                 fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
                 subgroup_size=max((x.emulated_lanes or 0 for x in interfaces), default=0) or None,
+                schedules=[each.schedules.get(n, ["", 1]) for n in range(len(each.kernels))],
             )
 
         return [*map(executable_of, partitioners)]

@@ -27,11 +27,8 @@ _CONTEXT = Context(allow_unregistered=True)
 _CONTEXT.load_dialect(builtin.Builtin)
 
 
-@irdl_attr_definition
-class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
-    """A `dense<...>` kept as written. xDSL's own misreads infinities and packed booleans."""
-
-    name = "dense"
+class _AsWritten(Data[tuple[str, Attribute]], BuiltinAttribute):
+    """An attribute of the form `name<...> : type`, whose middle is kept as text."""
 
     @classmethod
     def parse_parameter(cls, parser: Any) -> tuple[str, Attribute]:
@@ -45,8 +42,15 @@ class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
         printer.print_string(f"<{self.data[0]}> : {self.data[1]}")
 
     def print_builtin(self, printer: Printer) -> None:
-        printer.print_string("dense")
+        printer.print_string(self.name)
         self.print_parameter(printer)
+
+
+@irdl_attr_definition
+class Dense(_AsWritten):
+    """A `dense<...>`. xDSL's own misreads infinities and packed booleans."""
+
+    name = "dense"
 
     def values(self) -> NDArray[Any]:
         """Floats in their own type, and integers in the smallest signed type that holds them."""
@@ -65,6 +69,23 @@ class Dense(Data[tuple[str, Attribute]], BuiltinAttribute):
             flat = flat if element == "index" else flat.astype(dtype)
         is_splat = flat.size == math.prod(lanes)
         return np.broadcast_to(flat.reshape(lanes if is_splat else dimensions), dimensions)
+
+
+@irdl_attr_definition
+class Blob(_AsWritten):
+    """A `dense_resource<...>`. It has only the name: `weights` keeps the data out of the IR."""
+
+    name = "dense_resource"
+
+    @property
+    def key(self) -> str:
+        return self.data[0].strip('"')
+
+    @property
+    def nbytes(self) -> int:
+        shaped = self.data[1]
+        count = math.prod(shape_of(shaped) + lanes_of(shaped))
+        return count * dtype_of(element_of(shaped)).itemsize
 
 
 def _number(word: str, dtype: np.dtype[Any]) -> object:
@@ -100,6 +121,9 @@ class _Parser(Parser):
 
     def _parse_builtin_dense_attr(self) -> Any:
         return Dense(Dense.parse_parameter(self))
+
+    def _parse_builtin_dense_resource_attr(self) -> Any:
+        return Blob(Dense.parse_parameter(self))
 
     def parse_optional_location(self) -> builtin.LocationAttr | None:
         """Whatever its form, keep only the first line and column that a location names."""
@@ -150,6 +174,10 @@ def to_text(op: Operation) -> str:
     stream = io.StringIO()
     Printer(stream, print_generic_format=True, print_debuginfo=True).print_op(op)
     return stream.getvalue()
+
+
+def spelled(value: Attribute) -> str:
+    return str(value)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -37,6 +37,12 @@ class CompileTarget(NamedTuple):
     fast_math: bool = False  # Whether every op has all the `fastmath` flags.
     wanted_subgroup_size: int | None = None  # The user's, which is emulated if it is another.
     fuses: bool = True  # Whether linalg ops on different memrefs may share a kernel.
+    is_cpu: bool = False  # Whether the lanes of a subgroup are those of a processor's register.
+    has_whole_subgroups: bool = (
+        False  # Whether `subgroup_size` invocations are surely one subgroup.
+    )
+    merges_equal_kernels: bool = True  # The sanitizer needs each with its own lines and names.
+    ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
 
 
 # With no device, nothing is emulated, and the launch checks what the module turned out to need.
@@ -50,6 +56,8 @@ def of(
     subgroup_size: int,
     matrices: tuple[tuple[object, ...], ...],
     hides_extensions: bool,
+    is_cpu: bool = False,
+    has_sized_subgroups: bool = False,
 ) -> CompileTarget:
     """Other capabilities are left out, so that similar devices share entries in the cache."""
     relevant = tuple(
@@ -58,4 +66,6 @@ def of(
         if each in capabilities and (each not in _NEEDS or _NEEDS[each] in features)
     )
     modes = tuple(mode for name, mode in FLOAT_MODES.items() if name in features)
-    return CompileTarget(relevant, subgroup_size, matrices, modes, hides_extensions)
+    whole = has_sized_subgroups and "GroupNonUniformArithmetic" in relevant
+    target = CompileTarget(relevant, subgroup_size, matrices, modes, hides_extensions)
+    return target._replace(is_cpu=is_cpu, has_whole_subgroups=whole)

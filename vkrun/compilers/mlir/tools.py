@@ -112,8 +112,8 @@ class Tools:
         self.dump(f"{stage}.mlir", result)
         return result
 
-    def text_of(self, bytecode: bytes) -> str:
-        return self.run(self._mlir_opt([]), bytecode).decode(errors="replace")
+    def text_of(self, bytecode: bytes | bytearray) -> bytes:
+        return self.run(self._mlir_opt([]), bytes(bytecode))
 
     def serialise(
         self, text: str, passes: Sequence[str], prepare: Callable[[str], str]

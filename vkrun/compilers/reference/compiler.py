@@ -13,6 +13,7 @@ from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.reference import defining, entry, flattening, linking
 from vkrun.compilers.reference.definitions import Definitions, spelled
 from vkrun.compilers.reference.launching import Launches
+from vkrun.compilers.weights import Weights
 from vkrun.executable import ReferenceProgram
 
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
@@ -44,7 +45,7 @@ _ONLY_READ = (
 )
 
 
-def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgram:
+def compile_reference(source: Source, entry_name: str | None, weights: Weights) -> ReferenceProgram:
     if entry_name in (None, "main") and signature.host_main(source.module):
         raise InputError(
             f"{source.shown} is a host program, which has no arguments to compare: name one of "
@@ -59,6 +60,10 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
     is_kernel = ir.name_of(function) == "gpu.func"
     local_size = launches.local_size_of(function, module) if is_kernel else None
     tensors.check_dialects(function)
+    for op in module.walk():
+        for resource in (ir.get(op, key) for key in ("value", "initial_value")):
+            if isinstance(resource, ir.Blob):
+                weights.data_of(resource.key, resource.nbytes)  # MLIR would read past a short one.
     launches.refuse_ids_outside_launches(function)
     inputs = [*ir.get(function, "function_type").inputs]
     targets, added = tensors.targets_of_results(function, names)
@@ -89,7 +94,7 @@ def compile_reference(source: Source, entry_name: str | None) -> ReferenceProgra
     return ReferenceProgram(
         name,
         arguments,
-        linking.link(source.tools, lowered),
+        linking.link(source.tools, weights.appended_to(lowered)),
         len(inputs),
         targets,
         sorted(written),

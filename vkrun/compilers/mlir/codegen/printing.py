@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts
+from vkrun.compilers.mlir.codegen import casts, reductions
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, index
 from vkrun.spirv.passes.printing import FAIL, PRINT_AS_IS
@@ -53,7 +53,8 @@ def require(c: Converter, condition: Vector, message: str) -> None:
 
 @pattern("cf.assert")
 def assertion(c: Converter, op: Operation, condition: Vector) -> None:
-    require(c, condition, ir.get(op, "msg"))
+    lanes = condition.reshape([-1])  # In a tile of a linalg op, it has one for each point.
+    require(c, reductions.reduce("arith.andi", lanes, [0]), ir.get(op, "msg"))
 
 
 @pattern("gpu.printf")

@@ -90,7 +90,7 @@ def _is_elected(c: Converter) -> Vector:
     return Vector.of(c, Part(elected), "i1")
 
 
-def _reduce(c: Converter, name: str, value: Vector) -> Vector:
+def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
     c.require("GroupNonUniformArithmetic")
     kind = name.removeprefix("arith.")
     if kind in ("minnumf", "maxnumf", "minimumf", "maximumf"):
@@ -99,7 +99,9 @@ def _reduce(c: Converter, name: str, value: Vector) -> Vector:
     total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
     if kind == "addf" and not c.is_fast:
         # The instruction starts from 0.0, so it loses the sign of a sum of nothing but -0.0.
-        all_negative = _reduce(c, "arith.andi", casts.to_bits(casts.convert(value, "f32"))) < 0
+        all_negative = (
+            reduce_subgroup(c, "arith.andi", casts.to_bits(casts.convert(value, "f32"))) < 0
+        )
         return (all_negative & total.equals(0)).choose(-0.0, total)
     return total
 
@@ -115,12 +117,12 @@ def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
     # Both ends are the bits of NaNs. A NaN goes to the end that wins, or to the one that loses.
     end = most if kind in ("maximumf", "minnumf") else ~most
     keys = unroll("math.isnan", [wide], "i1").choose(end, reordered(casts.to_bits(wide)))
-    best = _reduce(c, f"arith.{kind[:3]}si", keys)
+    best = reduce_subgroup(c, f"arith.{kind[:3]}si", keys)
     return casts.convert(casts.from_bits(reordered(best), wide.element), value.element)
 
 
 def _reduce_lanes(c: Converter, name: str, value: Vector) -> Vector:
-    return (emulation.reduce if c.interface.emulated_lanes else _reduce)(c, name, value)
+    return (emulation.reduce if c.interface.emulated_lanes else reduce_subgroup)(c, name, value)
 
 
 def require_lanes(c: Converter, width: Vector) -> None:
@@ -202,7 +204,7 @@ def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vec
     if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
         return _gather(c, key, value, combine)
     slots = of_hardware(c, "SubgroupId"), of_hardware(c, "NumSubgroups")
-    return _gather(c, key, _reduce(c, name, value), combine, slots)
+    return _gather(c, key, reduce_subgroup(c, name, value), combine, slots)
 
 
 def _gather(

@@ -1,46 +1,36 @@
-"""The code of a group of nests, as its schedule lays it out.
-
-Either each invocation computes a small tile of the group's space as vectors, or, for long
-reductions, each workgroup shares the loops of one point.
-"""
+"""Which points of a group's space each invocation computes, as its schedule lays that out."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.ir import affine as af
+from xdsl.ir import Operation
 
-from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import memory, reductions, subgroups
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.tiles import Tile, cut, extent_of
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.nests import NestAccess
-from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.target import WIDTH
 
-_AFFINE = {
-    af.AffineBinaryOpKind.Add: "arith.addi",
-    af.AffineBinaryOpKind.Mul: "arith.muli",
-    af.AffineBinaryOpKind.FloorDiv: "arith.floordivsi",
-    af.AffineBinaryOpKind.CeilDiv: "arith.ceildivsi",
-}
+_MOST_OPS_IN_AN_ENDING = 400  # What follows a contraction is a loop, in which so many ops stand.
+
+
+def point_of(number: Vector, counts: Sequence[Vector]) -> list[Vector]:
+    """The point of a row-major space that has this number."""
+    point = []
+    for count in reversed(counts[1:]):
+        point.append(number % count)
+        number = number // count
+    return [number, *reversed(point)][: len(counts)]
 
 
 def each_point(
     c: Converter, own: Vector, counts: Sequence[Vector], body: Callable[[list[Vector]], None]
 ) -> None:
-    """Run `body` on the point of a row-major space that is numbered `own`, if there is one."""
-
-    def inside() -> None:
-        rest, point = own, []
-        for count in reversed(counts[1:]):
-            point.append(rest % count)
-            rest = rest // count
-        body([rest, *reversed(point)][: len(counts)])
-
-    c.branch(own < math.prod(counts, start=index(c, 1)), inside)
+    """Run `body` on the point that is numbered `own`, if there is one."""
+    c.branch(own < math.prod(counts, start=index(c, 1)), lambda: body(point_of(own, counts)))
 
 
 def workgroup_number(c: Converter) -> Vector:
@@ -53,186 +43,118 @@ def invocation_number(c: Converter) -> Vector:
     return workgroup_number(c) * c.invocations() + c.built_in("LocalInvocationId", 0)
 
 
-def extent_of(c: Converter, nest: nests.Nest, loop: int) -> Vector:
-    value, axis = nest.places[loop][0]
-    size: Vector = c.values[value].sizes[axis]
-    return size if nest.extents[loop] is None else index(c, nest.extents[loop])
-
-
-def evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:
-    if isinstance(expression, af.AffineDimExpr):
-        return indices[expression.position]
-    if isinstance(expression, af.AffineConstantExpr):
-        return index(c, expression.value)
-    assert isinstance(expression, af.AffineBinaryOpExpr)
-    a, b = (evaluate(c, side, indices) for side in (expression.lhs, expression.rhs))
-    if expression.kind == af.AffineBinaryOpKind.Mod:
-        return a - compute("arith.floordivsi", a, b) * b
-    return compute(_AFFINE[expression.kind], a, b)
-
-
-def tile_counts(c: Converter, group: list[GroupMember], schedule: Schedule) -> list[Vector]:
-    """How many tiles there are along each dimension of the group's space."""
+def _tile_counts(c: Converter, group: list[GroupMember], schedule: Schedule) -> list[Vector]:
     nest, shared = group[0]
     sides = zip(shared, schedule.tile, strict=True)
     return [(extent_of(c, nest, loop) + (side - 1)) // side for loop, side in sides]
 
 
-def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
-    def emit_tile(point: Sequence[Vector]) -> None:
-        nest, shared = group[0]
-        shape = [side for side in schedule.tile if side > 1]
-        axes, indices, inside = iter(range(len(shape))), [], Vector.of(c, 1, "i1")
-        for loop, side, number in zip(shared, schedule.tile, point, strict=True):
-            positions = number * side + iota(c, shape, next(axes)) if side > 1 else number
-            if (nest.extents[loop] or 1) % side:
-                # Lanes past the edge repeat the last element, so only the writes need a mask.
-                inside &= positions < extent_of(c, nest, loop)
-                positions = compute("arith.minsi", positions, extent_of(c, nest, loop) - 1)
-            indices.append(positions)
-        _Tile(c, indices, shape, inside, schedule).run(group)
+def grid_of(c: Converter, group: list[GroupMember], schedule: Schedule) -> tuple[list[Vector], int]:
+    """The sizes of a space of work, and how many of its points a workgroup takes."""
+    counts, size = _tile_counts(c, group, schedule), schedule.workgroup
+    if schedule.across is None:
+        return counts, 1 if schedule.shared_by else size
+    spread = math.prod((counts[axis] for axis in schedule.across), start=index(c, 1))
+    counts.append((spread + (size - 1)) // size)
+    return [counts[axis] for axis in _order(schedule)], 1
 
-    own = workgroup_number(c) if schedule.cooperative else invocation_number(c)
-    each_point(c, own, tile_counts(c, group, schedule), emit_tile)
+
+def _order(schedule: Schedule) -> list[int]:
+    """The dimensions along which workgroups differ. -1 stands for all of `across`."""
+    last = [] if schedule.sliced is None else [schedule.sliced]
+    taken = *(schedule.across or ()), *last
+    return [*(axis for axis in range(len(schedule.tile)) if axis not in taken), -1, *last]
+
+
+def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
+    def in_workgroup(point: list[Vector]) -> None:
+        numbers, across = dict(zip(_order(schedule), point, strict=True)), schedule.across or ()
+        counts = _tile_counts(c, group, schedule)
+
+        def in_invocation(inner: list[Vector]) -> None:
+            numbers.update(zip(across, inner, strict=True))
+            _emit_tile(c, group, schedule, [numbers[axis] for axis in range(len(counts))])
+
+        own = numbers[-1] * schedule.workgroup + c.built_in("LocalInvocationId", 0)
+        each_point(c, own, [counts[axis] for axis in across], in_invocation)
+
+    counts, per_workgroup = grid_of(c, group, schedule)
+    own = workgroup_number(c) if per_workgroup == 1 else invocation_number(c)
+    if schedule.across is None:
+        each_point(c, own, counts, lambda point: _emit_tile(c, group, schedule, point))
+    else:
+        each_point(c, own, counts, in_workgroup)
+
+
+def _emit_tile(
+    c: Converter, group: list[GroupMember], schedule: Schedule, point: Sequence[Vector]
+) -> None:
+    tile = _tile_at(c, group, schedule, point)
+    if schedule.sliced is None:
+        tile.run(group, waits=bool(schedule.shared_by) and not fusion.keeps_to_own_steps(group))
+        tile.store(group)
+        return
+    # Unrolling all that follows the loops would take the driver's compiler long.
+    end = 1 + max(number for number, member in enumerate(group) if member.serial)
+    tile.run(group[:end])
+    axis, side = tile.sliced_axis, schedule.tile[schedule.sliced]
+    ops = math.prod(tile.shape) // side * sum(member.nest.work for member in group[end:])
+    length = math.gcd(side, WIDTH)
+    if ops * length > _MOST_OPS_IN_AN_ENDING and axis != -1:
+        length = 1
+
+    def ending(offset: Vector, _: list[Any]) -> list[Any]:
+        part = _tile_at(c, group, schedule, point, offset, length)
+        for value, whole in tile.held.items():
+            part.held[value] = cut(whole, axis, 0, length)
+            for start in range(length, side, length):
+                own = cut(whole, axis, start, length)
+                part.held[value] = offset.equals(start).choose(own, part.held[value])
+        part.run(group[end:])
+        part.store(group)
+        return []
+
+    if length == side:
+        ending(index(c, 0), [])
+    else:
+        c.count([index(c, each) for each in (0, side, length)], [], ending)
+
+
+def _tile_at(
+    c: Converter,
+    group: list[GroupMember],
+    schedule: Schedule,
+    point: Sequence[Vector],
+    offset: Vector | int = 0,
+    length: int | None = None,
+) -> Tile:
+    """The tile, or the part of it from `offset` on along the sliced dimension."""
+    (nest, shared), sides = group[0], schedule.tile
+    tiled = [axis for axis, side in enumerate(sides) if side > 1]
+    shape = [length if length and axis == schedule.sliced else sides[axis] for axis in tiled]
+    may_overlap = not fusion.overwritten_after_reading(group)
+    indices, inside = list(point), Vector.of(c, 1, "i1")
+    for position, axis in enumerate(tiled):
+        side, known, extent = (
+            sides[axis],
+            nest.extents[shared[axis]],
+            extent_of(c, nest, shared[axis]),
+        )
+        start, within = point[axis] * side, iota(c, shape, position)
+        within += offset if axis == schedule.sliced else 0
+        indices[axis] = start + within
+        if known and known % side and may_overlap:
+            # The last tile moves back inside, and writes only what the one before it has not.
+            indices[axis] = compute("arith.minsi", start, known - side) + within
+            inside &= (indices[axis] < start) ^ 1
+        elif (known or 1) % side:
+            # Lanes past the edge repeat the last element, so only the writes need a mask.
+            inside &= indices[axis] < extent
+            indices[axis] = compute("arith.minsi", indices[axis], extent - 1)
+    return Tile(c, indices, shape, inside, schedule)
 
 
 @pattern("linalg.generic", "memref.copy")
 def in_one_invocation(c: Converter, op: Operation, *operands: Any) -> None:
-    whole = _Tile(c, [], [], Vector.of(c, 1, "i1"), Schedule(tile=(), workgroup=1))
-    whole.run([GroupMember(nests.nest_of(op), [])])
-
-
-class _Tile:
-    """Emits the nests for one tile, and passes results from one to the next in registers."""
-
-    def __init__(
-        self,
-        c: Converter,
-        indices: Sequence[Vector],
-        shape: Sequence[int],
-        inside: Vector,
-        schedule: Schedule,
-    ) -> None:
-        self.c = c
-        self.indices = indices
-        self.shape = shape
-        self.inside = inside
-        self.schedule, self.cooperative = schedule, schedule.cooperative
-        self.held: dict[SSAValue, tuple[Vector, Vector]] = {}  # The values, and their addresses.
-
-    def run(self, group: list[GroupMember]) -> None:
-        c = self.c
-        for member in group:
-            c.op = member.nest.op
-            self._run_nest(member)
-            if self.cooperative and member.is_rowwise and member is not group[-1]:
-                c.barrier()
-        kept = [value for value in self.held if not fusion.is_private(group, value)]
-        writes = self.inside
-        if self.cooperative and kept:
-            c.barrier()  # The others may still be reading what the first invocation overwrites.
-            writes = c.built_in("LocalInvocationId", 0).equals(0)
-        for value in kept:
-            tile, addresses = self.held[value]
-            memory.write(c, c.values[value].buffer, addresses, tile, writes)
-
-    def _run_nest(self, member: GroupMember) -> None:
-        c, nest, serial = self.c, member.nest, member.serial
-        indices = [index(c, 0)] * len(nest.extents)
-        for loop, positions in zip(member.shared, self.indices, strict=True):
-            indices[loop] = positions
-        held = list(filter(member.is_held, nest.outputs))
-        shapes = [[*self.shape, *ir.lanes_of(access.value.type)] for access in held]
-        initial = [self._read(x, indices).broadcast(y) for x, y in zip(held, shapes, strict=True)]
-        lanewise = self.cooperative or member.is_rowwise
-        # The longest loop is the one that a workgroup shares out.
-        longest = max(reversed(serial), key=lambda x: nest.extents[x] or math.inf, default=None)
-        chunk = 1
-        if serial and nest.vectorises and (lanewise or member.accumulates):
-            width = self.schedule.vector_width
-            chunk = 1 if (nest.extents[serial[-1]] or 1) % width else width
-
-        def loops(depth: int, carried: list[Any]) -> list[Any]:
-            if depth == len(serial):
-                return self._step(member, indices, carried, chunk, lanewise)
-            loop = serial[depth]
-            lower, step = index(c, 0), chunk if loop == serial[-1] else 1
-            if self.cooperative and loop == longest:
-                lower = c.built_in("LocalInvocationId", 0) * step
-                step *= self.schedule.workgroup
-
-            def body(position: Vector, carried: list[Any]) -> list[Any]:
-                indices[loop] = position
-                return loops(depth + 1, carried)
-
-            return c.count([lower, extent_of(c, nest, loop), index(c, step)], carried, body)
-
-        addresses = [self._addresses(access, indices) for access in held]
-        if self.cooperative and serial and held:
-            names = nest.combiners or []
-            neutral = [
-                reductions.identity(*x).broadcast([chunk]) for x in zip(names, initial, strict=True)
-            ]
-            results = []
-            for name, start, partial in zip(names, initial, loops(0, neutral), strict=True):
-                own = reductions.reduce(name, partial, [0])
-                results.append(
-                    compute(name, start, subgroups.reduce_workgroup(c, nest.op, name, own))
-                )
-        else:
-            results = loops(0, initial)
-        for access, result, address in zip(held, results, addresses, strict=True):
-            self.held[access.value] = result, address
-
-    def _step(
-        self,
-        member: GroupMember,
-        start: Sequence[Vector],
-        carried: list[Any],
-        chunk: int,
-        lanewise: bool,
-    ) -> list[Any]:
-        """`chunk` steps of the innermost loop: as lanes of one vector, or one after another."""
-        c, nest, indices = self.c, member.nest, list(start)
-        if chunk > 1:
-            indices[member.serial[-1]] += iota(c, [chunk, *self.shape], 0)
-        inputs = [self._read(access, indices) for access in nest.inputs]
-
-        def at(step: int, values: Sequence[Vector]) -> list[Vector]:
-            is_chunked = chunk > 1 and not lanewise
-            return [x[step] if is_chunked and len(x.shape) > len(self.shape) else x for x in values]
-
-        for step in range(1 if lanewise else chunk):
-            remaining, c.loop_indices = iter(carried), at(step, indices)
-            c.loop_extents = [extent_of(c, nest, loop) for loop in range(len(indices))]
-            outputs = [
-                next(remaining) if member.is_held(access) else self._read(access, indices)
-                for access in nest.outputs
-            ]
-            results = (
-                c.run(nest.body, [*at(step, inputs), *outputs]) if nest.body else at(step, inputs)
-            )
-            c.indices.note_stored(results)
-            carried = []
-            for access, old, new in zip(nest.outputs, outputs, results, strict=True):
-                if member.is_held(access):
-                    carried.append(new.broadcast(old.shape))
-                else:
-                    buffer = c.values[access.value].buffer
-                    memory.write(c, buffer, self._addresses(access, indices), new, self.inside)
-        return carried
-
-    def _addresses(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
-        view: memory.View = self.c.values[access.value]
-        first = view.address([evaluate(self.c, each, indices) for each in access.map.results])
-        return first + index(self.c, range(math.prod(view.inner))).reshape(view.inner)
-
-    def _read(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
-        if not access.reads:
-            return Vector.of(self.c, 0, ir.element_of(access.value.type)).constant(0)
-        if access.value in self.held:
-            return self.held[access.value][0]
-        source: Vector | memory.View = self.c.values[access.value]
-        if isinstance(source, Vector):
-            return source
-        return memory.read(self.c, source.buffer, self._addresses(access, indices))
+    group = [GroupMember(nests.nest_of(op), [])]
+    _emit_tile(c, group, Schedule(tile=(), workgroup=1), [])

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import attention, attention_syntax, gathers, packing
+from vkrun.compilers.mlir.frontend import attention, foreign_syntax, gathers, packing, scans
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
@@ -18,7 +18,8 @@ _WRITERS: dict[str, Callable[..., Sequence[Term]]] = {
     "tensor.scatter": gathers.scatter,
     "linalg.pack": packing.pack,
     "linalg.unpack": packing.unpack,
-    attention_syntax.NAME: attention.fused,
+    foreign_syntax.ATTENTION: attention.fused,
+    foreign_syntax.SCAN: scans.scan,
 }
 # Only the transform dialect can split a softmax.
 _SPLIT_SOFTMAX = """
@@ -61,6 +62,7 @@ def _write_out(source: Source, ops: list[Operation]) -> None:
         for inner in function.walk():
             inner.location = op.location
         attention.put_score_region(op, function)
+        scans.put_region(op, function)
         *_, end = ir.children_of(function)
         Rewriter.inline_block(ir.body_of(function), InsertPoint.before(op), op.operands)
         Rewriter.replace_op(op, [], end.operands)

@@ -10,7 +10,7 @@ from xdsl.rewriter import Rewriter
 from vkrun.base import files
 from vkrun.base.errors import InputError, about
 from vkrun.compilers.mlir import ir, passes
-from vkrun.compilers.mlir.frontend import attention_syntax, branches, repairs, signature, tensors
+from vkrun.compilers.mlir.frontend import branches, foreign_syntax, repairs, signature, tensors
 from vkrun.compilers.mlir.tools import Tools
 
 # Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
@@ -37,10 +37,10 @@ class Source:
         follows_schedule: bool = False,
     ) -> None:
         self.file_name = files.shown(os.path.basename(path))
-        self.tools = Tools(path, dump_folder, allows_other_dialects=attention_syntax.NAME in text)
+        self.tools = Tools(path, dump_folder, allows_other_dialects=foreign_syntax.is_in(text))
         self.shown = self.tools.shown
         self.as_written = repairs.without_floor_divisions(
-            attention_syntax.in_generic_form(ir.without_locations(text))
+            foreign_syntax.in_generic_form(ir.without_locations(text))
         )
         if not text.strip():
             raise InputError(f"{self.shown} is empty")

@@ -6,14 +6,15 @@ space: then no point reads what another one writes.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import BlockArgument, OpResult, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineExpr
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess
+from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess, only_adds_or_drops_ones
 
 
 class GroupMember(NamedTuple):
@@ -29,7 +30,7 @@ class GroupMember(NamedTuple):
         return [loop for loop, extent in extents if loop not in self.shared and extent != 1]
 
     def indexing(self, access: NestAccess) -> list[int | str]:
-        """For each dimension of the memref: its dimension of the space, "serial", or "0"."""
+        """For each dimension that is not 1 long: its dimension of the space, "serial", or "0"."""
 
         def role(loop: int | None, result: AffineExpr) -> int | str:
             if loop is None:
@@ -38,7 +39,40 @@ class GroupMember(NamedTuple):
                 return self.shared.index(loop)
             return "serial" if loop in self.serial else "0"
 
-        return list(map(role, access.loops, access.map.results))
+        dimensions = zip(access.loops, access.map.results, access.shape, strict=True)
+        return [role(loop, result) for loop, result, size in dimensions if size != 1]
+
+    def dimensions_of(self, access: NestAccess) -> set[int]:
+        """The dimensions of the space along which the access moves."""
+        return {axis for axis, loop in enumerate(self.shared) if loop in access.used_loops}
+
+    @property
+    def contiguous_dimensions(self) -> list[int]:
+        """Those along which some operand's elements lie side by side, the results' first."""
+        accesses = *self.nest.outputs, *(x for x in self.nest.inputs if x.reads)
+        found = (x for access in accesses for x in self.indexing(access)[-1:])
+        return [*dict.fromkeys(x for x in found if isinstance(x, int))]
+
+    @property
+    def reuses_its_inputs(self) -> bool:
+        """Whether it reads each of them several times, as a matmul does and a sum does not."""
+        loops = {*self.shared, *self.serial}
+        inputs = [x for x in self.nest.inputs if x.reads and x.shape]
+        return bool(inputs) and not any(loops <= set(access.loops) for access in inputs)
+
+    def unrolling(self, steps: Sequence[int], allows_a_rest: bool) -> dict[int, int]:
+        """How many steps it takes at once of each innermost loop, given those that are wanted."""
+        if not (self.nest.vectorises and (self.accumulates or self.is_rowwise)):
+            return {}
+        found: dict[int, int] = {}
+        for loop, wanted in zip(reversed(self.serial), reversed(steps), strict=False):
+            extent = self.nest.extents[loop]
+            leaves_a_rest = allows_a_rest and len(steps) == 1 and (extent or wanted) >= wanted
+            step = wanted if leaves_a_rest else math.gcd(extent or 1, wanted)
+            found = {loop: step} | found
+            if step != extent:  # Unrolling a loop around this one would change the order.
+                break
+        return {loop: step for loop, step in found.items() if step > 1}
 
     def is_held(self, access: NestAccess) -> bool:
         """Whether each point has one element of the memref, which can stay in a register."""
@@ -75,11 +109,14 @@ def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
     if not (nest.outputs and group[0].nest.outputs):
         return None
     for earlier, theirs, ours in _conflicts(group, nest):
-        if theirs is None or ours is None or theirs.value is not ours.value:
+        if theirs is None or ours is None or theirs.base is not ours.base:
             return None
-        for dimension, loop in zip(earlier.indexing(theirs), ours.loops, strict=True):
+        loops = [loop for loop, size in zip(ours.loops, ours.shape, strict=True) if size != 1]
+        for dimension, loop in zip(earlier.indexing(theirs), loops, strict=True):
             if isinstance(dimension, int) and loop is not None:
                 found[dimension] = loop
+    if not any(_conflicts(group, nest)):
+        return None
     if len(set(found.values())) < rank or nest.reduced.intersection(found.values()):
         return None
     member = GroupMember(nest, [found[dimension] for dimension in range(rank)])
@@ -97,55 +134,84 @@ def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
 
 
 def _conflicts(
-    group: list[GroupMember], nest: Nest
+    group: Sequence[GroupMember], nest: Nest
 ) -> Iterator[tuple[GroupMember, NestAccess | None, NestAccess | None]]:
     """Each pair of accesses to one buffer of which one writes."""
     for earlier in group:
-        for their_root, theirs, they_write in _touched(earlier.nest):
-            for our_root, ours, we_write in _touched(nest):
+        for their_root, theirs, they_write in earlier.nest.touched:
+            for our_root, ours, we_write in nest.touched:
                 if their_root is our_root and (they_write or we_write):
                     yield earlier, theirs, ours
 
 
-def _touched(nest: Nest) -> Iterator[tuple[SSAValue, NestAccess | None, bool]]:
-    """The buffer, the access (None from inside the body), and whether it may write."""
-    for accesses, writes in ((nest.inputs, False), (nest.outputs, True)):
-        yield from ((_root(x.value), x, writes) for x in accesses if ir.is_memref(x.value))
-    for op in nest.body.walk() if nest.body else ():
-        if ir.name_of(op) != "memref.dim":
-            writes = ir.name_of(op) != "memref.load"
-            yield from ((_root(value), None, writes) for value in filter(ir.is_memref, op.operands))
+def must_precede(group: Sequence[GroupMember], later: Sequence[GroupMember]) -> bool:
+    """Whether their order can show. Any two arguments may overlap, and a body may print."""
+
+    def uses(members: Sequence[GroupMember]) -> list[tuple[object, bool]]:
+        found: list[tuple[object, bool]] = [
+            (None if isinstance(root, BlockArgument) else root, writes)
+            for member in members
+            for root, _, writes in member.nest.touched
+        ]
+        return found + [(None, True)] * any(not member.nest.vectorises for member in members)
+
+    theirs = uses(later)
+    return any(a is b and (writes or also) for a, writes in uses(group) for b, also in theirs)
 
 
 def assumed_apart(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAValue]]:
     """The pairs of different buffers whose order of accesses the group has changed."""
     for earlier, later in itertools.combinations(group, 2):
-        for one, _, writes in _touched(earlier.nest):
-            for other, _, also_writes in _touched(later.nest):
+        for one, _, writes in earlier.nest.touched:
+            for other, _, also_writes in later.nest.touched:
                 if one is not other and (writes or also_writes):
                     yield one, other
 
 
-def _root(value: SSAValue) -> SSAValue:
-    sources = filter(ir.is_memref, value.op.operands) if isinstance(value, OpResult) else ()
-    return next(map(_root, sources), value)
+def stored_buffers(group: Sequence[GroupMember]) -> set[SSAValue]:
+    """Those that its kernel binds."""
+    held = {x.base for member in group for x in member.nest.outputs if member.is_held(x)}
+    roots = {root for member in group for root, _, _ in member.nest.touched}
+    return {root for root in roots if not (root in held and is_private(group, root))}
 
 
-def is_private(group: list[GroupMember], value: SSAValue) -> bool:
+def overwritten_after_reading(group: Sequence[GroupMember]) -> set[SSAValue]:
+    """The memrefs that the group writes, in a buffer whose earlier contents it also reads."""
+    written, read = dict[SSAValue, SSAValue](), set[SSAValue]()
+    for member in group:
+        touched = member.nest.touched
+        read.update(root for root, x, _ in touched if not x or (x.reads and x.base not in written))
+        written.update((x.base, root) for root, x, writes in touched if x and writes)
+    return {value for value, root in written.items() if root in read}
+
+
+def keeps_to_own_steps(group: Sequence[GroupMember]) -> bool:
+    """Whether, with the loops shared out, each invocation meets only elements that are its own."""
+    looping = [member for member in group if member.serial]
+    written = {x.base for member in looping for x in member.nest.outputs if not member.is_held(x)}
+    uses = [(member, x) for member in group for x in member.nest.accesses if x.base in written]
+    return all(
+        len(member.serial) == 1 and member.serial[0] in x.loops for member, x in uses
+    ) and all(member.indexing(x).count("serial") == 1 for member, x in uses)
+
+
+def is_private(group: Sequence[GroupMember], value: SSAValue) -> bool:
     """Whether a memref is a temporary that only this group writes and reads."""
     ops = [member.nest.op for member in group]
     first = next(
         x
         for member in group
         for x in member.nest.accesses
-        if x.value is value and (x.reads or x in member.nest.outputs)
+        if x.base is value and (x.reads or x in member.nest.outputs)
     )
-    return (
-        isinstance(value, OpResult)
-        and ir.name_of(value.op) == "memref.alloc"
-        and not first.reads
-        and all(
-            use.operation in ops or ir.name_of(use.operation) in ("memref.dealloc", "memref.dim")
-            for use in value.uses
+
+    def stays_inside(memref: SSAValue) -> bool:
+        return all(
+            op in ops
+            or ir.name_of(op) in ("memref.dealloc", "memref.dim")
+            or (only_adds_or_drops_ones(op) and stays_inside(op.results[0]))
+            for op in (use.operation for use in memref.uses)
         )
-    )
+
+    is_temporary = isinstance(value, OpResult) and ir.name_of(value.op) == "memref.alloc"
+    return is_temporary and not first.reads and stays_inside(value)

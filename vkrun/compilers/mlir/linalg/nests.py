@@ -23,10 +23,13 @@ _LANEWISE = (
     "linalg.yield",
     "memref.load",
     "memref.dim",
+    "cf.assert",
 )
+_RESHAPES = "memref.expand_shape", "memref.collapse_shape"
+_MATH_FUNCTION = 12  # About how many additions one takes.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NestAccess:
     """One operand of a nest, and how the loops index it."""
 
@@ -34,13 +37,56 @@ class NestAccess:
     map: af.AffineMap
     reads: bool
 
-    @property
+    @functools.cached_property
     def loops(self) -> list[int | None]:
         """For each dimension, the loop that indexes it directly."""
         return ir.dimensions_of(self.map)
 
+    @functools.cached_property
+    def factors(self) -> list[dict[int, int]]:
+        """For each dimension, the loops in its index, and about how far a step of each moves it."""
+        return [*map(_factors_of, self.map.results)]
 
-@dataclass(frozen=True)
+    @functools.cached_property
+    def used_loops(self) -> set[int]:
+        return {loop for factors in self.factors for loop in factors}
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        return ir.shape_of(self.value.type) if ir.is_memref(self.value) else ()
+
+    @functools.cached_property
+    def element_bytes(self) -> int:
+        return ir.dtype_of(ir.element_of(self.value.type)).itemsize
+
+    @functools.cached_property
+    def base(self) -> SSAValue:
+        """The memref, without the reshapes that only add or drop dimensions of size 1."""
+        value = self.value
+        while isinstance(value, OpResult) and only_adds_or_drops_ones(value.op):
+            value = value.op.operands[0]
+        return value
+
+
+def only_adds_or_drops_ones(op: Operation) -> bool:
+    if ir.name_of(op) not in _RESHAPES:
+        return False
+    old, new = ([n for n in ir.shape_of(x.type) if n != 1] for x in (op.operands[0], *op.results))
+    return old == new and old.count(ir.DYNAMIC) < 2
+
+
+def _factors_of(expression: af.AffineExpr) -> dict[int, int]:
+    if isinstance(expression, af.AffineDimExpr):
+        return {expression.position: 1}
+    if not isinstance(expression, af.AffineBinaryOpExpr):
+        return {}
+    left, right = _factors_of(expression.lhs), expression.rhs
+    if expression.kind == af.AffineBinaryOpKind.Mul and isinstance(right, af.AffineConstantExpr):
+        return {loop: factor * right.value for loop, factor in left.items()}
+    return left | _factors_of(right)
+
+
+@dataclass(frozen=True, eq=False)
 class Nest:
     """Loops around a body. Those in `reduced` are not parallel."""
 
@@ -73,7 +119,46 @@ class Nest:
         sizes = ([ir.shape_of(value.type)[axis] for value, axis in each] for each in self.places)
         return [next((size for size in each if size != ir.DYNAMIC), None) for each in sizes]
 
-    @property
+    @functools.cached_property
+    def touched(self) -> list[tuple[SSAValue, NestAccess | None, bool]]:
+        """Each buffer, its access (None from inside the body), and whether that may write."""
+        found: list[tuple[SSAValue, NestAccess | None, bool]] = [
+            (_root(x.value), x, x in self.outputs) for x in self.accesses if ir.is_memref(x.value)
+        ]
+        for op in self.body.walk() if self.body else ():
+            if ir.name_of(op) != "memref.dim":
+                writes = ir.name_of(op) != "memref.load"
+                found += ((_root(x), None, writes) for x in filter(ir.is_memref, op.operands))
+        return found
+
+    @functools.cached_property
+    def work(self) -> int:
+        """About how many additions one step is worth."""
+        if self.is_a_sum_of_products:
+            return 1
+        names = [*map(ir.name_of, self.body.walk())][:-1] if self.body else []
+        return sum(_MATH_FUNCTION if name.startswith("math.") else 1 for name in names)
+
+    @functools.cached_property
+    def is_a_sum_of_products(self) -> bool:
+        """Whether it only multiplies its two inputs, maybe widened, and adds, in one rounding."""
+        if self.body is None or len(self.inputs) != 2 or self.combiners != ["arith.addf"]:
+            return False
+        steps = [op for op in self.body.ops if ir.name_of(op) != "arith.extf"][:-1]
+        if [*map(ir.name_of, steps)] != ["arith.mulf", "arith.addf"]:
+            return False
+        factors = {
+            x.op.operands[0] if isinstance(x, OpResult) and x.op.operands else x
+            for x in steps[0].operands
+        }
+        may_fuse = all(ir.get(x, "fastmath", "") in ("contract", "fast") for x in steps)
+        return (
+            may_fuse
+            and factors == {*self.body.args[:2]}
+            and steps[0].results[0] in steps[1].operands
+        )
+
+    @functools.cached_property
     def vectorises(self) -> bool:
         """Whether the body means the same on vectors as on each of their lanes."""
         # A sequential loop that moves along its output may read what its last step has written.
@@ -98,6 +183,11 @@ class Nest:
             if total not in result.op.operands or names[-1] not in _COMBINERS:
                 return None
         return names
+
+
+def _root(value: SSAValue) -> SSAValue:
+    sources = filter(ir.is_memref, value.op.operands) if isinstance(value, OpResult) else ()
+    return next(map(_root, sources), value)
 
 
 def nest_of(op: Operation) -> Nest:

@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base.errors import MissingFeatureError
-from vkrun.compilers.mlir import ir, schedule
+from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import bodies, kernels, tiling
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.interface import MOST_INVOCATIONS
@@ -15,6 +15,7 @@ from vkrun.compilers.mlir.frontend import launches
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
+from vkrun.compilers.mlir.schedule.value import WORKGROUP
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Dispatch, Expression, HostStep, Require
 from vkrun.spirv.analysis.facts import Analysis
@@ -38,7 +39,8 @@ class Dispatcher(Captures):
         self.warnings: list[str] = []
         self.arguments = ir.body_of(function).args[: len(names)]
         self._lowered = lowered
-        self._dispatches: list[Dispatch] = []
+        # Each dispatch, and what stands in it for the values that its kernel was made with.
+        self._dispatches: list[tuple[Dispatch, dict[SSAValue, SSAValue]]] = []
         for number, (name, value) in enumerate(zip(names, self.arguments, strict=True)):
             if str(value.type) != ir.element_of(value.type):
                 axes = [axis for axis, n in enumerate(ir.shape_of(value.type)) if n == ir.DYNAMIC]
@@ -60,16 +62,21 @@ class Dispatcher(Captures):
     def finish(self, first_module: int) -> list[Operation]:
         """The `gpu.module` of each kernel. A lone kernel binds every argument, used or not."""
         modules: list[Operation] = []
-        for c, dispatch in zip(self.kernels, self._dispatches, strict=True):
+        bindings: dict[int, list[SSAValue]] = {}
+        for number, c in enumerate(self.kernels):
             if isinstance(c, bytes):
                 continue
             used: list[Any] = [x.key for x in c.interface.buffers if x.used and x.key in self.roots]
-            values = {*used, *(self.arguments if len(self.kernels) == 1 else ())}
+            values = {*used, *(self.arguments if len(self._dispatches) == 1 else ())}
             bound = {n: x for x in values if (n := self.roots[x].buffer) is not None}
-            buffers = [self.buffer(c, bound[each]) for each in sorted(bound)]
+            bindings[number] = [bound[each] for each in sorted(bound)]
+            buffers = [self.buffer(c, each) for each in bindings[number]]
             modules.append(c.interface.finish(c, f"kernel{first_module + len(modules)}", buffers))
-            dispatch.buffers.extend(sorted(bound))
-            dispatch.push.extend([each.type, each.source] for each in c.interface.push_constants)
+        for dispatch, stand_ins in self._dispatches:
+            if not isinstance(c := self.kernels[dispatch.module], bytes):
+                roots: Any = (self.roots[stand_ins.get(x, x)] for x in bindings[dispatch.module])
+                dispatch.buffers.extend(root.buffer for root in roots)
+                dispatch.push.extend([x.type, x.source] for x in c.interface.push_constants)
         return modules
 
     def dispatch(
@@ -78,17 +85,24 @@ class Dispatcher(Captures):
         local_size: Sequence[Expression],
         grid: list[Expression] | None,
         body: Callable[[Converter], None],
-    ) -> None:
+        lines: Sequence[int] = (),
+    ) -> Dispatch:
         c = kernels.generate(self.target, op, self.name, local_size, body)
         limits = list(c.indices.limits.values())
         nodes = c.indices.nodes[: max((limit.node + 1 for limit in limits), default=0)]
         spec = [*c.interface.run_time_sizes.values()]
-        self._add(c, Dispatch(len(self.kernels), [], [], grid, nodes, limits, spec))
         self.warnings += c.indices.warnings[:1]
+        lines = lines or [ir.line_of(op)]
+        return self._add(c, Dispatch(len(self.kernels), [], [], grid, nodes, limits, spec, lines))
 
-    def _add(self, kernel: Converter | bytes, dispatch: Dispatch) -> None:
+    def _add(self, kernel: Converter | bytes, dispatch: Dispatch) -> Dispatch:
         self.kernels.append(kernel)
-        self._dispatches.append(dispatch)
+        self.repeat(dispatch, {})
+        return dispatch
+
+    def repeat(self, dispatch: Dispatch, stand_ins: dict[SSAValue, SSAValue]) -> None:
+        """Launch a kernel that has been made already."""
+        self._dispatches.append((dispatch, stand_ins))
         self.steps.append(dispatch)
 
     def grid_for(self, op: Operation, counts: Sequence[Vector], per_group: int) -> list[Expression]:
@@ -175,7 +189,9 @@ class Dispatcher(Captures):
             own = "x".join(map(str, entry.local_size))
             self.warnings.append(f"{ir.where(op)}: the kernel runs with its own local size, {own}")
         buffers = [self._whole_buffer(op, given[each.binding]) for each in entry.bindings]
-        self._add(code, Dispatch(len(self.kernels), buffers, [], grid, [], [], []))
+        self._add(
+            code, Dispatch(len(self.kernels), buffers, [], grid, [], [], [], [ir.line_of(op)])
+        )
 
     def _whole_buffer(self, op: Operation, value: SSAValue) -> int:
         casts = "memref.cast", "memref.reinterpret_cast"
@@ -210,5 +226,5 @@ class Dispatcher(Captures):
 
             tiling.each_point(c, tiling.invocation_number(c), counts, at)
 
-        grid = self.grid_for(op, [count for _, count, _ in loops(self.host)], schedule.WORKGROUP)
-        self.dispatch(op, [schedule.WORKGROUP, 1, 1], grid, body)
+        grid = self.grid_for(op, [count for _, count, _ in loops(self.host)], WORKGROUP)
+        self.dispatch(op, [WORKGROUP, 1, 1], grid, body)

@@ -9,15 +9,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError, printable
-from vkrun.compilers.mlir import ir, schedule
-from vkrun.compilers.mlir.codegen import tiling, views
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import tiles, views
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.frontend import launches, mappings, tensors
 from vkrun.compilers.mlir.frontend.lowered import Kernels
-from vkrun.compilers.mlir.linalg import fusion, nests
+from vkrun.compilers.mlir.linalg import nests
 from vkrun.compilers.mlir.partition import expressions, reducing
 from vkrun.compilers.mlir.partition.captures import Root
-from vkrun.compilers.mlir.partition.dispatches import Dispatcher
+from vkrun.compilers.mlir.partition.groups import GroupDispatcher
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, RequireInside
 
@@ -52,15 +52,13 @@ def _is_pure(op: Operation) -> bool:
     return bool(op.results) and all(map(reads_no_memory, op.walk()))
 
 
-class Partitioner(Dispatcher):
+class Partitioner(GroupDispatcher):
     """Walks over a function, and turns each stretch of it into a kernel or a host step."""
 
     def __init__(
         self, target: CompileTarget, function: Operation, names: Sequence[str], lowered: Kernels
     ) -> None:
         super().__init__(target, function, names, lowered)
-        self.fused_apart: set[tuple[int, int]] = set()
-        self._group: list[fusion.GroupMember] = []
         self._serial: list[Operation] = []
 
     def add_function(self) -> None:
@@ -90,7 +88,7 @@ class Partitioner(Dispatcher):
                 self._flush()
                 self._add_parallel(op)
             elif not _is_pure(op):
-                self._flush_group()
+                self.flush_groups()
                 self._serial.append(op)
         self._flush()
 
@@ -110,7 +108,9 @@ class Partitioner(Dispatcher):
             or not all(map(self.is_on_host, op.operands))
         )
 
-    def _add_temporary(self, value: SSAValue, sizes: list[Expression], data: bytes | None) -> None:
+    def _add_temporary(
+        self, value: SSAValue, sizes: list[Expression], data: bytes | str | None
+    ) -> None:
         number, element = len(self.roots), ir.element_of(value.type)
         self.roots[value] = Root("temporary" if data is None else "constant", number, sizes)
         self.bring(self.host, [value])
@@ -123,42 +123,37 @@ class Partitioner(Dispatcher):
         )
 
     def _allocate(self, op: Operation) -> None:
-        self.host.op, data = op, None
+        self.host.op = op
+        data: bytes | str | None = None
         self.host.carrier(ir.element_of(op.results[0].type))
         if ir.name_of(op) == "memref.get_global":
             definition = ir.lookup(op, ir.get(op, "name"))
             contents = ir.get(definition, "initial_value")
-            if not (isinstance(contents, ir.Dense) and ir.get(definition, "constant")):
-                raise ir.refusal(op, "the global must be a constant, written as dense<...>")
-            dtype = ir.dtype_of(ir.element_of(op.results[0].type))
-            data = np.asarray(contents.values(), dtype).tobytes()
+            if not (isinstance(contents, ir.Dense | ir.Blob) and ir.get(definition, "constant")):
+                raise ir.refusal(op, "the global must be a constant with its elements given")
+            element = ir.element_of(op.results[0].type)
+            if isinstance(contents, ir.Dense):
+                data = np.asarray(contents.values(), ir.dtype_of(element)).tobytes()
+            elif element == "index":
+                raise ir.refusal(
+                    op, "a dense_resource cannot hold an index, which has 32 bits here"
+                )
+            else:
+                data = contents.key
         sizes = [self.on_host(op, size) for size in op.operands if str(size.type) == "index"]
         self._add_temporary(op.results[0], sizes, data)
 
     def _add_nest(self, nest: nests.Nest) -> None:
         self._flush_serial()
         self._check_shapes(nest)
-        member = fusion.join(self._group, nest) if self._group else None
-        apart = self._arguments_apart([*self._group, member]) if member else set()
-        if member and (self.target.fuses or not apart):
-            self.fused_apart |= apart
-            self._group.append(member)
-        else:
-            self._flush_group()
-            self._group = fusion.start(nest)
-
-    def _arguments_apart(self, group: list[fusion.GroupMember]) -> set[tuple[int, int]]:
-        """The pairs of arguments that must not overlap, if these nests are to share a kernel."""
-        positions = {value: number for number, value in enumerate(self.arguments)}
-        pairs = fusion.assumed_apart(group)
-        return {(positions[a], positions[b]) for a, b in pairs if a in positions and b in positions}  # type: ignore[index]
+        self.add_nest(nest)
 
     def _check_shapes(self, nest: nests.Nest) -> None:
         """Have each call check that the operands' sizes agree, and that every index is inside."""
         c, op = self.host, nest.op
         self.bring(c, (x.value for x in nest.accesses if ir.is_memref(x.value)))
         loops = range(len(nest.extents))
-        extents = [tiling.extent_of(c, nest, loop) for loop in loops]
+        extents = [tiles.extent_of(c, nest, loop) for loop in loops]
         for number, access in enumerate(nest.accesses):
             root = self.roots.get(access.value)
             name = f'"{root.name}"' if root else f"operand {number}"
@@ -195,21 +190,7 @@ class Partitioner(Dispatcher):
 
     def _flush(self) -> None:
         self._flush_serial()
-        self._flush_group()
-
-    def _flush_group(self) -> None:
-        group, self._group = self._group, []
-        if not group:
-            return
-        chosen, op = schedule.choose(group), group[0].nest.op
-
-        def body(c: Converter) -> None:
-            self.bring(c, (value for each in group for value in ir.free_values(each.nest.op)))
-            tiling.emit(c, group, chosen)
-
-        counts = tiling.tile_counts(self.host, group, chosen)
-        grid = self.grid_for(op, counts, chosen.tiles_per_workgroup)
-        self.dispatch(op, [chosen.workgroup, 1, 1], grid, body)
+        self.flush_groups()
 
     def _flush_serial(self) -> None:
         """Host code that touches memory runs in one invocation, and stores its results."""

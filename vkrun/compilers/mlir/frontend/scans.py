@@ -1,0 +1,91 @@
+"""torch-mlir's `tm_tensor.scan`, as a loop in each row."""
+
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+
+_COMBINE = "vkrun.combine"  # It stands for the op's region, until that is put in its place.
+
+
+def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
+    """The second result has the last of each row, unless the rows have only one element."""
+    _check(op, operands)
+    source, out, initial = operands
+    axis, element = ir.get(op, "dimension"), source.element
+    sizes = [f.size(source, n) for n in range(len(source.shape))]
+    others = [n for n in range(len(sizes)) if n != axis]
+    for term, axes in (out, range(len(sizes))), (initial, others):
+        for position, n in enumerate(axes):
+            if ir.DYNAMIC in (term.shape[position], source.shape[n]):
+                equal = f.compare("eq", f.size(term, position), sizes[n])
+                f.require(equal, "the operands of a scan disagree on a size")
+    row = [f.fresh("index") for _ in others]
+
+    def at(position: object) -> list[Term]:
+        return [*row[:axis], position, *row[axis:]]  # type: ignore[list-item]
+
+    def step(position: Term, carried: list[Term]) -> list[Term]:
+        last, line = carried
+        is_first = f.compare("eq", position, 0)
+        if ir.get(op, "inclusive"):
+            term = first = f.load(source, at(position))
+        else:
+            term = f.load(source, at(f.arith("maxsi", f.arith("subi", position, 1), 0)))
+            first = last
+        combined = f.let(
+            f'"{_COMBINE}"({last}, {term}) : ({element}, {element}) -> {element}', element
+        )
+        value = f.select(is_first, first, combined)
+        return [value, f.let(f"tensor.insert {value} into {line}[{position}] : {type_}", type_)]
+
+    is_dynamic = out.shape[axis] == ir.DYNAMIC
+    type_ = shaped("tensor", ["?" if is_dynamic else out.shape[axis]], element)
+    result, target = f.fresh(out.type), f.fresh(out.type)
+    counters, bounds = listed(row or [f.fresh("index")]), listed([sizes[n] for n in others] or [1])
+    head = f"scf.forall ({counters}) in ({bounds}) shared_outs({target} = {out})"
+    f.lines.append(f"{result} = {head} -> ({out.type}) {{")
+    lengths = [1] * axis + [sizes[axis] if is_dynamic else out.shape[axis]] + [1] * len(row[axis:])
+    where = f"{target}[{listed(at(0))}] [{listed(lengths)}] [{listed([1] * len(sizes))}]"
+    old = f.let(f"tensor.extract_slice {where} : {out.type} to {type_}", type_)
+    _, new = f.fold(sizes[axis], 1, [f.load(initial, row), old], step)
+    insertion = f"tensor.parallel_insert_slice {new} into {where} : {type_} into {out.type}"
+    f.lines += f"scf.forall.in_parallel {{ {insertion} }}", "}"
+    if not op.results[1].first_use or out.shape[axis] in (0, 1):
+        return [result, initial]
+
+    def last_of(point: list[Term]) -> Term:
+        last = f.arith("maxsi", f.arith("subi", sizes[axis], 1), 0)
+        found = f.load(result, [*point[:axis], last, *point[axis:]])
+        return f.select(f.compare("sgt", last, 0), found, f.load(initial, point))
+
+    return [result, f.generate(initial, last_of)]
+
+
+def _check(op: Operation, operands: tuple[Term, ...]) -> None:
+    """MLIR does not know the op, so it has verified nothing."""
+    if len(operands) != 3 or [*op.result_types] != [*op.operand_types][1:]:
+        raise ir.refusal(op, "it takes one tensor, and two outs that its results are like")
+    source, out, initial = operands
+    axis, rank = ir.get(op, "dimension"), len(source.shape)
+    if axis not in range(rank) or not all(map(ir.is_tensor, op.operands)):
+        raise ir.refusal(op, "it needs tensors, and a dimension that they have")
+    wanted = [*source.shape, *source.shape[:axis], *source.shape[axis + 1 :]]
+    if (len(out.shape), len(initial.shape)) != (rank, rank - 1) or any(
+        a != b and ir.DYNAMIC not in (a, b)
+        for a, b in zip(wanted, out.shape + initial.shape, strict=True)
+    ):
+        raise ir.refusal(op, "its outs must have the input's shape, and that without the dimension")
+    body = ir.body_of(op) if op.regions else None
+    given = [*body.args, *body.last_op.operands] if body and body.last_op else []
+    if [out.item, initial.item, *(str(x.type) for x in given)] != [source.element] * 5:
+        raise ir.refusal(op, "its region must take two of its elements, and yield one")
+
+
+def put_region(op: Operation, written: Operation) -> None:
+    for place in ir.find(written, _COMBINE):
+        *_, end = ir.children_of(op)
+        Rewriter.inline_block(ir.body_of(op), InsertPoint.before(place), place.operands)
+        Rewriter.replace_op(place, [], end.operands)
+        Rewriter.erase_op(end)

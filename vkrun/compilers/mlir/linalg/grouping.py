@@ -1,0 +1,63 @@
+"""Sorting a run of nests into groups, each of which becomes one dispatch."""
+
+from collections.abc import Callable
+
+from vkrun.compilers.mlir.linalg import fusion
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.linalg.nests import Nest
+
+Group = list[GroupMember]
+_MOST_OPEN = 8  # Earlier groups take no more nests, so that the time grows linearly.
+_MOST_BUFFERS = 16  # Few devices can bind many more to one kernel.
+
+
+class Grouper:
+    """A nest may join an earlier group, if that group can wait for all the later ones."""
+
+    def __init__(self, allows: Callable[[Group], bool]) -> None:
+        """`allows` has the last word on each group that is about to be formed."""
+        self._allows = allows
+        self._open: list[Group] = []
+
+    def add(self, nest: Nest) -> list[Group]:
+        """This gives the groups that are finished, in the order in which they must run."""
+        joined: Group = []
+        for position in reversed(range(len(self._open))):
+            group, later = self._open[position], self._open[position + 1 :]
+            member = fusion.join(group, nest)
+            if member is None or any(fusion.must_precede(group, x) for x in later if x):
+                continue
+            merged = _merged(group, member, joined) if joined else [*group, member]
+            if merged and _is_worth_it(merged) and self._allows(merged):
+                joined = merged
+                del self._open[position]
+        self._open.append(joined or fusion.start(nest))
+        finished, self._open = self._open[:-_MOST_OPEN], self._open[-_MOST_OPEN:]
+        return finished
+
+    def finish(self) -> list[Group]:
+        finished, self._open = self._open, []
+        return finished
+
+
+def _merged(group: Group, member: GroupMember, joined: Group) -> Group | None:
+    """Two groups that one nest could each join. It is `member` in one, and last in the other."""
+    *others, last = joined
+    if sorted(member.shared) != sorted(last.shared) or fusion.must_precede(group, others):
+        return None
+    order = [last.shared.index(loop) for loop in member.shared]
+    turned = [x._replace(shared=[x.shared[axis] for axis in order]) for x in others]
+    # A fill belongs right in front of the op that it starts.
+    return [*turned, *group, member] if _is_a_fill(group) else [*group, *turned, member]
+
+
+def _is_a_fill(group: Group) -> bool:
+    return not any(member.serial for member in group)
+
+
+def _is_worth_it(group: Group) -> bool:
+    """A contraction needs a tile to itself, which other loops in its kernel would rule out."""
+    looping = [member for member in group if member.serial]
+    if len(looping) > 1 and any(x.accumulates and x.reuses_its_inputs for x in looping):
+        return False
+    return len(fusion.stored_buffers(group)) <= _MOST_BUFFERS

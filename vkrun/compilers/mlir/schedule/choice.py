@@ -1,0 +1,70 @@
+"""The schedules that could run a group on a device, with the most promising first."""
+
+import math
+from collections.abc import Sequence
+
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.schedule import cpu, gpu
+from vkrun.compilers.mlir.schedule.value import WORKGROUP, Schedule
+from vkrun.compilers.mlir.target import WIDTH, CompileTarget
+
+_LONG = 128  # A reduction of this many terms may be worth sharing.
+_LONG_ON_A_GPU = 32
+_VERY_LONG = 1 << 15  # A longer one always gets a workgroup: lavapipe 22.3 stops loops at 65,535.
+_MOST_CANDIDATES = 12
+
+
+def candidates(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+    """The first is the default. The others are for `--tune`."""
+    single = (1,) * len(group[0].shared)
+    if not all(member.nest.vectorises for member in group):
+        return [Schedule(single)]
+    if not any(member.is_rowwise for member in group):
+        alone = cpu.tiles(group, target) if target.is_cpu else gpu.tiles(group, target)
+    elif target.is_cpu:
+        alone = [Schedule(single, target.subgroup_size, (n * WIDTH,)) for n in (2, 1, 4)]
+    else:
+        alone = [Schedule(single)]
+    if not (all(map(_can_share, group)) and any(member.serial for member in group)):
+        return alone[:_MOST_CANDIDATES]
+    shared = _shared(group, target)
+    if _has_very_long_loops(group):
+        return shared
+    if any(_gains_by_sharing(member, target) for member in group):
+        return [*shared, *alone][:_MOST_CANDIDATES]
+    return [*alone[: _MOST_CANDIDATES - 1], shared[0]]
+
+
+def _shared(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+    single = (1,) * len(group[0].shared)
+    found = [Schedule(single, size, shared_by="workgroup") for size in (WORKGROUP, 2 * WORKGROUP)]
+    if target.has_whole_subgroups and not _has_very_long_loops(group):
+        # Only a CPU pays much for each step of a loop.
+        steps = (2 * WIDTH, WIDTH, 4 * WIDTH) if target.is_cpu else (WIDTH, 2 * WIDTH)
+        found[:0] = (Schedule(single, target.subgroup_size, (n,), "subgroup") for n in steps)
+    return found
+
+
+def _volume(member: GroupMember, loops: Sequence[int]) -> float:
+    return math.prod(member.nest.extents[loop] or math.inf for loop in loops)
+
+
+def _has_very_long_loops(group: Sequence[GroupMember]) -> bool:
+    return any(_VERY_LONG < _volume(x, x.serial) < math.inf for x in group if x.accumulates)
+
+
+def _can_share(member: GroupMember) -> bool:
+    reorders = member.accumulates and (not member.serial or member.nest.combiners is not None)
+    return reorders or member.is_rowwise
+
+
+def _gains_by_sharing(member: GroupMember, target: CompileTarget) -> bool:
+    least = _LONG if target.is_cpu or not target.has_whole_subgroups else _LONG_ON_A_GPU
+    if not member.accumulates or _volume(member, member.serial) < least:
+        return False
+    along_rows = all(
+        x.loops[-1] not in member.shared for x in member.nest.inputs if len(x.loops) > 1
+    )
+    if _volume(member, member.shared) < (2 * target.subgroup_size if target.is_cpu else WORKGROUP):
+        return True
+    return along_rows and not member.reuses_its_inputs and not cpu.has_a_cheaper_way(member, target)

@@ -1,0 +1,145 @@
+"""Schedules for drivers that run on the CPU, where a subgroup is the lanes of one register.
+
+There, an address that differs between lanes makes a gather, which takes as long as dozens of
+multiplications. One that the whole workgroup shares is a plain load. So a workgroup is one
+subgroup, its lanes lie where one operand does not change, and a large tile reuses each gather.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.linalg.nests import NestAccess
+from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.target import WIDTH, CompileTarget
+
+# About how many cycles these take on lavapipe.
+_GATHER, _SCATTER, _LOAD, _ARITHMETIC = 25, 45, 3, 0.7
+_ITERATION, _CARRYING, _WORKGROUP = 25, 1.5, 300
+_COMPILING = 300  # Each unrolled op delays the first call, which is spread over many calls here.
+_SPARE_WORKGROUPS = 1  # At the end of a dispatch, some cores wait for others.
+_MOST_UNROLLED, _LARGEST_TILE, _LONGEST_SLICED = 512, 128, 32
+_CACHE_LINE = 64
+_GUESSED_EXTENT = 67  # For a dynamic one.
+
+
+def has_a_cheaper_way(member: GroupMember, target: CompileTarget) -> bool:
+    """With a row for each lane, the vector of a matrix-vector product needs no gather."""
+    return target.is_cpu and any(
+        access.reads and ir.is_memref(access.value) and not member.dimensions_of(access)
+        for access in member.nest.inputs
+        if access.used_loops.intersection(member.serial)
+    )
+
+
+def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+    model = _CostModel(group, target.subgroup_size)
+    return sorted(dict.fromkeys(model.schedules()), key=model.cycles)
+
+
+class _CostModel:
+    """Lists the schedules of one group, and guesses the time of each."""
+
+    def __init__(self, group: Sequence[GroupMember], lanes: int) -> None:
+        self.group, self.lanes = group, lanes
+        self.main = max(group, key=lambda x: math.prod(self._extents(x, x.serial)))
+        self.extents = self._extents(self.main, self.main.shared)
+        written = {x.base for member in group for x in member.nest.outputs}
+        self.loads = [
+            [
+                x
+                for x in member.nest.inputs
+                if x.reads and ir.is_memref(x.value) and x.base not in written
+            ]
+            for member in group
+        ]
+
+    @staticmethod
+    def _extents(member: GroupMember, loops: Sequence[int]) -> list[int]:
+        return [member.nest.extents[loop] or _GUESSED_EXTENT for loop in loops]
+
+    def schedules(self) -> Iterator[Schedule]:
+        main, axes = self.main, range(len(self.extents))
+        unrollings = list(self._unrollings())
+        yield Schedule(self._tile({}), self.lanes)
+        contiguous = (x for member in self.group for x in member.contiguous_dimensions)
+        first, second, *_ = dict.fromkeys([*contiguous, *reversed(axes), -1, -2])
+        for a, b in itertools.product(self._sides(first, 16), self._sides(second, 16)):
+            for steps in unrollings:
+                if a * b * math.prod(steps) <= _MOST_UNROLLED // 2 and a * b <= _LARGEST_TILE // 2:
+                    yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
+        for uniform in self.loads[self.group.index(main)] if main.serial else ():
+            across = tuple(x for x in axes if x not in main.dimensions_of(uniform))
+            own = [x for x in axes if x not in across]
+            for along, sliced in itertools.product(across[-2:], own[-2:] or [-1]):
+                for a, b in itertools.product(self._sides(along, 8), self._long_sides(sliced)):
+                    tile, which = self._tile({along: a, sliced: b}), sliced if b > 1 else None
+                    for steps in unrollings if a * b <= _LARGEST_TILE else ():
+                        if a * b * math.prod(steps) <= _MOST_UNROLLED:
+                            yield Schedule(tile, self.lanes, steps, None, across, which)
+
+    def _tile(self, sides: dict[int, int]) -> tuple[int, ...]:
+        return tuple(sides.get(axis, 1) for axis in range(len(self.extents)))
+
+    def _sides(self, axis: int, most: int) -> list[int]:
+        extent = self.extents[axis] if axis >= 0 else 1
+        return sorted({min(side, extent) for side in (1, 2, 4, 8, 16) if side <= most})
+
+    def _long_sides(self, axis: int) -> list[int]:
+        extent = self.extents[axis] if axis >= 0 else 1
+        even = WIDTH * -(-extent // (WIDTH * -(-extent // _LONGEST_SLICED)))
+        return sorted({min(side, extent) for side in (4, 8, 16, even)})
+
+    def _unrollings(self) -> Iterator[tuple[int, ...]]:
+        *outer, inner = self._extents(self.main, self.main.serial) or [1]
+        if inner >= 2 * WIDTH:
+            yield from ((n,) for n in (WIDTH, 2 * WIDTH, 4 * WIDTH) if n == WIDTH or inner % n == 0)
+        else:  # The window of a convolution.
+            yield (inner,)
+            yield from ((n, inner) for n in outer[-1:] if n < 2 * WIDTH)
+
+    def cycles(self, schedule: Schedule) -> float:
+        counts = [-(-n // side) for n, side in zip(self.extents, schedule.tile, strict=True)]
+        across = range(len(counts)) if schedule.across is None else schedule.across
+        spread, volume = math.prod(counts[axis] for axis in across), math.prod(schedule.tile)
+        workgroups = math.prod(counts) // spread * -(-spread // self.lanes)
+        each, unrolled = float(_WORKGROUP), 0.0
+        for member, loads in zip(self.group, self.loads, strict=True):
+            steps = member.unrolling(schedule.steps, schedule.across is not None)
+            sizes = dict(zip(member.shared, schedule.tile, strict=True)) | steps
+            varying = {member.shared[axis] for axis in across if counts[axis] > 1}
+            ops = float(volume * math.prod(steps.values()) * member.nest.work)
+            step = ops * _ARITHMETIC + (_ITERATION + volume * _CARRYING) * bool(member.serial)
+            for access in loads:
+                moves = _moves(access, sizes)
+                step += moves * (_LOAD if varying.isdisjoint(access.used_loops) else _GATHER)
+                ops += moves * WIDTH
+            serial = math.prod(self._extents(member, member.serial))
+            each += step * serial / math.prod(steps.values())
+            is_rolled = schedule.sliced is not None and not member.serial
+            unrolled += (
+                ops * min(WIDTH / schedule.tile[schedule.sliced or 0], 1) if is_rolled else ops
+            )
+        last = self.group[-1]
+        sizes = dict(zip(last.shared, schedule.tile, strict=True))
+        stores = sum(_moves(access, sizes) for access in last.nest.outputs)
+        unrolled += stores * WIDTH * (schedule.sliced is None)
+        each += stores * _SCATTER
+        return (workgroups + _SPARE_WORKGROUPS) * each + unrolled * _COMPILING
+
+
+def _moves(access: NestAccess, sizes: dict[int, int]) -> float:
+    """How many instructions move the elements of one step. Each has at most eight bytes a lane."""
+    count = 1
+    for factors in access.factors:
+        reach = 1 + sum(abs(factor) * (sizes.get(loop, 1) - 1) for loop, factor in factors.items())
+        count *= min(reach, math.prod(sizes.get(loop, 1) for loop in factors))
+    loop, row = access.loops[-1] if access.loops else None, access.shape[-1] if access.shape else 1
+    side = 1 if loop is None else sizes.get(loop, 1)
+    # Taking only a part of each line of the cache makes more of them pass through it.
+    waste = 1 + 0.1 * (side * access.element_bytes < _CACHE_LINE)
+    if side % WIDTH == 0 and row > 0 and row % WIDTH == 0:
+        return waste * count / min(8 // access.element_bytes, WIDTH)
+    return waste * count

@@ -1,0 +1,48 @@
+"""A schedule, as a plain value that can be printed, searched and cached."""
+
+from typing import Literal, NamedTuple
+
+from vkrun.compilers.mlir.target import WIDTH
+
+WORKGROUP = 64
+
+
+class Blocking(NamedTuple):
+    """A contraction as a product of matrices, whose blocks go through workgroup memory."""
+
+    rows: tuple[int, ...]  # The dimensions of the group's space that only the first operand has.
+    columns: tuple[int, ...]
+    threads: tuple[int, int]  # How a workgroup's invocations lie along the rows and the columns.
+    tile: tuple[int, int]  # What each of them computes.
+    depth: int  # How many terms are in workgroup memory at once.
+    matrix: tuple[int, int, int] | None = None  # The M, N and K of cooperative matrices.
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.threads[0] * self.tile[0], self.threads[1] * self.tile[1]
+
+
+class Schedule(NamedTuple):
+    """Each invocation computes one tile, unless a workgroup shares the loops of one point."""
+
+    tile: tuple[int, ...]  # Its side along each dimension of the group's space.
+    workgroup: int = WORKGROUP  # How many invocations a workgroup has.
+    steps: tuple[int, ...] = (WIDTH,)  # How many steps of the innermost loops are taken at once.
+    shared_by: Literal["subgroup", "workgroup"] | None = None  # Who shares the loops of a point.
+    # The dimensions along which the tiles of one workgroup differ. None is all of them.
+    across: tuple[int, ...] | None = None
+    sliced: int | None = None  # A dimension along which the tile is worked on in slices.
+    blocking: Blocking | None = None
+
+    def __str__(self) -> str:
+        def sizes(numbers: tuple[int, ...]) -> str:
+            return "x".join(map(str, numbers or (1,)))
+
+        if blocking := self.blocking:
+            how = f"{sizes(blocking.tile)} in each invocation"
+            how = f"{sizes(blocking.matrix)} cooperative matrices" if blocking.matrix else how
+            return f"blocks of {sizes((*blocking.block, blocking.depth))}, {how}"
+        unrolled = f"unrolled {sizes(self.steps)}"
+        if self.shared_by:
+            return f"a {self.shared_by} of {self.workgroup} for each result, {unrolled}"
+        return f"tiles of {sizes(self.tile)}, workgroups of {self.workgroup}, {unrolled}"
