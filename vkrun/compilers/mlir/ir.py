@@ -1,53 +1,30 @@
 """xDSL's IR as the compiler uses it. Every op is generic: MLIR has verified it already."""
 
 import functools
-import io
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xdsl.context import Context
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Block, BuiltinAttribute, Data, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
 from vkrun.base.errors import InputError, printable
+from vkrun.compilers.mlir import syntax
 
 DYNAMIC = builtin.DYNAMIC_INDEX
-_CONTEXT = Context(allow_unregistered=True)
-_CONTEXT.load_dialect(builtin.Builtin)
-
-
-class _AsWritten(Data[tuple[str, Attribute]], BuiltinAttribute):
-    """An attribute of the form `name<...> : type`, whose middle is kept as text."""
-
-    @classmethod
-    def parse_parameter(cls, parser: Any) -> tuple[str, Attribute]:
-        start = parser.parse_punctuation("<") and parser.pos
-        while (end := parser._consume_token()).kind != MLIRTokenKind.GREATER:
-            pass
-        parser.parse_punctuation(":")
-        return parser.lexer.input.content[start : end.span.start], parser.parse_type()
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data[0]}> : {self.data[1]}")
-
-    def print_builtin(self, printer: Printer) -> None:
-        printer.print_string(self.name)
-        self.print_parameter(printer)
+spelled, to_text = syntax.spelled, syntax.to_text
 
 
 @irdl_attr_definition
-class Dense(_AsWritten):
+class Dense(syntax.AsWritten):
     """A `dense<...>`. xDSL's own misreads infinities and packed booleans."""
 
     name = "dense"
@@ -72,7 +49,7 @@ class Dense(_AsWritten):
 
 
 @irdl_attr_definition
-class Blob(_AsWritten):
+class Blob(syntax.AsWritten):
     """A `dense_resource<...>`. It has only the name: `weights` keeps the data out of the IR."""
 
     name = "dense_resource"
@@ -114,10 +91,8 @@ def bits_of(element: str) -> int:
     return 32 if element == "index" else int(element.lstrip("bfisu"))
 
 
-class _Parser(Parser):
-    """xDSL's parser, with our own reading of dense constants and of locations."""
-
-    file = builtin.StringAttr("")
+class _Parser(syntax.RememberingParser):
+    """It keeps constants as they are written."""
 
     def _parse_builtin_dense_attr(self) -> Any:
         return Dense(Dense.parse_parameter(self))
@@ -125,26 +100,10 @@ class _Parser(Parser):
     def _parse_builtin_dense_resource_attr(self) -> Any:
         return Blob(Dense.parse_parameter(self))
 
-    def parse_optional_location(self) -> builtin.LocationAttr | None:
-        """Whatever its form, keep only the first line and column that a location names."""
-        if not self.parse_optional_characters("loc"):
-            return None
-        numbers, depth = [], 0
-        while True:
-            token = self._consume_token()
-            depth += (token.text == "(") - (token.text == ")")
-            if token.kind == MLIRTokenKind.INTEGER_LIT:
-                numbers.append(builtin.IntAttr(int(token.text)))
-            if depth == 0:
-                break
-        return builtin.FileLineColLoc(self.file, *numbers[:2]) if numbers else builtin.UnknownLoc()
-
 
 def parse(text: str, file: str) -> Operation:
-    parser = _Parser(_CONTEXT, text)
-    parser.file = builtin.StringAttr(file)
     try:
-        return parser.parse_module()
+        return _Parser(text, file).parse_module()
     except ParseError as error:
         line = text[text.rfind("\n", 0, error.span.start) + 1 :].partition("\n")[0].strip()
         raise InputError(f"{file}: cannot read {printable(line[:200])}: {error.msg}") from None
@@ -170,20 +129,10 @@ def without_locations(text: str) -> str:
     return "".join(characters)
 
 
-def to_text(op: Operation) -> str:
-    stream = io.StringIO()
-    Printer(stream, print_generic_format=True, print_debuginfo=True).print_op(op)
-    return stream.getvalue()
-
-
-def spelled(value: Attribute) -> str:
-    return str(value)
-
-
 @functools.lru_cache(maxsize=4096)
 def attribute(text: str) -> Attribute:
     """An attribute or a type, from MLIR's spelling of it."""
-    return _Parser(_CONTEXT, text).parse_attribute()
+    return _Parser(text).parse_attribute()
 
 
 def create(
@@ -197,7 +146,7 @@ def create(
     def parsed(value: str | Attribute) -> Attribute:
         return attribute(value) if isinstance(value, str) else value
 
-    return _CONTEXT.get_op(name).create(
+    return syntax.CONTEXT.get_op(name).create(
         operands=operands,
         result_types=[parsed(each) for each in results],
         attributes={key: parsed(value) for key, value in (attributes or {}).items()},
@@ -254,12 +203,13 @@ def free_values(op: Operation) -> Iterator[SSAValue]:
     """What the op and its regions use from outside it."""
     for inner in op.walk():
         for value in inner.operands:
-            if not op.is_ancestor(value.owner) and "gpu.async.token" not in str(value.type):
+            if not op.is_ancestor(value.owner) and "gpu.async.token" not in spelled(value.type):
                 yield value
 
 
 def name_of(op: Operation) -> str:
-    return op.op_name.data if isinstance(op, builtin.UnregisteredOp) else op.name
+    name: Any = op.attributes.get("op_name__")  # xDSL's property for it is slow.
+    return op.name if name is None else str(name.data)
 
 
 def line_of(op: Operation) -> int:
@@ -386,7 +336,7 @@ def element_of(type_: Any) -> str:
     holders = builtin.VectorType, builtin.MemRefType, builtin.TensorType, builtin.ComplexType
     while isinstance(type_, holders):
         type_ = type_.element_type
-    return str(type_)
+    return spelled(type_)
 
 
 def dimensions_of(affine_map: AffineMap) -> list[int | None]:

@@ -256,4 +256,4 @@ class Converter(Builder):
 
 
 def _types(values: Sequence[SSAValue]) -> list[str]:
-    return [str(value.type) for value in values]
+    return [ir.spelled(value.type) for value in values]

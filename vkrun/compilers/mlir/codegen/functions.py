@@ -1,7 +1,7 @@
 """The `math` dialect. What Vulkan has no accurate instruction for is built from what it has."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Operation
@@ -15,6 +15,12 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, unroll
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
 _ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt"]
 _SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "cosh", "acosh"]
+# Minimax fits to 5e-8: in x squared up to 1, and in x from there to 4, where erf rounds to 1.
+_ERF_OVER_X = 1.12837912, -0.376123265, 0.112801829, -0.0267113922, 0.00491764769, -0.000563182153
+_LOG2_OF_ERFC = (
+    *(-0.00116579634, -1.62326956, -0.925327295, -0.144633515),
+    *(0.0295117663, -0.00374966229, 0.000217329905),
+)
 
 _DOMAINS: dict[str, Callable[[Vector], Vector]] = {
     **dict.fromkeys(["exp", "spirv.GL.Exp2", "cosh", "atan"], lambda x: _is("nan", x) ^ 1),
@@ -122,7 +128,19 @@ def _erfc_tail(size: Vector) -> Vector:
     return size * _call("exp", square * -1) / (fraction * math.sqrt(math.pi))
 
 
+def _fused_polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = x.constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = compute("math.fma", total, x, coefficient)
+    return total
+
+
 def _erf(x: Vector) -> Vector:
+    if x.element == "f32":
+        size = _call("absf", x)
+        exponent = _fused_polynomial((size > 4).choose(4, size), _LOG2_OF_ERFC)
+        outside = _copysign(1 - compute("spirv.GL.Exp2", exponent), x)
+        return (size > 1).choose(outside, x * _fused_polynomial(x * x, _ERF_OVER_X))
     return _near_zero(
         x, _erf_radius(x), _erf_series(x), _copysign(1 - _erfc_tail(_call("absf", x)), x)
     )

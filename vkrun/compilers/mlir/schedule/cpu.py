@@ -18,10 +18,11 @@ from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 # About how many cycles these take on lavapipe.
 _GATHER, _SCATTER, _LOAD, _ARITHMETIC = 25, 45, 3, 0.7
 _ITERATION, _CARRYING, _WORKGROUP = 25, 1.5, 300
-_COMPILING = 300  # Each unrolled op delays the first call, which is spread over many calls here.
+_COMPILING = 2000  # Each unrolled op delays the first call, which is spread over many calls here.
 _SPARE_WORKGROUPS = 1  # At the end of a dispatch, some cores wait for others.
-_MOST_UNROLLED, _LARGEST_TILE, _LONGEST_SLICED = 512, 128, 32
-_CACHE_LINE = 64
+_MOST_UNROLLED, _LARGEST_TILE, _LONGEST_SLICED = 1024, 256, 64
+_CACHE_LINE, _IN_DIFFERENT_LINES = 64, 2  # A gather from many lines takes that much longer.
+_REGISTERS, _SPILLING = 20, 3  # What is gathered must stay in registers while the slices use it.
 _GUESSED_EXTENT = 67  # For a dynamic one.
 
 
@@ -68,7 +69,7 @@ class _CostModel:
         first, second, *_ = dict.fromkeys([*contiguous, *reversed(axes), -1, -2])
         for a, b in itertools.product(self._sides(first, 16), self._sides(second, 16)):
             for steps in unrollings:
-                if a * b * math.prod(steps) <= _MOST_UNROLLED // 2 and a * b <= _LARGEST_TILE // 2:
+                if a * b * math.prod(steps) <= _MOST_UNROLLED // 4 and a * b <= _LARGEST_TILE // 4:
                     yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
         for uniform in self.loads[self.group.index(main)] if main.serial else ():
             across = tuple(x for x in axes if x not in main.dimensions_of(uniform))
@@ -90,7 +91,7 @@ class _CostModel:
     def _long_sides(self, axis: int) -> list[int]:
         extent = self.extents[axis] if axis >= 0 else 1
         even = WIDTH * -(-extent // (WIDTH * -(-extent // _LONGEST_SLICED)))
-        return sorted({min(side, extent) for side in (4, 8, 16, even)})
+        return sorted({min(side, extent) for side in (4, 8, 16, 32, even)})
 
     def _unrollings(self) -> Iterator[tuple[int, ...]]:
         *outer, inner = self._extents(self.main, self.main.serial) or [1]
@@ -109,12 +110,16 @@ class _CostModel:
         for member, loads in zip(self.group, self.loads, strict=True):
             steps = member.unrolling(schedule.steps, schedule.across is not None)
             sizes = dict(zip(member.shared, schedule.tile, strict=True)) | steps
-            varying = {member.shared[axis] for axis in across if counts[axis] > 1}
+            varying = [member.shared[axis] for axis in across if counts[axis] > 1]
             ops = float(volume * math.prod(steps.values()) * member.nest.work)
-            step = ops * _ARITHMETIC + (_ITERATION + volume * _CARRYING) * bool(member.serial)
+            gathered = (_elements(x, sizes) for x in loads if x.used_loops.intersection(varying))
+            spills = schedule.sliced is not None and sum(gathered) > _REGISTERS
+            step = ops * _ARITHMETIC * (_SPILLING if spills else 1) + (
+                _ITERATION + volume * _CARRYING
+            ) * bool(member.serial)
             for access in loads:
                 moves = _moves(access, sizes)
-                step += moves * (_LOAD if varying.isdisjoint(access.used_loops) else _GATHER)
+                step += moves * _cost_of(access, varying, _GATHER)
                 ops += moves * WIDTH
             serial = math.prod(self._extents(member, member.serial))
             each += step * serial / math.prod(steps.values())
@@ -124,18 +129,30 @@ class _CostModel:
             )
         last = self.group[-1]
         sizes = dict(zip(last.shared, schedule.tile, strict=True))
-        stores = sum(_moves(access, sizes) for access in last.nest.outputs)
-        unrolled += stores * WIDTH * (schedule.sliced is None)
-        each += stores * _SCATTER
+        for access in last.nest.outputs:
+            unrolled += _moves(access, sizes) * WIDTH * (schedule.sliced is None)
+            each += _moves(access, sizes) * _cost_of(access, varying, _SCATTER)
         return (workgroups + _SPARE_WORKGROUPS) * each + unrolled * _COMPILING
 
 
-def _moves(access: NestAccess, sizes: dict[int, int]) -> float:
-    """How many instructions move the elements of one step. Each has at most eight bytes a lane."""
+def _cost_of(access: NestAccess, varying: list[int], of_lanes: int) -> float:
+    """The last of the loops that vary is the one along which neighbouring lanes lie."""
+    if access.used_loops.isdisjoint(varying):
+        return _LOAD
+    return of_lanes * (1 if varying[-1] in access.factors[-1] else _IN_DIFFERENT_LINES)
+
+
+def _elements(access: NestAccess, sizes: dict[int, int]) -> int:
     count = 1
     for factors in access.factors:
         reach = 1 + sum(abs(factor) * (sizes.get(loop, 1) - 1) for loop, factor in factors.items())
         count *= min(reach, math.prod(sizes.get(loop, 1) for loop in factors))
+    return count
+
+
+def _moves(access: NestAccess, sizes: dict[int, int]) -> float:
+    """How many instructions move the elements of one step. Each has at most eight bytes a lane."""
+    count = _elements(access, sizes)
     loop, row = access.loops[-1] if access.loops else None, access.shape[-1] if access.shape else 1
     side = 1 if loop is None else sizes.get(loop, 1)
     # Taking only a part of each line of the cache makes more of them pass through it.
