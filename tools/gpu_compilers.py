@@ -36,7 +36,7 @@ def build_pipelines(path):
     wanted = target.of(
         has.capabilities, has.features, has.subgroup_size, has.cooperative_matrices, False
     )
-    for code in cached.compile_file(path, cached.read(path), wanted, None, None).modules:
+    for code in cached.compile_file(path, cached.read(path)[0], wanted, None, None).modules:
         program = Program(code)
         entry = program.entry
         code = normalize(program.analysis, entry, [Adjustment()] * len(entry.bindings))

@@ -97,6 +97,7 @@ class _Settings(NamedTuple):
     pipeline: str | None = None
     dump_ir: files.Path | None = None
     source_lines: bool = False
+    tune: bool | float = False
 
 
 def load(
@@ -112,18 +113,22 @@ def load(
     samplers: Samplers | None = None,
     subgroup_size: int | None = None,
     pipeline: str | None = None,
+    tune: bool | float = False,
 ) -> Launchable:
     """A callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
 
     `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
     depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
-    "linear,repeat", by name.
+    "linear,repeat", by name. With `tune`, the first call searches the schedules of linalg ops: for
+    a minute, or for that many seconds.
     """
     flags = languages.flags_from(defines, include_dirs, target_env)
     if not isinstance(pipeline, str | None):
         raise InputError('pipeline= takes a string, such as "builtin.module(cse)"')
+    if not (isinstance(tune, int | float) and tune >= 0):
+        raise InputError(f"tune= takes True, or a number of seconds; got {tune!r}")
     settings = _Settings(entry, spec, flags, samplers, subgroup_size, fast_math, pipeline)
-    return _load(source, device, settings)
+    return _load(source, device, settings._replace(tune=tune))
 
 
 def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
@@ -139,8 +144,8 @@ def _load(source: Source, device: PlainDevice | None, settings: _Settings) -> La
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         return _load_mlir(source, device or _default_device(), settings)
-    if settings.fast_math or settings.pipeline is not None:
-        what = "fast math" if settings.fast_math else "a pipeline"
+    if settings.fast_math or settings.tune or settings.pipeline is not None:
+        what = "fast math" if settings.fast_math else "tuning" if settings.tune else "a pipeline"
         raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
     checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
     code = _code_of(source, settings._replace(source_lines=settings.source_lines or checks))
@@ -178,7 +183,13 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: _Settings) -> La
         unfused = functools.partial(compile_, fuses=False)
         return CompiledFunction(executable, device, unfused, settings.subgroup_size, path, uploaded)
 
-    return function_of(executable)
+    if not settings.tune:
+        return function_of(executable)
+    from vkrun.devtools import tuning
+
+    seconds = tuning.DEFAULT_SECONDS if settings.tune is True else settings.tune
+    default = function_of(executable)
+    return tuning.TunedFunction(default, lambda ranks: function_of(compile_(ranks=ranks)), seconds)
 
 
 def compile_mlir(
@@ -301,7 +312,11 @@ def flags_of(case: "Case", step: "Step") -> CompileFlags:
 
 
 def prepare_case(
-    case: "Case", device: PlainDevice, dump_ir: str | None = None, source_lines: bool = False
+    case: "Case",
+    device: PlainDevice,
+    dump_ir: str | None = None,
+    source_lines: bool = False,
+    tune: bool | float = False,
 ) -> "ReadyCase":
     from vkrun.cases.naming import split_prefix
     from vkrun.cases.running import ReadyCase
@@ -309,11 +324,13 @@ def prepare_case(
     def load_kernel(step: "Step", path: str, spec: Spec) -> Launchable:
         samplers = dict(map(split_prefix, step.samplers))
         settings = step.entry, spec, flags_of(case, step), samplers, step.subgroup_size
-        return _load(
-            path, device, _Settings(*settings, step.fast_math, step.pipeline, dump_ir, source_lines)
-        )
+        lowering = step.fast_math, step.pipeline, dump_ir, source_lines, tune
+        return _load(path, device, _Settings(*settings, *lowering))
 
-    return ReadyCase(case, load_kernel, device._target.max_storage_bytes)
+    ready = ReadyCase(case, load_kernel, device._target.max_storage_bytes)
+    for each in ready.steps if tune else ():  # Now, so that no timeout counts the search.
+        each.kernel._tune(each.arguments)  # type: ignore[attr-defined]
+    return ready
 
 
 def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | None) -> "ReadyCase":

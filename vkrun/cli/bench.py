@@ -3,6 +3,7 @@
 import argparse
 import functools
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vkrun.api import prepare_case
@@ -14,6 +15,7 @@ from vkrun.cases.naming import assignments
 from vkrun.cli import console, options
 from vkrun.cli.outputs import Outputs
 from vkrun.devtools import timing
+from vkrun.devtools.dispatch_times import DispatchTime, dispatch_times
 from vkrun.devtools.isolation import isolated, on_the_device
 from vkrun.devtools.timing import Measurement, Trial
 from vkrun.values.formatting import strict
@@ -23,12 +25,13 @@ examples:
   vkrun bench matmul.mlir --args =random =random _ --flops 268435456
   vkrun bench scale.comp --args 1000000xf32=1 --push factor=2 --threads 1000000 \\
       --spec GROUP=16,64,256 --expect x:2"""
-_BAR_WIDTH = 24
+_BAR_WIDTH, _LARGEST_GAP = 24, 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
     options.add_launch_flags(parser)
+    options.add_tuning_flags(parser)
     add = parser.add_argument_group("timing").add_argument
     add("--flops", type=options.positive, metavar="N", help="operations in one launch, for GFLOP/s")
     add(
@@ -54,7 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
     device = isolated(functools.partial(options.describe_device, arguments))
     if device["backend"] == "kompute":
         device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
-    attempt = functools.partial(_attempt_isolated, case, arguments, sweeps)
+    dispatches: list[DispatchTime] = []
+    attempt = functools.partial(_attempt_isolated, case, arguments, sweeps, dispatches)
     trials = []
     with Progress() as progress:
         for done, choice in enumerate(combinations):
@@ -72,11 +76,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise UnsupportedError("the device can run none of the combinations")
     status = 4 if "error" in outcomes else int("wrong" in outcomes)
     if arguments.json:
-        console.emit_json(
-            strict({"ok": not status, **device, "results": [_as_json(t) for t in trials]})
-        )
+        report = {"ok": not status, **device, "results": [_as_json(t) for t in trials]}
+        listed = {"dispatches": [each._asdict() for each in dispatches]} if dispatches else {}
+        console.emit_json(strict(report | listed))
     elif lines := _chart(trials, sweeps):
-        console.emit("\n".join(lines))
+        console.emit("\n".join([*lines, *_table(dispatches)]))
     return status
 
 
@@ -99,9 +103,9 @@ def _swept_defines(arguments: argparse.Namespace) -> dict[str, list[str]]:
 
 def _attempt(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
-) -> Trial:
+) -> tuple[Trial, list[DispatchTime]]:
     device = options.open_device(arguments)
-    ready = prepare_case(case, device, arguments.dump_ir)
+    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
     ready.require_work()
     outputs = Outputs(arguments.out, ready)
     for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
@@ -112,18 +116,27 @@ def _attempt(
     ]
     with on_the_device(arguments.timeout):
         measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
+        functions: list[Any] = [
+            x for x in ready.steps if x.lowering.steps and not x.kernel.local_size
+        ]
+        dispatches = [x for each in functions for x in dispatch_times(each.kernel, each.arguments)]
         mismatches = (
             ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
         )
     outputs.save()
     if mismatches:
-        return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches))
-    return Trial(choice, "ok", measurement)
+        return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches)), []
+    return Trial(choice, "ok", measurement), dispatches
 
 
 def _attempt_isolated(
-    case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
+    case: Case,
+    arguments: argparse.Namespace,
+    sweeps: bool,
+    dispatches: list[DispatchTime],
+    choice: dict[str, str],
 ) -> Trial:
+    """It leaves the times of a function's dispatches in `dispatches`."""
     swept = _swept_defines(arguments)
     given = {
         "spec": tuple(f"{name}={value}" for name, value in choice.items() if name not in swept),
@@ -132,11 +145,12 @@ def _attempt_isolated(
     case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
     attempt = functools.partial(_attempt, case, arguments, sweeps, choice)
     try:
-        return isolated(attempt, options.kernels_of(case), arguments.timeout)
+        trial, dispatches[:] = isolated(attempt, options.kernels_of(case), arguments.timeout)
     except DeviceError as error:
         if not sweeps:
             raise
         return Trial(choice, "error", reason=str(error))
+    return trial
 
 
 def _name(choice: dict[str, str]) -> str:
@@ -169,6 +183,25 @@ def _chart(trials: list[Trial], sweeps: bool) -> list[str]:
     return [
         f"{name:{width}}  {_bar(m.median / slowest)}  {_summary(m)}" for name, m in timed.items()
     ]
+
+
+def _table(dispatches: list[DispatchTime]) -> Iterator[str]:
+    total = sum(each.seconds for each in dispatches) or 1
+    for lines, launches, seconds, schedule in sorted(dispatches, key=lambda each: -each.seconds):
+        times = f", {launches:,} times" * (launches > 1)
+        said = f"{_runs_of(lines)}{times}{': ' * bool(schedule)}{schedule}"
+        yield f"{_duration(seconds):>10} {seconds / total:4.0%}  {said}"
+
+
+def _runs_of(lines: Sequence[int]) -> str:
+    """Lines that nearly follow each other are shown as a range."""
+    runs: list[list[int]] = []
+    for line in lines:
+        if runs and line - runs[-1][-1] <= _LARGEST_GAP:
+            runs[-1][1:] = [line]
+        else:
+            runs.append([line])
+    return f"line{'s' * (len(lines) > 1)} {', '.join('-'.join(map(str, run)) for run in runs)}"
 
 
 def _bar(share: float) -> str:

@@ -28,6 +28,7 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
     options.add_launch_flags(parser, several_devices=True)
+    options.add_tuning_flags(parser)
     parser.add_argument("other", nargs="?", help="a second kernel, to compare with the first")
     parser.add_argument(
         "--reference", action="store_true", help="compare with the same MLIR on the CPU"
@@ -151,7 +152,7 @@ def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
 
 def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Run:
     device = options.open_device(arguments, index)
-    ready = prepare_case(case, device, arguments.dump_ir)
+    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
     ready.require_work()
     if not any(step.written for step in ready.steps) and not arguments.other:
         raise InputError("the kernel writes no buffer, so there is nothing to compare")

@@ -85,6 +85,17 @@ def add_mlir_flags(add: Callable[..., object]) -> None:
     add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
 
 
+def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tuning").add_argument
+    add("--tune", action="store_true", help="search the schedules of linalg ops, and keep the best")
+    add("--tune-seconds", type=_seconds, metavar="S", help="--tune, for this long (default: 60)")
+
+
+def tuning_of(arguments: argparse.Namespace) -> bool | float:
+    seconds: float | None = getattr(arguments, "tune_seconds", None)
+    return seconds or bool(getattr(arguments, "tune", False))
+
+
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("source").add_argument
     add("-D", dest="defines", action="append", metavar="NAME[=V]", help="a macro; repeatable")

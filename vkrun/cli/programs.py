@@ -36,6 +36,7 @@ def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
         or arguments.out
         or getattr(arguments, "save_case", None)
         or arguments.json
+        or options.tuning_of(arguments)
     ):
         raise InputError(
             "a program with @main makes its own launches: it takes only the device flags, "

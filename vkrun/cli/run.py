@@ -28,6 +28,7 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
     options.add_launch_flags(parser)
+    options.add_tuning_flags(parser)
     parser.add_argument("--save-case", metavar="FILE", help="write this run as a case file")
 
 
@@ -48,7 +49,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
     gc.freeze()
     gc.enable()
-    ready = prepare_case(case, device, arguments.dump_ir)
+    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
     outputs = Outputs(arguments.out, ready)
     saver = None
     if arguments.save_case:
@@ -67,6 +68,10 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         for note in (x for step in ready.steps for x in step.lowering.notes):
             console.note(note)
+        for step in ready.steps:
+            for number, (schedule, _) in enumerate(step.lowering.schedules):
+                if schedule:
+                    console.note(f"kernel {number}: {schedule}")
         console.note(f"backend: {device.backend}")
     outputs.save()
     if saver:

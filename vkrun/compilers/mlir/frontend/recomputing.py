@@ -135,6 +135,8 @@ def _is_worth_repeating(op: Operation, kept: set[SSAValue]) -> bool:
             return False
         if use.index >= len(_inputs(user)) or _is_reread(user, use.index):
             return False
+    if not _work_of(op) and _widens(op):
+        return True
     work = 0
     while (work := work + max(_work_of(op), 1)) <= _STORING:
         match list(dict.fromkeys(_whole_inputs(op))):
@@ -145,6 +147,11 @@ def _is_worth_repeating(op: Operation, kept: set[SSAValue]) -> bool:
             case sources:
                 return len(sources) <= 1
     return False
+
+
+def _widens(op: Operation) -> bool:
+    """Storing its input takes less memory."""
+    return any(ir.name_of(each).startswith("arith.ext") for each in ir.body_of(op).ops)
 
 
 def _could_end_a_kernel(value: SSAValue) -> bool:
