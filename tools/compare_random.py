@@ -6,13 +6,16 @@ From the repository's root: python -m tools.compare_random --minutes 10
 import argparse
 import collections
 import itertools
+import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from random import Random
 
 import vkrun
 from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
+from vkrun.compilers.mlir.schedule import choice, cpu
 
 _ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]
 _SEEDS_PER_FILE = 100
@@ -28,6 +31,17 @@ def failure(family, seeds, wide, device, folder):
     return next(filter(None, smaller), (batch.text, found))
 
 
+def shuffle_schedules(seed):
+    """Give each kernel any of its candidates, for a CPU or for a GPU, with large tiles too."""
+    random, candidates = Random(seed), choice.candidates
+    cpu._COMPILING = 0
+
+    def any_one(group, target):
+        return [random.choice(candidates(group, target._replace(is_cpu=random.random() < 0.5)))]
+
+    choice.candidates = any_one
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this time")
@@ -35,11 +49,15 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the number of the first file")
     parser.add_argument("--family", choices=FAMILIES, help="leave out the other generators")
     parser.add_argument("--backend", choices=["auto", "kompute", "vulkan"], default="auto")
+    parser.add_argument("--any-schedule", action="store_true", help="as --tune might choose")
     options = parser.parse_args()
+    if options.any_schedule:
+        shuffle_schedules(options.first)
     devices = [vkrun.Device(info.index, backend=options.backend) for info in vkrun.devices()]
     deadline = time.monotonic() + 60 * options.minutes
     counts, failed, in_a_row = collections.Counter(), 0, 0
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["VKRUN_CACHE_DIR"] = folder
         for number in itertools.count(options.first):
             if time.monotonic() > deadline or counts.total() >= options.programs:
                 break

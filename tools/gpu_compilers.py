@@ -1,7 +1,7 @@
 """Compile the MLIR gallery with Mesa's real AMD and Intel compilers, and print their spills.
 
 Nothing runs, so no GPU is needed. It needs Debian's mesa-vulkan-drivers, libdrm-dev and a C
-compiler. It exits with 1 if a kernel cannot be compiled.
+compiler. It exits with 1 if a kernel cannot be compiled, or if one that vkrun has scheduled spills.
 """
 
 import glob

@@ -89,6 +89,7 @@ class Selection:
             adapters = find_adapters(self._instance)
             self.info = choose([_info_of(adapter) for adapter in adapters], wanted)
             self._adapter = adapters[self.info.index]
+            self.driver_version: int = self._adapter.properties.driverVersion
             self.quirks = self._adapter.quirks
             self.target = self._adapter.target  # What the device can do on its best backend.
 

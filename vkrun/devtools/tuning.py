@@ -56,12 +56,9 @@ class TunedFunction:
         sizes = default._signature.variables(arguments)
         modules = [cache.digest(code) for code in default._executable.modules]
         # A search that had less time may have missed the best.
-        facts = (
-            default.device._engine.info[1:],
-            modules,
-            default._executable.schedules,
-            self._seconds,
-        )
+        selection = default.device._engine.selection
+        device = selection.info._replace(index=0), selection.driver_version
+        facts = device, modules, default._executable.schedules, self._seconds
         key = ascii((facts, [size for name, size in sizes.items() if "." in name])).encode()
         if (stored := cache.fetch("tuning", key)) is not None:
             ranks: Ranks = tuple(json.loads(stored))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import vkrun
-from tests.compilers.generators import arithmetic, arrays, composites, kernels, subgroups
+from tests.compilers.generators import arithmetic, arrays, composites, kernels, layers, subgroups
 from tests.compilers.generators.drafting import Batch, copies_of
 from tests.compilers.generators.numpy_programs import Program
 from tests.compilers.helpers import DTYPES, has_type, save
@@ -34,6 +34,7 @@ FAMILIES = {
     "memrefs": Family(arrays.on_memrefs, 3),
     "vectors": Family(_vector_program, 1),
     "subgroups": Family(subgroups.make, 3),
+    "layers": Family(layers.make, 1),
     "composites": Family(composites.make, 3),
 }
 

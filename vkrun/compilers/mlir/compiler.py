@@ -19,6 +19,7 @@ from vkrun.compilers.mlir.frontend import (
     launches,
     lowered,
     recomputing,
+    results,
     signature,
     tensors,
 )
@@ -137,6 +138,7 @@ class Compiler:
         self, module: Operation, name: str, names: list[str], copying: bool
     ) -> Operation:
         function = signature.choose_entry(module, name, self.tools.shown)
+        first_result = len(names)
         targets = tensors.results_to_arguments(function, names, copies_first=copying)
         carrying.through_memory(module) if copying else tensors.carry_in_place(module)
         for each in ir.find(module, "func.func"):
@@ -146,6 +148,7 @@ class Compiler:
         function = signature.choose_entry(module, name, self.tools.shown)
         cleanups.clean(function)
         tensors.copy_strays(function, targets)
+        results.build_in_place(function, [each for each in targets if each >= first_result])
         return function
 
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
