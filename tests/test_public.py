@@ -10,7 +10,7 @@ import vkrun.testing
 SOURCE = "entry defines include_dirs target_env"
 LAUNCH = "grid threads push"
 PARAMETERS = {
-    "load": f"source * {SOURCE} spec device fast_math samplers subgroup_size pipeline",
+    "load": f"source * {SOURCE} spec device fast_math samplers subgroup_size pipeline tune",
     "loads": "text options * language",
     "reference": "path * entry subgroup_size",
     "reflect": f"source * {SOURCE}",

@@ -1,20 +1,59 @@
-"""Compile the MLIR gallery with Mesa's real AMD and Intel compilers, and print their spills.
+"""Compile the MLIR gallery and some layers with Mesa's real AMD and Intel compilers.
+
+From the repository's root: python -m tools.gpu_compilers
 
 Nothing runs, so no GPU is needed. It needs Debian's mesa-vulkan-drivers, libdrm-dev and a C
-compiler. It exits with 1 if a kernel cannot be compiled, or if one that vkrun has scheduled spills.
+compiler. It exits with 1 if a kernel spills, or cannot be compiled.
 """
 
+import functools
 import glob
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from tests.compilers.models import ModelWriter
 
 ROOT = Path(__file__).parent.parent
 KERNELS = [*sorted(ROOT.glob("shaders/*.mlir")), ROOT / "benchmarks/gallery/linalg_matmul.mlir"]
+ATTENTION = """
+!t = tensor<2x256x128xf16>
+func.func @f(%q: !t, %k: !t, %v: !t, %scale: f16, %out: !t) -> !t {
+  %r = iree_linalg_ext.attention {indexing_maps = [
+    affine_map<(b, m, d, t, n) -> (b, m, d)>, affine_map<(b, m, d, t, n) -> (b, t, d)>,
+    affine_map<(b, m, d, t, n) -> (b, t, n)>, affine_map<(b, m, d, t, n) -> ()>,
+    affine_map<(b, m, d, t, n) -> (b, m, n)>
+  ]} ins(%q, %k, %v, %scale : !t, !t, !t, f16) outs(%out : !t) -> !t
+  return %r : !t
+}"""
 _UNSUPPORTED = 3
+
+
+def layers():
+    """The name and the text of a model for each kind of schedule."""
+
+    def convolution(w):
+        operands = w.argument((2, 32, 30, 30)), w.argument((64, 32, 3, 3))
+        return w.contract("n;c;y + i;x + j,fcij->nfyx", *operands, w.filled((2, 64, 28, 28), 0.0))
+
+    def halves(w):
+        operands = (w.argument((256, 256), "f16") for _ in range(2))
+        return w.contract("mk,kn->mn", *operands, w.filled((256, 256), 0.0))
+
+    def mlp(w):
+        hidden = w.gelu(w.linear(w.argument((77, 250)), w.argument((1000, 250))))
+        return w.linear(hidden, w.argument((250, 1000)))
+
+    def rows(w):
+        return w.transposed(w.softmax(w.layernorm(w.argument((128, 768)), statistics="f32")))
+
+    for build in convolution, halves, mlp, rows:
+        yield build.__name__, (w := ModelWriter()).text(build(w))
+    yield "attention", ATTENTION
 
 
 def build_pipelines(path):
@@ -34,7 +73,12 @@ def build_pipelines(path):
     [adapter] = find_adapters(Instance(validate=False))
     device, has = LogicalDevice(adapter), adapter.target
     wanted = target.of(
-        has.capabilities, has.features, has.subgroup_size, has.cooperative_matrices, False
+        has.capabilities,
+        has.features,
+        has.subgroup_size,
+        has.cooperative_matrices,
+        False,
+        has_sized_subgroups=has.max_sized_subgroups > 0,
     )
     for code in cached.compile_file(path, cached.read(path)[0], wanted, None, None).modules:
         program = Program(code)
@@ -51,15 +95,17 @@ def amd(report):
 
 
 def intel(report):
-    """It compiles several widths, and uses the last."""
-    width, spills = re.findall(r"SIMD(\d+) shader: .* (\d+):\d+ spills:fills", report)[-1]
-    return f"SIMD{width}, {spills} spills"
+    """It compiles several widths, and only the narrowest may spill."""
+    widths, spills = zip(
+        *re.findall(r"SIMD(\d+) shader: .* (\d+):\d+ spills:fills", report), strict=True
+    )
+    return f"SIMD{max(map(int, widths))}, {sum(map(int, spills))} spills"
 
 
 def cell(driver, settings, read, path):
     [manifest] = glob.glob(f"/usr/share/vulkan/icd.d/{driver}_icd*.json")
     environment = {**os.environ, **settings, "VK_ICD_FILENAMES": manifest}
-    command = sys.executable, __file__, path
+    command = sys.executable, "-m", __spec__.name, path
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode == _UNSUPPORTED:
         return "lacks a feature"
@@ -69,6 +115,7 @@ def cell(driver, settings, read, path):
 
 
 def main():
+    spilling = []
     print("| Kernel | AMD (RDNA 2) | Intel (Iris Xe) |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         fake, source = f"{folder}/fake_i915.so", ROOT / "tools/fake_i915.c"
@@ -77,10 +124,19 @@ def main():
         uncached = {"MESA_SHADER_CACHE_DISABLE": "true"}
         radeon = {"RADV_FORCE_FAMILY": "navi21", "RADV_DEBUG": "shaders,shaderstats,nocache"}
         iris = {"LD_PRELOAD": fake, "INTEL_NO_HW": "1", "INTEL_DEBUG": "cs"}
-        for number, path in enumerate(KERNELS):
-            own = uncached | {"VKRUN_CACHE_DIR": f"{folder}/{number}"}
-            cells = cell("radeon", radeon | own, amd, path), cell("intel", iris | own, intel, path)
-            print(f"| `{path.stem}` | {' | '.join(cells)} |", flush=True)
+        for name, text in layers():
+            Path(folder, f"linalg_{name}.mlir").write_text(text)
+        paths = [*KERNELS, *sorted(Path(folder).glob("*.mlir"))]
+        uncached["VKRUN_CACHE_DIR"] = folder
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            columns = [
+                pool.map(functools.partial(cell, name, settings | uncached, read), paths)
+                for name, settings, read in [("radeon", radeon, amd), ("intel", iris, intel)]
+            ]
+            for path, *cells in zip(paths, *columns, strict=True):
+                print(f"| `{path.stem}` | {' | '.join(cells)} |", flush=True)
+                spilling += [path.stem] * any(re.search(r" [1-9]\d* spills", x) for x in cells)
+    return f"these spill: {', '.join(spilling)}" if spilling else 0
 
 
 if __name__ == "__main__":
@@ -92,4 +148,4 @@ if __name__ == "__main__":
         except UnsupportedError:
             sys.exit(_UNSUPPORTED)
     else:
-        main()
+        sys.exit(main())

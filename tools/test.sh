@@ -29,4 +29,4 @@ elif [ -n "${CI:-}" ]; then
   exit 1
 fi
 pytest -q -n auto
-python tools/gpu_compilers.py
+python -m tools.gpu_compilers

@@ -299,7 +299,7 @@ def reflect(
 def modules_of(
     source: Source, entry: str | None = None, flags: CompileFlags = _NO_FLAGS
 ) -> list[bytes]:
-    """The SPIR-V of a source. An MLIR function has a module for each dispatch."""
+    """The SPIR-V of a source. An MLIR function has a module for each of its kernels."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         shaders.refuse_flags(flags, "MLIR")
         return [*compile_mlir(source, None, entry).modules]

@@ -103,7 +103,7 @@ class ModelWriter:
         return self.each(f"{body}%y = arith.{name} %x0, %{'c' if narrowed else 'd'} : {{t}}", x)
 
     def cast(self, x, element):
-        name = "extf" if element == "f64" else "truncf"
+        name = "extf" if element > x.element else "truncf"
         body = f"%y = arith.{name} %x0 : {x.element} to {element}"
         return x if element == x.element else self.each(body, x, element=element)
 
@@ -113,7 +113,8 @@ class ModelWriter:
 
     def transposed(self, x):
         out = self.empty(x.shape[::-1], x.element)
-        op = f"linalg.transpose ins({x.name} : {x.type}) outs({out.name} : {{T}}) permutation = [1, 0]"
+        operands = f"ins({x.name} : {x.type}) outs({out.name} : {{T}})"
+        op = f"linalg.transpose {operands} permutation = [1, 0]"
         return self.let(op, out.shape, x.element)
 
     def linear(self, x, weights):

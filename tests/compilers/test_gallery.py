@@ -78,6 +78,11 @@ def test_rowsum(device, name):
     assert len(compile_to_spirv(SHADERS / f"{name}.mlir", device)) == 1
 
 
+def test_classifier(device):
+    out, x, _ = run(device, "classifier", random(2, 4), random(2, 3))
+    assert_allclose(out, softmax(2 * np.c_[x[:, :2], x[:, 2] + x[:, 3]]), rtol=1e-5)
+
+
 def test_the_two_forms_of_rowsum_agree_on_fives(device):
     x, g = np.full((128, 384), 5, np.float32), random(128)
     read, constant = (run(device, name, x, g, 0 * x)[0] for name in ("rowsum", "rowsum_constant"))

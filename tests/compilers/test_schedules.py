@@ -45,7 +45,9 @@ def product(spec, sizes, element="f32", total="f32", dynamic=""):
     a, b = (argument(letters, element) for letters in inputs.split(","))
     bias, out = argument(result[-1], total), argument(result, total)
     summed = w.contract(spec, a, b, out)
-    relu = "%s = arith.addf %x0, %x1 : {t}\n%z = arith.constant 0.0 : {t}\n%y = arith.maximumf %s, %z : {t}"
+    relu = """%s = arith.addf %x0, %x1 : {t}
+        %z = arith.constant 0.0 : {t}
+        %y = arith.maximumf %s, %z : {t}"""
     return w.text(w.generic(f"{result},{result[-1]}->{result}", [summed, bias], summed, relu))
 
 

@@ -1,5 +1,8 @@
 """`--tune`, and the dispatches that `vkrun bench` lists."""
 
+import json
+import os
+import re
 import subprocess
 
 import numpy as np
@@ -72,6 +75,33 @@ def test_no_round_starts_once_the_time_is_up(path, monkeypatch):
     assert schedules_after_a_call(vkrun.load(path, tune=1e-9)) == schedules_after_a_call(
         vkrun.load(path)
     )
+
+
+def test_a_terminal_sees_the_progress_of_a_search(path):
+    reader, writer = os.openpty()
+    result = support.run(
+        [support.VKRUN, path, "--args", "=1", "=2", "_", "--tune-seconds", "1"], stderr=writer
+    )
+    os.close(writer)
+    shown = os.read(reader, 1 << 16).decode()
+    os.close(reader)
+    assert (result.returncode, result.stdout[:16]) == (0, "2:8x16xf32=24,24")
+    assert re.search(r"\[#+\.*\] 1/\d+ tuning main", shown) and shown.endswith("\r\x1b[K")
+
+
+def test_bench_lists_each_dispatch_with_its_lines(tmp_path, driver):
+    w = ModelWriter()
+    text = w.text(w.softmax(w.linear(w.argument(X.shape), w.argument(WEIGHTS.shape))))
+    result = support.vkrun(
+        "bench", save(tmp_path, text), "--args", "=1", "=2", "_", "--json", "--repeats", "1"
+    )
+    lines = dict(enumerate(text.split("\n"), 1))
+    product, softmax = (
+        " ".join(lines[n] for n in each["lines"])
+        for each in json.loads(result.stdout)["dispatches"]
+    )
+    assert "linalg.matmul" in product and "math.exp" not in product
+    assert "math.exp" in softmax and "linalg.matmul" not in softmax
 
 
 def test_only_mlir_can_be_tuned(driver):

@@ -50,5 +50,5 @@ def _compile(arguments: argparse.Namespace) -> int:
     names = [f"{stem}.{n}{suffix}" for n in range(len(modules))] if modules[1:] else [output]
     files.write_all_atomically(dict(zip(names, modules, strict=True)))
     if modules[1:]:
-        console.note(f"wrote one module for each dispatch: {', '.join(map(files.shown, names))}")
+        console.note(f"wrote one module for each kernel: {', '.join(map(files.shown, names))}")
     return 0

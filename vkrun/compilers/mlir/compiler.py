@@ -78,7 +78,7 @@ class Compiler:
 
     def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         names = self.source.names_of(entry)
-        self.module = composites.split(self.source)
+        self.module = composites.split(self.source, not target.is_cpu)
         if any(ir.name_of(op).startswith("linalg.") for op in self.module.walk()):
             # Generalising also folds and deletes ops, so it runs only on files that need it.
             text = ir.to_text(self.module)
@@ -153,7 +153,7 @@ class Compiler:
 
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
-        module = host.on_memrefs(self.source, composites.split(self.source))
+        module = host.on_memrefs(self.source, composites.split(self.source, not target.is_cpu))
         found, warnings = sites.plan(module, target, self._lowered)
         parts = self._executables([site.partitioner for site in found])
         calls = [

@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
 
 FOR_THE_DEVICE = "vkrun.for_the_device"  # An attribute, by which a host program knows these loops.
 _SCORE = "vkrun.score"  # It stands for the op's region, until that is put in its place.
-_MOST_COLUMNS, _DYNAMIC_COLUMNS = 64, 16
+MOST_COLUMNS, MOST_COLUMNS_ON_A_GPU, _DYNAMIC_COLUMNS = 64, 32, 16  # For one invocation.
 _KNOWN = {"indexing_maps", "decomposition_config", "lowering_config", "compilation_info"}
 _KNOWN |= {"operandSegmentSizes", "op_name__"}  # MLIR adds the first, and xDSL the second.
 
@@ -29,7 +29,7 @@ class _MappedOperand(NamedTuple):
     loops: list[int]
 
 
-def fused(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
+def fused(f: FunctionWriter, op: Operation, *operands: Term, most_columns: int) -> list[Term]:
     for name in {*op.attributes, *op.properties} - _KNOWN:
         if "." not in name:  # The others are other dialects' annotations.
             raise ir.refusal(op, f"vkrun does not know its attribute {printable(name)}")
@@ -40,13 +40,15 @@ def fused(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
     if [*map(len, maps)] != ranks or any(None in each for each in maps) or ranks[3]:
         raise ir.refusal(op, "each operand needs an indexing map with a loop for each dimension")
     arrays = [_MappedOperand(*each) for each in zip(operands, maps, strict=True)]  # type: ignore[arg-type]
-    return _Attention(f, op, arrays).write()
+    return _Attention(f, op, arrays, most_columns).write()
 
 
 class _Attention:
     """Writes the loops of one op."""
 
-    def __init__(self, f: FunctionWriter, op: Operation, arrays: list[_MappedOperand]) -> None:
+    def __init__(
+        self, f: FunctionWriter, op: Operation, arrays: list[_MappedOperand], most_columns: int
+    ) -> None:
         self.f, self.op = f, op
         self.query, self.key, self.value, self.scale, *self.masks, self.out = arrays
         self.real = "f64" if "f64" in (each.term.element for each in arrays) else "f32"
@@ -66,7 +68,7 @@ class _Attention:
         if not all(ir.is_float(x.term.element) for x in arrays if x not in self.masks):
             raise ir.refusal(op, "all its operands but the mask must be floats")
         self.column = columns[-1]
-        self.width = min(self.static.get(self.column, _DYNAMIC_COLUMNS), _MOST_COLUMNS) or 1
+        self.width = min(self.static.get(self.column, _DYNAMIC_COLUMNS), most_columns) or 1
         self.at = {loop: f.constant(0) for loop in self.sizes}  # Where each loop stands.
 
     def _note_size(self, array: Term, axis: int, loop: int) -> None:

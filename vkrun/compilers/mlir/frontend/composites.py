@@ -1,5 +1,6 @@
 """Splitting the ops that have no indexing maps of their own into ops that later stages know."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
@@ -11,14 +12,14 @@ from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
 # Each takes a writer, the op and its operands, and writes what the op means.
-_WRITERS: dict[str, Callable[..., Sequence[Term]]] = {
+_Writers = dict[str, Callable[..., Sequence[Term]]]
+_WRITERS: _Writers = {
     "tensor.bitcast": gathers.bitcast,
     "tensor.reshape": gathers.reshape,
     "tensor.gather": gathers.gather,
     "tensor.scatter": gathers.scatter,
     "linalg.pack": packing.pack,
     "linalg.unpack": packing.unpack,
-    foreign_syntax.ATTENTION: attention.fused,
     foreign_syntax.SCAN: scans.scan,
 }
 # Only the transform dialect can split a softmax.
@@ -32,14 +33,18 @@ transform.named_sequence @__transform_main(%root: !transform.any_op) {
 """
 
 
-def split(source: Source) -> Operation:
+def split(source: Source, for_a_gpu: bool = False) -> Operation:
     """The source's module, which this may change, without those ops."""
     module = source.module
     for op in ir.find(module, "linalg.softmax", "linalg.pack", "linalg.unpack"):
         if not op.results:
             raise ir.refusal(op, "it can be split into simpler ops only on tensors")
-    if found := ir.find(module, *_WRITERS):
-        _write_out(source, found)
+    columns = attention.MOST_COLUMNS_ON_A_GPU if for_a_gpu else attention.MOST_COLUMNS
+    writers = _WRITERS | {
+        foreign_syntax.ATTENTION: functools.partial(attention.fused, most_columns=columns)
+    }
+    if found := ir.find(module, *writers):
+        _write_out(source, found, writers)
     if ir.find(module, "linalg.softmax"):
         both = ir.to_text(module) + _SPLIT_SOFTMAX
         text = f"module attributes {{transform.with_named_sequence}} {{{both}}}"
@@ -52,11 +57,11 @@ def split(source: Source) -> Operation:
     return module
 
 
-def _write_out(source: Source, ops: list[Operation]) -> None:
+def _write_out(source: Source, ops: list[Operation], writers: _Writers) -> None:
     texts = []
     for number, op in enumerate(ops):
         f = FunctionWriter(op, [*map(str, op.operand_types)])
-        texts.append(f.text(f"f{number}", _WRITERS[ir.name_of(op)](f, op, *f.arguments)))
+        texts.append(f.text(f"f{number}", writers[ir.name_of(op)](f, op, *f.arguments)))
     functions = ir.children_of(source.run("written", "\n".join(texts), []))
     for op, function in zip(ops, functions, strict=True):
         for inner in function.walk():
