@@ -15,7 +15,7 @@ from random import Random
 
 import vkrun
 from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
-from vkrun.compilers.mlir.schedule import choice, cpu
+from vkrun.compilers.mlir.scheduling import choice, cpu
 
 _ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]
 _SEEDS_PER_FILE = 100

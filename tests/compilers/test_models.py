@@ -99,7 +99,9 @@ def test_new_weights_need_no_compiler(each_device, tmp_path, monkeypatch):
     assert_array_equal(added(save(tmp_path, adding(second)), each_device, second), second)
 
 
-@pytest.mark.parametrize("form", ["utf-16", "crlf", "bytecode", "section first"])
+@pytest.mark.parametrize(
+    "form", ["utf-16", "crlf", "bytecode", "section first", "commented", "named"]
+)
 def test_weights_are_read_however_the_file_was_saved(driver, tmp_path, form):
     text, path = '// {-# "0x" #-}\n' + adding(array := random(3, 5)), tmp_path / "model.mlir"
     code, mark, section = text.rpartition("{-#")
@@ -108,6 +110,10 @@ def test_weights_are_read_however_the_file_was_saved(driver, tmp_path, form):
         "utf-16": lambda: text.encode("utf-16"),
         "crlf": lambda: text.replace("\n", "\r\n").encode(),
         "bytecode": lambda: subprocess.check_output(emit, input=text.encode()),
+        "commented": lambda: (
+            text.replace('"\n}', '"\n// weights.0: "0x00" #-}\n}').encode() + b"// #-}"
+        ),
+        "named": lambda: text.replace("weights.0", '"poids é"').encode(),
         "section first": lambda: (mark + section + code).encode(),
     }
     path.write_bytes(saved[form]())

@@ -9,7 +9,7 @@ import vkrun
 from tests.compilers.helpers import DTYPES, load, random, save, small_integers
 from tests.compilers.models import ModelWriter
 from vkrun.api import compile_mlir
-from vkrun.compilers.mlir.schedule import cpu
+from vkrun.compilers.mlir.scheduling import cpu
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
 
@@ -58,7 +58,7 @@ def product(spec, sizes, element="f32", total="f32", dynamic=""):
         ("km,nk->mn", {"m": 37, "k": 19, "n": 75}, {}),
         ("bmk,bnk->bnm", {"b": 2, "m": 40, "k": 36, "n": 32}, {"element": "f16"}),
         ("mk,kn->mn", {"m": 35, "k": 21, "n": 9}, {"dynamic": "mkn"}),
-        ("nk,k->n", {"n": 50, "k": 132}, {}),
+        ("nk,k->n", {"n": 16, "k": 1001}, {}),
     ],
     ids=["plain", "transposed-odd", "batched-f16", "dynamic", "matrix-vector"],
 )
@@ -132,6 +132,68 @@ def test_an_expensive_producer_is_not_recomputed_inside_a_matmul(device, tmp_pat
     executable = compile_mlir(save(tmp_path, w.text(w.linear(w.gelu(x), weights))), device)
     has_loops = [any(parse(code).find(Op.LoopMerge)) for code in executable.modules]
     assert has_loops == [False, True]  # The transposed weights get no dispatch of their own.
+
+
+def test_every_schedule_takes_the_terms_that_unrolling_leaves_once(device, tmp_path):
+    w, matrix, vector = ModelWriter(), small_integers(0, (8, 10), "f4"), small_integers(1, 10, "f4")
+    text = w.text(w.contract("nk,k->n", w.argument((8, 10)), w.argument([10]), w.filled([8], 0.0)))
+    for function in each_schedule(save(tmp_path, text), device, count=12):
+        function(matrix, vector, out := np.empty(8, np.float32))
+        assert_array_equal(out, matrix @ vector, err_msg=str(function._executable.schedules))
+
+
+@pytest.mark.parametrize("length", [1001, 1004])
+def test_the_last_tile_of_a_call_in_place_reads_only_its_own(family, tmp_path, length):
+    text = f"""
+    !m = memref<{length}xf32>
+    func.func @f(%x: !m, %y: !m) {{
+      linalg.map ins(%x : !m) outs(%y : !m) (%a: f32, %old: f32) {{
+        %zero = arith.constant 0.0 : f32
+        %is_positive = arith.cmpf ogt, %a, %zero : f32
+        cf.assert %is_positive, "it was read after it was written"
+        %b = arith.negf %a : f32
+        linalg.yield %b : f32
+      }}
+      return
+    }}"""
+    load(tmp_path, text, family)(x := np.ones(length, np.float32), x)
+    assert (x == -1).all()
+
+
+def test_loops_that_are_unrolled_differently_wait_for_each_other(device_name, tmp_path):
+    text = """
+    !x = memref<64x256xf32>
+    !y = memref<64x?xf32>
+    !sums = memref<64xf32>
+    #all = affine_map<(i, j) -> (i, j)>
+    func.func @f(%x: !x, %first: !sums, %y: !y, %second: !sums) {
+      linalg.reduce {arith.addf} ins(%x : !x) outs(%first : !sums) dimensions = [1]
+      linalg.generic {indexing_maps = [#all, affine_map<(i, j) -> (i)>, #all],
+          iterator_types = ["parallel", "parallel"]} ins(%x, %first : !x, !sums) outs(%y : !y) {
+      ^body(%a: f32, %sum: f32, %old: f32):
+        %b = arith.addf %a, %sum : f32
+        linalg.yield %b : f32
+      }
+      linalg.reduce {arith.addf} ins(%y : !y) outs(%second : !sums) dimensions = [1]
+      return
+    }"""
+    (x, y), (first, second) = np.ones((2, 64, 256), "f4"), np.zeros((2, 64), "f4")
+    with vkrun.Device(device_name, check=True) as device:
+        load(tmp_path, text, device)(x, first, y, second)
+    assert (second == 257 * 256).all()
+
+
+def test_an_op_with_an_effect_is_not_repeated_for_its_users(device, tmp_path):
+    w = ModelWriter()
+    x = w.argument((4, 4))
+    counting = """%one = arith.constant 1 : i32
+        %old = memref.atomic_rmw addi %one, %count[] : (i32, memref<i32>) -> i32
+        %y = arith.negf %x0 : f32"""
+    counted = w.each(counting, x)
+    text = w.text(w.binary("addf", w.with_number("mulf", counted, 2), counted))
+    function = load(tmp_path, text.replace("@main(", "@main(%count: memref<i32>, "), device)
+    function(count := np.zeros((), np.int32), random(4, 4), np.empty((4, 4), np.float32))
+    assert count == 16
 
 
 def test_a_transposition_moves_whole_vectors_on_both_sides(family, tmp_path):

@@ -9,8 +9,11 @@ from vkrun.base.errors import InputError, quoted
 
 BYTECODE = b"ML\xefR"
 MOST_IR_BYTES, MOST_BYTES = 64 << 20, 32 << 30  # Without the weights, and with them.
-_OPENING, _CLOSING = b"{-#", b"#-}"
-_NAME = re.compile(rb'(?:"((?:\\.|[^"\\])*)"|([\w$.]+))\s*:\s*"0x')
+_OPENING = b"{-#"
+_STRING = rb'"(?:\\.|[^"\\\n])*"'
+# The start of a blob, the end of the section, or a comment or a string, which may look like either.
+_IN_SECTION = re.compile(rb'(%s|[\w$.]+)\s*:\s*"0x|(#-})|//[^\n]*|%s' % (_STRING, _STRING))
+_ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _ALIGNMENT_DIGITS = 8  # A blob starts with its alignment, in four bytes.
 
 
@@ -20,12 +23,18 @@ class Weights(NamedTuple):
     shown: str
     blobs: dict[str, memoryview]
 
-    def data_of(self, name: str, nbytes: int) -> memoryview:
+    def _blob(self, spelled: str) -> tuple[memoryview, str]:
+        """It takes the name as MLIR spells it, and also gives the start of a message."""
+        name = _unquoted(spelled.encode())
         subject = f"{self.shown}: the dense_resource {quoted(name)}"
         if name not in self.blobs:
             raise InputError(f"{subject} has no data in the file: export it with its weights")
+        return self.blobs[name], subject
+
+    def data_of(self, name: str, nbytes: int) -> memoryview:
+        blob, subject = self._blob(name)
         try:
-            data = binascii.a2b_hex(self.blobs[name][_ALIGNMENT_DIGITS:])
+            data = binascii.a2b_hex(blob[_ALIGNMENT_DIGITS:])
         except binascii.Error as error:
             raise InputError(f"{subject} is damaged: {str(error).lower()}") from None
         if len(data) != nbytes:
@@ -34,10 +43,8 @@ class Weights(NamedTuple):
 
     def appended_to(self, text: str) -> str:
         """The text with the blobs that it names, for MLIR's own code generator."""
-        named = {a or b for a, b in re.findall(r'dense_resource<(?:"(.*?)"|([\w$.]+))>', text)}
-        if missing := named - self.blobs.keys():
-            self.data_of(min(missing), 0)
-        entries = (f'"{x}": "0x{str(self.blobs[x], "ascii", "replace")}"' for x in sorted(named))
+        named = set(re.findall(rf"dense_resource<({_STRING.decode()}|[\w$.]+)>", text))
+        entries = (f'{x}: "0x{str(self._blob(x)[0], "ascii", "replace")}"' for x in sorted(named))
         section = f"\n{{-# dialect_resources: {{builtin: {{{', '.join(entries)}}}}} #-}}"
         return text + section * bool(named)
 
@@ -57,19 +64,34 @@ def split(path: files.Path, data: bytes | bytearray) -> tuple[str, Weights]:
     if data.startswith(files.WIDE_MARKS):
         data = files.read_text(files.Inline.of(name, bytes(data), ".mlir")).encode()
     if (start := _start_of_section(data)) is not None:
-        position, lines, view = start, 0, memoryview(data)
-        end = data.rfind(_CLOSING, start)
-        if end < 0:
-            raise InputError(f"{weights.shown} ends inside its resources: it was cut short")
-        while found := _NAME.search(data, position, end):
-            lines += data.count(b"\n", position, found.end())
-            position = data.find(b'"', found.end(), end) + 1 or end
-            key = (found[1] or found[2] or b"").decode(errors="replace")
-            weights.blobs[key] = view[found.end() : position - 1]
-        lines += data.count(b"\n", position, end)
-        data = data[:start] + b"\n" * lines + data[end + len(_CLOSING) :]
+        end, lines = _take_blobs(data, start, weights)
+        data = data[:start] + b"\n" * lines + data[end:]
     text = files.read_text(files.Inline.of(name, bytes(data), ".mlir"), MOST_IR_BYTES)
     return text, weights
+
+
+def _take_blobs(data: bytes | bytearray, position: int, weights: Weights) -> tuple[int, int]:
+    """This gives the end of the section, and how many lines it has."""
+    lines = 0
+    while found := _IN_SECTION.search(data, position):
+        lines += data.count(b"\n", position, found.end())
+        position = found.end()
+        if found[2]:
+            return position, lines
+        if found[1]:
+            name, position = _unquoted(found[1]), data.find(b'"', position) + 1 or len(data)
+            if name in weights.blobs:
+                raise InputError(f"{weights.shown} has the dense_resource {quoted(name)} twice")
+            weights.blobs[name] = memoryview(data)[found.end() : position - 1]
+    raise InputError(f"{weights.shown} ends inside its resources: it was cut short")
+
+
+def _unquoted(name: bytes) -> str:
+    def unescaped(found: re.Match[bytes]) -> bytes:
+        return binascii.a2b_hex(found[1]) if found[1] else _ESCAPED.get(found[2], found[2])
+
+    bare = name[1:-1] if name.startswith(b'"') else name
+    return re.sub(rb"\\(?:([0-9A-Fa-f]{2})|(.))", unescaped, bytes(bare)).decode(errors="replace")
 
 
 def _start_of_section(data: bytes | bytearray) -> int | None:
@@ -77,7 +99,7 @@ def _start_of_section(data: bytes | bytearray) -> int | None:
     position = data.find(_OPENING)
     while position >= 0:
         before = data[data.rfind(b"\n", 0, position) + 1 : position]
-        if not re.search(rb'//|"', re.sub(rb'"(?:\\.|[^"\\])*"', b"", before)):
+        if not re.search(rb'//|"', re.sub(_STRING, b"", before)):
             return position
         position = data.find(_OPENING, position + 1)
     return None

@@ -1,9 +1,11 @@
 """The memory of an executable's own: its constants, and temporaries that share storage."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vkrun.base.errors import UnsupportedError, quoted
+from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.base.integers import round_up
 from vkrun.executable import Allocate, Executable, evaluate, steps_in
 from vkrun.runtime.arguments import BufferView
@@ -82,7 +84,9 @@ class TemporaryMemory:
 
 
 def _room_for(temporary: Temporary) -> int:
-    return round_up(temporary.nbytes or 1, _LARGEST_ELEMENT) if temporary.nbytes >= 0 else -1
+    if temporary.nbytes < 0:
+        raise InputError(f"a buffer cannot have {temporary.nbytes} bytes")
+    return round_up(temporary.nbytes or 1, _LARGEST_ELEMENT)
 
 
 def _pack(
@@ -90,16 +94,22 @@ def _pack(
 ) -> list[dict[Temporary, int]]:
     """The offsets in each arena. The largest go first, each into the first gap that fits."""
     layouts: list[dict[Temporary, int]] = []
+    # For each arena and each time, the offset and the size of what is there.
+    taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+    times = sorted({life[0] for life in lifetimes.values()})  # Any overlap shows at one of these.
     for new in sorted(lifetimes, key=lambda each: -each.nbytes):
         life, size = lifetimes[new], _room_for(new)
-        for layout in [*layouts, {}]:
+        during = times[bisect_left(times, life.start) : bisect_left(times, life.stop)]
+        for arena, layout in enumerate([*layouts, {}]):
             start = 0
-            rivals = (x for x in layout if life[0] in lifetimes[x] or lifetimes[x][0] in life)
-            for taken, length in sorted((layout[x], _room_for(x)) for x in rivals):
-                if start + size > taken:
-                    start = max(start, round_up(taken + length, alignment))
-            if not layout or (size > 0 and start + size <= limit):
-                layouts += [layout] * (not layout)
-                layout[new] = start
+            for offset, length in sorted({x for time in during for x in taken[arena, time]}):
+                if start + size > offset:
+                    start = max(start, round_up(offset + length, alignment))
+            if not layout or start + size <= limit:
                 break
+        if not layout:
+            layouts.append(layout)
+        layout[new] = start
+        for time in during:
+            taken[arena, time].append((start, size))
     return layouts

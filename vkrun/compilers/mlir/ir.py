@@ -56,7 +56,7 @@ class Blob(syntax.AsWritten):
 
     @property
     def key(self) -> str:
-        return self.data[0].strip('"')
+        return self.data[0]
 
     @property
     def nbytes(self) -> int:
@@ -270,12 +270,23 @@ def lookup(op: Operation, path: Sequence[str]) -> Operation:
     while scope is not None:
         found: Operation | None = scope
         for name in path:
-            children = found.regions[0].blocks[0].ops if found and found.regions else ()
-            found = next((each for each in children if get(each, "sym_name") == name), None)
+            found = _symbol_in(found, name) if found and found.regions else None
         if found is not None:
             return found
         scope = scope.parent_op()
     raise refusal(op, f"@{printable(path[-1])} is not defined")
+
+
+def _symbol_in(scope: Operation, name: str) -> Operation | None:
+    """A model has a symbol for each weight, so the table is kept for as long as it is right."""
+    if not name_of(scope).endswith(("module", "binary")):
+        return None
+    known: Operation | None = scope.__dict__.get("_symbols", {}).get(name)
+    if known is None or known.parent_op() is not scope or get(known, "sym_name") != name:
+        children = reversed(scope.regions[0].blocks[0].ops)
+        table = scope.__dict__["_symbols"] = {get(each, "sym_name"): each for each in children}
+        known = table.get(name)
+    return known
 
 
 def reached(root: Operation) -> Iterator[Operation]:

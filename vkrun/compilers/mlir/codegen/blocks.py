@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.codegen.matrix_types import MatrixPlace, MatrixShape
 from vkrun.compilers.mlir.codegen.tiles import Tile, addresses_of, extent_of
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _PADDING = 8  # After each line of a block, so that its columns lie in different banks.

@@ -122,6 +122,7 @@ class Interface:
         # For each loop or branch, what may be true of the indices that it hands on.
         self.carriers: dict[Operation, Risk] = earlier.carriers if earlier else {}
         self.buffers: list[KernelBuffer] = []
+        self.buffers_by_key: dict[object, KernelBuffer] = {}
         self.push_constants: list[PushConstant] = []
         self._layouts: dict[object, Declaration] = earlier._layouts if earlier else {}
         self._names = {name}
@@ -148,6 +149,7 @@ class Interface:
         self.buffers.append(
             KernelBuffer(self._unique(name), element, count, storage_class, layout, key)
         )
+        self.buffers_by_key.setdefault(key, self.buffers[-1])
         return self.buffers[-1]
 
     def view_as_bytes(self, buffer: KernelBuffer) -> None:

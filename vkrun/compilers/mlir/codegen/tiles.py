@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 from vkrun.compilers.mlir.linalg import fusion
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess
-from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _AFFINE = {
@@ -123,10 +123,11 @@ class Tile:
 
     def _run_loops(self, member: GroupMember, initial: list[Vector]) -> list[Vector]:
         c, nest, schedule = self.c, member.nest, self.schedule
-        steps = member.unrolling(schedule.steps, schedule.across is not None)
-        has_partial_results = bool(initial and member.serial) and bool(
-            schedule.shared_by or (steps and not self.shape and nest.combiners and len(steps) == 1)
-        )
+        steps = member.unrolling(schedule)
+        # With no tile to fill the lanes of a vector, each takes a part of one reduction.
+        fills_lanes = len(steps) == 1 and not self.shape and not schedule.allows_a_rest
+        is_split = schedule.shared_by or (fills_lanes and nest.combiners)
+        has_partial_results = initial and member.serial and is_split
         if not has_partial_results:
             return self._loops(member, steps, initial, member.is_rowwise)
         named = list(zip(nest.combiners or [], initial, strict=True))

@@ -11,7 +11,7 @@ from vkrun.compilers.mlir.codegen.tiles import Tile, cut, extent_of
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _MOST_OPS_IN_AN_ENDING = 400  # What follows a contraction is a loop, in which so many ops stand.
@@ -91,7 +91,9 @@ def _emit_tile(
 ) -> None:
     tile = _tile_at(c, group, schedule, point)
     if schedule.sliced is None:
-        tile.run(group, waits=bool(schedule.shared_by) and not fusion.keeps_to_own_steps(group))
+        tile.run(
+            group, waits=bool(schedule.shared_by) and not fusion.keeps_to_own_steps(group, schedule)
+        )
         tile.store(group)
         return
     # Unrolling all that follows the loops would take the driver's compiler long.
@@ -132,7 +134,7 @@ def _tile_at(
     (nest, shared), sides = group[0], schedule.tile
     tiled = [axis for axis, side in enumerate(sides) if side > 1]
     shape = [length if length and axis == schedule.sliced else sides[axis] for axis in tiled]
-    may_overlap = not fusion.overwritten_after_reading(group)
+    may_reread = not fusion.overwritten_after_reading(group)
     indices, inside = list(point), Vector.of(c, 1, "i1")
     for position, axis in enumerate(tiled):
         side, known, extent = (
@@ -141,16 +143,18 @@ def _tile_at(
             extent_of(c, nest, shared[axis]),
         )
         start, within = point[axis] * side, iota(c, shape, position)
-        within += offset if axis == schedule.sliced else 0
-        indices[axis] = start + within
-        if known and known % side and may_overlap:
+        first = start + (offset if axis == schedule.sliced else 0)
+        indices[axis] = first + within
+        if known and known % side and may_reread:
             # The last tile moves back inside, and writes only what the one before it has not.
-            indices[axis] = compute("arith.minsi", start, known - side) + within
+            indices[axis] += compute("arith.minsi", start, known - side) - start
             inside &= (indices[axis] < start) ^ 1
         elif (known or 1) % side:
-            # Lanes past the edge repeat the last element, so only the writes need a mask.
-            inside &= indices[axis] < extent
-            indices[axis] = compute("arith.minsi", indices[axis], extent - 1)
+            # Lanes past the edge repeat the last ones, so only the writes need a mask.
+            run = math.gcd(known or 1, shape[position], WIDTH)  # So many stay side by side.
+            starts = first + within // run * run
+            inside &= starts < extent
+            indices[axis] = compute("arith.minsi", starts, extent - run) + within % run
     return Tile(c, indices, shape, inside, schedule)
 
 

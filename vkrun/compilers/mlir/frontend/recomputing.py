@@ -13,7 +13,7 @@ from vkrun.compilers.mlir import ir
 
 _RESHAPES = "tensor.expand_shape", "tensor.collapse_shape"
 _FREE = "linalg.yield", "arith.extf", "arith.extsi", "arith.extui"
-_EFFECTS = "cf.assert", "vector.print", "gpu.printf", "func.call", "memref.store", "memref.load"
+_EFFECTS = "cf.assert", "vector.print", "gpu.printf", "func.call"
 _MAY_FUSE = "arith.", "math.", "func.call"  # These become elementwise ops later.
 _COPY = "vkrun.copy"  # Its number keeps `cse` from merging the copies again.
 _MOST_USERS = 4
@@ -97,7 +97,7 @@ def _whole_inputs(op: Operation) -> Iterator[SSAValue]:
 
 
 def _worth_storing(op: Operation) -> Iterator[SSAValue]:
-    if any(ir.name_of(each) in _EFFECTS for each in ir.body_of(op).walk()):
+    if any(ir.name_of(x) in _EFFECTS or any(map(ir.is_memref, x.operands)) for x in op.walk()):
         yield from op.results  # It would stay beside its fused copy.
     for position, value in enumerate(_inputs(op)):
         if ir.is_tensor(value) and _is_reread(op, position):

@@ -1,4 +1,4 @@
-"""Which consecutive nests can run in one kernel.
+"""Which nests can run in one kernel.
 
 A group has one space of parallel dimensions, and each point of it runs every nest in turn. That is
 safe while each memref that the group writes is indexed alike by all its users, and by the whole
@@ -15,6 +15,7 @@ from xdsl.ir.affine import AffineConstantExpr, AffineExpr
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess, only_adds_or_drops_ones
+from vkrun.compilers.mlir.schedule import Schedule
 
 
 class GroupMember(NamedTuple):
@@ -60,14 +61,14 @@ class GroupMember(NamedTuple):
         inputs = [x for x in self.nest.inputs if x.reads and x.shape]
         return bool(inputs) and not any(loops <= set(access.loops) for access in inputs)
 
-    def unrolling(self, steps: Sequence[int], allows_a_rest: bool) -> dict[int, int]:
-        """How many steps it takes at once of each innermost loop, given those that are wanted."""
+    def unrolling(self, schedule: Schedule) -> dict[int, int]:
+        """How many steps it takes at once of each innermost loop: the schedule's, or fewer."""
         if not (self.nest.vectorises and (self.accumulates or self.is_rowwise)):
             return {}
         found: dict[int, int] = {}
-        for loop, wanted in zip(reversed(self.serial), reversed(steps), strict=False):
+        for loop, wanted in zip(reversed(self.serial), reversed(schedule.steps), strict=False):
             extent = self.nest.extents[loop]
-            leaves_a_rest = allows_a_rest and len(steps) == 1 and (extent or wanted) >= wanted
+            leaves_a_rest = schedule.allows_a_rest and (extent or wanted) >= wanted
             step = wanted if leaves_a_rest else math.gcd(extent or 1, wanted)
             found = {loop: step} | found
             if step != extent:  # Unrolling a loop around this one would change the order.
@@ -176,23 +177,36 @@ def stored_buffers(group: Sequence[GroupMember]) -> set[SSAValue]:
 
 
 def overwritten_after_reading(group: Sequence[GroupMember]) -> set[SSAValue]:
-    """The memrefs that the group writes, in a buffer whose earlier contents it also reads."""
+    """The memrefs that the group writes, in a buffer whose earlier contents it may also read.
+
+    A call may update an array in place, by giving it for two arguments that are indexed alike.
+    """
     written, read = dict[SSAValue, SSAValue](), set[SSAValue]()
+    may_be_in_place, space = False, set(range(len(group[0].shared)))
     for member in group:
-        touched = member.nest.touched
-        read.update(root for root, x, _ in touched if not x or (x.reads and x.base not in written))
-        written.update((x.base, root) for root, x, writes in touched if x and writes)
-    return {value for value, root in written.items() if root in read}
+        for root, x, _ in member.nest.touched:
+            if not x or (x.reads and x.base not in written):
+                read.add(root)
+                is_alike = not x or set(member.indexing(x)) - {"0"} == space
+                may_be_in_place |= is_alike and isinstance(root, BlockArgument)
+        written.update((x.base, root) for root, x, writes in member.nest.touched if x and writes)
+    return {
+        value
+        for value, root in written.items()
+        if root in read or (may_be_in_place and isinstance(root, BlockArgument))
+    }
 
 
-def keeps_to_own_steps(group: Sequence[GroupMember]) -> bool:
+def keeps_to_own_steps(group: Sequence[GroupMember], schedule: Schedule) -> bool:
     """Whether, with the loops shared out, each invocation meets only elements that are its own."""
     looping = [member for member in group if member.serial]
     written = {x.base for member in looping for x in member.nest.outputs if not member.is_held(x)}
     uses = [(member, x) for member in group for x in member.nest.accesses if x.base in written]
-    return all(
-        len(member.serial) == 1 and member.serial[0] in x.loops for member, x in uses
-    ) and all(member.indexing(x).count("serial") == 1 for member, x in uses)
+    return len({tuple(member.unrolling(schedule).values()) for member, _ in uses}) <= 1 and all(
+        len(member.serial) == member.indexing(x).count("serial") == 1
+        and member.serial[0] in x.loops
+        for member, x in uses
+    )
 
 
 def is_private(group: Sequence[GroupMember], value: SSAValue) -> bool:

@@ -47,11 +47,11 @@ def _merged(group: Group, member: GroupMember, joined: Group) -> Group | None:
         return None
     order = [last.shared.index(loop) for loop in member.shared]
     turned = [x._replace(shared=[x.shared[axis] for axis in order]) for x in others]
-    # A fill belongs right in front of the op that it starts.
-    return [*turned, *group, member] if _is_a_fill(group) else [*group, *turned, member]
+    # What has no loops, such as a fill, belongs right in front of the op that uses it.
+    return [*turned, *group, member] if _has_no_loops(group) else [*group, *turned, member]
 
 
-def _is_a_fill(group: Group) -> bool:
+def _has_no_loops(group: Group) -> bool:
     return not any(member.serial for member in group)
 
 

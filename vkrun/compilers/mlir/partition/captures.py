@@ -61,9 +61,8 @@ class Captures:
                 c.convert(value.op)
 
     def buffer(self, c: Converter, value: SSAValue) -> KernelBuffer:
-        for buffer in c.interface.buffers:
-            if buffer.key is value:
-                return buffer
+        if value in c.interface.buffers_by_key:
+            return c.interface.buffers_by_key[value]
         lanes = math.prod(ir.shape_of(value.type))
         count = memrefs.scalar_count(c.op, value.type) if ir.is_memref(value) else lanes
         name, element = self.roots[value].name, ir.element_of(value.type)

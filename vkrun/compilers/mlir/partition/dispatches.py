@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.frontend import launches
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
-from vkrun.compilers.mlir.schedule.value import WORKGROUP
+from vkrun.compilers.mlir.schedule import WORKGROUP
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Dispatch, Expression, HostStep, Require
 from vkrun.spirv.analysis.facts import Analysis

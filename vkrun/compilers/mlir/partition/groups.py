@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.linalg.grouping import Group, Grouper
 from vkrun.compilers.mlir.linalg.nests import Nest
 from vkrun.compilers.mlir.partition.dispatches import Dispatcher
 from vkrun.compilers.mlir.partition.likeness import Likeness
-from vkrun.compilers.mlir.schedule import choice
+from vkrun.compilers.mlir.scheduling import choice
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Dispatch, HostStep
 

@@ -20,10 +20,13 @@ class Likeness:
         self._numbers: dict[SSAValue, int] = {}
         self._facts: list[object] = []
         self.buffers: list[SSAValue] = []
+        reread = fusion.overwritten_after_reading(group)
         for nest, shared in group:
             self._add_op(nest.op)
             self._facts.append(tuple(shared))
-            self._facts += (fusion.is_private(group, access.base) for access in nest.outputs)
+            self._facts += (
+                (fusion.is_private(group, x.base), x.base in reread) for x in nest.outputs
+            )
         self.key = tuple(self._facts)
 
     def _add_op(self, op: Operation) -> None:

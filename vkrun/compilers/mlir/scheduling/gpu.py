@@ -6,7 +6,7 @@ from typing import Any
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule.value import WORKGROUP, Blocking, Schedule
+from vkrun.compilers.mlir.schedule import WORKGROUP, Blocking, Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _THREADS = 8, 16  # Every device allows 128 invocations in a workgroup.

@@ -34,6 +34,11 @@ class Schedule(NamedTuple):
     sliced: int | None = None  # A dimension along which the tile is worked on in slices.
     blocking: Blocking | None = None
 
+    @property
+    def allows_a_rest(self) -> bool:
+        """Whether a second loop takes the steps that unrolling leaves. Only large tiles gain."""
+        return self.across is not None and len(self.steps) == 1
+
     def __str__(self) -> str:
         def sizes(numbers: tuple[int, ...]) -> str:
             return "x".join(map(str, numbers or (1,)))
@@ -45,4 +50,5 @@ class Schedule(NamedTuple):
         unrolled = f"unrolled {sizes(self.steps)}"
         if self.shared_by:
             return f"a {self.shared_by} of {self.workgroup} for each result, {unrolled}"
-        return f"tiles of {sizes(self.tile)}, workgroups of {self.workgroup}, {unrolled}"
+        along = f" along {'+'.join(f'd{axis}' for axis in self.across)}" if self.across else ""
+        return f"tiles of {sizes(self.tile)}, workgroups of {self.workgroup}{along}, {unrolled}"

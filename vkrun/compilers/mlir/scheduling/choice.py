@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule import cpu, gpu
-from vkrun.compilers.mlir.schedule.value import WORKGROUP, Schedule
+from vkrun.compilers.mlir.schedule import WORKGROUP, Schedule
+from vkrun.compilers.mlir.scheduling import cpu, gpu
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _LONG = 128  # A reduction of this many terms may be worth sharing.
@@ -50,7 +50,10 @@ def _volume(member: GroupMember, loops: Sequence[int]) -> float:
 
 
 def _has_very_long_loops(group: Sequence[GroupMember]) -> bool:
-    return any(_VERY_LONG < _volume(x, x.serial) < math.inf for x in group if x.accumulates)
+    """A loop of a dynamic length counts if it has few results, since it then may well be."""
+    is_narrow = _volume(group[0], group[0].shared) < WORKGROUP
+    lengths = (_volume(member, member.serial) for member in group if member.accumulates)
+    return any(length > _VERY_LONG and (length < math.inf or is_narrow) for length in lengths)
 
 
 def _can_share(member: GroupMember) -> bool:

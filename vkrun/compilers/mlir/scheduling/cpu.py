@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.linalg.nests import NestAccess
-from vkrun.compilers.mlir.schedule.value import Schedule
+from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 # About how many cycles these take on lavapipe.
 _GATHER, _SCATTER, _LOAD, _ARITHMETIC = 25, 45, 3, 0.7
-_ITERATION, _CARRYING, _WORKGROUP = 25, 1.5, 300
+_ITERATION, _CARRYING, _WORKGROUP, _SCALAR_WORKGROUP = 25, 1.5, 300, 40
 _COMPILING = 2000  # Each unrolled op delays the first call, which is spread over many calls here.
 _SPARE_WORKGROUPS = 1  # At the end of a dispatch, some cores wait for others.
 _MOST_UNROLLED, _LARGEST_TILE, _LONGEST_SLICED = 1024, 256, 64
@@ -71,6 +71,8 @@ class _CostModel:
             for steps in unrollings:
                 if a * b * math.prod(steps) <= _MOST_UNROLLED // 4 and a * b <= _LARGEST_TILE // 4:
                     yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
+                    if not main.serial:  # For a mere copy, scalar code may beat the gathers.
+                        yield Schedule(self._tile({first: a, second: b}), 1, steps)
         for uniform in self.loads[self.group.index(main)] if main.serial else ():
             across = tuple(x for x in axes if x not in main.dimensions_of(uniform))
             own = [x for x in axes if x not in across]
@@ -105,10 +107,11 @@ class _CostModel:
         counts = [-(-n // side) for n, side in zip(self.extents, schedule.tile, strict=True)]
         across = range(len(counts)) if schedule.across is None else schedule.across
         spread, volume = math.prod(counts[axis] for axis in across), math.prod(schedule.tile)
-        workgroups = math.prod(counts) // spread * -(-spread // self.lanes)
-        each, unrolled = float(_WORKGROUP), 0.0
+        workgroups = math.prod(counts) // spread * -(-spread // schedule.workgroup)
+        across = across if schedule.workgroup > 1 else ()
+        each, unrolled = float(_WORKGROUP if across else _SCALAR_WORKGROUP), 0.0
         for member, loads in zip(self.group, self.loads, strict=True):
-            steps = member.unrolling(schedule.steps, schedule.across is not None)
+            steps = member.unrolling(schedule)
             sizes = dict(zip(member.shared, schedule.tile, strict=True)) | steps
             varying = [member.shared[axis] for axis in across if counts[axis] > 1]
             ops = float(volume * math.prod(steps.values()) * member.nest.work)

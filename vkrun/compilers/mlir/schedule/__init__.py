@@ -1,1 +1,0 @@
-"""How the work of a group of nests is shared out. Nothing here emits code."""
