@@ -222,7 +222,7 @@ def _compiler_of(
             quirks.miscompares_extended,
             quirks.runs_on_the_cpu,
             quirks.is_dependable or has.max_sized_subgroups > 0,
-        )
+        )._replace(has_scalar_code=not quirks.lacks_scalar_code)
     wanted = wanted._replace(
         fast_math=bool(settings.fast_math),
         wanted_subgroup_size=size,

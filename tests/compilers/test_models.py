@@ -177,6 +177,28 @@ def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive
     assert_array_equal(first, expected.take(-1, axis))
 
 
+def test_the_other_ops_of_torch_mlir_are_refused_by_name(driver):
+    with pytest.raises(vkrun.InputError, match=r":2: cannot lower tm_tensor.sort: .* topk"):
+        vkrun.loads("// tm_tensor.scatter\n%r = tm_tensor.sort dimension(0)")
+
+
+def test_a_cast_to_uint8_wraps_as_in_pytorch(device, tmp_path):
+    w, x = ModelWriter(), np.array([[0, 63.75], [153, 255]], np.float32)
+    cast = w.each("%y = arith.fptosi %x0 : f32 to i8", w.argument(x.shape), element="i8")
+    load(tmp_path, w.text(cast), device)(x, out := np.empty((2, 2), np.uint8))
+    assert out.tolist() == [[0, 63], [153, 255]]
+
+
+def test_a_reshaped_result_needs_no_temporary(device, tmp_path):
+    w, x = ModelWriter(), random(6, 5)
+    a = w.softmax(w.argument(x.shape))
+    flat = w.let(f"tensor.collapse_shape {a.name} [[0, 1]] : {a.type} into {{T}}", [30])
+    function = load(tmp_path, w.text(flat), device)
+    function(x, out := np.empty(30, np.float32))
+    assert_allclose(out, (np.exp(x) / np.exp(x).sum(1, keepdims=True)).ravel(), rtol=1e-5)
+    assert function._own_memory.nbytes == 0
+
+
 def test_erf_is_good_to_a_few_units_in_the_last_place(device, tmp_path):
     w = ModelWriter()
     x = np.r_[np.linspace(-6, 6, 4089), 1e-30, -0.0, 1e30, np.inf, -np.inf, np.nan, 1].astype("f4")

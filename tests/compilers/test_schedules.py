@@ -201,5 +201,6 @@ def test_a_transposition_moves_whole_vectors_on_both_sides(family, tmp_path):
     function = load(tmp_path, w.text(w.transposed(w.argument(x.shape))), family)
     function(x, out := np.empty((520, 360), np.float32))
     assert_array_equal(out, x.T)
+    assert family.backend == "vulkan"  # Kompute would copy both arrays.
     [entry] = vkrun.reflect(function._executable.modules[0]).entry_points
     assert [str(each.block).count("4xf32") for each in entry.bindings] == [1, 1]

@@ -34,6 +34,8 @@ class Quirks(NamedTuple):
     waits_at_fences: bool = False
     # The lanes of a subgroup are those of one of the processor's registers.
     runs_on_the_cpu: bool = False
+    # What is the same in all lanes is still computed in each. Lavapipe 26.2 computes it once.
+    lacks_scalar_code: bool = False
     # It loads and stores each component of a vector on its own, so wider components are faster.
     splits_vectors: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
@@ -57,10 +59,17 @@ _BY_KIND = {
 }
 _BY_NAME = {
     "llvmpipe": ["is_preferred", "gains_from_yielding", "splits_vectors"],
-    "SwiftShader": ["must_unload_before_exit"],
+    "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.
-_BEFORE_VERSION = {("llvmpipe", 26): ["may_stop_loops", "miscompares_extended", "waits_at_fences"]}
+_BEFORE_VERSION = {
+    ("llvmpipe", 26): [
+        "may_stop_loops",
+        "miscompares_extended",
+        "waits_at_fences",
+        "lacks_scalar_code",
+    ]
+}
 
 
 def quirks_of(kind: str, name: str, major_version: int = 0) -> Quirks:

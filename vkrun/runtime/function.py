@@ -10,6 +10,7 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.executable import Dispatch, Executable, steps_in
 from vkrun.runtime import checks, signature
+from vkrun.runtime.arguments import describe
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
@@ -22,6 +23,7 @@ from vkrun.spirv.analysis.facts import Analysis
 
 # A longer sequence is run in parts, since a GPU's watchdog ends a submit that takes too long.
 _MAX_DISPATCHES_PER_SUBMIT = 4096
+_MOST_FOR_KOMPUTE = 1 << 20  # The bytes of the arguments of a function that chooses its own grids.
 
 
 class CompiledFunction:
@@ -113,6 +115,7 @@ class CompiledFunction:
             if key != self._planned_for:
                 self._plan(unroll(self._executable, self._signature.variables(arguments), groups))
                 self._planned_for = key
+                self._leave_kompute_if_slow(arguments)
             if any(signature.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart):
                 self._unfused()(*arguments)
                 return
@@ -164,6 +167,15 @@ class CompiledFunction:
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
         rounds = [Round(part, program_of, self._signature) for part in parts]
         self._rounds, self._temporaries = rounds, self._own_memory.place(dispatches)
+
+    def _leave_kompute_if_slow(self, arguments: Sequence[object]) -> None:
+        """It would copy every argument in and out, and for each dispatch again."""
+        if self.local_size or self.device._engine.backend or self.device._pinned_to_kompute:
+            return
+        pairs = zip(arguments, self._executable.arguments, strict=True)
+        if sum(describe(x).nbytes for x, declared in pairs if declared.shape) > _MOST_FOR_KOMPUTE:
+            with self.device._engine.using_backend():
+                pass
 
     def _memory_of(self, arguments: Sequence[object]) -> dict[int | Temporary, object]:
         for a, b in self._kept_apart:

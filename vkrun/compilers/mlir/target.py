@@ -41,6 +41,7 @@ class CompileTarget(NamedTuple):
     has_whole_subgroups: bool = (
         False  # Whether `subgroup_size` invocations are surely one subgroup.
     )
+    has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
     merges_equal_kernels: bool = True  # The sanitizer needs each with its own lines and names.
     ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
 

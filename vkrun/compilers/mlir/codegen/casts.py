@@ -16,6 +16,9 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
         return value.choose(like.constant(-1 if signed else 1), 0)
     if element == "i1":
         return ((convert(value, "i32") if ir.is_float(value.element) else value) & 1).equals(1)
+    if ir.is_float(value.element) and not ir.is_float(element) and ir.bits_of(element) < 32:
+        # Exporters write a cast to uint8 as one to i8, and count on it to wrap, as on a CPU.
+        return convert(convert(value, "i32"), element)
     if element in ("f16", "bf16") and not builder.is_fast:
         value = _ready_to_round(value, element, signed)
     from_float, to_float = ir.is_float(value.element), ir.is_float(element)

@@ -2,6 +2,8 @@
 
 import re
 
+from vkrun.base.errors import InputError
+
 ATTENTION, SCAN = "iree_linalg_ext.attention", "tm_tensor.scan"
 _BLOCK = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*\}"
 _TYPE = r"(?:![\w.$-]+|tensor<(?:[^<>]|<[^<>]*>)*>)"
@@ -17,6 +19,17 @@ _SCAN = re.compile(
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*')
 _YIELD = re.compile(r'(?<!")((?:iree_linalg_ext|tm_tensor)\.yield)\s+(%[\w$.#-]+)\s*:\s*(!?\w+)')
 _INDEX = re.compile(r'(?<!")iree_linalg_ext\.index\s+(\d+)\s*:\s*index')
+
+
+def refuse_others(text: str, file: str) -> None:
+    """MLIR would only say that it lacks the dialect, which reads like a broken installation."""
+    code = _COMMENT.sub("", text) if "tm_tensor." in text else ""
+    if found := re.search(r"\btm_tensor\.(?!scan\b|yield\b)\w+", code):
+        line = code.count("\n", 0, found.start()) + 1
+        raise InputError(
+            f"{file}:{line}: cannot lower {found[0]}: of torch-mlir's own ops, vkrun has only the "
+            "scan, so leave sort, topk, index_put and scatter out of the export"
+        )
 
 
 def is_in(text: str) -> bool:

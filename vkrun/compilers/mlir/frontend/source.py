@@ -39,6 +39,7 @@ class Source:
         self.file_name = files.shown(os.path.basename(path))
         self.tools = Tools(path, dump_folder, allows_other_dialects=foreign_syntax.is_in(text))
         self.shown = self.tools.shown
+        foreign_syntax.refuse_others(text, self.shown)
         self.as_written = repairs.without_floor_divisions(
             foreign_syntax.in_generic_form(ir.without_locations(text))
         )

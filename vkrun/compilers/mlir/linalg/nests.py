@@ -136,7 +136,14 @@ class Nest:
         """About how many additions one step is worth."""
         if self.is_a_sum_of_products:
             return 1
-        names = [*map(ir.name_of, self.body.walk())][:-1] if self.body else []
+        ops = [*self.body.walk()][:-1] if self.body else []
+        # An index, and a check of one, is mostly the same along a row of the tile.
+        ops = [
+            op
+            for op in ops
+            if all(ir.spelled(x.type) != "index" for x in (*op.operands, *op.results))
+        ]
+        names = [name for name in map(ir.name_of, ops) if name != "cf.assert"]
         return sum(_MATH_FUNCTION if name.startswith("math.") else 1 for name in names)
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 # About how many cycles these take on lavapipe.
 _GATHER, _SCATTER, _LOAD, _ARITHMETIC = 25, 45, 3, 0.7
+_LOAD_IN_EACH_LANE = 12
 _ITERATION, _CARRYING, _WORKGROUP, _SCALAR_WORKGROUP = 25, 1.5, 300, 40
 _COMPILING = 2000  # Each unrolled op delays the first call, which is spread over many calls here.
 _SPARE_WORKGROUPS = 1  # At the end of a dispatch, some cores wait for others.
@@ -36,15 +37,20 @@ def has_a_cheaper_way(member: GroupMember, target: CompileTarget) -> bool:
 
 
 def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    model = _CostModel(group, target.subgroup_size)
+    model = _CostModel(group, target)
     return sorted(dict.fromkeys(model.schedules()), key=model.cycles)
 
 
 class _CostModel:
     """Lists the schedules of one group, and guesses the time of each."""
 
-    def __init__(self, group: Sequence[GroupMember], lanes: int) -> None:
-        self.group, self.lanes = group, lanes
+    def __init__(self, group: Sequence[GroupMember], target: CompileTarget) -> None:
+        self.group, self.lanes, self.has_scalar_code = (
+            group,
+            target.subgroup_size,
+            target.has_scalar_code,
+        )
+        self.uniform = _LOAD if target.has_scalar_code else _LOAD_IN_EACH_LANE
         self.main = max(group, key=lambda x: math.prod(self._extents(x, x.serial)))
         self.extents = self._extents(self.main, self.main.shared)
         written = {x.base for member in group for x in member.nest.outputs}
@@ -71,7 +77,9 @@ class _CostModel:
             for steps in unrollings:
                 if a * b * math.prod(steps) <= _MOST_UNROLLED // 4 and a * b <= _LARGEST_TILE // 4:
                     yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
-                    if not main.serial:  # For a mere copy, scalar code may beat the gathers.
+                    if (
+                        self.has_scalar_code and not main.serial
+                    ):  # For a mere copy, scalar code may beat the gathers.
                         yield Schedule(self._tile({first: a, second: b}), 1, steps)
         for uniform in self.loads[self.group.index(main)] if main.serial else ():
             across = tuple(x for x in axes if x not in main.dimensions_of(uniform))
@@ -115,14 +123,18 @@ class _CostModel:
             sizes = dict(zip(member.shared, schedule.tile, strict=True)) | steps
             varying = [member.shared[axis] for axis in across if counts[axis] > 1]
             ops = float(volume * math.prod(steps.values()) * member.nest.work)
+            looked_up = sum(access is None for _, access, _ in member.nest.touched)
             gathered = (_elements(x, sizes) for x in loads if x.used_loops.intersection(varying))
-            spills = schedule.sliced is not None and sum(gathered) > _REGISTERS
+            spills = (
+                self.has_scalar_code and schedule.sliced is not None and sum(gathered) > _REGISTERS
+            )
             step = ops * _ARITHMETIC * (_SPILLING if spills else 1) + (
                 _ITERATION + volume * _CARRYING
             ) * bool(member.serial)
+            step += looked_up * volume / 2 * (_GATHER if varying else self.uniform)
             for access in loads:
                 moves = _moves(access, sizes)
-                step += moves * _cost_of(access, varying, _GATHER)
+                step += moves * self._cost_of(access, varying, _GATHER)
                 ops += moves * WIDTH
             serial = math.prod(self._extents(member, member.serial))
             each += step * serial / math.prod(steps.values())
@@ -134,15 +146,16 @@ class _CostModel:
         sizes = dict(zip(last.shared, schedule.tile, strict=True))
         for access in last.nest.outputs:
             unrolled += _moves(access, sizes) * WIDTH * (schedule.sliced is None)
-            each += _moves(access, sizes) * _cost_of(access, varying, _SCATTER)
-        return (workgroups + _SPARE_WORKGROUPS) * each + unrolled * _COMPILING
+            each += _moves(access, sizes) * self._cost_of(access, varying, _SCATTER)
+        return (
+            workgroups + _SPARE_WORKGROUPS
+        ) * each + unrolled * _COMPILING * self.uniform / _LOAD
 
-
-def _cost_of(access: NestAccess, varying: list[int], of_lanes: int) -> float:
-    """The last of the loops that vary is the one along which neighbouring lanes lie."""
-    if access.used_loops.isdisjoint(varying):
-        return _LOAD
-    return of_lanes * (1 if varying[-1] in access.factors[-1] else _IN_DIFFERENT_LINES)
+    def _cost_of(self, access: NestAccess, varying: list[int], of_lanes: int) -> float:
+        """The last of the loops that vary is the one along which neighbouring lanes lie."""
+        if access.used_loops.isdisjoint(varying):
+            return self.uniform
+        return of_lanes * (1 if varying[-1] in access.factors[-1] else _IN_DIFFERENT_LINES)
 
 
 def _elements(access: NestAccess, sizes: dict[int, int]) -> int:
