@@ -9,6 +9,11 @@ ruff check
 for platform in linux darwin win32; do mypy --platform "$platform"; done
 lint-imports --no-logo
 
+# The runs below share what they compile.
+TESTS_CACHE_DIR=$(mktemp -d)
+export TESTS_CACHE_DIR
+trap 'rm -r "$TESTS_CACHE_DIR"' EXIT
+
 # The two lavapipes cannot share a process, so the tests that use a device run again for the newer.
 current=$(echo "$PWD"/.tools/conda/share/vulkan/icd.d/lvp_icd*.json)
 if [ -e "$current" ]; then
@@ -16,7 +21,9 @@ if [ -e "$current" ]; then
   (
     export VK_ICD_FILENAMES=$current VK_LAYER_PATH=$PWD/.tools/layers PATH=$PWD/.tools/conda/bin:$PATH
     export LD_PRELOAD=$PWD/.tools/conda/lib/libstdc++.so.6
-    pytest -q -n auto -m device
+    pytest -q -n auto -m device --ignore tests/compilers
+    # The driver's optimiser matters to these. The compiler's other tests come next.
+    pytest -q -n auto -m device tests/compilers/test_{exact_floats,integers,models}.py
     # All that we lower must be clean. Optimising each checked kernel would take most of the time.
     GALLIVM_PERF=nopt TESTS_CHECK=1 pytest -q -n auto -m device tests/compilers
     for profile in nvidia amd intel mali; do

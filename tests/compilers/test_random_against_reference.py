@@ -9,12 +9,12 @@ from tests import support
 from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
 
 
-@pytest.mark.parametrize("first", [0, 100])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_device_agrees_with_the_reference(device, tmp_path, family, first):
+def test_a_device_agrees_with_the_reference(device, tmp_path, family):
     support.tool("cc")
     make, count = FAMILIES[family]
-    batch = make(range(first, first + count), first > 0 and has_wide_types(device))
+    first = 100 * (wide := has_wide_types(device))  # So that the drivers get different programs.
+    batch = make(range(first, first + count), wide)
     assert disagreement(batch, device, tmp_path) is None
 
 

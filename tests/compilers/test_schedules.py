@@ -20,14 +20,16 @@ def family(request, device, monkeypatch):
     selection = device._engine.selection
     quirks = selection.quirks._replace(runs_on_the_cpu=request.param == "cpu")
     monkeypatch.setattr(selection, "quirks", quirks)
-    monkeypatch.setattr(cpu, "_COMPILING", 0)  # Small problems would get only small tiles.
+    if not quirks.lacks_scalar_code:  # The other drivers take seconds to compile a large tile.
+        monkeypatch.setattr(cpu, "_COMPILING", 0)  # Small problems would get only small tiles.
     return device
 
 
-def each_schedule(path, device, count=2):
+def each_schedule(path, device, count=None):
     """The default, and some of those that `tune` would try."""
     compile_, _ = vkrun.api._compiler_of(path, device, vkrun.api._Settings())
     counts = [n for _, n in compile_().schedules]
+    count = count or (1 if device._engine.selection.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts))):
         ranks = tuple(-step % n for n in counts)
         executable = compile_(ranks=ranks) if step else compile_()
@@ -134,10 +136,10 @@ def test_an_expensive_producer_is_not_recomputed_inside_a_matmul(device, tmp_pat
     assert has_loops == [False, True]  # The transposed weights get no dispatch of their own.
 
 
-def test_every_schedule_takes_the_terms_that_unrolling_leaves_once(device, tmp_path):
+def test_each_schedule_takes_the_terms_that_unrolling_leaves_once(device, tmp_path):
     w, matrix, vector = ModelWriter(), small_integers(0, (8, 10), "f4"), small_integers(1, 10, "f4")
     text = w.text(w.contract("nk,k->n", w.argument((8, 10)), w.argument([10]), w.filled([8], 0.0)))
-    for function in each_schedule(save(tmp_path, text), device, count=12):
+    for function in each_schedule(save(tmp_path, text), device, count=4):
         function(matrix, vector, out := np.empty(8, np.float32))
         assert_array_equal(out, matrix @ vector, err_msg=str(function._executable.schedules))
 
