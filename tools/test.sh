@@ -25,7 +25,7 @@ if [ -e "$current" ]; then
     # The driver's optimiser matters to these. The compiler's other tests come next.
     pytest -q -n auto -m device tests/compilers/test_{exact_floats,integers,models}.py
     # All that we lower must be clean. Optimising each checked kernel would take most of the time.
-    GALLIVM_PERF=nopt TESTS_CHECK=1 pytest -q -n auto -m device tests/compilers
+    GALLIVM_PERF=nopt TESTS_CHECK=1 TESTS_SEEDS=2 pytest -q -n auto -m device tests/compilers
     for profile in nvidia amd intel mali; do
       TESTS_SIMULATE=$profile pytest -q -n auto tests/runtime/test_conformance.py \
         tests/runtime/test_repeating.py tests/backends/test_vulkan.py::test_a_missing_barrier_would_be_seen

@@ -12,7 +12,7 @@ from tests import support
 from tests.compilers.helpers import has_type, i32, load, random, save, shaped, small_integers
 from tests.compilers.models import ModelWriter
 from vkrun.compilers import weights
-from vkrun.compilers.mlir.tools import find_mlir_opt
+from vkrun.compilers.mlir.tools import Tools, find_mlir_opt
 
 TOKENS, WIDTH, HIDDEN = 6, 16, 48
 
@@ -95,7 +95,7 @@ def added(path, device, like):
 def test_new_weights_need_no_compiler(each_device, tmp_path, monkeypatch):
     first, second = random(2, 3, 5)
     assert_array_equal(added(save(tmp_path, adding(first)), each_device, first), first)
-    monkeypatch.setattr(subprocess, "run", None)
+    monkeypatch.setattr(Tools, "run", None)
     assert_array_equal(added(save(tmp_path, adding(second)), each_device, second), second)
 
 

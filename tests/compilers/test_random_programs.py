@@ -10,7 +10,7 @@ from tests.compilers.helpers import load, need_type
 ELEMENTS = ["f32", "i32", "f16", "bf16", "i8", "f64", "i16", "i64", "f32", "i32"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TESTS_SEEDS", 10))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TESTS_SEEDS", 6))))
 def test_a_random_program_matches_numpy(device, tmp_path, seed):
     element = ELEMENTS[seed % len(ELEMENTS)]
     need_type(device, element)

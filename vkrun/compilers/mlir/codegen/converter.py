@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.indices import IndexRanges
-from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
@@ -80,6 +80,7 @@ class Converter(Builder):
         self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
         self.loop_extents: Sequence[Vector] = ()
         self.indices = IndexRanges(self, interface)
+        self.updated: set[KernelBuffer] = set()  # The buffers that a group of nests writes.
         self.callers: list[Operation] = []
 
     def convert(self, op: Operation) -> None:

@@ -53,10 +53,14 @@ def read(
             place = pointer(
                 c, buffer, on.choose(address // packed, 0), width, is_masked=on.lane != 1
             )
-            [value] = c.emit(
-                "spirv.Load", [place], [type_of(stored, width)], (), **_access(c, buffer)
-            )
-            loaded = parts_of(value, width)
+            if packed > 1 and (buffer.base or buffer) in c.updated:
+                # Another invocation may be writing the rest of the word.
+                loaded = [atomic(c, "spirv.AtomicOr", buffer, place, Vector.of(c, 0, "i32")).lane]
+            else:
+                [value] = c.emit(
+                    "spirv.Load", [place], [type_of(stored, width)], (), **_access(c, buffer)
+                )
+                loaded = parts_of(value, width)
         for lane, sharers in zip(loaded, positions, strict=True):
             for position in sharers:
                 lanes[position] = lane

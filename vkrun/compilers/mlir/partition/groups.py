@@ -69,6 +69,8 @@ class GroupDispatcher(Dispatcher):
 
         def body(c: Converter) -> None:
             self.bring(c, (value for each in group for value in ir.free_values(each.nest.op)))
+            written = (c.values[x.value].buffer for each in group for x in each.nest.outputs)
+            c.updated = {buffer.base or buffer for buffer in written}
             if chosen.blocking:
                 BlockedProduct(c, group, chosen).emit()
             else:
