@@ -1,10 +1,12 @@
 """Check that reading costs grow linearly, and that a launch costs the same among many buffers.
 
-Time is the least processor time of a few runs. Memory is the peak that Python and NumPy allocate.
-The exit status is 1 if ten times the input costs over 30 times as much: squared would be 100. It
-is also 1 if a launch in a loop over 100 to 2,000 buffers varies by more than a factor of 2.
+Time is the least processor time of a few runs, with that of the programs that they start. Memory
+is the peak that Python and NumPy allocate. The exit status is 1 if ten times the input costs over
+30 times as much: squared would be 100. It is also 1 if a launch in a loop over 100 to 2,000 buffers
+varies by more than a factor of 2.
 """
 
+import os
 import statistics
 import sys
 import tempfile
@@ -24,7 +26,7 @@ SCALES = (1, 10, 100)
 MOST_GROWTH = 30
 BUFFER_COUNTS = (100, 250, 260, 500, 1000, 2000)
 MOST_LAUNCH_SPREAD = 2
-_USUAL_BRANCHES, _USUAL_NUMBERS = 100, 10_000
+_USUAL_BRANCHES, _USUAL_NUMBERS, _USUAL_LAYERS = 100, 10_000, 4
 _LAUNCHES_TIMED = 30_000
 # The bytes of an input, a call that reads it, and whether what it returned is right.
 Case = tuple[int, Callable[[], object], Callable[..., bool]]
@@ -58,6 +60,31 @@ def loading(scale: int, folder: Path) -> Case:
     )
 
 
+def model(scale: int, folder: Path) -> Case:
+    """Each layer is a softmax of a product, which keeps the sum of a row at 1."""
+    count, rows = _USUAL_LAYERS * scale, "tensor<64x64xf32>"
+    layers = "".join(
+        f"  %p{n} = linalg.matmul ins(%x{n}, %w : !t, !t) outs(%zeros : !t) -> !t\n"
+        f"  %x{n + 1} = linalg.softmax dimension(1) ins(%p{n} : !t) outs(%empty : !t) -> !t\n"
+        for n in range(count)
+    )
+    text = (
+        f"!t = {rows}\nfunc.func @main(%x0: !t, %w: !t) -> !t {{\n"
+        "  %zero = arith.constant 0.0 : f32\n  %empty = tensor.empty() : !t\n"
+        "  %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t\n"
+        f"{layers}  return %x{count} : !t\n}}\n"
+    )
+    device = vkrun.Device(backend="vulkan")
+
+    def first_result() -> np.ndarray:
+        os.environ["VKRUN_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+        x, w, result = np.random.default_rng(0).random((3, 64, 64), np.float32)
+        vkrun.loads(text, device=device)(x, w, result)
+        return result
+
+    return len(text), first_result, lambda result: np.allclose(result.sum(1), 1)
+
+
 def numbers(scale: int) -> np.ndarray:
     return np.random.default_rng(0).random((_USUAL_NUMBERS * scale // 10, 10), np.float32)
 
@@ -79,13 +106,18 @@ def csv_file(scale: int, folder: Path) -> Case:
     return parsing(f"@{path}", path.stat().st_size, values)
 
 
+def processor_seconds() -> float:
+    spent = os.times()
+    return time.process_time() + spent.children_user + spent.children_system
+
+
 def cost(case: Case) -> tuple[float, int]:
     _, read, is_right = case
     times: list[float] = []
     while len(times) < 2 or sum(times) < 0.3:
-        start = time.process_time()
+        start = processor_seconds()
         result = read()
-        times.append(time.process_time() - start)
+        times.append(processor_seconds() - start)
         if not is_right(result):
             sys.exit("wrong result")
     tracemalloc.start()
@@ -124,6 +156,7 @@ def launches_cost_alike(folder: Path) -> bool:
 
 def main() -> int:
     cases = {"reflect": reflecting, "load": loading, "literal": literal, "CSV": csv_file}
+    cases["model"] = model
     print("| Work | Input | Time | Growth | Peak memory | Growth |\n|---|--:|--:|--:|--:|--:|")
     is_linear = True
     with tempfile.TemporaryDirectory() as folder:
