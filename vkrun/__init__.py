@@ -16,7 +16,10 @@ from vkrun.base.errors import (
 )
 
 if TYPE_CHECKING:
-    from vkrun.api import Device, load, loads, reference, reflect, sweep
+    from vkrun.api.device import Device
+    from vkrun.api.loading import load, loads, reference
+    from vkrun.api.reflecting import reflect
+    from vkrun.api.sweeping import sweep
     from vkrun.backends.selection import devices
     from vkrun.devtools.timing import bench
     from vkrun.runtime.buffer import Buffer
@@ -45,16 +48,16 @@ __all__ = [
 ]
 _HOMES = {
     "Buffer": "runtime.buffer",
-    "Device": "api",
+    "Device": "api.device",
     "Graph": "runtime.graph",
     "MemRef": "runtime.memref",
     "devices": "backends.selection",
     "bench": "devtools.timing",
-    "sweep": "api",
-    "load": "api",
-    "loads": "api",
-    "reference": "api",
-    "reflect": "api",
+    "sweep": "api.sweeping",
+    "load": "api.loading",
+    "loads": "api.loading",
+    "reference": "api.loading",
+    "reflect": "api.reflecting",
 }
 
 

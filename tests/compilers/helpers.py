@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import vkrun
-from vkrun.api import compile_mlir
+from vkrun.api.compiling import compile_mlir
 
 DTYPES = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},

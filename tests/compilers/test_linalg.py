@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
 from tests.compilers.helpers import compile_to_spirv, load, random, save, shaped
-from vkrun.api import is_host_program
+from vkrun.api.compiling import is_host_program
 
 
 def tensor(*shape):

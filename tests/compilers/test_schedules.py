@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import vkrun
 from tests.compilers.helpers import DTYPES, load, random, save, small_integers
 from tests.compilers.models import ModelWriter
-from vkrun.api import compile_mlir
+from vkrun.api.compiling import compile_mlir, compiler_of
+from vkrun.api.settings import LoadSettings
 from vkrun.compilers.mlir.scheduling import cpu
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
@@ -27,7 +28,7 @@ def family(request, device, monkeypatch):
 
 def each_schedule(path, device, count=None):
     """The default, and some of those that `tune` would try."""
-    compile_, _ = vkrun.api._compiler_of(path, device, vkrun.api._Settings())
+    compile_, _ = compiler_of(path, device, LoadSettings())
     counts = [n for _, n in compile_().schedules]
     count = count or (1 if device._engine.selection.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts))):

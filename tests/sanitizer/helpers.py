@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.sanitizer.kernels import A, glsl
-from vkrun.api import prepare_case
+from vkrun.api.cases import prepare_case
 from vkrun.cases.case import Case, Step
 from vkrun.devtools.sanitizer.session import CheckedCase
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support import SHADERS, glsl_text, tool, vkrun
-from vkrun import api
-from vkrun.api import prepare_case
+from vkrun.api.cases import prepare_case
+from vkrun.api.reflecting import reflect
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
 from vkrun.devtools.sanitizer.session import CheckedCase
@@ -161,7 +161,7 @@ def test_a_capture_under_check_holds_the_user_s_own_kernel(
     assert result.returncode == status
     [case] = folder.glob("*.vkrun.toml")
     [module] = folder.glob("blobs/*.spv")
-    assert [binding.name for binding in api.reflect(module).entry_points[0].bindings] == ["a", "o"]
+    assert [binding.name for binding in reflect(module).entry_points[0].bindings] == ["a", "o"]
     # A launch with a finding has no results to trust.
     assert ("never finished" in case.read_text()) == bool(status)
     if not status:

@@ -5,7 +5,7 @@ import pytest
 from tests import support
 from tests.sanitizer.helpers import case_of
 from tests.sanitizer.kernels import BUGS, CORRECT
-from vkrun.api import prepare_case
+from vkrun.api.cases import prepare_case
 from vkrun.cases import casefile
 from vkrun.devtools.sanitizer.session import CheckedCase
 from vkrun.spirv.analysis.accesses import located

@@ -22,7 +22,7 @@ from tests.support import (
     tool,
     vkrun,
 )
-from vkrun.api import prepare_case
+from vkrun.api.cases import prepare_case
 from vkrun.cases import casefile
 
 VERSION_1 = Path(__file__).with_name("version1.vkrun.toml")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vkrun.api import prepare_case
+from vkrun.api.cases import prepare_case
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.base.progress import Progress
 from vkrun.cases import casefile

@@ -11,7 +11,7 @@ from vkrun.cli import console, options, programs
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
-    from vkrun.api import Device
+    from vkrun.api.device import Device
     from vkrun.runtime.findings import Finding
 
 
@@ -69,7 +69,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
 
 
 def _findings(case: Case, arguments: argparse.Namespace, device: "Device") -> list["Finding"]:
-    from vkrun.api import prepare_case
+    from vkrun.api.cases import prepare_case
     from vkrun.cli.outputs import Outputs
     from vkrun.devtools.sanitizer.session import CheckedCase
 
@@ -90,7 +90,8 @@ def _findings(case: Case, arguments: argparse.Namespace, device: "Device") -> li
 
 def _invalid_modules(case: Case) -> list["Finding"]:
     """For those that are too broken even to be loaded."""
-    from vkrun.api import flags_of, modules_of
+    from vkrun.api.cases import flags_of
+    from vkrun.api.compiling import modules_of
     from vkrun.base import files
     from vkrun.devtools.sanitizer.validity import verdict_on
 

@@ -4,7 +4,8 @@ import argparse
 import functools
 import os
 
-from vkrun.api import Device, compile_mlir
+from vkrun.api.compiling import compile_mlir
+from vkrun.api.device import Device
 from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console, options

@@ -4,7 +4,7 @@ import argparse
 import functools
 from typing import Any
 
-from vkrun.api import Device
+from vkrun.api.device import Device
 from vkrun.backends import selection
 from vkrun.base import external
 from vkrun.base.errors import Error

@@ -4,7 +4,7 @@ import argparse
 import functools
 import os
 
-from vkrun.api import prepare_case, prepare_reference
+from vkrun.api.cases import prepare_case, prepare_reference
 from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun import api
+from vkrun.api.reflecting import reflect
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console, options, suggestion
 from vkrun.compilers import languages
@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _inspect(kernel: str, arguments: argparse.Namespace) -> int:
     flags = languages.flags_from(arguments.defines, arguments.include_dirs, arguments.target_env)
-    reflection = api.reflect(kernel, entry=arguments.entry, **flags._asdict())
+    reflection = reflect(kernel, entry=arguments.entry, **flags._asdict())
     entries = reflection.entry_points
     if arguments.entry and not languages.is_mlir(kernel):
         entries = (choose_entry(reflection, arguments.entry),)

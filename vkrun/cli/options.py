@@ -14,7 +14,7 @@ from vkrun.cli import console
 from vkrun.compilers import languages
 
 if TYPE_CHECKING:
-    from vkrun.api import Device
+    from vkrun.api.device import Device
     from vkrun.runtime.device import PlainDevice
 
 KERNEL_HELP = (
@@ -187,13 +187,12 @@ def _without_replaced(case: Case, step: Step, given: dict[str, Any]) -> Step:
     """A constant has a name and an id, and only the module tells which belong together."""
     if not (step.spec and given.get("spec")) or languages.is_mlir(step.kernel):
         return step
-    from vkrun import api
+    from vkrun.api.cases import flags_of
+    from vkrun.api.reflecting import reflect
     from vkrun.cases import casefile
 
     merged = casefile.overridden(step, given)
-    module = api.reflect(
-        case.path_of(step), entry=merged.entry, **api.flags_of(case, merged)._asdict()
-    )
+    module = reflect(case.path_of(step), entry=merged.entry, **flags_of(case, merged)._asdict())
     ids = {constant.name: str(constant.id) for constant in module.spec_constants}
 
     def id_of(text: str) -> str:
@@ -218,7 +217,7 @@ def kernels_of(case: Case) -> list[str]:
 def open_device(
     arguments: argparse.Namespace, choice: int | str | None = None, check: bool | None = None
 ) -> "Device":
-    from vkrun.api import Device
+    from vkrun.api.device import Device
 
     wanted = arguments.device if choice is None else choice
     device = Device(wanted, backend=arguments.backend, validate=arguments.validate, check=check)

@@ -14,7 +14,7 @@ from vkrun.cli import console, options, programs
 from vkrun.devtools.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
-    from vkrun.api import Device
+    from vkrun.api.device import Device
     from vkrun.cases.running import ReadyCase
     from vkrun.values.comparison import Mismatch
 
@@ -44,7 +44,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         return programs.run(case, arguments)
     gc.disable()  # Imports make no garbage, and looking for it is a tenth of their time.
     device = _open_device_beside_numpy(arguments)
-    from vkrun.api import prepare_case
+    from vkrun.api.cases import prepare_case
     from vkrun.cli.outputs import Outputs
 
     gc.freeze()
@@ -83,7 +83,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     """NumPy and the driver each take long to load, so they load on two threads at once."""
     # Two threads that both import slow each other, so ours is imported before the other starts.
-    importlib.import_module("vkrun.api")
+    importlib.import_module("vkrun.api.cases")
     os.environ.update(programs.FOR_NUMPY | dict(os.environ))
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()

@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun import api
+from vkrun.api.compiling import compile_mlir
+from vkrun.api.reflecting import reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages
 from vkrun.runtime.program import parameter_of
@@ -50,11 +51,11 @@ def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bo
 
 
 def _for_mlir(path: str, name: str | None) -> Iterator[str]:
-    executable = api.compile_mlir(path, None, name)
+    executable = compile_mlir(path, None, name)
     if executable.host is not None:
         return
     if executable.is_spirv:
-        yield from _for_kernel(api.reflect(executable.modules[0]).entry_points[0])
+        yield from _for_kernel(reflect(executable.modules[0]).entry_points[0])
     yield from ["--args"] * bool(executable.arguments)
     for _, element, shape, _ in executable.arguments:
         sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]

@@ -66,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
-    from vkrun.api import prepare_case
+    from vkrun.api.cases import prepare_case
 
     ready = prepare_case(case, options.open_device(arguments))
     with on_the_device(arguments.timeout):

@@ -4,7 +4,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 
-from vkrun.api import Device
+from vkrun.api.device import Device
 from vkrun.backends import host
 from vkrun.base.errors import InputError, KernelWarning, UnsupportedError
 from vkrun.executable import Argument, HostCall, decode

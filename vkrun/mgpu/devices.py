@@ -4,7 +4,7 @@ import os
 from _thread import _local, allocate_lock
 from collections.abc import Callable
 
-from vkrun.api import Device
+from vkrun.api.device import Device
 from vkrun.backends import selection
 from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted

@@ -2,7 +2,7 @@
 
 import operator
 
-from vkrun.api import Device
+from vkrun.api.device import Device
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.target import Triple

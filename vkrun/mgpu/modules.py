@@ -5,7 +5,7 @@ import functools
 import itertools
 from typing import Any
 
-from vkrun.api import Device
+from vkrun.api.device import Device
 from vkrun.backends import host
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale

@@ -27,7 +27,7 @@ from vkrun.runtime.placement import group_overlaps
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack_scalar
 
-assert sys.platform == "linux"  # `api` refuses any other system first.
+assert sys.platform == "linux"  # `api.loading` refuses any other system first.
 
 DEFAULT_SUBGROUP_SIZE = 32
 _Bytes = NDArray[np.uint8]

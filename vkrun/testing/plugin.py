@@ -11,7 +11,7 @@ from vkrun.base.errors import Error, MissingFeatureError
 from vkrun.cases.case import CASE_SUFFIX, Case
 
 if TYPE_CHECKING:
-    from vkrun.api import Device
+    from vkrun.api.device import Device
 
 
 class _Setup(NamedTuple):
@@ -83,7 +83,7 @@ def _devices(wanted: list[str] | None) -> dict[int | str | None, str]:
 
 
 def _open(config: pytest.Config, choice: _Setup) -> "Device":
-    from vkrun.api import Device
+    from vkrun.api.device import Device
 
     opened = config.stash.setdefault(_DEVICES, {})
     if choice not in opened or not opened[choice]._engine.is_usable:
@@ -150,7 +150,7 @@ class _CaseItem(pytest.Item):
         self._case, self._choice = case, choice
 
     def runtest(self) -> None:
-        from vkrun.api import prepare_case
+        from vkrun.api.cases import prepare_case
 
         if mismatches := prepare_case(self._case, _open(self.config, self._choice)).run():
             pytest.fail("\n".join(mismatch.report() for mismatch in mismatches), pytrace=False)

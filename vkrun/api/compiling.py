@@ -1,0 +1,93 @@
+"""From a source to SPIR-V or an `Executable`, for a device or for none."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vkrun.api.settings import NO_FLAGS, LoadSettings, Source
+from vkrun.base import files
+from vkrun.base.errors import InputError, KernelWarning
+from vkrun.compilers import shaders
+from vkrun.compilers.languages import CompileFlags
+from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.program import checked_subgroup_size
+
+if TYPE_CHECKING:
+    from vkrun.compilers.weights import Weights
+    from vkrun.executable import Executable
+
+
+def compile_mlir(
+    path: files.Path, device: PlainDevice | None, entry: str | None = None, **settings: Any
+) -> "Executable":
+    """With no device, every type is taken to be native."""
+    compile_, weights = compiler_of(path, device, LoadSettings(entry, **settings))
+    executable = compile_()
+    return executable._replace(host=executable.host and weights.appended_to(executable.host))
+
+
+def compiler_of(
+    path: files.Path, device: PlainDevice | None, settings: LoadSettings
+) -> tuple[Callable[..., "Executable"], "Weights"]:
+    """It takes changes to the target. The file is read now, since it may change later."""
+    import warnings
+
+    from vkrun.compilers import cached
+    from vkrun.compilers.mlir import target
+
+    (text, weights), wanted = cached.read(path), target.ANY_DEVICE
+    size = checked_subgroup_size(settings.subgroup_size)
+    if device is not None:
+        has, quirks = device._target, device._engine.selection.quirks
+        wanted = target.of(
+            has.capabilities,
+            has.features,
+            size if size and size in has.subgroup_sizes else has.subgroup_size,
+            has.cooperative_matrices,
+            quirks.miscompares_extended,
+            quirks.runs_on_the_cpu,
+            quirks.is_dependable or has.max_sized_subgroups > 0,
+        )._replace(has_scalar_code=not quirks.lacks_scalar_code)
+    wanted = wanted._replace(
+        fast_math=bool(settings.fast_math),
+        wanted_subgroup_size=size,
+        merges_equal_kernels=not (settings.source_lines or (device and device._checks)),
+    )
+
+    def compile_(**changes: Any) -> "Executable":
+        chosen, folder = wanted._replace(**changes), None if changes else settings.dump_ir
+        executable = cached.compile_file(
+            path, text, chosen, settings.entry, folder, settings.pipeline
+        )
+        for message in executable.warnings if "ranks" not in changes else ():
+            warnings.warn(message, KernelWarning, stacklevel=4)
+        return executable
+
+    return compile_, weights
+
+
+def is_host_program(path: files.Path) -> bool:
+    """Whether an MLIR file has a `@main` that makes its own launches."""
+    from vkrun.compilers import cached
+
+    return cached.is_host_program(path)
+
+
+def modules_of(
+    source: Source, entry: str | None = None, flags: CompileFlags = NO_FLAGS
+) -> list[bytes]:
+    """The SPIR-V of a source. An MLIR function has a module for each of its kernels."""
+    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
+        shaders.refuse_flags(flags, "MLIR")
+        return [*compile_mlir(source, None, entry).modules]
+    return [code_of(source, LoadSettings(entry, flags=flags))]
+
+
+def code_of(source: Source, settings: LoadSettings) -> bytes:
+    if isinstance(source, (str, os.PathLike)):
+        return shaders.read_spirv(source, settings.source_lines, settings.flags, settings.entry)
+    shaders.refuse_flags(settings.flags, "SPIR-V")
+    try:
+        return memoryview(source).tobytes()
+    except TypeError:
+        raise InputError(f"a kernel is a path or bytes, not a {type(source).__name__}") from None

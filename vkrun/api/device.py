@@ -1,0 +1,55 @@
+"""The device that users open, and the one of kernels that were given none."""
+
+import os
+from _thread import allocate_lock
+
+from vkrun.backends import selection
+from vkrun.runtime.device import PlainDevice
+
+
+class Device(PlainDevice):
+    """An open device. It closes at the end of a `with`, or when nothing uses it any more.
+
+    `device` is an index or a part of a name; `backend` is "auto", "kompute" or "vulkan". Either
+    defaults to its variable, VKRUN_DEVICE or VKRUN_BACKEND. `validate` turns the messages of the
+    Khronos validation layer into errors. With `check`, which defaults to VKRUN_CHECK, a launch that
+    the sanitizer finds fault with raises `CheckError`; "nan" also looks for new NaNs.
+    """
+
+    def __init__(
+        self,
+        device: int | str | None = None,
+        *,
+        backend: str | None = None,
+        validate: bool = False,
+        check: bool | str | None = None,
+    ) -> None:
+        given = str(int(check)) if isinstance(check, int) else check
+        checks = selection.setting("VKRUN_CHECK", ("0", "1", "nan"), given) or "0"
+        super().__init__(device, backend=backend, validate=validate)
+        if folder := os.environ.get("VKRUN_CAPTURE"):
+            from vkrun.devtools import capture
+
+            capture.attach(self._engine, folder)
+        if checks != "0":
+            from vkrun.devtools.sanitizer import launches
+
+            self._checks = True
+            launches.attach(self._engine, seeks_nans=checks == "nan")
+
+
+_defaults: dict[tuple[object, ...], Device] = {}
+_default_locks = {os.getpid(): allocate_lock()}
+
+
+def default_device() -> Device:
+    """The device of kernels that were given none: one for each process and choice of variables."""
+    process = os.getpid()
+    key = (
+        process,
+        *map(os.environ.get, ("VKRUN_DEVICE", "VKRUN_BACKEND", "VKRUN_MEMORY", "VKRUN_CHECK")),
+    )
+    with _default_locks.setdefault(process, allocate_lock()):
+        if key not in _defaults or not _defaults[key]._engine.is_usable:
+            _defaults[key] = Device()
+        return _defaults[key]

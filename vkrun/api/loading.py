@@ -1,0 +1,143 @@
+"""From a source to something callable, on a device or on the CPU."""
+
+import functools
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from vkrun.api.compiling import code_of, compiler_of
+from vkrun.api.device import default_device
+from vkrun.api.settings import LoadSettings, Samplers, Source, name_of
+from vkrun.base import files
+from vkrun.base.collector import collector_paused
+from vkrun.base.errors import InputError, UnsupportedError, about
+from vkrun.compilers import languages, shaders
+from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.kernel import Kernel
+from vkrun.runtime.launchable import Launchable, Runnable
+from vkrun.runtime.program import Program, Spec, checked_subgroup_size
+
+if TYPE_CHECKING:
+    from vkrun.executable import Executable
+
+
+def load(
+    source: Source,
+    *,
+    entry: str | None = None,
+    spec: Spec | None = None,
+    device: PlainDevice | None = None,
+    fast_math: bool = False,
+    defines: Mapping[str, object] | None = None,
+    include_dirs: Sequence[files.Path] | None = None,
+    target_env: str | None = None,
+    samplers: Samplers | None = None,
+    subgroup_size: int | None = None,
+    pipeline: str | None = None,
+    tune: bool | float = False,
+) -> Launchable:
+    """A callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
+
+    `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
+    depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
+    "linear,repeat", by name. With `tune`, the first call searches the schedules of linalg ops: for
+    a minute, or for that many seconds.
+    """
+    flags = languages.flags_from(defines, include_dirs, target_env)
+    if not isinstance(pipeline, str | None):
+        raise InputError('pipeline= takes a string, such as "builtin.module(cse)"')
+    if not (isinstance(tune, int | float) and tune >= 0):
+        raise InputError(f"tune= takes True, or a number of seconds; got {tune!r}")
+    settings = LoadSettings(entry, spec, flags, samplers, subgroup_size, fast_math, pipeline)
+    return load_with_settings(source, device, settings._replace(tune=tune))
+
+
+def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
+    """As `load`, for source in a string: "mlir", "glsl", "hlsl", "slang" or "spvasm"."""
+    if not isinstance(text, (str, bytes)):
+        raise InputError(f"loads takes source as a string, not a {type(text).__name__}")
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return load(languages.inline("<string>", data, language), **options)
+
+
+def load_with_settings(
+    source: Source, device: PlainDevice | None, settings: LoadSettings
+) -> Launchable:
+    if device is not None and not isinstance(device, PlainDevice):
+        raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
+    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
+        return _load_mlir(source, device or default_device(), settings)
+    if settings.fast_math or settings.tune or settings.pipeline is not None:
+        what = "fast math" if settings.fast_math else "tuning" if settings.tune else "a pipeline"
+        raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
+    checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
+    code = code_of(source, settings._replace(source_lines=settings.source_lines or checks))
+    with about(name_of(source)), collector_paused():
+        program = Program(
+            code, settings.entry, settings.spec, settings.samplers, settings.subgroup_size
+        )
+    if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
+        None,
+        "spvasm",
+    ):
+        program.origin = source
+    return Kernel(program, device or default_device())
+
+
+def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) -> Launchable:
+    from vkrun.runtime.function import CompiledFunction
+    from vkrun.runtime.temporaries import upload_weights
+
+    shaders.refuse_flags(settings.flags, "MLIR")
+    compile_, weights = compiler_of(path, device, settings)
+    executable = compile_()
+    if executable.is_spirv:
+        return load_with_settings(executable.modules[0], device, settings._replace(pipeline=None))
+    if settings.spec or settings.samplers:
+        raise InputError("a kernel from MLIR has no specialization constants and no samplers")
+    if executable.host is not None:
+        raise InputError(
+            f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
+            "arguments, or name one of its other functions, or a gpu.func, as the entry point"
+        )
+    uploaded = upload_weights(executable, device, weights.data_of)
+
+    def function_of(executable: "Executable") -> CompiledFunction:
+        unfused = functools.partial(compile_, fuses=False)
+        return CompiledFunction(executable, device, unfused, settings.subgroup_size, path, uploaded)
+
+    if not settings.tune:
+        return function_of(executable)
+    from vkrun.devtools import tuning
+
+    seconds = tuning.DEFAULT_SECONDS if settings.tune is True else settings.tune
+    default = function_of(executable)
+    return tuning.TunedFunction(default, lambda ranks: function_of(compile_(ranks=ranks)), seconds)
+
+
+def reference(
+    path: files.Path, *, entry: str | None = None, subgroup_size: int | None = None
+) -> Runnable:
+    """A .mlir file on the CPU, called as the result of `load` is. It needs no device.
+
+    `subgroup_size` defaults to the one that the kernel declares, or else to 32.
+    """
+    return load_reference(path, LoadSettings(entry, subgroup_size=subgroup_size))
+
+
+def load_reference(path: files.Path, settings: LoadSettings) -> Runnable:
+    from vkrun.compilers import cached
+
+    if not (isinstance(path, (str, os.PathLike)) and shaders.is_mlir(path)):
+        raise InputError(
+            f"the reference runs only .mlir files, and {name_of(path) or 'this'} is none"
+        )
+    if sys.platform == "linux":
+        from vkrun.runtime.reference import Reference
+
+        program = cached.compile_reference(
+            path, settings.entry, settings.dump_ir, settings.pipeline
+        )
+        return Reference(program, checked_subgroup_size(settings.subgroup_size))
+    raise UnsupportedError("the reference runs only on Linux")

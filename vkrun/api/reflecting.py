@@ -1,0 +1,35 @@
+"""The interface of a source, over all of its modules."""
+
+from collections.abc import Mapping, Sequence
+
+from vkrun.api.compiling import modules_of
+from vkrun.api.settings import Source, name_of
+from vkrun.base import files
+from vkrun.base.collector import collector_paused
+from vkrun.base.errors import about
+from vkrun.compilers import languages
+from vkrun.spirv.analysis import reflect as reflection
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.interface import Reflection
+from vkrun.spirv.parsing import parse
+
+
+def reflect(
+    source: Source,
+    *,
+    entry: str | None = None,
+    defines: Mapping[str, object] | Sequence[str] | None = None,
+    include_dirs: Sequence[files.Path] | None = None,
+    target_env: str | None = None,
+) -> Reflection:
+    """The interface of a module. It needs no device. `entry` says what to compile of a source."""
+    modules = modules_of(source, entry, languages.flags_from(defines, include_dirs, target_env))
+    with about(name_of(source)), collector_paused():
+        found = [reflection.reflect(Analysis(parse(code))) for code in modules]
+    return Reflection(
+        max(module.version for module in found),
+        tuple(dict.fromkeys(name for module in found for name in module.capabilities)),
+        tuple(dict.fromkeys(name for module in found for name in module.extensions)),
+        tuple(constant for module in found for constant in module.spec_constants),
+        tuple(entry for module in found for entry in module.entry_points),
+    )
