@@ -1,4 +1,4 @@
-"""Check that reading costs grow linearly, and that a launch costs the same among many buffers.
+"""Check that costs grow linearly with the input, and that of a launch not with the buffers.
 
 Time is the least processor time of a few runs, with that of the programs that they start. Memory
 is the peak that Python and NumPy allocate. The exit status is 1 if ten times the input costs over
@@ -62,14 +62,14 @@ def loading(scale: int, folder: Path) -> Case:
 
 def model(scale: int, folder: Path) -> Case:
     """Each layer is a softmax of a product, which keeps the sum of a row at 1."""
-    count, rows = _USUAL_LAYERS * scale, "tensor<64x64xf32>"
+    count = _USUAL_LAYERS * scale
     layers = "".join(
         f"  %p{n} = linalg.matmul ins(%x{n}, %w : !t, !t) outs(%zeros : !t) -> !t\n"
         f"  %x{n + 1} = linalg.softmax dimension(1) ins(%p{n} : !t) outs(%empty : !t) -> !t\n"
         for n in range(count)
     )
     text = (
-        f"!t = {rows}\nfunc.func @main(%x0: !t, %w: !t) -> !t {{\n"
+        "!t = tensor<64x64xf32>\nfunc.func @main(%x0: !t, %w: !t) -> !t {\n"
         "  %zero = arith.constant 0.0 : f32\n  %empty = tensor.empty() : !t\n"
         "  %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t\n"
         f"{layers}  return %x{count} : !t\n}}\n"
@@ -155,8 +155,13 @@ def launches_cost_alike(folder: Path) -> bool:
 
 
 def main() -> int:
-    cases = {"reflect": reflecting, "load": loading, "literal": literal, "CSV": csv_file}
-    cases["model"] = model
+    cases = {
+        "reflect": reflecting,
+        "load": loading,
+        "literal": literal,
+        "CSV": csv_file,
+        "model": model,
+    }
     print("| Work | Input | Time | Growth | Peak memory | Growth |\n|---|--:|--:|--:|--:|--:|")
     is_linear = True
     with tempfile.TemporaryDirectory() as folder:
