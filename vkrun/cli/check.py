@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="it may be written only in part",
     )
     add("--nan", action="store_true", help="also find where a NaN is first made")
-    add("--runs", type=options.count, help=argparse.SUPPRESS)  # One run finds all there is to find.
 
 
 def main(arguments: argparse.Namespace) -> int:
