@@ -28,7 +28,7 @@ class BuildLibrary(build_ext):
 
 library = Extension(
     "vkrun.mgpu.libvkrun_mgpu",
-    sources=["runtime_c/shim.c", "runtime_c/interpreter.c", "runtime_c/preload.c"],
+    sources=[f"runtime_c/{name}.c" for name in ("shim", "forks", "interpreter", "preload")],
     libraries=["dl", "pthread"],
     extra_compile_args=["-fvisibility=hidden"],
     # Python cannot be unloaded, so neither can the library that it calls back.

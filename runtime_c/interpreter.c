@@ -1,6 +1,7 @@
 /* Finds or starts Python. Nothing is linked to it, so that a host's own Python can serve. */
 #include <Python.h>
 
+#include "forks.h"
 #include "interpreter.h"
 #include "preload.h"
 #include <dlfcn.h>
@@ -24,7 +25,8 @@
   EACH(PyEval_SaveThread) EACH(PyGILState_Ensure) EACH(PyGILState_Release) EACH(Py_DecRef)         \
   EACH(PyImport_ImportModule) EACH(PySys_GetObject) EACH(PyList_Append) EACH(PyObject_CallMethod)  \
   EACH(PyUnicode_DecodeFSDefault) EACH(PyUnicode_AsUTF8) EACH(PyObject_Str) EACH(PyErr_Fetch)      \
-  EACH(PyErr_Clear)
+  EACH(PyErr_Clear) EACH(PyGILState_Check) EACH(PyOS_BeforeFork) EACH(PyOS_AfterFork_Parent)       \
+  EACH(PyOS_AfterFork_Child)
 // clang-format on
 #define POINTER(name) __typeof__(&name) name;
 #define LOOK_UP(name) py.name = dlsym(library, #name);
@@ -33,7 +35,7 @@
 static struct {
   API(POINTER)
 } py;
-static bool usable;
+static _Atomic bool usable;
 static bool embedded;
 static char packages[PATH_MAX]; /* The folder that holds the vkrun package. */
 static char problem[2 * PATH_MAX];
@@ -176,8 +178,6 @@ const char *interpreter_install(const char *functions, void *table, void *fail, 
   pthread_once(&once, start);
   if (!usable)
     return problem;
-  if (!py.Py_IsInitialized()) /* In the destructors of a forked Python. */
-    return NULL;
   PyGILState_STATE lock = py.PyGILState_Ensure();
   PyObject *bridge = py.PyImport_ImportModule(BRIDGE);
   typedef unsigned long long Address;
@@ -185,6 +185,11 @@ const char *interpreter_install(const char *functions, void *table, void *fail, 
       bridge ? py.PyObject_CallMethod(bridge, "install", "sKKKi", functions, (Address)table,
                                       (Address)fail, (Address)at_exit, (int)embedded)
              : NULL;
+  if (result) {
+    py.Py_DecRef(result);
+    result = py.PyObject_CallMethod(bridge, "inform_forks", "KK", (Address)forks_resume,
+                                    (Address)forks_note_device);
+  }
   if (!result) {
     PyObject *kind, *error, *trace;
     py.PyErr_Fetch(&kind, &error, &trace);
@@ -199,4 +204,30 @@ const char *interpreter_install(const char *functions, void *table, void *fail, 
   return result ? NULL : problem;
 }
 
-bool interpreter_is_running(void) { return py.Py_IsInitialized(); }
+bool interpreter_is_running(void) { return usable && py.Py_IsInitialized(); }
+
+bool interpreter_is_locked_by_caller(void) {
+  return interpreter_is_running() && py.PyGILState_Check();
+}
+
+static PyGILState_STATE before_fork;
+
+/* Between calls, only the thread that submits queued work runs in a Python of our own, so the wait
+ * for the GIL is short. A thread that has the GIL already is in os.fork, which does all this. */
+bool interpreter_before_fork(void) {
+  if (!embedded || !interpreter_is_running() || py.PyGILState_Check())
+    return false;
+  before_fork = py.PyGILState_Ensure();
+  py.PyOS_BeforeFork();
+  return true;
+}
+
+void interpreter_after_fork(bool is_child) {
+  if (is_child) {
+    py.PyOS_AfterFork_Child();
+    py.PyEval_SaveThread(); /* This is the last thread state, and Python 3.11 aborts without one. */
+  } else {
+    py.PyOS_AfterFork_Parent();
+    py.PyGILState_Release(before_fork);
+  }
+}

@@ -1,4 +1,5 @@
 /* Forwards each function of the header to its namesake in the Python package vkrun.mgpu. */
+#include "forks.h"
 #include "interpreter.h"
 /* The header lets callers leave out the size. In registers the two forms are alike. */
 #define VKRUN_JIT_SIZE size_t bytes
@@ -9,8 +10,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* RETURNS: gives a pointer. DOES: gives nothing. RELEASES: gives nothing, and may be skipped once
- * Python has gone, since all that it would release has gone too. */
+/* RETURNS: gives a pointer. DOES: gives nothing. RELEASES: gives nothing, and is skipped once
+ * Python has gone or a fork has cut it off, since all that it would release is out of reach too. */
 // clang-format off
 #define FUNCTIONS(RETURNS, DOES, RELEASES)                                                         \
   RETURNS(mgpuModuleLoad, (const void *a, size_t b), (a, b))                                       \
@@ -65,7 +66,7 @@ static struct {
 } table;
 static const char declarations[] = FUNCTIONS(RETURNING, VOID, VOID);
 
-enum { UNSUPPORTED = 3 };
+enum { UNSUPPORTED = 3, DEVICE_FAULT = 4 };
 static pthread_mutex_t handler_lock = PTHREAD_MUTEX_INITIALIZER;
 static vkrun_error_handler handler;
 static void *handler_data;
@@ -91,30 +92,61 @@ static void fail(int status, const char *message) {
   call(status, message, user_data);
 }
 
-static atomic_bool installed;
-static void uninstall(void) { installed = false; }
+/* Another thread may hold the lock at a fork. */
+static void renew_handler_lock(void) { handler_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 __attribute__((constructor)) static void watch_forks(void) {
-  pthread_atfork(NULL, NULL, uninstall);
+  pthread_atfork(NULL, NULL, renew_handler_lock);
 }
 
-static bool is_ready(bool needed, const void *caller) {
-  const char *problem = NULL;
-  if (!installed && !(problem = interpreter_install(declarations, &table, fail, atexit, caller)))
+static void (*_Atomic prepare_for_exit)(void);
+
+static void before_exit(void) {
+  if (forks_enter())
+    return;
+  prepare_for_exit();
+  forks_leave();
+}
+
+/* Python's atexit: a child that cannot use Python must not call back into it as it exits. */
+static int at_exit(void (*callback)(void)) {
+  prepare_for_exit = callback;
+  return atexit(before_exit);
+}
+
+/* Returns whether the call can go to Python, and then forks_leave must follow it. */
+static bool enter(bool needed, const void *caller) {
+  static atomic_bool installed;
+  const char *problem = forks_enter();
+  if (problem) {
+    if (needed)
+      fail(DEVICE_FAULT, problem);
+    return false;
+  }
+  if (!installed && !(problem = interpreter_install(declarations, &table, fail, at_exit, caller)))
     installed = true;
   if (!problem && interpreter_is_running())
     return true;
+  forks_leave();
   if (problem || needed)
     fail(UNSUPPORTED, problem ? problem : "an mgpu function was called after Python had ended");
   return false;
 }
 
-#define IS_READY(needed) is_ready(needed, __builtin_return_address(0))
+#define ENTER(needed) enter(needed, __builtin_return_address(0))
 #define RETURNS(name, parameters, arguments)                                                       \
-  void *name parameters { return IS_READY(true) ? table.name arguments : NULL; }
+  void *name parameters {                                                                          \
+    if (!ENTER(true))                                                                              \
+      return NULL;                                                                                 \
+    void *result = table.name arguments;                                                           \
+    forks_leave();                                                                                 \
+    return result;                                                                                 \
+  }
 #define FORWARD(name, parameters, arguments, needed)                                               \
   void name parameters {                                                                           \
-    if (IS_READY(needed))                                                                          \
-      table.name arguments;                                                                        \
+    if (!ENTER(needed))                                                                            \
+      return;                                                                                      \
+    table.name arguments;                                                                          \
+    forks_leave();                                                                                 \
   }
 #define DOES(name, parameters, arguments) FORWARD(name, parameters, arguments, true)
 #define RELEASES(name, parameters, arguments) FORWARD(name, parameters, arguments, false)

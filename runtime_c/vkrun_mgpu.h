@@ -6,6 +6,9 @@
  * starts Python, unless the process is already running one.
  * On lavapipe, no kernel can run until dlopen has returned from the constructors that it calls.
  *
+ * A forked child can always exec or exit, and release what its parent made. It can launch only if
+ * the parent had not yet used a device.
+ *
  * No function returns a status. A failure prints one message and ends the process with status 2
  * (bad input), 3 (this device cannot) or 4 (a device fault), unless there is an error handler.
  */

@@ -113,6 +113,40 @@ if os.fork():
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 
+@pytest.mark.parametrize(
+    ("state", "children", "launches"),
+    [
+        ("loaded", 3, {0}),
+        ("starting", 18, {0, 4}),
+        ("launching", 30, {4}),
+        ("queued", 30, {4}),
+        ("stuck", 3, {4}),
+    ],
+)
+def test_a_forked_child_never_hangs(kernel, tmp_path, state, children, launches):
+    host = build(ROOT / "tests/mgpu/forks.c", tmp_path)
+    result = run([host, state, children], env={"KERNEL": kernel, "VK_INSTANCE_LAYERS": None})
+    endings = result.stdout.splitlines()
+    assert (result.returncode, len(endings)) == (0, children), result.stderr
+    assert set(endings) <= {"exit 0", "exec 0", *(f"launch {status}" for status in launches)}
+    refusals = result.stderr.splitlines()
+    assert len(refusals) == endings.count("launch 4") and all("fork" in x for x in refusals)
+
+
+def test_a_running_python_must_take_part_in_a_fork():
+    script = """
+import ctypes, os, sys
+library = ctypes.CDLL(sys.argv[1])
+library.mgpuStreamCreate()
+for fork in os.fork, ctypes.CDLL(None).fork:
+    if not fork():
+        library.mgpuStreamCreate()
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)"""
+    result = python(script, library.path())
+    assert result.stdout.split() == ["0", "4"] and "os.fork" in result.stderr
+
+
 def test_it_exports_its_header_and_nothing_else():
     declared = re.findall(
         r"^(?:void|vkrun_memref_1d) \*?(\w+)\(",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import struct
 import sys
 from collections.abc import Callable
@@ -12,18 +13,13 @@ from vkrun import mgpu
 from vkrun.backends.host import ffi
 from vkrun.base.errors import Error, as_error
 from vkrun.mgpu import devices, memory
-from vkrun.runtime import engine
 
 _FILL_FORMATS = {"float": "f", "int32_t": "i", "int8_t": "b"}
 _callbacks: list[Any] = []  # They must never be freed, since C keeps pointers to them.
 
 
 def install(declarations: str, table: int, fail: int, at_exit: int, embedded: int) -> None:
-    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`.
-
-    The shim calls this again after a fork, since Python does not hear of one that C makes.
-    """
-    engine.notice_fork()
+    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`."""
     slots = ffi.cast("void **", table)
     report = ffi.cast("void(*)(int, char *)", fail)
     for index, line in enumerate(declarations.splitlines()):
@@ -37,6 +33,13 @@ def install(declarations: str, table: int, fail: int, at_exit: int, embedded: in
         slots[index] = _callbacks[-1]
     if embedded:
         _take_the_place_of_main(ffi.cast("int(*)(void(*)(void))", at_exit))
+
+
+def inform_forks(resume: int, note_device: int) -> None:
+    """Arrange the calls of the two C functions of these names that `forks.h` declares."""
+    devices.after_opening.append(ffi.cast("void(*)(void)", note_device))
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=ffi.cast("void(*)(void)", resume))
 
 
 def _as_integer(declaration: str) -> str:
@@ -93,3 +96,18 @@ def _take_the_place_of_main(at_exit: Any) -> None:
     # Registered after a driver has loaded, it runs before that driver's destructors.
     _callbacks.append(callback := ffi.callback("void(*)(void)", prepare_for_exit))
     devices.after_opening.append(lambda: at_exit(callback))
+    devices.after_opening.append(_stop_blas_threads)
+
+
+def _stop_blas_threads() -> None:
+    """Stop the threads that NumPy's OpenBLAS starts as it loads, and starts again on demand.
+
+    OpenBLAS stops them itself before a fork, but not before one that was already waiting for this
+    call. That child would wait for them in exit().
+    """
+    for name in "numpy._core._multiarray_umath", "numpy.core._multiarray_umath":
+        if name in sys.modules:
+            import ctypes
+
+            with contextlib.suppress(AttributeError, OSError):  # NumPy may use another BLAS.
+                ctypes.CDLL(sys.modules[name].__file__).blas_thread_shutdown_()

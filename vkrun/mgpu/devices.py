@@ -1,7 +1,8 @@
 """The devices that a host has used, and each thread's choice among them."""
 
 import os
-from _thread import _local, allocate_lock
+import sys
+from _thread import LockType, _local, allocate_lock
 from collections.abc import Callable
 
 from vkrun.api.device import Device
@@ -22,7 +23,19 @@ choice = _ThreadChoice()
 opened: dict[int, Device] = {}
 queueing: set[Engine] = set()  # Those that may have queued work.
 after_opening: list[Callable[[], None]] = []
-_opening = allocate_lock()
+
+
+def fork_safe_lock() -> LockType:
+    """Return a lock that a fork waits for, so that the child never finds it taken."""
+    lock = allocate_lock()
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+_opening = fork_safe_lock()
 
 
 def mgpuSetDefaultDevice(device: int) -> None:
@@ -42,8 +55,11 @@ def synchronize() -> None:
 
 def prepare_for_exit() -> None:
     """Finish work before the drivers' destructors. The host's run later, and may still launch."""
-    synchronize()
     for number, device in tuple(opened.items()):
+        if device._engine.lock.is_inherited:
+            continue
+        if device._engine.has_queued_work():
+            device._engine.synchronize()
         chosen = device._engine.selection
         # A layer may have run some of its destructors already, and closing it would then hang.
         if chosen.quirks.must_unload_before_exit and not chosen.has_layers:

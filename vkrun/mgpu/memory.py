@@ -1,7 +1,6 @@
 """Device memory behind raw pointers, and copies and fills in every direction."""
 
 import bisect
-from _thread import allocate_lock
 from collections import Counter
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class _Heap:
     """The live allocations of every device."""
 
     def __init__(self) -> None:
-        self.lock = allocate_lock()
+        self.lock = devices.fork_safe_lock()
         self.allocations: list[Allocation] = []  # By address.
         self.next_address = _DEVICE_ADDRESSES
         self.changes = 0  # A launch reuses its last arguments only while this stays the same.
