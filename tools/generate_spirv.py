@@ -1,6 +1,8 @@
 """Write vkrun/spirv/generated_grammar.py from Khronos's spirv.core.grammar.json.
 
 usage: generate_spirv.py GRAMMAR.json [OUTPUT_ROOT]
+
+The grammar of GLSL.std.450 must lie beside it, as it does in SPIRV-Headers.
 """
 
 import json
@@ -44,7 +46,7 @@ def operands_of(instruction: dict, open_ended: set[str]) -> str:
     return " ".join(words)
 
 
-def generate(grammar: dict) -> str:
+def generate(grammar: dict, glsl_grammar: dict) -> str:
     kinds = {kind["kind"]: kind.get("enumerants", []) for kind in grammar["operand_kinds"]}
     open_ended = {name for name, values in kinds.items() if any("parameters" in v for v in values)}
     open_ended |= {"LiteralContextDependentNumber", "LiteralSpecConstantOpInteger"}
@@ -54,6 +56,8 @@ def generate(grammar: dict) -> str:
     for name in ENUMS:
         lines.append(f'\nclass {name}:\n    """The values of the operand kind {name}."""\n')
         lines += [f"    {value['enumerant']} = {value['value']}" for value in kinds[name]]
+    lines.append('\nclass GlslStd450:\n    """The extended instructions of GLSL.std.450."""\n')
+    lines += [f"    {i['opname']} = {i['opcode']}" for i in glsl_grammar["instructions"]]
     for table, name in NAME_TABLES.items():
         lines.append(f"\n{table} = {{")
         lines += [f"    {value['value']}: {value['enumerant']!r}," for value in kinds[name]]
@@ -72,4 +76,6 @@ if __name__ == "__main__":
     root = Path(sys.argv[2]) if len(sys.argv) > 2 else Path(__file__).parent.parent
     output = root / "vkrun/spirv/generated_grammar.py"
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(generate(json.loads(Path(sys.argv[1]).read_text())))
+    core = Path(sys.argv[1])
+    paths = core, core.with_name("extinst.glsl.std.450.grammar.json")
+    output.write_text(generate(*(json.loads(path.read_text()) for path in paths)))
