@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 
 import vkrun
@@ -16,6 +17,17 @@ def compiler(checking):
         support.missing("mlir-opt")
 
 
+def assert_same_values(found, expected):
+    """All NaNs are alike, but the two zeros differ."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    if found.dtype.kind not in "biu":
+        found, expected = (np.atleast_1d(x.astype(complex)).view(float) for x in (found, expected))
+        np.testing.assert_array_equal(
+            np.signbit(found[found == 0]), np.signbit(expected[found == 0])
+        )
+    np.testing.assert_array_equal(found, expected)
+
+
 @pytest.fixture
 def load(device, tmp_path):
     """Loads MLIR text. Each call then runs on the device and on the reference, which must agree."""
@@ -28,7 +40,8 @@ def load(device, tmp_path):
             copies = copy.deepcopy(arguments)
             kernel(*arguments, **launch)
             reference(*copies, **launch)
-            assert repr(copies) == repr(arguments)
+            for found, expected in zip(arguments, copies, strict=True):
+                assert_same_values(found, expected)
 
         return call
 

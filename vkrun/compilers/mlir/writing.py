@@ -181,6 +181,14 @@ class FunctionWriter:
         yield
         self.lines += "}" * bool(condition)
 
+    def branch(self, condition: Term, if_true: Callable[[], Term], otherwise: Term) -> Term:
+        """Like `select`, but the code that `if_true` writes runs only if the condition holds."""
+        result = self.fresh(otherwise.type)
+        self.lines.append(f"{result} = scf.if {condition} -> ({result.type}) {{")
+        self.do(f"scf.yield {if_true()} : {result.type}")
+        self.lines += "} else {", f"scf.yield {otherwise} : {result.type}", "}"
+        return result
+
     def spill(self, value: Term) -> Term:
         """A new memref with the elements of a vector, or a memref of rank 0 with a scalar."""
         memory = self.variable(value.element, value.shape)

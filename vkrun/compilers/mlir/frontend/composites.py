@@ -7,7 +7,16 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import attention, foreign_syntax, gathers, packing, scans
+from vkrun.compilers.mlir.frontend import (
+    attention,
+    foreign_syntax,
+    gathers,
+    packing,
+    padding,
+    regions,
+    scans,
+    size_checks,
+)
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 
@@ -18,6 +27,7 @@ _WRITERS: _Writers = {
     "tensor.reshape": gathers.reshape,
     "tensor.gather": gathers.gather,
     "tensor.scatter": gathers.scatter,
+    "tensor.pad": padding.pad,
     "linalg.pack": packing.pack,
     "linalg.unpack": packing.unpack,
     foreign_syntax.SCAN: scans.scan,
@@ -34,7 +44,7 @@ transform.named_sequence @__transform_main(%root: !transform.any_op) {
 
 
 def split(source: Source, for_a_gpu: bool = False) -> Operation:
-    """The source's module, which this may change, without those ops."""
+    """Return the source's module without those ops, and with assertions of the sizes it states."""
     module = source.module
     for op in ir.find(module, "linalg.softmax", "linalg.pack", "linalg.unpack"):
         if not op.results:
@@ -43,7 +53,13 @@ def split(source: Source, for_a_gpu: bool = False) -> Operation:
     writers = _WRITERS | {
         foreign_syntax.ATTENTION: functools.partial(attention.fused, most_columns=columns)
     }
-    if found := ir.find(module, *writers):
+    size_checks.add(module)
+    for op in ir.find(module, "tensor.concat"):
+        padding.drop_empty_parts(op)
+    for op in ir.find(module, "tensor.pad"):
+        op.properties.pop("nofold", None)  # Those that must not be folded are written out below.
+    found = ir.find(module, *writers)
+    if found := [op for op in found if ir.name_of(op) != "tensor.pad" or padding.may_crop(op)]:
         _write_out(source, found, writers)
     if ir.find(module, "linalg.softmax"):
         both = ir.to_text(module) + _SPLIT_SOFTMAX
@@ -66,8 +82,8 @@ def _write_out(source: Source, ops: list[Operation], writers: _Writers) -> None:
     for op, function in zip(ops, functions, strict=True):
         for inner in function.walk():
             inner.location = op.location
+        regions.fill_in(op, function)
         attention.put_score_region(op, function)
-        scans.put_region(op, function)
         *_, end = ir.children_of(function)
         Rewriter.inline_block(ir.body_of(function), InsertPoint.before(op), op.operands)
         Rewriter.replace_op(op, [], end.operands)

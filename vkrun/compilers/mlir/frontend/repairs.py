@@ -14,6 +14,7 @@ _STRING_OR_COMMENT = r'"(?:\\.|[^"\\])*"|//[^\n]*'
 _FLOOR_DIVISION = re.compile(
     rf"{_STRING_OR_COMMENT}|(?<![\w%#@$^!.])floordiv\b(?P<divisor>[\s-]*(?:%[\w$.#-]+|\w*))"
 )
+_PAD = re.compile(r'"tensor\.pad"\([^()]*\) <\{(?!nofold)')
 _TRANSFERS = "vector.transfer_read", "vector.transfer_write"
 
 
@@ -42,6 +43,11 @@ def _after_parentheses(text: str, start: int) -> int:
     return start
 
 
+def with_unfoldable_pads(generic_text: str) -> str:
+    """Mark each pad `nofold`, since MLIR deletes one that shifts and keeps its type."""
+    return _PAD.sub(r"\g<0>nofold, ", generic_text)
+
+
 def drop_empty_abis(module: Operation) -> None:
     """They say nothing, and xDSL would print them without their brackets."""
     for op in module.walk():
@@ -50,6 +56,8 @@ def drop_empty_abis(module: Operation) -> None:
 
 
 def repair(module: Operation) -> None:
+    for op in ir.find(module, "vector.mask"):
+        _move_mask_into_write(op)
     for number, op in enumerate(ir.find(module, *_TRANSFERS)):
         _hide_masked_transfer(op, number)
     for op in ir.find(module, "vector.shuffle"):
@@ -102,6 +110,18 @@ def _read_with_a_sign(switch: Operation, selector: SSAValue) -> None:
         signed = ", ".join(str(integers.wrap(each, bits)) for each in cases)
         switch.properties["cases"] = ir.attribute(f"array<i64: {signed}>")
         switch.operands[0] = ir.value_before(switch, "arith.index_cast", [selector], "index")
+
+
+def _move_mask_into_write(mask: Operation) -> None:
+    """Bufferisation refuses to copy the tensor of a write that stands in a `vector.mask`."""
+    write, *_ = ir.children_of(mask)
+    if ir.name_of(write) == "vector.transfer_write" and write.results:
+        ir.detach(write)
+        *counts, _ = ir.get(write, "operandSegmentSizes")
+        write.operands = [*write.operands, mask.operands[0]]
+        sizes = ", ".join(map(str, [*counts, 1]))
+        write.properties["operandSegmentSizes"] = ir.attribute(f"array<i32: {sizes}>")
+        Rewriter.replace_op(mask, write)
 
 
 def _hide_masked_transfer(op: Operation, number: int) -> None:

@@ -1,12 +1,10 @@
 """torch-mlir's `tm_tensor.scan`, as a loop in each row."""
 
 from xdsl.ir import Operation
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.frontend import regions
 from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
-
-_COMBINE = "vkrun.combine"  # It stands for the op's region, until that is put in its place.
 
 
 def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
@@ -34,9 +32,7 @@ def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
         else:
             term = f.load(source, at(f.arith("maxsi", f.arith("subi", position, 1), 0)))
             first = last
-        combined = f.let(
-            f'"{_COMBINE}"({last}, {term}) : ({element}, {element}) -> {element}', element
-        )
+        combined = regions.placeholder(f, [last, term], element)
         value = f.select(is_first, first, combined)
         return [value, f.let(f"tensor.insert {value} into {line}[{position}] : {type_}", type_)]
 
@@ -81,11 +77,3 @@ def _check(op: Operation, operands: tuple[Term, ...]) -> None:
     given = [*body.args, *body.last_op.operands] if body and body.last_op else []
     if [out.item, initial.item, *(str(x.type) for x in given)] != [source.element] * 5:
         raise ir.refusal(op, "its region must take two of its elements, and yield one")
-
-
-def put_region(op: Operation, written: Operation) -> None:
-    for place in ir.find(written, _COMBINE):
-        *_, end = ir.children_of(op)
-        Rewriter.inline_block(ir.body_of(op), InsertPoint.before(place), place.operands)
-        Rewriter.replace_op(place, [], end.operands)
-        Rewriter.erase_op(end)

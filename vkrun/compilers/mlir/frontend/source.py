@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.tools import Tools
 
 # Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
 FOLD = "canonicalize{enable-patterns=none}"
-# Neither folds an op that it does not convert. `repairs` must come before any pass that does.
+# These fold no op of arith, memref, scf or vector. `repairs` must come before any pass that does.
 _PARSE = ["lift-cf-to-scf", "lower-affine"]
 _ABOUT_THE_SCHEDULE = (
     "the file's transform schedule (if it has been applied already, remove it with "
@@ -59,6 +59,8 @@ class Source:
         repairs.repair(self.module)
 
     def _parsed(self, text: str) -> Operation:
+        if "tensor.pad" in text:
+            text = repairs.with_unfoldable_pads(self.tools.optimise("generic", text, []))
         module = self.run("parsed", text, _PARSE)
         names = (ir.get(op, "sym_name") for op in ir.find(module, "transform.named_sequence"))
         self._holds_a_schedule = "__transform_main" in names

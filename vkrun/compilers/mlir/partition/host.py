@@ -8,6 +8,7 @@ from xdsl.rewriter import Rewriter
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import (
+    size_checks,
     tensors,
 )
 from vkrun.compilers.mlir.frontend.lowered import LOWERED
@@ -30,6 +31,7 @@ _BUFFERISE = [
 _GENERALISE = ["linalg-generalize-named-ops", "scf-forall-to-parallel", "lower-affine", FOLD]
 _TO_LLVM = [
     "convert-linalg-to-loops",
+    "func.func(lower-vector-multi-reduction,lower-vector-mask)",
     "convert-vector-to-scf",
     "async-to-async-runtime",
     "async-runtime-ref-counting",
@@ -37,7 +39,7 @@ _TO_LLVM = [
     "lower-affine",
     "math-expand-ops{ops=clampf}",
     "convert-math-to-funcs",
-    "convert-math-to-llvm",
+    "convert-math-to-llvm{approximate-log1p=false}",
     "convert-math-to-libm",
     "convert-scf-to-cf",
     "convert-vector-to-llvm",
@@ -87,6 +89,8 @@ def to_llvm(
         # LLVM's tests leave it to their pipeline to ask for these helpers' C interface.
         if ir.get(op, "sym_name").startswith(_FILL_HELPERS) and not op.regions[0].blocks:
             op.attributes["llvm.emit_c_interface"] = ir.attribute("unit")
+    for op in ir.find(module, "memref.subview"):
+        size_checks.check_slice(op)
     added += _reporting_assertions(module)
     symbols = "\n".join([*map(ir.to_text, ir.children_of(module)), *added])
     has_async = any(ir.name_of(op).startswith("async.") for op in module.walk())

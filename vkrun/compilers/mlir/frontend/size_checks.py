@@ -1,0 +1,192 @@
+"""Assertions for the sizes that an op states, and that MLIR believes without a check.
+
+They are added before any pass runs, since a fold may remove the op and keep its claim.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from xdsl.dialects import builtin
+from xdsl.ir import Operation, SSAValue
+
+from vkrun.base import integers
+from vkrun.compilers.mlir import ir
+
+# The attribute of such an assertion. A kernel may leave it out where the host can prove it.
+MARK = "vkrun.size_check"
+_EQUAL, _AT_LEAST, _BELOW_UNSIGNED = 0, 5, 6  # Among the predicates of arith.cmpi.
+
+Size = SSAValue | int
+
+
+def add(module: Operation) -> None:
+    """Put assertions in front of each op whose sizes MLIR's verifier could not check."""
+    for op in ir.find(module, *_CHECKS):
+        _CHECKS[ir.name_of(op)](op)
+
+
+def check_slice(op: Operation) -> None:
+    """Assert that a `memref.subview` stays inside its source. It is for code on the host."""
+    [source], *dynamic = ir.segments(op, op.operands)
+    keys = "static_offsets", "static_sizes", "static_strides"
+    parts = [_mixed(ir.get(op, key), values) for key, values in zip(keys, dynamic, strict=True)]
+    for axis, (first, size, step) in enumerate(zip(*parts, strict=True)):
+        extent = _size_of(op, source, axis)
+        if all(isinstance(each, int) for each in (first, size, step, extent)):
+            continue
+        last = _total(
+            op, "addi", [first, _total(op, "muli", [_total(op, "addi", [size, -1]), step])]
+        )
+        is_empty = _compare(op, _EQUAL, size, 0)
+        for end in first, last:
+            sides = [is_empty, _compare(op, _BELOW_UNSIGNED, end, extent)]
+            _assert(op, ir.value_before(op, "arith.ori", sides, "i1"), slice_message(axis))
+
+
+def slice_message(axis: int) -> str:
+    return f"a slice leaves dimension {axis} of its source"
+
+
+def _check_cast(op: Operation) -> None:
+    for axis, stated in enumerate(ir.shape_of(op.results[0].type)):
+        if stated != ir.DYNAMIC:
+            message = f"a cast says that dimension {axis} is {stated:,}, but it has another size"
+            _assert_equal(op, _size_of(op, op.operands[0], axis), stated, message)
+
+
+def _check_expansion(op: Operation) -> None:
+    sizes = _mixed(ir.get(op, "static_output_shape"), op.operands[1:])
+    for axis, group in enumerate(ir.get(op, "reassociation")):
+        product = _total(op, "muli", [sizes[each] for each in group])
+        message = f"the sizes that dimension {axis} is expanded into do not multiply to its own"
+        _assert_equal(op, _size_of(op, op.operands[0], axis), product, message)
+    _check_stated_sizes(op, enumerate(sizes), "its output_shape")
+
+
+def _check_collapse(op: Operation) -> None:
+    """A memref's dimensions can be merged only if no gaps lie between their elements."""
+    [source] = op.operands
+    type_ = source.type
+    assert isinstance(type_, builtin.MemRefType)
+    is_dynamic = isinstance(type_.layout, builtin.StridedLayoutAttr) and (
+        None in type_.layout.get_strides() or ir.DYNAMIC in type_.get_shape()
+    )
+    if not is_dynamic:
+        return
+    rank = len(type_.shape)
+    base = builtin.MemRefType(type_.element_type, [], memory_space=type_.memory_space)
+    metadata = ir.create(
+        "memref.extract_strided_metadata", [source], [base, *["index"] * (1 + 2 * rank)]
+    )
+    ir.insert_before(op, metadata)
+    sizes, strides = metadata.results[2 : 2 + rank], metadata.results[2 + rank :]
+    for group in ir.get(op, "reassociation"):
+        # The stride of a dimension of size 1 says nothing, so `following` passes over it.
+        following: Size | None = None
+        for axis in reversed([each for each in group if type_.get_shape()[each] != 1]):
+            if following is not None:
+                excess = _total(op, "subi", [strides[axis], following])
+                gap = _total(op, "muli", [excess, _total(op, "subi", [sizes[axis], 1])])
+                _assert_equal(
+                    op, gap, 0, f"dimension {axis} is merged with one that it does not adjoin"
+                )
+            following = _total(op, "muli", [following or strides[axis], sizes[axis]])
+
+
+def _check_pad(op: Operation) -> None:
+    [source], lows, highs = ir.segments(op, op.operands)
+    ends = _mixed(ir.get(op, "static_low"), lows), _mixed(ir.get(op, "static_high"), highs)
+    for axis, amounts in enumerate(zip(*ends, strict=True)):
+        is_stated = ir.shape_of(op.results[0].type)[axis] != ir.DYNAMIC
+        if is_stated or not all(isinstance(each, int) and each >= 0 for each in amounts):
+            size = _total(op, "addi", [_size_of(op, source, axis), *amounts])
+            _check_stated_sizes(op, [(axis, size)], "the padding")
+            if not is_stated:
+                message = f"a pad removes more than all of dimension {axis}"
+                _assert(op, _compare(op, _AT_LEAST, size, 0), message)
+
+
+def _check_concatenation(op: Operation) -> None:
+    joined = ir.get(op, "dim")
+    for axis, stated in enumerate(ir.shape_of(op.results[0].type)):
+        if axis == joined and stated == ir.DYNAMIC:
+            continue
+        first, *others = sizes = [_size_of(op, each, axis) for each in op.operands]
+        if axis == joined:
+            first, others = _total(op, "addi", sizes), []
+        for size in others:
+            _assert_equal(
+                op, size, first, f"the parts of a concatenation differ in dimension {axis}"
+            )
+        _check_stated_sizes(op, [(axis, first)], "its parts")
+
+
+def _check_stated_sizes(op: Operation, sizes: Iterable[tuple[int, Size]], origin: str) -> None:
+    """Assert that the static sizes in the result's type are the ones that the operands give."""
+    for axis, size in sizes:
+        if (stated := ir.shape_of(op.results[0].type)[axis]) != ir.DYNAMIC:
+            message = f"dimension {axis} of a {ir.name_of(op)} is {stated:,} by its type"
+            _assert_equal(op, size, stated, f"{message}, but has another size by {origin}")
+
+
+def _check_tensor_collapse(op: Operation) -> None:
+    for axis, group in enumerate(ir.get(op, "reassociation")):
+        if ir.shape_of(op.results[0].type)[axis] != ir.DYNAMIC:
+            product = _total(op, "muli", [_size_of(op, op.operands[0], each) for each in group])
+            _check_stated_sizes(op, [(axis, product)], "its source")
+
+
+_CHECKS: dict[str, Callable[[Operation], None]] = {
+    "tensor.cast": _check_cast,
+    "memref.cast": _check_cast,
+    "tensor.expand_shape": _check_expansion,
+    "memref.expand_shape": _check_expansion,
+    "tensor.collapse_shape": _check_tensor_collapse,
+    "memref.collapse_shape": _check_collapse,
+    "tensor.pad": _check_pad,
+    "tensor.concat": _check_concatenation,
+}
+
+
+def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[Size]:
+    """Return an op's list of sizes, with a number for each one that is a constant."""
+    values = (x if (number := ir.constant_of(x)) is None else number for x in dynamic)
+    return [next(values) if each == ir.DYNAMIC else each for each in static]
+
+
+def _size_of(place: Operation, array: SSAValue, axis: int) -> Size:
+    shape = ir.shape_of(array.type)  # It is empty for an array without a rank.
+    if shape and shape[axis] != ir.DYNAMIC:
+        return shape[axis]
+    dialect = "tensor" if str(array.type).startswith("tensor") else "memref"
+    return ir.value_before(place, f"{dialect}.dim", [array, _value(place, axis)], "index")
+
+
+def _value(place: Operation, size: Size) -> SSAValue:
+    return ir.index_before(place, size) if isinstance(size, int) else size
+
+
+def _total(place: Operation, name: str, sizes: Sequence[Size]) -> Size:
+    """Combine sizes with an op of `arith`. The result is a number if all of them are."""
+
+    def combine(a: Size, b: Size) -> Size:
+        if isinstance(a, int) and isinstance(b, int):
+            return integers.evaluate(f"arith.{name}", [a, b], 64)
+        return ir.value_before(place, f"arith.{name}", [_value(place, x) for x in (a, b)], "index")
+
+    return functools.reduce(combine, sizes)
+
+
+def _compare(place: Operation, predicate: int, a: Size, b: Size) -> SSAValue:
+    sides = [_value(place, a), _value(place, b)]
+    return ir.value_before(place, "arith.cmpi", sides, "i1", {"predicate": str(predicate)})
+
+
+def _assert_equal(place: Operation, a: Size, b: Size, message: str) -> None:
+    if a != b:
+        _assert(place, _compare(place, _EQUAL, a, b), message)
+
+
+def _assert(place: Operation, condition: SSAValue, message: str) -> None:
+    attributes = {"msg": builtin.StringAttr(message), MARK: builtin.UnitAttr()}
+    ir.insert_before(place, ir.create("cf.assert", [condition], (), attributes))
