@@ -10,9 +10,11 @@ from vkrun.base.errors import InputError, quoted
 BYTECODE = b"ML\xefR"
 MOST_IR_BYTES, MOST_BYTES = 64 << 20, 32 << 30  # Without the weights, and with them.
 _OPENING = b"{-#"
-_STRING = rb'"(?:\\.|[^"\\\n])*"'
+_WIDE_OPENING = b"{\0-\0#"  # The same in UTF-16, in either byte order.
+_LINE_END = re.compile(rb"\r\n?|\n")
+_STRING = rb'"(?:\\.|[^"\\\r\n])*"'
 # The start of a blob, the end of the section, or a comment or a string, which may look like either.
-_IN_SECTION = re.compile(rb'(%s|[\w$.]+)\s*:\s*"0x|(#-})|//[^\n]*|%s' % (_STRING, _STRING))
+_IN_SECTION = re.compile(rb'(%s|[\w$.]+)\s*:\s*"0x|(#-})|//[^\r\n]*|%s' % (_STRING, _STRING))
 _ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _ALIGNMENT_DIGITS = 8  # A blob starts with its alignment, in four bytes.
 
@@ -55,7 +57,10 @@ def read(path: files.Path) -> bytes | bytearray:
 
 def limit_for(start: bytes | bytearray) -> int:
     """A file may pass the lower limit only if it has weights, or is bytecode, which may."""
-    return MOST_BYTES if start.startswith(BYTECODE) or _OPENING in start else MOST_IR_BYTES
+    has_weights = _OPENING in start or (
+        start.startswith(files.WIDE_MARKS) and _WIDE_OPENING in start
+    )
+    return MOST_BYTES if has_weights or start.startswith(BYTECODE) else MOST_IR_BYTES
 
 
 def split(path: files.Path, data: bytes | bytearray) -> tuple[str, Weights]:
@@ -65,7 +70,8 @@ def split(path: files.Path, data: bytes | bytearray) -> tuple[str, Weights]:
         data = files.read_text(files.Inline.of(name, bytes(data), ".mlir")).encode()
     if (start := _start_of_section(data)) is not None:
         end, lines = _take_blobs(data, start, weights)
-        data = data[:start] + b"\n" * lines + data[end:]
+        # Unlike a bare line feed, these cannot join a carriage return that stands before them.
+        data = data[:start] + b"\r\n" * lines + data[end:]
     text = files.read_text(files.Inline.of(name, bytes(data), ".mlir"), MOST_IR_BYTES)
     return text, weights
 
@@ -74,7 +80,7 @@ def _take_blobs(data: bytes | bytearray, position: int, weights: Weights) -> tup
     """This gives the end of the section, and how many lines it has."""
     lines = 0
     while found := _IN_SECTION.search(data, position):
-        lines += data.count(b"\n", position, found.end())
+        lines += len(_LINE_END.findall(data, position, found.end()))
         position = found.end()
         if found[2]:
             return position, lines
@@ -98,7 +104,8 @@ def _start_of_section(data: bytes | bytearray) -> int | None:
     """The mark may also stand in a comment or a string."""
     position = data.find(_OPENING)
     while position >= 0:
-        before = data[data.rfind(b"\n", 0, position) + 1 : position]
+        line_start = max(data.rfind(end, 0, position) for end in (b"\r", b"\n")) + 1
+        before = data[line_start:position]
         if not re.search(rb'//|"', re.sub(_STRING, b"", before)):
             return position
         position = data.find(_OPENING, position + 1)
