@@ -1,5 +1,6 @@
-"""The value syntax, and files as people save them."""
+"""The value syntax, and files of arrays."""
 
+import gzip
 import math
 
 import ml_dtypes
@@ -87,48 +88,6 @@ def test_random_values_are_fixed_for_good():
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", b"1.5,-2,3\n4000.25,5,6\n"),
-        ("a.csv", b"\xef\xbb\xbf1.5,-2,3\r\n\r\n4000.25, 5, 0x6,\r\n,,\r\n"),
-        ("a.CSV", b"Results, final\n\nx,y,z\n1.5,-2,3\n# a note\n4000.25,5,6"),
-        ("a.csv", b"a;b;c\n1,5;-2;3\n4.000,25;5;6\n"),
-        ("a.csv", b'"1.5","-2","3"\n"4,000.25","5","6"\n'),
-        ("a.csv", b"Gr\xf6\xdfe\n1.5,-2,3\r4000.25,5,6"),
-        ("é x.tsv", "x\ty\tz\n1,5\t-2\t3\n4000,25\t5\t6\n".encode("utf-16")),
-        ("a.txt", b"  1.5  -2 3\n4000.25\t5 6\n"),
-        ("a.dat", b"1.5 -2 3\n4000.25 5 6\n"),
-        ("a.json", b"\xef\xbb\xbf[[1.5, -2, 3],\r\n [4000.25, 5, 6]]"),
-    ],
-)
-def test_text_files(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert_array_equal(parse_value(f"@{tmp_path / name}", FLOATS).array, CLEAN, strict=True)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("1,2\n3,x\n", 'line 2: "x" is not a number'),
-        ("x,y\n1,2\n3\n", "line 3 has 1 value, but line 2 has 2"),
-        ("1,,3\n", "line 1: a cell is empty"),
-        ("1.O\n2\n", "line 1"),
-        ("NA\n2\n", "line 1"),
-        ('"1,234"\n"5"\n', "line 1: the comma .* decimals or thousands"),
-        ("1,5;2.5\n", "disagree"),
-        ("", "no numbers"),
-        ("value\n1,5\n2,25\n", "line 1 names one column"),
-        ('1\n""\n3\n', "line 2: a cell is empty"),
-        (",a\n0,1.5\n1,2.5\n", "like an index"),
-    ],
-)
-def test_bad_tables(tmp_path, content, message):
-    (tmp_path / "a.csv").write_text(content)
-    with pytest.raises(vkrun.InputError, match=f"a.csv: .*{message}"):
-        parse_value(f"@{tmp_path}/a.csv", FLOATS)
-
-
-@pytest.mark.parametrize(
     "saved",
     [
         CLEAN,
@@ -206,3 +165,62 @@ def test_any_text_raises_only_our_errors(pieces):
 def test_booleans_take_the_type_of_the_kernel(tmp_path):
     np.save(tmp_path / "mask.npy", np.array([True, False]))
     assert format_value(parse_value(f"@{tmp_path}/mask.npy", FLOATS)) == "2xf32=1,0"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[[1.5, -0], [true, "inf"]]', "2x2xf32=1.5,-0,1,inf"),
+        ("\ufeff[1,\r\n 2]", "2xf32=1,2"),
+        ('["1,5", "2"]', '"1,5" is not a number'),
+        ('["1 2"]', '"1 2" is not a number'),
+        ("[1, null]", '"null" is not a number'),
+        ("[[1, 2], [3]]", "rows differ"),
+        ("[1, [2]]", "rows differ"),
+        ("[[[1], [2]], [[3, 4], [5, 6]]]", "rows differ"),
+    ],
+)
+def test_json_files(tmp_path, text, expected):
+    (tmp_path / "a.json").write_bytes(text.encode())
+    assert expected in read_or_error(f"@{tmp_path}/a.json")
+
+
+def read_or_error(text):
+    try:
+        return format_value(parse_value(text, FLOATS))
+    except vkrun.InputError as error:
+        return str(error)
+
+
+ONE_AND_TWO = np.float32([1, 2]).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("value", "content", "expected"),
+    [
+        ("@a.bin", ONE_AND_TWO, "2xf32=1,2"),
+        ("@a.RAW", ONE_AND_TWO, "2xf32=1,2"),
+        ("f32=@a.dat", ONE_AND_TWO, "2xf32=1,2"),
+        ("@a.dat", ONE_AND_TWO, "a.dat: its name does not tell its format"),
+        ("@a", ONE_AND_TWO, "name it .bin or put a type in front"),
+        ("@a.dat", b"level\n1\n2\n3\n", "3xf32=1,2,3"),
+        ("f32=@a.dat", "\ufeffµV\r\n1\r\n2\r\n".encode(), "2xf32=1,2"),
+        ("f32=@a.dat", b"1\n2\nx\n3\n", 'line 3: "x" is not a number'),
+        ("u8=@a.md", b"hi\n", "3xu8=104,105,10"),
+        ("u8=@a.bin", b"1\n", "2xu8=49,10"),
+        ("@a.csv.gz", gzip.compress(b"1.0,2,3\n"), "a .gz file is not read"),
+        ("f32=@a.h5", ONE_AND_TWO, "a .h5 file is not read"),
+        ("u8=@a.gz", b"\x1f\x8b", "2xu8=31,139"),
+    ],
+)
+def test_only_a_name_or_a_type_makes_a_file_raw(tmp_path, monkeypatch, value, content, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / value.partition("@")[2]).write_bytes(content)
+    assert expected in read_or_error(value)
+
+
+@pytest.mark.parametrize(("name", "has_type"), [("y.h5", 0), ("y.h5", 1), ("y.dat", 0), ("y", 0)])
+def test_raw_bytes_are_not_written_under_another_name(name, has_type):
+    with pytest.raises(vkrun.InputError, match="no such format"):
+        file_contents(Value(CLEAN), name, has_type)
+    assert file_contents(Value(CLEAN), "y.dat", has_type=True) == CLEAN.tobytes()

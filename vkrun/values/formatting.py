@@ -1,21 +1,21 @@
 """Values as text that reads back to the same bits, and as files."""
 
+import io
 import json
 import math
-import os
 from typing import Any
 
 import numpy as np
 
+from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.values import npy, pictures
 from vkrun.values.dtypes import Array, is_float, name_of, type_text
+from vkrun.values.file_formats import SEPARATORS, Format, format_to_write
 from vkrun.values.value import Value
 
 MAX_SHOWN = 64  # A longer buffer is abridged to its two ends.
-UNREAD_SUFFIXES = (".npz", ".pkl", ".pickle", ".pt", ".xlsx", ".xls", ".exr", ".hdr")
 _SHOWN_AT_EACH_END = 8
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
 
 def format_number(number: Any) -> str:
@@ -65,30 +65,32 @@ def strict(item: Any) -> Any:
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 
-def check_savable(value: Value, path: str) -> None:
-    if path.lower().endswith(UNREAD_SUFFIXES):
-        raise InputError("that format is not written: save it as .npy, .csv, .json or .bin")
-    if (suffix := os.path.splitext(path)[1].lower()) in pictures.SUFFIXES:
-        pictures.picture_file(value.array, suffix)
-    if value.layout is not None and os.path.splitext(path)[1].lower() in _SEPARATORS:
-        raise InputError("a struct block is no table: save it as .json, .npy or raw bytes")
+def check_savable(value: Value, path: str, has_type: bool = False) -> None:
+    """Refuse a file that cannot hold a value of this type and shape, before any work is done."""
+    format_ = format_to_write(path, has_type)
+    if value.layout is not None and format_ in (Format.TABLE, Format.PICTURE):
+        raise InputError("a struct block is no table or picture: save it as .json, .npy or .bin")
+    if format_ is Format.PICTURE:
+        pictures.check_picture(value.array, files.suffix_of(path))
 
 
-def file_contents(value: Value, path: str) -> bytes | memoryview:
-    """The suffix chooses the format. An unknown one gives the raw bytes."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix == ".npy":
-        return npy.write_npy(value.array)
-    if suffix in pictures.SUFFIXES:
-        return pictures.picture_file(value.array, suffix)
-    if suffix == ".json":
-        return json.dumps(to_json(value)).encode() + b"\n"
-    if suffix in _SEPARATORS:
-        return "".join(
-            _SEPARATORS[suffix].join(map(format_number, row)) + "\n" for row in _rows(value.array)
-        ).encode()
-    return value.raw.data
+def file_contents(value: Value, path: str, has_type: bool = False) -> bytes | memoryview:
+    """Return the value in the format of the path's suffix. `has_type` allows any for raw bytes."""
+    match format_to_write(path, has_type):
+        case Format.NPY:
+            return npy.write_npy(value.array)
+        case Format.PICTURE:
+            return pictures.picture_file(value.array, files.suffix_of(path))
+        case Format.JSON:
+            return json.dumps(to_json(value)).encode() + b"\n"
+        case Format.TABLE:
+            return _table_file(value.array, SEPARATORS[files.suffix_of(path)])
+        case Format.RAW:
+            return value.raw.data
 
 
-def _rows(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1] if array.ndim > 1 and array.size else 1)
+def _table_file(array: Array, separator: str) -> memoryview:
+    stream = io.BytesIO()
+    for row in array.reshape(-1, array.shape[-1] if array.ndim > 1 and array.size else 1):
+        stream.write(f"{separator.join(map(format_number, row))}\n".encode())
+    return stream.getbuffer()

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from vkrun.values.dtypes import Array, DType, convert, is_float, name_of
 
 MAX_LITERAL_CHARACTERS = 1 << 28
 MAX_RANK = 32
+LARGEST_EXACT_FLOAT = 2**53  # Up to here, an f64 holds every whole number.
+_JSON_NUMBERS_AT_ONCE = 1 << 14
 _MAX_NUMBER_CHARACTERS = 400
 _WORDS = {"true": 1, "false": 0}
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")  # Not -0, which only a float can hold.
@@ -45,11 +47,19 @@ def parse_number(token: str) -> int | float:
     except ValueError:
         hint = "; this value was abridged: save the whole with --out" if text == "..." else ""
         raise NumberError(f"{quoted(token.strip()[:40])} is not a number{hint}") from None
-    if math.isfinite(value) and abs(value) >= 2**53:
+    if math.isfinite(value) and abs(value) >= LARGEST_EXACT_FLOAT:
         from decimal import Decimal
 
         return int(Decimal(text))
     return value
+
+
+def is_number(token: str) -> bool:
+    try:
+        parse_number(token)
+    except NumberError:
+        return False
+    return True
 
 
 def to_array(tokens: Sequence[str], dtype: DType) -> Array:
@@ -143,9 +153,12 @@ def parse_json(text: str) -> Any:
             return [numbers(value) for value in item]
         return parse_number(item) if isinstance(item, str) else item
 
-    as_number: Callable[[str], Any] = parse_number
     try:
-        return numbers(json.loads(text, parse_float=as_number, object_pairs_hook=_without_repeats))
+        return numbers(
+            json.loads(
+                text, parse_float=parse_number, parse_int=_exact, object_pairs_hook=_without_repeats
+            )
+        )
     except json.JSONDecodeError as error:
         raise InputError(
             f"bad JSON at line {error.lineno}, column {error.colno}: {error.msg}"
@@ -154,6 +167,28 @@ def parse_json(text: str) -> Any:
         raise InputError(
             "the JSON is nested too deeply, or has a number that is too long"
         ) from None
+
+
+def parse_json_array(text: str, dtype: DType) -> Array:
+    """Return the array for a JSON number, or for nested lists of numbers."""
+    try:
+        items = np.array(parse_json(text), object)
+    except ValueError:
+        raise InputError("its rows differ in length, or are nested too deeply") from None
+    if items.ndim > MAX_RANK:
+        raise InputError(f"brackets are nested deeper than the limit of {MAX_RANK}")
+    flat, array = items.reshape(-1), np.empty(items.size, dtype)
+    for start in range(0, items.size, _JSON_NUMBERS_AT_ONCE):
+        part = slice(start, start + _JSON_NUMBERS_AT_ONCE)
+        if any(isinstance(item, list) for item in flat[part]):
+            raise InputError("its rows differ in length")
+        array[part] = to_array(["null" if x is None else str(x) for x in flat[part]], dtype)
+    return array.reshape(items.shape)
+
+
+def _exact(token: str) -> int | float:
+    """Return the number, as an integer if it is written as one."""
+    return int(token) if _WHOLE.fullmatch(token) else parse_number(token)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -172,5 +207,4 @@ def parse_constant(text: str) -> Any:
     tokens, shape = split_literal(text)
     if not tokens:
         raise InputError("a value is missing")
-    numbers = [int(n) if _WHOLE.fullmatch(n) else parse_number(n) for n in tokens]
-    return np.array(numbers, object).reshape(shape).tolist()
+    return np.array(list(map(_exact, tokens)), object).reshape(shape).tolist()

@@ -8,29 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, UnsupportedError, counted, quoted
+from vkrun.base.errors import InputError, UnsupportedError, about, counted, quoted
 from vkrun.spirv.interface import Struct
 from vkrun.spirv.packing import pack
 from vkrun.values import npy
 from vkrun.values.dtypes import Array, DType, convert, dtype_named, is_float, name_of
-from vkrun.values.formatting import UNREAD_SUFFIXES
+from vkrun.values.file_formats import FORMATS, Format, format_to_read
 from vkrun.values.numbers import (
     MAX_LITERAL_CHARACTERS,
     MAX_RANK,
     parse_constant,
     parse_json,
+    parse_json_array,
     split_literal,
     to_array,
 )
-from vkrun.values.pictures import SUFFIXES as PICTURE_SUFFIXES
 from vkrun.values.pictures import read_picture
 from vkrun.values.value import Value
 
 Shape = tuple[int | None, ...]
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _WRAPPED = re.compile(r"(?:memref|tensor|vector)\s*<(.*)>", re.IGNORECASE | re.DOTALL)
 _TYPE = re.compile(r"((?:(?:[0-9]{1,20}|\?)x)*)([a-wyz][a-z]*[0-9]+)", re.IGNORECASE)
-_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")
 _RANDOM_INTEGERS = 100
 
 
@@ -87,7 +85,7 @@ def parse_value(text: str, context: Context) -> Value:
         return _read_file(path, stated, context)
     if body.startswith("{") or (stated is None and context.element is None and context.block):
         return _block(parse_constant(body), stated, context)
-    if body.lower().endswith((*TEXT_SUFFIXES, ".npy", ".json", ".bin")):
+    if files.suffix_of(body) in FORMATS:
         raise InputError(f"a file needs an @ in front, as in @{files.shown(body[:80])}")
     tokens, shape = split_literal(body)
     array = to_array(tokens, _dtype(stated, context)).reshape(shape)
@@ -190,75 +188,85 @@ def _block(members: object, stated: StatedType | None, context: Context) -> Valu
 
 
 def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
-    suffix = os.path.splitext(path)[1].lower()
-    is_text = suffix in (*TEXT_SUFFIXES, ".json")
     widest = context.max_bytes * (8 // stated.dtype.itemsize if stated else 1) + (1 << 16)
-    if not is_text and os.path.isfile(path) and os.path.getsize(path) > widest:
-        _checked((os.path.getsize(path),), np.dtype("u1"), context)
-    content = (
-        files.read_text(path, MAX_LITERAL_CHARACTERS) if is_text else files.read_bytes(path, widest)
-    )
-    # Text under another name, or from a pipe, must not be taken for raw bytes.
-    if (
-        isinstance(content, bytes)
-        and suffix not in (".bin", ".raw")
-        and _NUMBERS.fullmatch(content)
-    ):
-        content = content.decode().replace("\r", "\n")
-    try:
-        if suffix in PICTURE_SUFFIXES:
-            return _from_picture(files.read_bytes(path, widest), stated, context)
-        if isinstance(content, bytes):
-            return _from_binary(content, suffix, stated, context)
-        if suffix != ".json":
-            from vkrun.values.tables import read_table
+    format_, data = FORMATS.get(files.suffix_of(path)), b""
+    if format_ in (Format.TABLE, Format.JSON):
+        text = files.read_text(path, MAX_LITERAL_CHARACTERS)
+    else:
+        if os.path.isfile(path) and os.path.getsize(path) > widest:
+            _checked((os.path.getsize(path),), np.dtype("u1"), context)
+        text, data = "", files.read_bytes(path, widest)
+    with about(files.shown(path)):
+        match format_to_read(path, data, stated and stated.dtype):
+            case Format.TABLE:
+                text = text or files.read_text(files.Inline.of(path, data, ""))
+                return _from_table(text, files.suffix_of(path) == ".tsv", stated, context)
+            case Format.JSON:
+                if "{" in text or (stated is None and context.element is None):
+                    return _block(parse_json(text), stated, context)
+                array = parse_json_array(text, _dtype(stated, context))
+                return Value(shaped(array, stated, context))
+            case Format.PICTURE:
+                return _from_picture(data, stated, context)
+            case Format.NPY:
+                return _from_npy(data, stated, context)
+            case Format.RAW:
+                return _from_raw_bytes(data, stated, context)
 
-            array = read_table(
-                content,
-                _dtype(stated, context),
-                suffix == ".tsv",
-                sized=bool(stated and stated.shape),
-            )
-            if not array.size and not stated:
-                raise InputError("it holds no numbers")
-        elif "{" in content or (stated is None and context.element is None):
-            return _block(parse_json(content), stated, context)
-        else:
-            parse_json(content)  # This only reports syntax errors, with their lines.
-            tokens, shape = split_literal(content.replace('"', ""))
-            array = to_array(tokens, _dtype(stated, context)).reshape(shape)
-        return Value(shaped(array, stated, context))
-    except InputError as error:
-        raise InputError(f"{files.shown(path)}: {error}") from None
+
+def _from_table(text: str, tabs: bool, stated: StatedType | None, context: Context) -> Value:
+    from vkrun.values.tables import read_table
+
+    array = read_table(text, _dtype(stated, context), tabs, sized=bool(stated and stated.shape))
+    if not array.size and not stated:
+        raise InputError("it holds no numbers")
+    return Value(shaped(array, stated, context))
 
 
 def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> Value:
-    """Where floats are wanted, pixels run from 0 to 1."""
-    pixels = read_picture(data, context.channels)
-    dtype = stated.dtype if stated else dtype_named(context.element) if context.element else None
-    if dtype is not None and is_float(dtype) and pixels.dtype.kind == "u":
-        pixels = (pixels / np.iinfo(pixels.dtype).max).astype(dtype)
-    return Value(shaped(convert(pixels, stated.dtype) if stated else pixels, stated, context))
+    """Where floats are wanted, pixels run from 0 to 1. Otherwise they are the file's samples."""
+    wanted = stated.dtype if stated else dtype_named(context.element) if context.element else None
+    floats = wanted if wanted is not None and is_float(wanted) else None
+    # A shape in front may ask for channels, as a kernel's format does.
+    has_channels = stated and len(stated.shape) == 3 and stated.shape[2] in (1, 3, 4)
+    picture = read_picture(
+        data,
+        stated.shape[2] if stated and has_channels else context.channels,
+        lambda count, own: _checked((count,), floats or (stated.dtype if stated else own), context),
+    )
+    if floats is not None:
+        return Value(shaped(picture.scaled(floats), stated, context))
+    if stated:
+        return Value(shaped(convert(picture.pixels, stated.dtype), stated, context))
+    if picture.white not in (None, 255, 65535):
+        raise InputError(
+            f"its samples run to {picture.white:,}, which is the full scale of no type: put f32= "
+            f"in front to have them from 0 to 1, or {name_of(picture.pixels.dtype)}= as they are"
+        )
+    return Value(shaped(picture.pixels, stated, context))
 
 
-def _from_binary(data: bytes, suffix: str, stated: StatedType | None, context: Context) -> Value:
-    if suffix in UNREAD_SUFFIXES:
-        raise InputError(f"a {suffix} file is not read: save one array as .npy or .csv")
-    records = None
-    if data.startswith(npy.MAGIC) or suffix == ".npy":
-        array = npy.read_npy(data)
-        if array.dtype.names:
-            records, array = array, array.reshape(-1).view(np.uint8)
-        if array.dtype == bool:
-            array = convert(array.view(np.uint8), dtype_named(context.element or "u8"))
-        array = convert(array, stated.dtype) if stated else array
-    else:
-        dtype = stated.dtype if stated else dtype_named(context.element or "u8")
-        if len(data) % dtype.itemsize:
-            raise InputError(f"its {len(data):,} bytes are no whole number of {name_of(dtype)}")
-        array = np.frombuffer(bytearray(data), dtype)
+def _from_npy(data: bytes, stated: StatedType | None, context: Context) -> Value:
+    array, records = npy.read_npy(data), None
+    if array.dtype.names:
+        records, array = array, array.reshape(-1).view(np.uint8)
+    if array.dtype == bool:
+        array = convert(array.view(np.uint8), dtype_named(context.element or "u8"))
+    array = convert(array, stated.dtype) if stated else array
+    return _block_or_array(array, stated, context)._replace(records=records)
+
+
+def _from_raw_bytes(data: bytes, stated: StatedType | None, context: Context) -> Value:
+    dtype = stated.dtype if stated else dtype_named(context.element or "u8")
+    if len(data) % dtype.itemsize:
+        raise InputError(f"its {len(data):,} bytes are no whole number of {name_of(dtype)}")
+    return _block_or_array(np.frombuffer(bytearray(data), dtype), stated, context)
+
+
+def _block_or_array(array: Array, stated: StatedType | None, context: Context) -> Value:
+    """Return bytes for a block of mixed types as that block, and anything else as an array."""
     block = context.block
     is_block = not stated and not context.element and array.dtype == np.uint8
     if block and is_block and array.size >= block.size:
-        return Value(array.reshape(-1), block, records)
-    return Value(shaped(array, stated, context), records=records)
+        return Value(array.reshape(-1), block)
+    return Value(shaped(array, stated, context))

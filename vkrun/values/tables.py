@@ -1,67 +1,145 @@
-"""CSV, TSV and plain text, as people and spreadsheets save them."""
+"""CSV, TSV and plain text, as people and spreadsheets save them.
 
+The text is read in blocks of lines, since a Python object for each cell of a long table would take
+many times the size of the file.
+"""
+
+import contextlib
 import csv
+import itertools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.values.dtypes import Array, DType, is_float
-from vkrun.values.numbers import NumberError, parse_number, to_array
+from vkrun.values import headings
+from vkrun.values.decimal_marks import DecimalMark, Row, find_decimal_mark
+from vkrun.values.dtypes import Array, DType, convert, is_float
+from vkrun.values.numbers import LARGEST_EXACT_FLOAT, NumberError, to_array
 
-_Row = tuple[int, list[str]]  # A line number, and its cells.
+_BLOCK_CHARACTERS = 1 << 16
+_SAMPLED_LINES = 1000  # The separator is chosen from this many.
+_MOST_HEADINGS = 10_000
 _STARTS_LIKE_A_NUMBER = re.compile(r"""[\s"',;]*[-+\N{MINUS SIGN}]?[.,]?\d""")
-_MISSING = re.compile(r"#?n/?a|null|none|#[a-z/0]+[!?]", re.IGNORECASE)
-_MARKED = re.compile(r"[^,]*,[^,.]*|[^.]*(\.[^,.]*)?")
-_GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?")
-    for mark, point in [(",", "."), (".", ",")]
-}
+_DECIMAL_WITH_COMMA = re.compile(r"-?\d+(,\d+)?")
+
+
+class _Lines(NamedTuple):
+    """The lines of a text from `start` on. The first of them has the number `number`."""
+
+    text: str
+    start: int = 0
+    number: int = 1
+
+    def has(self, part: str) -> bool:
+        return self.text.find(part, self.start) >= 0
+
+    def blocks(self) -> Iterator["_Lines"]:
+        start, number = self.start, self.number
+        while start < len(self.text):
+            end = self.text.find("\n", start + _BLOCK_CHARACTERS) + 1 or len(self.text)
+            yield _Lines(self.text[start:end], 0, number)
+            start, number = end, number + self.text.count("\n", start, end)
+
+    def filled(self) -> Iterator[tuple[int, str]]:
+        """Yield each line that is neither blank nor a comment, with its number."""
+        for block in self.blocks():
+            for number, line in enumerate(block.text.split("\n"), block.number):
+                bare = line.lstrip()
+                if bare and (not bare.startswith("#") or _is_spreadsheet_error(bare)):
+                    yield number, line
+
+    def rows(self, separator: str | None) -> Iterator[Row]:
+        rows = ((number, _cells(number, line, separator)) for number, line in self.filled())
+        return (row for row in rows if row[1])
+
+    def from_line(self, number: int) -> "_Lines":
+        start = self.start
+        for _ in range(number - self.number):
+            start = self.text.index("\n", start) + 1
+        return _Lines(self.text, start, number)
 
 
 def read_table(text: str, dtype: DType, tabs: bool, sized: bool = False) -> Array:
-    """One row or one column gives a 1-D array.
+    """Return the numbers of a table. One row or one column gives a 1-D array.
 
     `tabs` says that a comma never separates, and `sized` that the caller will check the count.
     """
-    lines = [
-        (number, line)
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip() and (not line.lstrip().startswith("#") or _MISSING.match(line.lstrip()))
-    ]
-    separator = _separator([line for _, line in lines], tabs)
-    rows = [row for row in (_cells(number, line, separator) for number, line in lines) if row[1]]
-    headings = next((index for index, row in enumerate(rows) if not _is_heading(row[1])), len(rows))
-    if rows and headings == len(rows):
-        raise InputError(f"line {rows[0][0]}: {quoted(rows[0][1][0][:40])} is not a number")
-    if headings:
-        _check_header(
-            rows[headings - 1],
-            rows[headings:],
-            doubtful=separator == "," and is_float(dtype) and not sized,
-        )
-    rows = rows[headings:]
-    widths = {len(cells) for _, cells in rows}
-    if separator and len(widths) > 1:
-        number, cells = next(row for row in rows if len(row[1]) != len(rows[0][1]))
-        raise InputError(
-            f"line {number} has {counted(len(cells), 'value')}, but line {rows[0][0]} has "
-            f"{len(rows[0][1])}"
-        )
-    tokens = [cell for _, cells in rows for cell in cells]
-    try:
-        array = to_array(_with_decimal_points(tokens, separator), dtype)
-    except NumberError as error:
-        number = [number for number, cells in rows for _ in cells][error.position]
-        raise InputError(
-            f"line {number}: {error if tokens[error.position] else 'a cell is empty'}"
-        ) from None
-    is_matrix = len(rows) > 1 and len(widths) == 1 and widths != {1}
-    return array.reshape(len(rows), -1) if is_matrix else array
+    separator = _separator(_Lines(text), tabs)
+    header, first = _header_and_first_row(_Lines(text).rows(separator))
+    if first is None:
+        return np.zeros(0, dtype)
+    body = _Lines(text).from_line(first[0])
+    if header:
+        _check_header(header, first, separator)
+    if separator == "," and is_float(dtype) and not sized and body.has(","):
+        _refuse_column_of_decimal_commas(header, body)
+    has_commas_in_cells = body.has(",") and (separator != "," or body.has('"'))
+    may_group_with_points = separator in (";", "\t") and body.has(".")
+    mark = None
+    if has_commas_in_cells or may_group_with_points:
+        mark = find_decimal_mark(body.rows(separator), separator)
+    reader = _BlockReader(dtype, separator, mark, first)
+    array = np.concatenate([reader.read(block) for block in body.blocks()])
+    width = len(first[1])
+    return array.reshape(-1, width) if reader.is_rectangular and 1 < width < array.size else array
 
 
-def _separator(lines: list[str], tabs: bool) -> str | None:
-    """The separator of cells, or None for spaces. Titles and quoted text are not looked at."""
-    data = [line for line in lines if _STARTS_LIKE_A_NUMBER.match(line)] or lines[-1:]
-    sample = re.sub(r'"[^"\n]*"', "0", "\n".join(line.strip() for line in data))
+class _BlockReader:
+    """Reads the blocks of one table, and holds each row against the first."""
+
+    def __init__(
+        self, dtype: DType, separator: str | None, mark: DecimalMark | None, first: Row
+    ) -> None:
+        self._dtype, self._separator, self._mark = dtype, separator, mark
+        self._first_line, self._width = first[0], len(first[1])
+        self.is_rectangular = True  # Only numbers that spaces separate may be wrapped freely.
+
+    def read(self, block: _Lines) -> Array:
+        """Return the numbers of a block as a flat array."""
+        if block.text.strip() and not (self._mark and self._mark.mark == ","):
+            with contextlib.suppress(ValueError, InputError):
+                lines = block.text.split("\n")
+                table = np.loadtxt(lines, delimiter=self._separator, comments=None, ndmin=2)
+                # Past that bound, a number may have been rounded, or have overflowed.
+                if table.shape[1] == self._width and not (abs(table) >= LARGEST_EXACT_FLOAT).any():
+                    return convert(table.reshape(-1), self._dtype)
+        return self._cell_by_cell(list(block.rows(self._separator)))
+
+    def _cell_by_cell(self, rows: list[Row]) -> Array:
+        """This is slower than NumPy, but reads more spellings, and names the line of a fault."""
+        ragged = next((row for row in rows if len(row[1]) != self._width), None)
+        self.is_rectangular &= ragged is None
+        if ragged and self._separator:
+            raise InputError(
+                f"line {ragged[0]} has {counted(len(ragged[1]), 'value')}, but line "
+                f"{self._first_line} has {self._width}"
+            )
+        cells = [cell for _, row in rows for cell in row]
+        try:
+            if self._mark:
+                cells = list(map(self._mark.with_point, cells, itertools.count()))
+            return to_array(cells, self._dtype)
+        except NumberError as error:
+            line = [number for number, row in rows for _ in row][error.position]
+            cause = str(error) if cells[error.position] else "a cell is empty"
+            could_be_title = line == self._first_line and "is not a number" in cause
+            hint = "; if that line is a title, put a # in front of it" * could_be_title
+            raise InputError(f"line {line}: {cause}{hint}") from None
+
+
+def _is_spreadsheet_error(line: str) -> bool:
+    """Return whether a line starts with a cell such as #N/A, which only looks like a comment."""
+    return headings.MISSING.fullmatch(re.split(r"[\s,;]", line, maxsplit=1)[0]) is not None
+
+
+def _separator(lines: _Lines, tabs: bool) -> str | None:
+    """Return the separator of cells, or None for spaces. Titles and quoted text do not count."""
+    head = [line.strip() for _, line in itertools.islice(lines.filled(), _SAMPLED_LINES)]
+    data = [x for x in head if _STARTS_LIKE_A_NUMBER.match(x) and not headings.has_words(x)]
+    sample = re.sub(r'"[^"\n]*"', "0", "\n".join(data or head[-1:]))
     if ";" in sample:
         return ";"
     if "\t" in sample and not re.search(r",\s|\s,|\S +\S", sample):
@@ -71,76 +149,71 @@ def _separator(lines: list[str], tabs: bool) -> str | None:
     return "," if "," in sample or " " not in sample else None
 
 
-def _cells(number: int, line: str, separator: str | None) -> _Row:
+def _cells(number: int, line: str, separator: str | None) -> list[str]:
+    """Return the cells of a line, up to the last that is filled."""
     if separator is None:
-        cells = line.split()
-    elif '"' not in line:
-        cells = line.split(separator)
-    else:
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error as error:
-            raise InputError(f"line {number}: {error}") from None
+        return line.split()
+    try:
+        cells = (
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if '"' in line
+            else line.split(separator)
+        )
+    except csv.Error as error:
+        raise InputError(f"line {number}: {error}") from None
     cells = [cell.strip() for cell in cells]
     if cells == [""] and '"' in line:
-        raise InputError(f"line {number}: a cell is empty")
+        return cells  # That is how a table of one column spells a missing value.
     while cells and not cells[-1]:
         cells.pop()
-    return number, cells
+    return cells
 
 
-def _check_header(header: _Row, rows: list[_Row], doubtful: bool) -> None:
-    number, names = header
-    if not names[0] and len(names) == len(rows[0][1]):
+def _header_and_first_row(rows: Iterator[Row]) -> tuple[Row | None, Row | None]:
+    """Return the last heading above the values, and the first row of values."""
+    header = None
+    undecided: list[Row] = []
+    for row in itertools.islice(rows, _MOST_HEADINGS):
+        if headings.is_heading(row[1]):
+            header, undecided = row, []
+        elif headings.may_be_title(row[1]):
+            undecided.append(row)
+        else:
+            # A single cell above several columns is a title, even if it is "2024 results".
+            suspects = (each for each in undecided if len(each[1]) > 1 or len(row[1]) == 1)
+            return header, next(suspects, row)
+    if found := next(iter(undecided), header):
+        raise InputError(f"line {found[0]}: {quoted(found[1][0][:40])} is not a number")
+    return None, None
+
+
+def _check_header(header: Row, first: Row, separator: str | None) -> None:
+    line, names = header
+    if not names[0] and len(names) == len(first[1]):
         raise InputError(
-            f"line {number}: the first column has no name, like an index: remove it, or name it"
+            f"line {line}: the first column has no name, like an index: remove it, or name it"
         )
-    is_pairs = all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(cells)) for _, cells in rows)
-    if doubtful and len(names) == 1 and is_pairs and any(len(cells) == 2 for _, cells in rows):
+    if separator == "\t" and all(len(row) == 1 and "," in row[0] for row in (names, first[1])):
         raise InputError(
-            f"line {number} names one column, so the commas below may mark decimals: write them "
-            "as points, or put a shape in front for two columns"
+            f"line {line} has a comma, so the commas below may separate cells or mark decimals: "
+            "name the file .csv for the first, or write points for the second"
         )
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """A mistyped or missing number is no heading: it must be reported, not passed over."""
-    for cell in cells:
-        if _STARTS_LIKE_A_NUMBER.match(cell) or _MISSING.fullmatch(cell):
-            return False
-        try:
-            parse_number(cell)
-        except NumberError:
-            continue
-        return False
-    return True
-
-
-def _with_decimal_points(tokens: list[str], separator: str | None) -> list[str]:
-    """A comma inside a cell marks decimals or thousands. The file as a whole must say which."""
-    with_commas = [position for position, token in enumerate(tokens) if "," in token]
-    for position in with_commas:
-        if not _MARKED.fullmatch(tokens[position]):
-            raise NumberError(f"{quoted(tokens[position][:40])} is not one number", position)
-    dotted = [position for position, token in enumerate(tokens) if "." in token]
-    if not with_commas:
-        return tokens
-    decimal_commas = [p for p in with_commas if not _GROUPED[","].fullmatch(tokens[p])]
-    decimal_points = [p for p in dotted if not _GROUPED["."].fullmatch(tokens[p])]
-    if decimal_commas and decimal_points:
-        comma, point = tokens[decimal_commas[0]], tokens[decimal_points[0]]
-        raise NumberError(
-            f"{quoted(comma[:40])} and {quoted(point[:40])} disagree on the decimal mark",
-            decimal_commas[0],
+def _refuse_column_of_decimal_commas(header: Row | None, body: _Lines) -> None:
+    """Refuse rows such as 1,5 if the header names one column, or a row such as 1,05 follows."""
+    if header and len(header[1]) > 1:
+        return
+    cause = ""
+    for line, cells in body.rows(","):
+        if len(cells) > 2 or not _DECIMAL_WITH_COMMA.fullmatch(joined := ",".join(cells)):
+            return
+        if header and len(cells) == 2:
+            cause = f"line {header[0]} names one column"
+        elif re.search(r",0\d", joined):
+            cause = cause or f"line {line} has {joined}"
+    if cause:
+        raise InputError(
+            f"{cause}, so the commas may mark decimals or thousands: write the numbers as 1234.5, "
+            "or put a shape in front for two columns"
         )
-    if decimal_points or (
-        not decimal_commas and any(tokens[p].count(",") > 1 for p in with_commas)
-    ):
-        return [token.replace(",", "") for token in tokens]
-    if decimal_commas or (separator == ";" and not dotted):
-        return [token.replace(".", "").replace(",", ".") for token in tokens]
-    raise NumberError(
-        f"the comma in {quoted(tokens[with_commas[0]])} may mark decimals or thousands: write the "
-        "number with a decimal point, or with no mark",
-        with_commas[0],
-    )
