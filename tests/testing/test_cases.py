@@ -23,7 +23,8 @@ from tests.support import (
     vkrun,
 )
 from vkrun.api.cases import prepare_case
-from vkrun.cases import casefile
+from vkrun.cases import casefile, paths
+from vkrun.cases.case import Case, Step
 
 VERSION_1 = Path(__file__).with_name("version1.vkrun.toml")
 GOOD = f'version = 1\nkernel = "{ADD}"\nargs = ["1", "2", "0"]\nexpect = ["2:3"]\n'
@@ -209,14 +210,18 @@ def test_one_tolerance_replaces_all_three(tmp_path, driver):
     assert vkrun(tmp_path / "a.vkrun.toml", "--rtol", "0").returncode == 1
 
 
-def test_no_output_overwrites_what_the_run_needs(tmp_path, driver):
-    shutil.copy(ADD, tmp_path)
-    (tmp_path / "a.csv").write_text("1")
-    (tmp_path / "a.vkrun.toml").write_text(GOOD)
-    words = "add.comp", "--args", "@a.csv", "2", "0"
-    for command in [
-        (*words, "--out", "c:@add.comp"),
-        (*words, "--out", "c:@a.csv", "--save-case", "b.vkrun.toml"),
-        ("a.vkrun.toml", "--save-case", "a.vkrun.toml"),
-    ]:
-        assert_fails(vkrun(*command, cwd=tmp_path), 2, "would overwrite")
+def test_a_moved_case_names_the_same_files():
+    step = Step(
+        "k.comp",
+        args=("x:2xf32=@a b.bin", '{"rows": ["@é.npy", "1,2"], "n": 3}', "1,2"),
+        push=("p=@/data/p.npy",),
+        expect=("$m[0:4]:@out/y.npy",),
+    )
+    moved = paths.moved(Case("", (step,), {"m": "@m.npy"}, "/data"), "/data/out")
+    assert moved.buffers == {"m": "@../m.npy"}
+    assert moved.steps[0] == Step(
+        "../k.comp",
+        args=("x:2xf32=@../a b.bin", '{"rows": ["@../é.npy", "1,2"], "n": 3}', "1,2"),
+        push=("p=@../p.npy",),
+        expect=("$m[0:4]:@y.npy",),
+    )

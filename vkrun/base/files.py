@@ -35,6 +35,15 @@ def folder_of(path: Path) -> str | None:
     return None if isinstance(path, Inline) else os.path.dirname(os.path.abspath(path))
 
 
+def identity_of(path: Path) -> tuple[int, int] | None:
+    """Return what all the names of one file share, or None if there is no such plain file."""
+    try:
+        status = os.stat(0 if isinstance(path, Inline) else path)  # 0 is standard input.
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
 def shown(path: Path) -> str:
     return printable(os.fspath(path))
 
@@ -94,6 +103,12 @@ def read_text(path: Path, limit: int | None = None) -> str:
     if "\0" in text:
         raise InputError(f"{shown(path)} is not text: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path that plainly cannot be written, before the work whose result it is to hold."""
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+        raise InputError(f"cannot write {shown(path)}: it is a folder, or is in none")
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:

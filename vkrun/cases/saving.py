@@ -1,83 +1,100 @@
 """--save-case: a run, written down with its results as the expectations."""
 
+import itertools
 import os
+from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.cases import casefile
+from vkrun.cases import casefile, paths
 from vkrun.cases.case import CASE_SUFFIX, Case, is_case_file
-from vkrun.cases.naming import split_prefix
 from vkrun.cases.running import ReadyCase
 from vkrun.values.formatting import MAX_SHOWN, file_contents, format_value
-from vkrun.values.parsing import split_type
+
+_OPEN_FILES = "/dev/stdin", "/dev/fd/", "/proc/self/fd/"  # These mean other files in each process.
 
 
 class CaseSaver:
     """Saves a run as a case file. It is made before the launch, so that a bad path fails early."""
 
-    def __init__(self, ready: ReadyCase, path: str, overwritten: list[str]) -> None:
+    def __init__(self, ready: ReadyCase, path: str, other_outputs: Sequence[str]) -> None:
         if not is_case_file(path):
             raise InputError(
                 f"the name of a case file ends in {CASE_SUFFIX}; got {files.shown(path)}"
             )
-        if isinstance(ready.steps[0].step.kernel, files.Inline):
-            raise InputError("--save-case needs a kernel in a file, not on standard input")
         if len(ready.steps) > 1:
             raise InputError("--save-case writes one launch, and this case has several")
-        if not (ready.steps[0].written or ready.steps[0].expectations):
-            raise InputError("the kernel writes no buffer, so a case would have nothing to expect")
-        self._ready, self._path = ready, path
-        self._folder = os.path.realpath(os.path.dirname(path))
-        inputs = [
-            self._moved(text) for text in (*ready.steps[0].step.args, *ready.case.buffers.values())
-        ]
-        for output in map(os.path.abspath, overwritten):
-            if any(text.endswith(f"@{self._relative(output)}") for text in inputs):
+        self._launch, self._path, step = ready.steps[0], path, ready.steps[0].step
+        if isinstance(step.kernel, files.Inline):
+            raise InputError("--save-case needs a kernel in a file, not on standard input")
+        for source in ready.case.path_of(step), *paths.data_files(ready.case):
+            if not os.path.isfile(source) or source.startswith(_OPEN_FILES):
                 raise InputError(
-                    f"--out would overwrite {files.shown(output)}, which the case needs"
+                    f"--save-case needs {files.shown(source)} in a file that can be read again"
                 )
+        if not (self._launch.written or self._launch.expectations):
+            raise InputError("the kernel writes no buffer, so a case would have nothing to expect")
+        files.check_writable(path)
+        self._other_outputs = {os.path.realpath(each) for each in other_outputs}
+        step = step._replace(grid=step.grid if step.threads else self._launch.grid)
+        self._case = paths.moved(ready.case._replace(steps=(step,)), os.path.dirname(path))
+        self._refuse_to_lose_cases()
+
+    def _refuse_to_lose_cases(self) -> None:
+        """An existing file may be replaced only by newer results of the one launch that it has."""
+        if not (os.path.isfile(self._path) and os.path.getsize(self._path)):
+            return
+        try:
+            stored = casefile.read_cases(self._path)
+        except InputError:
+            stored = []
+        if [*map(_without_verdict, stored)] != [_without_verdict(self._case)]:
+            raise InputError(
+                f"--save-case would overwrite {files.shown(self._path)}, which holds something "
+                "other than this launch: choose another name, or delete the file"
+            )
 
     def save(self) -> None:
-        case, ready = self._ready.case, self._ready.steps[0]
-        step = ready.step
+        """Write the case, and beside it each result that is too long to stand in it."""
         contents: dict[files.Path, bytes | memoryview] = {}
-        expect = [self._moved(text) for text in step.expect]
-        checked = [expectation.actual for expectation in ready.expectations]
-        for index in ready.written:
-            value = ready.values[index]
+        (step,) = self._case.steps
+        expect = list(step.expect)
+        checked = [expectation.actual for expectation in self._launch.expectations]
+        stem = os.path.basename(self._path).removesuffix(CASE_SUFFIX)
+        for index in self._launch.written:
+            value = self._launch.values[index]
             if any(value is other for other in checked):
                 continue
             if sum(field.size for _, field in value.fields()) <= MAX_SHOWN:
                 expect.append(f"{index}:{format_value(value)}")
                 continue
-            stem = os.path.basename(self._path).removesuffix(CASE_SUFFIX)
-            name = f"{stem}.{index}.{'json' if value.layout else 'npy'}"
-            contents[os.path.join(self._folder, name)] = file_contents(value, name)
-            expect.append(f"{index}:@{name}")
-        step = step._replace(
-            kernel=self._relative(step.kernel),
-            args=tuple(map(self._moved, step.args)),
-            push=tuple(map(self._moved_member, step.push)),
-            include_dirs=tuple(self._relative(each) for each in step.include_dirs),
-            grid=step.grid if step.threads else ready.grid,
-            expect=tuple(expect),
-        )
-        buffers = {name: self._moved(text) for name, text in case.buffers.items()}
-        saved: Case = case._replace(steps=(step,), buffers=buffers)
+            suffix = ".json" if value.layout else ".npy"
+            data = file_contents(value, stem + suffix)
+            path = self._place_for(data, f"{stem}.{index}", suffix)
+            if not os.path.lexists(path):
+                contents[path] = data
+            expect.append(f"{index}:@{os.path.basename(path)}")
+        saved = self._case._replace(steps=(step._replace(expect=tuple(expect)),))
         files.write_all_atomically(contents | {self._path: casefile.format_case(saved)})
 
-    def _moved_member(self, text: str) -> str:
-        name, _, value = text.partition("=")
-        return f"{name}={self._moved(value)}" if "@" in value else text
+    def _place_for(self, data: bytes | memoryview, stem: str, suffix: str) -> str:
+        """Return a path beside the case file that is free, or that holds this data already.
 
-    def _moved(self, text: str) -> str:
-        """A value, with any path in it made relative to the new file."""
-        body = split_type(split_prefix(text)[1])[1] or ""
-        if not body.startswith("@"):
-            return text.strip()
-        return f"{text.strip().removesuffix(body)}@{self._relative(os.path.expanduser(body[1:]))}"
+        No other file is ever replaced, since any case may have it as an input or an expectation.
+        """
 
-    def _relative(self, path: str) -> str:
-        whole = os.path.join(self._ready.case.folder, path)
-        folder, name = os.path.split(whole)
-        return os.path.relpath(os.path.join(os.path.realpath(folder), name), self._folder)
+        def will_do(path: str) -> bool:
+            if os.path.realpath(path) in self._other_outputs:
+                return False
+            is_as_long = os.path.isfile(path) and os.path.getsize(path) == len(data)
+            return not os.path.lexists(path) or (is_as_long and files.read_bytes(path) == data)
+
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return next(filter(will_do, (os.path.join(self._case.folder, x + suffix) for x in names)))
+
+
+def _without_verdict(case: Case) -> object:
+    """Return what a case launches, without what it expects."""
+    case = paths.moved(case, case.folder)  # This spells each path in one way.
+    steps = [step._replace(expect=(), rtol=None, atol=None, ulp=None) for step in case.steps]
+    return steps, case.buffers, case.seed

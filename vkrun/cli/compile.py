@@ -8,7 +8,8 @@ from vkrun.api.compiling import compile_mlir
 from vkrun.api.device import Device
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.cli import console, options
+from vkrun.cases.case import Step
+from vkrun.cli import console, options, overwriting
 from vkrun.compilers import languages, shaders
 from vkrun.devtools.isolation import isolated
 
@@ -34,6 +35,11 @@ def _compile(arguments: argparse.Namespace) -> int:
     if files.suffix_of(output) != ".spv" and languages.language_of(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
     flags = languages.flags_from(arguments.defines, arguments.include_dirs, arguments.target_env)
+    step = Step(
+        path, defines=flags.defines, include_dirs=flags.include_dirs, pipeline=arguments.pipeline
+    )
+    dumped = overwriting.dumped_files(arguments.dump_ir)
+    overwriting.refuse_overwriting(dumped, overwriting.sources_of(step))
     if shaders.is_mlir(path):
         shaders.refuse_flags(flags, "MLIR")
         device = None if arguments.device is None else Device(arguments.device)
@@ -49,6 +55,7 @@ def _compile(arguments: argparse.Namespace) -> int:
         raise InputError(f"{files.shown(path)} launches no kernel, so there is nothing to write")
     stem, suffix = os.path.splitext(output)
     names = [f"{stem}.{n}{suffix}" for n in range(len(modules))] if modules[1:] else [output]
+    overwriting.refuse_overwriting([("-o", name) for name in names], overwriting.sources_of(step))
     files.write_all_atomically(dict(zip(names, modules, strict=True)))
     if modules[1:]:
         console.note(f"wrote one module for each kernel: {', '.join(map(files.shown, names))}")

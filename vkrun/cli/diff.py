@@ -44,6 +44,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         from vkrun.devtools import plotting
 
+        if files.suffix_of(arguments.plot) != ".png":
+            raise InputError(f"--plot draws a PNG file: name {files.shown(arguments.plot)} .png")
         plotting.require()
     case = options.case_from(arguments)
     if arguments.reference and (

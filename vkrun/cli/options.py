@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.cases.case import Case, Step, is_case_file, members_of
-from vkrun.cli import console
+from vkrun.cli import console, overwriting
 from vkrun.compilers import languages
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ values:
   2x2xf32=1,2,3,4       a shape, a type (i8-i64, u8-u64, f16, bf16, f32, f64) and the numbers
   1024xf32              zeros; also =0.5 (a fill), =iota and =random
   1,2,3   2.5   _       typed by the kernel; _ is zeros of the kernel's own size
-  @a.npy  8xf32=@a.bin  a file: .npy, .csv, .tsv, .txt, .json, .png or raw bytes
+  @a.npy  8xf32=@a.bin  a file: .npy, .csv, .tsv, .txt, .json, .png, or raw bytes in .bin
   '{"n": 3}'            a struct block
 ARG is a position, a name from the kernel, or SET.BINDING."""
 
@@ -155,7 +155,10 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
 
 
 def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
-    """From the flags, or from a case file, whose settings the flags then replace."""
+    """From the flags, or from a case file, whose settings the flags then replace.
+
+    This also refuses output flags that would overwrite a file of the case.
+    """
     kernel = kernel_from(arguments, kernel or arguments.kernel)
     values = {key: getattr(arguments, key) for key in Step._fields[1:]}
     given: dict[str, Any] = {
@@ -179,6 +182,7 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
         case = _chosen(casefile.read_cases(kernel), arguments.case)
         steps = (_without_replaced(case, step, given) for step in case.steps)
         case = case._replace(steps=tuple(casefile.overridden(step, given) for step in steps))
+    overwriting.check_outputs(arguments, case, kernel)
     seed = case.seed if arguments.seed is None else arguments.seed
     return case._replace(seed=seed, reinterpret=case.reinterpret or arguments.reinterpret)
 

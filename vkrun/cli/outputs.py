@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, quoted
+from vkrun.base.errors import InputError, about, quoted
 from vkrun.cases.naming import find_argument, split_prefix
 from vkrun.cases.running import ReadyCase
-from vkrun.cli.options import kernels_of
+from vkrun.values.dtypes import name_of
 from vkrun.values.formatting import check_savable, file_contents
+from vkrun.values.parsing import StatedType, shaped, split_type
 from vkrun.values.value import Value
 
 
@@ -17,27 +18,39 @@ class Outputs:
 
     def __init__(self, texts: Sequence[str], ready: ReadyCase) -> None:
         step = ready.steps[-1]
-        kernels = [os.path.realpath(path) for path in kernels_of(ready.case)]
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, tuple[Value, bool]] = {}  # With whether a type is in front.
         for text in texts:
             key, target = split_prefix(text)
-            path = os.path.expanduser(target.removeprefix("@"))
-            if key is None or not path:
+            stated, body = split_type(target) if "@" in target else (None, None)
+            if key is None or not body or not body.startswith("@") or body == "@":
                 raise InputError(f"--out takes ARG:@FILE, as in 2:@result.npy; got {quoted(text)}")
+            path = os.path.expanduser(body[1:])
             if os.path.realpath(path) in map(os.path.realpath, self._values):
                 raise InputError(f"--out names {files.shown(path)} twice")
-            if os.path.realpath(path) in kernels:
-                raise InputError(f"--out would overwrite the kernel, {files.shown(path)}")
-            if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-                raise InputError(f"cannot write {files.shown(path)}: it is a folder, or is in none")
-            self._values[path] = step.values[find_argument(key, step.parameters)]
-            check_savable(self._values[path], path)
+            files.check_writable(path)
+            value = step.values[find_argument(key, step.parameters)]
+            with about(f"--out {files.shown(path)}"):
+                value = _described(value, stated, ready) if stated else value
+                check_savable(value, path, has_type=bool(stated))
+            self._values[path] = value, bool(stated)
 
     @property
     def paths(self) -> list[str]:
         return list(self._values)
 
     def save(self) -> None:
-        files.write_all_atomically(
-            {path: file_contents(value, path) for path, value in self._values.items()}
+        contents: dict[files.Path, bytes | memoryview] = {}
+        for path, (value, has_type) in self._values.items():
+            with about(f"--out {files.shown(path)}"):
+                contents[path] = file_contents(value, path, has_type)
+        files.write_all_atomically(contents)
+
+
+def _described(value: Value, stated: StatedType, ready: ReadyCase) -> Value:
+    """Return a view of the value in the stated shape. The stated type must be the value's own."""
+    if stated.dtype != value.array.dtype:
+        raise InputError(
+            f"the type in front is {name_of(stated.dtype)}, but the buffer holds "
+            f"{name_of(value.array.dtype)}: give that type, since --out converts nothing"
         )
+    return Value(shaped(value.array, stated, ready.context))

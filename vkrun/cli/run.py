@@ -8,7 +8,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from vkrun.base.errors import InputError, counted
+from vkrun.base.errors import counted
 from vkrun.cases.case import Case
 from vkrun.cli import console, options, programs
 from vkrun.devtools.isolation import isolated, on_the_device
@@ -55,8 +55,6 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
     if arguments.save_case:
         from vkrun.cases.saving import CaseSaver
 
-        if os.path.realpath(arguments.save_case) == os.path.realpath(arguments.kernel):
-            raise InputError("--save-case would overwrite the file that is being run")
         saver = CaseSaver(ready, arguments.save_case, outputs.paths)
     for step in ready.steps:
         if step.guess:
@@ -74,9 +72,11 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
                     console.note(f"kernel {number}: {schedule}")
         console.note(f"backend: {device.backend}")
     outputs.save()
-    if saver:
+    if saver and not mismatches:
         saver.save()
     _report(ready, device, mismatches, arguments.json)
+    if saver and mismatches:
+        console.note("no case was saved, since an expectation failed")
     return 1 if mismatches else 0
 
 
