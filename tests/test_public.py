@@ -21,13 +21,14 @@ PARAMETERS = {
     "MemRef": "pointer size",
     "Device": "device * backend validate check",
     "Device.buffer": "self source",
+    "Device.empty": "self shape dtype",
     "Buffer.read_into": "self array",
     "Buffer.write": "self array",
     "testing.assert_close": "actual expected * rtol atol ulp",
 }
 MEMBERS = {
-    "Device": "backend buffer close name record synchronize",
-    "Buffer": "address nbytes numpy read_into write",
+    "Device": "backend buffer close empty name record synchronize",
+    "Buffer": "address dtype nbytes numpy read_into write",
     "Graph": "",
     "MemRef": "pointer size",
 }

@@ -20,6 +20,20 @@ class Argument(NamedTuple):
     is_tensor: bool
 
 
+class Result(NamedTuple):
+    """One result of a function, and the argument of a call that receives it."""
+
+    argument: int
+    updates: int | None  # The input that it is a new version of, such as a cache with one more row.
+    # One for each `?` of a trailing argument. It is None if the host cannot work that size out.
+    sizes: Sequence[Expression | None] = ()
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is written to an input, which is then a destination or a memref."""
+        return self.argument == self.updates
+
+
 class Allocate(NamedTuple):
     """Declares a temporary buffer, which starts as `contents` if those are given.
 
@@ -74,6 +88,7 @@ class Dispatch(NamedTuple):
     limits: list[Limit]
     spec: list[Expression]  # The module's specialization constants, from id 0 on.
     lines: Sequence[int] = ()  # Those of the ops that it runs.
+    copies: Sequence[int] = ()  # The two arguments, if it only copies all of one to the other.
 
 
 class Loop(NamedTuple):
@@ -91,7 +106,8 @@ class Executable(NamedTuple):
     """A compiled function or host program. It refers to no device, so it can be cached."""
 
     name: str
-    arguments: Sequence[Argument] = ()
+    arguments: Sequence[Argument] = ()  # The inputs, and then those that only receive a result.
+    results: Sequence[Result] = ()
     modules: Sequence[bytes] = ()
     steps: Sequence[HostStep] = ()
     warnings: Sequence[str] = ()
@@ -120,8 +136,7 @@ class ReferenceProgram(NamedTuple):
     name: str
     arguments: list[Argument]
     code: bytes
-    inputs: int  # How many of the arguments the source has. The others only receive results.
-    targets: list[int]  # The argument that receives each result.
+    results: list[Result]  # Only running the program tells their sizes.
     written: list[int]  # The arguments that it may change.
     ranks: list[int]  # For each argument, how many dimensions its type has.
     lanes: list[int]  # For each argument, the length of its vectors, or 1 if it has none.
@@ -135,6 +150,7 @@ _RECORDS = {
     kind.__name__: kind
     for kind in (
         Argument,
+        Result,
         Allocate,
         Require,
         RequireInside,

@@ -78,7 +78,7 @@ def test_a_dynamic_result_must_have_the_size_that_the_function_gives_it(device, 
       return %full : tensor<?xf32>
     }"""
     fill, out = load(tmp_path, text, device), random(5)
-    with pytest.raises(vkrun.InputError, match='line 5: dimension 0 of "result" is not the size'):
+    with pytest.raises(vkrun.InputError, match='the result of "f" is 9xf32'):
         fill(9, 2.0, out)
     fill(5, 2.0, out)
     assert out.tolist() == [2] * 5
@@ -99,9 +99,7 @@ def test_a_tiled_forall_runs_one_tile_in_each_invocation(device, tmp_path):
       return %sum : {whole}
     }}"""
     a, b = random(2, 6, 10)
-    expected = a - b
-    load(tmp_path, text, device)(a, b)
-    assert_array_equal(b, expected)
+    assert_array_equal(load(tmp_path, text, device)(a, b), a - b)
 
 
 def test_a_launch_with_affine_ops_and_memory_of_its_own(device, tmp_path):
@@ -238,11 +236,11 @@ def test_results_go_to_their_own_arguments_or_to_new_ones(device, tmp_path):
       return %flipped, %one, %a : {square}, f32, {square}
     }}"""
     function = load(tmp_path, text, device)
-    assert [each.name for each in function.parameters] == ["a", "b", "result1", "result2"]
-    assert [each.written for each in function.parameters] == [True, False, True, True]
+    assert [each.name for each in function.parameters] == ["a", "b", *(f"result{n}" for n in "012")]
+    assert [each.written for each in function.parameters] == [False, False, True, True, True]
     (a, b, old), one = random(3, 6, 6), np.zeros((), np.float32)
     first, second, _ = random(3, 6, 6).astype(float)
-    function(a, b, one, old)
+    function(a, b, a, one, old)
     assert_allclose(a, (first @ first + second).T, atol=1e-5)
     assert_allclose(one, (first @ first + second)[1, 1], atol=1e-5)
     assert_array_equal([b, old], [second, first])
@@ -268,11 +266,11 @@ func.func @chain(%x: {tensor(9, 9)}, %steps: index) -> {tensor(9, 9)} {{
 def test_a_loop_of_dispatches_stays_on_the_device(device, tmp_path):
     chain, expected = load(tmp_path, CHAIN, device), random(9, 9)
     x = device.buffer(expected)
-    chain(x, 0)
+    chain(x, 0, x)
     assert_array_equal(x.numpy(), expected)
-    chain(x, 3)
+    chain(x, 3, x)
     with device.record() as graph:  # Which refuses a launch on host memory.
-        chain(x, 3)
+        chain(x, 3, x)
     graph()
     for _ in range(6):
         expected = (expected @ np.eye(9, k=1)).T
@@ -281,7 +279,7 @@ def test_a_loop_of_dispatches_stays_on_the_device(device, tmp_path):
 
 def test_temporaries_work_on_every_backend(each_device, tmp_path):
     x = random(9, 9)
-    load(tmp_path, CHAIN, each_device)(x, 1)
+    load(tmp_path, CHAIN, each_device)(x, 1, x)
     assert_array_equal(x, (random(9, 9) @ np.eye(9, k=1)).T)
 
 
@@ -397,7 +395,7 @@ def test_more_workgroups_than_one_axis_of_the_grid_holds(device, tmp_path):
     assert x.all()
 
 
-def test_a_written_argument_cannot_share_memory_with_a_tensor(device, tmp_path):
+def test_a_destination_may_share_memory_with_an_input(device, tmp_path):
     text = """!t = tensor<4x4xf32>
     func.func @f(%a: !t, %b: !t, %c: !t) -> !t {
       %r = linalg.matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
@@ -412,22 +410,11 @@ def test_a_written_argument_cannot_share_memory_with_a_tensor(device, tmp_path):
         (vkrun.MemRef(a.ctypes.data, a.nbytes), a),
         (buffer, buffer),
     ):
-        with pytest.raises(vkrun.InputError, match=r'"a".* shares memory with .*"c".*pass a copy'):
-            function(first, random(4, 4), written)
-    assert (rows == 1).all()
+        function(first, np.ones((4, 4), np.float32), written)
+        assert (np.asarray(written) == 5).all()
+        rows[:] = 1
     function(rows[::2], rows[::2], rows[1::2])  # Inputs may be one, and these rows only interleave.
     assert rows[:, 0].tolist() == [1, 5] * 4
-
-
-def test_a_new_result_cannot_share_memory_with_a_tensor(device, tmp_path):
-    text = """!t = tensor<4x4xf32>
-    func.func @f(%a: !t) -> !t {
-      %e = tensor.empty() : !t
-      %r = linalg.transpose ins(%a : !t) outs(%e : !t) permutation = [1, 0]
-      return %r : !t
-    }"""
-    with pytest.raises(vkrun.InputError, match=r'shares memory with .*"result"'):
-        load(tmp_path, text, device)(*[random(4, 4)] * 2)
 
 
 def test_a_slice_must_lie_inside_its_tensor(device, tmp_path):
@@ -465,10 +452,10 @@ def test_one_tensor_may_be_returned_twice(device, tmp_path, size, updates):
       %r = {op} !t
       return %r, %r : !t, !t
     }}"""
-    arrays = [random(5), *np.zeros((1 if updates else 2, 5), np.float32)]
+    arrays = [random(5), *np.zeros((2, 5), np.float32)]
     load(tmp_path, text, device)(*arrays)
     assert_array_equal(arrays[-2:], [2 * random(5)] * 2)
-    assert updates or (arrays[0] == random(5)).all()
+    assert (arrays[0] == random(5)).all()
 
 
 def test_the_host_works_out_a_signed_remainder(device, tmp_path):

@@ -19,7 +19,7 @@ def test_a_masked_read_that_is_written_out_keeps_its_padding(load):
           return %r : tensor<4xf32>
         }""")
     out = f32(0, 0, 0, 0)
-    pad(f32(1, 2, 3, 4), 2, out)
+    pad(f32(1, 2, 3, 4), 2, out, out)
     assert out.tolist() == [1, 2, -1, -1]
 
 

@@ -172,9 +172,9 @@ def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive
     first = np.array(small_integers(1, shape, "i4").take(0, axis))
     terms = x if inclusive else np.concatenate([np.expand_dims(first, axis), x], axis)
     expected = np.subtract.accumulate(terms, axis).take(range(shape[axis]), axis)
-    load(tmp_path, text, device)(x, out, first)
-    assert_array_equal(out, expected)
-    assert_array_equal(first, expected.take(-1, axis))
+    sums, last = load(tmp_path, text, device)(x, out, first)
+    assert_array_equal(sums, expected)
+    assert_array_equal(last, expected.take(-1, axis))
 
 
 def test_the_other_ops_of_torch_mlir_are_refused_by_name(driver):

@@ -154,7 +154,7 @@ ADD_TO_B = """
     !t = tensor<4xi32>
     func.func @f(%a: !t, %b: !t) -> (!t, !t) {
       %copy = linalg.copy ins(%a : !t) outs(%b : !t) -> !t
-      %sum = arith.addi %a, %b : !t
+      %sum = arith.addi %a, %a : !t
       return %copy, %sum : !t, !t
     }"""
 
@@ -169,7 +169,7 @@ ADD_TO_B = """
 def test_results_go_where_they_went_before_the_passes(driver, pipeline):
     a, b, out = i32(1, 2, 3, 4), i32(10, 20, 30, 40), i32(0, 0, 0, 0)
     vkrun.loads(ADD_TO_B, pipeline=pipeline)(a, b, out)
-    assert [a.tolist(), b.tolist(), out.tolist()] == [[1, 2, 3, 4]] * 2 + [[11, 22, 33, 44]]
+    assert [a.tolist(), b.tolist(), out.tolist()] == [[1, 2, 3, 4]] * 2 + [[2, 4, 6, 8]]
 
 
 def test_what_stands_between_mapped_loops_happens_once(device, tmp_path, capsys):

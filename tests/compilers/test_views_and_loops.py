@@ -212,9 +212,9 @@ def test_tensors_are_reshaped_cast_gathered_and_scattered(load):
         return %put, %two : tensor<4x3xi32>, tensor<2x1x3xi32>
       }""")
     x, at, y, two = random(2, 6), i32([3], [1]), np.ones((4, 3), "i4"), np.zeros((2, 1, 3), "i4")
-    move(x, 4, at, y, two)
+    move(x, 4, at, y, y, two)
     bits = x.view("i4").reshape(4, 3)
     assert_array_equal(two[:, 0], bits[[3, 1]])
     assert_array_equal(y, np.where(np.arange(4)[:, None] % 2, bits, 1))
     with pytest.raises(vkrun.InputError, match="line 6: a reshape cannot change the number"):
-        move(x, 5, at, y, two)
+        move(x, 5, at, y, y, two)

@@ -59,7 +59,7 @@ def test_an_invalid_module_is_a_finding(right, wrong, says):
 
 def test_the_report_shows_each_line_once():
     line = "int unset; o[i] = a[i + 1] + unset;"
-    result = cli("check", glsl(line), "--args", "64xi32", "64xi32", "--runs", 2, status=1)
+    result = cli("check", glsl(line), "--args", "64xi32", "64xi32", status=1)
     first, second, shown = result.stdout.splitlines()
     assert "k.comp:10: " in first and "k.comp:10: " in second and shown == f"    10 | {line}"
 

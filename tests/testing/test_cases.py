@@ -55,7 +55,7 @@ def test_the_gallery(device, path):
     ("text", "message"),
     [
         (GOOD.replace("expect", "expected"), 'unknown here; did you mean "expect"'),
-        (GOOD.replace("version = 1", "version = 2") + "new = 1", "version 2.*upgrade"),
+        (GOOD.replace("version = 1", "version = 3") + "new = 1", "version 3.*upgrade"),
         (GOOD.replace("version = 1", ""), "must start with"),
         (GOOD.replace('["2:3"]', "[]"), "expects nothing"),
         (GOOD + "grid = -1", "grid: it must be a whole number"),

@@ -183,6 +183,9 @@ class Recording(Resource, Protocol):
     def add(self, plan: Any, work: Work) -> None:
         """The plan has no host memory, and must stay open as long as the recording."""
 
+    def copy(self, to: Any, to_offset: int, origin: Any, origin_offset: int, size: int) -> None:
+        """Record a copy between two storages."""
+
     def end(self) -> None: ...
 
     def replay(self) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vkrun.base.errors import InputError
 
 CASE_SUFFIX = ".vkrun.toml"
+VERSION = 2
 
 
 class Step(NamedTuple):
@@ -42,6 +43,7 @@ class Case(NamedTuple):
     seed: int = 0
     reinterpret: bool = False
     allow_unwritten: tuple[str, ...] = ()
+    version: int = VERSION  # That of its file. `migration` has what an older one means.
 
     def path_of(self, step: Step) -> str:
         """A kernel from standard input stays the object that holds its source."""

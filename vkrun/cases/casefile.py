@@ -10,9 +10,8 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, about, quoted
-from vkrun.cases.case import CASE_SUFFIX, Case, Step, members_of
+from vkrun.cases.case import CASE_SUFFIX, VERSION, Case, Step, members_of
 
-VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 _Table = dict[str, Any]
 
@@ -146,7 +145,7 @@ def parse_cases(text: str, stem: str, folder: str) -> list[Case]:
         raise InputError(
             f"it has version {version}, and this vkrun reads up to {VERSION}: upgrade vkrun"
         )
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int or not 1 <= version <= VERSION:
         raise InputError(f"it must start with `version = {VERSION}`, as a number")
     shared = _read(document, _FILE_KEYS)
     if "case" not in shared:
@@ -200,7 +199,8 @@ def _case(values: _Table, folder: str) -> Case:
     steps[-1] = steps[-1]._replace(expect=steps[-1].expect + final)
     if not any(step.expect for step in steps):
         raise InputError("the case expects nothing, so it could never fail: give it an `expect`")
-    rest = {key: values[key] for key in ("seed", "reinterpret", "allow_unwritten") if key in values}
+    keys = values.keys() & {"seed", "reinterpret", "allow_unwritten", "version"}
+    rest = {key: values[key] for key in keys}
     return Case(values["name"], tuple(steps), values.get("buffers", {}), folder, **rest)
 
 

@@ -68,6 +68,14 @@ def in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str 
     return [values.get(index) for index in range(len(parameters))]
 
 
+def with_results(texts: Sequence[str], parameters: Sequence[Parameter], inputs: int) -> list[str]:
+    """Add `_` for each result of an MLIR function that has been given no value."""
+    keys = [split_prefix(text)[0] for text in texts]
+    named = {find_argument(key, parameters) for key in keys if key is not None}
+    lacking = [index for index in range(len(parameters)) if index not in named][keys.count(None) :]
+    return [*texts, *(f"{index}:_" for index in lacking if index >= inputs)]
+
+
 def without_dropped(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]:
     """An optimiser removes the bindings that a kernel never uses, so their values may be left."""
     places = {f"{x.binding.set}.{x.binding.binding}" for x in parameters if x.binding}

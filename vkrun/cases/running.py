@@ -1,5 +1,6 @@
 """A case made ready on a device: its kernels loaded, and all its text parsed before any launch."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,18 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkrun.base.errors import InputError, about, counted, printable, quoted
+from vkrun.cases import grids, migration
 from vkrun.cases.block_pointers import Way, take_pointers
 from vkrun.cases.case import Case, Step
-from vkrun.cases.naming import assignments, find_argument, in_order, split_prefix, without_dropped
-from vkrun.executable import Executable
+from vkrun.cases.naming import (
+    assignments,
+    find_argument,
+    in_order,
+    split_prefix,
+    with_results,
+    without_dropped,
+)
+from vkrun.executable import Dispatch, Executable
 from vkrun.runtime import checks
+from vkrun.runtime.calling import MlirFunction
 from vkrun.runtime.launchable import Runnable
-from vkrun.runtime.parameters import Parameter, label, parameters_for
+from vkrun.runtime.parameters import label, parameters_for
+from vkrun.runtime.program import Program
 from vkrun.runtime.resources import placeholder
-from vkrun.spirv.interface import Type
+from vkrun.spirv.interface import Binding, Type
 from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
-from vkrun.values.dtypes import Array, convert, name_of, type_text
+from vkrun.values.dtypes import convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
 from vkrun.values.parsing import Context, can_stand_for, parse_value, shaped, split_type
 from vkrun.values.value import Value
@@ -40,6 +51,8 @@ class ReadyStep:
     """One launch of a case, with its arguments and expectations as arrays."""
 
     def __init__(self, owner: "ReadyCase", step: Step, kernel: Runnable) -> None:
+        if isinstance(kernel, MlirFunction):
+            step = migration.with_shared_results(owner.case, step, kernel._signature.results)
         self.step = step
         self.kernel = kernel
         self._owner = owner
@@ -47,7 +60,9 @@ class ReadyStep:
         self.tolerance.for_type("f32")
         texts = self._texts()
         self.labels = [label(index, parameter) for index, parameter in enumerate(self.parameters)]
-        self.values = [self._value(index, text) for index, text in enumerate(texts)]
+        self.values: list[Value] = []
+        for index, text in enumerate(texts):  # A result's shape may follow from the inputs.
+            self.values.append(self._value(index, text))
         given: list[Any] = [self._argument(index) for index in range(len(self.values))]
         self.push = self._push(given)
         self.arguments = given[: sum(not each.is_pointer for each in self.parameters)]
@@ -79,6 +94,8 @@ class ReadyStep:
         kernel, layout = self.kernel, self.kernel.push_constants
         bound = [each for each in kernel.parameters if not each.is_pointer]
         args = without_dropped(self.step.args, bound)
+        if isinstance(kernel, MlirFunction):
+            args = with_results(args, bound, kernel._signature.input_count)
         are_named = any(split_prefix(text)[0] for text in args)
         used = sum(each.is_used for each in bound)
         lacks_only_the_end = not any(each.is_used for each in bound[len(args) :])
@@ -134,8 +151,13 @@ class ReadyStep:
             return Value(placeholder(binding))
         with about(self.labels[index]):
             stated, body = split_type(text)
+            if text.strip().startswith("%"):
+                return self._earlier_value(text.strip()[1:])
             if not (body or "").startswith("$"):
-                return parse_value(text, self._context(index))
+                context = self._context(index)
+                if stated is None and self._is_dynamic_result(index):
+                    context = context._replace(shape=self._result_shapes[index])
+                return parse_value(text, context)
             value = self._owner.shared(body or "", self._context(index))
             if stated is None:
                 block, mixed = self._context(index).block, self.parameters[index].element is None
@@ -144,6 +166,23 @@ class ReadyStep:
             if value.array.nbytes % stated.dtype.itemsize:
                 raise InputError(f"its bytes are no whole number of {name_of(stated.dtype)}")
             return Value(shaped(value.raw.view(stated.dtype), stated, self._context(index)))
+
+    def _earlier_value(self, key: str) -> Value:
+        """Return the value that `%ARG` stands for: the very memory of that argument."""
+        if (index := find_argument(key, self.parameters)) >= len(self.values):
+            raise InputError(f"%{printable(key)} must name an earlier argument")
+        return self.values[index]
+
+    def _is_dynamic_result(self, index: int) -> bool:
+        kernel = self.kernel
+        is_result = isinstance(kernel, MlirFunction) and index >= kernel._signature.input_count
+        return is_result and None in (self.parameters[index].shape or ())
+
+    @functools.cached_property
+    def _result_shapes(self) -> dict[int, tuple[int, ...]]:
+        assert isinstance(self.kernel, MlirFunction)
+        inputs = range(self.kernel._signature.input_count)
+        return self.kernel._result_shapes([*map(self._argument, inputs)])
 
     def _argument(self, index: int) -> object:
         value, parameter = self.values[index], self.parameters[index]
@@ -201,17 +240,26 @@ class ReadyStep:
                 f"kernel {quoted(self.kernel.name)} reads the y or z of its position, so its grid "
                 "cannot be guessed: give --grid or --threads"
             )
-        counts = {i: _element_count(self.parameters[i], self.values[i].array) for i in self.written}
-        largest = max(counts, key=counts.__getitem__, default=None)
-        if largest is None:
-            self.guess = "no grid given: using 1 workgroup, since the kernel writes no buffer"
-            return 1, 1, 1
-        grid = checks.grid_for(counts[largest], (size[0], 1, 1))
-        self.guess = (
-            f"no grid given: using {counted(grid[0], 'workgroup')} of {size[0]} to cover the "
-            f"{counted(counts[largest], 'element')} of {self.labels[largest]}"
-        )
-        return grid
+        program, bindings = self._bindings()
+        arrays = [
+            grids.BoundArray(self.labels[n], self.parameters[n], binding, self.values[n].array)
+            for n, binding in bindings.items()
+        ]
+        if migration.keeps_its_guessed_grid(self._owner.case):
+            groups, self.guess = grids.for_largest_output(arrays, size[0])
+        else:
+            groups, self.guess = grids.guess(program, arrays)
+        return groups, 1, 1
+
+    def _bindings(self) -> tuple[Program, dict[int, Binding]]:
+        """Return the one kernel that is launched, and the binding of each argument that has one."""
+        kernel: Any = self.kernel
+        if not isinstance(kernel, MlirFunction):
+            pairs = enumerate(self.parameters)
+            return kernel._program, {n: x.binding for n, x in pairs if x.binding}
+        [dispatch] = [step for step in self.lowering.steps if isinstance(step, Dispatch)]
+        [program] = self.kernel._programs  # type: ignore[attr-defined]
+        return program, dict(zip(dispatch.buffers, program.entry.bindings, strict=True))
 
     def _expectation(self, text: str) -> Expectation:
         key, body = split_prefix(text)
@@ -247,21 +295,6 @@ def _expected(actual: Value, text: str, context: Context) -> tuple[Value, Value]
     if not can_stand_for(expected.array.shape, array.shape):
         raise InputError(f"it is {type_text(expected.array)}; the buffer is {type_text(array)}")
     return actual, Value(convert(expected.array, array.dtype).reshape(array.shape))
-
-
-def _element_count(parameter: Parameter, array: Array) -> int:
-    """How many invocations a buffer takes, at one element of its last array each."""
-    binding = parameter.binding
-    if binding is None:
-        return array.size
-    if binding.image:
-        return array.shape[min(len(binding.image.axes), array.ndim) - 1] if array.ndim else 1
-    last = binding.last_array
-    if last is None or binding.block is None:
-        return 1
-    if binding.element in ("i32", "u32") and last.stride == 4 and array.dtype != np.uint8:
-        return array.size if len(binding.block.members) == 1 else array.nbytes // 4
-    return max(-((binding.block.members[-1].offset - array.nbytes) // last.stride), 0)
 
 
 def constants(texts: Sequence[str], flag: str) -> dict[str, Any]:

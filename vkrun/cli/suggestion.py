@@ -56,8 +56,10 @@ def _for_mlir(path: str, name: str | None) -> Iterator[str]:
         return
     if executable.is_spirv:
         yield from _for_kernel(reflect(executable.modules[0]).entry_points[0])
-    yield from ["--args"] * bool(executable.arguments)
-    for _, element, shape, _ in executable.arguments:
+    trailing = [each.argument for each in executable.results if not each.is_in_place]
+    inputs = executable.arguments[: min(trailing, default=None)]
+    yield from ["--args"] * bool(inputs)
+    for _, element, shape, _ in inputs:
         sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]
         yield "1" if shape is None else "x".join([*sizes, _STORED_AS.get(element, element)])
     if any(getattr(step, "grid", ()) is None for step in executable.steps):

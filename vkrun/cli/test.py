@@ -14,7 +14,7 @@ from vkrun.cli import console, options
 from vkrun.devtools.isolation import isolated, on_the_device
 
 
-class Result(NamedTuple):
+class CaseOutcome(NamedTuple):
     """How one case ended."""
 
     name: str
@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
             read = casefile.read_cases(path)
             cases += [(printable(path + f"::{case.name}" * (len(read) > 1)), case) for case in read]
         except Error as error:
-            results.append(Result(printable(path), "error", error.exit_status, str(error)))
+            results.append(CaseOutcome(printable(path), "error", error.exit_status, str(error)))
             _show(results[-1], arguments)
     for done, (name, case) in enumerate(cases):
         with Progress() as progress:
@@ -73,18 +73,22 @@ def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
         return [mismatch.report() for mismatch in ready.run()]
 
 
-def _result(name: str, case: Case, arguments: argparse.Namespace) -> Result:
+def _result(name: str, case: Case, arguments: argparse.Namespace) -> CaseOutcome:
     run = functools.partial(_run, case, arguments)
     try:
         reports = isolated(run, options.kernels_of(case), arguments.timeout)
     except MissingFeatureError as error:
-        return Result(name, "skipped", 0, str(error))
+        return CaseOutcome(name, "skipped", 0, str(error))
     except Error as error:
-        return Result(name, "error", error.exit_status, str(error))
-    return Result(name, "failed", 1, "\n".join(reports)) if reports else Result(name, "passed", 0)
+        return CaseOutcome(name, "error", error.exit_status, str(error))
+    return (
+        CaseOutcome(name, "failed", 1, "\n".join(reports))
+        if reports
+        else CaseOutcome(name, "passed", 0)
+    )
 
 
-def _show(result: Result, arguments: argparse.Namespace) -> None:
+def _show(result: CaseOutcome, arguments: argparse.Namespace) -> None:
     if not arguments.json:
         details = "".join(f"\n  {line}" for line in result.report.splitlines())
         console.emit(f"{result.outcome} {result.name}{details}")

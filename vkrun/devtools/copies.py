@@ -20,6 +20,11 @@ from vkrun.values.dtypes import dtype_named
 Call = tuple[Runnable, Sequence[Any], dict[str, Any]]
 
 
+def _all_of(function: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Return the arguments of an MLIR function, with room for any results that it would return."""
+    return list(function._with_results(arguments))
+
+
 class DeviceCopies:
     """The array arguments of some calls, copied to the device with their overlaps kept."""
 
@@ -32,8 +37,8 @@ class DeviceCopies:
             if isinstance(kernel, Kernel)
         }
         self.arguments: list[list[Any]] = [
-            self._filled[number].arguments if number in self._filled else list(arguments)
-            for number, (_, arguments, _) in enumerate(calls)
+            self._filled[number].arguments if number in self._filled else _all_of(kernel, arguments)
+            for number, (kernel, arguments, _) in enumerate(calls)
         ]
         self.traffic = 0
         self._hosts: dict[tuple[int, int], Any] = {}

@@ -43,16 +43,16 @@ class TunedFunction:
     def __repr__(self) -> str:
         return repr(self._function)
 
-    def __call__(self, *arguments: object, **launch: Any) -> None:
+    def __call__(self, *arguments: object, **launch: Any) -> object:
         self._tune(arguments)
-        self._function(*arguments, **launch)
+        return self._function(*arguments, **launch)
 
     def _tune(self, arguments: Sequence[object]) -> None:
         if self._is_tuned:
             return
         default = self._function
         default._signature.check_call(arguments, None, False)
-        arguments = default._signature.as_real(tuple(arguments))
+        arguments = default._signature.as_real(default._with_results(arguments))
         sizes = default._signature.variables(arguments)
         modules = [cache.digest(code) for code in default._executable.modules]
         # A search that had less time may have missed the best.

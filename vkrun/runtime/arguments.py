@@ -83,6 +83,18 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
     return view, view.format
 
 
+def dtype_of(argument: Any) -> Any:
+    """Return the NumPy type of the elements of a host object."""
+    import numpy as np
+
+    view, form = view_of(argument, "an array")
+    if form == "bf16":
+        from ml_dtypes import bfloat16
+
+        return np.dtype(bfloat16)
+    return np.asarray(view).dtype
+
+
 @contextlib.contextmanager
 def as_spans(
     arguments: Sequence[object], parameters: Sequence[Parameter], labels: Sequence[str]

@@ -2,13 +2,14 @@
 
 import numbers
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Backend, IndirectGrid, Pointer, Storage
 from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.base.integers import round_up
-from vkrun.runtime.arguments import Resident, view_of
+from vkrun.runtime.arguments import Resident, dtype_of, view_of
 from vkrun.runtime.engine import Engine, EngineOwner
 from vkrun.runtime.memref import Span, element_of
 
@@ -33,9 +34,11 @@ def allocate(engine: Engine, size: int, limit: int, host_visible: bool = False) 
 class Buffer(Resident):
     """Made by `Device.buffer`, and freed when dropped."""
 
+    _whole: "Buffer | None" = None  # A view keeps it alive.
+
     def __init__(self, device: EngineOwner, source: object) -> None:
         self._engine = engine = device._engine
-        self._device = device  # A device closes when nothing refers to it any more.
+        self._device: Any = device  # A device closes when nothing refers to it any more.
         self._dtype: Any = "u1"
         if isinstance(source, numbers.Integral) and not isinstance(source, bool):
             source = int(source)
@@ -44,7 +47,7 @@ class Buffer(Resident):
             view, form = view_of(source, "the source of a buffer")
             element_of(form, "the source of a buffer")
             size, self.shape = view.nbytes, view.shape or ()
-            self._dtype = _dtype_of(source, view, form)
+            self._dtype = dtype_of(source)
         self._storage = allocate(engine, size, engine.selection.target.max_storage_bytes)
         weakref.finalize(self, engine.free, self._storage).atexit = False
         self._span = Span(self._storage, 0, size, form)
@@ -57,6 +60,13 @@ class Buffer(Resident):
     @property
     def nbytes(self) -> int:
         return self._span.size
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy type of its elements. It is `uint8` if the buffer was made from a size."""
+        import numpy as np
+
+        return np.dtype(self._dtype)
 
     @property
     def address(self) -> int:
@@ -73,11 +83,17 @@ class Buffer(Resident):
         except TypeError:
             raise InputError("the ends of a view must be whole numbers") from None
         view, row = object.__new__(Buffer), self.nbytes // (self.shape[0] or 1)
-        view.__dict__ = {**self.__dict__, "_whole": self, "shape": (len(chosen), *self.shape[1:])}
+        shape = len(chosen), *self.shape[1:]
+        view.__dict__ = {**self.__dict__, "_whole": self._root, "shape": shape}
         view._span = self._span._replace(
             start=self._span.start + chosen.start * row, size=len(chosen) * row
         )
         return view
+
+    @property
+    def _root(self) -> "Buffer":
+        """The buffer that it is a view of, or else itself."""
+        return self._whole or self
 
     __iter__ = None  # Else Python would take it for a sequence.
 
@@ -98,6 +114,12 @@ class Buffer(Resident):
         array = np.empty(self.shape, self._dtype)
         self.read_into(array)
         return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "NDArray[Any]":
+        """Let `numpy.asarray` copy the contents to the host."""
+        if copy is False:
+            raise ValueError("a Buffer is on the device, so NumPy can only have a copy of it")
+        return self.numpy().astype(dtype or self._dtype, copy=False)
 
     def read_into(self, array: object) -> None:
         """Copy the contents into an array of the same size and type, once queued work has run."""
@@ -152,12 +174,22 @@ class Buffer(Resident):
         return f"<vkrun.Buffer {'x'.join([*map(str, self.shape), element])}>"
 
 
+def empty(device: EngineOwner, shape: int | Sequence[int], dtype: Any) -> Buffer:
+    """Return a buffer with a shape and a type. It holds zeros, so that nothing is left over."""
+    import numpy as np
+
+    try:
+        model = np.broadcast_to(np.zeros((), dtype), shape)  # It takes no memory.
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a buffer cannot have that shape and type: {error}") from None
+    _, form = view_of(model, "the buffer")
+    element_of(form, "the buffer")
+    buffer = Buffer(device, model.nbytes)
+    buffer.shape, buffer._dtype = model.shape, model.dtype
+    buffer._span = buffer._span._replace(format=form)
+    return buffer
+
+
 def _pointer_to(data: object) -> Pointer:
     """A bare one. Python crashes on collecting a view that cffi holds, as a traceback may."""
     return host.pointer_to(host.address_of(data))
-
-
-def _dtype_of(source: Any, view: memoryview, form: str) -> Any:
-    import numpy as np
-
-    return source.dtype if form == "bf16" else np.asarray(view).dtype

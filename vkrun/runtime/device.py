@@ -1,10 +1,11 @@
 """A Vulkan device, as programs see it."""
 
 import weakref
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 from vkrun.backends.target import Target
-from vkrun.runtime.buffer import Buffer
+from vkrun.runtime.buffer import Buffer, empty
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.graph import Graph
 
@@ -44,6 +45,10 @@ class PlainDevice:
     def buffer(self, source: object) -> Buffer:
         """Device memory with a copy of an array, or with `source` zero bytes."""
         return Buffer(self, source)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float64") -> Buffer:
+        """Return device memory for an array of this shape and NumPy type."""
+        return empty(self, shape, dtype)
 
     def record(self) -> Graph:
         """Inside `with device.record() as graph`, this thread's launches are recorded, not run."""

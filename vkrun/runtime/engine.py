@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from vkrun.runtime.interception import Chain, Interceptor, Launch
 from vkrun.runtime.lifetimes import Lifetimes
 from vkrun.runtime.locking import DeviceLock
 from vkrun.runtime.loop_guard import LoopGuard
-from vkrun.runtime.memref import Form, join, split
+from vkrun.runtime.memref import Form, Span, join, split
 from vkrun.runtime.planner import Planner
 from vkrun.runtime.program import Program
 from vkrun.runtime.recent import Key
@@ -75,6 +76,19 @@ class Engine:
         else:
             self._run(launch, pointers, key)
         return None
+
+    def copy(self, to: Span, origin: Span, owners: object) -> None:
+        """Copy device memory in order with the launches, which are either queued or recorded."""
+        if origin.storage not in self.lifetimes.storages:
+            raise InputError("an argument is a Buffer of another device")
+        transfer = to.storage, to.start, origin.storage, origin.start, origin.size
+        with self.using_backend() as backend:
+            if recorder := self.recorders.current:
+                recorder.recording.copy(*transfer)
+                recorder.steps.append(functools.partial(self.copy, to, origin, None))
+                recorder.owners.append(owners)
+            else:
+                backend.copy(*transfer)
 
     def run_through_chain(self, launch: Launch) -> None:
         self.chain.run(self._with_known_grid(launch), self._execute_and_print)
@@ -201,7 +215,7 @@ class Engine:
                     f"argument {index} of {launch.program.title} is host memory, which cannot be "
                     "recorded: put it on the device with device.buffer()"
                 )
-        recorder.launches.append(launch)
+        recorder.steps.append(functools.partial(self.run_through_chain, launch))
         if launch.program.prints:
             recorder.logs.append(log := self.log_for(launch.program))
             launch, key = log.added_to(launch), (log, (), None)

@@ -8,13 +8,14 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
-from vkrun.executable import Dispatch, Executable, steps_in
-from vkrun.runtime import checks, signature
+from vkrun.executable import Dispatch, Executable, Result, evaluate, steps_in
+from vkrun.runtime import aliasing, checks, signature
 from vkrun.runtime.arguments import describe
 from vkrun.runtime.buffer import Buffer
+from vkrun.runtime.calling import MlirFunction
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import Grid, Push
+from vkrun.runtime.launchable import Grid
 from vkrun.runtime.program import Program
 from vkrun.runtime.rounds import Round
 from vkrun.runtime.temporaries import TemporaryMemory, UploadedWeights
@@ -26,10 +27,8 @@ _MAX_DISPATCHES_PER_SUBMIT = 4096
 _MOST_FOR_KOMPUTE = 1 << 20  # The bytes of the arguments of a function that chooses its own grids.
 
 
-class CompiledFunction:
+class CompiledFunction(MlirFunction):
     """A compiled MLIR kernel or function. A call runs all its dispatches as one sequence."""
-
-    push_constants = None  # Scalars are arguments like any other.
 
     def __init__(
         self,
@@ -62,7 +61,9 @@ class CompiledFunction:
         ]
         written = {buffer for buffer, use in uses if use.written}
         read = {buffer for buffer, use in uses if use.read}
-        self._signature = signature.Signature(self.name, declared, written, read)
+        self._signature = signature.Signature(
+            self.name, declared, executable.results, written, read
+        )
         self.parameters, self._labels = self._signature.parameters, self._signature.labels
         # Bufferisation takes each tensor to have memory of its own.
         self._kept_apart = [
@@ -92,18 +93,31 @@ class CompiledFunction:
         self._own_memory = TemporaryMemory(device, weights or {})
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
+        self._dispatches: list[UnrolledDispatch] = []
+        self._aliases: list[aliasing.Alias] | None = None  # Those that the rounds were made for.
+        self._copied: set[int] = set()  # The inputs that must be copied because of them.
         self._rounds: list[Round] = []
 
-    def __call__(
-        self,
-        *arguments: object,
-        grid: Grid | None = None,
-        threads: Grid | None = None,
-        push: Push | None = None,
-    ) -> None:
-        has_stray_grid = self.local_size is None and (grid is not None or threads is not None)
-        self._signature.check_call(arguments, push, has_stray_grid)
-        arguments = self._signature.as_real(arguments)
+    def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
+        variables, found = self._signature.variables(inputs), {}
+        for result in self._executable.results:
+            if (sizes := self._sizes_of(result, variables)) is None:
+                raise InputError(
+                    f"the shape of {self._labels[result.argument]} of {quoted(self.name)} does not "
+                    "follow from the shapes and integers of its inputs: give it that argument too"
+                )
+            found[result.argument] = [max(size, 0) for size in sizes]  # The call will say why.
+        return found
+
+    def _sizes_of(self, result: Result, variables: dict[str, Any]) -> list[int] | None:
+        """Return a result's dynamic sizes, or None if they are not known before it has run."""
+        try:
+            sizes = [evaluate(each, variables) for each in result.sizes if each is not None]
+        except (KeyError, ZeroDivisionError):
+            return None
+        return sizes if len(sizes) == len(result.sizes) else None
+
+    def _run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
         key = list(map(signature.fingerprint, arguments, self._executable.arguments))
         groups = None
         if self._limits_depend_on_grid and self.local_size:
@@ -113,10 +127,10 @@ class CompiledFunction:
             key.append(groups := checks.chosen_grid(title, grid, threads, self.local_size))
         with self._lock:
             if key != self._planned_for:
-                self._plan(unroll(self._executable, self._signature.variables(arguments), groups))
-                self._planned_for = key
+                self._dispatches = self._unrolled(arguments, groups)
+                self._planned_for, self._aliases = key, None
                 self._leave_kompute_if_slow(arguments)
-            if any(signature.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart):
+            if any(aliasing.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart):
                 self._unfused()(*arguments)
                 return
             memory = self._memory_of(arguments)
@@ -159,14 +173,26 @@ class CompiledFunction:
             self._kernels[module, spec] = Kernel(chosen, self.device)
         return self._kernels[module, spec]
 
-    def _plan(self, dispatches: list[UnrolledDispatch]) -> None:
+    def _unrolled(
+        self, arguments: Sequence[object], groups: tuple[int, int, int] | None
+    ) -> list[UnrolledDispatch]:
+        variables = self._signature.variables(arguments)
+        for result in self._executable.results:
+            if (sizes := self._sizes_of(result, variables)) and min(sizes) >= 0:
+                shape = self._signature.result_shape(result, sizes)
+                self._signature.check_room(result, shape, variables)
+        return unroll(self._executable, variables, groups)
+
+    def _plan(self, aliases: list[aliasing.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
             return self._kernel(dispatch.module, dispatch.spec)._program
 
+        dispatches, copied = aliasing.resolve(aliases, self._dispatches, program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
         rounds = [Round(part, program_of, self._signature) for part in parts]
         self._rounds, self._temporaries = rounds, self._own_memory.place(dispatches)
+        self._aliases, self._copied = aliases, copied
 
     def _leave_kompute_if_slow(self, arguments: Sequence[object]) -> None:
         """It would copy every argument in and out, and for each dispatch again."""
@@ -178,16 +204,29 @@ class CompiledFunction:
                 pass
 
     def _memory_of(self, arguments: Sequence[object]) -> dict[int | Temporary, object]:
-        for a, b in self._kept_apart:
-            if signature.overlap(arguments[a], arguments[b]):
-                raise InputError(
-                    f"{self._labels[a]} shares memory with {self._labels[b]}, which is written; "
-                    "tensors are values, so pass a copy of one"
-                )
+        """Return what each buffer of the dispatches is in this call, and plan them if need be."""
+        aliases = [
+            self._alias(arguments, a, b)
+            for a, b in self._kept_apart
+            if aliasing.overlap(arguments[a], arguments[b])
+        ]
+        if aliases != self._aliases:
+            self._plan(aliases)
         memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._temporaries}
+        for number in self._copied:
+            memory[number] = aliasing.copy_of(arguments[number], self.device)
         for number in self._in_words:
-            memory[number] = signature.as_integers(arguments[number], self._labels[number])
+            memory[number] = signature.as_integers(memory[number], self._labels[number])
         return memory
+
+    def _alias(self, arguments: Sequence[object], read: int, written: int) -> aliasing.Alias:
+        if self.parameters[read].written:
+            raise InputError(
+                f"{self._labels[read]} shares memory with {self._labels[written]}, and both are "
+                "written: give each its own"
+            )
+        is_exact = aliasing.are_identical(arguments[read], arguments[written])
+        return aliasing.Alias(read, written, is_exact)
 
     def __repr__(self) -> str:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"

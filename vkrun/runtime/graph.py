@@ -45,8 +45,8 @@ class Graph:
     def __call__(self) -> None:
         recording = self._finished()
         if self._engine.chain.interceptors and self._recorder:
-            for launch in self._recorder.launches:
-                self._engine.run_through_chain(launch)
+            for step in self._recorder.steps:
+                step()
             return
         with self._engine.locked():
             recording.replay()

@@ -1,7 +1,7 @@
 """What the front ends need to know of anything that can be launched."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.device import PlainDevice
@@ -38,7 +38,7 @@ class Runnable(Protocol):
         grid: Grid | None = None,
         threads: Grid | None = None,
         push: Push | None = None,
-    ) -> None: ...
+    ) -> Any: ...
 
 
 class Launchable(Runnable, Protocol):

@@ -1,10 +1,10 @@
 """Which threads record their launches instead of queueing them."""
 
 from _thread import get_ident
+from collections.abc import Callable
 from typing import Any
 
 from vkrun.backends.protocol import Plan, Recording
-from vkrun.runtime.interception import Launch
 
 
 class Recorder:
@@ -15,7 +15,8 @@ class Recorder:
         self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
         self.checked: dict[object, Plan] = {}  # The plan of each launch that it has seen.
         self.logs: list[Any] = []  # The `PrintLog` of each launch that prints.
-        self.launches: list[Launch] = []  # For interceptors, which must see each one run.
+        # Each runs one launch or copy. That is for interceptors, which must see every launch.
+        self.steps: list[Callable[[], None]] = []
         self.owners: list[object] = []  # The kernels and buffers that it uses.
 
     def close(self) -> None:
@@ -23,7 +24,7 @@ class Recorder:
         for plan in self.plans.values():
             plan.close()
         self.owners.clear()
-        self.launches.clear()
+        self.steps.clear()
 
 
 class Recorders:

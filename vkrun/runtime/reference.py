@@ -1,6 +1,7 @@
 """A reference program, as a callable. Each call runs it in a process of its own."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import re
@@ -21,7 +22,8 @@ from vkrun.executable import ReferenceProgram
 from vkrun.runtime import checks, signature
 from vkrun.runtime.arguments import Resident, as_spans
 from vkrun.runtime.buffer import Buffer
-from vkrun.runtime.launchable import Grid, Push
+from vkrun.runtime.calling import MlirFunction
+from vkrun.runtime.launchable import Grid
 from vkrun.runtime.memref import Span
 from vkrun.runtime.placement import group_overlaps
 from vkrun.spirv.interface import Scalar, scalar_bytes
@@ -46,10 +48,8 @@ class _Piece(NamedTuple):
     offsets: dict[int, int]  # By slot.
 
 
-class Reference:
+class Reference(MlirFunction):
     """An MLIR kernel or function on the CPU. It is called as the one on a device is."""
-
-    push_constants = None
 
     def __init__(self, program: ReferenceProgram, subgroup_size: int | None) -> None:
         self.name, self.reads_yz, self._program = program.name, program.reads_yz, program
@@ -58,11 +58,17 @@ class Reference:
             checks.as_triple(program.local_size, "size") if program.local_size else None
         )
         self._signature = signature.Signature(
-            program.name, program.arguments, program.written, range(len(program.arguments))
+            program.name,
+            program.arguments,
+            program.results,
+            program.written,
+            range(len(program.arguments)),
         )
         self.parameters = self._signature.parameters
         self._subgroup_size = subgroup_size or program.subgroup_size or DEFAULT_SUBGROUP_SIZE
-        self._slots = [*range(program.inputs), *program.targets]  # The argument of each.
+        self._inputs = self._signature.input_count
+        # The argument of each slot.
+        self._slots = [*range(self._inputs), *(each.argument for each in program.results)]
         with (
             _explained("store the program"),
             open(os.memfd_create("vkrun-reference"), "wb") as file,
@@ -73,37 +79,58 @@ class Reference:
             self._file = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
 
-    def __call__(
-        self,
-        *arguments: object,
-        grid: Grid | None = None,
-        threads: Grid | None = None,
-        push: Push | None = None,
-    ) -> None:
-        self._signature.check_call(
-            arguments, push, self.local_size is None and (grid is not None or threads is not None)
-        )
-        arguments, groups = self._signature.as_real(arguments), (0, 0, 0)
+    def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
+        """Only a run tells them, so this makes one whose results are thrown away."""
+        trailing = [each for each in self._program.results if not each.is_in_place]
+        types = self.signature.results
+        rooms = [
+            np.zeros(self._signature.result_shape(result, itertools.repeat(0)), type_.dtype)
+            for result, type_ in zip(self._program.results, types, strict=True)
+            if result in trailing
+        ]
+        return self._execute((*inputs, *rooms), (0, 0, 0), is_trial=True)
+
+    def _run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
         grid = grid.numpy().view("u4").tolist() if isinstance(grid, Buffer) else grid
+        groups = (0, 0, 0)
         if self.local_size:
-            groups = checks.chosen_grid(
-                f"kernel {quoted(self.name)}", grid, threads, self.local_size
-            )
+            title = f"kernel {quoted(self.name)}"
+            groups = checks.chosen_grid(title, grid, threads, self.local_size)
+        self._execute(arguments, groups, is_trial=False)
+
+    def _execute(
+        self, arguments: Sequence[object], grid: Sequence[int], is_trial: bool
+    ) -> dict[int, list[int]]:
+        """Run the program, and return the dynamic sizes of its results, by their arguments."""
         variables = self._signature.variables(arguments)
-        copies = {id(x): x.numpy() for x in arguments if isinstance(x, Buffer)}
+        # Each is copied whole, since views of one buffer may overlap.
+        wholes = {x._storage: x._root for x in arguments if isinstance(x, Buffer)}
+        copies = {storage: _bytes_of(whole) for storage, whole in wholes.items()}
         values = [
-            self._on_host(n, copies.get(id(x), x), variables) for n, x in enumerate(arguments)
+            self._on_host(number, _view_in(copies, x) if isinstance(x, Buffer) else x, variables)
+            for number, x in enumerate(arguments)
         ]
         with as_spans(values, self.parameters, self._signature.labels) as spans:
-            self._run(self._pieces(spans), groups, variables)
-        for number, buffer in enumerate(arguments):
-            if isinstance(buffer, Buffer) and self.parameters[number].written:
-                buffer.write(copies[id(buffer)])
+            sizes, changes = self._evaluate(self._pieces(spans), grid, variables)
+            if is_trial:
+                return sizes
+            for result in self._program.results:
+                shape = self._signature.result_shape(result, sizes[result.argument])
+                if sizes[result.argument]:
+                    self._signature.check_room(result, shape, variables)
+            for data, after in changes:  # Only now, so that a failure leaves every argument alone.
+                data[:] = after
+        for buffer, value, parameter in zip(arguments, values, self.parameters, strict=True):
+            if isinstance(buffer, Buffer) and parameter.written:
+                buffer.write(value)
+        return sizes
 
     def _on_host(self, number: int, value: object, variables: dict[str, Any]) -> object:
         argument, what = self._program.arguments[number], self._signature.labels[number]
         if isinstance(value, Resident):
             raise InputError(f"{what} is on a device, and the reference cannot read it")
+        if argument.is_tensor and isinstance(value, np.ndarray):  # A result may overlap it.
+            return value if self.parameters[number].written else value.copy()
         if argument.shape is not None:
             return value
         element = {"index": "i32", "i1": "i8"}.get(argument.element, argument.element)
@@ -115,9 +142,9 @@ class Reference:
         for span, label in zip(spans, self._signature.labels, strict=True):
             if span.size and not span.start:
                 raise InputError(f"{label} of {quoted(self.name)} is a null pointer")
-        for number in program.targets:
+        for number in self._slots[self._inputs :]:
             self._require_writable(number, spans[number])
-        apart = [n for n in range(program.inputs) if program.arguments[n].is_tensor]
+        apart = [n for n in range(self._inputs) if program.arguments[n].is_tensor]
         shared = [slot for slot in range(len(self._slots)) if slot not in apart]
         for slot in apart:
             pieces.append(
@@ -170,8 +197,13 @@ class Reference:
             raise InputError(f"{what} {self._signature.labels[number]}, where an index has 32 bits")
         return narrow.reshape(-1).view(np.uint8)
 
-    def _run(self, pieces: list[_Piece], grid: Sequence[int], variables: dict[str, Any]) -> None:
-        """Each piece ends where an unreadable page starts, so that reaching past it is caught."""
+    def _evaluate(
+        self, pieces: list[_Piece], grid: Sequence[int], variables: dict[str, Any]
+    ) -> tuple[dict[int, list[int]], list[tuple[_Bytes, _Bytes]]]:
+        """Return the results' dynamic sizes, and each piece that has changed with its new bytes.
+
+        Each piece ends where an unreadable page starts, so that reaching past it is caught.
+        """
         contents = [self._widened(piece.argument, piece.data) for piece in pieces]
         shapes = [self._sizes(number, variables) for number in self._slots]
         end = round_up(8 * (3 + sum(1 + len(shape) for shape in shapes)), mmap.PAGESIZE)
@@ -195,8 +227,12 @@ class Reference:
                 if not piece.data.flags.writeable:
                     raise self._read_only(piece.argument)
                 changed.append((piece.data, self._narrowed(piece.argument, after)))
-        for data, result in changed:  # Only now, so that a failure leaves every argument as it was.
-            data[:] = result
+        numbers, sizes = iter(arena[24 : 8 * len(table)].view(np.int64).tolist()), {}
+        for number, shape in zip(self._slots, shapes, strict=True):
+            _, *found = itertools.islice(numbers, 1 + len(shape))
+            declared = self._program.arguments[number].shape or ()
+            sizes[number] = [x for x, size in zip(found, declared, strict=False) if size is None]
+        return sizes, changed
 
     def _sizes(self, number: int, variables: dict[str, Any]) -> list[int]:
         """One for each dimension of the type. The program reads only those that are dynamic."""
@@ -220,6 +256,15 @@ class Reference:
 
     def __repr__(self) -> str:
         return f"<vkrun reference of {quoted(self.name)}>"
+
+
+def _bytes_of(buffer: Buffer) -> _Bytes:
+    return buffer.numpy().reshape(-1).view(np.uint8)
+
+
+def _view_in(copies: dict[Any, _Bytes], buffer: Buffer) -> NDArray[Any]:
+    data = copies[buffer._storage][buffer._span.start :][: buffer.nbytes]
+    return np.ndarray(buffer.shape, buffer.dtype, data)
 
 
 def _bytes_at(address: int, size: int) -> _Bytes:

@@ -1,21 +1,51 @@
 """Checking a call's arguments against the signature in the source."""
 
 import math
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkrun.backends import host
 from vkrun.base import integers
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.executable import Argument
+from vkrun.executable import Argument, Result
 from vkrun.runtime.arguments import BufferView, Resident, describe, view_of
 from vkrun.runtime.memref import MemRef
 from vkrun.runtime.parameters import Parameter, label
 from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
+
+
+class ValueType(NamedTuple):
+    """An input or a result of an MLIR function."""
+
+    name: str
+    type: str  # MLIR's name for its elements, such as "f32".
+    shape: tuple[int | None, ...] | None  # A dynamic size is None, and so is a scalar's shape.
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy type of an array that holds it."""
+        if self.type == "bf16":
+            from ml_dtypes import bfloat16
+
+            return np.dtype(bfloat16)
+        stored = _STORED_AS.get(self.type, self.type)
+        return np.dtype("?" if self.type == "i1" else f"{stored[0]}{scalar_bytes(stored)}")
+
+    def __str__(self) -> str:
+        return f"{self.name}: {_type_of(self.type, self.shape or ())}"
+
+
+class FunctionType(NamedTuple):
+    """The inputs and the results of an MLIR function. A destination is among both."""
+
+    inputs: tuple[ValueType, ...]
+    results: tuple[ValueType, ...]
+
+    def __str__(self) -> str:
+        return " -> ".join(f"({', '.join(map(str, side))})" for side in self)
 
 
 class Signature:
@@ -25,16 +55,18 @@ class Signature:
         self,
         name: str,
         arguments: Sequence[Argument],
+        results: Sequence[Result],
         written: Container[int],
         read: Container[int],
     ) -> None:
-        self._name, self._arguments = quoted(name), arguments
+        self._name, self._arguments, self.results = quoted(name), arguments, results
+        self.input_count = len(arguments) - sum(not each.is_in_place for each in results)
         self.parameters: Sequence[Parameter] = [
             Parameter(
                 argument.name,
                 _STORED_AS.get(argument.element, argument.element),
                 tuple(argument.shape or ()),
-                number in written,
+                number in written or number >= self.input_count,
                 number in read or argument.shape is None,
             )
             for number, argument in enumerate(arguments)
@@ -47,9 +79,11 @@ class Signature:
         ]
 
     def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
-        if len(values) != len(self._arguments):
-            names = ", ".join(argument.name for argument in self._arguments)
-            takes = f"{counted(len(self._arguments), 'argument')} ({names})"
+        if len(values) not in (self.input_count, len(self._arguments)):
+            names = [argument.name for argument in self._arguments]
+            inputs, results = names[: self.input_count], names[self.input_count :]
+            takes = f"{counted(len(inputs), 'argument')} ({', '.join(inputs)})"
+            takes += f", or {len(names)} with room for {', '.join(results)}" * bool(results)
             raise InputError(f"{self._name} takes {takes}, but got {len(values)}")
         if push:
             raise InputError(f"{self._name} takes its scalars as arguments, not pushed")
@@ -59,6 +93,8 @@ class Signature:
     def as_real(self, values: tuple[object, ...]) -> tuple[object, ...]:
         """Complex numbers become pairs of floats, in the same memory."""
         for number, element in self._pairs:
+            if number >= len(values):
+                break
             value: Any = values[number]
             if type(value) in (complex, float, int):
                 value = np.array([value.real, value.imag], f"f{scalar_bytes(element)}")
@@ -70,14 +106,38 @@ class Signature:
     def variables(self, values: Sequence[object]) -> dict[str, Any]:
         """The value of each scalar and the size of each dimension, by their names in steps."""
         variables: dict[str, Any] = {}
-        for number, argument in enumerate(self._arguments):
-            value, what = values[number], self.labels[number]
+        for number, value in enumerate(values):
+            argument, what = self._arguments[number], self.labels[number]
             if argument.shape is None:
                 variables[str(number)] = scalar_of(value, argument.element, what)
                 continue
             for axis, size in enumerate(sizes_of(value, argument, what)):
                 variables[f"{number}.{axis}"] = size
         return variables
+
+    def result_shape(self, result: Result, sizes: Iterable[int]) -> tuple[int, ...]:
+        """Return the shape of a result's argument, given its dynamic sizes."""
+        dynamic, declared = iter(sizes), self._arguments[result.argument].shape or []
+        return tuple(next(dynamic) if size is None else size for size in declared)
+
+    def check_room(self, result: Result, shape: Sequence[int], variables: dict[str, Any]) -> None:
+        """Refuse an argument that has another shape than the result that it is to receive."""
+        number = result.argument
+        given = [variables[f"{number}.{axis}"] for axis in range(len(shape))]
+        if given != [*shape]:
+            element = self._arguments[number].element
+            raise InputError(
+                f"{self.labels[number]} has the type {_type_of(element, given)}, but for these "
+                f"inputs the result of {self._name} is {_type_of(element, shape)}"
+            )
+
+    def described(self) -> "FunctionType":
+        values = [
+            ValueType(each.name, each.element, None if each.shape is None else (*each.shape,))
+            for each in self._arguments
+        ]
+        results = (values[each.argument] for each in self.results)
+        return FunctionType((*values[: self.input_count],), (*results,))
 
 
 def _type_of(element: str, shape: Any) -> str:
@@ -141,24 +201,6 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
     if not -(1 << bits - 1) <= value < 1 << bits - (element == "index"):
         raise InputError(f"{what} is {value}, which does not fit in {element}")
     return integers.wrap(value, bits)
-
-
-def overlap(a: object, b: object) -> bool:
-    """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
-    if isinstance(a, Resident) and isinstance(b, Resident):
-        one, other = a._span, b._span
-        end = min(one.start + one.size, other.start + other.size)
-        return one.storage is other.storage and max(one.start, other.start) < end
-    if isinstance(a, Resident) or isinstance(b, Resident):
-        return False
-    return bool(np.shares_memory(_on_host(a), _on_host(b)))
-
-
-def _on_host(value: object) -> Any:
-    if isinstance(value, MemRef):
-        memory = host.ffi.buffer(host.pointer_to(value.pointer), value.size)
-        return np.frombuffer(memory, np.uint8)
-    return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])
 
 
 def as_integers(value: object, what: str) -> object:

@@ -53,8 +53,8 @@ def disagreement(batch, device, folder):
             # A device without 64-bit integers warns of the products of indices, however small.
             warnings.filterwarnings("ignore", ".*has no Int64")
             kernel = vkrun.load(path, device=device, subgroup_size=size)
-        targets = zip(batch.results, reference._program.targets, strict=True)
-        untied = [x for x, target in targets if target >= reference._program.inputs]
+        results = zip(batch.results, reference._program.results, strict=True)
+        untied = [room for room, result in results if not result.is_in_place]
         outcomes = [[*batch.arguments(), *map(np.copy, untied)] for _ in range(2)]
         for function, arguments in zip((reference, kernel), outcomes, strict=True):
             function(*arguments, grid=batch.grid)

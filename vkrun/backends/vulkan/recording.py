@@ -2,6 +2,7 @@
 
 from vkrun.backends.protocol import Work
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.plan import VulkanPlan
 from vkrun.backends.vulkan.queue import Queue
 from vkrun.backends.vulkan.stopwatch import Stopwatch
@@ -21,6 +22,9 @@ class VulkanRecording:
 
     def add(self, plan: VulkanPlan, work: Work) -> None:
         plan.record(self.commands, work)
+
+    def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
+        self.commands.copy(to, to_offset, origin, origin_offset, size)
 
     def end(self) -> None:
         if self._stopwatch:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 
 from vkrun.base.errors import InputError
 from vkrun.base.progress import Progress
@@ -15,7 +15,9 @@ from vkrun.compilers.mlir.frontend import (
     carrying,
     cleanups,
     composites,
+    destinations,
     doubles_as_singles,
+    initialisation,
     launches,
     lowered,
     recomputing,
@@ -27,7 +29,7 @@ from vkrun.compilers.mlir.frontend.source import FOLD, Source
 from vkrun.compilers.mlir.partition import host, sites
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.executable import Executable, HostCall, encode
+from vkrun.executable import Executable, HostCall, Result, encode
 
 _BUFFERISE = [
     "inline{default-pipeline=cse}",
@@ -78,6 +80,8 @@ class Compiler:
 
     def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         names = self.source.names_of(entry)
+        destinations.mark(self.module)
+        warnings = initialisation.zero_unwritten(self.module)
         self.module = composites.split(self.source, not target.is_cpu)
         if any(ir.name_of(op).startswith("linalg.") for op in self.module.walk()):
             # Generalising also folds and deletes ops, so it runs only on files that need it.
@@ -86,17 +90,20 @@ class Compiler:
             tensors.allow_fusing_in_contractions(self.module)
         function = signature.choose_entry(self.module, entry, self.tools.shown)
         launches.refuse_ids_outside_launches(function)
-        warnings = tensors.reads_of_nothing(function)
         types = [*ir.get(function, "function_type").inputs]
+        outputs = destinations.results_of(function)
         if ir.name_of(function) == "func.func":
-            inputs = names.copy()
-            types += tensors.targets_of_results(function, names)[1]
-            function = self._bufferise(function, inputs)
+            trailing = destinations.trailing_arguments(function)
+            names, types = [*names, *trailing], [*types, *trailing.values()]
+            function = self._bufferise(function)
         arguments = signature.describe(function, names, types)
         with doubles_as_singles.where_needed(function, target):
             partitioner = self._partitioned(target, function, names)
+            outputs = _with_sizes(outputs, types, partitioner)
         [executable] = self._executables([partitioner])
-        return executable._replace(arguments=arguments, warnings=[*warnings, *executable.warnings])
+        return executable._replace(
+            arguments=arguments, results=outputs, warnings=[*warnings, *executable.warnings]
+        )
 
     def _partitioned(
         self, target: CompileTarget, function: Operation, names: list[str]
@@ -112,7 +119,7 @@ class Compiler:
             partitioner.add_kernel(launches.local_size_of(function, self.module))
         return partitioner
 
-    def _bufferise(self, function: Operation, names: list[str]) -> Operation:
+    def _bufferise(self, function: Operation) -> Operation:
         """Tensors are updated in place if MLIR finds a way, and are otherwise copied."""
         name = ir.get(function, "sym_name")
         tensors.check_dialects(function)
@@ -128,18 +135,16 @@ class Compiler:
             or len(ir.get(function, "function_type").outputs) > 1
         ):
             with contextlib.suppress(InputError):
-                in_place = self._bufferised(self.module.clone(), name, names.copy(), copying=False)
+                in_place = self._bufferised(self.module.clone(), name, copying=False)
                 if not cleanups.carries_memrefs(in_place):
                     return in_place
-            return self._bufferised(self.module, name, names, copying=True)
-        return self._bufferised(self.module, name, names, copying=False)
+            return self._bufferised(self.module, name, copying=True)
+        return self._bufferised(self.module, name, copying=False)
 
-    def _bufferised(
-        self, module: Operation, name: str, names: list[str], copying: bool
-    ) -> Operation:
+    def _bufferised(self, module: Operation, name: str, copying: bool) -> Operation:
         function = signature.choose_entry(module, name, self.tools.shown)
-        first_result = len(names)
-        targets = tensors.results_to_arguments(function, names, copies_first=copying)
+        first_result = len(ir.body_of(function).args)
+        targets = results.to_arguments(function, copies_first=copying)
         carrying.through_memory(module) if copying else tensors.carry_in_place(module)
         for each in ir.find(module, "func.func"):
             recomputing.steer(each)
@@ -147,12 +152,13 @@ class Compiler:
         module = self.source.run("bufferised", ir.to_text(module), _BUFFERISE)
         function = signature.choose_entry(module, name, self.tools.shown)
         cleanups.clean(function)
-        tensors.copy_strays(function, targets)
+        results.copy_strays(function, targets)
         results.build_in_place(function, [each for each in targets if each >= first_result])
         return function
 
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
+        initialisation.zero_unwritten_tensors(self.module)
         module = host.on_memrefs(self.source, composites.split(self.source, not target.is_cpu))
         found, warnings = sites.plan(module, target, self._lowered)
         parts = self._executables([site.partitioner for site in found])
@@ -208,3 +214,22 @@ class Compiler:
             )
 
         return [*map(executable_of, partitioners)]
+
+
+def _with_sizes(
+    outputs: Sequence[Result], types: Sequence[Attribute], partitioner: Partitioner
+) -> list[Result]:
+    """Give each trailing result the expressions of its dynamic sizes."""
+    function = partitioner.function
+    sizes = (
+        partitioner.on_host(function, value) if partitioner.is_on_host(value) else None
+        for value in results.returned_sizes(function)
+    )
+    return [
+        each
+        if each.is_in_place
+        else each._replace(
+            sizes=[next(sizes) for x in ir.shape_of(types[each.argument]) if x == ir.DYNAMIC]
+        )
+        for each in outputs
+    ]

@@ -7,7 +7,14 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import composites, launches, signature, tensors
+from vkrun.compilers.mlir.frontend import (
+    composites,
+    destinations,
+    initialisation,
+    launches,
+    signature,
+    tensors,
+)
 from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.compilers.reference import defining, entry, flattening, linking
@@ -54,6 +61,8 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
     if ir.find(source.module, *LOWERED):
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
     names = source.names_of(entry_name)
+    destinations.mark(source.module)
+    initialisation.zero_everything(source.module)
     module = composites.split(source)
     function = signature.choose_entry(module, entry_name, source.shown)
     name = ir.get(function, "sym_name")
@@ -66,7 +75,9 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
                 weights.data_of(resource.key, resource.nbytes)  # MLIR would read past a short one.
     launches.refuse_ids_outside_launches(function)
     inputs = [*ir.get(function, "function_type").inputs]
-    targets, added = tensors.targets_of_results(function, names)
+    results, trailing = destinations.results_of(function), destinations.trailing_arguments(function)
+    targets, added = [each.argument for each in results], [*trailing.values()]
+    names += trailing
     arguments = signature.describe(function, names, inputs + added)
     values = ir.body_of(function).args[: len(inputs)]
     written = {*targets, *(x.index for x in values if ir.is_memref(x) and _may_write(x))}
@@ -83,8 +94,7 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
     widths += (ir.get(op, "warp_size") for op in ir.find(flat, "gpu.warp_execute_on_lane_0"))
     declared = declared or [1 << (x - 1).bit_length() for x in widths if x and 32 < x <= 128]
     definitions = Definitions()
-    result_names = [names[n] for n in targets]
-    text, uses_subgroups = _for_the_host(flat, function, local_size, result_names, definitions)
+    text, uses_subgroups = _for_the_host(flat, function, local_size, definitions)
     if defining.needs_bufferising(flat):
         bufferised = source.run("bufferised", text, _BUFFERISE)
         defining.define(bufferised, definitions)
@@ -95,8 +105,7 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
         name,
         arguments,
         linking.link(source.tools, weights.appended_to(lowered)),
-        len(inputs),
-        targets,
+        results,
         sorted(written),
         [len(entry.dimensions_of(type_)) for type_ in inputs + added],
         lanes,
@@ -108,11 +117,7 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
 
 
 def _for_the_host(
-    module: Operation,
-    function: Operation,
-    local_size: Any,
-    result_names: list[str],
-    definitions: Definitions,
+    module: Operation, function: Operation, local_size: Any, definitions: Definitions
 ) -> tuple[str, bool]:
     """The text of a module with no gpu op left in it, and whether it uses subgroups."""
     replacer = Launches(module, definitions)
@@ -133,7 +138,7 @@ def _for_the_host(
         if ir.get(op, "roundingmode"):  # LLVM would pass over it. The mode 0 is the usual one.
             raise ir.refusal(op, "the reference rounds only to nearest even")
     symbols = [spelled(symbol) for symbol in ir.children_of(module)]
-    main = entry.text(function, callee, bool(local_size), result_names)
+    main = entry.text(function, callee, bool(local_size))
     return "\n".join([*symbols, *definitions.take(), main]), replacer.uses_subgroups
 
 

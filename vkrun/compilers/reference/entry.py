@@ -1,11 +1,12 @@
 """The function that host.c calls. It finds each argument in the arena, and calls the user's.
 
 The arena starts with a table of 64-bit numbers: the grid, and then for each slot its offset in
-bytes and its sizes. The slots are the arguments, and then the places for the results.
+bytes and its sizes. The slots are the arguments, and then the places for the results. If a
+result has other sizes than its slot, it is not delivered, and its sizes replace those in the table.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -31,9 +32,7 @@ func.func @vkrun_nothing() { return }
 """
 
 
-def text(
-    origin: Operation, callee: Operation, takes_grid: bool, result_names: Sequence[str]
-) -> str:
+def text(origin: Operation, callee: Operation, takes_grid: bool) -> str:
     f, type_ = FunctionWriter(origin, [_ARENA]), ir.get(callee, "function_type")
     table = _view(f, f.constant(0), f.constant(3), "index")
     grid = [f.load(table, [f.constant(axis)]) for axis in range(3)]
@@ -46,8 +45,12 @@ def text(
     signature = f"({listed([x.type for x in given])}) -> ({listed([x.type for x in results])})"
     call = f"func.call @{ir.get(callee, 'sym_name')}({listed(given)}) : {signature}"
     f.do(f"{listed(results)} = {call}" if results else call)
-    for result, declared, name in zip(results, type_.outputs, result_names, strict=True):
-        _deliver(f, result, _memory(f, origin, declared, numbers), name)
+    start = 3 + sum(1 + len(dimensions_of(each)) for each in inputs)
+    for result, declared in zip(results, type_.outputs, strict=True):
+        memory = _memory(f, origin, declared, numbers)
+        with f.only_if(_report_sizes(f, result, table, start + 1)):
+            _deliver(f, result, memory)
+        start += 1 + len(dimensions_of(declared))
     return _DECLARATIONS + f.text("vkrun_entry", [], attributes="")
 
 
@@ -94,15 +97,20 @@ def _argument(f: FunctionWriter, origin: Operation, type_: Any, numbers: Iterato
     return memory if isinstance(type_, builtin.MemRefType) else f.load(memory)
 
 
-def _deliver(f: FunctionWriter, result: Term, memory: Term, name: str) -> None:
-    kind = result.type.partition("<")[0]
+def _report_sizes(f: FunctionWriter, result: Term, table: Term, start: int) -> Term | None:
+    """Store a result's dynamic sizes in the table, and return whether those were there already."""
+    fits = None
     for axis, size in enumerate(result.shape):
         if size == ir.DYNAMIC:
-            number = f.constant(axis)
-            found = f.let(f"{kind}.dim {result}, {number} : {result.type}", "index")
-            room = f.let(f"memref.dim {memory}, {number} : {memory.type}", "index")
-            message = f'dimension {axis} of \\"{name}\\" is not the size of the result'
-            f.do(f'cf.assert {f.compare("eq", found, room)}, "{message}"')
+            found, place = f.size(result, axis), [f.constant(start + axis)]
+            equal = f.compare("eq", found, f.load(table, place))
+            fits = f.arith("andi", fits, equal) if fits else equal
+            f.store(found, table, place)
+    return fits
+
+
+def _deliver(f: FunctionWriter, result: Term, memory: Term) -> None:
+    kind = result.type.partition("<")[0]
     if kind == "tensor":
         op = f"bufferization.materialize_in_destination {result} in writable {memory}"
         f.do(f"{op} : ({result.type}, {memory.type}) -> ()")

@@ -40,6 +40,11 @@ class CheckedCase:
 
     def _allowed_unwritten(self) -> Iterator[Value]:
         last = self._ready.steps[-1]
+        for step in self._ready.steps:  # A result that updates an input keeps the rest of it.
+            inputs = [x for x, use in zip(step.values, step.parameters, strict=True) if use.read]
+            yield from (
+                step.values[n] for n in step.written if any(step.values[n] is x for x in inputs)
+            )
         for key in self._ready.case.allow_unwritten:
             if key.startswith("$"):
                 yield self._ready.shared(key, self._ready.context)

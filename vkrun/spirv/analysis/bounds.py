@@ -74,6 +74,31 @@ class Bounds:
             for binding, size in zip(self._entry.bindings, sizes, strict=True)
         )
 
+    def reach(self, grid: Sequence[int]) -> dict[int | None, int]:
+        """Return how many elements of each buffer's last array a grid may reach, by its variable.
+
+        A buffer is left out if any access to it has an index that the grid does not settle.
+        """
+        largest = self._largest_values(grid)
+        lengths: dict[int | None, int] = {
+            binding.variables[0]: 0
+            for binding in self._entry.bindings
+            if binding.block
+            and binding.array_size == len(binding.variables) == 1
+            and not self._usage.access(binding.variables[0]) & ESCAPES
+        }
+        for instruction in self._usage.instructions():
+            for pointer, _ in self._usage.pointers_of(instruction):
+                if (path := self._pointers.trace(pointer)) is None:
+                    return {}
+                for level, subscript in enumerate(path.subscripts):
+                    index = self._value(subscript.id, largest)
+                    if index is None:
+                        lengths.pop(path.variable, None)
+                    elif path.variable in lengths and path.is_last_member(level):
+                        lengths[path.variable] = max(lengths[path.variable], index + 1)
+        return lengths
+
     def _lengths(self, grid: Sequence[int]) -> dict[int, int] | None:
         """How many elements of each variable's runtime array may be reached."""
         largest, lengths = self._largest_values(grid), dict[int, int]()

@@ -11,7 +11,7 @@ from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import tensors
+from vkrun.compilers.mlir.frontend import destinations, tensors
 
 
 def through_memory(module: Operation) -> None:
@@ -43,7 +43,7 @@ def _while(loop: Operation) -> None:
 
 def _branch(op: Operation) -> None:
     arms: list[Any] = [ir.body_of(op, number).last_op for number in range(len(op.regions))]
-    origins = [tensors.origin_of(value) for end in arms for value in end.operands]
+    origins = [destinations.origin_of(value) for end in arms for value in end.operands]
     slots = _slots(op, op.results, [x for x in origins if not op.is_ancestor(x.owner)])
     for end in arms:
         _put(end, 0, slots)

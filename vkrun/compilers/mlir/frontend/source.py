@@ -10,7 +10,13 @@ from xdsl.rewriter import Rewriter
 from vkrun.base import files
 from vkrun.base.errors import InputError, about
 from vkrun.compilers.mlir import ir, passes
-from vkrun.compilers.mlir.frontend import branches, foreign_syntax, repairs, signature, tensors
+from vkrun.compilers.mlir.frontend import (
+    branches,
+    destinations,
+    foreign_syntax,
+    repairs,
+    signature,
+)
 from vkrun.compilers.mlir.tools import Tools
 
 # Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
@@ -70,7 +76,7 @@ class Source:
     def _transform(self, stage: str, pipeline: str) -> str:
         text = repairs.without_floor_divisions(self.tools.users_passes(stage, self.text, pipeline))
         before, self.module = self.module, self._parsed(text)
-        tensors.keep_targets(before, self.module)
+        destinations.carry_over(before, self.module)
         return text
 
     def run(self, stage: str, text: str, passes: Sequence[str]) -> Operation:

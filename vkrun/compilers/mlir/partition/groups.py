@@ -9,6 +9,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import tiling
 from vkrun.compilers.mlir.codegen.blocks import BlockedProduct
 from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.frontend import results
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import fusion
 from vkrun.compilers.mlir.linalg.grouping import Group, Grouper
@@ -51,14 +52,16 @@ class GroupDispatcher(Dispatcher):
         self.on_dispatch(group[0].nest.op)
         self.fused_apart |= self._arguments_apart(group)
         lines = _lines_of(group)
+        copies = [] if group[1:] else results.copied_arguments(group[0].nest.op)
         likeness = Likeness(group, self.roots) if self.target.merges_equal_kernels else None
         if likeness and likeness.key in self._made:
             first, buffers, checks = self._made[likeness.key]
             self.steps += checks
             stand_ins = dict(zip(buffers, likeness.buffers, strict=True))
-            self.repeat(first._replace(buffers=[], push=[], lines=lines), stand_ins)
+            self.repeat(first._replace(buffers=[], push=[], lines=lines, copies=copies), stand_ins)
             return
         start, dispatch = len(self.steps), self._new_kernel(group, lines)
+        self.steps[-1] = dispatch._replace(copies=copies)
         if likeness:
             self._made[likeness.key] = dispatch, likeness.buffers, self.steps[start:-1]
 

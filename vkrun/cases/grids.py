@@ -1,0 +1,98 @@
+"""Choosing the grid of a launch that was given none.
+
+The guess is one invocation for each element of the largest written buffer. It is taken only where
+the kernel's own indices show that it leaves no element out.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vkrun.base.errors import InputError, counted
+from vkrun.runtime.parameters import Parameter
+from vkrun.runtime.program import Program
+from vkrun.spirv.generated_grammar import BuiltIn, Decoration
+from vkrun.spirv.interface import Binding
+from vkrun.values.dtypes import Array
+
+
+class BoundArray(NamedTuple):
+    """One argument of a launch, with the binding through which the kernel sees it."""
+
+    label: str
+    parameter: Parameter
+    binding: Binding
+    array: Array
+
+
+def for_largest_output(arrays: Sequence[BoundArray], width: int) -> tuple[int, str]:
+    """Return enough workgroups of this width for the largest written buffer, and a note on it."""
+    counts = {x.label: _element_count(x.parameter, x.array) for x in arrays if x.parameter.written}
+    if not counts:
+        return 1, "no grid given: using 1 workgroup, since the kernel writes no buffer"
+    label = max(counts, key=counts.__getitem__)
+    groups, elements = -(-counts[label] // width), counted(counts[label], "element")
+    using = f"using {counted(groups, 'workgroup')} of {width}"
+    return groups, f"no grid given: {using} to cover the {elements} of {label}"
+
+
+def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
+    """Return a number of workgroups and a note on it, or refuse if that may leave elements out."""
+    module, width = program.analysis.module, program.entry.local_size[0]
+    used = program.analysis.usage(program.entry.function).users
+    built_ins = {module.decoration(each, Decoration.BuiltIn) for each in used}
+    if built_ins.isdisjoint([BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId]):
+        return 1, "no grid given: using 1 workgroup, since all would do the same"
+    groups, note = for_largest_output(arrays, width)
+    reach, further = (program.bounds.reach((x, 1, 1)) for x in (groups, groups + 1))
+    arrays = [each for each in arrays if each.binding.read or each.binding.written]
+    unknown, has_room_for_more = [], False
+    for each in arrays:
+        variable = each.binding.variables[0] if len(each.binding.variables) == 1 else None
+        is_known = variable in reach and variable in further
+        step = further[variable] - reach[variable] if is_known else 0  # That of one workgroup.
+        if not is_known:
+            unknown.append(each)
+        elif step and _length(each) - reach[variable] >= math.ceil(step / width):
+            raise _refusal(program, groups, each, "would leave out some")
+        has_room_for_more |= each.binding.written and not step
+    # If every output is full, no further workgroup could change the result.
+    is_complete = not has_room_for_more and any(each.binding.written for each in arrays)
+    for each in () if is_complete else unknown:
+        fits = _element_count(each.parameter, each.array) <= groups * width
+        if not fits or BuiltIn.WorkgroupId in built_ins:
+            raise _refusal(program, groups, each, "might leave out some")
+    return groups, note
+
+
+def _refusal(program: Program, groups: int, array: BoundArray, effect: str) -> InputError:
+    size = f"{counted(groups, 'workgroup')} of {program.entry.local_size[0]}"
+    return InputError(
+        f"the grid of {program.title} cannot be guessed, since {size} {effect} elements of "
+        f"{array.label}: give --grid or --threads"
+    )
+
+
+def _length(bound: BoundArray) -> int:
+    """Return the length of a buffer's last array, as the kernel sees it."""
+    block, last = bound.binding.block, bound.binding.last_array
+    if block is None or last is None:
+        return 1
+    return last.length or (bound.array.nbytes - block.members[-1].offset) // last.stride
+
+
+def _element_count(parameter: Parameter, array: Array) -> int:
+    """Return how many invocations a buffer takes, at one element of its last array each."""
+    binding = parameter.binding
+    if binding is None:
+        return array.size
+    if binding.image:
+        return array.shape[min(len(binding.image.axes), array.ndim) - 1] if array.ndim else 1
+    last = binding.last_array
+    if last is None or binding.block is None:
+        return 1
+    if binding.element in ("i32", "u32") and last.stride == 4 and array.dtype != np.uint8:
+        return array.size if len(binding.block.members) == 1 else array.nbytes // 4
+    return max(-((binding.block.members[-1].offset - array.nbytes) // last.stride), 0)
