@@ -36,8 +36,8 @@ void *mgpuModuleGetFunction(void *module, const char *name);
 
 /* `params` alternates the address of a pointer and the address of its size in bytes (a size_t), and
  * `count` is twice the number of pairs. Pair i is set 0, binding i. A pointer is to host memory, or
- * anywhere inside a block from mgpuMemAlloc. The kernel's own local size holds: a block size that
- * differs gets a warning. Vulkan has no use for `shared_bytes` or `extra`. */
+ * anywhere inside a block from mgpuMemAlloc. The block size must be the kernel's local size, unless
+ * specialization constants set that. Vulkan has no use for `shared_bytes` or `extra`. */
 void mgpuLaunchKernel(void *function, intptr_t grid_x, intptr_t grid_y, intptr_t grid_z,
                       intptr_t block_x, intptr_t block_y, intptr_t block_z, int32_t shared_bytes,
                       void *stream, void **params, void **extra, size_t count);

@@ -12,7 +12,6 @@ import os
 import shutil
 import signal
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,7 @@ from hypothesis import HealthCheck, settings
 import vkrun
 from tests import simulated_gpu, support
 from vkrun.backends.vulkan import api
+from vkrun.devtools.sanitizer.races import RaceCheck
 
 settings.register_profile(
     "seeded",
@@ -194,4 +194,7 @@ def checking(monkeypatch):
     """With TESTS_CHECK=1, devices that are opened from here on run the sanitizer."""
     if os.environ.get("TESTS_CHECK"):
         monkeypatch.setenv("VKRUN_CHECK", "1")
-        warnings.filterwarnings("ignore", "not all was checked: .* parts of words")
+        note = RaceCheck._note_limits  # Packed stores cannot be checked, and all else still can.
+        monkeypatch.setattr(
+            RaceCheck, "_note_limits", lambda check, x: x.kind == "merge" or note(check, x)
+        )

@@ -191,3 +191,36 @@ def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
     x = np.ones(64, np.float32)
     library.bench(library.load(compiled(ADD), device=device), x, x, x, grid=1, repeats=5)
     assert seen[0] == 1 and len(seen) > 5 and set(seen[1:]) == {2}
+
+
+STRIDING = """
+layout(local_size_x_id = 0) in;
+layout(binding = 0) buffer X { float x[]; };
+void main() {
+  for (uint i = gl_GlobalInvocationID.x; i < x.length(); i += gl_WorkGroupSize.x) x[i] *= 2; }"""
+
+
+def test_a_sweep_on_a_fixed_grid_ranks_only_equal_work(tmp_path):
+    launch = "--grid", 1, "--repeats", 1, "--json", "--push", "factor=2", "--spec", "GROUP=8,64"
+    result = vkrun("bench", SCALE, "--args", "64xf32=1", *launch)
+    assert_fails(result, 1, "GROUP=8: wrong", "grid is fixed")
+    assert [x["outcome"] for x in json.loads(result.stdout)["results"]] == ["ok", "wrong"]
+    assert_fails(vkrun("bench", SCALE, "--args", "64xf32", *launch), 2, "cannot show whether")
+
+    x, options = np.ones(64, np.float32), {"grid": 1, "repeats": 1}
+    trials = library.sweep(SCALE, x, spec={"GROUP": [8, 64]}, push={"factor": 2}, **options)
+    assert [(x.spec["GROUP"], x.outcome) for x in trials] == [(64, "ok"), (8, "wrong")]
+    trials = library.sweep(glsl(STRIDING, 0), x, spec={0: [8, 64]}, **options)
+    assert [each.outcome for each in trials] == ["ok", "ok"]
+
+
+def test_bench_fails_on_a_failed_assertion(tmp_path):
+    need_module("xdsl")
+    text = """func.func @f(%x: memref<1xi1>) {
+      %c0 = arith.constant 0 : index
+      %holds = memref.load %x[%c0] : memref<1xi1>
+      cf.assert %holds, "it is false"
+      return
+    }"""
+    with pytest.raises(library.CheckError, match="it is false"):
+        library.bench(library.load(written(tmp_path, "f.mlir", text)), np.array([False]), repeats=1)

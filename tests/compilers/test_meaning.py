@@ -153,7 +153,8 @@ def test_the_annotations_of_other_tools_are_harmless(load):
     ],
     ids=["for, through mgpu", "while"],
 )
-def test_a_long_loop_is_right_or_gets_a_warning(device_name, tmp_path, text, arguments):
+def test_a_long_loop_is_right_or_fails(device_name, tmp_path, text, arguments):
     result = support.vkrun(save(tmp_path, text), *arguments, env={"VKRUN_DEVICE": device_name})
-    assert result.returncode == 0
-    assert result.stdout.endswith("99999\n") != ("65,535" in result.stderr)
+    if result.returncode:
+        support.assert_fails(result, 3, "65,535")
+    assert result.stdout.endswith("99999\n") == (result.returncode == 0)

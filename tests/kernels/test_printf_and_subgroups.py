@@ -55,9 +55,9 @@ def test_printf_takes_vectors_and_works_in_a_graph(device, capsys):
     assert capsys.readouterr().out == "0.0, 0.0 100% 0xff\n1.0, 1.0 100% 0xff\n"
 
 
-def test_output_past_the_limit_is_cut_with_a_note(capsys):
+def test_output_past_the_limit_is_a_failure(capsys):
     x = np.zeros(200_000, np.float32)
-    with pytest.warns(vkrun.KernelWarning, match="was cut after .* 4 MiB"):
+    with pytest.raises(vkrun.UnsupportedError, match=r"was cut after .* 4 MiB"):
         vkrun.load(write("k.comp", PRINTS))(x, threads=x.size)
     assert 100_000 < capsys.readouterr().out.count("\n") < x.size and (x == 1).all()
 

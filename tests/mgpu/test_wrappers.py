@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vkrun
-from tests.support import ADD, compiled
+from tests.support import ADD, compiled, glsl
 from vkrun import mgpu
 from vkrun.mgpu import devices
 
@@ -106,15 +106,26 @@ def test_the_calls_of_a_later_mlir(add, terminator):
         mgpu.mgpuLaunchKernelCooperative(function, 2, 1, 1, 2, 1, 1, *rest)
 
 
-def test_another_block_size_gets_one_warning(add):
-    mgpu.modules.functions[add].has_warned = False
+def test_another_block_size_is_refused(add):
     x = np.ones(4, np.float32)
-    with pytest.warns(
-        vkrun.KernelWarning, match="block size of 1x1x1.*local size of 64x1x1"
-    ) as caught:
-        for block in 1, 1, 2:
+    for block in 1, 128, 0:
+        with pytest.raises(vkrun.InputError, match=f"size of {block}x1x1.*local size of 64x1x1"):
             launch(add, *(x.ctypes.data, 16) * 3, block=block)
-    assert (len(caught), x.tolist()) == (1, [8] * 4)
+    launch(add, *(x.ctypes.data, 16) * 3)
+    assert x.tolist() == [2] * 4
+
+
+def test_a_block_size_sets_the_constant_of_the_local_size(add):
+    code = glsl(
+        """layout(local_size_x_id = 3) in; layout(binding = 0) buffer X { uint x[]; };
+        void main() { x[gl_GlobalInvocationID.x] = gl_WorkGroupSize.x; }""",
+        0,
+    )
+    function = mgpu.mgpuModuleGetFunction(mgpu.mgpuModuleLoad(code, len(code)), "main")
+    for block in 4, 1, 3:
+        x = np.zeros(8, np.uint32)
+        launch(function, x.ctypes.data, x.nbytes, grid=2, block=block)
+        assert x.tolist() == [block] * 2 * block + [0] * (8 - 2 * block)
 
 
 def test_a_module_is_compiled_once(add, vulkan):

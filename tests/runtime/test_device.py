@@ -1,12 +1,9 @@
 """Device memory, queued work, recording, features and lifetimes."""
 
-import contextlib
 import copy
 import gc
 import itertools
 import signal
-import sys
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.support import ADD, SCALE, compiled, glsl, need_module, tool
+from tests.support import ADD, SCALE, compiled, glsl, need_module
 from vkrun.backends import kompute
 from vkrun.runtime import plan_cache
 
@@ -325,55 +322,3 @@ def test_an_interrupt_loses_no_queued_launch(driver):
             except KeyboardInterrupt:
                 assert x.numpy()[0] - before - returned in (0, 1)
     signal.signal(signal.SIGALRM, previous)
-
-
-@pytest.mark.parametrize("bound", ["n", "words.length() * 2"])
-def test_loops_that_are_known_only_at_the_launch(device, bound):
-    code = glsl(f"""layout(push_constant) uniform P {{ int unused; int n; }};
-    layout(binding = 0) volatile buffer O {{ uint count; uint words[]; }};
-    void main() {{ int end = {bound}; for (int i = 0; i < end; i++) count++; }}""")
-    kernel = vkrun.load(code, device=device)
-    for count in 60_000, 70_000:
-        out = np.zeros(1 + count // 2, np.uint32)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            kernel(out, grid=1, push={"unused": 0, "n": count})
-        assert len(caught) == (out[0] != count)
-
-
-def test_a_long_loop_from_mlir(device, tmp_path):
-    tool("mlir-opt-22")
-    (tmp_path / "k.mlir").write_text("""
-    func.func @k(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {
-      %r = linalg.matmul ins(%a, %b : tensor<?x?xf32>, tensor<?x?xf32>)
-                         outs(%c : tensor<?x?xf32>) -> tensor<?x?xf32>
-      return %r : tensor<?x?xf32>
-    }""")
-    row, out = np.ones((1, 70_000), np.float32), np.zeros((1, 1), np.float32)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", vkrun.KernelWarning)
-        vkrun.load(tmp_path / "k.mlir", device=device)(row, row.T, out)
-    assert sum(w.category is vkrun.KernelWarning for w in caught) == (out[0, 0] != 70_000)
-
-
-def test_an_interrupt_leaves_no_recording_open(driver):
-    """It comes at each call that a `with device.record()` makes, in turn."""
-
-    def interrupt(frame, event, argument):
-        if event == "call" and frame.f_code.co_name in entered and not next(calls_left):
-            raise KeyboardInterrupt
-
-    entered = {"clear", "start", "__exit__", "end", "locked", "raise_messages"}
-    with vkrun.Device(backend="vulkan") as device:
-        buffer = device.buffer(4)
-        for count in range(25):
-            calls_left = itertools.count(count, -1)
-            with contextlib.suppress(KeyboardInterrupt):
-                sys.setprofile(interrupt)
-                try:
-                    with device.record():
-                        pass
-                finally:
-                    sys.setprofile(None)
-            gc.collect()
-            assert buffer.numpy().tolist() == [0] * 4

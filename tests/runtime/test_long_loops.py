@@ -1,13 +1,13 @@
-"""A driver that cuts loops short gives a warning, whatever their form. Any other gives none."""
+"""A driver that cuts loops short fails the launch, whatever their form. No other does."""
 
 import contextlib
-import warnings
 
 import numpy as np
 import pytest
 
 import vkrun
 from tests.support import glsl
+from vkrun.base.errors import LoopLimitError
 from vkrun.runtime.loop_probe import loop_limit
 
 FORMS = {
@@ -25,32 +25,65 @@ def counting(form):
     void main() {{ {FORMS[form]} }}""")
 
 
-@contextlib.contextmanager
-def warned():
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield lambda: ["silently stops them after 65,535" in str(each.message) for each in caught]
+def failing_where_loops_are_cut(device):
+    if loop_limit(device._engine) is None:
+        return contextlib.nullcontext()
+    return pytest.raises(LoopLimitError, match=r"after 65,535 iterations.*mesa-lavapipe")
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_long_loop_is_right_or_gets_a_warning(device, form):
+def test_a_long_loop_is_right_or_fails_each_time(device, form):
     kernel = vkrun.load(counting(form), device=device)
-    for n in (60_000, 100_000):
+    for n in 100_000, 60_000, 200_000:
         words = np.array([n, 0], np.uint32)
-        with warned() as messages:
+        with failing_where_loops_are_cut(device) if n > 60_000 else contextlib.nullcontext():
             kernel(words, grid=1)
-        is_wrong = bool(words[1] != n)
-        assert messages() == [True] * is_wrong
-    assert loop_limit(device._engine) == (65_535 if is_wrong else None)
+            assert words[1] == n
 
 
 @pytest.mark.parametrize("recorded", [False, True])
-def test_a_queued_loop_is_reported_by_the_next_wait(vulkan, recorded):
+def test_a_queued_loop_fails_the_next_wait(vulkan, recorded):
     kernel = vkrun.load(counting("do"), device=vulkan)
     words = vulkan.buffer(np.array([100_000, 0], np.uint32))
-    with warned() as messages:
+    with failing_where_loops_are_cut(vulkan):
         with vulkan.record() if recorded else contextlib.nullcontext() as graph:
             kernel(words, grid=1)
         if recorded:
             graph()
-        is_wrong = bool(words.numpy()[1] != 100_000)
-    assert messages() == [True] * is_wrong
+        assert words.numpy()[1] == 100_000
+
+
+def test_a_kernel_that_binds_the_most_buffers_is_watched_too(device):
+    count = min(device._target.max_storage_buffers, 32)
+    others = "".join(
+        f"layout(binding = {n}) buffer B{n} {{ uint b{n}; }};" for n in range(1, count)
+    )
+    total = " + ".join(f"b{n}" for n in range(1, count))
+    kernel = vkrun.load(
+        glsl(f"""layout(binding = 0) volatile buffer O {{ uint n, count; }}; {others}
+        void main() {{ count = {total}; {FORMS["do"]} }}"""),
+        device=device,
+    )
+    words, zeros = np.uint32([60_000, 0]), np.zeros((count - 1, 1), np.uint32)
+    kernel(words, *zeros, grid=1)
+    assert words[1] == 60_000
+    with failing_where_loops_are_cut(device):
+        kernel(words := np.uint32([100_000, 0]), *zeros, grid=1)
+        assert words[1] == 100_000
+
+
+@pytest.mark.parametrize("width", [1, 3, 12])
+def test_idle_lanes_use_up_no_iterations(device, width):
+    """They load zeros, on which the first loop never ends. From 27 it takes 111 steps."""
+    code = glsl(
+        """layout(binding = 0) buffer X { uint x[]; };
+        void main() {
+          uint i = gl_GlobalInvocationID.x, steps = 0;
+          for (uint v = x[i]; v != 1; v = v % 2 == 0 ? v / 2 : 3 * v + 1) steps++;
+          for (uint n = 0; n < x[i]; n++) steps++;
+          x[i] = steps;
+        }""",
+        width,
+    )
+    vkrun.load(code, device=device)(x := np.full(width, 27, np.uint32), grid=1)
+    assert (x == 111 + 27).all()

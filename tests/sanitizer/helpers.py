@@ -31,7 +31,7 @@ def checked(device, case, seeks_nans=False):
 def assert_clean(device, case, **options):
     """A failed expectation would be a finding too."""
     run = checked(device, case, **options)
-    assert (run.findings, run.notes) == ([], [])
+    assert (run.findings, run.unchecked) == ([], [])
 
 
 def assert_blames(device, case, kind, **options):

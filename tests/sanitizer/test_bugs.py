@@ -104,7 +104,7 @@ def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
 def test_what_cannot_be_checked_is_said(device, monkeypatch):
     monkeypatch.setattr(launches, "_MOST_LOG_BYTES", 64 << 10)
     run = checked(device, case_for(glsl("o[i] = 1;"), "1xi32", "65536xi32", grid=1024))
-    assert not run.findings and "fits in the shadow" in run.notes[0]
+    assert not run.findings and "fits in the shadow" in run.unchecked[0]
 
 
 IMAGES = """

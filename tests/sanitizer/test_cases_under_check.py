@@ -1,5 +1,6 @@
 """Whole cases under the sanitizer: stray indices, unwritten elements, and the gallery."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.support import SHADERS, glsl_text, tool, vkrun
 from vkrun.api.cases import prepare_case
 from vkrun.api.reflecting import reflect
+from vkrun.base.errors import LoopLimitError
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
 from vkrun.devtools.sanitizer.session import CheckedCase
@@ -113,7 +115,8 @@ def test_a_loop_that_the_driver_cut_short(device, kernel):
     path = kernel("for (int j = 0; j < a[0]; j++) o[0] += 1;", 1)
     case = Case("", (Step(str(path), args=("70000", "0"), grid=(1,)),), {})
     ready = prepare_case(case, device)
-    ready.run()
+    with contextlib.suppress(LoopLimitError):
+        ready.run()
     was_cut = ready.steps[0].values[1].array[0] != 70000
     assert [found["kind"] for found in findings(device, path, ("70000", "0"))] == [
         "loop_limit"
@@ -136,7 +139,7 @@ def test_the_gallery_is_clean(device, path):
     sanitizer = CheckedCase(prepare_case(case, device), device._engine)
     sanitizer.run()
     # A device without 16-bit storage gets f16 as parts of words.
-    notes = [note for note in sanitizer.notes if "parts of words" not in note]
+    notes = [note for note in sanitizer.unchecked if "parts of words" not in note]
     assert (sanitizer.findings, notes) == ([], [])
 
 

@@ -199,3 +199,15 @@ def test_pytest_checks_fixtures_and_case_files():
     done = python(*words, "--vk-check")
     assert "2 failed, 2 passed" in done.stdout, done.stdout + done.stderr
     assert all("racy" in line for line in done.stdout.splitlines() if line.startswith("FAILED"))
+
+
+def test_a_check_that_skips_something_does_not_pass():
+    """The copy is too large to be followed."""
+    text = support.glsl_text("""struct Row { int x[2000]; };
+    layout(binding = 0) buffer X { Row from, to; }; void main() { to = from; }""")
+    kernel = write("copy.comp", text)
+    report = json.loads(cli("check", kernel, "--args", "_", "--json", status=3).stdout)
+    assert (report["ok"], report["findings"]) == (False, [])
+    assert "more than 1,024 numbers" in report["unchecked"][0]
+    with pytest.raises(vkrun.UnsupportedError, match="not all was checked"):
+        vkrun.load(kernel, device=vkrun.Device(check=True))(np.zeros(4000, "i4"), grid=1)

@@ -178,16 +178,16 @@ def test_a_capture_stands_alone(tmp_path, capturing, two_drivers):
         assert vkrun(*command, first).returncode == 0
 
 
-def test_a_capture_ends_at_its_cap(tmp_path, capturing):
-    with (
-        capturing("0.05") as device,
-        pytest.warns(library.KernelWarning, match="cap of 0.05 MiB") as caught,
-    ):
+def test_a_capture_that_reaches_its_cap_fails_and_never_passes(tmp_path, capturing):
+    with capturing("0.05") as device:
         scale, x = library.load(compiled(SCALE), device=device), np.ones(4, np.float32)
-        for _ in range(20):
-            scale(x, grid=1, push={"factor": 2})
-    assert (len(caught), x[0]) == (1, 2**20)
-    assert 0 < len(list(tmp_path.glob("capture/*.toml"))) < 20
+        for _ in range(2):
+            with pytest.raises(library.UnsupportedError, match=r"stopped early.* cap of 0\.05 MiB"):
+                for _ in range(20):
+                    scale(x, grid=1, push={"factor": 2})
+    result = vkrun("test", tmp_path / "capture")
+    assert result.returncode == 3 and "a launch is missing here" in result.stdout
+    assert result.stdout.endswith(" passed, 1 failed\n")
 
 
 def test_a_launch_that_hangs_is_captured(tmp_path, two_drivers):

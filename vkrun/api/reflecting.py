@@ -6,12 +6,13 @@ from vkrun.api.compiling import modules_of
 from vkrun.api.settings import Source, name_of
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
-from vkrun.base.errors import about
+from vkrun.base.errors import InputError, about
 from vkrun.compilers import languages
 from vkrun.spirv.analysis import reflect as reflection
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
 from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.specialize import with_one_default
 
 
 def reflect(
@@ -25,7 +26,7 @@ def reflect(
     """The interface of a module. It needs no device. `entry` says what to compile of a source."""
     modules = modules_of(source, entry, languages.flags_from(defines, include_dirs, target_env))
     with about(name_of(source)), collector_paused():
-        found = [reflection.reflect(Analysis(parse(code))) for code in modules]
+        found = [reflection.reflect(_as_loaded(Analysis(parse(code)))) for code in modules]
     return Reflection(
         max(module.version for module in found),
         tuple(dict.fromkeys(name for module in found for name in module.capabilities)),
@@ -33,3 +34,10 @@ def reflect(
         tuple(constant for module in found for constant in module.spec_constants),
         tuple(entry for module in found for entry in module.entry_points),
     )
+
+
+def _as_loaded(analysis: Analysis) -> Analysis:
+    try:
+        return with_one_default(analysis, None)
+    except InputError:  # A launch must give that constant a value, but the rest can be described.
+        return analysis

@@ -49,6 +49,14 @@ class OutOfMemoryError(UnsupportedError):
     """The device is out of memory. Dropping caches may make room."""
 
 
+class LoopLimitError(UnsupportedError):
+    """The driver has stopped a kernel's loops early, so its result is wrong."""
+
+
+class UncheckedError(UnsupportedError):
+    """The sanitizer has found nothing, but could not check everything."""
+
+
 class DeviceError(Error):
     """A timeout, a lost device or a fault in the driver."""
 
@@ -56,7 +64,7 @@ class DeviceError(Error):
 
 
 class KernelWarning(UserWarning):
-    """A launch goes ahead, but probably does not do what its author meant."""
+    """Something that its author may not have meant, and that cannot change the result."""
 
 
 def as_error(failure: BaseException) -> Error:

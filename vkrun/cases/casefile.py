@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, about, quoted
+from vkrun.base.errors import InputError, UnsupportedError, about, printable, quoted
 from vkrun.cases.case import CASE_SUFFIX, VERSION, Case, Step, members_of
 
 MAX_FILE_BYTES = 64 << 20
@@ -125,7 +125,7 @@ _CASE_KEYS: _Readers = {
     "buffers": _buffers,
     "launch": _tables,
 }
-_FILE_KEYS: _Readers = {**_CASE_KEYS, "version": _whole, "case": _tables}
+_FILE_KEYS: _Readers = {**_CASE_KEYS, "version": _whole, "case": _tables, "incomplete": _text}
 
 
 def read_cases(path: files.Path) -> list[Case]:
@@ -148,6 +148,8 @@ def parse_cases(text: str, stem: str, folder: str) -> list[Case]:
     if type(version) is not int or not 1 <= version <= VERSION:
         raise InputError(f"it must start with `version = {VERSION}`, as a number")
     shared = _read(document, _FILE_KEYS)
+    if "incomplete" in shared:
+        raise UnsupportedError(f"a launch is missing here: {printable(shared['incomplete'])}")
     if "case" not in shared:
         return [_case({"name": stem, **shared}, folder)]
     cases: dict[str, Case] = {}
@@ -233,6 +235,13 @@ def format_case(case: Case) -> bytes:
     if case.buffers:
         table["buffers"] = dict(case.buffers)
     return tomli_w.dumps(table).encode(errors="replace")
+
+
+def format_incomplete(reason: str) -> bytes:
+    """Return a file that stands for a launch which could not be captured, and so never passes."""
+    import tomli_w
+
+    return tomli_w.dumps({"version": VERSION, "incomplete": reason}).encode(errors="replace")
 
 
 def _changed(record: Step | Case, keys: Iterable[str]) -> _Table:

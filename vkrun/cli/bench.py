@@ -4,7 +4,7 @@ import argparse
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkrun.api.cases import prepare_case
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
@@ -16,6 +16,7 @@ from vkrun.cli import console, options
 from vkrun.cli.outputs import Outputs
 from vkrun.devtools import timing
 from vkrun.devtools.dispatch_times import DispatchTime, dispatch_times
+from vkrun.devtools.equal_work import WorkDone
 from vkrun.devtools.isolation import isolated, on_the_device
 from vkrun.devtools.timing import Measurement, Trial
 from vkrun.values.formatting import strict
@@ -26,6 +27,14 @@ examples:
   vkrun bench scale.comp --args 1000000xf32=1 --push factor=2 --threads 1000000 \\
       --spec GROUP=16,64,256 --expect x:2"""
 _BAR_WIDTH, _LARGEST_GAP = 24, 6
+
+
+class _Attempt(NamedTuple):
+    """What the child process reports of one combination."""
+
+    trial: Trial
+    dispatches: Sequence[DispatchTime] = ()
+    done: WorkDone | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,15 +66,14 @@ def main(arguments: argparse.Namespace) -> int:
     device = isolated(functools.partial(options.describe_device, arguments))
     if device["backend"] == "kompute":
         device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
-    dispatches: list[DispatchTime] = []
-    attempt = functools.partial(_attempt_isolated, case, arguments, sweeps, dispatches)
-    trials = []
+    attempts = []
     with Progress() as progress:
         for done, choice in enumerate(combinations):
             progress.show(done, len(combinations), _name(choice))
             with about(_name(choice) if sweeps else None):
-                trials.append(timing.skipping(attempt, choice) if sweeps else attempt(choice))
-    trials = timing.ranked(trials)
+                attempts.append(_attempt_isolated(case, arguments, sweeps, choice))
+    trials = timing.ranked([x.trial for x in attempts], [x.done for x in attempts])
+    dispatches = attempts[-1].dispatches
     for trial in trials:
         if trial.reason:
             console.note(
@@ -103,7 +111,7 @@ def _swept_defines(arguments: argparse.Namespace) -> dict[str, list[str]]:
 
 def _attempt(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
-) -> tuple[Trial, list[DispatchTime]]:
+) -> _Attempt:
     device = options.open_device(arguments)
     ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
     ready.require_work()
@@ -114,29 +122,28 @@ def _attempt(
         (step.kernel, step.arguments, {"grid": step.grid, "push": step.push})
         for step in ready.steps
     ]
+    has_expectations = any(step.expectations for step in ready.steps)
+    is_unchecked = sweeps and not has_expectations and any(step.grid for step in case.steps)
+    written = [step.values[n].array for step in ready.steps for n in step.written if is_unchecked]
+    before = [each.copy() for each in written]
     with on_the_device(arguments.timeout):
         measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
         functions: list[Any] = [
             x for x in ready.steps if x.lowering.steps and not x.kernel.local_size
         ]
         dispatches = [x for each in functions for x in dispatch_times(each.kernel, each.arguments)]
-        mismatches = (
-            ready.run() if arguments.out or any(s.expectations for s in ready.steps) else []
-        )
+        mismatches = ready.run() if arguments.out or has_expectations or is_unchecked else []
     outputs.save()
     if mismatches:
-        return Trial(choice, "wrong", reason="\n".join(found.report() for found in mismatches)), []
-    return Trial(choice, "ok", measurement), dispatches
+        reason = "\n".join(found.report() for found in mismatches)
+        return _Attempt(Trial(choice, "wrong", reason=reason))
+    done = WorkDone.of([step.kernel for step in ready.steps], before, written)
+    return _Attempt(Trial(choice, "ok", measurement), dispatches, done if is_unchecked else None)
 
 
 def _attempt_isolated(
-    case: Case,
-    arguments: argparse.Namespace,
-    sweeps: bool,
-    dispatches: list[DispatchTime],
-    choice: dict[str, str],
-) -> Trial:
-    """It leaves the times of a function's dispatches in `dispatches`."""
+    case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
+) -> _Attempt:
     swept = _swept_defines(arguments)
     given = {
         "spec": tuple(f"{name}={value}" for name, value in choice.items() if name not in swept),
@@ -145,12 +152,12 @@ def _attempt_isolated(
     case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
     attempt = functools.partial(_attempt, case, arguments, sweeps, choice)
     try:
-        trial, dispatches[:] = isolated(attempt, options.kernels_of(case), arguments.timeout)
-    except DeviceError as error:
+        return isolated(attempt, options.kernels_of(case), arguments.timeout)
+    except (DeviceError, UnsupportedError) as error:
         if not sweeps:
             raise
-        return Trial(choice, "error", reason=str(error))
-    return trial
+        outcome = "error" if isinstance(error, DeviceError) else "skipped"
+        return _Attempt(Trial(choice, outcome, reason=str(error)))
 
 
 def _name(choice: dict[str, str]) -> str:
@@ -185,7 +192,7 @@ def _chart(trials: list[Trial], sweeps: bool) -> list[str]:
     ]
 
 
-def _table(dispatches: list[DispatchTime]) -> Iterator[str]:
+def _table(dispatches: Sequence[DispatchTime]) -> Iterator[str]:
     total = sum(each.seconds for each in dispatches) or 1
     for lines, launches, seconds, schedule in sorted(dispatches, key=lambda each: -each.seconds):
         times = f", {launches:,} times" * (launches > 1)

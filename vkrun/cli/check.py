@@ -47,15 +47,18 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
         return programs.run(case, arguments, check="nan" if arguments.nan else "1")
     device = options.open_device(arguments, check=False)
     try:
-        findings = _findings(case, arguments, device)
+        findings, unchecked = _findings(case, arguments, device)
     except MalformedError:
         if not (findings := _invalid_modules(case)):
             raise
+        unchecked = []
+    for each in unchecked:
+        console.note(f"not all was checked: {each}")
+    status = 1 if findings else 3 if unchecked else 0
     if arguments.json:
         listed = [finding.to_json() for finding in findings]
-        console.emit_json(
-            {"ok": not findings, **options.device_json(device), "findings": strict(listed)}
-        )
+        verdict = {"ok": not status, **options.device_json(device)}
+        console.emit_json(verdict | {"findings": strict(listed), "unchecked": unchecked})
     else:
         if findings:
             console.emit(report(findings))
@@ -63,11 +66,15 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
             console.note(
                 "if a buffer is meant to be written only in part, pass --allow-unwritten ARG"
             )
-        console.note(counted(len(findings), "finding") if findings else "no findings")
-    return 1 if findings else 0
+        clean = "no findings" + " in what could be checked" * bool(unchecked)
+        console.note(counted(len(findings), "finding") if findings else clean)
+    return status
 
 
-def _findings(case: Case, arguments: argparse.Namespace, device: "Device") -> list["Finding"]:
+def _findings(
+    case: Case, arguments: argparse.Namespace, device: "Device"
+) -> tuple[list["Finding"], list[str]]:
+    """Return the findings, and what could not be checked."""
     from vkrun.api.cases import prepare_case
     from vkrun.cli.outputs import Outputs
     from vkrun.devtools.sanitizer.session import CheckedCase
@@ -78,13 +85,11 @@ def _findings(case: Case, arguments: argparse.Namespace, device: "Device") -> li
     checked = CheckedCase(ready, device._engine, seeks_nans)
     with on_the_device(arguments.timeout):
         checked.run()
-    for note in dict.fromkeys(
-        [*filter(None, (step.guess for step in ready.steps)), *checked.notes]
-    ):
+    for note in dict.fromkeys(filter(None, (step.guess for step in ready.steps))):
         console.note(note)
     if not checked.findings:
         outputs.save()
-    return checked.findings
+    return checked.findings, checked.unchecked
 
 
 def _invalid_modules(case: Case) -> list["Finding"]:

@@ -121,6 +121,6 @@ def _lines(device: dict[str, Any]) -> list[str]:
         lines.append(f"   cooperative matrices: {', '.join(device['cooperative_matrices'])}")
     if device["loop_limit"]:
         lines.append(
-            f"   warning: it silently stops loops after {device['loop_limit']:,} iterations"
+            f"   it stops loops after {device['loop_limit']:,} iterations, so longer ones fail"
         )
     return lines

@@ -85,16 +85,18 @@ def main(arguments: argparse.Namespace) -> int:
             judge = functools.partial(_reference_like, run, arguments)
             verdict = culprit.search(stages, expected, judge, tolerance, arguments.dump_ir)
     differs = any(not row["within_tolerance"] for row in rows)
+    has_crashed = any(isinstance(error, DeviceError) for error in failures.values())
+    status = 1 if differs else DeviceError.exit_status if has_crashed else 0
     if arguments.plot:
         plotting.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
-        summary = {"ok": not differs, "runs": ran, "failures": failed, "comparisons": strict(rows)}
+        summary = {"ok": not status, "runs": ran, "failures": failed, "comparisons": strict(rows)}
         console.emit_json(summary | ({"culprit": verdict} if verdict else {}))
     else:
         console.emit("\n".join(row["report"] for row in (*rows, verdict) if row))
-    return 1 if differs else 0
+    return status
 
 
 def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Case, int]]:

@@ -8,10 +8,9 @@ import json
 import os
 import re
 import threading
-import warnings
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, KernelWarning, quoted
+from vkrun.base.errors import Error, InputError, UnsupportedError, quoted
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
 from vkrun.devtools.snapshot import Snapshot, has_other_addresses
@@ -42,44 +41,46 @@ class _Capture:
         files.make_directory(os.path.join(folder, _BLOBS))
         self._folder, self._limit = folder, limit
         self._room = float(limit) * (1 << 20)
+        self._ending: str | None = None  # Why it has stopped, once it has.
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
 
     def intercept(self, engine: Engine, launch: Launch, proceed: Link) -> bool:
-        if self._room < 0 or 0 in launch.grid:
+        if 0 in launch.grid or not any(each.written for each in launch.program.parameters):
             return proceed(launch)
         engine.check(launch)  # A bad pointer must be refused before it is read.
-        if has_other_addresses(launch):
-            message = f"{launch.program.title} may use addresses that its capture cannot replay"
-            warnings.warn(
-                f"{message}: give each as a push constant, with a Buffer",
-                KernelWarning,
-                stacklevel=5,
-            )
-        if not any(parameter.written for parameter in launch.program.parameters):
-            return proceed(launch)
         with self._lock:
             before = Snapshot(engine, launch)
             path = self._next_path(launch.program.name)
             # It is saved before it runs too, since a launch that crashes is the one most wanted.
-            self._try_to_save(path, launch, before, None)
+            self._save_or_end(path, launch, before, None)
             if has_run := proceed(launch):
-                self._try_to_save(path, launch, before, Snapshot(engine, launch))
+                self._save_or_end(path, launch, before, Snapshot(engine, launch))
         return has_run
 
-    def _try_to_save(
+    def _save_or_end(
         self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None
     ) -> None:
-        try:
-            if self._room >= 0:
-                self._save(path, launch, before, after)
-        except InputError as error:  # The program goes on without it.
-            self._room = -1
+        """If the launch cannot be saved, fail it and every later one, and say so in the folder."""
+        if self._ending is None:
+            try:
+                return self._save(path, launch, before, after)
+            except Error as error:
+                self._ending = f"the capture has stopped early: {error}"
             with contextlib.suppress(OSError):
                 os.unlink(path)
-            warnings.warn(f"the capture has ended: {error}", KernelWarning, stacklevel=5)
+            with contextlib.suppress(Error):  # The disk may be full.
+                files.write_atomically(path, casefile.format_incomplete(self._ending))
+        raise UnsupportedError(self._ending)
 
     def _save(self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None) -> None:
+        if has_other_addresses(launch):
+            reason = (
+                f"{launch.program.title} may use addresses that a capture cannot replay: give each "
+                "as a push constant, with a Buffer"
+            )
+            files.write_atomically(path, casefile.format_incomplete(reason))
+            return
         contents: dict[files.Path, bytes | memoryview] = {}
 
         def blob(data: bytes | memoryview, suffix: str = ".bin") -> str:

@@ -11,6 +11,8 @@ from vkrun.values.dtypes import NAMES, Array, convert, name_of, type_text
 from vkrun.values.value import Value
 
 _EXACT = Tolerance(rtol=0)
+# By the name of a type, how much another order of sums may change a result.
+_ROUGH_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
 
 class Run(NamedTuple):
@@ -37,6 +39,22 @@ def mismatch_report(
         return f"the result cannot be as expected: {error}"
     mismatch = compare("the result", found, wanted, Tolerance(rtol, atol, ulp))
     return mismatch.report() if mismatch else None
+
+
+def agrees_roughly(found: Any, expected: Any) -> bool:
+    """Whether two results differ by no more than another order of sums explains.
+
+    A float may be off by a small part of its own size plus the typical size.
+    """
+    if found.shape != expected.shape:
+        return False
+    if not (tolerance := _ROUGH_TOLERANCES.get(expected.dtype.name)):
+        return bool(np.array_equal(found, expected))
+    with np.errstate(all="ignore"):
+        found, expected = found.astype(float), expected.astype(float)
+        finite = np.abs(expected[np.isfinite(expected)])
+        typical = np.median(finite) if finite.size else 0
+        return bool(np.allclose(found, expected, tolerance, tolerance * typical, equal_nan=True))
 
 
 def _numbers(given: Any, what: str) -> Array:

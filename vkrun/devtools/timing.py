@@ -12,11 +12,14 @@ import numpy as np
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.devtools.compare import mismatch_report
 from vkrun.devtools.copies import Call, DeviceCopies
+from vkrun.devtools.equal_work import WorkDone, shortfall
+from vkrun.runtime.arguments import BufferView
 from vkrun.runtime.buffer import Buffer
 from vkrun.runtime.checks import as_triple
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.graph import Graph
 from vkrun.runtime.launchable import Grid, Launchable, Push
+from vkrun.runtime.parameters import parameters_for
 
 T = TypeVar("T")
 _WARM_UPS = 2
@@ -99,11 +102,23 @@ def sweep(
             f"expect= takes a dict whose keys are positions of arguments, below {len(arguments)}"
         )
 
+    done: dict[int, WorkDone] = {}
+
     def attempt(choice: dict[Any, Any]) -> Trial:
         kernel = load(choice)
         copies = DeviceCopies(kernel.device, [(kernel, arguments, options)])
+        is_unchecked = options["grid"] is not None and not expect
+        kinds = parameters_for(kernel.name, kernel.parameters, len(copies.arguments[0]))
+        compared = [
+            index
+            for index, parameter in enumerate(kinds if is_unchecked else ())
+            if parameter.written and isinstance(copies.arguments[0][index], BufferView)
+        ]
+        before = [*map(copies.read, compared)]
         copies.launch()
         results = {index: copies.read(index) for index in expect}
+        if is_unchecked:
+            done[id(choice)] = WorkDone.of([kernel], before, [*map(copies.read, compared)])
         copies.restore()
         for index, expected in expect.items():
             if report := mismatch_report(results[index], expected, *tolerance):
@@ -112,7 +127,8 @@ def sweep(
             choice, "ok", measure(kernel.device, [(kernel, arguments, options)], repeats, flops)
         )
 
-    return ranked([skipping(attempt, choice) for choice in combinations(spec)])
+    trials = [_or_skipped(attempt, choice) for choice in combinations(spec)]
+    return ranked(trials, [done.get(id(each.spec)) for each in trials])
 
 
 def combinations(choices: Mapping[T, Sequence[Any]]) -> Iterator[dict[T, Any]]:
@@ -128,16 +144,24 @@ def _is_several(values: object) -> bool:
     return isinstance(values, Iterable) and not is_single
 
 
-def skipping(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, Any]) -> Trial:
+def _or_skipped(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, Any]) -> Trial:
     try:
         return attempt(choice)
     except UnsupportedError as error:
         return Trial(choice, "skipped", reason=str(error))
 
 
-def ranked(trials: list[Trial]) -> list[Trial]:
+def ranked(trials: list[Trial], done: Sequence[WorkDone | None]) -> list[Trial]:
+    """Return the fastest first. `done` has the results of those that nothing else has checked."""
+    everyones = [each for each in done if each]
+    judged = [
+        Trial(trial.spec, "wrong", reason=reason)
+        if work and (reason := shortfall(work, everyones))
+        else trial
+        for trial, work in zip(trials, done, strict=True)
+    ]
     return sorted(
-        trials, key=lambda trial: trial.measurement.median if trial.measurement else np.inf
+        judged, key=lambda trial: trial.measurement.median if trial.measurement else np.inf
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from vkrun.base import cache
 from vkrun.base.errors import CheckError, InputError, KernelWarning, UnsupportedError
 from vkrun.base.progress import Progress
+from vkrun.devtools.compare import agrees_roughly
 from vkrun.devtools.copies import DeviceCopies
 from vkrun.devtools.dispatch_times import timed
 from vkrun.runtime.function import CompiledFunction
@@ -21,8 +22,6 @@ DEFAULT_SECONDS = 60
 Ranks = tuple[int, ...]  # For each module, which of its candidate schedules it has.
 _TURNS = 7
 _LEAST_GAIN = 0.03  # A smaller one may be noise.
-# Another schedule adds in another order. By the name of the type, how much that may change.
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
 
 class TunedFunction:
@@ -107,7 +106,7 @@ class _Search:
             return None  # It may need more workgroup memory than this device has.
         except CheckError:
             results = []
-        if results and all(map(_agree, results, self._expected)):
+        if results and all(map(agrees_roughly, results, self._expected)):
             return function
         message = f"a schedule of {self._name} changes its result, and is left out of the search"
         warnings.warn(message, KernelWarning, stacklevel=5)
@@ -128,14 +127,3 @@ def _is_faster(candidate: Graph, best: Graph) -> bool:
     """They take turns, so that whatever else the machine does slows both."""
     new, old = np.array([(candidate._measure(), best._measure()) for _ in range(_TURNS)]).T
     return bool(new.min() < old.min() * (1 - _LEAST_GAIN) and np.median(new) < np.median(old))
-
-
-def _agree(found: Any, expected: Any) -> bool:
-    """A float may be off by a small part of its own size plus the typical size."""
-    if not (tolerance := _TOLERANCES.get(expected.dtype.name)):
-        return bool(np.array_equal(found, expected))
-    with np.errstate(all="ignore"):
-        found, expected = found.astype(float), expected.astype(float)
-        finite = np.abs(expected[np.isfinite(expected)])
-        typical = np.median(finite) if finite.size else 0
-        return bool(np.allclose(found, expected, tolerance, tolerance * typical, equal_nan=True))

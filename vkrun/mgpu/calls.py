@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vkrun.api.device import Device
 from vkrun.backends import host
-from vkrun.base.errors import InputError, KernelWarning, UnsupportedError
+from vkrun.base.errors import InputError, KernelWarning, LoopLimitError, UnsupportedError
 from vkrun.executable import Argument, HostCall, decode
 from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments import Resident
@@ -44,10 +44,10 @@ def run(code: int, size: int, words: int) -> int:
             _call_or_undo(_functions[code, device], arguments)
         else:
             _functions[code, device](*arguments)
-    except (InputError, UnsupportedError, KernelWarning) as error:
+    except (InputError, UnsupportedError) as error:
         if call.fallback is None or is_on_device:
             raise
-        if isinstance(error, KernelWarning):
+        if isinstance(error, LoopLimitError):
             _cut_short.add((code, device))
         warnings.warn(f"{call.fallback} stays on the host: {error}", KernelWarning, stacklevel=1)
         return 0
@@ -59,7 +59,7 @@ def run(code: int, size: int, words: int) -> int:
 
 
 def _call_or_undo(function: CompiledFunction, arguments: list[object]) -> None:
-    """If the driver stops a loop early, put back what was written, and raise its warning."""
+    """If the driver stops a loop early, put back what was written before the error goes on."""
     written = [
         host.ffi.buffer(host.pointer_to(each.pointer), each.size)
         for each, parameter in zip(arguments, function.parameters, strict=True)
@@ -67,10 +67,8 @@ def _call_or_undo(function: CompiledFunction, arguments: list[object]) -> None:
     ]
     before = [each[:] for each in written]
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "the loops of ", KernelWarning)
-            function(*arguments)
-    except KernelWarning:
+        function(*arguments)
+    except LoopLimitError:
         for each, old in zip(written, before, strict=True):
             each[:] = old
         raise

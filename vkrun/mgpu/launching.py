@@ -6,7 +6,7 @@ from vkrun.api.device import Device
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.target import Triple
-from vkrun.base.errors import InputError, KernelWarning, UnsupportedError, counted
+from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.checks import TooSmallError
 from vkrun.runtime.kernel import Kernel
@@ -46,14 +46,14 @@ def mgpuLaunchKernel(
         raise _other_convention(target.program, count) from None
     device = devices.current()
     setting = device, memory.heap.changes, block_x, block_y, block_z
-    last_words, last_setting, forms, pointers = target.last_launch
+    last_words, last_setting, program, forms, pointers = target.last_launch
     if words != last_words or setting != last_setting:
         forms, pointers = _arguments(target, words)
         if setting != last_setting:
-            _get_ready(target, device, (block_x, block_y, block_z))
-        target.last_launch = words, setting, forms, pointers
+            program = _get_ready(target, device, (block_x, block_y, block_z))
+        target.last_launch = words, setting, program, forms, pointers
     try:
-        key = target.program, forms, (grid_x, grid_y, grid_z)
+        key = program, forms, (grid_x, grid_y, grid_z)
         device._engine.launch(key, pointers, b"", None)
     except TooSmallError as error:
         raise InputError(
@@ -129,20 +129,11 @@ def _other_convention(program: Program, count: int) -> InputError:
     )
 
 
-def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) -> None:
-    program = function.program
-    if device not in function.kernels:
-        function.kernels.setdefault(device, Kernel(program, device))
+def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) -> Program:
+    """Return the program that runs with this block size, loaded on the device."""
+    program = function.with_local_size(block)
+    if (device, block) not in function.kernels:
+        function.kernels.setdefault((device, block), Kernel(program, device))
     if not function.memrefs:  # With no host memory to wait for, its launches are queued.
         devices.queueing.add(device._engine)
-    if block != program.entry.local_size and not function.has_warned:
-        import warnings
-
-        function.has_warned = True
-        given, own = ("x".join(map(str, size)) for size in (block, program.entry.local_size))
-        warnings.warn(
-            f"{program.title} is launched with a block size of {given}, but runs with its own "
-            f"local size of {own}, which Vulkan fixes in the module",
-            KernelWarning,
-            stacklevel=3,
-        )
+    return program

@@ -7,6 +7,7 @@ from typing import Any
 
 from vkrun.api.device import Device
 from vkrun.backends import host
+from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale
 from vkrun.runtime.kernel import Kernel
@@ -15,6 +16,7 @@ from vkrun.runtime.program import Program
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse
+from vkrun.spirv.passes.specialize import local_size_ids, with_one_default
 
 _FUNCTION_END = (1 << 16 | Op.FunctionEnd).to_bytes(4, "little")  # How every module ends.
 
@@ -38,16 +40,33 @@ class ModuleFunction:
             for index, parameter in enumerate(program.parameters)
             if (binding := parameter.binding)
         ]
-        self.kernels: dict[Device, Kernel] = {}
-        self.last_launch: tuple[Any, ...] = (None,) * 4  # The next launch may reuse its arguments.
-        self.has_warned = False  # A block size that is not its own is warned of only once.
+        self.kernels: dict[tuple[Device, Triple], Kernel] = {}
+        self.last_launch: tuple[Any, ...] = (None,) * 5  # The next launch may reuse its arguments.
+        self._programs = {entry.local_size: program}
+
+    def with_local_size(self, block: Triple) -> Program:
+        """Return the kernel with a launch's block size, if its module lets that be chosen."""
+        if block not in self._programs:
+            program = self.program
+            ids = local_size_ids(program.analysis, program.entry)
+            sizes = zip(ids, block, program.entry.local_size, strict=True)
+            spec = {id_: size for id_, size, own in sizes if id_ is not None and size != own}
+            resized = Program(program.analysis, program.name, spec) if min(block) > 0 else program
+            if resized.entry.local_size != block:
+                given, own = ("x".join(map(str, x)) for x in (block, program.entry.local_size))
+                raise InputError(
+                    f"{program.title} is launched with a block size of {given}, but its module "
+                    f"fixes a local size of {own}: launch it with that, or compile it for {given}"
+                )
+            self._programs.setdefault(block, resized)
+        return self._programs[block]
 
 
 class _LoadedCode:
     """Shared by all loads of the same bytes, so that it is reflected and compiled once."""
 
     def __init__(self, code: bytes) -> None:
-        self.analysis = Analysis(parse(code))
+        self.analysis = with_one_default(Analysis(parse(code)), None)
         self.functions: dict[bytes, ModuleFunction] = {}
 
 

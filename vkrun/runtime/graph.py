@@ -61,7 +61,10 @@ class Graph:
     def _measure(self) -> float:
         recording = self._finished()
         with self._engine.locked():
-            return recording.measure()
+            seconds = recording.measure()
+        for log in self._recorder.logs if self._recorder else ():
+            log.show(prints=False)  # A launch whose assertion fails has no meaningful time.
+        return seconds
 
     def _finished(self) -> Recording:
         if self._recording is None or self._engine.recorders.current:

@@ -1,4 +1,4 @@
-"""Warning of each kernel whose loops the driver has silently cut short."""
+"""Failing each launch whose loops the driver has silently cut short."""
 
 import itertools
 import weakref
@@ -7,7 +7,7 @@ from typing import Any
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Backend, Plan, Pointer, Work
-from vkrun.base.errors import KernelWarning
+from vkrun.base.errors import LoopLimitError, UnsupportedError
 from vkrun.runtime.memref import Span
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse, LaunchSequence
@@ -20,10 +20,9 @@ class LoopGuard:
 
     def __init__(self, driver: str, backend: Backend | None, most_buffers: int) -> None:
         self._driver, self._backend, self._most_buffers = driver, backend, most_buffers
-        self._guarded: weakref.WeakKeyDictionary[Program, Program | None] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._titles: dict[int, str] = {}  # By their numbers, the kernels not yet warned of.
+        # For each kernel, its stand-in with one more binding, and the one that uses an address.
+        self._guarded = weakref.WeakKeyDictionary[Program, dict[bool, Program | None]]()
+        self._titles: dict[int, str] = {}  # By their numbers in the reports.
         self._numbers = itertools.count(1)
         self._span: Span | None = None
         self._words: Any = host.ffi.new("uint32_t[2]")
@@ -34,41 +33,54 @@ class LoopGuard:
         uses = tuple(self._guard(use, len(sequence.spans)) for use in sequence.uses)
         if uses == sequence.uses:
             return None
-        return LaunchSequence(uses, (*sequence.spans, self._buffer()), sequence.work)
+        is_bound = any(len(sequence.spans) in use.arguments for use in uses)
+        return LaunchSequence(uses, (*sequence.spans, *[self._buffer()] * is_bound), sequence.work)
 
-    def stand_in(self, program: Program) -> Program | None:
-        """The program that runs in the place of this one, if one has been made."""
-        return self._guarded.get(program)
+    def forget(self, program: Program) -> list[Program]:
+        """Return the programs that have been made to run in the place of this one."""
+        return [*filter(None, self._guarded.pop(program, {}).values())]
 
     def report(self) -> None:
+        """Raise if a launch that has ended since the last report was cut."""
         if number := self._words[0]:
             self._words[0] = 0
-            if title := self._titles.pop(number, None):
-                import warnings
-
-                warnings.warn(
-                    f"the loops of {title} are too long for {self._driver}, which silently stops "
-                    f"them after {LIMIT:,} iterations in all, so the result may be wrong: "
-                    "use a current lavapipe, or another driver",
-                    KernelWarning,
-                    stacklevel=6,
-                )
+            raise LoopLimitError(
+                f"{self._titles.get(number, 'a kernel')} has no right result on {self._driver}, "
+                f"which stops an invocation's loops after {LIMIT:,} iterations in all: use another "
+                "driver, or a current lavapipe (conda-forge has one as mesa-lavapipe; name its "
+                "lvp_icd file in VK_ICD_FILENAMES)"
+            )
 
     def _guard(self, use: KernelUse, position: int) -> KernelUse:
-        program = use.program
-        if program not in self._guarded:
-            from vkrun.spirv.passes.loop_sentinel import has_loops, with_sentinel
-
-            guarded = None
-            if has_loops(program.analysis, program.entry):
-                self._titles[number := next(self._numbers)] = program.title
-                module = with_sentinel(program.analysis, program.entry, number)
-                guarded = program.derived(module)
-            self._guarded[program] = guarded
-        guarded = self._guarded[program]
-        if guarded is None or len(use.arguments) >= self._most_buffers:
+        program, by_address = use.program, self._is_full(use)
+        made = self._guarded.setdefault(program, {})
+        if by_address not in made:
+            made[by_address] = self._with_sentinel(program, by_address)
+        if (guarded := made[by_address]) is None:
             return use
-        return KernelUse(guarded, program.with_log(use.arguments, position))
+        arguments = use.arguments if by_address else program.with_log(use.arguments, position)
+        return KernelUse(guarded, arguments)
+
+    def _is_full(self, use: KernelUse) -> bool:
+        kinds = [each.binding.kind for each in use.parameters if each.binding]
+        return kinds.count("storage") >= self._most_buffers
+
+    def _with_sentinel(self, program: Program, by_address: bool) -> Program | None:
+        from vkrun.spirv.passes.loop_sentinel import has_loops, with_sentinel
+
+        if not has_loops(program.analysis, program.entry):
+            return None
+        address = None
+        if by_address:
+            if self._backend is None:
+                raise UnsupportedError(
+                    f"{program.title} leaves no buffer through which to watch its loops, which "
+                    f"{self._driver} may stop early"
+                )
+            address = self._backend.address_of(self._buffer().storage)
+        self._titles[number := next(self._numbers)] = program.title
+        weakref.finalize(program, self._titles.pop, number).atexit = False
+        return program.derived(with_sentinel(program.analysis, program.entry, number, address))
 
     def _buffer(self) -> Span:
         """It is device memory where there is such a thing, so that launches can be queued."""

@@ -1,9 +1,9 @@
 """Finding out whether a driver silently stops loops, by running a long one."""
 
-import warnings
+import contextlib
 
 from vkrun.backends import host
-from vkrun.base.errors import KernelWarning
+from vkrun.base.errors import LoopLimitError
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.interception import Launch
 from vkrun.runtime.loop_guard import LIMIT
@@ -15,7 +15,7 @@ from vkrun.spirv.module import Module, encode_string, make
 
 def loop_limit(engine: Engine) -> int | None:
     words, probe = host.ffi.new("uint32_t[]", [2 * LIMIT, 0]), Program(_probe())
-    with warnings.catch_warnings(action="ignore", category=KernelWarning):
+    with contextlib.suppress(LoopLimitError):
         engine.execute(Launch(probe, (Span(None, host.address_of(words), 8),), (1, 1, 1), b""))
     engine.forget(probe)
     return LIMIT if words[1] < 2 * LIMIT - 1 else None

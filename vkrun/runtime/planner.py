@@ -66,7 +66,7 @@ class Planner:
     def forget(self, program: Program) -> None:
         self.plans.forget(program)
         self.pipelines.forget(program)
-        if stand_in := self.loop_guard and self.loop_guard.stand_in(program):
+        for stand_in in self.loop_guard.forget(program) if self.loop_guard else ():
             self.pipelines.forget(stand_in)
 
     def close(self) -> None:

@@ -5,14 +5,13 @@ import os
 import re
 import struct
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Backend
 from vkrun.backends.target import Triple
-from vkrun.base.errors import CheckError, KernelWarning, printable
+from vkrun.base.errors import CheckError, UnsupportedError, printable
 from vkrun.base.integers import wrap
 from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch
@@ -73,8 +72,11 @@ class PrintLog:
         self._bytes[:end] = bytes(end)
         return data
 
-    def show(self) -> None:
-        """Print what the launch has written, which must have ended, and empty the log."""
+    def show(self, prints: bool = True) -> None:
+        """Print what the launch has written, which must have ended, and empty the log.
+
+        This raises if an assertion has failed, or if lines that it should print were lost.
+        """
         data = self.empty()
         [count], [failed] = (
             struct.unpack_from("I", data, 4 * word) for word in (COUNT_WORD, FAILED_WORD)
@@ -88,18 +90,19 @@ class PrintLog:
                 failures.setdefault(number, []).append(stopped := invocation)
             else:
                 texts.append(text)
-        if texts and sys.stdout is not None:
+        if prints and texts and sys.stdout is not None:
             if os.name == "posix":
                 ctypes.CDLL(None).fflush(None)  # What a host program has printed comes first.
             sys.stdout.write("".join(texts))
             sys.stdout.flush()
-        if is_cut and texts:
-            message = f"the output of {self._title} was cut after {len(texts):,} lines"
-            limit = f"the limit for a launch is {LOG_BYTES >> 20} MiB of arguments"
-            warnings.warn(f"{message}: {limit}", KernelWarning, stacklevel=5)
         if 0 < failed <= len(self._sites):
             findings = [self._finding(*each, is_cut) for each in (failures or {failed: []}).items()]
             raise CheckError(report(findings), findings)
+        if is_cut and prints:
+            raise UnsupportedError(
+                f"the output of {self._title} was cut after {len(texts):,} lines: the limit for a "
+                f"launch is {LOG_BYTES >> 20} MiB of arguments, so print from fewer invocations"
+            )
 
     def _finding(self, number: int, invocations: list[Triple], is_cut: bool) -> Finding:
         site, origin = self._sites[number - 1], self._origin

@@ -1,7 +1,6 @@
 """Running a launch with every check added to its kernel."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from vkrun.backends import host
 from vkrun.base.collector import collector_paused
-from vkrun.base.errors import CheckError, KernelWarning, counted
+from vkrun.base.errors import CheckError, LoopLimitError, UncheckedError, counted
 from vkrun.base.integers import round_up
 from vkrun.devtools.sanitizer.addresses import AddressCheck
 from vkrun.devtools.sanitizer.barriers import BarrierCheck
@@ -29,7 +28,6 @@ from vkrun.runtime.checks import usable_size
 from vkrun.runtime.engine import Engine
 from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch, Link
-from vkrun.runtime.loop_probe import loop_limit
 from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import label, parameters_for
 from vkrun.runtime.program import Program
@@ -52,7 +50,7 @@ class Outcome(NamedTuple):
     """What the checks make of one launch."""
 
     findings: list[Finding]
-    notes: list[str]  # What they could not check.
+    unchecked: list[str]  # What they could not check.
     written: dict[
         int, Array
     ]  # For the arguments that are only written, nonzero for each byte that was.
@@ -60,16 +58,16 @@ class Outcome(NamedTuple):
 
 
 def attach(engine: Engine, seeks_nans: bool) -> None:
-    """Make every launch on the device raise its findings."""
+    """Make every launch on the device raise its findings, or else what could not be checked."""
     sanitizer = Sanitizer(engine, seeks_nans)
 
     def intercept(launch: Launch, proceed: Link) -> bool:
-        findings, notes, *_ = sanitizer.run(launch, proceed)
-        for note in notes:
-            warnings.warn(note, KernelWarning, stacklevel=6)
+        findings, unchecked, *_ = sanitizer.run(launch, proceed)
         if findings:
             found = f"{launch.program.title} has {counted(len(findings), 'finding')}"
             raise CheckError(f"{found}:\n{report(findings)}", findings)
+        if unchecked:
+            raise UncheckedError(f"not all was checked: {'; '.join(unchecked)}")
         return True
 
     engine.intercept(intercept)
@@ -112,12 +110,19 @@ class Sanitizer:
             check.prepare(inspection)
         slabs = self._reserve_slabs(twin, inspection)
         twin.shadows.lay_out(inspection, groups)
-        with self._spare_memory(inspection):
-            findings = list(self._run_batches(twin, inspection, slabs, proceed))
-        findings += (found for check in twin.checks for found in check.read(inspection))
+        try:
+            with self._spare_memory(inspection):
+                findings = list(self._run_batches(twin, inspection, slabs, proceed))
+        except LoopLimitError:  # Any other finding may only follow from it.
+            loops = [each for each in twin.checks if isinstance(each, LoopCheck)]
+            if findings := [found for check in loops for found in check.read(inspection)]:
+                return Outcome(findings, [], {})
+            raise
+        checks = [each for each in twin.checks if not isinstance(each, LoopCheck)]
+        findings += (found for check in checks for found in check.read(inspection))
         written = dict(_written(twin.shadows, inspection))
         findings += _past_the_end(twin.shadows, inspection)
-        notes = notes + [f"not all was checked: {program.title} {x}" for x in inspection.notes]
+        notes = notes + [f"{program.title} {x}" for x in inspection.notes]
         return Outcome(_distinct(findings), notes, written, not twin.code.misses_writes)
 
     def _other_buffers(self) -> dict[int, Span]:
@@ -147,7 +152,7 @@ class Sanitizer:
                     LocalCheck(code),
                 )
                 if engine.selection.quirks.may_stop_loops:
-                    checks.append(LoopCheck(code, engine.info.name, lambda: loop_limit(engine)))
+                    checks.append(LoopCheck(code, engine.info.name))
                 if self._seeks_nans:
                     checks.append(NanCheck(code))
                 checked = program.derived(code.run(checks))

@@ -1,6 +1,6 @@
 """Loops that the driver has cut short."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode
@@ -13,10 +13,10 @@ from vkrun.spirv.words import Register
 
 
 class LoopCheck(Check):
-    """Each invocation counts its iterations."""
+    """Each invocation counts its iterations. That tells whether a cut is the kernel's own."""
 
-    def __init__(self, code: CheckedCode, device: str, stops_loops: Callable[[], object]) -> None:
-        self._device, self._stops_loops = device, stops_loops
+    def __init__(self, code: CheckedCode, device: str) -> None:
+        self._device = device
         self._count, self._tallies = Register(code), Tallies[None](code)
 
     def before(self, place: Located) -> None:
@@ -28,11 +28,11 @@ class LoopCheck(Check):
         self._tallies.flush()
 
     def read(self, inspection: Inspection) -> Iterator[Finding]:
-        if any(self._tallies.failures(inspection)) and self._stops_loops():
+        if any(self._tallies.failures(inspection)):
             yield inspection.finding(
                 "loop_limit",
                 None,
                 f"its loops reached {LIMIT:,} iterations, where {self._device} silently stops "
-                "them: its result is wrong on this driver",
+                "them: use a current lavapipe, or another driver",
                 limit=LIMIT,
             )

@@ -22,7 +22,7 @@ class CheckedCase:
         self._sanitizer = Sanitizer(engine, seeks_nans, self._name)
         self._coverage = Coverage(list(self._allowed_unwritten()))
         self.findings: list[Finding] = []
-        self.notes: list[str] = []
+        self.unchecked: list[str] = []
 
     def run(self) -> None:
         mismatches = []
@@ -58,7 +58,7 @@ class CheckedCase:
         self.findings += [
             x for x in outcome.findings if (x.kind, x.file, x.line or x.message) not in known
         ]
-        self.notes += [note for note in outcome.notes if note not in self.notes]
+        self.unchecked += [each for each in outcome.unchecked if each not in self.unchecked]
         self._cover(launch, outcome)
         return not outcome.findings
 

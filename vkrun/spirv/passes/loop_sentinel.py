@@ -5,15 +5,18 @@ that every loop ends after one iteration, which a last loop of three iterations 
 """
 
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.generated_grammar import BuiltIn, Op, StorageClass
 from vkrun.spirv.interface import EntryPoint
-from vkrun.spirv.module import Module
+from vkrun.spirv.module import Module, encode_string, make
 from vkrun.spirv.passes.instrument import Instrumenter
-from vkrun.spirv.words import Word
+from vkrun.spirv.words import Truth, Word
 
 # The words of the one buffer that is added. The count comes from there, so it cannot be unrolled.
 _CULPRIT_WORD, _COUNT_WORD = 0, 1
 COUNT = 3
+_MOST_LANES = 16
+_ADDRESSES, _ADDRESSING = 5347, 5348  # PhysicalStorageBufferAddresses, PhysicalStorageBuffer64.
+_ALIGNED_WORD = 0x2, 4
 
 
 def has_loops(analysis: Analysis, entry: EntryPoint) -> bool:
@@ -21,20 +24,30 @@ def has_loops(analysis: Analysis, entry: EntryPoint) -> bool:
     return any(instruction.opcode == Op.LoopMerge for instruction in reached)
 
 
-def with_sentinel(analysis: Analysis, entry: EntryPoint, number: int) -> Module:
-    """The entry point becomes a function that calls the old one, and stores `number` if cut."""
-    code = Instrumenter(analysis, entry)
+def with_sentinel(
+    analysis: Analysis, entry: EntryPoint, number: int, address: int | None = None
+) -> Module:
+    """Return a module whose entry point calls the old one, and then stores `number` if it was cut.
+
+    The words that it reports through are one more buffer, unless their device address is given.
+    """
+    code = (
+        Instrumenter(analysis, entry) if address is None else _ByAddress(analysis, entry, address)
+    )
     old = analysis.module.define(entry.function)
     main, start, loop, after, following = (code.new_id() for _ in range(5))
     code.add(Op.Function, old.result_type, main, 0, old.function_type)
     code.add(Op.Label, start)
-    code.emit(Op.FunctionCall, old.result_type, entry.function)
-    count = code.read_log(_COUNT_WORD).id
+    count = code.read_log(_COUNT_WORD)
+    with code.only_if(_is_real_invocation(code, count)):
+        code.emit(Op.FunctionCall, old.result_type, entry.function)
+    code.add(Op.Branch, before := code.new_id())
+    code.add(Op.Label, before)
     code.add(Op.Branch, loop)
     code.add(Op.Label, loop)
-    done = code.emit_uint(Op.Phi, code.constant(0), start, following, loop)
+    done = code.emit_uint(Op.Phi, code.constant(0), before, following, loop)
     code.add(Op.IAdd, code.uint, following, done, code.constant(1))
-    goes_on = code.emit_bool(Op.ULessThan, following, count)
+    goes_on = code.emit_bool(Op.ULessThan, following, count.id)
     code.add(Op.LoopMerge, after, loop, 0)
     code.add(Op.BranchConditional, goes_on, loop, after)
     code.add(Op.Label, after)
@@ -43,3 +56,45 @@ def with_sentinel(analysis: Analysis, entry: EntryPoint, number: int) -> Module:
     code.add(Op.Return)
     code.add(Op.FunctionEnd)
     return code.finish_as(main)
+
+
+def _is_real_invocation(code: Instrumenter, count: Word) -> Truth:
+    """Emit a condition that is false only in the lanes that fill up a narrow workgroup.
+
+    Those idle lanes take part in loops, and get zeros from any load whose address may differ
+    between lanes. On zeros a right kernel may loop forever, and so use up the iterations of the
+    real lanes. The same zeros give them away here.
+    """
+    if code.entry.local_size[0] % _MOST_LANES == 0:
+        return Truth(code, known=True)
+    x, *_ = code.built_in(BuiltIn.GlobalInvocationId)
+    return code.read_log((x & (count - COUNT)) + _COUNT_WORD) > 0
+
+
+class _ByAddress(Instrumenter):
+    """Reaches its log through a device address, for a kernel that has no binding to spare."""
+
+    def __init__(self, analysis: Analysis, entry: EntryPoint, address: int) -> None:
+        self._address = address
+        super().__init__(analysis, entry)
+
+    def log_word(self, index: Word | int) -> int:
+        high, low = divmod(self._address, 1 << 32)
+        halves = (self.word(index) * 4 + low).id, self.constant(high)
+        pair = self.emit(Op.CompositeConstruct, self.declare(Op.TypeVector, self.uint, 2), *halves)
+        pointer = self.declare(Op.TypePointer, StorageClass.PhysicalStorageBuffer, self.uint)
+        return self.emit(Op.Bitcast, pointer, pair)
+
+    def read_log(self, index: Word | int) -> Word:
+        return Word(self, self.emit_uint(Op.Load, self.log_word(index), *_ALIGNED_WORD))
+
+    def write_log(self, index: Word | int, value: Word | int) -> None:
+        self.add(Op.Store, self.log_word(index), self.word(value).id, *_ALIGNED_WORD)
+
+    def _declare_log(self) -> None:
+        self.require(_ADDRESSES)
+        position = [each.opcode for each in self.preamble].index(Op.MemoryModel)
+        self.preamble[position] = self.preamble[position].replace(addressing_model=_ADDRESSING)
+        capabilities = sum(each.opcode == Op.Capability for each in self.preamble)
+        extension = make(Op.Extension, *encode_string("SPV_KHR_physical_storage_buffer"))
+        self.preamble.insert(capabilities, extension)

@@ -1,12 +1,13 @@
 """Giving specialization constants their values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from vkrun.base.errors import InputError, printable, quoted
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.interface import SpecConstant
+from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op
+from vkrun.spirv.interface import EntryPoint, SpecConstant
 from vkrun.spirv.module import Instruction, Module, make
 from vkrun.spirv.packing import pack_scalar
 
@@ -30,6 +31,46 @@ def specialize(analysis: Analysis, values: Mapping[str | int, object]) -> Module
                 replacements[target] = _with_default(module.define(target), constant, value)
     instructions = (replacements.get(each.result, each) for each in module.instructions)
     return Module(module.version_word, module.bound, instructions)
+
+
+def with_one_default(analysis: Analysis, given: Mapping[Any, object] | None) -> Analysis:
+    """Return the module with one default for each constant, or refuse one that is not `given`.
+
+    For `local_size_x_id`, glslang declares the constant a second time, with the default 1 unless
+    `local_size_x` stands beside it. The author never wrote that 1, so the other default wins.
+    """
+    declared, chosen = analysis.spec_constants(), dict[str | int, object]()
+    in_sizes = {each for parts in _local_size_parts(analysis, None) for each in parts}
+    for constant in analysis.distinct_spec_constants():
+        alike = {target: x.value for target, x in declared.items() if x.id == constant.id}
+        is_given = any(str(key) in (constant.name, str(constant.id)) for key in given or ())
+        if is_given or len({*map(str, alike.values())}) == 1:
+            continue
+        stated = {str(x): x for target, x in alike.items() if x != 1 or target not in in_sizes}
+        if len(stated) > 1:
+            raise InputError(
+                f"specialization constant {printable(constant.name or str(constant.id))} has "
+                f"different defaults ({', '.join(sorted(stated))}): give it a value"
+            )
+        [chosen[constant.id]] = stated.values()
+    return Analysis(specialize(analysis, chosen)) if chosen else analysis
+
+
+def local_size_ids(analysis: Analysis, entry: EntryPoint) -> list[int | None]:
+    """Return the id of the specialization constant that sets each local size, if one does."""
+    parts = next(_local_size_parts(analysis, entry.function), ())
+    ids = [analysis.module.decoration(each, Decoration.SpecId) for each in parts]
+    return ids if len(ids) == 3 else [None] * 3
+
+
+def _local_size_parts(analysis: Analysis, function: int | None) -> Iterator[Sequence[int]]:
+    """Yield the three constants of each local size. The built-in, which overrides, comes first."""
+    for constant in map(analysis.module.define, analysis.size_constants):
+        if constant.opcode == Op.SpecConstantComposite:
+            yield constant.constituents
+    for mode in analysis.module.find(Op.ExecutionModeId):
+        if mode.mode == ExecutionMode.LocalSizeId and function in (None, mode.entry_point):
+            yield mode.parameters
 
 
 def _with_default(old: Instruction, constant: SpecConstant, value: object) -> Instruction:
