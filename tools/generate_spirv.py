@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-ENUMS = ["StorageClass", "Decoration", "ExecutionMode", "BuiltIn"]
+ENUMS = ["StorageClass", "Decoration", "ExecutionMode", "BuiltIn", "Scope", "MemorySemantics"]
 NAME_TABLES = {"CAPABILITY_NAMES": "Capability", "EXECUTION_MODEL_NAMES": "ExecutionModel"}
 LETTERS = {"IdResultType": "t", "IdResult": "r", "LiteralString": "s", "PairIdRefIdRef": "i"}
 # These would hide an attribute that every instruction has, or say little.

@@ -70,7 +70,7 @@ workgroupMemoryExplicitLayoutScalarBlockLayout vulkanMemoryModelAvailabilityVisi
 shaderBufferFloat16Atomics shaderBufferFloat32Atomics shaderBufferFloat64Atomics
 shaderSharedFloat16Atomics shaderSharedFloat32Atomics shaderSharedFloat64Atomics
 cooperativeMatrixRobustBufferAccess computeFullSubgroups subgroupSizeControl pipelineRobustness
-robustImageAccess
+robustImageAccess shaderImageFloat32Atomics shaderSubgroupClock shaderDeviceClock
 """
 CORE_FEATURES = "VkPhysicalDeviceFeatures"
 SCALAR_TYPES = {"VkBool32": "uint32_t", "VkDeviceSize": "uint64_t", "VkFlags": "uint32_t"}

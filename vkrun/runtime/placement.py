@@ -100,7 +100,11 @@ def place(
         for stage, position, binding, offset, size in users:
             if binding.image or binding.set == NO_SET:
                 bound = _without_descriptor(sequence, stage, position, len(regions), offset)
-                placed[stage][position] = binding, bound, Adjustment()
+                placed[stage][position] = (
+                    binding,
+                    bound,
+                    _format_to_declare(binding, bound, launcher),
+                )
                 continue
             shift = offset if whole else (region.lead + offset) % alignment
             seen = region.extent - shift if whole else _padded_size(binding, size)
@@ -127,6 +131,15 @@ def place(
         adjustments = tuple(changes.get(place, Adjustment()) for place in places)
         fits.append(Fit(ranges, adjustments, any(regions[each.region].lead for each in ranges)))
     return regions, fits
+
+
+def _format_to_declare(binding: Binding, bound: BoundRange, launcher: Launcher) -> Adjustment:
+    """Not every device reads a storage image whose format the kernel leaves open."""
+    is_open = binding.kind.startswith("storage") and binding.image and not binding.image.format
+    can_read = "shaderStorageImageReadWithoutFormat" in launcher.target.features
+    if bound.texture and is_open and binding.read and not can_read:
+        return Adjustment(texels=bound.texture.format)
+    return Adjustment()
 
 
 def _without_descriptor(
@@ -251,6 +264,11 @@ def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> dict[tuple[int, in
     merged: dict[tuple[int, int], Adjustment] = {}
     for binding, change in changes:
         first = merged.setdefault((binding.set, binding.binding), change)
+        if first.texels != change.texels:
+            raise UnsupportedError(
+                f"the images of set {binding.set} binding {binding.binding} differ in format, "
+                "and this device reads an array of images only in one: convert them"
+            )
         differs = first._replace(aliased=change.aliased) != change
         if differs or (change.surplus and len(binding.variables) > 1):
             raise UnsupportedError(

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from vkrun.spirv.generated_grammar import TYPE_OPS, Op
-from vkrun.spirv.module import Instruction, Module, Words, make
+from vkrun.spirv.analysis.pointers import PointerPath
+from vkrun.spirv.generated_grammar import TYPE_OPS, Decoration, Op
+from vkrun.spirv.module import Instruction, Module, Words, encode_string, make
 
 # Declaring one of these again gives the id that it has already.
 _SHAREABLE = frozenset(
@@ -12,6 +13,7 @@ _SHAREABLE = frozenset(
         Op.TypeInt,
         Op.TypeFloat,
         Op.TypeVector,
+        Op.TypeImage,
         Op.TypePointer,
         Op.TypeFunction,
         Op.Constant,
@@ -66,6 +68,16 @@ class ModuleBuilder:
     def decorate(self, target: int, *decoration: int) -> None:
         self.preamble.append(make(Op.Decorate, target, *decoration))
 
+    def add_extension(self, name: str) -> None:
+        after = sum(each.opcode == Op.Capability for each in self.preamble)
+        self.preamble.insert(after, make(Op.Extension, *encode_string(name)))
+
+    def add_execution_mode(self, mode: int, *parameters: int) -> None:
+        """Add a mode to the entry point, which must be the only one."""
+        [entry] = (each for each in self.preamble if each.opcode == Op.EntryPoint)
+        added = make(Op.ExecutionMode, entry.entry_point, mode, *parameters)
+        self.preamble.insert(self.preamble.index(entry) + 1, added)
+
     def rewrite_code(self, rewrite: Callable[[Instruction], Instruction]) -> None:
         """Replace each instruction. What `rewrite` emits meanwhile goes in front of it."""
         old, self.code = self.code, []
@@ -100,9 +112,19 @@ class ModuleBuilder:
         narrow = self.emit_uint(Op.UConvert, index)
         return self.emit_uint(Op.Select, fits, narrow, self.constant(_ALL_ONES))
 
-    def chain(self, like: int, variable: int, indices: list[int]) -> int:
-        """A pointer into `variable`, of the same type as the pointer `like`."""
-        return self.emit(Op.AccessChain, self._module.define(like).result_type, variable, *indices)
+    def chain(self, type_: int, path: PointerPath, indices: list[int], root: int = 0) -> int:
+        """Emit a pointer that takes the place of a path, with other indices or another root."""
+        pointer = self.emit(Op.AccessChain, type_, root or path.variable, *indices)
+        return self.as_uniform_as(path, pointer)
+
+    def as_uniform_as(self, path: PointerPath, value: int) -> int:
+        """Return the value, which is marked NonUniform if the path that it comes from is.
+
+        Without the mark, a GPU may use one lane's descriptor for the whole subgroup.
+        """
+        if path.is_non_uniform:
+            self.decorate(value, Decoration.NonUniform)
+        return value
 
 
 def _identity(declaration: Instruction) -> Words:

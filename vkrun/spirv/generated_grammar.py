@@ -1113,6 +1113,36 @@ class BuiltIn:
     ClusterIDNV = 5436
     CullMaskKHR = 6021
 
+class Scope:
+    """The values of the operand kind Scope."""
+
+    CrossDevice = 0
+    Device = 1
+    Workgroup = 2
+    Subgroup = 3
+    Invocation = 4
+    QueueFamily = 5
+    ShaderCallKHR = 6
+
+class MemorySemantics:
+    """The values of the operand kind MemorySemantics."""
+
+    Relaxed = 0x0000
+    Acquire = 0x0002
+    Release = 0x0004
+    AcquireRelease = 0x0008
+    SequentiallyConsistent = 0x0010
+    UniformMemory = 0x0040
+    SubgroupMemory = 0x0080
+    WorkgroupMemory = 0x0100
+    CrossWorkgroupMemory = 0x0200
+    AtomicCounterMemory = 0x0400
+    ImageMemory = 0x0800
+    OutputMemory = 0x1000
+    MakeAvailable = 0x2000
+    MakeVisible = 0x4000
+    Volatile = 0x8000
+
 class GlslStd450:
     """The extended instructions of GLSL.std.450."""
 

@@ -75,6 +75,7 @@ class Instruction(Words):
     # Strings.
     name: str
     string: str
+    extension: str
     # The header, and annotations.
     capability: int
     memory_model: int
@@ -135,6 +136,7 @@ class Instruction(Words):
     semantics: int
     equal: int
     execution: int
+    scope: int
     image: int
     coordinate: int
     texel: int

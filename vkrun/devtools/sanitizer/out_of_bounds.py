@@ -40,7 +40,7 @@ class BoundsCheck(Check):
         if access.space != "image" and any(map(operator.is_not, given, visit.indices)):
             pairs = zip(access.path.subscripts, given, visit.indices, strict=True)
             indices = [subscript.id if old is new else new.id for subscript, old, new in pairs]
-            safe = code.chain(access.pointer, root, indices)
+            safe = code.chain(code.module.define(access.pointer).result_type, access.path, indices)
             code.current = code.current.replace_id(access.pointer, safe)
 
     def _is_wanted(self, access: Access) -> Truth:

@@ -37,7 +37,9 @@ class TexelCheck(Check):
             if access.pointer
             else module.type_of(taker.image)
         )
-        image = code.emit(Op.Load, kind.result, taker.image) if access.pointer else taker.image
+        image = taker.image
+        if access.pointer:
+            image = code.as_uniform_as(access.path, code.emit(Op.Load, kind.result, image))
         sizes, inside, texel = self._sizes(image, kind), code.true, code.word(0)
         coordinates = self._coordinates(taker)[: len(sizes)]
         for coordinate, size in reversed(list(zip(coordinates, sizes, strict=True))):

@@ -18,6 +18,10 @@ r:i16:SINT r:i8:SINT rgba:u32:UINT rgba:u16:UINT rgba:u8:UINT r:u32:UINT
 r:u32:A2B10G10R10_UINT_PACK32 rg:u32:UINT rg:u16:UINT rg:u8:UINT r:u16:UINT r:u8:UINT r:u64:UINT
 r:i64:SINT
 """
+FORMATS = [
+    TexelFormat(element, _CHANNELS[channels], meaning)
+    for channels, element, meaning in (each.split(":") for each in _FORMATS.split())
+]
 _HANDS_ON = Op.Load, Op.Image, Op.SampledImage
 _ACCESSES = {Op.ImageWrite: WRITE, Op.ImageRead: READ, Op.ImageQuerySize: MEASURE}
 
@@ -27,10 +31,8 @@ def image_type(analysis: Analysis, descriptor: Instruction) -> ImageType | None:
         descriptor = analysis.module.define(descriptor.image_type)
     if descriptor.opcode != Op.TypeImage:
         return None
-    formats, format_ = _FORMATS.split(), None
-    if 0 < descriptor.image_format <= len(formats):
-        channels, element, meaning = formats[descriptor.image_format - 1].split(":")
-        format_ = TexelFormat(element, _CHANNELS[channels], meaning)
+    number = descriptor.image_format
+    format_ = FORMATS[number - 1] if 0 < number <= len(FORMATS) else None
     dimension = _DIMENSIONS.get(descriptor.dim, "other")
     return ImageType(
         "multisampled" if descriptor.ms else dimension,

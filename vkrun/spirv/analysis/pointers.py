@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vkrun.spirv.analysis.constants import Constants
-from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.module import Instruction, Module, Words, malformed
 
 CHAINS = frozenset([Op.AccessChain, Op.InBoundsAccessChain])
@@ -32,6 +32,7 @@ class PointerPath(NamedTuple):
 
     variable: int
     subscripts: list[Subscript]
+    is_non_uniform: bool = False  # Whether the lanes of a subgroup may reach different descriptors.
 
     @property
     def indices(self) -> list[int]:
@@ -60,10 +61,14 @@ class Pointers:
 
     def from_root(self, pointer: int) -> PointerPath:
         """As `trace`, but the path may start at any pointer that no chain leads to."""
-        root, indices = self._walk_back(pointer)
-        return PointerPath(root, list(self._subscripts(self._module.pointee(root), indices)))
+        root, indices, chains = self._walk_back(pointer)
+        subscripts = list(self._subscripts(self._module.pointee(root), indices))
+        # Compilers differ in what they mark, and only the first index can choose a descriptor.
+        is_marked = any(self._module.has(x, Decoration.NonUniform) for x in (*chains, *indices[:1]))
+        return PointerPath(root, subscripts, is_marked)
 
-    def _walk_back(self, pointer: int) -> tuple[int, Words]:
+    def _walk_back(self, pointer: int) -> tuple[int, Words, set[int]]:
+        """Return the pointer's root, all the indices from there, and the pointers on the way."""
         indices: Words = ()
         seen = set()
         source = self._module.define(pointer)
@@ -74,7 +79,7 @@ class Pointers:
             base, *own_indices = source.operands
             indices = (*own_indices, *indices)
             source = self._module.define(base)
-        return source.result, indices
+        return source.result, indices, seen
 
     def _subscripts(self, current: int, indices: Words) -> Iterator[Subscript]:
         for index in indices:

@@ -16,6 +16,7 @@ from vkrun.spirv.generated_grammar import (
     Decoration,
     ExecutionMode,
     Op,
+    Scope,
     StorageClass,
 )
 from vkrun.spirv.interface import (
@@ -124,10 +125,18 @@ class _Reflector:
                 and usage.reads_past_x(variable.result, self._constants)
                 for variable in used
             ),
-            frozenset([*filter(features.get, features), *self._atomic_features(usage)]),
+            frozenset([*filter(features.get, features), *self._features_of_code(usage)]),
             tuple(dict.fromkeys(self._matrix_products(usage))),
             tuple(addresses.pointers_in(self._analysis, pushed[0], usage)) if pushed else (),
         )
+
+    def _features_of_code(self, usage: Usage) -> Iterator[str]:
+        """Yield the features that instructions need, beyond those of their capabilities."""
+        yield from self._atomic_features(usage)
+        for each in usage.instructions():
+            if each.opcode == Op.ReadClockKHR:
+                is_local = self._constants.integer(each.scope) == Scope.Subgroup
+                yield "shaderSubgroupClock" if is_local else "shaderDeviceClock"
 
     def _atomic_features(self, usage: Usage) -> Iterator[str]:
         """One capability covers buffers and workgroup memory, but a device may have only one."""

@@ -54,7 +54,7 @@ def confine(
             indices[level] = builder.emit_uint(Op.Select, inside, index, last)
         if indices == path.indices:
             return pointer
-        return builder.chain(pointer, path.variable, indices)
+        return builder.chain(analysis.module.define(pointer).result_type, path, indices)
 
     def rewrite(instruction: Instruction) -> Instruction:
         if instruction.opcode != Op.ArrayLength and id(instruction) in reachable:
@@ -77,5 +77,5 @@ def runtime_length(
     if outer:
         struct = path.subscripts[len(outer)].composite.result
         pointer = builder.declare(Op.TypePointer, analysis.module.storage_class(block), struct)
-        block = builder.emit(Op.AccessChain, pointer, block, *outer)
+        block = builder.chain(pointer, path, outer)
     return builder.emit_uint(Op.ArrayLength, block, analysis.constants.integer(member))

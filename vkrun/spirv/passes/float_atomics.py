@@ -100,9 +100,9 @@ class _Swapper(ModuleBuilder):
                 self.preamble.append(each.replace(structure_type=new))
 
     def _into_twin(self, pointer: int, indices: list[int]) -> int:
-        pointee = self._twin_of_type(self._module.pointee(pointer))
+        pointee, path = self._twin_of_type(self._module.pointee(pointer)), self._path(pointer)
         type_ = self.declare(Op.TypePointer, self._module.storage_class(pointer), pointee)
-        return self.emit(Op.AccessChain, type_, self._twins[self._path(pointer).variable], *indices)
+        return self.chain(type_, path, indices, self._twins[path.variable])
 
     def _rewritten(self, instruction: Instruction) -> Instruction:
         if instruction.opcode == Op.AtomicFAddEXT:

@@ -9,9 +9,10 @@ from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.analysis.usage import Usage
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, ExecutionMode, Op
-from vkrun.spirv.interface import Binding, EntryPoint
+from vkrun.spirv.interface import Binding, EntryPoint, TexelFormat
 from vkrun.spirv.module import Instruction, make
 from vkrun.spirv.passes.confine import confine
+from vkrun.spirv.passes.image_formats import declare_formats
 
 ENTRY_NAME = "main"
 
@@ -23,6 +24,7 @@ class Adjustment(NamedTuple):
     surplus: int = 0  # Elements bound behind it, which OpArrayLength must not count.
     limit: int | None = None  # Where its indices must stop, if they must be confined.
     aliased: bool = False  # It shares memory with another binding.
+    texels: TexelFormat | None = None  # The format that an image must be declared with.
 
 
 def normalize(analysis: Analysis, entry: EntryPoint, adjustments: Sequence[Adjustment]) -> bytes:
@@ -32,6 +34,8 @@ def normalize(analysis: Analysis, entry: EntryPoint, adjustments: Sequence[Adjus
     limits = {v: a.limit for binding, a in pairs for v in binding.variables if a.limit is not None}
     if limits:
         confine(analysis, builder, usage, limits)
+    if formats := {v: a.texels for binding, a in pairs for v in binding.variables if a.texels}:
+        declare_formats(analysis, builder, usage, formats)
     _keep_one_entry(builder, entry, analysis.size_constants)
     _renumber(builder, pairs)
     surpluses = {v: change.surplus for binding, change in pairs for v in binding.variables}
