@@ -56,7 +56,7 @@ gpu.module @gallery {
       }
 
       %totals = vector.broadcast %final#1 : f32 to !row
-      %result = arith.divf %final#2, %totals : !row
+      %result = arith.divf %final#2, %totals fastmath<arcp> : !row
       %result_half = arith.truncf %result : !row to vector<32xf16>
       vector.store %result_half, %out[%batch, %position, %first] : !outputs, vector<32xf16>
     }

@@ -30,6 +30,14 @@ func.func @f(%q: !t, %k: !t, %v: !t, %scale: f16, %out: !t) -> !t {
   ]} ins(%q, %k, %v, %scale : !t, !t, !t, f16) outs(%out : !t) -> !t
   return %r : !t
 }"""
+ROTARY = """
+!t = tensor<512x128xf32>
+func.func @f(%x: !t, %position: !t, %period: !t) -> !t {
+  %angle = arith.divf %position, %period : !t
+  %sine = math.sin %angle : !t
+  %r = arith.mulf %x, %sine : !t
+  return %r : !t
+}"""
 _UNSUPPORTED = 3
 
 
@@ -54,6 +62,7 @@ def layers():
     for build in convolution, halves, mlp, rows:
         yield build.__name__, (w := ModelWriter()).text(build(w))
     yield "attention", ATTENTION
+    yield "rotary", ROTARY
 
 
 def build_pipelines(path):
@@ -79,7 +88,8 @@ def build_pipelines(path):
         has.cooperative_matrices,
         False,
         has_sized_subgroups=has.max_sized_subgroups > 0,
-    )
+        max_storage_buffers=has.max_storage_buffers,
+    )._replace(subgroup_sizes=has.subgroup_sizes, max_sized_subgroups=has.max_sized_subgroups)
     for code in cached.compile_file(path, cached.read(path)[0], wanted, None, None).modules:
         program = Program(code)
         entry = program.entry

@@ -27,10 +27,11 @@ def folder(driver, tmp_path, monkeypatch):
 def simulate(layer, tmp_path, monkeypatch):
     """Call it to put every later process on a simulated GPU."""
 
-    def start(profile, backend="auto", lose_at=0, vram_mb=0):
+    def start(profile, backend="auto", lose_at=0, vram_mb=0, lanes=0):
         if lose_at:  # The validation layer loses track of a submit that never runs.
             monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
         settings = {"SIM_LOSE_AT": lose_at, "SIM_VRAM_MB": vram_mb, "SIM_LOG": tmp_path / "log"}
+        settings |= {"SIM_LANES": lanes, "SIM_MODULES": tmp_path}
         settings |= {"VKRUN_BACKEND": backend, **simulated_gpu.environment(layer, profile)}
         for name, value in settings.items():
             monkeypatch.setenv(name, str(value))

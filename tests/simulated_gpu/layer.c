@@ -4,11 +4,14 @@
  *                reports of those devices, and memory is a typical layout for each vendor.
  *   SIM_LOSE_AT  The process's Nth submit succeeds but never runs, and that device is lost. A new one works.
  *   SIM_VRAM_MB  All the device-local memory of the process together.
+ *   SIM_LANES    The device reports subgroups of 64, as AMD's do, and offers all sizes from this one up. Those of
+ *                lavapipe still run, so only the log is of use for a kernel with subgroup instructions.
+ *   SIM_MODULES  A folder that gets each module that the driver is given, as 0.spv, 1.spv and so on.
  *   SIM_LOG      A file that gets a line for each allocation, mapping, flush, submit and recorded command.
  *                `flags`, `from` and `to` are memory property bits. Misuse is logged as `invalid`.
  *
  * New memory holds junk, memory that is not coherent is a second copy, and read-only pages cannot be imported.
- * Speed, overlapping work, subgroup sizes and matrix shapes are not simulated. */
+ * Speed, overlapping work and matrix shapes are not simulated. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -103,7 +106,7 @@ typedef struct { Record record; VkMemoryPropertyFlags flags; } Buffer;
 
 static Profile gpu;
 static int log_file = -1;
-static unsigned long lose_at;
+static unsigned long lose_at, fewest_lanes;
 static _Atomic unsigned long submits;
 static VkDeviceSize vram;
 static _Atomic VkDeviceSize vram_used, heap_used[3];
@@ -147,6 +150,7 @@ static void read_settings(void) {
     if (!gpu.name) fprintf(stderr, "SIM_GPU is \"%s\"; it must be nvidia, amd, intel or mali\n", name);
     if (path) log_file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
     lose_at = number_in("SIM_LOSE_AT");
+    fewest_lanes = number_in("SIM_LANES");
     vram = MIB(number_in("SIM_VRAM_MB")) ?: UINT64_MAX;
     for (uint32_t i = 0; i < gpu.heap_count; i++)
         if (gpu.heaps[i].flags & LOCAL) LOWER(gpu.heaps[i].size, vram);
@@ -182,6 +186,14 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice adapter, VkPhysicalDev
     VkPhysicalDeviceVulkan12Properties *core = find_struct(out, TYPE(PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES));
     if (driver) driver->driverID = gpu.driver, strcpy(driver->driverName, "simulated");
     if (core) core->driverID = gpu.driver, strcpy(core->driverName, "simulated");
+    if (!fewest_lanes) return;
+    VkPhysicalDeviceSubgroupProperties *subgroups = find_struct(out, TYPE(PHYSICAL_DEVICE_SUBGROUP_PROPERTIES));
+    VkPhysicalDeviceSubgroupSizeControlProperties *control =
+        find_struct(out, TYPE(PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES));
+    VkPhysicalDeviceVulkan13Properties *later = find_struct(out, TYPE(PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES));
+    if (subgroups) subgroups->subgroupSize = 64;
+    if (control) control->minSubgroupSize = fewest_lanes, control->maxSubgroupSize = 64;
+    if (later) later->minSubgroupSize = fewest_lanes, later->maxSubgroupSize = 64;
 }
 
 static void GetPhysicalDeviceFeatures(VkPhysicalDevice adapter, VkPhysicalDeviceFeatures *out) {
@@ -424,6 +436,14 @@ UNLESS_LOST(GetQueryPoolResults, (VkDevice owner, VkQueryPool pool, uint32_t fir
 
 /* ---- Commands that are only logged ---- */
 
+static void save_module(const char *folder, const VkShaderModuleCreateInfo *info) {
+    static _Atomic unsigned saved;
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%u.spv", folder, saved++);
+    FILE *file = fopen(path, "wbe");
+    if (file) fwrite(info->pCode, 1, info->codeSize, file), fclose(file);
+}
+
 static VkResult CreateShaderModule(VkDevice device, const VkShaderModuleCreateInfo *info,
                                    const VkAllocationCallbacks *host, VkShaderModule *out) {
     enum { HEADER_WORDS = 5, OP_ATOMIC_FADD = 6035 };
@@ -431,19 +451,23 @@ static VkResult CreateShaderModule(VkDevice device, const VkShaderModuleCreateIn
     for (size_t i = HEADER_WORDS; i < info->codeSize / 4; i += info->pCode[i] >> 16 ?: 1)
         adds += (info->pCode[i] & 0xFFFF) == OP_ATOMIC_FADD;
     NOTE("shader bytes=%zu float_atomic_adds=%u", info->codeSize, adds);
+    if (getenv("SIM_MODULES")) save_module(getenv("SIM_MODULES"), info);
     return below(device)->CreateShaderModule(device, info, host, out);
 }
 
 static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
                                        const VkComputePipelineCreateInfo *infos, const VkAllocationCallbacks *host,
                                        VkPipeline *out) {
+    VkComputePipelineCreateInfo given[count];
     for (uint32_t i = 0; i < count; i++) {
+        given[i] = infos[i];
+        if (fewest_lanes) given[i].stage.pNext = NULL; /* Lavapipe has only its own size. */
         const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo *required =
             find_struct(&infos[i].stage, TYPE(PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO));
         bool full = infos[i].stage.flags & VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
         NOTE("pipeline full_subgroups=%d subgroup_size=%u", full, required ? required->requiredSubgroupSize : 0);
     }
-    return below(device)->CreateComputePipelines(device, cache, count, infos, host, out);
+    return below(device)->CreateComputePipelines(device, cache, count, given, host, out);
 }
 
 static void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {

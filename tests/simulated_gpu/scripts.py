@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 from tests import support
+from vkrun.spirv.parsing import parse
 
 BACKENDS = "auto", "kompute", "vulkan"
 PROMPTLY = 30  # Seconds, with room for a busy machine.
@@ -58,6 +59,12 @@ def python(*parts, timeout=60):
     """Run PRELUDE and these parts in a new process, which must end well."""
     result = support.python(PRELUDE + "".join(map(textwrap.dedent, parts)), timeout=timeout)
     assert result.returncode == 0, result.stderr
+
+
+def modules():
+    """The modules that the last process has given to the driver, in their order."""
+    paths = sorted(Path().glob("[0-9]*.spv"), key=lambda path: int(path.stem))
+    return [parse(path.read_bytes()) for path in paths]
 
 
 def calls(*names):

@@ -47,7 +47,13 @@ def compiler_of(
             quirks.miscompares_extended,
             quirks.runs_on_the_cpu,
             quirks.is_dependable or has.max_sized_subgroups > 0,
-        )._replace(has_scalar_code=not quirks.lacks_scalar_code)
+            has.max_storage_buffers,
+        )._replace(
+            has_scalar_code=not quirks.lacks_scalar_code,
+            has_accurate_sine=quirks.has_accurate_sine,
+            subgroup_sizes=has.subgroup_sizes,
+            max_sized_subgroups=has.max_sized_subgroups,
+        )
     wanted = wanted._replace(
         fast_math=bool(settings.fast_math),
         wanted_subgroup_size=size,

@@ -38,6 +38,8 @@ class Quirks(NamedTuple):
     lacks_scalar_code: bool = False
     # It loads and stores each component of a vector on its own, so wider components are faster.
     splits_vectors: bool = False
+    # Its sine and cosine of f32 are within 2e-7 up to angles of ten million, as lavapipe's are.
+    has_accurate_sine: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
     is_preferred: bool = False
 
@@ -58,7 +60,7 @@ _BY_KIND = {
     "integrated": ["shares_memory"],
 }
 _BY_NAME = {
-    "llvmpipe": ["is_preferred", "gains_from_yielding", "splits_vectors"],
+    "llvmpipe": ["is_preferred", "gains_from_yielding", "splits_vectors", "has_accurate_sine"],
     "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.

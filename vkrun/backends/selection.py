@@ -14,6 +14,7 @@ from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.backends.vulkan.headroom import Headroom
 from vkrun.backends.vulkan.instance import Instance
 from vkrun.base.errors import Error, InputError, MissingFeatureError, UnsupportedError, quoted
+from vkrun.spirv.passes import reconvergence
 
 BACKENDS = ("auto", "kompute", "vulkan")
 
@@ -110,7 +111,10 @@ class Selection:
                 self.quirks.is_dependable,
                 may_decline=not self.is_pinned_to_kompute,
                 varies_subgroups=not self.quirks.is_dependable
-                and self.target.max_sized_subgroups > 0,
+                and (
+                    self.target.max_sized_subgroups > 0
+                    or reconvergence.is_offered(self.target.features)
+                ),
             )
             return kompute.KomputeLauncher(setup, Headroom(self._adapter))
         except Error as refusal:

@@ -71,10 +71,11 @@ def check_program(program: Program, target: Target, device: str) -> None:
             raise MissingFeatureError(
                 f"{title} multiplies cooperative matrices as {matrix}; {device} offers: {offered}"
             )
-    if program.uses_matrices and entry.local_size[0] % target.subgroup_size:
+    lanes = program.subgroup_size or target.subgroup_size
+    if program.uses_matrices and entry.local_size[0] % lanes:
         raise MissingFeatureError(
             f"{title} has cooperative matrices, so its local size along x ({entry.local_size[0]}) "
-            f"must be a multiple of the subgroup size of {device} ({target.subgroup_size})"
+            f"must be a multiple of the subgroup size of {device} ({lanes})"
         )
     _check_subgroup_size(program, target, device)
     _check_counts(program, program.parameters, target, device)

@@ -15,6 +15,8 @@ from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.normalize import normalize
+from vkrun.spirv.passes.reconvergence import with_reconvergence
+from vkrun.spirv.passes.relaxed_atomics import has_atomics, with_relaxed_atomics
 
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
 _MAX_VARIANTS_OF_CODE = 256
@@ -75,6 +77,10 @@ class Pipelines:
             from vkrun.spirv.passes.wide_accesses import with_wide_accesses
 
             code = with_wide_accesses(Analysis(parse(code)))
+        if self._launcher.target.waits_at_fences and has_atomics(program.analysis.module):
+            code = with_relaxed_atomics(code)
+        if program.requests.reconverges:
+            code = with_reconvergence(code, self._launcher.target.features)
         push_bytes = round_up(entry.push_constant_bytes, 4)
         return Shader(
             code,

@@ -17,6 +17,7 @@ from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar
 from vkrun.spirv.module import Module, malformed
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.specialize import specialize
+from vkrun.spirv.requests import requests_of
 
 if TYPE_CHECKING:
     from vkrun.spirv.analysis.bounds import Bounds
@@ -54,10 +55,11 @@ class Program:
         imports = self.analysis.module.find(Op.ExtInstImport)
         self.prints = any(each.name in _PRINTING_SETS for each in imports)
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
-        self.subgroup_size = checked_subgroup_size(subgroup_size)
+        self.requests = requests_of(self.analysis.module)
+        self.subgroup_size = checked_subgroup_size(subgroup_size) or self.requests.subgroup_size
         self.uses_subgroups = (
             self.uses_matrices
-            or bool(subgroup_size)
+            or bool(self.subgroup_size)
             or any(
                 name.startswith(("GroupNonUniform", "Subgroup"))
                 for name in self.reflection.capabilities

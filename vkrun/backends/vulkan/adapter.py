@@ -192,6 +192,7 @@ class Adapter:
             features=features | {name for name in _FLOAT_CONTROLS if holds("property", name)},
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             emulates=bool(features),
+            waits_at_fences=self.quirks.waits_at_fences,
             subgroup_size=subgroups.subgroupSize,
             subgroup_sizes=tuple(
                 size

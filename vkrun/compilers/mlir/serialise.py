@@ -9,18 +9,21 @@ from vkrun.compilers.mlir.codegen.interface import RUN_TIME_LENGTH, Interface
 from vkrun.compilers.mlir.codegen.printing import ARGUMENT_MARK, MESSAGE_MARK
 from vkrun.spirv.analysis.accesses import MASKED
 from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.usage import WRITE
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
     CAPABILITY_NAMES,
     BuiltIn,
     Decoration,
     ExecutionMode,
+    MemorySemantics,
     Op,
     StorageClass,
 )
 from vkrun.spirv.module import Instruction, Module, encode_string, make
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.printing import OWN_SET
+from vkrun.spirv.requests import Requests
 
 _VULKAN_MEMORY_MODEL = 3
 _DONT_UNROLL = 2
@@ -51,9 +54,11 @@ def with_line_marks(dialect: str) -> str:
 
 
 def complete(code: bytes, file: str, kernel: Converter) -> bytes:
-    """Add all that. Lines and masks arrive as Location decorations."""
-    interface, modes = kernel.interface, kernel.target.float_modes * kernel.has_exact_floats
-    module = parse(code)
+    """Add source lines, names, messages, specialization constants and modes to the module.
+
+    Lines and masks arrive as Location decorations.
+    """
+    interface, module = kernel.interface, parse(code)
     builder = ModuleBuilder(module)
     source = builder.new_id()
 
@@ -64,6 +69,7 @@ def complete(code: bytes, file: str, kernel: Converter) -> bytes:
     def debug_section() -> Iterator[Instruction]:
         yield make(Op.String, source, *encode_string(file))
         yield from strings
+        yield from Requests(interface.required_lanes, interface.reconverges).instructions()
         for chain in module.find(Op.AccessChain):
             if module.has(chain.result, Decoration.Location):
                 yield make(Op.Name, chain.result, *encode_string(MASKED))
@@ -78,7 +84,8 @@ def complete(code: bytes, file: str, kernel: Converter) -> bytes:
     _keep_long_loops_rolled(builder.code)
     if interface.run_time_sizes:
         _specialize_sizes(module, builder, interface)
-    capabilities = interface.capabilities | _set_float_modes(module, builder, modes)
+    _mark_coherent(module, builder, interface)
+    capabilities = interface.capabilities | _set_float_modes(module, builder, kernel)
     declared = {make(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
     preamble = sorted(declared.difference(builder.preamble))
     for instruction in builder.preamble:
@@ -118,13 +125,8 @@ def _add_messages(
             builder.code.append(each)
     before = next(n for n, each in enumerate(builder.preamble) if each.opcode == Op.MemoryModel)
     builder.preamble.insert(before, make(Op.ExtInstImport, own_set, *encode_string(OWN_SET)))
-    _add_extension(builder, "SPV_KHR_non_semantic_info")
+    builder.add_extension("SPV_KHR_non_semantic_info")
     return strings
-
-
-def _add_extension(builder: ModuleBuilder, name: str) -> None:
-    after = sum(each.opcode == Op.Capability for each in builder.preamble)
-    builder.preamble.insert(after, make(Op.Extension, *encode_string(name)))
 
 
 def _specialize_sizes(module: Module, builder: ModuleBuilder, interface: Interface) -> None:
@@ -147,20 +149,43 @@ def _specialize_sizes(module: Module, builder: ModuleBuilder, interface: Interfa
             builder.globals.insert(position, builder.globals.pop())  # It must come before its use.
 
 
-def _set_float_modes(module: Module, builder: ModuleBuilder, modes: Sequence[str]) -> set[str]:
-    """Ask for each mode whose width the module uses. This gives the capabilities that they need."""
+def _set_float_modes(module: Module, builder: ModuleBuilder, kernel: Converter) -> set[str]:
+    """Ask for the modes that make floats exact, and return the capabilities that they need.
+
+    The rounding mode is set for every width, since many devices cannot set it for one alone.
+    """
+    target, chosen = kernel.target, set()
     widths = {str(each.width) for each in module.find(Op.TypeFloat)}
-    chosen = [(mode, int(width)) for mode, width in map(str.split, modes) if width in widths]
+    converts = any(any(module.find(opcode)) for opcode in (Op.ConvertSToF, Op.ConvertUToF))
+    rounds = kernel.has_exact_floats or (converts and not target.fast_math)
+    for mode, width in map(str.split, target.float_modes):
+        if rounds if mode == "RoundingModeRTE" else kernel.has_exact_floats and width in widths:
+            builder.add_execution_mode(getattr(ExecutionMode, mode), int(width))
+            chosen.add(mode)
     if chosen:
-        [entry] = module.find(Op.EntryPoint)
-        added = [
-            make(Op.ExecutionMode, entry.entry_point, getattr(ExecutionMode, mode), width)
-            for mode, width in chosen
-        ]
-        after = builder.preamble.index(entry) + 1
-        builder.preamble[after:after] = added
-        _add_extension(builder, "SPV_KHR_float_controls")
-    return {mode for mode, _ in chosen}
+        builder.add_extension("SPV_KHR_float_controls")
+    return chosen
+
+
+def _mark_coherent(module: Module, builder: ModuleBuilder, interface: Interface) -> None:
+    """Decorate the buffers that invocations may hand to each other.
+
+    Outside Vulkan's own memory model, barriers and atomics order only Coherent accesses.
+    """
+    analysis, [entry] = Analysis(module), module.find(Op.EntryPoint)
+    has_barrier = any(
+        analysis.constants.integer(each.semantics) & MemorySemantics.UniformMemory
+        for each in module.find(Op.ControlBarrier)
+    )
+    if interface.vulkan_memory_model or not (has_barrier or interface.orders_atomics):
+        return
+    usage = analysis.usage(entry.entry_point)
+    for variable in module.find(Op.Variable):
+        # A buffer that is only read may be another name for one that is written. That matters only
+        # between workgroups, since the invocations of one share their caches.
+        is_shared = interface.orders_atomics or usage.access(variable.result) & WRITE
+        if variable.storage_class == StorageClass.StorageBuffer and is_shared:
+            builder.decorate(variable.result, Decoration.Coherent)
 
 
 def _keep_long_loops_rolled(code: list[Instruction]) -> None:

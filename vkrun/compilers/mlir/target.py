@@ -3,6 +3,8 @@
 from collections.abc import Container
 from typing import NamedTuple
 
+from vkrun.spirv.passes import reconvergence
+
 WIDTH = 4  # The most lanes that a SPIR-V vector has.
 # The capabilities that change what the compiler emits.
 CAPABILITIES = (
@@ -18,12 +20,13 @@ _NEEDS = {
 }
 # The execution modes that make floats exact, by the device properties that offer them.
 FLOAT_MODES = {
-    **{
-        f"shaderSignedZeroInfNanPreserveFloat{n}": f"SignedZeroInfNanPreserve {n}"
-        for n in (16, 32, 64)
-    },
-    "shaderRoundingModeRTEFloat16": "RoundingModeRTE 16",
+    f"shader{mode}Float{width}": f"{mode} {width}"
+    for mode in ("SignedZeroInfNanPreserve", "RoundingModeRTE")
+    for width in (16, 32, 64)
 }
+_FEWEST_BUFFERS = 4  # Every device binds these, which are enough for any one op of `arith`.
+_LOGS = 3  # vkrun may add a buffer each for printing, the sanitizer and the guard of loops.
+_PORTABLE_BUFFERS = 30  # SwiftShader binds so many to a kernel, and MoltenVK one more.
 
 
 class CompileTarget(NamedTuple):
@@ -42,7 +45,12 @@ class CompileTarget(NamedTuple):
         False  # Whether `subgroup_size` invocations are surely one subgroup.
     )
     has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
+    has_accurate_sine: bool = False  # Whether the driver reduces all but huge angles itself.
     merges_equal_kernels: bool = True  # The sanitizer needs each with its own lines and names.
+    subgroup_sizes: tuple[int, ...] = ()  # Those that a kernel can require from the driver.
+    max_sized_subgroups: int = 0  # How many subgroups the workgroup of such a kernel may have.
+    reconverges: bool = True  # Whether lanes can be made to meet again after any branch.
+    max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
     ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
 
 
@@ -59,6 +67,7 @@ def of(
     hides_extensions: bool,
     is_cpu: bool = False,
     has_sized_subgroups: bool = False,
+    max_storage_buffers: int = _PORTABLE_BUFFERS,
 ) -> CompileTarget:
     """Other capabilities are left out, so that similar devices share entries in the cache."""
     relevant = tuple(
@@ -67,6 +76,15 @@ def of(
         if each in capabilities and (each not in _NEEDS or _NEEDS[each] in features)
     )
     modes = tuple(mode for name, mode in FLOAT_MODES.items() if name in features)
+    widths = [width for width in (16, 32, 64) if width == 32 or f"Float{width}" in relevant]
+    if not all(f"RoundingModeRTE {width}" in modes for width in widths):
+        # Many devices take a rounding mode only for several widths at once.
+        modes = tuple(mode for mode in modes if not mode.startswith("Rounding"))
     whole = has_sized_subgroups and "GroupNonUniformArithmetic" in relevant
     target = CompileTarget(relevant, subgroup_size, matrices, modes, hides_extensions)
-    return target._replace(is_cpu=is_cpu, has_whole_subgroups=whole)
+    return target._replace(
+        is_cpu=is_cpu,
+        has_whole_subgroups=whole,
+        reconverges=is_cpu or reconvergence.is_offered(features),
+        max_buffers=max(max_storage_buffers - _LOGS, _FEWEST_BUFFERS),
+    )

@@ -14,8 +14,7 @@ from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, compute
 _ELEMENTWISE = [
     *("addi", "subi", "muli", "divsi", "divui", "ceildivsi", "ceildivui", "floordivsi"),
     *("remui", "andi", "ori", "xori", "shli", "shrsi", "shrui", "minsi", "minui", "maxsi"),
-    *("maxui", "subf", "mulf", "divf", "negf", "minimumf", "maximumf", "minnumf"),
-    "maxnumf",
+    *("maxui", "subf", "mulf", "negf", "minimumf", "maximumf", "minnumf", "maxnumf"),
 ]
 # The index dialect spells the integer ops without their last letter.
 _SPELLINGS = {f"arith.{name}": f"arith.{name}" for name in _ELEMENTWISE}

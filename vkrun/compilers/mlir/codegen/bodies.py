@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import emulation, views
+from vkrun.compilers.mlir.codegen import subgroup_sizes, views
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.frontend import launches
 
@@ -14,9 +14,7 @@ from vkrun.compilers.mlir.frontend import launches
 def run(c: Converter, op: Operation, arguments: Sequence[Any]) -> None:
     """Lower the body of a kernel, whose last arguments are workgroup and private memory."""
     size = c.target.wanted_subgroup_size or launches.declared_subgroup_size(op)
-    c.interface.subgroup_size = size
-    if size and size != c.target.subgroup_size and c.target.cooperative_matrices is not None:
-        emulation.begin(c, size)
+    subgroup_sizes.start(c, op, size)
     body, shared = ir.body_of(op), ir.get(op, "workgroup_attributions", 0)
     memory = [views.local(c, x, n < shared) for n, x in enumerate(body.args[len(arguments) :])]
     c.run(body, [*arguments, *memory])

@@ -60,6 +60,11 @@ def check_vectors(root: Operation) -> None:
                     raise ir.refusal(op, "Vulkan has no scalable vectors")
 
 
+def has_collectives(op: Operation) -> bool:
+    """Whether the lanes of a subgroup work together in the op, or in anything that it runs."""
+    return not _MEETINGS.isdisjoint(map(ir.name_of, ir.reached(op)))
+
+
 def _may_touch_memory(op: Operation) -> bool:
     if op.regions or ir.name_of(op) == "func.call":
         return True
@@ -105,8 +110,7 @@ class Converter(Builder):
 
     def has_meetings(self, op: Operation) -> bool:
         """Whether the lanes of an emulated subgroup meet in the op."""
-        names = map(ir.name_of, ir.reached(op))
-        return bool(self.interface.emulated_lanes) and not _MEETINGS.isdisjoint(names)
+        return bool(self.interface.emulated_lanes) and has_collectives(op)
 
     def where(
         self, condition: Vector | None, emit: Callable[[], Sequence[Any] | None]
@@ -243,16 +247,20 @@ class Converter(Builder):
     def hidden_zero(self) -> SSAValue:
         return self.scalar((self.built_in("NumWorkgroups", 0) >> 31).lane)
 
-    def barrier(self, orders_buffers: bool = True, scope: str = "Workgroup") -> None:
-        # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.
+    def acquire_release(self, orders_buffers: bool = True) -> str:
+        """Return the memory semantics that order workgroup memory, and by default buffers too."""
         semantics = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_buffers
         if self.interface.vulkan_memory_model:
             semantics += "|MakeAvailable|MakeVisible"
+        return f"#spirv.memory_semantics<{semantics}>"
+
+    def barrier(self, orders_buffers: bool = True, scope: str = "Workgroup") -> None:
+        # gpu.barrier orders all memory, and MLIR's lowering of it only workgroup memory.
         self.emit(
             "spirv.ControlBarrier",
             execution_scope=f"#spirv.scope<{scope}>",
             memory_scope=f"#spirv.scope<{scope}>",
-            memory_semantics=f"#spirv.memory_semantics<{semantics}>",
+            memory_semantics=self.acquire_release(orders_buffers),
         )
 
 

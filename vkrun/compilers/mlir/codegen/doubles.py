@@ -50,19 +50,6 @@ def logarithm_or_limit(x: Vector, result: Vector) -> Vector:
     return ((x > 0) & (x < math.inf)).choose(result, ends)
 
 
-def _sine(x: Vector, quarter_turns: int) -> Vector:
-    """The sine of `x` plus that many quarter turns."""
-    turns = _nearest(x * (2 / math.pi))
-    rest = x - turns * (math.pi / 2)
-    odd, even = (
-        polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + first) for n in range(9)])
-        for first in (1, 0)
-    )
-    quadrant = casts.convert(turns, "i64") + quarter_turns
-    size = (quadrant & 1).equals(0).choose(rest * odd, even)
-    return (quadrant & 2).equals(0).choose(size, size * -1)
-
-
 def _angle(sine: Vector, cosine: Vector) -> Vector:
     """The angle of a point on the right half of the unit circle, from the tangent of its eighth."""
     tangent = sine / (cosine + 1)
@@ -82,9 +69,6 @@ FUNCTIONS: dict[str, Callable[[Vector], Vector]] = {
     "log": _log,
     "spirv.GL.Exp2": lambda x: _exp(x * math.log(2)),
     "spirv.GL.Log2": lambda x: _log(x) / math.log(2),
-    "sin": lambda x: _sine(x, 0),
-    "cos": lambda x: _sine(x, 1),
-    "tan": lambda x: _sine(x, 0) / _sine(x, 1),
     "asin": lambda x: _angle(x, _sqrt((1 - x) * (x + 1))),
     "acos": lambda x: _angle(_sqrt((1 - x) * 0.5), _sqrt((x + 1) * 0.5)) * 2,
     "atan": _atan,

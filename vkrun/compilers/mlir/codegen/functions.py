@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, unroll
 
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
 _ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt"]
-_SINGLE_PRECISION = ["exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "cosh", "acosh"]
+_SINGLE_PRECISION = ["exp", "log", "asin", "acos", "atan", "cosh", "acosh"]
 # Minimax fits to 5e-8: in x squared up to 1, and in x from there to 4, where erf rounds to 1.
 _ERF_OVER_X = 1.12837912, -0.376123265, 0.112801829, -0.0267113922, 0.00491764769, -0.000563182153
 _LOG2_OF_ERFC = (
@@ -24,7 +24,6 @@ _LOG2_OF_ERFC = (
 
 _DOMAINS: dict[str, Callable[[Vector], Vector]] = {
     **dict.fromkeys(["exp", "spirv.GL.Exp2", "cosh", "atan"], lambda x: _is("nan", x) ^ 1),
-    **dict.fromkeys(["sin", "cos", "tan"], lambda x: _call("absf", x) < math.inf),
     **dict.fromkeys(["asin", "acos"], lambda x: compute("cmpf.ole", _call("absf", x), 1)),
     "acosh": lambda x: compute("cmpf.oge", x, 1),
 }
@@ -263,8 +262,3 @@ def function(c: Converter, op: Operation, *operands: Vector) -> Vector:
     else:
         result = _BUILT[name](*wide) if name in _BUILT else _call(name, *wide)
     return casts.convert(result, ir.element_of(op.results[0].type))
-
-
-@pattern("math.sincos")
-def sine_and_cosine(c: Converter, op: Operation, x: Vector) -> list[Vector]:
-    return [_call("sin", x), _call("cos", x)]

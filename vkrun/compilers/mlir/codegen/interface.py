@@ -114,6 +114,11 @@ class Interface:
         }
         self.subgroup_size: int | None = None  # The size that the kernel or the user states.
         self.emulated_lanes: int | None = earlier.emulated_lanes if earlier else None
+        # The size that the driver must give its subgroups, in the place of its usual one.
+        self.required_lanes: int | None = earlier.required_lanes if earlier else None
+        self.widest_exchange: int = earlier.widest_exchange if earlier else 0  # In lanes.
+        self.reconverges = False  # Whether lanes that part at a branch must meet again after it.
+        self.orders_atomics: bool = earlier.orders_atomics if earlier else False
         self.messages: list[tuple[int, str]] = []  # Each print or assertion, and its text.
         self.notes: list[str] = []
         self.stale = False  # A layout changed after code that relies on it was emitted.

@@ -11,6 +11,7 @@ from vkrun.compilers.mlir.codegen import (  # noqa: F401
     byte_views,
     complex_numbers,
     control,
+    division,
     floats,
     functions,
     ids,
@@ -22,6 +23,7 @@ from vkrun.compilers.mlir.codegen import (  # noqa: F401
     subgroups,
     tiling,
     transfers,
+    trigonometry,
     views,
     warps,
 )
@@ -39,9 +41,11 @@ def generate(
     body: Callable[[Converter], None],
 ) -> Converter:
     """`body` runs again whenever an access rules out a declaration that earlier code relied on."""
-    c = None
+    c: Converter | None = None
     while c is None or c.interface.stale:
-        c = Converter(target, op, Interface(name, local_size, c.interface if c else None))
+        interface = Interface(name, local_size, c.interface if c else None)
+        lanes = interface.required_lanes or target.subgroup_size
+        c = Converter(target._replace(subgroup_size=lanes), op, interface)
         try:
             body(c)
         except StaleKernelError:

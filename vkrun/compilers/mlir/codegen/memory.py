@@ -133,13 +133,21 @@ def pointer(
 
 
 def atomic(
-    c: Converter, name: str, buffer: KernelBuffer, place: SSAValue, *values: Vector
+    c: Converter,
+    name: str,
+    buffer: KernelBuffer,
+    place: SSAValue,
+    *values: Vector,
+    orders: bool = False,
 ) -> Vector:
-    """A relaxed atomic op, and the value that it found."""
+    """Emit an atomic op, and return what it found. It is acquire-release or else relaxed."""
     device = "QueueFamily" if c.interface.vulkan_memory_model else "Device"
     scope = "Workgroup" if buffer.storage_class == "Workgroup" else device
-    orders = ["semantics"] if len(values) == 1 else ["equal_semantics", "unequal_semantics"]
-    attributes = dict.fromkeys(orders, "#spirv.memory_semantics<None>")
+    relaxed = "#spirv.memory_semantics<None>"
+    semantics = c.acquire_release() if orders else relaxed
+    attributes = {"semantics": semantics}
+    if len(values) > 1:  # A compare-and-swap that fails is tried again, so it need order nothing.
+        attributes = {"equal_semantics": semantics, "unequal_semantics": relaxed}
     attributes["memory_scope"] = f"#spirv.scope<{scope}>"
     operands = [c.scalar(value.lane, value.carrier) for value in values]
     [old] = c.emit(name, [place, *operands], [values[0].carrier], (), **attributes)

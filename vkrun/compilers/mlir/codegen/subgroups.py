@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts, emulation, memory, reductions
+from vkrun.compilers.mlir.codegen import casts, emulation, memory, reductions, subgroup_sizes
 from vkrun.compilers.mlir.codegen.builder import Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, unroll
 from vkrun.compilers.mlir.target import WIDTH
 
-_MOST_LANES = 128
 _SUBGROUP = "#spirv.scope<Subgroup>"
 _OF_SUBGROUP = {
     "gpu.lane_id": "SubgroupLocalInvocationId",
@@ -127,10 +126,10 @@ def _reduce_lanes(c: Converter, name: str, value: Vector) -> Vector:
 
 def require_lanes(c: Converter, width: Vector) -> None:
     """See to it that a subgroup has as many invocations as an exchange reaches across."""
-    size, is_stated = emulation.lanes_of(c), c.interface.subgroup_size is not None
-    if isinstance(width.lane, int) and size < width.lane <= _MOST_LANES and not is_stated:
-        emulation.begin(c, 1 << (width.lane - 1).bit_length())
-    if not isinstance(width.lane, int) and c.interface.run_time_sizes and size < emulation.WARP:
+    size = emulation.lanes_of(c)
+    if isinstance(width.lane, int):
+        subgroup_sizes.fit_exchange(c, width.lane)
+    elif c.interface.run_time_sizes and size < emulation.WARP:
         emulation.begin(c, emulation.WARP)  # The width may well be the size of the workgroup.
     if c.interface.most_invocations <= size:
         return

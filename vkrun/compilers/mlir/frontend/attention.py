@@ -124,7 +124,9 @@ class _Attention:
         _, total, mixed = self._loops(self.tokens, 1, initial, step)
         is_masked_out = f.let(f"arith.cmpf oeq, {total}, {zero} : {real}", "i1")
         total = f.select(is_masked_out, f.constant("1.0", real), total)
-        return f.arith("divf", mixed, self._spread(total, self.width))
+        # The sums have been rounded many times, so a GPU need not correct their quotient.
+        quotient = f"arith.divf {mixed}, {self._spread(total, self.width)} fastmath<arcp>"
+        return f.let(f"{quotient} : {mixed.type}", mixed.type)
 
     def _score(self, lowest: Term, zero: Term) -> Term:
         f, real, last = self.f, self.real, self.depths[-1]

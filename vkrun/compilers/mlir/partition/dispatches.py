@@ -60,7 +60,7 @@ class Dispatcher(Captures):
         self.dispatch(self.function, local_size, None, body)
 
     def finish(self, first_module: int) -> list[Operation]:
-        """The `gpu.module` of each kernel. A lone kernel binds every argument, used or not."""
+        """The `gpu.module` of each kernel. A lone kernel binds every argument, if they all fit."""
         modules: list[Operation] = []
         bindings: dict[int, list[SSAValue]] = {}
         for number, c in enumerate(self.kernels):
@@ -68,6 +68,8 @@ class Dispatcher(Captures):
                 continue
             used: list[Any] = [x.key for x in c.interface.buffers if x.used and x.key in self.roots]
             values = {*used, *(self.arguments if len(self._dispatches) == 1 else ())}
+            if sum(self.roots[x].buffer is not None for x in values) > self.target.max_buffers:
+                values = {*used} or {*self.arguments[:1]}
             bound = {n: x for x in values if (n := self.roots[x].buffer) is not None}
             bindings[number] = [bound[each] for each in sorted(bound)]
             buffers = [self.buffer(c, each) for each in bindings[number]]

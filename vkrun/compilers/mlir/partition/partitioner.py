@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.codegen import tiles, views
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.frontend import launches, mappings, tensors
 from vkrun.compilers.mlir.frontend.lowered import Kernels
-from vkrun.compilers.mlir.linalg import nests
+from vkrun.compilers.mlir.linalg import nests, splitting
 from vkrun.compilers.mlir.partition import expressions, reducing
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.groups import GroupDispatcher
@@ -71,6 +71,8 @@ class Partitioner(GroupDispatcher):
                     mappings.to_launch(op)
                 elif op.results and reducing.can_split(op):
                     reducing.split(op)
+            elif ir.name_of(op) == "linalg.generic":
+                splitting.fit(op, self.target.max_buffers)
         for op in list(block.ops)[:-1]:
             name = ir.name_of(op)
             if name in _NEEDLESS:
