@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.compilers.helpers import DTYPES, compile_to_spirv, has_type, kernel, load, random, save
+from vkrun.api.compiling import compile_mlir
 
 
 def test_scalars_of_every_type(device, tmp_path):
@@ -188,3 +189,36 @@ def test_switches_odd_widths_and_memrefs_of_vectors(device, tmp_path):
     out = np.zeros((2, 2, 2), np.int32)
     load(tmp_path, text, device)(np.arange(8, dtype=np.int32), out, grid=1)
     assert out.ravel().tolist() == [0, 1, 2, -7, 4, -7, 6, 1]
+
+
+DOUBLE = """
+    %i = gpu.block_id x
+    %old = memref.load %x[%i] : memref<?xTYPE>
+    %new = ADD %old, %old : TYPE
+    memref.store %new, %x[%i] : memref<?xTYPE>"""
+
+
+def doubling(element):
+    add = "arith.addf" if element[0] == "f" else "arith.addi"
+    return kernel("%x: memref<?xTYPE>", DOUBLE).replace("TYPE", element).replace("ADD", add)
+
+
+@pytest.mark.parametrize("element", ["f32", "i32"])
+def test_pixels_are_not_read_as_the_bits_of_wider_elements(device, tmp_path, element):
+    function, pixels = load(tmp_path, doubling(element), device), np.full(8, 60, np.uint8)
+    for each in function, vkrun.reference(tmp_path / "kernel.mlir"):
+        for argument in pixels, device.buffer(pixels):
+            with pytest.raises(vkrun.InputError, match=f"holds u8; .* has \\?x{element}"):
+                each(argument, grid=2)
+    x = np.array([1, 2], DTYPES[element])
+    function(x.view(np.uint8).data, grid=2)
+    assert x.tolist() == [2, 4]
+
+
+def test_a_compiled_module_takes_the_narrow_integers_that_it_packs(device, tmp_path):
+    """A device that lacks 8-bit storage gets them in 32-bit words."""
+    (code,) = compile_mlir(save(tmp_path, doubling("i8")), device).modules
+    double, x = vkrun.load(code, device=device), np.uint8([1, 2, 100, 4, 5])
+    members = double.push_constants.keys if double.push_constants else ()
+    double(x, grid=5, push=dict.fromkeys(members, 5))
+    assert x.tolist() == [2, 4, 200, 8, 10]

@@ -94,3 +94,16 @@ def test_spirv_is_not_emulated_and_other_targets_are_refused(device, tmp_path):
         vkrun.load(lowered(tmp_path, function, TO_DIALECT), device=device, subgroup_size=1)
     with pytest.raises(vkrun.InputError, match="lowered for another target"):
         vkrun.load(lowered(tmp_path, function, "gpu.module(convert-gpu-to-nvvm)"), device=device)
+
+
+def test_what_mlir_has_packed_takes_narrow_integers(device, tmp_path):
+    """Without Int8 and Int16, MLIR's own conversion keeps them in 32-bit words."""
+    kernel = KERNEL.replace("1xi32", "1xi16").replace("xi32", "xi16").replace(": i32", ": i16")
+    text = f"module attributes {{gpu.container_module, spirv.target_env = {TARGET}}} {{{kernel}}}"
+    passes = f"--pass-pipeline=builtin.module({TO_DIALECT})"
+    path = save(tmp_path, support.run([find_mlir_opt(), passes], input=text).stdout)
+    assert support.vkrun("compile", path, "-o", tmp_path / "k.spv").returncode == 0
+    scale, x = vkrun.load(tmp_path / "k.spv", device=device), np.int16([3, -1, 4, 15])
+    assert [each.element for each in scale.parameters] == ["u32", "u32"]
+    scale(x, np.int16([2]), grid=1)
+    assert x.tolist() == [6, -2, 8, 30]

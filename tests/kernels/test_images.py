@@ -114,7 +114,9 @@ def test_png_without_alpha_is_sampled_as_unorm():
 def test_a_picture_for_a_buffer_means_its_pixels():
     write("k.comp", glsl("layout(binding = 0) buffer X { uint x[]; }; void main() { x[0] += 0; }"))
     Image.fromarray(picture := pixels(2, 2, 4)).save("a.png")
-    cli("k.comp", "--args", "@a.png", "--grid", 1, "--out", "0:@b.bin", "--out", "0:@b.png")
+    launch = "k.comp", "--args", "@a.png", "--grid", 1
+    cli(*launch, status=2, says=["holds u8", "--reinterpret"])
+    cli(*launch, "--reinterpret", "--out", "0:@b.bin", "--out", "0:@b.png")
     assert Path("b.bin").read_bytes() == picture.tobytes()
     assert_array_equal(Image.open("b.png"), picture)
 

@@ -172,13 +172,6 @@ def test_records_that_do_not_fit(element, struct, items):
         evaluate(element, "0", items, 1, struct)
 
 
-def test_doubtful_arrays_get_a_warning():
-    with pytest.warns(vkrun.KernelWarning, match="rows of 3"):
-        evaluate("vec4", "item.x", np.zeros((4, 3), "f4"), 1)
-    with pytest.warns(vkrun.KernelWarning, match="only floats"):
-        evaluate("Item", "item.n", np.zeros(2, "f4"), 1, "struct Item { float x; int n; };")
-
-
 def test_records_in_a_file_are_judged_too():
     evaluate("Item", "item.padding", np.zeros(2, "i4"), 1, CONVOLUTION)
     launch = "k.comp", "--args", "@items.npy", "1xf32", "--grid", 1

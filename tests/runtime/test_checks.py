@@ -66,12 +66,10 @@ def test_a_launch_that_passed_does_not_excuse_the_next(one_device):
         kernel(a, b, grid=1)
 
 
-@pytest.mark.parametrize(
-    "narrow", [np.zeros(5, "i1"), np.zeros(3, "i2"), np.zeros(2, "u4"), bytearray(8)]
-)
-def test_narrow_integers_and_bytes_pass(one_device, narrow):
-    vkrun.load(glsl(FIXED), device=one_device)(A.view("u1"), narrow, grid=1)
-    assert bytes(narrow)[0] == 3
+@pytest.mark.parametrize("words", [np.zeros(2, "u4"), bytearray(8), bytearray(5)])
+def test_bytes_and_either_sign_pass(one_device, words):
+    vkrun.load(glsl(FIXED), device=one_device)(A.view("u1").data, words, grid=1)
+    assert bytes(words)[0] == 3
 
 
 @pytest.mark.parametrize(

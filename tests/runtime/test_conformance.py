@@ -85,7 +85,7 @@ def test_stray_writes_reach_nothing(each_device, count, declared):
 @pytest.mark.parametrize("size", [1, 5, 6, 7])
 def test_sizes_that_are_no_multiple_of_four(each_device, size):
     source, whole = bytes(range(1, size + 1)), np.full(16, 0xEE, np.uint8)
-    vkrun.load(glsl(COPY), device=each_device)(source, whole[1 : 1 + size], grid=2)
+    vkrun.load(glsl(COPY), device=each_device)(source, whole[1 : 1 + size].data, grid=2)
     assert whole.tobytes() == b"\xee" + source + b"\xee" * (15 - size)
 
 

@@ -45,6 +45,8 @@ def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
     built_ins = {module.decoration(each, Decoration.BuiltIn) for each in used}
     if built_ins.isdisjoint([BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId]):
         return 1, "no grid given: using 1 workgroup, since all would do the same"
+    if program.from_mlir:  # It packs bytes as it does other narrow integers, so each is an element.
+        arrays = [x._replace(array=_signed(x.array)) for x in arrays]
     groups, note = for_largest_output(arrays, width)
     reach, further = (program.bounds.reach((x, 1, 1)) for x in (groups, groups + 1))
     arrays = [each for each in arrays if each.binding.read or each.binding.written]
@@ -65,6 +67,10 @@ def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
         if not fits or BuiltIn.WorkgroupId in built_ins:
             raise _refusal(program, groups, each, "might leave out some")
     return groups, note
+
+
+def _signed(array: Array) -> Array:
+    return array.view(np.int8) if array.dtype == np.uint8 else array
 
 
 def _refusal(program: Program, groups: int, array: BoundArray, effect: str) -> InputError:

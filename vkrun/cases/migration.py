@@ -3,11 +3,25 @@
 Some steps depend on the kernel, so they are taken once that is loaded.
 """
 
+import os
+import re
 from collections.abc import Sequence
 
+from vkrun.base import files
+from vkrun.cases import paths
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import split_prefix
 from vkrun.executable import Result
+from vkrun.runtime import records
+from vkrun.runtime.element_types import DeclaredTypes
+from vkrun.runtime.parameters import Parameter
+from vkrun.values import npy, pictures
+from vkrun.values.dtypes import name_of
+from vkrun.values.file_formats import FORMATS, Format
+from vkrun.values.parsing import Context, split_type
+from vkrun.values.value import Value
+
+_ONLY_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")
 
 
 def with_shared_results(case: Case, step: Step, results: Sequence[Result]) -> Step:
@@ -34,3 +48,48 @@ def with_shared_results(case: Case, step: Step, results: Sequence[Result]) -> St
 def keeps_its_guessed_grid(case: Case) -> bool:
     """Whether a case without a grid gets the guess unchecked. Its results came from that."""
     return case.version == 1
+
+
+def means_bytes(case: Case, value: Value, parameter: Parameter, declared: DeclaredTypes) -> bool:
+    """Return whether version 1 passed a value as its bytes, where `reinterpret` is needed now.
+
+    It did so with `u8`, with narrow integers for 32-bit ones, with the type of any one member of a
+    block, and with short rows for longer vectors.
+    """
+    if case.version > 1 or (value.layout and value.records is None):
+        return False
+    array = value.array if value.records is None else value.records
+    if array.dtype.names:
+        fields = (array.dtype[name].base for name in array.dtype.names)
+        return any(field.kind in "biu" and field.itemsize < 4 for field in fields)
+    element = name_of(array.dtype)
+    lenient = DeclaredTypes(declared.scalars, are_members=False, may_be_packed=True)
+    block = parameter.binding.block if parameter.binding and declared.are_members else None
+    if not (element == "u8" or lenient.take(element)):
+        return False
+    if block and element != "u8" and records.misfit(block, array.dtype, array.shape):
+        return False
+    has_split_rows = block and records.split_rows(block, array.dtype, array.shape)
+    return bool(has_split_rows) or not declared.take(element)
+
+
+def context_for_files(case: Case, text: str, context: Context) -> Context:
+    """Return the context in which a value's file is read as version 1 read it.
+
+    There, a file of any unknown name was raw bytes unless it held only numbers, and a picture with
+    a palette had four channels.
+    """
+    if case.version > 1 or not (split_type(text)[1] or "").startswith("@"):
+        return context
+    path = os.path.join(context.folder, *paths.paths_in(text))
+    format_ = FORMATS.get(files.suffix_of(path))
+    if format_ not in (None, Format.PICTURE) or not os.path.isfile(path):
+        return context
+    if os.path.getsize(path) > 8 * context.max_bytes:
+        return context  # It will be refused unread.
+    data = files.read_bytes(path)
+    if format_ is Format.PICTURE:
+        return context._replace(channels=4) if pictures.has_palette(data) else context
+    if data.startswith(npy.MAGIC) or _ONLY_NUMBERS.fullmatch(data):
+        return context
+    return context._replace(file_format=Format.RAW)

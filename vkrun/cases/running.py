@@ -22,6 +22,8 @@ from vkrun.cases.naming import (
 from vkrun.executable import Dispatch, Executable
 from vkrun.runtime import checks
 from vkrun.runtime.calling import MlirFunction
+from vkrun.runtime.element_types import DeclaredTypes
+from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Runnable
 from vkrun.runtime.parameters import label, parameters_for
 from vkrun.runtime.program import Program
@@ -157,7 +159,7 @@ class ReadyStep:
                 context = self._context(index)
                 if stated is None and self._is_dynamic_result(index):
                     context = context._replace(shape=self._result_shapes[index])
-                return parse_value(text, context)
+                return self._owner.parse(text, context)
             value = self._owner.shared(body or "", self._context(index))
             if stated is None:
                 block, mixed = self._context(index).block, self.parameters[index].element is None
@@ -185,25 +187,39 @@ class ReadyStep:
         return self.kernel._result_shapes([*map(self._argument, inputs)])
 
     def _argument(self, index: int) -> object:
-        value, parameter = self.values[index], self.parameters[index]
-        declared = (
-            parameter.binding.scalars
-            if parameter.binding
-            else frozenset([parameter.element or "u8"])
-        )
-        is_image = parameter.binding and parameter.binding.image  # The launch checks its format.
-        if value.records is not None and not self._owner.case.reinterpret:
-            return value.records
-        if value.layout or is_image or checks.is_compatible(name_of(value.array.dtype), declared):
-            return value.array
-        if self._owner.case.reinterpret:
+        """Return a value as the kernel is to get it: as an array, or as untyped bytes."""
+        value, parameter, case = self.values[index], self.parameters[index], self._owner.case
+        if parameter.binding and parameter.binding.image:
+            return value.array  # The launch checks its format.
+        if self._is_scalar(index) and value.array.dtype.kind in "iu":
+            return value.array  # The call converts an integer of any width.
+        from_mlir = not isinstance(self.kernel, Kernel) or self.kernel._program.from_mlir
+        declared = DeclaredTypes.of(parameter, from_mlir)
+        is_taken = declared.take(name_of(value.array.dtype))
+        # An MLIR function needs the shape of an array, so that keeps its type if it can.
+        if case.reinterpret and (parameter.binding or not is_taken):
             return value.raw.data
+        if migration.means_bytes(case, value, parameter, declared):
+            self._owner.needs_version_1 = True
+            return value.raw.data
+        if value.records is not None:
+            return value.records
+        if value.layout:
+            return value.raw.data
+        if is_taken:
+            return value.array
         wanted = parameter.element or str(parameter.binding and parameter.binding.block)
+        way = "put that type in front to convert the values"
         raise InputError(
             f"{self.labels[index]} holds {name_of(value.array.dtype)}; kernel "
-            f"{quoted(self.kernel.name)} declares {wanted}: put that type in front to convert the "
-            "values, or pass --reinterpret to use the same bytes"
+            f"{quoted(self.kernel.name)} declares {wanted}: "
+            f"{'give its members in JSON' if declared.are_mixed else way}, or pass --reinterpret "
+            "to use the same bytes"
         )
+
+    def _is_scalar(self, index: int) -> bool:
+        kernel = self.kernel
+        return isinstance(kernel, MlirFunction) and kernel._signature.is_scalar(index)
 
     def _push(self, given: list[Any]) -> dict[str, Any] | None:
         """The push constants. Each pointer's value is put in its place, there or in `given`."""
@@ -272,18 +288,20 @@ class ReadyStep:
             index = find_argument(key, self.parameters)
             what, actual, context = self.labels[index], self.values[index], self._context(index)
         with about(f"the expectation for {what}"):
-            return Expectation(what, *_expected(actual, body, context))
+            return Expectation(what, *_expected(actual, body, context, self._owner))
 
 
-def _expected(actual: Value, text: str, context: Context) -> tuple[Value, Value]:
+def _expected(
+    actual: Value, text: str, context: Context, owner: "ReadyCase"
+) -> tuple[Value, Value]:
     """Both sides, with one type and shape."""
     array = actual.array
     if actual.layout:
         own = context._replace(element=None, shape=None, block=actual.layout)
     else:
-        channels = array.shape[-1] if array.ndim == 3 else None
+        channels = array.shape[-1] if array.ndim == 3 else 1 if array.ndim == 2 else None
         own = context._replace(element=name_of(array.dtype), shape=array.shape, channels=channels)
-    expected = parse_value(text, own._replace(max_bytes=context.max_bytes * 8))
+    expected = owner.parse(text, own._replace(max_bytes=context.max_bytes * 8))
     if actual.layout or expected.layout:
         if expected.array.nbytes != array.nbytes:
             raise InputError(
@@ -311,6 +329,7 @@ class ReadyCase:
     def __init__(self, case: Case, load: Loader, max_bytes: int) -> None:
         self.case = case
         self.context = Context(folder=case.folder, max_bytes=max_bytes)
+        self.needs_version_1 = False  # Whether a later version would read its values otherwise.
         self._shared: dict[str, Value] = {}
         self.steps: list[ReadyStep] = []
         kernels: dict[object, Runnable] = {}
@@ -333,6 +352,12 @@ class ReadyCase:
             mismatches += [found._replace(what=prefix + found.what) for found in step.verify()]
         return mismatches
 
+    def parse(self, text: str, context: Context) -> Value:
+        """Return a value of this case, as the version of its file means it."""
+        migrated = migration.context_for_files(self.case, text, context)
+        self.needs_version_1 |= migrated != context
+        return parse_value(text, migrated)
+
     def require_work(self) -> None:
         if all(step.grid and 0 in step.grid for step in self.steps):
             raise InputError("the grid is empty, so nothing would run")
@@ -350,7 +375,7 @@ class ReadyCase:
         if name not in self._shared:
             seed = self.case.seed, names.index(name), 1
             with about(f"buffer ${name}"):
-                self._shared[name] = parse_value(
+                self._shared[name] = self.parse(
                     self.case.buffers[name], context._replace(seed=seed)
                 )
         value = self._shared[name]

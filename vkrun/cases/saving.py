@@ -24,6 +24,11 @@ class CaseSaver:
             )
         if len(ready.steps) > 1:
             raise InputError("--save-case writes one launch, and this case has several")
+        if ready.needs_version_1:
+            raise InputError(
+                "this case has values that only version 1 of the format reads in this way, so "
+                "--save-case cannot write it anew: copy its file instead"
+            )
         self._launch, self._path, step = ready.steps[0], path, ready.steps[0].step
         if isinstance(step.kernel, files.Inline):
             raise InputError("--save-case needs a kernel in a file, not on standard input")

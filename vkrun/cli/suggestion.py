@@ -83,6 +83,13 @@ def _for_kernel(entry: EntryPoint) -> Iterator[str]:
         else:
             value = _json(member.type, invocations)
         yield from ("--push", f"{key}={value}")
+    pushed = entry.push_constants.members if entry.push_constants else ()
+    holders = [
+        *(x.block for x in entry.bindings),
+        *(x.type for x in pushed if x.offset not in pointers),
+    ]
+    if any(each and has_pointer(each) for each in holders):
+        yield "--reinterpret"  # Such a pointer is given bytes, whatever it points to.
     yield from ("--grid", "1")
 
 

@@ -129,7 +129,8 @@ class _Capture:
             samplers=samplers,
             subgroup_size=program.subgroup_size,
         )
-        text = casefile.format_case(Case("", (step,), buffers))
+        # The launch may have been given untyped bytes, which need not fill whole elements.
+        text = casefile.format_case(Case("", (step,), buffers, reinterpret=True))
         self._room -= sum(max(len(data), _LEAST_FILE_BYTES) for data in contents.values())
         self._room -= 0 if after else max(len(text), _LEAST_FILE_BYTES)
         contents[path] = text if after else _UNFINISHED + text

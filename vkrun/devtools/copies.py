@@ -93,7 +93,7 @@ class DeviceCopies:
     @staticmethod
     def _host_view(argument: Any, parameter: Any) -> tuple[memoryview, str]:
         if isinstance(argument, buffer.Buffer):
-            argument = argument.numpy()
+            argument = argument.numpy() if argument._span.format else argument.numpy().data
         elif isinstance(argument, MemRef):
             argument = host.ffi.buffer(host.pointer_to(argument.pointer), argument.size)
         view, form = view_of(packed(argument, parameter, "an argument"), "an argument")

@@ -63,8 +63,9 @@ def copy_of(value: object, device: PlainDevice) -> object:
         return BufferView(copy, 0, span.size, span.format, value.shape)
     if isinstance(value, MemRef):
         return _on_host(value).tobytes()
-    if not hasattr(value, "shape"):
-        return bytes(view_of(value, "an array")[0])
+    view, form = view_of(value, "an array")
+    if not form:
+        return bytes(view)
     return np.array(_on_host(value), order="C").view(dtype_of(value))
 
 

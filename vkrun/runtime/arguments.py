@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vkrun.backends import host
 from vkrun.base.errors import InputError
-from vkrun.runtime.memref import MemRef, Span, element_of
+from vkrun.runtime.memref import MemRef, Span, element_of, format_of
 from vkrun.runtime.parameters import Parameter
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack, pack_scalar
@@ -80,7 +80,7 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
         from vkrun.runtime import dlpack
 
         return dlpack.view_of(argument, what)
-    return view, view.format
+    return view, format_of(type(argument), view.format)
 
 
 def dtype_of(argument: Any) -> Any:

@@ -17,7 +17,8 @@ from vkrun.base.errors import (
     printable,
 )
 from vkrun.base.integers import round_up
-from vkrun.runtime.memref import Span, elements_of
+from vkrun.runtime.element_types import DeclaredTypes
+from vkrun.runtime.memref import Span
 from vkrun.runtime.parameters import Parameter, label
 from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import LaunchSequence
@@ -234,9 +235,8 @@ def _check_spans(
         if binding.image:
             texture_of(binding.image, span, what)
         else:
-            check_type(
-                span.format, binding.scalars, what, f"{program.title} declares {binding.block}"
-            )
+            declared = DeclaredTypes.of(parameter, program.from_mlir)
+            declared.check(span.format, what, f"{program.title} declares {binding.block}")
         if usable_size(binding, size) < binding.min_size:
             raise TooSmallError(
                 f"{what} has {counted(size, 'byte')}; {program.title} needs "
@@ -254,26 +254,6 @@ def _check_spans(
             )
 
 
-def check_type(form: str, declared: frozenset[str], what: str, declaration: str) -> None:
-    for element in elements_of(form, what):
-        if not is_compatible(element, declared):
-            raise InputError(
-                f"{what} holds {element}; {declaration}: convert it, or pass its bytes to "
-                "reinterpret them"
-            )
-
-
 def usable_size(binding: Binding, size: int) -> int:
     """Narrow integers packed in 32-bit words may stop short of the last word's end."""
     return round_up(size, 4) if binding.scalars <= _INTEGER_WORDS else size
-
-
-def is_compatible(element: str, declared: frozenset[str]) -> bool:
-    """Whether an array of `element` can be meant for a buffer of the `declared` scalars."""
-    if element in declared or element == "u8" or not declared:
-        return True
-    if element[0] == "f":
-        return False
-    # Signs do not count, since MLIR's integers have none. It also packs narrow ones into words.
-    bits = 8 if element == "bool" else int(element.lstrip("biuf"))
-    return any(name[0] in "iu" and int(name[1:]) in (bits, max(bits, 32)) for name in declared)

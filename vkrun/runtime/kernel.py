@@ -89,7 +89,8 @@ class Kernel:
                     pointers.append(ON_DEVICE)
                 else:
                     view = memoryview(argument)
-                    forms.append(host_form(view.nbytes, view.format, view.readonly))
+                    exporter: Any = type(argument)
+                    forms.append(host_form(view.nbytes, view.format, view.readonly, exporter))
                     pointers.append(_from_buffer(CHAR_POINTER, view))
             hash(grid)
         except (TypeError, ValueError, BufferError):
@@ -116,7 +117,7 @@ class Kernel:
 
     def _check_layouts(self, arguments: Sequence[object]) -> None:
         parameters = parameters_for(self.name, self.parameters, len(arguments))
-        records.check_layouts(self._program.title, parameters, arguments)
+        records.check_layouts(self._program, parameters, arguments)
 
     def _full_call(self, arguments: Sequence[object], push: Push | None) -> FullCall:
         call = FullCall(self.device, self._program, self._flattened(arguments), push)
@@ -167,7 +168,7 @@ class Kernel:
 def _layout_of(argument: Any) -> object:
     """Equal layouts pass the same checks. One that cannot be told quickly equals no other."""
     try:
-        return argument._dtype if type(argument) is Buffer else argument.dtype, argument.shape
+        return argument._span.format if type(argument) is Buffer else argument.dtype, argument.shape
     except AttributeError:
         return object()
 

@@ -30,7 +30,7 @@ ON_DEVICE: Pointer = True
 
 _KINDS = {
     **dict.fromkeys("bhilqn", "i"),
-    **dict.fromkeys("HILQN", "u"),
+    **dict.fromkeys("BHILQN", "u"),
     **dict.fromkeys("efdg", "f"),
 }
 
@@ -53,9 +53,19 @@ class MemRef:
         return f"MemRef({self.pointer:#x}, {self.size})"
 
 
+def format_of(exporter: type, format: str) -> str:
+    """Return the format of an object's elements, or "" if it holds untyped bytes.
+
+    The buffer protocol spells both as "B". An array that knows its type, as NumPy's and the
+    standard library's do, holds numbers. `bytes`, a `memoryview`, an `mmap` and their like do not.
+    """
+    is_array = hasattr(exporter, "dtype") or hasattr(exporter, "typecode")
+    return "" if format[-1:] == "B" and not is_array else format
+
+
 @functools.lru_cache(maxsize=4096)  # Finding a record is quicker than making one for each call.
-def host_form(size: int, format: str, read_only: bool) -> Form:
-    return Span(None, 0, size, format, read_only)
+def host_form(size: int, format: str, read_only: bool, exporter: type = bytes) -> Form:
+    return Span(None, 0, size, format_of(exporter, format), read_only)
 
 
 def split(spans: Sequence[Span]) -> tuple[tuple[Form, ...], list[Pointer]]:
@@ -70,12 +80,16 @@ def join(forms: Sequence[Form], pointers: Sequence[Pointer]) -> tuple[Span, ...]
     )
 
 
+def is_record(form: str) -> bool:
+    return "T{" in form
+
+
 def element_of(form: str, what: str) -> str | None:
     """The element type for a format of the buffer protocol; None for bytes and for records."""
     if form == "bf16":
         return form
     code = form.lstrip("@=<>!").removeprefix("Z")  # A complex number is two floats.
-    if code in ("", "B", "c") or code.startswith("T{") or code[-1] in "sx":
+    if code in ("", "c") or is_record(code) or code[-1] in "sx":
         return None
     if code == "?":
         return "u8"
@@ -83,7 +97,7 @@ def element_of(form: str, what: str) -> str | None:
         raise InputError(
             f"{what} holds no numbers that a kernel can read (format {printable(form)})"
         )
-    if form[0] in ">!":
+    if form[0] in ">!" and code not in "bB":
         raise InputError(f"{what} is big-endian; convert it with astype() to the native byte order")
     return f"{_KINDS[code]}{struct.calcsize(form.replace('Z', '')) * 8}"
 
@@ -98,5 +112,5 @@ def elements_of(form: str, what: str) -> list[str]:
         elif code == "?":
             elements.append("bool")
         elif code[0].isalpha() and code not in "TZ":
-            elements.append(element_of(form if code == form else order + code, what) or "u8")
+            elements += filter(None, [element_of(form if code == form else order + code, what)])
     return elements

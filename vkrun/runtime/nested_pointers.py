@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.runtime import checks, records
+from vkrun.runtime import records
 from vkrun.runtime.arguments import Resident, describe, view_of
 from vkrun.runtime.buffer import Buffer
+from vkrun.runtime.element_types import DeclaredTypes
 from vkrun.runtime.engine import EngineOwner
 from vkrun.runtime.parameters import Parameter, label
 from vkrun.runtime.program import Program, parameter_of
@@ -55,7 +56,7 @@ class NestedPointers:
 
         arrays = [(x.what, x.array, x.may_change) for x in self._uploads.values()]
         for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
-            if isinstance(argument, np.ndarray):
+            if isinstance(argument, np.ndarray | memoryview):
                 arrays.append((label(index, parameter), argument, parameter.written))
         for number, (what, array, may_change) in enumerate(arrays[: len(self._uploads)]):
             for other, its_array, is_written in arrays[number + 1 :]:
@@ -80,8 +81,10 @@ class NestedPointers:
             target_of(self._program.analysis, name, pointer),
         )
         form = value._span.format if isinstance(value, Resident) else view_of(value, what)[1]
-        checks.check_type(form, target.scalars, what, f"{title} declares {target.block}")
-        records.check_layouts(title, [parameter_of(target)], [value])
+        parameter = parameter_of(target)
+        declared = DeclaredTypes.of(parameter, self._program.from_mlir)
+        declared.check(form, what, f"{title} declares {target.block}")
+        records.check_layouts(self._program, [parameter], [value])
         if (size := describe(value, what).nbytes) < target.min_size:
             raise InputError(
                 f"{what} has {counted(size, 'byte')}; {title} needs {target.min_size:,}"

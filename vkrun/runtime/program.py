@@ -15,6 +15,7 @@ from vkrun.spirv.analysis.reflect import reflect
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar, Type
 from vkrun.spirv.module import Module, malformed
+from vkrun.spirv.origin import is_from_mlir
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.specialize import specialize
 from vkrun.spirv.requests import requests_of
@@ -40,6 +41,9 @@ class Program:
         subgroup_size: int | None = None,
     ) -> None:
         self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
+        # MLIR packs narrow integers into words, and takes its buffers to be flat.
+        binary = b"" if isinstance(code, Analysis) else code
+        self.from_mlir = is_from_mlir(self.analysis.module, binary)
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
@@ -76,7 +80,7 @@ class Program:
         """The same kernel with the same settings, from a module that a pass has added to."""
         program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
         program.samplers, program.origin, program.prints = self.samplers, self.origin, False
-        program.widens_accesses = self.widens_accesses
+        program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
         return program
 
     def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:

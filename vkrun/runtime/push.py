@@ -6,10 +6,10 @@ from typing import Any
 
 from vkrun.base.errors import InputError, counted
 from vkrun.base.integers import round_up
-from vkrun.runtime.checks import check_type
-from vkrun.runtime.memref import element_of
+from vkrun.runtime.element_types import DeclaredTypes
+from vkrun.runtime.memref import format_of, is_record
 from vkrun.runtime.program import Program
-from vkrun.runtime.records import misfit
+from vkrun.runtime.records import misfit, type_and_shape
 from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
 
@@ -24,7 +24,8 @@ class PushPacker:
         self._title = program.title
         self._layout = program.entry.push_constants
         self._size = round_up(program.entry.push_constant_bytes, 4)
-        self._scalars = _scalars_in(self._layout) if self._layout else frozenset()
+        scalars = _scalars_in(self._layout) if self._layout else frozenset()
+        self._types = DeclaredTypes(scalars, are_members=True)
         self._keys = self._layout.keys if self._layout else []
         self._flat = _flat_packer(self._layout, self._size) if self._layout else None
 
@@ -46,20 +47,14 @@ class PushPacker:
         except (TypeError, ValueError):
             raise InputError(f"push takes a dict or bytes, not a {type(push).__name__}") from None
         data = view.tobytes()
-        check_type(view.format, self._scalars, "push", f"{what} is {self._layout}")
-        if self._layout and (fault := self._misfit(push, view)):
+        self._types.check(format_of(type(push), view.format), "push", f"{what} is {self._layout}")
+        given = type_and_shape(push) if is_record(view.format) else None
+        if self._layout and given and (fault := misfit(self._layout, *given)):
             raise InputError(f"push {fault}; {what} is {self._layout}: pass a dict of its members")
         needed = self._layout.size if self._layout else 0
         if not needed <= len(data) <= self._size:
             raise InputError(f"push has {counted(len(data), 'byte')}; {what} has {needed}")
         return data.ljust(self._size, b"\0")
-
-    def _misfit(self, push: Any, view: memoryview) -> str | None:
-        if getattr(getattr(push, "dtype", None), "names", None):
-            return misfit(self._layout, push.dtype, push.shape)
-        kinds = {name.replace("u", "i").replace("bool", "i32") for name in self._scalars}
-        element = element_of(view.format, "push")
-        return f"holds only {element}" if element and len(kinds) > 1 else None
 
 
 def _flat_packer(layout: Struct, size: int) -> struct.Struct | None:

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vkrun.base.errors import InputError, KernelWarning, printable
-from vkrun.runtime.arguments import view_of
+from vkrun.base.errors import InputError, printable
+from vkrun.runtime.arguments import Resident, dtype_of, view_of
 from vkrun.runtime.parameters import Parameter, label
+from vkrun.runtime.program import Program
 from vkrun.spirv.interface import Array, Scalar, Struct, Type, scalar_bytes
 
 _MOST_FIELDS = 4096  # Any fault in a longer record shows in these.
+_LONGEST_VECTOR = 4
 
 
 class _Field(NamedTuple):
@@ -38,39 +40,40 @@ def is_structured(parameter: Parameter) -> bool:
     return bool(binding and binding.block and len(binding.variables) <= 1 and not is_list)
 
 
-def check_layouts(title: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
+def check_layouts(
+    program: Program, parameters: Sequence[Parameter], arguments: Sequence[Any]
+) -> None:
+    """Refuse an array whose fields or rows do not lie where the kernel reads them."""
     for index, (parameter, argument) in enumerate(zip(parameters, arguments, strict=False)):
-        if is_structured(parameter) and (given := _type_and_shape(argument)):
+        if is_structured(parameter) and (given := type_and_shape(argument)):
             assert parameter.binding and parameter.binding.block
             block = parameter.binding.block
-            if fault := misfit(block, *given):
+            # MLIR's buffers are flat, and hold vectors only so that they move faster.
+            fault = misfit(block, *given) or (not program.from_mlir and split_rows(block, *given))
+            if fault:
                 raise InputError(
-                    f"{label(index, parameter)} {fault}; {title} declares {block}: give it that "
-                    "layout, with its padding"
+                    f"{label(index, parameter)} {fault}; {program.title} declares {block}: give "
+                    "it that layout, with its padding, or pass its bytes (--reinterpret)"
                 )
-            if doubt := _doubt(block, *given):
-                import warnings
-
-                message = f"{label(index, parameter)} {doubt}; {title} declares {block}"
-                warnings.warn(f"{message}: its bytes are used as they are", KernelWarning, 4)
 
 
-def _type_and_shape(argument: Any) -> tuple[Any, tuple[int, ...]] | None:
-    """NumPy's type for anything that has one. Plain bytes are never judged."""
-    dtype = getattr(argument, "dtype", None) or getattr(argument, "_dtype", None)
+def type_and_shape(argument: Any) -> tuple[Any, tuple[int, ...]] | None:
+    """Return NumPy's type and the shape of an array, or None for untyped bytes."""
+    if isinstance(argument, Resident) and not argument._span.format:
+        return None
+    dtype = getattr(argument, "dtype", None)
     if hasattr(dtype, "names"):
         return dtype, tuple(argument.shape)
     ctypes = sys.modules.get("ctypes")
-    is_of_ctypes = ctypes and isinstance(argument, (ctypes.Structure, ctypes.Array))
-    if not (is_of_ctypes or isinstance(argument, memoryview) or hasattr(argument, "__dlpack__")):
-        return None
-    import numpy as np
+    if ctypes and isinstance(argument, (ctypes.Structure, ctypes.Array)):
+        import numpy as np
 
-    if is_of_ctypes:  # Its buffer leaves the padding out of its format.
-        whole = np.dtype(type(argument))
+        whole = np.dtype(type(argument))  # Its buffer leaves the padding out of its format.
         return whole.base, whole.shape
-    view, _ = view_of(argument, "an argument")
-    return np.asarray(view).dtype, view.shape or ()
+    if not (isinstance(argument, memoryview) or hasattr(argument, "__dlpack__")):
+        return None
+    view, form = view_of(argument, "an argument")
+    return (dtype_of(argument), view.shape or ()) if form else None
 
 
 def _items_of(block: Struct) -> Array | None:
@@ -112,7 +115,8 @@ def _misfit_of_fields(theirs: list[_Field], ours: list[_Field], may_fill_gaps: b
             return f"has no field where the kernel has {needed}"
         if given and given.name != needed.name and shared & {given.name, needed.name}:
             return f"has {given}, where the kernel has {needed}"
-        if given and not any(is_spare) and not _is_alike(given.type, needed.type):
+        is_unlike = given and given.type.replace("u", "i") != needed.type.replace("u", "i")
+        if is_unlike and not any(is_spare) and not (may_fill_gaps and _is_packed(given_at, needed)):
             return f"has {given}, where the kernel has {needed}"
     for given in () if may_fill_gaps or not ours else theirs:
         is_read = {given.offset, given.offset // 4 * 4} & needed_at.keys()
@@ -121,17 +125,18 @@ def _misfit_of_fields(theirs: list[_Field], ours: list[_Field], may_fill_gaps: b
     return None
 
 
-def _is_alike(given: str, needed: str) -> bool:
-    """Signs do not count, and narrow numbers may be packed into an integer word."""
-    is_packed = needed in ("i32", "u32") and scalar_bytes(given) < 4
-    return is_packed or given.replace("u", "i") == needed.replace("u", "i")
+def _is_packed(given_at: dict[int, _Field], word: _Field) -> bool:
+    """Return whether several narrow fields fill an integer word, which the kernel then unpacks."""
+    inside = (given_at.get(word.offset + byte) for byte in range(4))
+    sizes = [scalar_bytes(x.type) for x in inside if x and not x.is_named_as_padding]
+    return word.type in ("i32", "u32") and len(sizes) > 1 and sum(sizes) == 4
 
 
 def _misfit_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]) -> str | None:
     """Rows that hold just the numbers of an item lack its gaps."""
     fields = _first_fields(items.element)
     packed = sum(scalar_bytes(field.type) for field in fields)
-    if packed == items.stride or dtype.itemsize == 1:
+    if packed == items.stride or _is_bytes_for(items.element, dtype):
         return None
     is_dense = fields[-1].offset < packed if fields else True
     for axis in range(1, len(shape)):
@@ -147,17 +152,32 @@ def _misfit_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=256)
-def _doubt(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
-    """What is probably a mistake, but may be meant."""
-    if dtype.names:
+def split_rows(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
+    """Return how the short rows of an array differ from the kernel's items, or None if they fit.
+
+    Rows of 3 for `vec4[]` are points that lack a coordinate. Long rows are just many numbers.
+    """
+    items = _items_of(block)
+    if items is None or dtype.names or _is_bytes_for(items.element, dtype):
         return None
-    items, kinds = _items_of(block), {x.type[0].replace("u", "i") for x in _first_fields(block)}
-    if dtype.kind == "f" and "i" in kinds:
-        return "holds only floats"
-    is_of_fours = items and getattr(items.element, "length", 0) == 4
-    if items and is_of_fours and shape[1:][-1:] == (3,) and items.stride == 4 * dtype.itemsize:
-        return "has rows of 3"
+    # The bytes of a row, of a plane and so on. The whole array counts only if it is one item.
+    parts = [math.prod(shape[axis:]) * dtype.itemsize for axis in range(len(shape), -1, -1)]
+    if items.stride in parts[1:-1] or (items.stride == parts[-1] and items.length is None):
+        return None
+    is_vector = isinstance(items.element, Array) and (
+        len(_first_fields(items.element)) <= _LONGEST_VECTOR
+    )
+    for size in parts[1:-1]:
+        is_short = dtype.itemsize < size < max(items.stride, _LONGEST_VECTOR * dtype.itemsize)
+        tiles = not size % items.stride or (not items.stride % size and not is_vector)
+        if is_short and not tiles:
+            return f"has rows of {size // dtype.itemsize}, where an item has {items.stride} bytes"
     return None
+
+
+def _is_bytes_for(item: Type, dtype: Any) -> bool:
+    """Return whether an array of single bytes stands for an item that has wider scalars."""
+    return dtype.itemsize == 1 and any(scalar_bytes(x.type) > 1 for x in _first_fields(item))
 
 
 def _first_fields(layout: Type) -> list[_Field]:

@@ -78,6 +78,9 @@ class Signature:
             if (each.shape or [])[-1:] == [2] and each.element in ("f32", "f64")
         ]
 
+    def is_scalar(self, number: int) -> bool:
+        return self._arguments[number].shape is None
+
     def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
         if len(values) not in (self.input_count, len(self._arguments)):
             names = [argument.name for argument in self._arguments]
@@ -207,5 +210,5 @@ def as_integers(value: object, what: str) -> object:
     """The same memory, for a kernel that keeps floats in a buffer of integer words."""
     if isinstance(value, Resident | MemRef):
         return BufferView(value, 0, value._span.size) if isinstance(value, Resident) else value
-    array = np.asarray(view_of(value, what)[0])
-    return array.view(f"u{array.itemsize}")
+    view, form = view_of(value, what)
+    return np.asarray(view).view(f"u{view.itemsize}") if form else value

@@ -42,6 +42,7 @@ class Context(NamedTuple):
     seed: tuple[int, ...] = (0,)
     max_bytes: int = 1 << 32
     channels: int | None = None  # How many a picture should have, if the kernel says.
+    file_format: Format | None = None  # It overrides what the name of a file tells.
 
 
 class StatedType(NamedTuple):
@@ -197,7 +198,7 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
             _checked((os.path.getsize(path),), np.dtype("u1"), context)
         text, data = "", files.read_bytes(path, widest)
     with about(files.shown(path)):
-        match format_to_read(path, data, stated and stated.dtype):
+        match context.file_format or format_to_read(path, data, stated and stated.dtype):
             case Format.TABLE:
                 text = text or files.read_text(files.Inline.of(path, data, ""))
                 return _from_table(text, files.suffix_of(path) == ".tsv", stated, context)

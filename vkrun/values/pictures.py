@@ -229,3 +229,8 @@ def _in_8_bits(pixels: Array) -> Array:
             f"{list(map(int, at))}: scale them, or save them as .npy or a grey .tiff"
         )
     return levels.astype(np.uint8)
+
+
+def has_palette(data: bytes) -> bool:
+    with _reading():
+        return bool(_pillow().open(io.BytesIO(data)).mode == "P")

@@ -10,6 +10,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend.source import Source
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.origin import with_generator_of
 from vkrun.spirv.parsing import parse
 
 LOWERED = "spirv.module", "gpu.binary"
@@ -73,4 +74,4 @@ def _with_one_entry(code: bytes, function: int) -> bytes:
         for each in builder.preamble
         if each.opcode not in _ABOUT_AN_ENTRY or each.entry_point == function
     ]
-    return builder.finish().to_bytes()
+    return with_generator_of(code, builder.finish().to_bytes())

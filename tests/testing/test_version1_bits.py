@@ -1,0 +1,48 @@
+"""Stored cases whose values version 1 passed as bytes, or read from files in its own way.
+
+The last release that wrote version 1 saved and captured the files in version1_bits/. They must
+pass, unchanged, for good.
+"""
+
+from pathlib import Path
+
+import pytest
+
+import vkrun
+from tests import support
+from vkrun.api.cases import prepare_case
+from vkrun.cases.casefile import read_cases
+from vkrun.cases.saving import CaseSaver
+
+FOLDER = Path(__file__).with_name("version1_bits")
+NAMES = ["types", "names", "palette", "records", "capture/main"]
+
+
+@pytest.fixture
+def stored(request):
+    support.need_module("PIL")
+    support.tool("glslangValidator")
+    (case,) = read_cases(FOLDER / f"{request.param}.vkrun.toml")
+    return case
+
+
+@pytest.mark.parametrize("stored", NAMES, indirect=True)
+def test_they_still_give_their_results(device, stored):
+    assert prepare_case(stored, device).run() == []
+    with pytest.raises(vkrun.InputError):
+        prepare_case(stored._replace(version=2), device).run()
+
+
+@pytest.mark.parametrize("stored", ["types"], indirect=True)
+@pytest.mark.parametrize(("position", "value"), [(0, "2xi16"), (1, "2xf32"), (2, "2xf64")])
+def test_what_version_1_refused_is_still_refused(device, stored, position, value):
+    (step,) = stored.steps
+    args = (*step.args[:position], value, *step.args[position + 1 :])
+    with pytest.raises(vkrun.InputError, match=f"argument {position} .* holds"):
+        prepare_case(stored._replace(steps=(step._replace(args=args),)), device)
+
+
+@pytest.mark.parametrize("stored", ["names"], indirect=True)
+def test_they_are_not_saved_as_a_version_that_would_refuse_them(device, stored, tmp_path):
+    with pytest.raises(vkrun.InputError, match="only version 1"):
+        CaseSaver(prepare_case(stored, device), str(tmp_path / "new.vkrun.toml"), [])
