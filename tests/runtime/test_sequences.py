@@ -74,6 +74,13 @@ def counts(monkeypatch):
     return counts
 
 
+def has_submitted(counts, device, times):
+    """A GPU may get more submits, for the sake of its watchdog."""
+    if device._engine.selection.quirks.is_dependable:
+        return counts["QueueSubmit"] == times
+    return counts["QueueSubmit"] >= times
+
+
 @pytest.mark.parametrize("size", [100, 200_000])
 @pytest.mark.parametrize("trips", [6, 70])
 def test_one_upload_one_submit_one_download(counts, vulkan, load, size, trips):
@@ -83,7 +90,7 @@ def test_one_upload_one_submit_one_download(counts, vulkan, load, size, trips):
     steps(x, y, 1, 3)
     counts.clear()
     steps(x, y, trips, 5)
-    assert (counts["load"], counts["QueueSubmit"], counts["store"]) == (1, 1, 1)
+    assert (counts["load"], counts["store"]) == (1, 1) and has_submitted(counts, vulkan, 1)
     assert counts["CmdCopyBuffer"] in (0, 3)  # With staging: x and y go in, and x comes out.
     on_the_host(expected, y, 1, 3)
     on_the_host(expected, y, trips, 5)
@@ -100,7 +107,7 @@ def test_with_buffers_it_is_queued_and_can_be_recorded(counts, vulkan, load):
     steps(x, y, 100, 3)
     with vulkan.record() as graph:
         steps(x, y, 2, 5)
-    assert counts["QueueSubmit"] == 1 and vulkan._engine.has_queued_work()
+    assert has_submitted(counts, vulkan, 1) and vulkan._engine.has_queued_work()
     graph()
     graph()
     on_the_host(expected, 1, 100, 3)
@@ -151,7 +158,7 @@ def test_a_long_queued_sequence_is_submitted_in_parts(counts, vulkan, load, monk
     counts.clear()
     steps(x, y, 300, 3)
     vulkan.synchronize()
-    assert counts["QueueSubmit"] == 3
+    assert has_submitted(counts, vulkan, 3)
     on_the_host(expected, 1, 300, 3)
     assert_array_equal(x.numpy(), expected)
 

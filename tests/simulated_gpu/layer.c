@@ -82,7 +82,7 @@ static const Profile profiles[] = {
     X(BindBufferMemory) X(BindBufferMemory2) X(DestroyBuffer) X(QueueSubmit) X(QueueSubmit2) X(QueueWaitIdle) \
     X(DeviceWaitIdle) X(WaitForFences) X(GetFenceStatus) X(GetEventStatus) X(WaitSemaphores) \
     X(GetSemaphoreCounterValue) X(GetQueryPoolResults) X(CreateShaderModule) X(CreateComputePipelines) \
-    X(CmdDispatch) X(CmdCopyBuffer) X(CmdPipelineBarrier) X(CmdPipelineBarrier2)
+    X(BeginCommandBuffer) X(CmdDispatch) X(CmdCopyBuffer) X(CmdPipelineBarrier) X(CmdPipelineBarrier2)
 
 /* What the layer knows of one Vulkan object. Every kind of record starts with this. */
 typedef struct Record { struct Record *next; const void *key; } Record;
@@ -103,6 +103,7 @@ typedef struct {
 /* The device works on `real`. Where memory is not coherent, the host gets `shadow` instead. */
 typedef struct { Record record; VkDeviceSize size, mapped_end; VkMemoryType type; char *real, *shadow; } Memory;
 typedef struct { Record record; VkMemoryPropertyFlags flags; } Buffer;
+typedef struct { Record record; unsigned dispatches; } Commands;
 
 static Profile gpu;
 static int log_file = -1;
@@ -110,7 +111,7 @@ static unsigned long lose_at, fewest_lanes;
 static _Atomic unsigned long submits;
 static VkDeviceSize vram;
 static _Atomic VkDeviceSize vram_used, heap_used[3];
-static Record *chains, *memories, *buffers;
+static Record *chains, *memories, *buffers, *command_buffers;
 static pthread_mutex_t lists_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void *remember(Record **list, const void *key, size_t size) {
@@ -403,20 +404,27 @@ static void DestroyBuffer(VkDevice device, VkBuffer buffer, const VkAllocationCa
 
 /* ---- Submitting, and losing the device ---- */
 
+static Commands *record_of(VkCommandBuffer handle) {
+    return recall(&command_buffers, handle, false) ?: remember(&command_buffers, handle, sizeof(Commands));
+}
+
 /* As after a real fault, the fatal submit itself succeeds. Its work never runs, and all later calls tell of it. */
-#define SUBMIT(name, Info) \
+#define SUBMIT(name, Info, parts, part) \
     static VkResult name(VkQueue queue, uint32_t count, const Info *infos, VkFence fence) { \
         Chain *chain = below(queue); \
         if (chain->lost) return VK_ERROR_DEVICE_LOST; \
         unsigned long number = ++submits; \
-        NOTE("submit number=%lu", number); \
+        unsigned dispatches = 0; \
+        for (const Info *info = infos; info < infos + count; info++) \
+            for (uint32_t i = 0; i < info->parts; i++) dispatches += record_of(info->part)->dispatches; \
+        NOTE("submit number=%lu dispatches=%u", number, dispatches); \
         if (number != lose_at) return chain->name(queue, count, infos, fence); \
         chain->QueueWaitIdle(queue); /* A program may now destroy what earlier work uses. */ \
         chain->lost = true; \
         return NOTE("lost"), VK_SUCCESS; \
     }
-SUBMIT(QueueSubmit, VkSubmitInfo)
-SUBMIT(QueueSubmit2, VkSubmitInfo2)
+SUBMIT(QueueSubmit, VkSubmitInfo, commandBufferCount, pCommandBuffers[i])
+SUBMIT(QueueSubmit2, VkSubmitInfo2, commandBufferInfoCount, pCommandBufferInfos[i].commandBuffer)
 
 #define UNLESS_LOST(name, parameters, ...) \
     static VkResult name parameters { \
@@ -470,7 +478,13 @@ static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, u
     return below(device)->CreateComputePipelines(device, cache, count, given, host, out);
 }
 
+static VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBeginInfo *info) {
+    record_of(commands)->dispatches = 0;
+    return below(commands)->BeginCommandBuffer(commands, info);
+}
+
 static void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+    record_of(commands)->dispatches++;
     NOTE("dispatch x=%u y=%u z=%u", x, y, z);
     below(commands)->CmdDispatch(commands, x, y, z);
 }

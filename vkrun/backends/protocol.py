@@ -174,11 +174,11 @@ class Launcher(Resource, Protocol):
     def compile(self, shader: Shader) -> Resource: ...
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> Plan:
-        """Only a `Backend` takes more than one stage. It runs them with one submit."""
+        """Only a `Backend` takes more than one stage. It submits them together."""
 
 
 class Recording(Resource, Protocol):
-    """Work that is recorded once, and replayed with one submit."""
+    """Work that is recorded once, and replayed as a whole."""
 
     def add(self, plan: Any, work: Work) -> None:
         """The plan has no host memory, and must stay open as long as the recording."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from vkrun.backends.pace import Pace
 from vkrun.backends.protocol import IndirectGrid
@@ -14,6 +14,7 @@ from vkrun.backends.vulkan.device import LogicalDevice
 from vkrun.backends.vulkan.hazards import Hazards, MemoryUse
 from vkrun.backends.vulkan.memory import Slice
 from vkrun.backends.vulkan.pipeline import Pipeline
+from vkrun.backends.vulkan.watchdog import SubmitBudget
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
 _DEVICE = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
@@ -32,16 +33,20 @@ _BEGIN_SHARED = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMU
 
 
 class CommandBuffer:
-    """A command gets a barrier in front of it only if it depends on one since the last."""
+    """A command gets a barrier in front of it only if it depends on one since the last.
+
+    On a GPU, long work is cut into parts, each a VkCommandBuffer for a submit of its own. A barrier
+    also waits for the commands of earlier submits, so the cuts change no order.
+    """
 
     def __init__(self, device: LogicalDevice, pool: Handle) -> None:
         self._device, self._call, self._pool = device, device.call, pool
-        self._handles = ffi.new("VkCommandBuffer *")
-        info = new("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
-        check(device.call.AllocateCommandBuffers(device.handle, info, self._handles), "record")
-        self.handle = self._handles[0]
-        self.submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
-        self._pipeline_barrier = functools.partial(device.call.CmdPipelineBarrier, self.handle)
+        self._parts: list[Any] = []  # The VkSubmitInfo of each. Some may be spare.
+        self.earlier_submissions: list[Any] = []  # They go in front of `submission`, the last one.
+        self._enter_part(0)
+        self._has_watchdog = not device.adapter.quirks.is_dependable
+        self._budget: SubmitBudget | None = None
+        self._how = _BEGIN
         self.hazards = Hazards()
         self._has_written_for_host = False
         self.pace = Pace()
@@ -60,9 +65,29 @@ class CommandBuffer:
             self.reset()
         self._pipeline = self._descriptors = None
         self._is_open, self.length = True, 0
-        how = _BEGIN_SHARED if overlapping else _BEGIN
-        if result := self._call.BeginCommandBuffer(self.handle, how):
+        if self._has_watchdog:
+            self._budget = SubmitBudget()
+            self._enter_part(0)
+        self._how = _BEGIN_SHARED if overlapping else _BEGIN
+        if result := self._call.BeginCommandBuffer(self.handle, self._how):
             check(result, "record")
+
+    def _enter_part(self, number: int) -> None:
+        """Record into this part from here on. It is allocated if it is new."""
+        if number == len(self._parts):
+            handles = ffi.new("VkCommandBuffer *")
+            info = new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
+            check(self._call.AllocateCommandBuffers(self._device.handle, info, handles), "record")
+            self._parts.append(new("SubmitInfo", commandBufferCount=1, pCommandBuffers=handles))
+        self.earlier_submissions, self.submission = self._parts[:number], self._parts[number]
+        self.handle = self.submission.pCommandBuffers[0]
+        self._pipeline_barrier = functools.partial(self._call.CmdPipelineBarrier, self.handle)
+
+    def _cut(self) -> None:
+        check(self._call.EndCommandBuffer(self.handle), "record")
+        self._enter_part(len(self.earlier_submissions) + 1)
+        self._pipeline = self._descriptors = None
+        check(self._call.BeginCommandBuffer(self.handle, self._how), "record")
 
     def barrier(self) -> None:
         """Have all that follows wait for all that came before."""
@@ -79,7 +104,10 @@ class CommandBuffer:
         elif settles and self.hazards:
             self.barrier()
 
-    def wait_for(self, uses: Sequence[MemoryUse]) -> None:
+    def wait_for(self, uses: Sequence[MemoryUse], work: int = 0) -> None:
+        """Get ready for a command with these uses of memory, and so much other work."""
+        if self._budget and self._budget.needs_another(work, uses):
+            self._cut()
         if self.hazards.conflict_with(uses):
             self.barrier()
         self.hazards.add(uses)
@@ -94,7 +122,8 @@ class CommandBuffer:
         self._is_open = False
 
     def reset(self) -> None:
-        self._call.ResetCommandBuffer(self.handle, 0)
+        for part in self._parts:
+            self._call.ResetCommandBuffer(part.pCommandBuffers[0], 0)
         self._is_open = False
 
     def dispatch(
@@ -108,7 +137,8 @@ class CommandBuffer:
         if isinstance(grid, IndirectGrid):
             sizes = cast(Slice, grid.storage)
             uses = [*uses, sizes.use(grid.offset, 12, False)]
-        self.wait_for(uses)
+        workload = pipeline.workload
+        self.wait_for(uses, workload.of_dispatch(grid, push, uses) if workload else 0)
         call, handle = self._call, self.handle
         if descriptors is not self._descriptors:
             bound, self._pipeline, self._descriptors = self._pipeline, None, None
@@ -154,4 +184,5 @@ class CommandBuffer:
             self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
 
     def close(self) -> None:
-        self._call.FreeCommandBuffers(self._device.handle, self._pool, 1, self._handles)
+        for part in self._parts:
+            self._call.FreeCommandBuffers(self._device.handle, self._pool, 1, part.pCommandBuffers)

@@ -8,6 +8,7 @@ from vkrun.backends.vulkan import generated_constants as vk
 from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.descriptors import SetLayout
 from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.watchdog import Workload
 from vkrun.base import cache
 
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
@@ -26,6 +27,8 @@ class Pipeline:
         with contextlib.ExitStack() as owned:
             stage = vk.SHADER_STAGE_COMPUTE_BIT
             self.uses_addresses = shader.uses_addresses
+            has_watchdog = not device.adapter.quirks.is_dependable
+            self.workload = Workload(shader.code) if has_watchdog else None
             self.set_layout = SetLayout(device, shader.slots)
             owned.callback(self.set_layout.close)
             self.layout = device.create(

@@ -209,12 +209,13 @@ class Queue:
         batch.steps = self._steps.copy()
 
     def _submit(self, batch: _Batch, commands: CommandBuffer, *first: _Call) -> None:
-        batch.length = commands.length
+        batch.length, submit = commands.length, self._call.QueueSubmit
         calls = [
             *first,
             (self._spare.remove, batch),
             (self._call.ResetFences, self._device.handle, 1, batch.fence),
-            (self._call.QueueSubmit, self._handle, 1, commands.submission, batch.fence[0]),
+            *[(submit, self._handle, 1, part, 0) for part in commands.earlier_submissions],
+            (submit, self._handle, 1, commands.submission, batch.fence[0]),
             (self._in_flight.append, batch),
         ]
         self._check(_uninterrupted(calls))

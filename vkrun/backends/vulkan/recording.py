@@ -1,4 +1,4 @@
-"""Launches recorded once, to be replayed with one submit."""
+"""Launches recorded once, to be replayed with one submit, or a few if they are long."""
 
 from vkrun.backends.protocol import Work
 from vkrun.backends.vulkan.device import LogicalDevice

@@ -75,9 +75,12 @@ class Waiter:
     def _run_with_fence(self, commands: CommandBuffer, polls: bool) -> None:
         wait = self._wait_for_fence
         try:
-            result = self._reset_fence() or self._submit(
-                self._queue, 1, commands.submission, self._fence
-            )
+            if commands.earlier_submissions:
+                result = self._reset_fence() or self._submit_in_parts(commands)
+            else:
+                result = self._reset_fence() or self._submit(
+                    self._queue, 1, commands.submission, self._fence
+                )
             if not result:
                 for _ in _POLLS if polls else ():
                     give_way()
@@ -91,6 +94,18 @@ class Waiter:
         if result:
             self._fail(result)
         self._unfenced, self.was_cut_short = 0, False
+
+    def _submit_in_parts(self, commands: CommandBuffer) -> int:
+        """Return the driver's status. A failure after the first part loses the device.
+
+        The work has then half run, so the caller must not try it again.
+        """
+        for number, part in enumerate((*commands.earlier_submissions, commands.submission)):
+            fence = self._fence if part is commands.submission else 0
+            if result := self._submit(self._queue, 1, part, fence):
+                self._device.call.QueueWaitIdle(self._queue)  # It may use the caller's memory.
+                return vk.ERROR_DEVICE_LOST if number else int(result)
+        return vk.SUCCESS
 
     def settle(self) -> int:
         """Wait until the driver has let go of all that was run. Gives the driver's status."""
