@@ -216,11 +216,10 @@ def test_a_sweep_on_a_fixed_grid_ranks_only_equal_work(tmp_path):
 
 def test_bench_fails_on_a_failed_assertion(tmp_path):
     need_module("xdsl")
-    text = """func.func @f(%x: memref<1xi1>) {
-      %c0 = arith.constant 0 : index
-      %holds = memref.load %x[%c0] : memref<1xi1>
+    text = """func.func @f(%x: memref<i1>) {
+      %holds = memref.load %x[] : memref<i1>
       cf.assert %holds, "it is false"
       return
     }"""
     with pytest.raises(library.CheckError, match="it is false"):
-        library.bench(library.load(written(tmp_path, "f.mlir", text)), np.array([False]), repeats=1)
+        library.bench(library.load(written(tmp_path, "f.mlir", text)), np.array(False), repeats=1)

@@ -54,6 +54,9 @@ OVERWRITTEN = {
     "tiles": tiles("4, 6"),
     "loop": loop("%c4"),
     "memref": allocated(MEMREF_FILL),
+    "memref_of_a_loop": f"""%m = memref.alloc() : {M}
+        scf.for %i = %c0 to %n step %c1 {{ {MEMREF_FILL} %e = memref.load %m[%c0, %c0] : {M} }}
+        %y = linalg.fill ins(%one : f32) outs(%t0 : {T}) -> {T}""",
 }
 READ = {
     "returned": f"%y = tensor.cast %t0 : {T} to {T}",

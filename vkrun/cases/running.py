@@ -153,13 +153,16 @@ class ReadyStep:
             return Value(placeholder(binding))
         with about(self.labels[index]):
             stated, body = split_type(text)
+        is_sized = (
+            stated or text.strip().startswith(("%", "$")) or not self._is_dynamic_result(index)
+        )
+        shape = None if is_sized else self._result_shapes[index]
+        with about(self.labels[index]):
             if text.strip().startswith("%"):
                 return self._earlier_value(text.strip()[1:])
             if not (body or "").startswith("$"):
                 context = self._context(index)
-                if stated is None and self._is_dynamic_result(index):
-                    context = context._replace(shape=self._result_shapes[index])
-                return self._owner.parse(text, context)
+                return self._owner.parse(text, context._replace(shape=shape or context.shape))
             value = self._owner.shared(body or "", self._context(index))
             if stated is None:
                 block, mixed = self._context(index).block, self.parameters[index].element is None

@@ -9,6 +9,7 @@ from vkrun.backends import host
 from vkrun.backends.protocol import Storage
 from vkrun.runtime import buffer
 from vkrun.runtime.arguments import BufferView, packed, view_of
+from vkrun.runtime.calling import MlirFunction
 from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Runnable
@@ -49,8 +50,8 @@ class DeviceCopies:
             for index, parameter in enumerate(
                 parameters_for(kernel.name, kernel.parameters, len(arguments))
             ):
-                if parameter.binding is None and parameter.shape == () and not parameter.written:
-                    continue  # A scalar of an MLIR function, which becomes a push constant.
+                if isinstance(kernel, MlirFunction) and kernel._signature.is_scalar(index):
+                    continue  # It becomes a push constant.
                 view, form = self._host_view(arguments[index], parameter)
                 if parameter.is_pointer and not view.nbytes:
                     continue  # It was given as an address.

@@ -144,15 +144,24 @@ def _boxes_written(use: Use, loops: list[Operation]) -> list[Box] | None:
 
 
 def _is_overwritten_first(allocation: Operation) -> bool:
-    """Whether the first op to touch a new memref surely runs, and writes all of it."""
+    """Whether one op writes all of a new memref before any other can touch it."""
     views, op = {allocation.results[0]}, allocation.next_op
     while op is not None:
-        uses = [use for view in views for use in view.uses if op.is_ancestor(use.operation)]
-        uses = [use for use in uses if ir.name_of(use.operation) not in _SHAPE_ONLY]
-        if uses and ir.name_of(op) in _WHOLE_VIEWS:
+        uses = [
+            use
+            for view in views
+            for use in view.uses
+            if ir.name_of(use.operation) not in _SHAPE_ONLY
+            and views.isdisjoint(use.operation.results)
+        ]
+        own = [use for use in uses if op.is_ancestor(use.operation)]
+        if own and ir.name_of(op) in _WHOLE_VIEWS:
             views.add(op.results[0])
-        elif uses:
-            return all(use.operation is op and _overwrites(use) for use in uses)
+        elif own and ir.name_of(op) == "scf.for" and len(own) == len(uses) and not op.results:
+            op = ir.body_of(op).first_op  # If the loop never runs, nothing reads it either.
+            continue
+        elif own:
+            return all(use.operation is op and _overwrites(use) for use in own)
         op = op.next_op
     return True
 
