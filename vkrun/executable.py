@@ -72,7 +72,8 @@ class Limit(NamedTuple):
     least: int
     most: int
     message: str
-    is_of_device: bool  # Whether another device might do, so that the input is not at fault.
+    is_of_device: bool = False  # Whether another device might do, so the input is not at fault.
+    is_assumption: bool = False  # Whether the function, compiled without assumptions, will do.
 
 
 class Dispatch(NamedTuple):

@@ -29,7 +29,6 @@ def compile_text(folder, text, **options):
         ("\n\n%r = arith.addf %x, %nothing : f64", "5:.*undeclared SSA value"),
         ("%r = arith.truncf %x upward : f64 to f32", "3: cannot lower arith.truncf: .*rounding"),
         ("%r = arith.constant 1.0 : f8E5M2", "3: cannot lower arith.constant: the type f8E5M2"),
-        ("%r = arith.constant 5000000000 : index", "3: .*an index has 32 bits"),
         ("%r = arith.select %c, %a, %b : memref<8xf32>", "3: .*arith.select: a memref cannot"),
         ("%r = memref.alloca(%n) : memref<?xf32>", "3: .*memref.alloca: .*static size"),
         ("%r = arith.constant dense<1> : tensor<2xi32>", "3: .*cannot hold a tensor"),

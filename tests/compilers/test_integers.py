@@ -1,11 +1,8 @@
-"""Integers keep their width and their sign, on the host too. An index is right or refused."""
+"""Integers keep their width and their sign, on the host too."""
 
 import numpy as np
-import pytest
 
-import vkrun
-from tests import support
-from tests.compilers.helpers import has_type, i32, kernel, need_type, save
+from tests.compilers.helpers import i32, kernel, need_type
 
 COUNT = """linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
                 outs(%count : memref<1xi32>) {
@@ -88,124 +85,13 @@ def test_an_unsigned_loop_crosses_the_sign_bit(load):
     assert count[0] == 5
 
 
-def on_an_index(body):
-    """A kernel in which `body` makes the index %r from %x, an index that it loads as an i32."""
-    return kernel(
-        "%cell: memref<i32>, %n: index",
-        f"""%word = memref.load %cell[] : memref<i32>
-        %x = arith.index_cast %word : i32 to index
-        %c0 = arith.constant 0 : index
-        %c1 = arith.constant 1 : index
-        %c1000 = arith.constant 1000 : index
-        {body}
-        %low = arith.index_cast %r : index to i32
-        memref.store %low, %cell[] : memref<i32>""",
-    )
-
-
-POWER = """%power = scf.for %i = %c0 to %n step %c1 iter_args(%p = %c1) -> index {
-      %next = arith.muli %p, %x : index
-      scf.yield %next : index
-    }
-    %r = arith.remui %power, %c1000 : index"""
-
-
-TRIPS = """%end = arith.muli %x, %x : index
-    %step = arith.constant 1000000000 : index
-    %r = scf.for %i = %c0 to %end step %step iter_args(%count = %c0) -> index {
-      %next = arith.addi %count, %c1 : index
-      scf.yield %next : index
-    }"""
-LANE = """%pair = vector.broadcast %x : index to vector<2xindex>
-    %squares = arith.muli %pair, %pair : vector<2xindex>
-    %y = vector.extract %squares[%c1] : index from vector<2xindex>
-    %r = arith.divsi %y, %c1000 : index"""
-SWITCH = """%y = arith.muli %x, %x : index
-    %r = scf.index_switch %y -> index
-    case 0 { scf.yield %c1 : index }
-    default { scf.yield %c1000 : index }"""
-
-
-@pytest.mark.parametrize(
-    ("body", "x", "expected"),
-    [
-        ("%y = arith.muli %x, %x : index\n%r = arith.divsi %y, %c1000 : index", 10**5, 10**7),
-        ("%y = arith.addi %x, %c1 : index\n%r = arith.minsi %y, %c1000 : index", 2**31 - 1, 1000),
-        (POWER, 777, 777**5 % 1000),
-        (TRIPS, 50_000, 3),
-        (LANE, 10**5, 10**7),
-        ("%r = math.ctlz %x : index", 1, 63),
-        (SWITCH, 65_536, 1000),
-    ],
-)
-def test_an_index_from_data_is_right_or_gets_a_warning(load, device, body, x, expected):
-    if not has_type(device, "i64"):
-        with pytest.warns(vkrun.KernelWarning, match="will be wrong if it passes 32 bits"):
-            load(on_an_index(body))
-        return
-    cell = np.array(x, np.int32)
-    load(on_an_index(body))(cell, 5, grid=1)
-    assert cell == expected
-
-
-def test_an_index_from_arguments_is_checked_before_the_launch(load):
-    square = load(
-        on_an_index("%y = arith.muli %n, %n : index\n%r = arith.divsi %y, %c1000 : index")
-    )
-    square(cell := np.array(0, np.int32), 40_000, grid=1)
-    assert cell == 1_600_000
-    with pytest.raises(vkrun.InputError, match="line 9: an index may reach 10,000,000,000"):
-        square(cell, 100_000, grid=1)
-
-
-@pytest.mark.parametrize(
-    ("body", "n", "message"),
-    [
-        ("%r = arith.divui %n, %c1000 : index", -1, "is read without a sign"),
-        (TRIPS.replace("muli %x, %x", "addi %n, %c0"), 2 * 10**9 + 1, "may reach 3,000,000,000"),
-    ],
-)
-def test_an_argument_that_32_bits_would_misread_is_refused(load, body, n, message):
-    with pytest.raises(vkrun.InputError, match=message):
-        load(on_an_index(body))(np.array(0, np.int32), n, grid=1)
-
-
-def test_a_large_index_constant_is_refused(load):
-    with pytest.raises(vkrun.InputError, match="an index has 32 bits"):
-        load(on_an_index("%r = arith.constant 3000000000 : index"))
-
-
-def test_a_large_index_of_a_host_program_is_refused(driver, tmp_path):
-    text = """
-        module attributes {gpu.container_module} {
-          gpu.module @m {
-            gpu.func @millions(%n: index, %out: memref<i32>) kernel {
-              %million = arith.constant 1000000 : index
-              %quotient = arith.divui %n, %million : index
-              %narrow = arith.index_cast %quotient : index to i32
-              memref.store %narrow, %out[] : memref<i32>
-              gpu.return
-            }
-          }
-          func.func @main() {
-            %c1 = arith.constant 1 : index
-            %n = arith.constant 5000000000 : index
-            %out = memref.alloc() : memref<i32>
-            gpu.launch_func @m::@millions blocks in (%c1, %c1, %c1) threads in (%c1, %c1, %c1)
-                args(%n : index, %out : memref<i32>)
-            %found = memref.load %out[] : memref<i32>
-            vector.print %found : i32
-            return
-          }
-        }"""
-    support.assert_fails(support.vkrun(save(tmp_path, text)), 2, "index", "32 bits")
-
-
 def test_an_extended_integer_compares_by_its_sign(load, device):
     need_type(device, "i64")
-    body = """%wide = arith.extsi %word : i32 to i64
+    body = """%word = memref.load %cell[] : memref<i32>
+        %wide = arith.extsi %word : i32 to i64
         %zero = arith.constant 0 : i64
         %is_negative = arith.cmpi slt, %wide, %zero : i64
-        %r = arith.select %is_negative, %c1000, %c1 : index"""
-    load(on_an_index(body))(cell := np.array(-5, np.int32), 0, grid=1)
-    assert cell == 1000
+        %flag = arith.extui %is_negative : i1 to i32
+        memref.store %flag, %cell[] : memref<i32>"""
+    load(kernel("%cell: memref<i32>", body))(cell := np.array(-5, np.int32), grid=1)
+    assert cell == 1

@@ -67,7 +67,7 @@ def test_a_failure_is_not_lost_when_the_log_is_full(device, tmp_path, capsys):
     parts = np.ones(200_000, np.int32)
     parts[-1] = 0
     share = load(tmp_path, SHARE.replace("2, 1, 1", "64, 1, 1"), device)
-    with pytest.raises(vkrun.CheckError, match="positive"), pytest.warns(match="was cut"):
+    with pytest.raises(vkrun.CheckError, match="positive"):
         share(parts, threads=len(parts))
 
 

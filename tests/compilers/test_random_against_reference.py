@@ -19,7 +19,7 @@ def test_a_device_agrees_with_the_reference(device, tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "old", "new"), [("arithmetic", "addf", "subf"), ("memrefs", "addi", "subi")]
+    ("family", "old", "new"), [("arithmetic", "subf", "addf"), ("memrefs", "addi", "subi")]
 )
 def test_a_planted_fault_is_found(driver, tmp_path, monkeypatch, family, old, new):
     def load_changed(load, path, **options):

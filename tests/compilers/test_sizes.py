@@ -71,18 +71,19 @@ def test_any_part_of_a_concatenation_may_be_empty(load):
     join = load("""
         !none = tensor<0xi32>
         !any = tensor<?xi32>
-        func.func @f(%x: tensor<2xi32>, %y: !any, %z: !any) -> (tensor<2xi32>, !any) {
+        func.func @f(%x: tensor<2xi32>, %y: !any, %z: !any, %empty: !any)
+            -> (tensor<2xi32>, !any) {
           %none = tensor.empty() : !none
           %nothing = tensor.concat dim(0) %none, %none : (!none, !none) -> !none
-          %same = tensor.concat dim(0) %none, %x, %nothing
-              : (!none, tensor<2xi32>, !none) -> tensor<2xi32>
+          %same = tensor.concat dim(0) %none, %x, %nothing, %empty
+              : (!none, tensor<2xi32>, !none, !any) -> tensor<2xi32>
           %twice = arith.addi %same, %same : tensor<2xi32>
           %all = tensor.concat dim(0) %y, %x, %z, %none : (!any, tensor<2xi32>, !any, !none) -> !any
           return %twice, %all : tensor<2xi32>, !any
         }""")
     for y, z in ([], [7]), ([7], []), ([], []):
         twice, joined = i32(0, 0), np.zeros(2 + len(y + z), np.int32)
-        join(i32(1, 2), i32(*y), i32(*z), twice, joined)
+        join(i32(1, 2), i32(*y), i32(*z), i32(), twice, joined)
         assert (twice.tolist(), joined.tolist()) == ([2, 4], [*y, 1, 2, *z])
 
 
@@ -157,6 +158,17 @@ def test_a_host_program_pads_masks_and_checks_its_slices(driver, tmp_path):
                                affine_map<(i, k) -> (i)>]}} %some, %ones, %zeros
               : !v, vector<4xi32> into vector<2xi32> }} : !m -> vector<2xi32>
           vector.print %dots : vector<2xi32>
+          %first = vector.extract %some[0] : vector<4xi32> from !v
+          %negated = arith.subi %ones, %first : vector<4xi32>
+          %floats = arith.sitofp %negated : vector<4xi32> to vector<4xf32>
+          %later = arith.constant dense<[false, true, true, false]> : vector<4xi1>
+          %most = vector.mask %later {{ vector.reduction <maximumf>, %floats
+              : vector<4xf32> into f32 }} : vector<4xi1> -> f32
+          vector.print %most : f32
+          %tiny = arith.constant 1.0e-10 : f32
+          %log = math.log1p %tiny : f32
+          %back = math.expm1 %log : f32
+          vector.print %back : f32
           %two = tensor.extract %y[%c0, %c0] : !x
           %row = arith.index_cast %two : i32 to index
           %past = tensor.extract_slice %x[%row, 0] [1, 4] [1, 1] : !x to tensor<4xi32>
@@ -171,6 +183,37 @@ def test_a_host_program_pads_masks_and_checks_its_slices(driver, tmp_path):
         "( ( 2, 3, 4, 4 ), ( 6, 7, 8, 8 ) )",
         "( 9, 21 )",
         "( 6, 18 )",
+        "-1",
+        "1e-10",
     ], result.stderr
     assert result.returncode == 1
     assert "a slice leaves dimension 0 of its source" in result.stderr
+
+
+def test_sizes_that_disagree_in_a_host_program_are_no_reason_to_stay_on_the_host(driver, tmp_path):
+    text = """
+        func.func @main() {
+          %c2 = arith.constant 2 : index
+          %c3 = arith.constant 3 : index
+          %a = memref.alloc(%c2) : memref<?xf32>
+          %b = memref.alloc(%c3) : memref<?xf32>
+          linalg.copy ins(%b : memref<?xf32>) outs(%a : memref<?xf32>)
+          return
+        }"""
+    support.assert_fails(support.vkrun(save(tmp_path, text)), 2, "but the other sizes make it")
+
+
+def test_a_layout_may_be_a_map_with_a_symbolic_stride(load):
+    text = """
+        !rows = memref<2x3xi32, affine_map<(i, j)[s] -> (i * s + j)>>
+        !columns = memref<2x3xi32, affine_map<(i, j) -> (j * 2 + i + 1)>>
+        func.func @f(%rows: !rows, %columns: !columns) {
+          linalg.copy ins(%rows : !rows) outs(%columns : !columns)
+          return
+        }"""
+    load(text)(ramp(2, 3), columns := np.zeros(7, np.int32))
+    assert columns.tolist() == [0, 100, 103, 101, 104, 102, 105]
+    with pytest.raises(vkrun.InputError, match="does not tell the dynamic strides"):
+        load(text.replace("i * s + j", "j * s + i"))
+    with pytest.raises(vkrun.InputError, match="cannot be written as strides"):
+        load(text.replace("i * s + j", "i floordiv s + j"))

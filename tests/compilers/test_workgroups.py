@@ -234,3 +234,17 @@ def test_a_matrix_may_lie_at_any_offset_and_stride(device, tmp_path, column, str
     np.testing.assert_array_equal(y, expected)
     [entry] = vkrun.reflect(path).entry_points
     assert bool(entry.workgroup_bytes) == ((column, stride) != (0, 24))
+
+
+def test_a_subgroup_may_span_the_rows_of_its_workgroup(device, tmp_path):
+    body = """%x = gpu.thread_id x
+        %y = gpu.thread_id y
+        %one = arith.constant 1 : i32
+        %lanes = gpu.subgroup_reduce add %one : (i32) -> i32
+        %id = gpu.subgroup_id : index
+        memref.store %lanes, %sizes[%y, %x] : memref<8x6xi32>
+        memref.store %id, %ids[%y, %x] : memref<8x6xindex>"""
+    text = kernel("%sizes: memref<8x6xi32>, %ids: memref<8x6xindex>", body, "6, 8, 1")
+    sizes, ids = np.zeros((2, 8, 6), np.int32)
+    load(tmp_path, text, device)(sizes, ids, grid=1)
+    assert_array_equal(np.bincount(ids.ravel())[ids], sizes)

@@ -27,7 +27,10 @@ def compile_mlir(
 
 
 def compiler_of(
-    path: files.Path, device: PlainDevice | None, settings: LoadSettings
+    path: files.Path,
+    device: PlainDevice | None,
+    settings: LoadSettings,
+    makes_assumptions: bool = False,
 ) -> tuple[Callable[..., "Executable"], "Weights"]:
     """It takes changes to the target. The file is read now, since it may change later."""
     import warnings
@@ -50,6 +53,7 @@ def compiler_of(
             has.max_storage_buffers,
         )._replace(
             has_scalar_code=not quirks.lacks_scalar_code,
+            misnumbers_subgroups=quirks.misnumbers_subgroups,
             has_accurate_sine=quirks.has_accurate_sine,
             subgroup_sizes=has.subgroup_sizes,
             max_sized_subgroups=has.max_sized_subgroups,
@@ -57,6 +61,7 @@ def compiler_of(
     wanted = wanted._replace(
         fast_math=bool(settings.fast_math),
         wanted_subgroup_size=size,
+        makes_assumptions=makes_assumptions,
         merges_equal_kernels=not (settings.source_lines or (device and device._checks)),
     )
 

@@ -90,7 +90,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) ->
     from vkrun.runtime.temporaries import upload_weights
 
     shaders.refuse_flags(settings.flags, "MLIR")
-    compile_, weights = compiler_of(path, device, settings)
+    compile_, weights = compiler_of(path, device, settings, makes_assumptions=True)
     executable = compile_()
     if executable.is_spirv:
         return load_with_settings(executable.modules[0], device, settings._replace(pipeline=None))
@@ -104,8 +104,10 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) ->
     uploaded = upload_weights(executable, device, weights.data_of)
 
     def function_of(executable: "Executable") -> CompiledFunction:
-        unfused = functools.partial(compile_, fuses=False)
-        return CompiledFunction(executable, device, unfused, settings.subgroup_size, path, uploaded)
+        cautious = functools.partial(compile_, fuses=False, makes_assumptions=False)
+        return CompiledFunction(
+            executable, device, cautious, settings.subgroup_size, path, uploaded
+        )
 
     if not settings.tune:
         return function_of(executable)

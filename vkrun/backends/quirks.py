@@ -32,6 +32,8 @@ class Quirks(NamedTuple):
     miscompares_extended: bool = False
     # It takes a memory fence for a barrier, which breaks an uneven loop. Lavapipe 22.3 does.
     waits_at_fences: bool = False
+    # It starts a new subgroup with each row of a workgroup, and numbers them as if it did not.
+    misnumbers_subgroups: bool = False
     # The lanes of a subgroup are those of one of the processor's registers.
     runs_on_the_cpu: bool = False
     # What is the same in all lanes is still computed in each. Lavapipe 26.2 computes it once.
@@ -68,6 +70,7 @@ _BEFORE_VERSION = {
     ("llvmpipe", 26): [
         "may_stop_loops",
         "miscompares_extended",
+        "misnumbers_subgroups",
         "waits_at_fences",
         "lacks_scalar_code",
     ]

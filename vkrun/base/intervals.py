@@ -62,4 +62,24 @@ OPERATIONS: dict[str, Callable[[Interval, Interval], Interval]] = {
     "and": _common_bits,
     "or": _any_bits,
     "either": lambda a, b: (min(*a, *b), max(*a, *b)),
+    # That of a loop from `a` up to `b`, which it does not reach. Any will do if it makes no step.
+    "counter": lambda a, b: (a[0], max(a[0], b[1] - 1)),
 }
+
+
+def of_bits(bits: int) -> Interval:
+    """Return the range of a signed integer type."""
+    return -(1 << bits - 1), (1 << bits - 1) - 1
+
+
+I64 = of_bits(64)
+
+
+def contains(outer: Interval, inner: Interval) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def apply(operation: str, a: Interval, b: Interval) -> Interval:
+    """Return the bounds of an operation in 64 bits. One that overflows may give anything."""
+    result = OPERATIONS[operation](a, b)
+    return result if contains(I64, result) else I64

@@ -127,13 +127,20 @@ def _cached(
             # A pass may read other files, so a pipeline always runs, and its result is in the key.
             piped = None if pipeline is None else (source().text, source().has_schedule)
             key = _key(text, piped, os.path.basename(path), *inputs)
-            if dump_ir is None and (stored := cache.fetch("mlir", key)) is not None:
-                return executable.decode(stored)
+            with_path = key + ascii(files.shown(path)).encode()
+            for each in (key, with_path) if dump_ir is None else ():
+                if (stored := cache.fetch("mlir", each)) is not None:
+                    return executable.decode(stored)
             result = make(source())
     except RecursionError:
         raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
-    cache.store("mlir", key, executable.encode(result))
+    cache.store("mlir", with_path if _may_name_its_path(result) else key, executable.encode(result))
     return result
+
+
+def _may_name_its_path(result: object) -> bool:
+    """Return whether a result holds messages. Any other serves equal files in every folder."""
+    return isinstance(result, executable.Executable) and bool(result.warnings or result.host)
 
 
 def _key(*inputs: object) -> bytes:

@@ -32,6 +32,7 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     """They run in their order, so each finds its real inputs."""
     copies = DeviceCopies(function.device, [(function, arguments, {})])
     copies.launch()
+    function = function._version_for(copies.arguments[0])
     steps: dict[int, Dispatch] = {}
     counts: dict[int, int] = {}
     graphs: list[tuple[int, Graph]] = []

@@ -12,6 +12,7 @@ from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments import Resident
 from vkrun.runtime.function import CompiledFunction
 from vkrun.runtime.memref import MemRef, Span
+from vkrun.runtime.unrolling import SizeError
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
 _functions: dict[tuple[int, Device], CompiledFunction] = {}
@@ -45,7 +46,8 @@ def run(code: int, size: int, words: int) -> int:
         else:
             _functions[code, device](*arguments)
     except (InputError, UnsupportedError) as error:
-        if call.fallback is None or is_on_device:
+        # The host would not notice sizes that disagree, and would go past the end of an array.
+        if call.fallback is None or is_on_device or isinstance(error, SizeError):
             raise
         if isinstance(error, LoopLimitError):
             _cut_short.add((code, device))

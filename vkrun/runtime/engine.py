@@ -154,13 +154,22 @@ class Engine:
     def log_for(self, program: Program) -> "PrintLog":
         from vkrun.runtime.printing import PrintLog
 
+        if self._asserts_through_kompute(program):
+            return PrintLog(None, program)
         with self.using_backend("printf") as backend:
             log = PrintLog(backend, program)
+            assert log.storage is not None
             self.lifetimes.storages.add(log.storage)
         return log
 
-    def free(self, storage: Storage) -> None:
-        """Free the storage once queued work is done with it. A finalizer may call this."""
+    def _asserts_through_kompute(self, program: Program) -> bool:
+        """Return whether a program's log must do without the `vulkan` backend."""
+        return self.selection.is_pinned_to_kompute and program.prints and program.only_asserts
+
+    def free(self, storage: Storage | None) -> None:
+        """Free any storage once queued work is done with it. A finalizer may call this."""
+        if storage is None:
+            return
 
         def action() -> None:
             self.lifetimes.storages.discard(storage)
@@ -172,6 +181,8 @@ class Engine:
 
     def check(self, launch: Launch) -> None:
         """Raise what `execute` would, without running anything."""
+        if self._asserts_through_kompute(launch.program):
+            launch = self.log_for(launch.program).added_to(launch)
         with self.locked():
             self._plan(_alone(launch))
 
@@ -255,6 +266,10 @@ class Engine:
 
     def admit(self, program: Program) -> None:
         """Refuse a program that the device cannot run, and leave Kompute if only that cannot."""
+        if self._asserts_through_kompute(program):
+            from vkrun.runtime.printing import instrumented
+
+            program, _ = instrumented(program)
         with self.locked():
             checks.check_program(program, self.selection.target, self.info.name)
             try:

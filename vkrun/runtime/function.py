@@ -17,6 +17,7 @@ from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Grid
 from vkrun.runtime.program import Program
+from vkrun.runtime.ranges import BrokenAssumptionError
 from vkrun.runtime.rounds import Round
 from vkrun.runtime.temporaries import TemporaryMemory, UploadedWeights
 from vkrun.runtime.unrolling import Temporary, UnrolledDispatch, unroll
@@ -34,12 +35,15 @@ class CompiledFunction(MlirFunction):
         self,
         executable: Executable,
         device: PlainDevice,
-        unfused: Callable[[], Executable],
+        cautious: Callable[[], Executable],
         subgroup_size: int | None = None,
         origin: files.Path | None = None,
         weights: UploadedWeights | None = None,
     ) -> None:
-        """`unfused` compiles it again for a call whose memrefs overlap, where fusion would show."""
+        """`cautious` compiles it again, with no fusion across arguments and no assumptions.
+
+        That version runs a call whose memrefs overlap, or whose sizes break an assumption.
+        """
         self.name = executable.name
         self.device = device
         self._executable, declared = executable, executable.arguments
@@ -50,7 +54,6 @@ class CompiledFunction(MlirFunction):
         for each in dispatches:
             if not each.spec:  # The device refuses it now, if it cannot run it.
                 self._kernel(each.module, ())
-        self._prints = any(program.prints for program in self._programs)
         uses = [
             (buffer, use)
             for each in dispatches
@@ -82,8 +85,8 @@ class CompiledFunction(MlirFunction):
             for a, b in executable.fused_apart
             if not (declared[a].is_tensor or declared[b].is_tensor)
         ]
-        self._unfused = functools.cache(
-            lambda: CompiledFunction(unfused(), device, unfused, subgroup_size, origin, weights)
+        self._cautious = functools.cache(
+            lambda: CompiledFunction(cautious(), device, cautious, subgroup_size, origin, weights)
         )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._programs[0].entry.local_size if takes_grid else None
@@ -93,7 +96,7 @@ class CompiledFunction(MlirFunction):
         self._own_memory = TemporaryMemory(device, weights or {})
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
-        self._dispatches: list[UnrolledDispatch] = []
+        self._dispatches: list[UnrolledDispatch] | None = []  # None if an assumption is broken.
         self._aliases: list[aliasing.Alias] | None = None  # Those that the rounds were made for.
         self._copied: set[int] = set()  # The inputs that must be copied because of them.
         self._rounds: list[Round] = []
@@ -130,14 +133,24 @@ class CompiledFunction(MlirFunction):
                 self._dispatches = self._unrolled(arguments, groups)
                 self._planned_for, self._aliases = key, None
                 self._leave_kompute_if_slow(arguments)
-            if any(aliasing.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart):
-                self._unfused()(*arguments)
+            if self._needs_caution(arguments):
+                self._cautious()._run(arguments, grid, threads)
                 return
             memory = self._memory_of(arguments)
             for each in self._rounds:
                 if not each.run_together(self.device._engine, memory):
                     for dispatch in each.dispatches:
                         self._launch(dispatch, memory, grid, threads)
+
+    def _needs_caution(self, arguments: Sequence[object]) -> bool:
+        """Return whether the call that has just been planned must run as the cautious version."""
+        return self._dispatches is None or any(
+            aliasing.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart
+        )
+
+    def _version_for(self, arguments: Sequence[object]) -> "CompiledFunction":
+        """Return the version that has run the last call, which had these arguments."""
+        return self._cautious() if self._needs_caution(arguments) else self
 
     def _launch(
         self,
@@ -175,19 +188,22 @@ class CompiledFunction(MlirFunction):
 
     def _unrolled(
         self, arguments: Sequence[object], groups: tuple[int, int, int] | None
-    ) -> list[UnrolledDispatch]:
+    ) -> list[UnrolledDispatch] | None:
         variables = self._signature.variables(arguments)
         for result in self._executable.results:
             if (sizes := self._sizes_of(result, variables)) and min(sizes) >= 0:
                 shape = self._signature.result_shape(result, sizes)
                 self._signature.check_room(result, shape, variables)
-        return unroll(self._executable, variables, groups)
+        try:
+            return unroll(self._executable, variables, groups)
+        except BrokenAssumptionError:
+            return None
 
     def _plan(self, aliases: list[aliasing.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
             return self._kernel(dispatch.module, dispatch.spec)._program
 
-        dispatches, copied = aliasing.resolve(aliases, self._dispatches, program_of)
+        dispatches, copied = aliasing.resolve(aliases, self._dispatches or [], program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
         rounds = [Round(part, program_of, self._signature) for part in parts]

@@ -45,19 +45,32 @@ def printing_twin(program: Program) -> Program | None:
     return _instrumented[program][0] if program in _instrumented else None
 
 
+def instrumented(program: Program) -> tuple[Program, list[PrintSite]]:
+    """Return the program that writes a log in the place of this one, and the log's sites."""
+    if program not in _instrumented:
+        module, sites = with_printing(program.analysis, program.entry, _log_bytes(program) // 4)
+        _instrumented[program] = program.derived(module), sites
+    return _instrumented[program]
+
+
+def _log_bytes(program: Program) -> int:
+    return _ASSERTION_LOG_BYTES if program.only_asserts else LOG_BYTES
+
+
 class PrintLog:
     """The log of one program. Its maker holds the device's lock, and its owner frees `storage`."""
 
-    def __init__(self, backend: Backend, program: Program) -> None:
+    def __init__(self, backend: Backend | None, program: Program) -> None:
+        """With no backend, as on Kompute, the log is in host memory."""
         self._program, self._title, self._origin = program, program.title, program.origin
-        self._size = _ASSERTION_LOG_BYTES if program.only_asserts else LOG_BYTES
-        if program not in _instrumented:
-            module, sites = with_printing(program.analysis, program.entry, self._size // 4)
-            _instrumented[program] = program.derived(module), sites
-        self.twin, self._sites = _instrumented[program]
-        self.storage = backend.allocate(self._size, host_visible=True)
-        self.span = Span(self.storage, 0, self._size)
-        self._bytes = host.ffi.buffer(self.storage.pointer, self._size)
+        self._size = _log_bytes(program)
+        self.twin, self._sites = instrumented(program)
+        self.storage = backend.allocate(self._size, host_visible=True) if backend else None
+        memory = (
+            self.storage.pointer if self.storage else host.ffi.new("uint32_t[]", self._size // 4)
+        )
+        self.span = Span(self.storage, 0 if self.storage else host.address_of(memory), self._size)
+        self._bytes = host.ffi.buffer(memory, self._size)
         self._bytes[:] = bytes(self._size)
 
     def added_to(self, launch: Launch) -> Launch:

@@ -21,6 +21,10 @@ _ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+class BrokenAssumptionError(Exception):
+    """A call needs the version of its function that has been compiled without assumptions."""
+
+
 def check_limits(
     dispatch: Dispatch, grid: Sequence[int], variables: Mapping[str, Any], name: str
 ) -> None:
@@ -30,12 +34,15 @@ def check_limits(
         if operation == "between":
             bounds.append((evaluate(a, known), evaluate(b, known)))
         else:
-            bounds.append(intervals.OPERATIONS[operation](bounds[a], bounds[b]))
-    for node, least, most, message, is_of_device in dispatch.limits:
-        for end in bounds[node]:
-            if not least <= end <= most:
-                error = MissingFeatureError if is_of_device else InputError
-                raise error(f"{name}, {message.format(end)}")
+            bounds.append(intervals.apply(operation, bounds[a], bounds[b]))
+    # A broken assumption comes first, since the other version may not have the same limits.
+    for limit in sorted(dispatch.limits, key=lambda each: not each.is_assumption):
+        for end in bounds[limit.node]:
+            if not limit.least <= end <= limit.most:
+                if limit.is_assumption:
+                    raise BrokenAssumptionError
+                error = MissingFeatureError if limit.is_of_device else InputError
+                raise error(f"{name}, {limit.message.format(end)}")
 
 
 def reach_of(index: Expression, extents: Sequence[int], size: int) -> Interval:

@@ -22,6 +22,10 @@ from vkrun.runtime import ranges
 from vkrun.runtime.checks import as_triple
 
 
+class SizeError(InputError):
+    """The sizes or the integers of a call are not what its function needs, on any device."""
+
+
 class Temporary(NamedTuple):
     """A buffer of the executable's own, at the size that it has in this call."""
 
@@ -81,7 +85,7 @@ def _flattened(
         elif isinstance(step, Require):
             sides = [evaluate(side, variables) for side in step.sides]
             if not integers.evaluate(step.comparison, sides, 64):
-                raise InputError(f"{name}, {step.message.format(*sides)}")
+                raise SizeError(f"{name}, {step.message.format(*sides)}")
         elif isinstance(step, RequireInside):
             extents = [evaluate(extent, variables) for extent in step.extents]
             if all(extents):
@@ -93,8 +97,8 @@ def _flattened(
 def _require_inside(step: RequireInside, extents: list[int], size: int, name: str) -> None:
     low, high = ranges.reach_of(step.position, extents, size)
     if high >= size:
-        raise InputError(
+        raise SizeError(
             f"{name}, {step.subject} is {size:,}, but the other sizes make it {high + 1:,}"
         )
     if low < 0:
-        raise InputError(f"{name}, {step.subject} is indexed at {low:,}")
+        raise SizeError(f"{name}, {step.subject} is indexed at {low:,}")

@@ -12,7 +12,7 @@ _FLOAT_ORDERS = ["ord", "uno", *(a + b for a in "ou" for b in ("eq", "ne", "lt",
 _ROUNDINGS = ["absf", "floor", "ceil", "round", "roundeven", "trunc"]
 _FUNCTIONS = [
     *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("tanh", "sinh", "cosh", "erf"),
+    *("tanh", "sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "atan", "erf"),
 ]
 
 
@@ -34,9 +34,10 @@ class Arithmetic(KernelDraft):
                 b = self.select(self.compare("ne", b, bad), b, self.pick([1, 2, 3, -5]))
             self.keep(self.apply(f"arith.{self.pick(_DIVISIONS)}", a, b))
 
-    def op_integer_shift(self):
-        a, b = self.pair(self.integer)
-        b = self.apply("arith.andi", b, self.constant(a.element, a.shape, bits_of(a.element) - 1))
+    def op_integer_shift(self, element=None):
+        a, b = self.pair(element or self.integer)
+        most = self.pick([7, 63]) if a.element == "index" else bits_of(a.element) - 1
+        b = self.apply("arith.andi", b, self.constant(a.element, a.shape, most))
         self.keep(self.apply(self.pick(["arith.shli", "arith.shrsi", "arith.shrui"]), a, b))
 
     def op_integer_bits(self):
@@ -66,9 +67,9 @@ class Arithmetic(KernelDraft):
                 self.keep(value := self.cast(name, value, element))
 
     def op_integer_index(self):
-        """Without 64-bit integers an index cannot grow, so there it starts from bytes each time."""
         steps = self.op_integer_binary, self.op_integer_comparison, self.op_integer_division
-        for _ in range(self.number(1, 3) * self.wide):
+        steps += self.op_integer_binary, self.op_integer_shift
+        for _ in range(self.number(1, 3)):
             self.pick(steps)("index")
         name = self.pick(["index_cast", "index_castui"])
         narrow = self.cast(name, self.value("index"), self.pick(["i8", "i16"]))
@@ -118,11 +119,7 @@ class Arithmetic(KernelDraft):
             name = self.pick(["divf", "divf", "minnumf", "maxnumf"])
             self.record(self.apply(f"arith.{name}", a, b), 2.5 * epsilon * (name == "divf"))
         else:
-            # Near 1, Vulkan bounds only the absolute error of a logarithm.
-            name, size = self.pick(_FUNCTIONS), self.apply("math.absf", a)
-            is_near = self.compare("olt", self.apply("arith.mulf", size, size), 2)
-            if name in ("log", "log2", "log10"):
-                a = self.select(is_near, self.apply("math.round", a), a)
+            name = self.pick(_FUNCTIONS)
             self.record(self.apply(f"math.{name}", a), max(4 * epsilon, 1e-4))
 
     def op_float_comparison(self):
@@ -145,6 +142,13 @@ class Arithmetic(KernelDraft):
     def op_float_from_integer(self):
         name = self.pick(["sitofp", "uitofp"])
         self.keep(self.cast(name, self.value(self.integer), self.float))
+
+    def op_float_and_back(self):
+        """A driver may take the two conversions for none. A small integer is sure to fit again."""
+        if self.integer in ("i32", "i64") and self.float != "f16":
+            a = self.value(self.integer)
+            half = self.apply("arith.shrsi", a, self.constant(a.element, a.shape, 1))
+            self.keep(self.cast("fptosi", self.cast("sitofp", half, self.float), self.integer))
 
     def op_float_to_integer(self):
         a, is_signed = self.value(self.float), self.chance()

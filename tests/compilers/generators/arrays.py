@@ -22,6 +22,10 @@ def on_memrefs(seeds, wide):
     return Memrefs(seeds).batch()
 
 
+def with_a_fault(seeds, wide):
+    return Faulty(seeds).batch()._replace(failure="slice|cast|dimension")
+
+
 class Array(NamedTuple):
     name: str
     type: str
@@ -69,6 +73,18 @@ class Function(Draft):
     def known_late(self, number):
         """An index that the compiler may or may not know."""
         return self.parameter("index", number) if self.chance() else self.index(number)
+
+    def from_memory(self, number):
+        """An index that only the device knows."""
+        type_ = f"{self.kind}<i32>"
+        cell = self.parameter(type_, (np.array(number, np.int32), ..., ()))
+        name = "tensor.extract" if self.kind == "tensor" else "memref.load"
+        return self.emit(
+            f"arith.index_cast {self.emit(f'{name} {cell}[] : {type_}')} : i32 to index"
+        )
+
+    def offset(self, number):
+        return (self.from_memory if self.chance(0.2) else self.known_late)(number)
 
     def declared(self, shape):
         return ["?" if self.chance(0.3) else size for size in shape]
@@ -159,6 +175,8 @@ def _operands(inputs, target):
 
 
 class Tensors(Function):
+    kind = "tensor"
+
     def finish(self):
         self.returned += dict.fromkeys([self.pool[-1], self.pick(self.pool)])
 
@@ -194,7 +212,7 @@ class Tensors(Function):
     def op_slice(self):
         whole = self.recent()
         offsets, sizes, strides = self.window(whole.shape)
-        place = f"{whole}[{listed(map(self.known_late, offsets))}] {sizes} {strides}"
+        place = f"{whole}[{listed(map(self.offset, offsets))}] {sizes} {strides}"
         part = Array("", shaped("tensor", sizes, "i32"), tuple(sizes))
         part = self.result(f"tensor.extract_slice {place} : {whole.type} to {part.type}", part)
         part = self.op_linalg(part) if self.chance() else self.static(self.value(sizes))
@@ -206,14 +224,23 @@ class Tensors(Function):
         a = self.static(self.recent())
         (rows, columns), kind = a.shape, self.pick(["pad", "concat", "turn"])
         if kind == "pad":
-            low, high = ([self.number(0, 2) for _ in "ij"] for _ in "lh")
+            low = [self.number(-2, 2) for _ in "ij"]
+            high = [
+                max(self.pick([-x, self.number(-2, 2)]), 1 - n - x)
+                for n, x in zip(a.shape, low, strict=True)
+            ]
             shape, filler = np.add(low, high) + a.shape, self.emit("arith.constant -5 : i32")
+            if self.chance(0.3):
+                low, high = (f"[{listed(map(self.offset, each))}]" for each in (low, high))
             body = f"{{\n^body(%i: index, %j: index):\ntensor.yield {filler} : i32\n}}"
             text = f"tensor.pad {a} low{low} high{high} {body} : {a.type} to"
         elif kind == "concat":
-            b = self.static(self.value((self.pick(self.sizes), columns)))
+            b = self.value((self.pick(self.sizes), columns))
             shape = rows + b.shape[0], columns
-            text = f"tensor.concat dim(0) {a}, {b} : ({a.type}, {b.type}) ->"
+            parts = [a, b]
+            if self.chance():
+                parts.insert(self.number(0, 2), self.argument((0, columns)))
+            text = f"tensor.concat dim(0) {listed(parts)} : ({listed(x.type for x in parts)}) ->"
         else:
             shape, flat = (columns, rows), f"tensor<{rows * columns}xi32>"
             row = self.emit(f"tensor.collapse_shape {a} [[0, 1]] : {a.type} into {flat}")
@@ -283,14 +310,72 @@ class Tensors(Function):
         self.pool += [a._replace(name=f"{name}#{number}") for number in range(2)]
 
 
+class Faulty(Tensors):
+    """Its last result comes from a slice or a cast that does not suit the tensor."""
+
+    def finish(self):
+        whole = self.recent()
+        self.pick([self.bad_cast, self.bad_slice, self.bad_slice, self.bad_slice_in_a_loop])(whole)
+        self.returned.append(self.pool[-1])
+
+    def unknown(self, value):
+        """The same tensor, with sizes that no fold can find."""
+        type_, given = "tensor<?x?xi32>", (self.contents(value.shape), ..., value.shape)
+        other = Array(self.parameter(type_, given), type_, value.shape)
+        operands = _operands([self.as_type(value, type_), other], other)
+        return self.result(f"linalg.add {operands} -> {type_}", other) if self.chance() else other
+
+    def bad_cast(self, whole):
+        rows, columns = whole.shape
+        shape = self.pick([(rows + 1, columns), (rows, columns + 2)])
+        self.pool.append(self.static(self.unknown(whole)._replace(shape=shape)))
+        self.op_linalg(self.pool[-1])
+
+    def bad_slice(self, whole):
+        (offsets, sizes, strides), axis = self.window(whole.shape), self.number(0, 1)
+        past = whole.shape[axis] - (sizes[axis] - 1) * strides[axis]
+        offsets[axis] = self.pick([-1, past, past + 1, 2**31 - 1])
+        numbers = (
+            self.pick([self.from_memory, lambda x: self.parameter("index", x)])(x) for x in offsets
+        )
+        place, part = (
+            f"{whole}[{listed(numbers)}] {sizes} {strides}",
+            self.static(self.value(sizes)),
+        )
+        if self.chance():
+            self.result(f"tensor.extract_slice {place} : {whole.type} to {part.type}", part)
+        else:
+            self.result(
+                f"tensor.insert_slice {part} into {place} : {part.type} into {whole.type}", whole
+            )
+
+    def bad_slice_in_a_loop(self, whole):
+        row, (name, n, old) = (
+            self.static(self.value((1, whole.shape[1]))),
+            (self.fresh() for _ in range(3)),
+        )
+        count = self.pick([self.from_memory, self.known_late])(whole.shape[0] + 1)
+        bounds = f"{n} = {self.index(0)} to {count} step {self.index(1)}"
+        self.lines.append(
+            f"{name} = scf.for {bounds} iter_args({old} = {whole}) -> {whole.type} {{"
+        )
+        place = f"{old}[{n}, 0] [1, {whole.shape[1]}] [1, 1]"
+        new = self.emit(f"tensor.insert_slice {row} into {place} : {row.type} into {whole.type}")
+        self.lines.append(f"scf.yield {new} : {whole.type}\n}}")
+        self.pool.append(whole._replace(name=name))
+
+
 class Memrefs(Function):
+    kind = "memref"
+
     def argument(self, shape):
         """New memory, or a stretch of an earlier argument's."""
         size = shape[0] * shape[1]
         earlier = [x.cells.base for x in self.pool if x.cells.base.size >= size]
         memory = self.pick(earlier) if earlier and self.chance(0.4) else self.contents(size + 4)
         start = self.pick([0, 0, memory.size - size])
-        type_, part = shaped("memref", self.declared(shape), "i32"), slice(start, start + size)
+        element = self.pick(["i32"] * 5 + ["i32, affine_map<(i, j)[s] -> (i * s + j)>"])
+        type_, part = shaped("memref", self.declared(shape), element), slice(start, start + size)
         name = self.parameter(type_, (memory, part, shape))
         return Array(name, type_, shape, memory[part].reshape(shape))
 
@@ -318,7 +403,10 @@ class Memrefs(Function):
     def op_view(self):
         whole, loose = self.recent(), "strided<[?, ?], offset: ?>"
         offsets, sizes, strides = self.window(whole.shape)
-        numbers = (f"[{listed(map(self.known_late, x))}]" for x in (offsets, strides))
+        numbers = [
+            f"[{listed(map(self.offset, offsets))}]",
+            f"[{listed(map(self.known_late, strides))}]",
+        ]
         place = "{0} {2} {1}".format(*numbers, sizes)
         type_ = shaped("memref", sizes, f"i32, {loose}")
         name = self.emit(f"memref.subview {whole}{place} : {whole.type} to {type_}")

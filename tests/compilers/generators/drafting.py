@@ -30,6 +30,9 @@ class Batch(NamedTuple):
     # Takes the arguments after the reference and after a device, and describes how they differ.
     compare: Callable = first_difference
     subgroup_size: int | None = None  # The default is the device's own.
+    failure: str | None = (
+        None  # If the program is at fault, a pattern of the error that it must give.
+    )
 
 
 def copies_of(arguments):

@@ -1,6 +1,6 @@
 """Running random programs on devices and on the reference, and comparing the results."""
 
-import warnings
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ FAMILIES = {
     "arithmetic": Family(arithmetic.make, 24),
     "kernels": Family(kernels.make, 4),
     "tensors": Family(arrays.on_tensors, 3),
+    "faults": Family(arrays.with_a_fault, 1),
     "memrefs": Family(arrays.on_memrefs, 3),
     "vectors": Family(_vector_program, 1),
     "subgroups": Family(subgroups.make, 3),
@@ -44,20 +45,20 @@ def has_wide_types(device):
 
 
 def disagreement(batch, device, folder):
-    """How the device differs from the reference, or None. An error of either counts too."""
+    """How the device differs from the reference, or None. An error counts, unless it is due."""
     path = save(folder, batch.text)
     try:
         size = batch.subgroup_size
         reference = vkrun.reference(path, subgroup_size=size or device._target.subgroup_size)
-        with warnings.catch_warnings():
-            # A device without 64-bit integers warns of the products of indices, however small.
-            warnings.filterwarnings("ignore", ".*has no Int64")
-            kernel = vkrun.load(path, device=device, subgroup_size=size)
+        kernel = vkrun.load(path, device=device, subgroup_size=size)
         results = zip(batch.results, reference._program.results, strict=True)
         untied = [room for room, result in results if not result.is_in_place]
         outcomes = [[*batch.arguments(), *map(np.copy, untied)] for _ in range(2)]
-        for function, arguments in zip((reference, kernel), outcomes, strict=True):
-            function(*arguments, grid=batch.grid)
+        kernel(*outcomes[1], grid=batch.grid)
+        if batch.failure:
+            return f"it should fail with {batch.failure}, and has run"
+        reference(*outcomes[0], grid=batch.grid)
     except vkrun.Error as error:
-        return f"{type(error).__name__}: {error}"
+        is_expected = batch.failure and re.search(batch.failure, str(error))
+        return None if is_expected else f"{type(error).__name__}: {error}"
     return batch.compare(*outcomes)

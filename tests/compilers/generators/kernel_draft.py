@@ -12,6 +12,7 @@ from tests.compilers.helpers import DTYPES, kernel, shaped
 THREADS, GROUPS = 8, 2
 INPUTS = 32  # The first columns of each row. The log follows them.
 ROWS = THREADS * GROUPS
+_INDICES = [0, 1, 2, 3, 5, 16, -1, -6, 1000, 2**20, 2**31 - 1, -(2**31), 2**32, 3 * 10**12]
 
 
 class Value(NamedTuple):
@@ -104,8 +105,8 @@ class KernelDraft(Draft):
         return array
 
     def constant(self, element, shape, number=None):
-        dtype = DTYPES["i32" if element == "index" else element]
-        edges = [0, 1, 2, 3, 5, 16, -1, -6] if element == "index" else edge_values(element)
+        dtype = DTYPES["i64" if element == "index" else element]
+        edges = _INDICES if element == "index" else edge_values(element)
         count = math.prod(shape) if number is None and self.chance() else 1
         numbers = [self.pick(edges) if number is None else number for _ in range(count)]
         if is_float(element):
@@ -117,7 +118,7 @@ class KernelDraft(Draft):
 
     def load(self, element, shape):
         if element == "index":
-            source = self.pick(["i8", "i16", "i32", "i64"] if self.wide else ["i8"])
+            source = self.pick(["i8", "i16", "i32", *["i64"] * self.wide])
             return self.cast(self.pick(["index_cast", "index_castui"]), self.load(source, shape))
         size = math.prod(shape)
         place = f"%{element}[%row, {self.index(self.number(0, INPUTS - size))}] : !of_{element}"
@@ -175,6 +176,8 @@ class KernelDraft(Draft):
     def record(self, value, tolerance=None):
         """Log a value that no later step may use."""
         if value.element == "index":
+            high = self.apply("arith.shrui", value, self.constant("index", value.shape, 32))
+            self.record(self.cast("index_cast", high, "i32"))
             value = self.cast("index_cast", value, "i64" if self.wide else "i32")
         element, size = value.element, math.prod(value.shape)
         place = f"%{element}[%row, {self.reserve(element, size, tolerance)}] : !of_{element}"

@@ -24,7 +24,7 @@ class Kernels(Arithmetic):
         return self.pick(["minimumf", "maximumf"] if is_float(element) else _KINDS)
 
     def carried(self):
-        elements = [self.integer, self.integer, self.float, *["index"] * self.wide]
+        elements = [self.integer, self.integer, self.float, "index"]
         return [self.value(self.pick(elements)) for _ in range(self.number(1, 3))]
 
     @contextlib.contextmanager
@@ -110,6 +110,20 @@ class Kernels(Arithmetic):
             self.hand_on(initial[1:], first=[self.apply("arith.addi", after[0], self.index(1))])
         for each in results[1:]:
             self.keep(each)
+
+    def op_running_index(self):
+        """A loop over indices, whose counter or whose total may well pass 32 bits."""
+        first, step = self.value("index", ()), self.index(self.pick([1, 4, 2**20, 2**30, 2**33]))
+        first = self.apply("arith.shrsi", first, self.index(2))  # So that no step overflows.
+        span = self.apply("arith.muli", self.small_index(5), step)
+        start, term = self.value("index", ()), self.value("index", ())
+        counter, total, result = self.renamed([start] * 3)
+        bounds = f"{counter} = {first} to {self.apply('arith.addi', first, span)} step {step}"
+        self.lines.append(f"{result} = scf.for {bounds} iter_args({total} = {start}) -> index {{")
+        name = self.pick(["addi", "addi", "subi", "muli", "maxsi"])
+        new = self.apply(f"arith.{name}", total, self.pick([counter, term]))
+        self.lines.append(f"scf.yield {new} : index\n}}")
+        self.keep(result)
 
     def mask(self, shape):
         if self.chance():

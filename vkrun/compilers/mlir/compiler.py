@@ -101,9 +101,7 @@ class Compiler:
             partitioner = self._partitioned(target, function, names)
             outputs = _with_sizes(outputs, types, partitioner)
         [executable] = self._executables([partitioner])
-        return executable._replace(
-            arguments=arguments, results=outputs, warnings=[*warnings, *executable.warnings]
-        )
+        return executable._replace(arguments=arguments, results=outputs, warnings=warnings)
 
     def _partitioned(
         self, target: CompileTarget, function: Operation, names: list[str]
@@ -174,7 +172,7 @@ class Compiler:
         return Executable(
             "main",
             modules=[code for part in parts for code in part.modules],
-            warnings=[*warnings, *(text for part in parts for text in part.warnings)],
+            warnings=warnings,
             notes=[text for part in parts for text in part.notes],
             host=host.to_llvm(self.source, module, found, [*map(encode, calls)]),
             host_result=result,
@@ -206,7 +204,6 @@ class Compiler:
                 each.name,
                 modules=[*map(code_of, each.kernels)],
                 steps=each.steps,
-                warnings=[*dict.fromkeys(each.warnings)],
                 notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
                 fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
                 subgroup_size=max((x.emulated_lanes or 0 for x in interfaces), default=0) or None,

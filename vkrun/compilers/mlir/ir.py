@@ -17,9 +17,10 @@ from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
 from vkrun.base.errors import InputError, printable
-from vkrun.compilers.mlir import syntax
+from vkrun.compilers.mlir import affine_maps, syntax
 
 DYNAMIC = builtin.DYNAMIC_INDEX
+WIDE = "index64"  # The element of an index that a kernel computes in 64 bits. It is no MLIR type.
 spelled, to_text = syntax.spelled, syntax.to_text
 
 
@@ -88,11 +89,19 @@ def is_float(element: str) -> bool:
 
 @functools.cache
 def bits_of(element: str) -> int:
-    return 32 if element == "index" else int(element.lstrip("bfisu"))
+    return {"index": 32, WIDE: 64}.get(element) or int(element.lstrip("bfisu"))
 
 
 class _Parser(syntax.RememberingParser):
-    """It keeps constants as they are written."""
+    """It keeps constants as they are written, and has one spelling for strides."""
+
+    def parse_affine_map(self) -> AffineMap:
+        return affine_maps.SemiAffineParser(self._parser_state).parse_affine_map()
+
+    def _parse_memref_attrs(self) -> Any:
+        type_ = super()._parse_memref_attrs()
+        is_ranked = isinstance(type_, builtin.MemRefType)
+        return affine_maps.with_strided_layout(type_) if is_ranked else type_  # type: ignore[arg-type]
 
     def _parse_builtin_dense_attr(self) -> Any:
         return Dense(Dense.parse_parameter(self))

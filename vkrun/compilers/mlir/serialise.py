@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.interface import RUN_TIME_LENGTH, Interface
-from vkrun.compilers.mlir.codegen.printing import ARGUMENT_MARK, MESSAGE_MARK
+from vkrun.compilers.mlir.codegen.messages import ARGUMENT_MARK, MESSAGE_MARK
 from vkrun.spirv.analysis.accesses import MASKED
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import WRITE

@@ -7,6 +7,8 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu import defining
+from vkrun.compilers.mlir.cpu.definitions import Definitions, spelled
 from vkrun.compilers.mlir.frontend import (
     composites,
     destinations,
@@ -17,8 +19,7 @@ from vkrun.compilers.mlir.frontend import (
 )
 from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import Source
-from vkrun.compilers.reference import defining, entry, flattening, linking
-from vkrun.compilers.reference.definitions import Definitions, spelled
+from vkrun.compilers.reference import entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.weights import Weights
 from vkrun.executable import ReferenceProgram
@@ -42,7 +43,7 @@ _TO_LLVM = [
     "convert-math-to-llvm{approximate-log1p=false}",
     "convert-math-to-libm",
     "convert-scf-to-cf",
-    "convert-vector-to-llvm",
+    "convert-vector-to-llvm{force-32bit-vector-indices=false}",
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 ]

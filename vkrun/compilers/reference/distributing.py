@@ -4,9 +4,9 @@ from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
 from vkrun.compilers.reference import collectives
-from vkrun.compilers.reference.definitions import Definition, spelled
 
 
 def replace_warp_region(op: Operation) -> None:

@@ -13,9 +13,9 @@ from xdsl.dialects import builtin
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import spelled
 from vkrun.compilers.mlir.frontend import memrefs
 from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
-from vkrun.compilers.reference.definitions import spelled
 
 _ARENA = "memref<?xi8>"
 _DECLARATIONS = """
@@ -26,7 +26,6 @@ func.func private @vkrun_meet_workgroup(index, i64)
 func.func private @vkrun_from_lane(index) -> i64
 func.func private @vkrun_from_invocation(index) -> i64
 func.func private @vkrun_is_active(index) -> index
-func.func private @vkrun_sum_to_odd(f64, f64) -> f64
 func.func private @expm1(f64) -> f64
 func.func @vkrun_nothing() { return }
 """

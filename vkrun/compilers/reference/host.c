@@ -138,15 +138,6 @@ void vkrun_launch(void (*body)(void), int64_t they_meet, int64_t x, int64_t y, i
   }
 }
 
-// Rounding to odd first makes a second rounding, to a much narrower type, come out as one would.
-double vkrun_sum_to_odd(double a, double b) {
-  double sum = a + b, from_b = sum - a, error = (a - (sum - from_b)) + (b - from_b);
-  uint64_t bits;
-  memcpy(&bits, &sum, sizeof bits);
-  if (!isfinite(sum) || error == 0 || bits & 1) return sum;
-  return nextafter(sum, error > 0 ? INFINITY : -INFINITY);
-}
-
 // LLVM expects a bf16 in the low half of a float's register.
 float __truncdfbf2(double value) {
   int exponent = value == 0 || !isfinite(value) || ilogb(value) < -126 ? -126 : ilogb(value);

@@ -8,9 +8,9 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import Definitions
 from vkrun.compilers.mlir.frontend import launches, memrefs
 from vkrun.compilers.reference import collectives, distributing
-from vkrun.compilers.reference.definitions import Definitions
 
 _SUBGROUP_MEETINGS = collectives.SUBGROUP_MEETINGS | distributing.MEETINGS
 _MEETINGS = _SUBGROUP_MEETINGS | collectives.WORKGROUP_MEETINGS

@@ -58,7 +58,23 @@ def with_printing(
         return instruction
 
     code.rewrite_code(visit)
-    return code.finish_as(entry.function), sites
+    return _without_own_set(code.finish_as(entry.function)), sites
+
+
+def _without_own_set(module: Module) -> Module:
+    """Drop vkrun's own instructions, and the extension for them, which Kompute cannot enable."""
+    imports = [*module.find(Op.ExtInstImport)]
+    if [each.name for each in imports if each.name.startswith("NonSemantic.")] != [OWN_SET]:
+        return module
+    [own] = (each for each in imports if each.name == OWN_SET)
+    kept = [
+        each
+        for each in module.instructions
+        if each is not own
+        and not (each.opcode == Op.ExtInst and each.set == own.result)
+        and not (each.opcode == Op.Extension and each.name == "SPV_KHR_non_semantic_info")
+    ]
+    return Module(module.version_word, module.bound, kept)
 
 
 def _append(code: Instrumenter, words: list[Word], room: int) -> None:

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts
+from vkrun.compilers.mlir.codegen import casts, pairs
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, compute
 
@@ -32,7 +32,7 @@ def literal(c: Converter, numbers: Any, element: str) -> Vector:
         return Vector.of(c, array.astype(float).tolist(), element)
     values = [int(number) for number in array.flat]
     if element == "index" and not all(-(2**31) <= value < 2**31 for value in values):
-        raise c.refusal("an index has 32 bits with a sign, and this constant does not fit")
+        raise c.refusal("an index in memory has 32 bits with a sign, and this does not fit")
     wrapped = [integers.wrap(value, ir.bits_of(element)) for value in values]
     return Vector.of(c, wrapped, element).reshape(array.shape)
 
@@ -105,13 +105,9 @@ def add_with_carry(c: Converter, op: Operation, a: Vector, b: Vector) -> list[Ve
 
 @pattern("arith.mului_extended", "arith.mulsi_extended")
 def multiply_extended(c: Converter, op: Operation, a: Vector, b: Vector) -> list[Vector]:
-    half, odd = divmod(ir.bits_of(a.element), 2)
-    if odd:
+    if ir.bits_of(a.element) % 2:
         raise c.refusal(f"{a.element} has an odd width")
-    low = (1 << half) - 1
-    middle = (a >> half) * (b & low) + ((a & low) * (b & low) >> half)
-    carried = (a & low) * (b >> half) + (middle & low)
-    high = (a >> half) * (b >> half) + (middle >> half) + (carried >> half)
+    high = pairs.high_product(a, b, ir.bits_of(a.element))
     if ir.name_of(op) == "arith.mulsi_extended":
         high = high - (a < 0).choose(b, 0) - (b < 0).choose(a, 0)
     return [a * b, high]

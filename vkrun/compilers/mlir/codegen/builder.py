@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,7 @@ class Builder:
         self.block = Block()
         self.alignments: dict[SSAValue, int] = {}  # For some integers, a divisor of ALIGNMENT.
         self._declared: dict[object, SSAValue] = {}
-        self._emitted: ChainMap[object, Any] = ChainMap()
+        self.emitted: ChainMap[object, Any] = ChainMap()  # The results that are in scope.
 
     def refusal(self, reason: str) -> InputError:
         return ir.refusal(self.op, reason)
@@ -87,6 +87,8 @@ class Builder:
             self.require(NATIVE_WITH[element][0])
         needs = NATIVE_WITH.get(element)
         if needs is not None and all(each in self.target.capabilities for each in needs):
+            return element
+        if element == ir.WIDE:
             return element
         if element in ("f16", "bf16"):
             return "f32"
@@ -110,17 +112,11 @@ class Builder:
         self, name: str, operands: Sequence[SSAValue], result: str, **attributes: str
     ) -> SSAValue:
         key = (name, *operands, result, *attributes.values())
-        value: SSAValue | None = self._emitted.get(key)
+        value: SSAValue | None = self.emitted.get(key)
         if value is None:
             [value] = self.emit(name, operands, [result], (), **attributes)
-            self._emitted[key] = value
+            self.emitted[key] = value
         return value
-
-    def once(self, emit: Callable[[], Any]) -> Any:
-        """Call a function that emits pure ops, unless its result is still in scope."""
-        if emit not in self._emitted:
-            self._emitted[emit] = emit()
-        return self._emitted[emit]
 
     def declare(self, name: str, result: str, key: object = None, **attributes: str) -> SSAValue:
         """An op without operands, emitted once at the top of the kernel."""
@@ -133,11 +129,11 @@ class Builder:
 
     @contextlib.contextmanager
     def nested(self, argument_types: Sequence[str] = ()) -> Iterator[Block]:
-        outer = self.block, self._emitted
+        outer = self.block, self.emitted
         self.block = Block(arg_types=[ir.attribute(each) for each in argument_types])
-        self._emitted = self._emitted.new_child()
+        self.emitted = self.emitted.new_child()
         yield self.block
-        self.block, self._emitted = outer
+        self.block, self.emitted = outer
 
     def pack(self, lanes: Sequence[Lane], carrier: str) -> SSAValue:
         """One value with these lanes, reusing whole vectors where it can."""
@@ -172,8 +168,8 @@ class Builder:
         """A float that is exact in f32, computed so that the driver cannot know it."""
         key = "hidden", repr(number), carrier
         if key not in self._declared:
-            outer, self.block, self._emitted = (
-                (self.block, self._emitted),
+            outer, self.block, self.emitted = (
+                (self.block, self.emitted),
                 self.prologue,
                 ChainMap(),
             )
@@ -183,11 +179,19 @@ class Builder:
             if carrier != "f32":
                 value = self.pure("spirv.FConvert", [value], carrier)
             self._declared[key] = value
-            self.block, self._emitted = outer
+            self.block, self.emitted = outer
         return self._declared[key]
 
     def hidden_zero(self) -> SSAValue:
         """An i32 that is 0 in every launch."""
+        raise NotImplementedError
+
+    def in_pairs(self, name: str, operands: Sequence[Any], element: str) -> Any:
+        """Emit an op that takes or gives indices of 64 bits."""
+        raise NotImplementedError
+
+    def check(self, condition: Any, message: str) -> None:
+        """Have the launch fail with a message, unless every lane of a condition is true."""
         raise NotImplementedError
 
     def literal(self, lane: float, carrier: str) -> SSAValue:

@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import printing, views
+from vkrun.compilers.mlir.codegen import views
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.interface import RUN_TIME_LENGTH
 from vkrun.compilers.mlir.codegen.memory import View
@@ -44,10 +44,10 @@ def view(c: Converter, op: Operation, source: View, shift: Vector, *sizes: Vecto
         said = f"a view of {element} must start at a multiple of {item} bytes"
         if isinstance(start.lane, int):
             raise c.refusal(said)
-        printing.require(c, (start % item).equals(0), said)
+        c.check((start % item).equals(0), said)
     typed = views.whole(c, dataclasses.replace(base, element=element, base=base), type_, sizes)
     end = start + math.prod(typed.sizes, start=index(c, item * math.prod(lanes)))
     room = (source.offset + source.sizes[0]).lane
     if isinstance(end.lane, int) and isinstance(room, int) and end.lane > room:
         raise c.refusal(f"it ends at byte {end.lane:,}, and its memory at {room:,}")
-    return dataclasses.replace(typed, offset=start // item)
+    return dataclasses.replace(typed, offset=start // item, guards=source.guards)

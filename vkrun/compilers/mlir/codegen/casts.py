@@ -5,6 +5,8 @@ from vkrun.compilers.mlir.codegen import vector
 from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, narrowed, unroll
 
+_EXACT_BITS = {"f16": 11, "f32": 24, "f64": 53}  # Each float holds every integer of so many bits.
+
 
 def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     """The same number in another type. `signed` says how to read or write an integer."""
@@ -26,6 +28,9 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     sign, widens = "s" if signed else "u", ir.bits_of(carrier) > ir.bits_of(value.carrier)
     if to_float and not from_float and not builder.is_fast:
         carried = _exactly_to_float(carried, carrier, signed or vector.is_emulated(value))
+        if ir.bits_of(value.element) > _EXACT_BITS[carrier]:
+            # Lavapipe 26 would skip the rounding, if the float went back to an integer.
+            carried *= carried.with_lanes(Part(builder.hidden(1.0, carrier)))
     elif from_float != to_float:
         if any(isinstance(lane, int) for lane in carried.lanes.flat):
             carried = _hidden(carried)  # SwiftShader converts a negative constant as unsigned.
@@ -45,7 +50,7 @@ def _exactly_to_float(integer: Vector, carrier: str, signed: bool) -> Vector:
         half = ir.bits_of(carrier) // 2
         high, low = (convert(x, carrier) for x in (integer >> half, integer & (1 << half) - 1))
         return high * float(1 << half) + low
-    # A driver would drop a conversion there and back, or make it a `trunc`.
+    # A driver would make a `trunc` of a float that has become this integer.
     return unroll(f"arith.{'s' if signed else 'u'}itofp", [_hidden(integer)], carrier)
 
 

@@ -1,29 +1,42 @@
 """Loops, branches and calls. The vectors that they carry are split into pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen.carriers import Carrier, LoopCarrier
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.lockstep import flow_of
-from vkrun.compilers.mlir.codegen.vector import Vector
+from vkrun.compilers.mlir.codegen.vector import Vector, index
 
 
-def _run(c: Converter, op: Operation, region: int, arguments: Sequence[Any] = ()) -> list[Any]:
-    return c.indices.carried(op, c.run(ir.body_of(op, region), arguments))
+def _count(
+    c: Converter,
+    op: Operation,
+    key: object,
+    bounds: Sequence[Vector],
+    initial: Sequence[Any],
+    body: Callable[[Vector, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Emit a counted loop of the source, whose counter and carried indices may need 64 bits."""
+    carrier, is_signed = LoopCarrier(c.indices.facts, key), not ir.get(op, "unsignedCmp")
+
+    def step(counter: Vector, held: list[Any]) -> list[Any]:
+        counter = c.indices.counter(counter, bounds, is_signed)
+        return carrier.hand_on(body(counter, carrier.receive(held)))
+
+    ends, comparison = c.indices.loop_bounds(bounds, is_signed), f"cmpi.{'us'[is_signed]}lt"
+    return carrier.receive(flow_of(c, op).count(ends, carrier.hand_on(initial), step, comparison))
 
 
 @pattern("scf.for")
 def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
     def body(counter: Vector, carried: list[Any]) -> list[Any]:
-        return _run(c, op, 0, [counter, *carried])
+        return c.run(ir.body_of(op), [counter, *carried])
 
-    comparison = "cmpi.ult" if ir.get(op, "unsignedCmp") else "cmpi.slt"
-    return flow_of(c, op).count(
-        c.indices.bounds(operands[:3]), c.indices.carried(op, operands[3:]), body, comparison
-    )
+    return _count(c, op, op, operands[:3], operands[3:], body)
 
 
 @pattern("scf.parallel")
@@ -32,47 +45,62 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
     bounds, reduce = list(zip(*ends, strict=True)), ir.children_of(op)[-1]
 
     def along(point: list[Vector], totals: list[Any]) -> list[Any]:
-        if len(point) < len(bounds):
-            counted = c.indices.bounds(bounds[len(point)])
-            return flow_of(c, op).count(
-                counted, totals, lambda n, so_far: along([*point, n], so_far)
+        if (axis := len(point)) < len(bounds):
+            return _count(
+                c,
+                op,
+                (op, axis),
+                bounds[axis],
+                totals,
+                lambda n, so_far: along([*point, n], so_far),
             )
         pairs = enumerate(zip(totals, c.run(ir.body_of(op), point), strict=True))
-        return c.indices.carried(op, [c.run(ir.body_of(reduce, n), pair)[0] for n, pair in pairs])
+        return [c.run(ir.body_of(reduce, n), pair)[0] for n, pair in pairs]
 
-    return along([], c.indices.carried(op, initial))
+    return along([], initial)
 
 
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
-    # The loop carries what its first region gives: the condition, and then the results.
-    first = _run(c, op, 0, initial)
-    repeat = flow_of(c, op).repeat
-    return repeat(first, lambda x: x[0], lambda x: _run(c, op, 0, _run(c, op, 1, x[1:])))[1:]
+    """The loop carries what its first region gives: the condition, and then the results."""
+    carrier = LoopCarrier(c.indices.facts, op)
+
+    def tested(values: Sequence[Any]) -> list[Any]:
+        return carrier.hand_on(c.run(ir.body_of(op, 0), values))
+
+    def step(held: list[Any]) -> list[Any]:
+        return tested(c.run(ir.body_of(op, 1), carrier.receive(held)[1:]))
+
+    return carrier.receive(flow_of(c, op).repeat(tested(initial), lambda x: x[0], step))[1:]
 
 
 @pattern("scf.if")
 def conditional(c: Converter, op: Operation, condition: Vector) -> list[Any]:
-    def arm(region: int) -> list[Any]:
-        return _run(c, op, region) if op.regions[region].blocks else []
+    carrier = Carrier(c.indices.facts, op)
 
-    return flow_of(c, op).branch(condition, lambda: arm(0), lambda: arm(1))
+    def arm(region: int) -> list[Any]:
+        if not op.regions[region].blocks:
+            return []
+        with c.indices.prover.given(op.operands[0], truth=region == 0):
+            return carrier.hand_on(c.run(ir.body_of(op, region)))
+
+    return carrier.receive(flow_of(c, op).branch(condition, lambda: arm(0), lambda: arm(1)))
 
 
 @pattern("scf.index_switch")
 def switch(c: Converter, op: Operation, selector: Vector) -> list[Any]:
-    cases = ir.get(op, "cases")
+    cases, carrier = ir.get(op, "cases"), Carrier(c.indices.facts, op)
 
     def starting_at(case: int) -> list[Any]:
         if case == len(cases):
-            return _run(c, op, 0)
+            return carrier.hand_on(c.run(ir.body_of(op, 0)))
         return flow_of(c, op).branch(
-            selector.equals(cases[case]),
-            lambda: _run(c, op, case + 1),
+            c.indices.compute("cmpi.eq", selector, cases[case]),
+            lambda: carrier.hand_on(c.run(ir.body_of(op, case + 1))),
             lambda: starting_at(case + 1),
         )
 
-    return starting_at(0)
+    return carrier.receive(starting_at(0))
 
 
 @pattern("scf.execute_region", "memref.alloca_scope")
@@ -97,5 +125,4 @@ def call(c: Converter, op: Operation, *arguments: Any) -> list[Any]:
 def loop_index(c: Converter, op: Operation) -> Vector:
     loop: int = ir.get(op, "dim")
     position = c.loop_indices[loop].labelled("index")
-    c.indices.note_counter(position, position.constant(0), c.loop_extents[loop])
-    return position
+    return c.indices.counter(position, [index(c, 0), c.loop_extents[loop], index(c, 1)])

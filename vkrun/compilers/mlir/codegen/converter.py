@@ -3,20 +3,23 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import messages, pairs
 from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
-from vkrun.compilers.mlir.codegen.indices import IndexRanges
+from vkrun.compilers.mlir.codegen.carriers import Carrier
+from vkrun.compilers.mlir.codegen.indices import Indices
 from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
 from vkrun.compilers.mlir.codegen.vector import Vector, compute
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
+from vkrun.spirv.passes.printing import FAIL
 
 MOST_LANES = 65_536
 _MEETINGS = {
@@ -42,6 +45,19 @@ class Matrix:
     """A cooperative matrix, which is opaque and so never unrolled."""
 
     value: SSAValue
+
+
+class Guard(NamedTuple):
+    """A condition without which a memref must not be accessed, and the failure to report then."""
+
+    condition: Vector
+    op: Operation
+    message: str
+
+
+def guards_among(values: Iterable[Any]) -> list[Guard]:
+    """Return the guards of those values that are memrefs."""
+    return [*dict.fromkeys(x for value in values for x in getattr(value, "guards", ()))]
 
 
 def check_lanes(op: Operation, shape: Sequence[int]) -> None:
@@ -84,7 +100,7 @@ class Converter(Builder):
         self.mask: Vector | None = None  # The mask of the `vector.mask` around the current op.
         self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
         self.loop_extents: Sequence[Vector] = ()
-        self.indices = IndexRanges(self, interface)
+        self.indices = Indices(self, interface, self.values)
         self.updated: set[KernelBuffer] = set()  # The buffers that a group of nests writes.
         self.callers: list[Operation] = []
 
@@ -102,11 +118,43 @@ class Converter(Builder):
             results = self.indices.lower(op, operands, functools.partial(lower, self, op))
             return (results if isinstance(results, list) else [results])[: len(op.results)]
 
-        if self.active and _may_touch_memory(op) and not self.has_meetings(op):
-            self._bind(op.results, self.where(None, lambda: self.indices.carried(op, emit())))
+        guards = guards_among(operands) if ir.name_of(op) != "func.call" else []
+        if guards and _may_touch_memory(op):
+            self._bind(op.results, self.guarded(guards, emit))
+        elif self.active and _may_touch_memory(op) and not self.has_meetings(op):
+            carrier = Carrier(self.indices.facts, (op, "active"))
+            held = self.where(None, lambda: carrier.hand_on(emit()))
+            self._bind(op.results, carrier.receive(held))
         else:
             self._bind(op.results, emit())
         self.op, self.is_fast = outer
+
+    def guarded(
+        self, guards: Sequence[Guard], emit: Callable[[], Sequence[Any] | None]
+    ) -> Sequence[Any]:
+        """Emit the current op so that it fails, and touches no memory, if a guard does not hold."""
+        op, active = self.op, self.active
+        for guard in guards:
+            self.op = guard.op
+            self.check(guard.condition, guard.message)
+        self.op = op
+        if not guards or ir.name_of(op) == "gpu.subgroup_mma_load_matrix":
+            return emit() or ()  # No zeros can stand in for a matrix, and a load harms nothing.
+        holds = functools.reduce(operator.and_, (each.condition for each in guards))
+        if not self.has_meetings(op):
+            return self.where(holds, emit)
+        self.active = holds & active if active else holds
+        results = emit() or ()
+        self.active = active
+        return results
+
+    def check(self, condition: Vector, message: str) -> None:
+        lanes = condition.reshape([-1])
+        holds = functools.reduce(operator.and_, (lanes[n] for n in range(lanes.shape[0])))
+        self.where(holds ^ 1, lambda: messages.say(self, self.interface, FAIL, message))
+
+    def in_pairs(self, name: str, operands: Sequence[Vector], element: str) -> Vector:
+        return pairs.apply(name, operands, element, self.repeat)
 
     def has_meetings(self, op: Operation) -> bool:
         """Whether the lanes of an emulated subgroup meet in the op."""
@@ -138,8 +186,7 @@ class Converter(Builder):
         return [self.values[operand] for operand in terminator.operands]
 
     def _bind(self, names: Sequence[SSAValue], values: Sequence[Any]) -> None:
-        for name, value in zip(names, values, strict=True):
-            self.values[name] = self.indices.received(name, value)
+        self.values.update(zip(names, values, strict=True))
 
     def branch(
         self,
@@ -190,9 +237,9 @@ class Converter(Builder):
 
         def iterate(values: list[Any]) -> list[Any]:
             counter, *carried = values
-            assert isinstance(counter.lane, Part)
-            self.alignments[counter.lane.value] = min(self.alignment(x.lane) for x in (lower, step))
-            self.indices.note_counter(counter, lower, upper)
+            own, *others = (_low_word(each).lane for each in (counter, lower, step))
+            assert isinstance(own, Part)
+            self.alignments[own.value] = min(map(self.alignment, others))
             results = body(counter, carried)
             return [counter + step, *results]
 
@@ -202,7 +249,9 @@ class Converter(Builder):
     def _flatten(self, values: Sequence[Any]) -> list[SSAValue]:
         flat = []
         for value in values:
-            if isinstance(value, Vector):
+            if isinstance(value, Vector) and value.element == ir.WIDE:
+                flat += self._flatten(pairs.split(value))
+            elif isinstance(value, Vector):
                 flat += [self.pack(x, value.carrier) for x in value.pieces(value.piece_width)]
             elif isinstance(value, Matrix):
                 flat.append(value.value)
@@ -213,9 +262,11 @@ class Converter(Builder):
     def _rebuild(self, like: Sequence[Any], flat: Sequence[SSAValue]) -> list[Any]:
         remaining: Iterator[SSAValue] = iter(flat)
 
-        def rebuilt(value: Vector | Matrix) -> Vector | Matrix:
+        def rebuilt(value: Vector | Matrix) -> Any:
             if isinstance(value, Matrix):
                 return Matrix(next(remaining))
+            if value.element == ir.WIDE:
+                return pairs.join(*map(rebuilt, pairs.split(value)))
             pieces = value.pieces(value.piece_width)
             lanes = [lane for piece in pieces for lane in parts_of(next(remaining), len(piece))]
             return value.with_lanes(lanes).reshape(value.shape)
@@ -262,6 +313,10 @@ class Converter(Builder):
             memory_scope=f"#spirv.scope<{scope}>",
             memory_semantics=self.acquire_release(orders_buffers),
         )
+
+
+def _low_word(value: Vector) -> Vector:
+    return pairs.split(value)[0] if value.element == ir.WIDE else value
 
 
 def _types(values: Sequence[SSAValue]) -> list[str]:

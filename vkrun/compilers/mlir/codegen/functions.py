@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.codegen.vector import Vector, compute, unroll
 
 # MLIR lowers these to one instruction. Only the first group exists in double precision.
 _ANY_PRECISION = ["absf", "absi", "ceil", "floor", "sqrt", "rsqrt"]
-_SINGLE_PRECISION = ["exp", "log", "asin", "acos", "atan", "cosh", "acosh"]
+_SINGLE_PRECISION = ["exp", "log", "asin", "acos", "atan"]
 # Minimax fits to 5e-8: in x squared up to 1, and in x from there to 4, where erf rounds to 1.
 _ERF_OVER_X = 1.12837912, -0.376123265, 0.112801829, -0.0267113922, 0.00491764769, -0.000563182153
 _LOG2_OF_ERFC = (
@@ -23,18 +23,25 @@ _LOG2_OF_ERFC = (
 )
 
 _DOMAINS: dict[str, Callable[[Vector], Vector]] = {
-    **dict.fromkeys(["exp", "spirv.GL.Exp2", "cosh", "atan"], lambda x: _is("nan", x) ^ 1),
+    **dict.fromkeys(["exp", "spirv.GL.Exp2", "atan"], lambda x: _is("nan", x) ^ 1),
     **dict.fromkeys(["asin", "acos"], lambda x: compute("cmpf.ole", _call("absf", x), 1)),
-    "acosh": lambda x: compute("cmpf.oge", x, 1),
 }
 
 
 def _call(name: str, x: Vector) -> Vector:
-    if x.element == "f64" and name not in _ANY_PRECISION:
+    # Vulkan allows its inverse trigonometry an error of 4,096 ULP, and lavapipe's comes near that.
+    is_loose = name in ("asin", "acos", "atan") and not x.builder.is_fast
+    if is_loose or (x.element == "f64" and name not in _ANY_PRECISION):
         return doubles.FUNCTIONS[name](x)
     result = compute(name if "." in name else f"math.{name}", x)
     # Outside its domain Vulkan leaves a function undefined, and SwiftShader's is finite there.
     if name in ("log", "spirv.GL.Log2"):
+        if not x.builder.is_fast:  # Near 1, Vulkan bounds only the absolute error.
+            scale = 1 if name == "log" else 1 / math.log(2)
+            series = (x - 1) * _fused_polynomial(
+                x - 1, [scale * (-1) ** n / (n + 1) for n in range(8)]
+            )
+            result = _near_zero(x - 1, 0.125, series, result)
         return doubles.logarithm_or_limit(x, result)
     if name in _DOMAINS:
         return _DOMAINS[name](x).choose(result, math.nan)
@@ -99,7 +106,26 @@ def _tanh(x: Vector) -> Vector:
 
 
 def _sinh(x: Vector) -> Vector:
-    return (_expm1(x) - _expm1(x * -1)) * 0.5
+    size = _call("absf", x)
+    grown = _expm1(size)
+    return _copysign((size > 20).choose(_half_exp(size), (grown + grown / (grown + 1)) * 0.5), x)
+
+
+def _cosh(x: Vector) -> Vector:
+    half = _half_exp(_call("absf", x))
+    return x.equals(0).choose(1, half + x.constant(0.25) / half)
+
+
+def _half_exp(x: Vector) -> Vector:
+    """Return half of `exp(x)`, also where the whole would overflow."""
+    root = _call("exp", x * 0.5)
+    return root * 0.5 * root
+
+
+def _acosh(x: Vector) -> Vector:
+    excess = x - 1
+    small = _log1p(excess + _call("sqrt", excess * (x + 1)))
+    return (x < 1).choose(math.nan, (x < 1e8).choose(small, _call("log", x) + math.log(2)))
 
 
 def _asinh(x: Vector) -> Vector:
@@ -194,8 +220,10 @@ def _raised(base: Vector, exponent: Vector) -> Vector:
 
 
 def _fpowi(x: Vector, exponent: Vector) -> Vector:
-    power = _raised(x, exponent)
-    return (exponent < 0).choose(x.constant(1) / power, power)
+    """A small base is inverted first, since its own power may be flushed to zero."""
+    is_small, one = _call("absf", x) < 1, x.constant(1)
+    power = _raised(((exponent < 0) & is_small).choose(one / x, x), exponent)
+    return ((exponent < 0) & (is_small ^ 1)).choose(one / power, power)
 
 
 def _ipowi(x: Vector, exponent: Vector) -> Vector:
@@ -229,7 +257,9 @@ _BUILT: dict[str, Callable[..., Any]] = {
     "log1p": _log1p,
     "tanh": _tanh,
     "sinh": _sinh,
+    "cosh": _cosh,
     "asinh": _asinh,
+    "acosh": _acosh,
     "atanh": lambda x: (_log1p(x) - _log1p(x * -1)) * 0.5,
     "erf": _erf,
     "erfc": _erfc,

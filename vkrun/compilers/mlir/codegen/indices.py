@@ -1,376 +1,306 @@
 """Keeping `index` right, which has 32 bits in a kernel and 64 in MLIR's own arithmetic.
 
-Sums and products have the right low bits at any width. So an index matters only where it is
-compared, divided, widened or otherwise used. There, one that follows from arguments and ids is
-bounded by the host before the launch, and one that follows from data is recomputed in 64 bits.
+Sums and products have the right low bits at any width. So the width matters only where an index is
+compared, divided, widened or stored. There its bounds decide: 32 bits are enough if it is known to
+fit in them, and otherwise it is computed again, in 64.
 """
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from xdsl.ir import Block, Operation, SSAValue
+import numpy as np
+from xdsl.ir import Operation
 
-from vkrun.base import intervals
+from vkrun.base import integers, intervals
+from vkrun.base.intervals import I64, Interval
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts
-from vkrun.compilers.mlir.codegen.builder import Builder, Part
-from vkrun.compilers.mlir.codegen.interface import Interface, Risk
-from vkrun.compilers.mlir.codegen.vector import Vector
-from vkrun.executable import Expression, Limit
+from vkrun.compilers.mlir.codegen import casts, folding, pairs
+from vkrun.compilers.mlir.codegen.bounds import I32, NATURAL
+from vkrun.compilers.mlir.codegen.builder import Builder
+from vkrun.compilers.mlir.codegen.index_facts import TOO_LARGE, IndexFacts, Known, is_index
+from vkrun.compilers.mlir.codegen.inequalities import Prover
+from vkrun.compilers.mlir.codegen.interface import Interface
+from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 
-_DATA = Risk.NEGATIVE | Risk.FULL
-_LEAST, _MOST = -(1 << 31), (1 << 31) - 1
-# By the op's name in the index dialect, its operation on intervals.
+Pattern = Callable[..., Any]
+# By an op's name in the index dialect, its operation on intervals.
 _LOW_BITS_SUFFICE = {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "shl": "shl",
-    "and": "and",
-    "or": "or",
+    **{name: name for name in ("add", "sub", "mul", "shl", "and", "or")},
     "xor": "or",
-    "select": "either",
+    **dict.fromkeys(["select", "broadcast", "splat", "shape_cast", "transpose"], "either"),
+    **dict.fromkeys(["from_elements", "to_elements", "interleave", "deinterleave"], "either"),
+    **dict.fromkeys(["extract_strided_slice", "insert_strided_slice"], "either"),
+    **dict.fromkeys(["shuffle", "extract", "insert"], "either"),
 }
-_NEED_ALL_BITS = {
+_SIGNED = {
     "divs": "div",
-    "divu": "div",
     "ceildivs": "ceildiv",
-    "ceildivu": "ceildiv",
     "floordivs": "floordiv",
     "rems": "rem",
-    "remu": "rem",
     "shrs": "shr",
-    "shru": "shr",
     "mins": "min",
     "maxs": "max",
-    "minu": "either",
+    "minu": "either",  # Extending the sign keeps the order of unsigned numbers too.
     "maxu": "either",
 }
-_READ_UNSIGNED = "divu", "ceildivu", "remu", "shru"
+_UNSIGNED = {"divu": "div", "ceildivu": "ceildiv", "remu": "rem", "shru": "shr"}
 _CASTS = "index_cast", "index_castu", "casts", "castu"
-_MOVES = "broadcast", "splat", "shape_cast", "transpose", "from_elements", "interleave", "shuffle"
-# These give a number that depends on the width, or add and multiply many lanes at once.
-_ALWAYS_WIDE = (
-    *("ctlz", "cttz", "ctpop", "addui_extended", "mului_extended", "mulsi_extended", "ipowi"),
-    *("reduction", "multi_reduction", "scan", "contract", "outerproduct"),
-)
+_COUNTS_OF_BITS = "ctlz", "cttz", "ctpop"
 _VALUE_DIALECTS = "arith", "index", "math", "vector"
-_FIRST_POSITION = {"extract": 1, "insert": 2, "create_mask": 0}  # Among the operands.
+# Their patterns take care of the indices that they are given, and of those that they give.
+_LEFT_ALONE = "scf.", "func.", "linalg.", "memref.alloca_scope", "vector.mask", "vector.create_mask"
+_IS_NEGATIVE = "the index {0} is negative, and is read without a sign"
+_FIRST_POSITION = {"extract": 1, "insert": 2}  # Among the operands.
 _AXES = (
     *("thread_id", "block_id", "grid_dim", "global_id"),
     *("cluster_id", "cluster_dim", "cluster_block_id"),
 )
 
 
-class _Known(NamedTuple):
-    """What is known of one index, or of a vector of them."""
-
-    node: int | None  # Its bounds among the nodes. It is None if the index depends on data.
-    fits: bool = True  # False if the host must check that its bounds stay within 32 bits.
-    in_64_bits: Callable[[], Vector] | None = None  # Emits it, if its high bits may be lost.
-    risk: Risk = Risk.NONE
-
-
-def _of_64_bits(emit: Callable[[], Vector]) -> _Known:
-    """An index that is the low half of some data."""
-    return _Known(None, in_64_bits=emit, risk=_DATA | Risk.UNBOUNDED)
-
-
-class IndexRanges:
+class Indices:
     """Follows the index arithmetic of one kernel."""
 
-    def __init__(self, builder: Builder, interface: Interface) -> None:
+    def __init__(self, builder: Builder, interface: Interface, values: dict[Any, Any]) -> None:
         self._builder, self._interface = builder, interface
-        self._has_i64 = "Int64" in builder.target.capabilities
-        self._known: dict[Vector, _Known] = {}
-        self._numbers: dict[str, int] = {}
-        self._constants: dict[int, intervals.Interval] = {}  # Nodes that no call can change.
-        self.nodes: list[list[Any]] = []
-        self.limits: dict[object, Limit] = {}
-        self.warnings: list[str] = []
+        self.facts = IndexFacts(builder, interface)
+        self.bounds = self.facts.bounds
+        self.prover = Prover(self.facts, values)
 
-    def lower(self, op: Operation, operands: list[Any], pattern: Callable[..., Any]) -> Any:
-        """Apply an op's pattern to its operands."""
+    def lower(self, op: Operation, operands: list[Any], pattern: Pattern) -> Any:
+        """Apply an op's pattern to its operands, in 64 bits if 32 may not be enough."""
         dialect, _, name = ir.name_of(op).partition(".")
         name = name.removesuffix("i") if dialect == "arith" else name
-        indices = [x for x in operands if _is_index(x)]
-        gives_index = [ir.element_of(x.type) for x in op.results if not ir.is_array(x)] == ["index"]
-        if not (indices or gives_index):
+        gives_index = any(ir.element_of(x.type) == "index" for x in op.results)
+        if name in ("mins", "maxs", "exts") and not gives_index:
+            return self._on_integers(name, operands, pattern)
+        if not (gives_index or any(map(is_index, operands))):
             return pattern(*operands)
-        if gives_index and name in ("shl", "shrs", "shru"):
-            self.require(operands[1], _LEAST, 31, "an index has 32 bits, and is shifted by {0}")
-        if gives_index and (name in _LOW_BITS_SUFFICE or name in _MOVES):
-            return self._combine(name, operands, pattern)
-        if name in _CASTS:
-            return self._cast(op, name, operands[0], pattern)
-        if name == "remu" and _is_power_of_two(operands[1]):
-            return self._note(pattern(*operands), _Known(self._between(0, operands[1].lane - 1)))
-        for index in indices:
-            self._require_fit(index)
-        if name == "store" or name.endswith("_write"):
-            self.note_stored(operands[:1])
-        if name in _READ_UNSIGNED:
-            for index in filter(self.is_argument, indices):
-                self.require(
-                    index, 0, _MOST, "the index {0} is negative, and is read without a sign"
-                )
-        on_memory = any(map(ir.is_memref, op.operands))
-        count = _FIRST_POSITION.get(name, len(operands))
-        values = [] if on_memory or dialect not in _VALUE_DIALECTS else operands[:count]
-        if self._needs_64_bits(name, values):
-            return pattern(*map(self._widened, values), *operands[count:])  # `received` narrows it.
-        result = pattern(*operands)
-        for each in filter(_is_index, result if isinstance(result, list) else [result]):
-            if each not in self._known and dialect != "scf" and name != "dim":
-                self._known[each] = self._of_result(op, name, each, values, on_memory)
-        return result
+        if any(map(ir.is_memref, op.operands)) or ir.name_of(op).startswith(_LEFT_ALONE):
+            self._bound_addresses(operands if any(map(ir.is_memref, op.operands)) else ())
+            return pattern(*operands)
+        if name == "constant":
+            return self._constant(op, pattern)
+        if not operands:
+            return self._id(op, name, pattern())
+        if dialect in _VALUE_DIALECTS and op.results:
+            return self._on_values(op, name, operands, pattern)
+        for value in operands if dialect == "gpu" and op.results else ():
+            self.check_fit(value, "passed to other invocations")
+        return pattern(*operands)
 
-    def _needs_64_bits(self, name: str, values: Sequence[Any]) -> bool:
-        """For an op on values alone, which may be of any kind."""
-        if name in _ALWAYS_WIDE and any(map(_is_index, values)):
-            return self._has_64_bits_or_warns()
-        is_misread = name in _READ_UNSIGNED and Risk.NEGATIVE in self._risk_of(values)
-        return self._can_widen(values) or (is_misread and self._has_i64)
+    def compute(self, name: str, a: Vector, b: Vector | int) -> Vector:
+        """Emit an op of `arith` that vkrun itself adds, as if it stood in the source."""
+        operands = [a, b if isinstance(b, Vector) else index(self._builder, b)]
+        short = "cmp" if name.startswith("cmpi.") else name.removeprefix("arith.")[:-1]
+        return self._arithmetic(short, operands, functools.partial(compute, name))  # type: ignore[no-any-return]
 
-    def _of_result(
-        self, op: Operation, name: str, result: Vector, values: Sequence[Any], on_memory: bool
-    ) -> _Known:
-        if name in _NEED_ALL_BITS:
-            node = self._node(_NEED_ALL_BITS[name], *(self._of(each).node for each in values))
-            return _Known(node, risk=self._risk_of(values))
-        if (node := self._id(op, name)) is not None:
-            return _Known(node, fits=name != "global_id")
-        known = self._of(result)
-        risk = _DATA if on_memory else self._risk_of(values)
-        return known if known.node is not None else _Known(None, risk=risk)
+    def is_argument(self, value: Vector) -> bool:
+        return self.bounds.is_argument(self.facts.of(value).node)
 
-    def is_argument(self, index: Vector) -> bool:
-        node = self._of(index).node
-        if node is None or node in self._constants:
-            return False
-        operation, low, high = self.nodes[node]
-        return bool(operation == "between" and low == high)
+    def require(self, value: Vector, allowed: Interval, message: str) -> bool:
+        """Have the device refuse a launch unless a value is in a range. False if it is data."""
+        return self.facts.require(self.facts.of(value), allowed, message, is_of_device=True)
 
-    def bounds(self, values: Sequence[Vector]) -> Sequence[Vector]:
-        """The start, end and step of a loop: in 64 bits, if one of them may need that."""
-        if self._can_widen(values):
-            return list(map(self._widened, values))
-        _, upper, step = (self._of(each).node for each in values)
-        if _is_index(values[0]) and step not in (None, self._between(1, 1)):
-            last = self._node("add", self._node("sub", upper, self._between(1, 1)), step)
-            self._require_fit(self._note(values[1], _Known(last, fits=False)))
-        return values
-
-    def note_stored(self, values: Sequence[Any]) -> None:
-        if Risk.UNBOUNDED in self._risk_of(values):
-            self._warn("an index in memory has no more")
-
-    def carried(self, op: Operation, values: Sequence[Any]) -> list[Any]:
-        """The values that control flow hands on: with 64-bit indices, if any may need them."""
-        indices = list(filter(_is_index, values))
-        for index in indices:
-            self._require_fit(index)
-        earlier = self._interface.carriers.get(op, Risk.NONE)
-        risk = earlier | self._risk_of(indices) & ~Risk.UNBOUNDED
-        # A while loop that doubles an index is common, and its own test keeps that index small.
-        if self._can_widen(indices, warns=ir.name_of(op) != "scf.while"):
-            risk |= Risk.UNBOUNDED
-        self._interface.carriers[op] = risk
-        self._interface.stale |= risk != earlier
-        return list(map(self._widened, values) if Risk.UNBOUNDED in risk else values)
-
-    def received(self, name: SSAValue, value: Any) -> Any:
-        """The inverse of `carried`, for an argument of a region or a result."""
-        if not isinstance(value, Vector) or ir.element_of(name.type) != "index":
+    def saturated(self, value: Vector) -> Vector:
+        """Return the nearest index that fits in 32 bits. That is enough to hold against a size."""
+        if self.facts.fits(self.facts.of(value)):
             return value
-        if value.element == "i64":
-            return self._narrowed(value)
-        owner: Any = name.owner.parent_op() if isinstance(name.owner, Block) else name.owner
-        if (risk := self._interface.carriers.get(owner)) and value not in self._known:
-            return self._note(value, _Known(None, risk=risk))
-        return value
-
-    def note_counter(self, counter: Vector, lower: Vector, upper: Vector) -> None:
-        last = self._node("sub", self._of(upper).node, self._between(1, 1))
-        node = self._node("either", self._of(lower).node, last)
-        self._known[counter] = _Known(node, risk=self._of(lower).risk & Risk.NEGATIVE)
-
-    def require(
-        self, value: Vector, least: int, most: int, message: str, is_of_device: bool = False
-    ) -> bool:
-        """Have each launch refused unless a value is in a range. False if the host cannot tell."""
-        node = self._of(value).node
-        if node is not None:
-            low, high = self._constants.get(node, (least - 1, most))
-            if low < least or high > most:
-                place = f"line {ir.line_of(self._builder.op)}: {message}"
-                self.limits.setdefault(
-                    (node, least, most), Limit(node, least, most, place, is_of_device)
-                )
-        return node is not None
-
-    def _require_fit(self, index: Vector) -> None:
-        if not self._of(index).fits:
-            self.require(
-                index, _LEAST, _MOST, "an index may reach {0:,}, but has 32 bits in a kernel"
-            )
-
-    def _combine(self, name: str, operands: list[Vector], pattern: Callable[..., Any]) -> Vector:
-        known = [self._of(each) for each in operands if _is_index(each)]
-        combine = functools.partial(self._node, _LOW_BITS_SUFFICE.get(name, "either"))
-        node = functools.reduce(combine, [each.node for each in known])
-        grows = name in ("add", "sub", "mul", "shl")
-        risk = self._risk_of(operands) | (Risk.NEGATIVE if name == "sub" else Risk.NONE)
-        if node is None and (name in ("mul", "shl") or (grows and Risk.FULL in risk)):
-            risk |= Risk.UNBOUNDED
-        bounds = [
-            self._constants.get(each.node, (-1, -1)) for each in known if each.node is not None
-        ]
-        if name == "and" and (
-            masks := [high for low, high in bounds if low >= 0 and high <= _MOST]
-        ):
-            return self._note(pattern(*operands), _Known(self._between(0, min(masks))))
-        if node is None:
-            for operand in filter(_is_index, operands):  # The host cannot check them later.
-                self._require_fit(operand)
-
-        def in_64_bits() -> Vector:
-            wide: Vector = pattern(*map(self._widened, operands))
-            return wide
-
-        fits = not grows and all(each.fits for each in known)
-        return self._note(pattern(*operands), _Known(node, fits, in_64_bits, risk))
-
-    def _cast(self, op: Operation, name: str, value: Vector, pattern: Callable[..., Any]) -> Any:
-        bits = ir.bits_of(ir.element_of(op.results[0].type) if _is_index(value) else value.element)
-        if _is_index(value):
-            if bits <= 32:
-                is_same = bits == 32 and self._of(value).fits
-                return self._note(pattern(value), _Known(self._of(value).node if is_same else None))
-            self._require_fit(value)
-            return self._widened(value) if self._can_widen([value]) else casts.convert(value, "i64")
-        node, is_signed = self._of(value).node, not name.endswith("u")
-        if bits < 32:
-            return self._note(
-                pattern(value), _Known(None, risk=Risk.NEGATIVE if is_signed else Risk.NONE)
-            )
-        if bits == 32 and is_signed:
-            return self._note(
-                pattern(value), _Known(node, risk=_DATA if node is None else Risk.NONE)
-            )
-        if self.require(
-            value,
-            _LEAST * is_signed,
-            _MOST,
-            "{0:,} is cast to an index, which has 32 bits in a kernel",
-        ):
-            return self._note(pattern(value), _Known(node))
-        return self._note(
-            pattern(value),
-            _of_64_bits(lambda: casts.convert(value, "i64", is_signed)),
+        wide = self.facts.widened(value)
+        return _holds_in_32_bits(wide).choose(
+            value, (wide < 0).choose(value.constant(I32[0]), I32[1])
         )
 
-    def _can_widen(self, values: Sequence[Any], warns: bool = True) -> bool:
-        """Whether some of these need 64 bits, and the device has them."""
-        if Risk.UNBOUNDED not in self._risk_of(values):
-            return False
-        return self._has_64_bits_or_warns() if warns else self._has_i64
+    def check_fit(self, value: Any, use: str = "stored") -> None:
+        """Have the launch fail if an index is about to lose its high bits."""
+        if is_index(value) and not self.facts.fits(self.facts.of(value)):
+            message = f"an index does not fit in the 32 bits that it has when it is {use}"
+            self._builder.check(_holds_in_32_bits(self.facts.widened(value)), message)
 
-    def _has_64_bits_or_warns(self) -> bool:
-        if not self._has_i64:
-            self._warn("this device or backend has no Int64")
-        return self._has_i64
+    def loop_bounds(self, bounds: Sequence[Vector], is_signed: bool = True) -> Sequence[Vector]:
+        """Return the start, end and step of a loop: in 64 bits, if its counter may need them."""
+        if not is_index(bounds[0]):
+            return bounds
+        _, upper, step = bounds
+        past = self.compute("arith.addi", self.compute("arith.subi", upper, 1), step)
+        checked = bounds if step.lane == 1 else [*bounds, past]
+        fits = all(self.facts.fits(self.facts.of(each)) for each in checked)
+        if fits and (is_signed or self.prover.is_ordered(0, upper)):
+            return bounds
+        return [*map(self.facts.widened, bounds)]
 
-    def _warn(self, reason: str) -> None:
-        self.warnings.append(
-            f"{ir.where(self._builder.op)}: an index is computed from data, and will be wrong if "
-            f"it passes 32 bits, since {reason}"
+    def counter(self, value: Vector, bounds: Sequence[Vector], is_signed: bool = True) -> Vector:
+        """Return the counter of a loop that has these bounds, as its body takes it."""
+        if not is_index(bounds[0]):
+            return value
+        lower, upper, step = bounds
+        known = self.facts.merged("counter", [lower, upper])._replace(operation="counter")
+        if value.element == ir.WIDE and not is_signed:
+            return self.facts.note_wide(value, self.bounds.between(*I64))
+        if value.element == ir.WIDE:
+            known = known._replace(from_data=True, in_64_bits=lambda *_: value)
+        if (unit := math.gcd(self._divisor_of(lower), self._divisor_of(step))) > 1:
+            steps = self.bounds.combine("floordiv", known.node, self.bounds.constant(unit))
+            known = known._replace(
+                node=self.bounds.combine("mul", steps, self.bounds.constant(unit))
+            )
+        return self.facts.note(
+            casts.convert(value, "index"), known._replace(operands=[lower, upper])
         )
 
-    def _risk_of(self, values: Sequence[Vector]) -> Risk:
-        risks = (self._of(each).risk for each in values if _is_index(each))
-        return functools.reduce(operator.or_, risks, Risk.NONE)
+    def size(self, value: Vector) -> Vector:
+        """Return the same index, which is known not to be negative because it is a size."""
+        return self.facts.note(value, self.facts.merged("max", [value, value.constant(0)]))
 
-    def _widened(self, value: Any) -> Any:
-        if not _is_index(value):
-            return value
-        emit = self._of(value).in_64_bits
-        return self._builder.once(emit) if emit else casts.convert(value, "i64")
+    def _divisor_of(self, value: Vector) -> int:
+        """Return a number that divides an index, as far as the sum in its lane shows one."""
+        if not self.facts.fits(self.facts.of(value)):
+            return 1
+        terms = folding.as_sum(self._builder, value.lane)
+        alignments = self._builder.alignments
+        return math.gcd(terms.constant, *(n * alignments.get(x, 1) for x, n in terms.terms))
 
-    def _narrowed(self, wide: Vector) -> Vector:
-        return self._note(casts.convert(wide, "index"), _of_64_bits(lambda: wide))
+    def _bound_addresses(self, operands: Sequence[Any]) -> None:
+        """An address that follows from data may be anything, which is for the sanitizer to find."""
+        for known in map(self.facts.of, filter(is_index, operands)):
+            if not known.from_data:
+                self.facts.fits(known)
 
-    def _note(self, value: Vector, known: _Known) -> Vector:
-        value = value.labelled(value.element)  # A pattern may give one of its operands back.
-        self._known[value] = known
-        return value
+    def _constant(self, op: Operation, pattern: Pattern) -> Any:
+        value = ir.get(op, "value")
+        if not isinstance(value, ir.Dense | int):
+            return pattern()
+        numbers = np.asarray(value.values() if isinstance(value, ir.Dense) else value)
+        lanes = [integers.wrap(int(each), 64) for each in numbers.flat]
+        wide = Vector.of(self._builder, lanes, ir.WIDE).reshape(numbers.shape)
+        known = Known(self.bounds.between(min(lanes), max(lanes)), in_64_bits=lambda: wide)
+        return self.facts.note(pairs.split(wide)[0], known)
 
-    def _of(self, value: Vector) -> _Known:
-        if value not in self._known:
-            lanes, node = value.lanes.ravel().tolist(), None
-            if all(isinstance(lane, int) for lane in lanes):
-                node = self._between(min(lanes), max(lanes))
-            elif len(lanes) == 1 and isinstance(lanes[0], Part):
-                sources = (
-                    x.source for x in self._interface.push_constants if x.value is lanes[0].value
-                )
-                node = next((self._between(source, source) for source in sources), None)
-            risk = Risk.NONE
-            for number in (lane for lane in lanes if isinstance(lane, int)):
-                risk |= Risk.NEGATIVE if number < 0 else Risk.NONE
-                risk |= Risk.FULL if abs(number) > _MOST // 2 else Risk.NONE
-            self._known[value] = _Known(node, risk=risk)
-        return self._known[value]
-
-    def _id(self, op: Operation, name: str) -> int | None:
+    def _id(self, op: Operation, name: str, value: Any) -> Any:
         lanes = self._interface.emulated_lanes or self._builder.target.subgroup_size
         if name in ("lane_id", "subgroup_size"):
-            return self._between(0, lanes)
+            return self.facts.note(value, Known(self.bounds.between(0, lanes)))
         if name in ("subgroup_id", "num_subgroups"):
-            return self._between(0, lanes * 1024)
+            return self.facts.note(value, Known(self.bounds.between(0, lanes * 1024)))
         if name not in _AXES:
-            return None
+            return value
         axis = "xyz".index(ir.get(op, "dimension"))
-        size, groups = self._interface.local_size[axis], f"grid.{axis}"
-        last: dict[str, Expression] = {
-            "thread_id": size - 1 if isinstance(size, int) else ["arith.subi", size, 1],
-            "block_id": ["arith.subi", groups, 1],
-            "grid_dim": groups,
-            "global_id": ["arith.subi", ["arith.muli", groups, size], 1],
-        }
-        return self._between(0, last.get(name, groups))
+        size, groups = self._interface.local_size[axis], self._interface.grid[axis]
+        count = size if name == "thread_id" else groups
+        node = self.bounds.between(count, count, NATURAL)
+        if name == "global_id":
+            node = self.bounds.combine("mul", node, self.bounds.between(size, size, NATURAL))
+        if name != "grid_dim":
+            end = self.bounds.combine("add", node, self.bounds.constant(int(name == "cluster_dim")))
+            node = self.bounds.combine("counter", self.bounds.constant(0), end)
+        if self.bounds.is_constant(node):  # Unlike other indices, it cannot be had in 64 bits.
+            self.facts.require(Known(node), I32, TOO_LARGE)
+        return self.facts.note(value, Known(node))
 
-    def _between(self, low: Expression, high: Expression) -> int:
-        number = self._add(["between", low, high])
-        if isinstance(low, int) and isinstance(high, int):
-            self._constants[number] = low, high
-        return number
+    def _on_integers(self, name: str, operands: list[Vector], pattern: Pattern) -> Vector:
+        """Follow the ops that clamp a position before it is cast to an index."""
+        result: Vector = pattern(*operands)
+        if operands[0].element == "i1":
+            return result
+        node = self.facts.merged(_SIGNED.get(name, "either"), operands).node
+        return self.facts.note(result, Known(node, from_data=True))
 
-    def _node(self, operation: str, a: int | None, b: int | None) -> int | None:
-        if a is None or b is None:
-            return None
-        if a in self._constants and b in self._constants:
-            return self._between(
-                *intervals.OPERATIONS[operation](self._constants[a], self._constants[b])
+    def _on_values(self, op: Operation, name: str, operands: list[Any], pattern: Pattern) -> Any:
+        if name in _CASTS:
+            element = ir.element_of(op.results[0].type)
+            cast = self._to_index if element == "index" else self._from_index
+            return cast(operands[0], element, not name.endswith("u"))
+        if name == "bitcast":
+            raise self._builder.refusal("the bits of an index differ from one target to another")
+        count = _FIRST_POSITION.get(name, len(operands))
+        values, positions = operands[:count], operands[count:]
+        if not any(map(is_index, values)):
+            return pattern(*operands)
+        return self._arithmetic(name, values, lambda *given: pattern(*given, *positions))
+
+    def _arithmetic(self, name: str, operands: list[Vector], pattern: Pattern) -> Any:
+        facts, indices = self.facts, [*filter(is_index, operands)]
+        fits = name not in ("shl", "shrs", "shru") or facts.assume(facts.of(operands[1]), (0, 31))
+        if name in _LOW_BITS_SUFFICE and fits:
+            return self._with_low_bits(name, operands, pattern)
+        if name == "remu" and self._is_power_of_two(operands[1]):
+            return self.compute(
+                "arith.andi", operands[0], self.compute("arith.subi", operands[1], 1)
             )
-        return self._add([operation, a, b])
+        fits = fits and all(facts.fits(facts.of(each)) for each in indices)
+        if name == "cmp":
+            return pattern(*operands if fits else map(facts.widened, operands))
+        if name in _UNSIGNED and all(map(self._is_natural, indices)):
+            known = facts.merged(_UNSIGNED[name], [*map(self.size, indices)])
+        elif name in _SIGNED or name == "shl":
+            known = facts.merged(_SIGNED.get(name, name), indices)
+        else:
+            known, fits = Known(self._node_of_others(name, indices), from_data=True), False
+        known = known._replace(operation=name, operands=operands)
+        if fits and facts.fits(known):
+            return facts.note(pattern(*operands), known)
 
-    def _add(self, node: list[Any]) -> int:
-        number = self._numbers.setdefault(repr(node), len(self.nodes))
-        self.nodes += [node] * (number == len(self.nodes))
-        return number
+        def narrowed(wide: Vector) -> Vector:
+            if wide.element != ir.WIDE:
+                return wide
+            return facts.note(
+                pairs.split(wide)[0], known._replace(from_data=True, in_64_bits=lambda *_: wide)
+            )
+
+        results = pattern(*map(facts.widened, operands))
+        return [*map(narrowed, results)] if isinstance(results, list) else narrowed(results)
+
+    def _with_low_bits(self, name: str, operands: list[Vector], pattern: Pattern) -> Any:
+        """Emit an op in 32 bits, and note how to emit it in 64, should a later op need that."""
+        known = self.facts.merged(_LOW_BITS_SUFFICE[name], [*filter(is_index, operands)])
+        known, results = known._replace(operation=name, operands=operands), pattern(*operands)
+        if not isinstance(results, list):
+            return self.facts.note(results, known._replace(in_64_bits=pattern))
+        return [
+            self.facts.note(each, known._replace(in_64_bits=lambda *wide, n=n: pattern(*wide)[n]))
+            for n, each in enumerate(results)
+        ]
+
+    def _node_of_others(self, name: str, operands: list[Vector]) -> int:
+        """Return the bounds of a result that is always computed in 64 bits."""
+        if name == "remu" and self._is_natural(operands[1]):
+            divisor = self.facts.of(operands[1]).node
+            return self.bounds.combine("counter", self.bounds.constant(0), divisor)
+        return self.bounds.between(*((0, 64) if name in _COUNTS_OF_BITS else I64))
+
+    def _is_natural(self, value: Vector) -> bool:
+        """Return whether an index is the same number with and without a sign."""
+        known = self.facts.of(value)
+        if self.bounds.is_argument(known.node):
+            return self.facts.require(known, NATURAL, _IS_NEGATIVE)
+        return self.bounds.worst[known.node][0] >= 0 or self.prover.is_ordered(0, value)
+
+    def _is_power_of_two(self, value: Vector) -> bool:
+        low, high = self.bounds.worst[self.facts.of(value).node]
+        return low == high > 0 and low.bit_count() == 1
+
+    def _to_index(self, value: Vector, element: str, is_signed: bool) -> Vector:
+        known, bits = self.facts.of(value), ir.bits_of(value.element)
+        if bits == 1:
+            known = Known(
+                self.bounds.between(-1, 1) if is_signed else self.bounds.between(0, 1), True
+            )
+        elif not (is_signed or bits == 64 or self._is_natural(value)):
+            known = Known(self.bounds.between(0, (1 << bits) - 1), from_data=True)
+        widen = functools.partial(casts.convert, value, ir.WIDE, is_signed)
+        known = Known(known.node, known.from_data, in_64_bits=widen)
+        return self.facts.note(casts.convert(value, element, is_signed), known)
+
+    def _from_index(self, value: Vector, element: str, is_signed: bool) -> Vector:
+        known, bits = self.facts.of(value), ir.bits_of(element)
+        needs_high_word = bits > 32 and not self.facts.fits(known)
+        result = casts.convert(self.facts.widened(value) if needs_high_word else value, element)
+        if bits > 1 and self.bounds.is_always_in(known.node, intervals.of_bits(bits)):
+            return self.facts.note(result, Known(known.node, known.from_data))
+        return result.labelled(element)
 
 
-def _is_index(value: object) -> bool:
-    return isinstance(value, Vector) and value.element == "index"
-
-
-def _is_power_of_two(value: Vector) -> bool:
-    return (
-        not value.shape
-        and isinstance(value.lane, int)
-        and value.lane > 0
-        and value.lane.bit_count() == 1
-    )
+def _holds_in_32_bits(wide: Vector) -> Vector:
+    low, high = pairs.split(wide)
+    return high.equals(compute("arith.shrsi", low, 31))

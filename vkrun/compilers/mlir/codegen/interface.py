@@ -1,6 +1,5 @@
 """A kernel's variables (buffers, push constants, built-ins), and the `gpu.module` around it."""
 
-import enum
 import math
 import struct
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from vkrun.base.intervals import Interval
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.builder import Builder, type_of
 from vkrun.executable import Expression, push_format
@@ -24,15 +24,6 @@ _EXTENSIONS = [
 
 class StaleKernelError(Exception):
     """The kernel must be generated again, and this attempt cannot even be finished."""
-
-
-class Risk(enum.Flag):
-    """How an index in 32 bits may come to differ from one in 64."""
-
-    NONE = 0
-    NEGATIVE = enum.auto()  # Read without a sign, it is another number at each width.
-    FULL = enum.auto()  # It is 32 bits of data, so even a sum may overflow.
-    UNBOUNDED = enum.auto()  # It depends on data, and may already have passed 32 bits.
 
 
 @dataclass
@@ -106,6 +97,7 @@ class Interface:
         """`earlier` is the interface of the last attempt at the same kernel."""
         self.name = name
         self.local_size = local_size
+        self.grid: Sequence[Expression] = "grid.0", "grid.1", "grid.2"
         self.cluster: Sequence[Expression] = 1, 1, 1
         self.dynamic_bytes: Expression = 0
         # The specialization constants: axes of the local size, and "words" of dynamic memory.
@@ -124,8 +116,9 @@ class Interface:
         self.stale = False  # A layout changed after code that relies on it was emitted.
         # These are the capabilities that MLIR does not deduce by itself.
         self.capabilities: set[str] = earlier.capabilities if earlier else set()
-        # For each loop or branch, what may be true of the indices that it hands on.
-        self.carriers: dict[Operation, Risk] = earlier.carriers if earlier else {}
+        # Of the indices that loops and branches hand on: their bounds, and those that need 64 bits.
+        self.carried_bounds: dict[object, Interval] = earlier.carried_bounds if earlier else {}
+        self.wide_carried: set[object] = earlier.wide_carried if earlier else set()
         self.buffers: list[KernelBuffer] = []
         self.buffers_by_key: dict[object, KernelBuffer] = {}
         self.push_constants: list[PushConstant] = []

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import casts, folding
 from vkrun.compilers.mlir.codegen.builder import Lane, Part, Sum, parts_of, type_of
-from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.converter import Converter, Guard
 from vkrun.compilers.mlir.codegen.interface import KernelBuffer, member
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
 from vkrun.compilers.mlir.target import WIDTH
@@ -26,6 +26,7 @@ class View:
     sizes: Sequence[Vector]
     strides: Sequence[Vector]
     inner: tuple[int, ...] = ()  # The shape of one element.
+    guards: Sequence[Guard] = ()  # Those of the slices that it comes from.
 
     def address(self, indices: Sequence[Vector]) -> Vector:
         pairs = zip(indices, self.strides, strict=True)

@@ -12,6 +12,7 @@ from vkrun.compilers.mlir.codegen.emulation import WARP
 from vkrun.compilers.mlir.codegen.interface import StaleKernelError
 
 _MOST_LANES = 128
+_IDS = "gpu.lane_id", "gpu.subgroup_id", "gpu.num_subgroups"
 
 
 def start(c: Converter, kernel: Operation, stated: int | None) -> None:
@@ -23,6 +24,8 @@ def start(c: Converter, kernel: Operation, stated: int | None) -> None:
     if stated:
         _resize(c, stated)
     if not c.target.reconverges and _has_collectives_in_branches(kernel):
+        emulation.begin(c, emulation.lanes_of(c))
+    if c.target.misnumbers_subgroups and _has_subgroups_across_rows(c, kernel):
         emulation.begin(c, emulation.lanes_of(c))
 
 
@@ -45,7 +48,7 @@ def narrow_to_warps(c: Converter) -> None:
 
 
 def _has_no_device(c: Converter) -> bool:
-    return c.target.cooperative_matrices is None
+    return not c.target.is_a_device
 
 
 def _resize(c: Converter, lanes: int) -> None:
@@ -64,6 +67,14 @@ def _can_require(c: Converter, lanes: int) -> bool:
     is_made_of_them = isinstance(width, int) and width % lanes == 0
     fits = c.interface.most_invocations <= lanes * c.target.max_sized_subgroups
     return lanes in c.target.subgroup_sizes and is_made_of_them and fits
+
+
+def _has_subgroups_across_rows(c: Converter, kernel: Operation) -> bool:
+    """Whether the kernel uses subgroups, and one may span two rows of its workgroup."""
+    width, *others = c.interface.local_size
+    if others == [1, 1] or (isinstance(width, int) and width % c.target.subgroup_size == 0):
+        return False
+    return has_collectives(kernel) or any(ir.name_of(op) in _IDS for op in ir.reached(kernel))
 
 
 def _has_collectives_in_branches(kernel: Operation) -> bool:

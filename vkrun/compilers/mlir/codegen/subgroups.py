@@ -139,7 +139,7 @@ def require_lanes(c: Converter, width: Vector) -> None:
             raise c.unsupported(f"spans {width.lane} invocations, and {found}")
         return
     message = f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}"
-    if not c.indices.require(width, 0, size, message, is_of_device=True):
+    if not c.indices.require(width, (0, size), message):
         raise c.refusal("its width must follow from constants, arguments and gpu.subgroup_size")
 
 
@@ -172,7 +172,7 @@ def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vect
     elif lane and c.indices.is_argument(lane[0]):
         size = emulation.lanes_of(c)
         message = f"it reads lane {{0}}, and subgroups have {size}: --subgroup-size gives them more"
-        c.indices.require(lane[0], 0, size - 1, message, is_of_device=True)
+        c.indices.require(lane[0], (0, size - 1), message)
     return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
 
 

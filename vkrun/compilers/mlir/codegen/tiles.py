@@ -249,7 +249,8 @@ class Tile:
             results = (
                 c.run(nest.body, [*at(step, inputs), *outputs]) if nest.body else at(step, inputs)
             )
-            c.indices.note_stored(results)
+            for each in results:
+                c.indices.check_fit(each)
             carried = []
             for access, is_held, old, new in zip(
                 nest.outputs, are_held, outputs, results, strict=True

@@ -6,9 +6,10 @@ from typing import Any
 
 from xdsl.ir import Operation
 
-from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.tiles import Tile, cut, extent_of
 from vkrun.compilers.mlir.codegen.vector import Vector, compute, index, iota
+from vkrun.compilers.mlir.frontend.size_checks import OPERANDS_DISAGREE
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.schedule import Schedule
@@ -160,5 +161,13 @@ def _tile_at(
 
 @pattern("linalg.generic", "memref.copy")
 def in_one_invocation(c: Converter, op: Operation, *operands: Any) -> None:
-    group = [GroupMember(nests.nest_of(op), [])]
-    _emit_tile(c, group, Schedule(tile=(), workgroup=1), [])
+    nest, guards = nests.nest_of(op), list[Guard]()
+    for places in nest.places:
+        extent, *others = (c.values[value].sizes[axis] for value, axis in places)
+        guards += (
+            Guard(c.indices.compute("cmpi.eq", size, extent), op, OPERANDS_DISAGREE)
+            for size in others
+            if not c.indices.prover.is_equal(size, extent)
+        )
+    group = [GroupMember(nest, [])]
+    c.guarded(guards, lambda: _emit_tile(c, group, Schedule(tile=(), workgroup=1), []))

@@ -33,6 +33,7 @@ def load(c: Converter, op: Operation, view: View, *indices: Vector) -> Vector:
 
 @pattern("memref.store", "vector.store")
 def store(c: Converter, op: Operation, value: Vector, view: View, *indices: Vector) -> None:
+    c.indices.check_fit(value)
     memory.write(c, view.buffer, _block(c, view, indices, ir.shape_of(op.operands[0].type)), value)
 
 
@@ -52,6 +53,7 @@ def _addresses(
 @pattern("vector.maskedload", "vector.expandload")
 def masked_load(c: Converter, op: Operation, view: View, *operands: Vector) -> Vector:
     *indices, mask, others = operands
+    c.indices.check_fit(others, "mixed with loaded ones")
     addresses = _addresses(c, op, view, indices, mask)
     return mask.choose(memory.read(c, view.buffer, addresses, mask), others)
 
@@ -59,12 +61,14 @@ def masked_load(c: Converter, op: Operation, view: View, *operands: Vector) -> V
 @pattern("vector.maskedstore", "vector.compressstore")
 def masked_store(c: Converter, op: Operation, view: View, *operands: Vector) -> None:
     *indices, mask, value = operands
+    c.indices.check_fit(value)
     memory.write(c, view.buffer, _addresses(c, op, view, indices, mask), value, mask)
 
 
 @pattern("vector.gather", "vector.scatter")
 def gather_or_scatter(c: Converter, op: Operation, view: View, *operands: Vector) -> Vector | None:
     *indices, offsets, mask, value = operands
+    c.indices.check_fit(value, "mixed with loaded ones" if op.results else "stored")
     mask = mask & c.mask if c.mask else mask
     addresses = view.address([*indices[:-1], indices[-1] + casts.convert(offsets, "index")])
     if op.results:
@@ -90,7 +94,8 @@ def _transfer(
         zip(dimensions, ir.get(op, "in_bounds"), strict=True)
     ):
         if dimension is not None:
-            positions[dimension] += iota(c, shape, axis)
+            start = indices[dimension] if inside else c.indices.saturated(indices[dimension])
+            positions[dimension] = start + iota(c, shape, axis)
             if not inside:
                 on &= compute("cmpi.ult", positions[dimension], view.sizes[dimension])
     # A mask has the memref's order of dimensions, and none for a broadcast.
@@ -105,6 +110,7 @@ def _transfer(
 @pattern("vector.transfer_read")
 def transfer_read(c: Converter, op: Operation, *operands: Any) -> Vector:
     [view], indices, [padding], masks = ir.segments(op, operands)
+    c.indices.check_fit(padding, "mixed with loaded ones")
     addresses, on = _transfer(c, op, view, indices, masks, ir.shape_of(op.results[0].type))
     return on.choose(memory.read(c, view.buffer, addresses, on), padding)
 
@@ -112,6 +118,7 @@ def transfer_read(c: Converter, op: Operation, *operands: Any) -> Vector:
 @pattern("vector.transfer_write")
 def transfer_write(c: Converter, op: Operation, *operands: Any) -> None:
     [value], [view], indices, masks = ir.segments(op, operands)
+    c.indices.check_fit(value)
     addresses, on = _transfer(c, op, view, indices, masks, value.shape)
     memory.write(c, view.buffer, addresses, value, on)
 
@@ -139,6 +146,8 @@ def masked(c: Converter, op: Operation, mask: Vector, *others: Vector) -> list[V
     c.mask = mask
     results = c.run(ir.body_of(op))
     c.mask = None
+    for value in [*results, *others] if others else ():
+        c.indices.check_fit(value, "masked")
     return [mask.choose(results[0], others[0])] if others else results
 
 
@@ -147,5 +156,5 @@ def create_mask(c: Converter, op: Operation, *limits: Vector) -> Vector:
     shape = ir.shape_of(op.results[0].type)
     mask = Vector.of(c, 1, "i1")
     for axis, limit in enumerate(limits or [index(c, x) for x in ir.get(op, "mask_dim_sizes")]):
-        mask &= iota(c, shape or (1,), axis) < limit
+        mask &= iota(c, shape or (1,), axis) < c.indices.saturated(limit)
     return mask.reshape(shape)

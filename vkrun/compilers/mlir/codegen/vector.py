@@ -174,6 +174,9 @@ def iota(builder: Builder, shape: Sequence[int], axis: int) -> Vector:
 def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
     """Emit an op as it is on each piece of its operands, which broadcast as in NumPy."""
     builder, last = operands[0].builder, operands[-1]
+    if ir.WIDE in (last.element, element):
+        wide: Vector = builder.in_pairs(name, operands, element)
+        return wide
     shape = np.broadcast_shapes(*(each.shape for each in operands))
     carriers, carrier = [each.carrier for each in operands], builder.carrier(element)
     indices = last.element == "index" or (last.element == "i32" and not shape)

@@ -1,6 +1,7 @@
 """Memrefs: where they come from, and the ops that view one differently."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import arithmetic, memory
+from vkrun.compilers.mlir.codegen import arithmetic, memory, slices
 from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, pattern
 from vkrun.compilers.mlir.codegen.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.memory import View
@@ -85,6 +86,8 @@ def cast(c: Converter, op: Operation, view: View) -> View:
 
 @pattern("memref.dim")
 def dimension(c: Converter, op: Operation, view: View, axis: Vector) -> Vector:
+    if isinstance(axis.lane, int) and 0 <= axis.lane < len(view.sizes):
+        return view.sizes[axis.lane]
     size = view.sizes[0]
     for number, other in enumerate(view.sizes):
         size = axis.equals(number).choose(other, size)
@@ -101,15 +104,17 @@ def subview(c: Converter, op: Operation, *operands: Any) -> View:
         if wanted and size == wanted[0]:
             kept.append(axis)
             wanted.pop(0)
+    guards = *view.guards, *slices.guards_of(c, op, view.sizes, offsets, sizes, steps)
     sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
-    return View(view.buffer, view.address(offsets), sizes, strides, view.inner)
+    return View(view.buffer, view.address(offsets), sizes, strides, view.inner, guards)
 
 
 @pattern("memref.reinterpret_cast")
 def reinterpret(c: Converter, op: Operation, *operands: Any) -> View:
     view, [offset], sizes, strides = offsets_sizes_strides(c, op, operands)
     scale = math.prod(view.inner)
-    return View(view.buffer, offset * scale, sizes, [x * scale for x in strides], view.inner)
+    strides = [each * scale for each in strides]
+    return dataclasses.replace(view, offset=offset * scale, sizes=sizes, strides=strides)
 
 
 def offsets_sizes_strides(
@@ -127,7 +132,7 @@ def offsets_sizes_strides(
 @pattern("memref.extract_strided_metadata")
 def metadata(c: Converter, op: Operation, view: View) -> list[Any]:
     scale = math.prod(view.inner)
-    base = View(view.buffer, index(c, 0), [], [], view.inner)
+    base = dataclasses.replace(view, offset=index(c, 0), sizes=[], strides=[])
     return [base, view.offset // scale, *view.sizes, *(x // scale for x in view.strides)]
 
 
@@ -136,7 +141,8 @@ def collapse(c: Converter, op: Operation, view: View) -> View:
     sizes, strides = [], []
     for group in ir.get(op, "reassociation"):
         axes = [axis for axis in group if view.sizes[axis].lane != 1] or group
-        sizes.append(math.prod((view.sizes[axis] for axis in axes), start=index(c, 1)))
+        multiply = functools.partial(c.indices.compute, "arith.muli")
+        sizes.append(functools.reduce(multiply, [view.sizes[axis] for axis in axes]))
         strides.append(view.strides[axes[-1]])
     return dataclasses.replace(view, sizes=sizes, strides=strides)
 
@@ -161,4 +167,4 @@ def transpose(c: Converter, op: Operation, view: View) -> View:
 @pattern("vector.type_cast")
 def type_cast(c: Converter, op: Operation, view: View) -> View:
     result: Any = op.results[0].type
-    return View(view.buffer, view.offset, [], [], ir.shape_of(result.element_type))
+    return dataclasses.replace(view, sizes=[], strides=[], inner=ir.shape_of(result.element_type))

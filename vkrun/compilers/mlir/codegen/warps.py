@@ -36,6 +36,7 @@ class _Passage:
         return addresses
 
     def put(self, value: Vector, lane: Vector | None) -> None:
+        self._c.indices.check_fit(value, "passed to other invocations")
         memory.write(self._c, self._buffer, self._addresses(lane), value, self._c.active)
 
     def get(self, lane: Vector | None) -> Vector:

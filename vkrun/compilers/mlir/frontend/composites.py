@@ -55,7 +55,7 @@ def split(source: Source, for_a_gpu: bool = False) -> Operation:
     }
     size_checks.add(module)
     for op in ir.find(module, "tensor.concat"):
-        padding.drop_empty_parts(op)
+        padding.allow_empty_parts(op)
     for op in ir.find(module, "tensor.pad"):
         op.properties.pop("nofold", None)  # Those that must not be folded are written out below.
     found = ir.find(module, *writers)

@@ -36,6 +36,8 @@ def scalar_count(op: Operation, type_: Any) -> int | None:
     if ir.DYNAMIC in shape:
         return None
     strides, offset = layout_of(op, type_)
+    if None in strides and not _has_no_gaps(type_, strides):
+        raise ir.refusal(op, f"an array does not tell the dynamic strides of {type_}: state them")
     if None in strides or 0 in shape:
         count = math.prod(shape) + offset
     else:
@@ -61,12 +63,18 @@ def most_scalars(allocation: Operation) -> int | None:
 
 
 def is_contiguous(op: Operation, type_: Any) -> bool:
-    (strides, offset), expected = layout_of(op, type_), 1
+    strides, offset = layout_of(op, type_)
+    return offset == 0 and _has_no_gaps(type_, strides)
+
+
+def _has_no_gaps(type_: Any, strides: Sequence[int | None]) -> bool:
+    """Return whether the strides that are stated are those of a row-major array."""
+    expected = 1
     for size, stride in reversed(list(zip(type_.get_shape(), strides, strict=True))):
         if stride not in (None, expected) and size != 1:
             return False
         expected *= size
-    return offset == 0
+    return True
 
 
 def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
@@ -74,5 +82,5 @@ def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
     if isinstance(type_, builtin.TensorType) or isinstance(type_.layout, builtin.NoneAttr):
         return [None] * len(type_.shape), 0
     if not isinstance(type_.layout, builtin.StridedLayoutAttr):
-        raise ir.refusal(op, f"the layout of {type_} is not strided<...>")
+        raise ir.refusal(op, f"the layout of {type_} cannot be written as strides")
     return type_.layout.get_strides(), type_.layout.get_offset() or 0

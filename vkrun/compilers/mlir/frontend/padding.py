@@ -4,6 +4,7 @@ A negative amount of padding removes elements. MLIR lowers every pad to an inser
 do that, and it deletes a pad whose result has the type of its source, although that pad may shift.
 """
 
+from xdsl.dialects import builtin
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
@@ -54,13 +55,21 @@ def pad(f: FunctionWriter, op: Operation, source: Term, *dynamic: Term) -> list[
     return [f.generate(empty, element)]
 
 
-def drop_empty_parts(concatenation: Operation) -> None:
-    """Remove the parts that add nothing, since MLIR refuses to insert one at the very end."""
-    axis, [result] = ir.get(concatenation, "dim"), concatenation.results
-    parts = [x for x in concatenation.operands if ir.shape_of(x.type)[axis] != 0]
-    if parts:
-        concatenation.operands = parts
-        return
-    first = concatenation.operands[0]
-    cast = ir.value_before(concatenation, "tensor.cast", [first], result.type)
-    Rewriter.replace_op(concatenation, [], [cast])
+def allow_empty_parts(op: Operation) -> None:
+    """Respell a concatenation, since MLIR refuses to insert a part at the very end of a tensor.
+
+    Parts that are surely empty are dropped. If another one may be, the end is no longer static.
+    """
+    axis, type_ = ir.get(op, "dim"), op.results[0].type
+    assert isinstance(type_, builtin.TensorType)
+    parts = [x for x in op.operands if ir.shape_of(x.type)[axis] != 0] or [op.operands[0]]
+    shape = [*type_.get_shape()]
+    if ir.shape_of(parts[-1].type)[axis] == ir.DYNAMIC:
+        shape[axis] = ir.DYNAMIC
+    loose = builtin.TensorType(type_.element_type, shape, type_.encoding)
+    joined = parts[0]
+    if parts[1:]:
+        joined = ir.value_before(op, "tensor.concat", parts, loose, op.properties)
+    if joined.type != type_:
+        joined = ir.value_before(op, "tensor.cast", [joined], type_)
+    Rewriter.replace_op(op, [], [joined])

@@ -14,6 +14,7 @@ from vkrun.compilers.mlir import ir
 
 # The attribute of such an assertion. A kernel may leave it out where the host can prove it.
 MARK = "vkrun.size_check"
+OPERANDS_DISAGREE = "the operands of an op disagree on a size"
 _EQUAL, _AT_LEAST, _BELOW_UNSIGNED = 0, 5, 6  # Among the predicates of arith.cmpi.
 
 Size = SSAValue | int
@@ -43,8 +44,25 @@ def check_slice(op: Operation) -> None:
             _assert(op, ir.value_before(op, "arith.ori", sides, "i1"), slice_message(axis))
 
 
+def check_operands(op: Operation) -> None:
+    """Assert that a `linalg.generic`'s operands agree on their sizes. It is for the host too."""
+    extents: dict[int, Size] = {}
+    for operand, map_ in zip(op.operands, ir.get(op, "indexing_maps"), strict=True):
+        for axis, loop in enumerate(ir.dimensions_of(map_)):
+            if loop is not None:
+                size = _size_of(op, operand, axis)
+                _assert_equal(op, size, extents.setdefault(loop, size), OPERANDS_DISAGREE)
+
+
 def slice_message(axis: int) -> str:
     return f"a slice leaves dimension {axis} of its source"
+
+
+def _check_allocation(op: Operation) -> None:
+    if ir.segments(op, op.operands)[-1]:
+        raise ir.refusal(
+            op, "its layout takes symbols: state the strides and the offset in its type"
+        )
 
 
 def _check_cast(op: Operation) -> None:
@@ -137,6 +155,7 @@ def _check_tensor_collapse(op: Operation) -> None:
 
 
 _CHECKS: dict[str, Callable[[Operation], None]] = {
+    **dict.fromkeys(["memref.alloc", "memref.alloca", "gpu.alloc"], _check_allocation),
     "tensor.cast": _check_cast,
     "memref.cast": _check_cast,
     "tensor.expand_shape": _check_expansion,

@@ -189,6 +189,8 @@ class Nest:
             names.append(ir.name_of(result.op))
             if total not in result.op.operands or names[-1] not in _COMBINERS:
                 return None
+            if ir.spelled(total.type) == "index" and names[-1] in ("arith.addi", "arith.muli"):
+                return None  # Each step checks that the total still fits in 32 bits.
         return names
 
 

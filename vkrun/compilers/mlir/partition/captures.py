@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from vkrun.base import integers
+from vkrun.base import integers, intervals
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts, memory, views
+from vkrun.compilers.mlir.codegen import casts, memory, pairs, views
 from vkrun.compilers.mlir.codegen.builder import Part
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
@@ -33,6 +33,7 @@ class Root(NamedTuple):
     name: str
     buffer: int | None  # The number of its buffer. A scalar has one if it is passed in memory.
     values: Sequence[Expression] = ()  # A memref's dynamic sizes, or a scalar itself.
+    is_wide: bool = False  # Whether it is an index in memory, whose high words follow its low ones.
 
 
 class Captures:
@@ -47,31 +48,41 @@ class Captures:
 
     def bring(self, c: Converter, values: Iterable[SSAValue]) -> None:
         """Make values from outside a kernel available in it."""
-        for value in values:
+        waiting = [*values][::-1]  # A chain of ops may be too long for recursion.
+        while waiting:
+            value = waiting.pop()
             if value in c.values:
                 continue
-            if value in self.roots and not (c is self.host and expressions.is_integer(value)):
-                c.values[value] = self._receive(c, value)
-            elif c is self.host and expressions.is_integer(value):
+            if c is self.host and expressions.is_integer(value):
                 c.values[value] = self._stand_in(value)
+            elif value in self.roots:
+                c.values[value] = self._receive(c, value)
+            elif not isinstance(value, OpResult):
+                raise ir.refusal(c.op, _ONLY_FROM_ARGUMENTS)
+            elif missing := [x for x in ir.free_values(value.op) if x not in c.values]:
+                waiting += value, *reversed(missing)
             else:
-                if not isinstance(value, OpResult):
-                    raise ir.refusal(c.op, _ONLY_FROM_ARGUMENTS)
-                self.bring(c, ir.free_values(value.op))
                 c.convert(value.op)
 
     def buffer(self, c: Converter, value: SSAValue) -> KernelBuffer:
         if value in c.interface.buffers_by_key:
             return c.interface.buffers_by_key[value]
         lanes = math.prod(ir.shape_of(value.type))
+        if isinstance(value, OpResult) and ir.element_of(value.type) == "index":
+            lanes *= 2  # Only the kernel that spills it will tell whether it needs its high words.
         count = memrefs.scalar_count(c.op, value.type) if ir.is_memref(value) else lanes
         name, element = self.roots[value].name, ir.element_of(value.type)
         return c.interface.buffer(value, name, element, count, "StorageBuffer")
 
     def spill(self, c: Converter, value: SSAValue) -> None:
         """Store a kernel's result, so that later kernels can read it."""
-        lanes = c.values[value].reshape([-1])
-        memory.write(c, self.buffer(c, value), index(c, range(lanes.shape[0])), lanes)
+        result, facts = c.values[value], c.indices.facts
+        is_wide = result.element == "index" and not facts.fits(facts.of(result))
+        self.roots[value] = self.roots[value]._replace(is_wide=is_wide)
+        count = result.lanes.size
+        for number, words in enumerate(pairs.split(facts.widened(result)) if is_wide else [result]):
+            addresses = index(c, range(count)) + number * count
+            memory.write(c, self.buffer(c, value), addresses, words.reshape([-1]))
 
     def _receive(self, c: Converter, value: SSAValue) -> Vector | memory.View:
         root, shape, element = self.roots[value], ir.shape_of(value.type), ir.element_of(value.type)
@@ -82,13 +93,15 @@ class Captures:
         if ir.is_memref(value):
             names = [f"{root.name}_size{axis}" for axis, n in enumerate(shape) if n == ir.DYNAMIC]
             sizes = [pushed(name, "i32", x) for name, x in zip(names, root.values, strict=True)]
-            return views.whole(
-                c, self.buffer(c, value), value.type, [x.labelled("index") for x in sizes]
-            )
+            sizes = [c.indices.size(each.labelled("index")) for each in sizes]
+            return views.whole(c, self.buffer(c, value), value.type, sizes)
         if root.buffer is not None:
-            return memory.read(
-                c, self.buffer(c, value), index(c, range(math.prod(shape))).reshape(shape)
-            )
+            addresses = index(c, range(count := math.prod(shape))).reshape(shape)
+            words = memory.read(c, self.buffer(c, value), addresses)
+            if not root.is_wide:
+                return words
+            whole = pairs.join(words, memory.read(c, self.buffer(c, value), addresses + count))
+            return c.indices.facts.note_wide(whole, c.indices.bounds.between(*intervals.I64))
         wide = f"{'f' if ir.is_float(element) else 'i'}{max(ir.bits_of(c.carrier(element)), 32)}"
         return casts.convert(pushed(root.name, wide, root.values[0]), element)
 

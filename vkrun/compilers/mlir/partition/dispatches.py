@@ -36,7 +36,6 @@ class Dispatcher(Captures):
         self.function, self.name = function, ir.get(function, "sym_name")
         self.kernels: list[Converter | bytes] = []  # One that was SPIR-V already is its bytes.
         self.steps: list[HostStep] = []
-        self.warnings: list[str] = []
         self.arguments = ir.body_of(function).args[: len(names)]
         self._lowered = lowered
         # Each dispatch, and what stands in it for the values that its kernel was made with.
@@ -90,10 +89,9 @@ class Dispatcher(Captures):
         lines: Sequence[int] = (),
     ) -> Dispatch:
         c = kernels.generate(self.target, op, self.name, local_size, body)
-        limits = list(c.indices.limits.values())
-        nodes = c.indices.nodes[: max((limit.node + 1 for limit in limits), default=0)]
+        limits = list(c.indices.bounds.limits.values())
+        nodes = c.indices.bounds.nodes[: max((limit.node + 1 for limit in limits), default=0)]
         spec = [*c.interface.run_time_sizes.values()]
-        self.warnings += c.indices.warnings[:1]
         lines = lines or [ir.line_of(op)]
         return self._add(c, Dispatch(len(self.kernels), [], [], grid, nodes, limits, spec, lines))
 
@@ -135,6 +133,7 @@ class Dispatcher(Captures):
 
         def body(c: Converter) -> None:
             c.interface.cluster, [c.interface.dynamic_bytes] = cluster, shared or [0]
+            c.interface.grid = grid
             if op.regions:
                 inside = (x for inner in ir.body_of(op).ops for x in ir.free_values(inner))
                 self.bring(c, (x for x in inside if not op.is_ancestor(x.owner)))
@@ -187,9 +186,11 @@ class Dispatcher(Captures):
             for each in entry.bindings
         ):
             raise ir.refusal(op, "its SPIR-V needs more than a buffer in set 0 for each argument")
-        if [*entry.local_size] != block:
-            own = "x".join(map(str, entry.local_size))
-            self.warnings.append(f"{ir.where(op)}: the kernel runs with its own local size, {own}")
+        for axis, wanted, own in zip("xyz", block, entry.local_size, strict=True):
+            said = (
+                f"its workgroups have {{0:,}} invocations along {axis}, and its SPIR-V has {{1:,}}"
+            )
+            self._demand(op, "cmpi.eq", [wanted, own], said)
         buffers = [self._whole_buffer(op, given[each.binding]) for each in entry.bindings]
         self._add(
             code, Dispatch(len(self.kernels), buffers, [], grid, [], [], [], [ir.line_of(op)])
@@ -222,9 +223,8 @@ class Dispatcher(Captures):
                 places = zip(lowers, point, steps, strict=True)
                 counters = [lower + number * step for lower, number, step in places]
                 uppers = ir.segments(op, [c.values[x] for x in op.operands])[1]
-                for each in zip(counters, lowers, uppers, strict=True):
-                    c.indices.note_counter(*each)
-                c.run(ir.body_of(op), counters)
+                bounds = zip(lowers, uppers, steps, strict=True)
+                c.run(ir.body_of(op), [*map(c.indices.counter, counters, bounds)])
 
             tiling.each_point(c, tiling.invocation_number(c), counts, at)
 

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import tiling
 from vkrun.compilers.mlir.codegen.blocks import BlockedProduct
-from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
 from vkrun.compilers.mlir.frontend import results
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import fusion
@@ -71,13 +71,15 @@ class GroupDispatcher(Dispatcher):
         self.schedules[module] = [str(chosen), len(candidates)]
 
         def body(c: Converter) -> None:
-            self.bring(c, (value for each in group for value in ir.free_values(each.nest.op)))
+            used = [value for each in group for value in ir.free_values(each.nest.op)]
+            self.bring(c, used)
             written = (c.values[x.value].buffer for each in group for x in each.nest.outputs)
             c.updated = {buffer.base or buffer for buffer in written}
+            guards = guards_among(c.values[each] for each in used)
             if chosen.blocking:
-                BlockedProduct(c, group, chosen).emit()
+                c.guarded(guards, BlockedProduct(c, group, chosen).emit)
             else:
-                tiling.emit(c, group, chosen)
+                c.guarded(guards, lambda: tiling.emit(c, group, chosen))
 
         op = group[0].nest.op
         if chosen.blocking:

@@ -7,6 +7,8 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu import defining
+from vkrun.compilers.mlir.cpu.definitions import Definitions
 from vkrun.compilers.mlir.frontend import (
     size_checks,
     tensors,
@@ -31,7 +33,7 @@ _BUFFERISE = [
 _GENERALISE = ["linalg-generalize-named-ops", "scf-forall-to-parallel", "lower-affine", FOLD]
 _TO_LLVM = [
     "convert-linalg-to-loops",
-    "func.func(lower-vector-multi-reduction,lower-vector-mask)",
+    "func.func(lower-vector-mask)",
     "convert-vector-to-scf",
     "async-to-async-runtime",
     "async-runtime-ref-counting",
@@ -42,7 +44,7 @@ _TO_LLVM = [
     "convert-math-to-llvm{approximate-log1p=false}",
     "convert-math-to-libm",
     "convert-scf-to-cf",
-    "convert-vector-to-llvm",
+    "convert-vector-to-llvm{force-32bit-vector-indices=false}",
     "convert-async-to-llvm",
     "gpu-to-llvm",
     "reconcile-unrealized-casts",
@@ -91,7 +93,10 @@ def to_llvm(
             op.attributes["llvm.emit_c_interface"] = ir.attribute("unit")
     for op in ir.find(module, "memref.subview"):
         size_checks.check_slice(op)
+    for op in ir.find(module, "linalg.generic"):
+        size_checks.check_operands(op)
     added += _reporting_assertions(module)
+    added += _definitions_for(module)
     symbols = "\n".join([*map(ir.to_text, ir.children_of(module)), *added])
     has_async = any(ir.name_of(op).startswith("async.") for op in module.walk())
     passes = [each for each in _TO_LLVM if has_async or "async" not in each]
@@ -114,6 +119,14 @@ def _call_in_place(site: Site, name: str) -> None:
     if op.results and len(tokens) != 1:
         tokens = [ir.value_before(op, "gpu.wait", tokens, TOKEN)]
     Rewriter.replace_op(op, [], tokens[: len(op.results)])
+
+
+def _definitions_for(module: Operation) -> list[str]:
+    """Return the functions that take the place of the ops that MLIR would get wrong."""
+    is_declared = any(ir.get(op, "sym_name") == "expm1" for op in ir.children_of(module))
+    needs_libm = ir.find(module, "math.expm1") and not is_declared
+    defining.define_for_a_host_program(module, definitions := Definitions())
+    return definitions.take() + ["func.func private @expm1(f64) -> f64"] * bool(needs_libm)
 
 
 def _reporting_assertions(module: Operation) -> Iterator[str]:

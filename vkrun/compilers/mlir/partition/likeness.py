@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import slices
 from vkrun.compilers.mlir.linalg import fusion
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.partition.captures import Root
 
-_NAME_THEIR_LINE = "cf.assert", "func.call"
+_NAME_THEIR_LINE = "cf.assert", "func.call", "memref.subview"
 
 
 class Likeness:
@@ -36,7 +37,8 @@ class Likeness:
         # Each annotation has its dialect in its name, and changes no code.
         settings = {key: x for key, x in op.attributes.items() if "." not in key} | op.properties
         self._facts += name, *((key, ir.spelled(x)) for key, x in sorted(settings.items()))
-        self._facts.append(ir.line_of(op) * (name in _NAME_THEIR_LINE))
+        may_fail = name in _NAME_THEIR_LINE and not ir.get(op, slices.CHECKED)
+        self._facts.append(ir.line_of(op) * may_fail)
         for region in op.regions:
             for block in region.blocks:
                 self._add_block(block)
@@ -51,7 +53,7 @@ class Likeness:
     def _add_value(self, value: SSAValue) -> None:
         if value not in self._numbers:
             if root := self._roots.get(value):
-                self._facts += repr(root.values), root.buffer is None
+                self._facts += repr(root.values), root.buffer is None, root.is_wide
                 self.buffers += [value] * (root.buffer is not None)
                 self._define([value])
             elif isinstance(value, OpResult):

@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError, printable
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import tiles, views
+from vkrun.compilers.mlir.codegen import slices, tiles, views
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.frontend import launches, mappings, tensors
 from vkrun.compilers.mlir.frontend.lowered import Kernels
@@ -84,6 +85,7 @@ class Partitioner(GroupDispatcher):
             elif name == "memref.subview":
                 with contextlib.suppress(InputError):  # Only the device knows a loaded offset.
                     self._check_slice(op)
+                    op.attributes[slices.CHECKED] = UnitAttr()
             elif name in nests.NAMES:
                 self._add_nest(nests.nest_of(op))
             elif ir.find(op, *_PARALLEL) and not self._is_for_one_invocation(op):
@@ -135,7 +137,12 @@ class Partitioner(GroupDispatcher):
                 raise ir.refusal(op, "the global must be a constant with its elements given")
             element = ir.element_of(op.results[0].type)
             if isinstance(contents, ir.Dense):
-                data = np.asarray(contents.values(), ir.dtype_of(element)).tobytes()
+                stored = np.asarray(contents.values()).astype(ir.dtype_of(element))
+                if element == "index" and (stored != contents.values()).any():
+                    raise ir.refusal(
+                        op, "an index in memory has 32 bits, and one of these has more"
+                    )
+                data = stored.tobytes()
             elif element == "index":
                 raise ir.refusal(
                     op, "a dense_resource cannot hold an index, which has 32 bits here"
@@ -176,10 +183,10 @@ class Partitioner(GroupDispatcher):
     def _check_slice(self, op: Operation) -> None:
         c = self.host
         self.bring(c, op.operands)
-        view, *slices = views.offsets_sizes_strides(c, op, [c.values[x] for x in op.operands])
+        view, *window = views.offsets_sizes_strides(c, op, [c.values[x] for x in op.operands])
         root = self.roots.get(op.operands[0])
         subject = f'"{root.name}"' if root else "its source"
-        for axis, parts in enumerate(zip(view.sizes, *slices, strict=True)):
+        for axis, parts in enumerate(zip(view.sizes, *window, strict=True)):
             extent, first, size, step = (self.expression(op, x) for x in parts)
             last = ["arith.addi", first, ["arith.muli", ["arith.subi", size, 1], step]]
             message = f"line {ir.line_of(op)}: a slice reaches index {{0:,}}, but dimension {axis}"
@@ -187,6 +194,7 @@ class Partitioner(GroupDispatcher):
             ends: list[HostStep] = [
                 Require("cmpi.ult", [x, extent], message) for x in (first, last)
             ]
+            self._demand(op, "cmpi.sge", [size, 0], "a slice has the size {0:,}")
             # The loop runs once, or not at all for an empty slice, which has no ends to check.
             self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))
 

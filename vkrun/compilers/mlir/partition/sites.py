@@ -134,7 +134,7 @@ def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kern
     while ir.name_of(holder) != "func.func":
         holder = holder.parent_op()
     name = ir.get(op, "kernel", [f"{ir.get(holder, 'sym_name')}_kernel"])[-1]
-    if is_optional := _is_optional(op):
+    if _is_optional(op):
         _refuse_effects_in_order(op)
     function = outlining.function_for(op, name)
     ir.body_of(module).add_op(function)  # From there it finds what it calls.
@@ -147,8 +147,6 @@ def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kern
         partitioner.add_function()
     finally:
         ir.detach(function)
-    if is_optional and partitioner.warnings:
-        raise InputError(partitioner.warnings[0])
     return Site(op, arguments, partitioner)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
-from vkrun.compilers.reference.definitions import Definition, spelled
 
 
 def combine(f: FunctionWriter, kind: str, a: Term, b: Term) -> Term:

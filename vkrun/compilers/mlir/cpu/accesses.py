@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
 from vkrun.compilers.mlir.writing import FunctionWriter, Term
-from vkrun.compilers.reference.definitions import Definition, spelled
 
 
 def _moved(f: FunctionWriter, start: Sequence[Term], steps: Sequence[Term]) -> list[Term]:

@@ -6,8 +6,10 @@ from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.reference import accesses, numbers, vectors
-from vkrun.compilers.reference.definitions import DEFINITION_PREFIX, Definition, Definitions
+from vkrun.compilers.mlir.cpu import accesses, numbers, vectors
+from vkrun.compilers.mlir.cpu.definitions import DEFINITION_PREFIX, Definition, Definitions
+
+_NOT_LOWERED = "vector.multi_reduction", "vector.scan"
 
 
 def _definition_of(op: Operation) -> Definition | None:
@@ -41,6 +43,16 @@ def define(module: Operation, definitions: Definitions) -> None:
             for op in list(function.walk()):
                 if definition := _definition_of(op):
                     definitions.replace(op, definition)
+
+
+def define_for_a_host_program(module: Operation, definitions: Definitions) -> None:
+    """Replace only the ops that need it. MLIR's own code for the others is faster."""
+    for op in ir.find(module, "vector.mask"):
+        _unmask(op)
+    for op in list(module.walk()):
+        is_needed = ir.get(op, "vkrun.masked") or ir.name_of(op) in _NOT_LOWERED
+        if definition := _definition_of(op) if is_needed else numbers.definition_of(op):
+            definitions.replace(op, definition)
 
 
 def _unmask(mask: Operation) -> None:

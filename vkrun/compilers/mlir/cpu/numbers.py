@@ -5,8 +5,8 @@ import math
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
 from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
-from vkrun.compilers.reference.definitions import Definition, spelled
 
 _ONE_DIMENSIONAL = (
     *("math.ctlz", "math.cttz", "math.absi", "math.isnan", "math.isfinite", "math.sincos"),
@@ -14,12 +14,25 @@ _ONE_DIMENSIONAL = (
 )
 
 
+def _sum_to_odd(f: FunctionWriter, a: Term, b: Term) -> Term:
+    """Add two f64, and set the last bit if that is inexact. A second rounding is then correct."""
+    total = f.arith("addf", a, b)
+    from_b = f.arith("subf", total, a)
+    of_a, of_b = f.arith("subf", a, f.arith("subf", total, from_b)), f.arith("subf", b, from_b)
+    error = f.arith("addf", of_a, of_b)
+    bits = f.cast("bitcast", total, "i64")
+    is_too_large = f.compare("slt", f.arith("xori", f.cast("bitcast", error, "i64"), bits), 0)
+    odd = f.arith("ori", f.arith("subi", bits, f.cast("extui", is_too_large, "i64")), 1)
+    is_inexact = f.let(f"arith.cmpf one, {error}, {f.constant(0.0, 'f64')} : f64", "i1")
+    return f.select(is_inexact, f.cast("bitcast", odd, "f64"), total)
+
+
 def _narrow_fma(f: FunctionWriter, op: Operation, *operands: Term) -> Term:
     """LLVM would round it twice, first to f32."""
 
     def fused(*scalars: Term) -> Term:
         a, b, c = (f.cast("extf", x, "f64") for x in scalars)
-        total = f.call("vkrun_sum_to_odd", [f.arith("mulf", a, b), c], "f64")
+        total = _sum_to_odd(f, f.arith("mulf", a, b), c)
         return f.cast("truncf", total, operands[0].element)
 
     return f.lanewise(operands, operands[0].type, fused)
@@ -42,7 +55,7 @@ def _integer_to_bf16(f: FunctionWriter, op: Operation, value: Term) -> Term:
         wide = f.cast(f"ext{sign}i", scalar, "i64")
         halves = (f.arith("andi", wide, mask) for mask in (-1 << 32, (1 << 32) - 1))
         exact = [f.cast(f"{sign}itofp", half, "f64") for half in halves]
-        return f.cast("truncf", f.call("vkrun_sum_to_odd", exact, "f64"), "bf16")
+        return f.cast("truncf", _sum_to_odd(f, *exact), "bf16")
 
     return f.lanewise([value], value.like("bf16"), converted)
 
