@@ -118,9 +118,6 @@ class Signature:
                 variables[f"{number}.{axis}"] = size
         return variables
 
-    def is_scalar(self, number: int) -> bool:
-        return self._arguments[number].shape is None
-
     def result_shape(self, result: Result, sizes: Iterable[int]) -> tuple[int, ...]:
         """Return the shape of a result's argument, given its dynamic sizes."""
         dynamic, declared = iter(sizes), self._arguments[result.argument].shape or []
