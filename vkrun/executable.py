@@ -114,7 +114,7 @@ class Executable(NamedTuple):
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()  # The choices that the compiler has made, for `--verbose`.
     fused_apart: Sequence[list[int]] = ()  # Pairs of arguments that must not overlap in a fusion.
-    subgroup_size: int | None = None  # The size that its kernels emulate, if any.
+    subgroup_size: int | None = None  # The size that its kernels emulate or require, if any.
     is_spirv: bool = False  # Whether the source was SPIR-V already: one module, and no signature.
     host: str | None = None  # A host program's own side, in the LLVM dialect.
     host_result: str = "void"

@@ -77,7 +77,7 @@ def test_there_is_room_for_the_sanitizer(device_name, tmp_path, monkeypatch):
     assert_array_equal(result, x.sum(0))
 
 
-@pytest.mark.parametrize("limit", [20, 27])
+@pytest.mark.parametrize("limit", [5, 27])
 def test_no_kernel_binds_more_than_the_target_allows(tmp_path, limit):
     path = helpers.save(tmp_path, text := chain("tensor<4xf32>"))
     compiled = cached.compile_file(path, text, ANY_DEVICE._replace(max_buffers=limit), None, None)

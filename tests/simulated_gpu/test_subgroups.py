@@ -39,13 +39,16 @@ def test_the_driver_is_asked_for_the_size_that_a_kernel_is_written_for(simulate)
     assert all(any(each.find(Op.GroupNonUniformShuffle)) for each in modules())
 
 
-def test_warps_are_emulated_where_the_driver_has_only_64(simulate):
-    simulate("amd", lanes=64)
-    write("warps.mlir", shuffles(32))
+@pytest.mark.parametrize(("backend", "lanes", "width"), [("auto", 64, 32), ("kompute", 0, 8)])
+def test_a_size_that_the_driver_cannot_promise_is_emulated(simulate, backend, lanes, width):
+    """The first device has only subgroups of 64. Kompute cannot ask for full ones of any size."""
+    simulate("amd", backend, lanes=lanes)
+    write("warps.mlir", shuffles(width))
     python("""
         vkrun.load("warps.mlir")(x := np.zeros(128, "i4"), grid=1)
         assert (x == np.arange(128) ^ 1).all()
     """)
+    assert not any(any(each.find(Op.GroupNonUniformShuffle)) for each in modules())
 
 
 @pytest.mark.device

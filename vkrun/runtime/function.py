@@ -23,7 +23,7 @@ from vkrun.runtime.temporaries import TemporaryMemory, UploadedWeights
 from vkrun.runtime.unrolling import Temporary, UnrolledDispatch, unroll
 from vkrun.spirv.analysis.facts import Analysis
 
-# A longer sequence is run in parts, since a GPU's watchdog ends a submit that takes too long.
+# A longer sequence is run in parts, which bounds the memory that its recorded commands take.
 _MAX_DISPATCHES_PER_SUBMIT = 4096
 _MOST_FOR_KOMPUTE = 1 << 20  # The bytes of the arguments of a function that chooses its own grids.
 

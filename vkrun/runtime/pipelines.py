@@ -79,7 +79,7 @@ class Pipelines:
             code = with_wide_accesses(Analysis(parse(code)))
         if self._launcher.target.waits_at_fences and has_atomics(program.analysis.module):
             code = with_relaxed_atomics(code)
-        if program.requests.reconverges:
+        if program.requests.reconverges and program.uses_subgroups:
             code = with_reconvergence(code, self._launcher.target.features)
         push_bytes = round_up(entry.push_constant_bytes, 4)
         return Shader(

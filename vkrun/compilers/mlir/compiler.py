@@ -200,13 +200,14 @@ class Compiler:
 
         def executable_of(each: Partitioner) -> Executable:
             interfaces = [c.interface for c in each.kernels if not isinstance(c, bytes)]
+            sizes = [x.emulated_lanes or x.required_lanes or 0 for x in interfaces]
             return Executable(
                 each.name,
                 modules=[*map(code_of, each.kernels)],
                 steps=each.steps,
                 notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
                 fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
-                subgroup_size=max((x.emulated_lanes or 0 for x in interfaces), default=0) or None,
+                subgroup_size=max(sizes, default=0) or None,
                 schedules=[each.schedules.get(n, ["", 1]) for n in range(len(each.kernels))],
             )
 

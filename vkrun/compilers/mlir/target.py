@@ -53,6 +53,7 @@ class CompileTarget(NamedTuple):
     misnumbers_subgroups: bool = False  # Whether it does so where one would span two rows.
     subgroup_sizes: tuple[int, ...] = ()  # Those that a kernel can require from the driver.
     max_sized_subgroups: int = 0  # How many subgroups the workgroup of such a kernel may have.
+    fills_subgroups: bool = True  # Whether a subgroup has all the lanes that its size promises.
     reconverges: bool = True  # Whether lanes can be made to meet again after any branch.
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
     ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
@@ -94,6 +95,7 @@ def of(
     return target._replace(
         is_cpu=is_cpu,
         has_whole_subgroups=whole,
+        fills_subgroups=has_sized_subgroups or "computeFullSubgroups" in features,
         reconverges=is_cpu or reconvergence.is_offered(features),
         max_buffers=max(max_storage_buffers - _LOGS, _FEWEST_BUFFERS),
     )

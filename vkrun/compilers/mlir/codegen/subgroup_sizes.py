@@ -18,7 +18,7 @@ _IDS = "gpu.lane_id", "gpu.subgroup_id", "gpu.num_subgroups"
 def start(c: Converter, kernel: Operation, stated: int | None) -> None:
     """Set up a kernel that the user has written, with the size that is stated for it, if any."""
     c.interface.subgroup_size = stated
-    c.interface.reconverges = has_collectives(kernel) and not c.interface.emulated_lanes
+    c.interface.reconverges = has_collectives(kernel)
     if _has_no_device(c):
         return
     if stated:
@@ -31,13 +31,14 @@ def start(c: Converter, kernel: Operation, stated: int | None) -> None:
 
 def fit_exchange(c: Converter, width: int) -> None:
     """Choose subgroups that suit an exchange across so many lanes, unless their size is stated."""
-    if c.interface.subgroup_size or width > _MOST_LANES:
-        return
-    c.interface.widest_exchange = max(c.interface.widest_exchange, width)
-    if width > emulation.lanes_of(c):
-        _resize(c, 1 << (width - 1).bit_length())
-    elif width > WARP // 2 and c.interface.most_invocations > WARP:
-        narrow_to_warps(c)
+    if not c.interface.subgroup_size and width <= _MOST_LANES:
+        c.interface.widest_exchange = max(c.interface.widest_exchange, width)
+        if width > emulation.lanes_of(c):
+            _resize(c, 1 << (width - 1).bit_length())
+        elif width > WARP // 2 and c.interface.most_invocations > WARP:
+            narrow_to_warps(c)
+    if width > 1 and not c.target.fills_subgroups:
+        emulation.begin(c, emulation.lanes_of(c))
 
 
 def narrow_to_warps(c: Converter) -> None:

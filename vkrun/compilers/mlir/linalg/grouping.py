@@ -8,15 +8,16 @@ from vkrun.compilers.mlir.linalg.nests import Nest
 
 Group = list[GroupMember]
 _MOST_OPEN = 8  # Earlier groups take no more nests, so that the time grows linearly.
-_MOST_BUFFERS = 16  # Few devices can bind many more to one kernel.
+_MOST_BUFFERS = 16  # More gain little, even on a device that can bind them.
 
 
 class Grouper:
     """A nest may join an earlier group, if that group can wait for all the later ones."""
 
-    def __init__(self, allows: Callable[[Group], bool]) -> None:
+    def __init__(self, allows: Callable[[Group], bool], most_buffers: int) -> None:
         """`allows` has the last word on each group that is about to be formed."""
         self._allows = allows
+        self._most_buffers = min(most_buffers, _MOST_BUFFERS)
         self._open: list[Group] = []
 
     def add(self, nest: Nest) -> list[Group]:
@@ -28,7 +29,7 @@ class Grouper:
             if member is None or any(fusion.must_precede(group, x) for x in later if x):
                 continue
             merged = _merged(group, member, joined) if joined else [*group, member]
-            if merged and _is_worth_it(merged) and self._allows(merged):
+            if merged and _is_worth_it(merged, self._most_buffers) and self._allows(merged):
                 joined = merged
                 del self._open[position]
         self._open.append(joined or fusion.start(nest))
@@ -55,9 +56,9 @@ def _has_no_loops(group: Group) -> bool:
     return not any(member.serial for member in group)
 
 
-def _is_worth_it(group: Group) -> bool:
+def _is_worth_it(group: Group, most_buffers: int) -> bool:
     """A contraction needs a tile to itself, which other loops in its kernel would rule out."""
     looping = [member for member in group if member.serial]
     if len(looping) > 1 and any(x.accumulates and x.reuses_its_inputs for x in looping):
         return False
-    return len(fusion.stored_buffers(group)) <= _MOST_BUFFERS
+    return len(fusion.stored_buffers(group)) <= most_buffers

@@ -31,7 +31,9 @@ class GroupDispatcher(Dispatcher):
         self.fused_apart: set[tuple[int, int]] = set()
         self.schedules: dict[int, list[Any]] = {}  # By module, as in `Executable.schedules`.
         self.on_dispatch: Callable[[Operation], None] = lambda op: None
-        self._grouper = Grouper(lambda group: target.fuses or not self._arguments_apart(group))
+        self._grouper = Grouper(
+            lambda group: target.fuses or not self._arguments_apart(group), target.max_buffers
+        )
         self._made: dict[object, tuple[Dispatch, list[SSAValue], list[HostStep]]] = {}
 
     def add_nest(self, nest: Nest) -> None:
