@@ -27,7 +27,7 @@ test-packages: runtime-packages
 	@touch $@
 
 .venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*)
-	$(INSTALL) '.[kompute,mlir]'
+	$(INSTALL) '.[kompute,mlir,slang]'
 	@"$(BIN)/python" -m compileall -q vkrun
 	@touch $@
 

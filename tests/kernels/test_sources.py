@@ -130,6 +130,7 @@ def test_compile_flags_are_keys_of_a_case_file():
 
 def test_hlsl():
     """An HLSL file takes --entry, defines, a header and push constants."""
+    support.need_module("slangpy")
     write("src/knobs.hlsli", "struct Knobs { uint count; float gain; };\n")
     write(
         "src/k.hlsl",
@@ -281,6 +282,7 @@ def test_a_define_without_a_value_is_one():
 
 
 def test_hlsl_push_constants_as_a_plain_struct():
+    support.need_module("slangpy")
     source = """
         struct Settings { int value; };
         [[vk::push_constant]] Settings settings;

@@ -9,8 +9,8 @@ from vkrun.backends import selection
 from vkrun.base import external
 from vkrun.base.errors import Error
 from vkrun.cli import console
-from vkrun.compilers import slang
 from vkrun.compilers.mlir.tools import find_mlir_opt
+from vkrun.compilers.shaders import hlsl, slang_process
 from vkrun.devtools.isolation import isolated
 from vkrun.mgpu import library
 from vkrun.runtime import loop_probe
@@ -28,8 +28,8 @@ _HOW_TO_GET = {
     "MLIR": "Debian: mlir-22-tools",
     "xDSL": "pip install 'xdsl>=0.75,<0.76'",
     "glslang": "Debian: glslang-tools",
-    "HLSL": "Debian: glslang-tools",
-    "Slang": "slangc on PATH, or pip install slangpy",
+    "HLSL": hlsl.HOW_TO_GET,
+    "Slang": slang_process.HOW_TO_GET,
     "Pillow": "pip install pillow",
     "spirv-val": "Debian: spirv-tools",
     "mgpu library": "install vkrun with a C compiler",
@@ -69,8 +69,8 @@ def _optional_parts() -> dict[str, str | None]:
         "MLIR": find_mlir_opt(),
         "xDSL": "installed" if importlib.util.find_spec("xdsl") else None,
         "glslang": external.find("glslangValidator", "glslang"),
-        "HLSL": external.find("glslangValidator", "glslang"),
-        "Slang": slang.find(),
+        "HLSL": hlsl.find(),
+        "Slang": slang_process.find(),
         "Pillow": "installed" if importlib.util.find_spec("PIL") else None,
         "spirv-val": external.find("spirv-val"),
         "mgpu library": library.find(),

@@ -1,4 +1,4 @@
-"""What a kernel from MLIR asks of its pipeline. Each request is a source extension of the module.
+"""What a kernel from MLIR or HLSL asks of its pipeline, each as a source extension of the module.
 
 Vulkan has no way for a module to require a size of subgroups, and an older spirv-val rejects the
 modes for reconvergence. Drivers pass over these notes, and they stay with a module that is saved.

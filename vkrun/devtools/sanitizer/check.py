@@ -8,7 +8,7 @@ import numpy as np
 
 from vkrun.base import files
 from vkrun.base.errors import printable, quoted
-from vkrun.compilers.glslang import source_file
+from vkrun.compilers.shaders.glslang import source_file
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Probe
 from vkrun.runtime.findings import Finding
 from vkrun.runtime.interception import Launch

@@ -8,6 +8,7 @@ from vkrun.base.integers import round_up
 from vkrun.spirv.analysis import addresses, images
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
+from vkrun.spirv.analysis.wrappers import without_wrappers
 from vkrun.spirv.generated_grammar import (
     ATOMIC_OPS,
     CAPABILITY_NAMES,
@@ -103,6 +104,7 @@ class _Reflector:
         pushed = [v.result for v in used + own if v.storage_class == StorageClass.PushConstant]
         push = self._analysis.block_layout(pushed[0]).type if pushed else None
         assert push is None or isinstance(push, Struct)
+        push = without_wrappers(push) if push else None
         shared = [v for v in used if v.storage_class == StorageClass.Workgroup]
         blocks = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.PushConstant)
         features = {
@@ -205,7 +207,8 @@ class _Reflector:
             )
             layout = self._analysis.block_layout(target)
             assert isinstance(layout.type, Struct)
-            block, scalars = layout.type, frozenset(scalar.name for scalar in layout.scalars)
+            block = without_wrappers(layout.type)
+            scalars = frozenset(scalar.name for scalar in layout.scalars)
             names += [block.members[0].name if len(block.members) == 1 else None, block.name]
         is_stored_image = image and kind.startswith("storage")
         access = images.storage_access(usage, target) if is_stored_image else usage.access(target)

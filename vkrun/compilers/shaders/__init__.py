@@ -3,7 +3,7 @@
 import re
 
 from vkrun.base import files
-from vkrun.base.errors import InputError, printable
+from vkrun.base.errors import InputError
 from vkrun.compilers.languages import TARGET_ENVS, CompileFlags, is_mlir, language_of
 from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
@@ -17,7 +17,10 @@ def read_spirv(
     flags: CompileFlags = _NO_FLAGS,
     entry: str | None = None,
 ) -> bytes:
-    """With `source_lines`, a module that is compiled says which line each instruction is from."""
+    """Return the SPIR-V in a file, or a valid module compiled from the source in it.
+
+    With `source_lines`, a compiled module says which line each instruction is from.
+    """
     language = language_of(path)
     if language is None:
         refuse_flags(flags, "SPIR-V")
@@ -29,13 +32,15 @@ def read_spirv(
     if not text.strip():
         raise InputError(f"{files.shown(path)} is empty")
     if language == "slang":
-        from vkrun.compilers import slang
+        from vkrun.compilers.shaders import slang
 
         return slang.compile_slang(path, text, flags, source_lines, entry)
-    from vkrun.compilers import glslang
-
     if language == "hlsl":
-        return glslang.compile_hlsl(path, text, flags, source_lines, entry)
+        from vkrun.compilers.shaders import hlsl
+
+        return hlsl.compile_hlsl(path, text, flags, source_lines, entry)
+    from vkrun.compilers.shaders import glslang
+
     return glslang.compile_glsl(path, text, flags, source_lines)
 
 
@@ -48,28 +53,20 @@ def refuse_flags(flags: CompileFlags, language: str) -> None:
 
 def _assemble(path: files.Path, text: str, target_env: str | None) -> bytes:
     from vkrun.base import external
+    from vkrun.compilers.shaders.workspace import shown_lines
 
     stated = re.search(r"^; Version: (1\.[0-6])\s*$", text, re.MULTILINE)  # As spirv-dis writes it.
     version = TARGET_ENVS[target_env] if target_env else stated[1] if stated else "1.3"
     tool = external.require("spirv-as", package="spirv-tools")
     result = external.run([tool, "--target-env", f"spv{version}", "-o", "-", "-"], text.encode())
     if result.returncode:
-        raise InputError(f"{files.shown(path)} does not assemble:\n{_lines(result.stderr)}")
+        said = shown_lines(result.stderr.decode(errors="replace"))
+        raise InputError(f"{files.shown(path)} does not assemble:\n{said}")
     return result.stdout
 
 
-def _lines(output: bytes) -> str:
-    return "\n".join(
-        map(printable, filter(str.strip, output.decode(errors="replace").splitlines()))
-    )
-
-
 def validate(code: bytes) -> str | None:
-    """What spirv-val has against a module; None if it has nothing, or is not installed."""
-    from vkrun.base import external
+    """Return what spirv-val has against a module. None if it has nothing, or is not installed."""
+    from vkrun.compilers.shaders import validation
 
-    tool = external.find("spirv-val")
-    if tool is None:
-        return None
-    result = external.run([tool, "--target-env", "vulkan1.3", "--scalar-block-layout", "-"], code)
-    return _lines(result.stderr) if result.returncode else None
+    return validation.verdict_on(code)
