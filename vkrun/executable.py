@@ -51,6 +51,7 @@ class Require(NamedTuple):
     comparison: str
     sides: list[Expression]
     message: str
+    is_assumption: bool = False  # Whether the function, compiled without assumptions, will do.
 
 
 class RequireInside(NamedTuple):

@@ -39,7 +39,7 @@ def load(folder, text, device, **options):
 
 
 def compile_to_spirv(path, device, **options):
-    return compile_mlir(path, device, **options).modules
+    return compile_mlir(path, device, is_exported=True, **options).modules
 
 
 def has_type(device, element):

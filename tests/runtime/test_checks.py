@@ -1,12 +1,11 @@
 """A launch that is wrong is refused with its cause, and changes nothing."""
 
-import warnings
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import vkrun
+from tests import support
 from tests.support import ADD, SCALE, compiled, glsl, need_module
 from vkrun import InputError, UnsupportedError
 
@@ -165,14 +164,30 @@ def test_rows_of_three_are_not_taken_for_padded_vectors(one_device):
     assert padded[1, 0] == 1
 
 
-def test_one_constant_with_two_defaults_gets_a_warning(one_device):
-    code = glsl(
-        """layout(local_size_x_id = 0) in; layout(constant_id = 0) const uint TILE = 8;
-        layout(binding = 0) buffer O { uint o; }; void main() { o = TILE; }""",
+def tiled(local_size=""):
+    return glsl(
+        f"""layout({local_size} local_size_x_id = 0) in;
+        layout(constant_id = 0) const uint TILE = 4;
+        layout(binding = 0) buffer O {{ uint o[]; }};
+        void main() {{ o[gl_WorkGroupID.x * TILE + gl_LocalInvocationID.x] = 7; }}""",
         0,
     )
-    with pytest.warns(vkrun.KernelWarning, match=r"TILE .* different defaults \(1, 8\)") as caught:
-        vkrun.load(code, device=one_device)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert vkrun.load(code, spec={"TILE": 8}, device=one_device).local_size == (8, 1, 1)
+
+
+def test_a_constant_has_one_default(one_device):
+    """glslang gives it 1 as the local size, unless the source gives that a value too."""
+    vkrun.load(tiled(), device=one_device)(out := np.zeros(4, np.uint32), threads=4)
+    assert out.tolist() == [7] * 4
+    assert vkrun.reflect(tiled()).entry_points[0].local_size == (4, 1, 1)
+    ambiguous = tiled("local_size_x = 8,")
+    with pytest.raises(vkrun.InputError, match=r"TILE has different defaults \(4, 8\)"):
+        vkrun.load(ambiguous, device=one_device)
+    assert vkrun.load(ambiguous, spec={"TILE": 2}, device=one_device).local_size == (2, 1, 1)
+
+
+def test_a_case_of_version_1_keeps_both_defaults(driver, tmp_path):
+    (tmp_path / "k.spv").write_bytes(tiled())
+    (tmp_path / "k.vkrun.toml").write_text(
+        'version = 1\nkernel = "k.spv"\nargs = ["4xu32"]\ngrid = 1\nexpect = ["o:7,0,0,0"]'
+    )
+    assert support.vkrun("test", tmp_path).returncode == 0

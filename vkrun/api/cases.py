@@ -29,6 +29,7 @@ def prepare_case(
     source_lines: bool = False,
     tune: bool | float = False,
 ) -> "ReadyCase":
+    from vkrun.cases import migration
     from vkrun.cases.naming import split_prefix
     from vkrun.cases.running import ReadyCase
 
@@ -36,7 +37,10 @@ def prepare_case(
         samplers = dict(map(split_prefix, step.samplers))
         settings = step.entry, spec, flags_of(case, step), samplers, step.subgroup_size
         lowering = step.fast_math, step.pipeline, dump_ir, source_lines, tune
-        return load_with_settings(path, device, LoadSettings(*settings, *lowering))
+        stored = migration.keeps_split_defaults(case)
+        return load_with_settings(
+            path, device, LoadSettings(*settings, *lowering, keeps_split_defaults=stored)
+        )
 
     ready = ReadyCase(case, load_kernel, device._target.max_storage_bytes)
     for each in ready.steps if tune else ():  # Now, so that no timeout counts the search.

@@ -10,6 +10,7 @@ from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.languages import CompileFlags
 from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.loop_guard import LOOP_BUDGET
 from vkrun.runtime.program import checked_subgroup_size
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def compiler_of(
             quirks.is_dependable or has.max_sized_subgroups > 0,
             has.max_storage_buffers,
         )._replace(
+            loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not settings.is_exported else None,
             has_scalar_code=not quirks.lacks_scalar_code,
             misnumbers_subgroups=quirks.misnumbers_subgroups,
             has_accurate_sine=quirks.has_accurate_sine,

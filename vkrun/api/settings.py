@@ -26,6 +26,8 @@ class LoadSettings(NamedTuple):
     dump_ir: files.Path | None = None
     source_lines: bool = False
     tune: bool | float = False
+    is_exported: bool = False  # Whether others will launch the modules, and not vkrun's own steps.
+    keeps_split_defaults: bool = False  # For stored cases: see `cases.migration`.
 
 
 def name_of(source: Source) -> str | None:

@@ -50,6 +50,11 @@ def keeps_its_guessed_grid(case: Case) -> bool:
     return case.version == 1
 
 
+def keeps_split_defaults(case: Case) -> bool:
+    """Whether a specialization constant with two defaults keeps each where it is used."""
+    return case.version == 1
+
+
 def means_bytes(case: Case, value: Value, parameter: Parameter, declared: DeclaredTypes) -> bool:
     """Return whether version 1 passed a value as its bytes, where `reinterpret` is needed now.
 

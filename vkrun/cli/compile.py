@@ -44,7 +44,7 @@ def _compile(arguments: argparse.Namespace) -> int:
         shaders.refuse_flags(flags, "MLIR")
         device = None if arguments.device is None else Device(arguments.device)
         settings = {key: getattr(arguments, key) for key in ("dump_ir", "fast_math", "pipeline")}
-        modules = compile_mlir(path, device, arguments.entry, **settings).modules
+        modules = compile_mlir(path, device, arguments.entry, is_exported=True, **settings).modules
     elif languages.language_of(path) is None:
         raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
     elif arguments.device or arguments.dump_ir or arguments.fast_math or arguments.pipeline:

@@ -10,7 +10,6 @@ from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Target, Triple
 from vkrun.base.errors import (
     InputError,
-    KernelWarning,
     MissingFeatureError,
     UnsupportedError,
     counted,
@@ -113,24 +112,6 @@ def _check_subgroup_size(program: Program, target: Target, device: str) -> None:
         [(f"invocations in subgroups of {size}", math.prod(program.entry.local_size), most)],
         device,
     )
-
-
-def warn_of_split_constants(program: Program) -> None:
-    """glslang may give one constant two defaults: one in the local size, and one elsewhere."""
-    if not program.reflection.spec_constants:
-        return
-    declared = program.analysis.spec_constants().values()
-    for constant in program.reflection.spec_constants:
-        if len(values := sorted({str(c.value) for c in declared if c.id == constant.id})) > 1:
-            import warnings
-
-            warnings.warn(
-                f"specialization constant {printable(constant.name or str(constant.id))} of "
-                f"{program.title} has different defaults ({', '.join(values)}), and each holds "
-                "where it is used: give it a value, or set local_size_x beside local_size_x_id",
-                KernelWarning,
-                stacklevel=5,
-            )
 
 
 def _check_counts(

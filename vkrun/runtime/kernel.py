@@ -31,7 +31,6 @@ class Kernel:
         self.device = device
         self._engine = device._engine
         self._engine.admit(program)
-        checks.warn_of_split_constants(program)
         self._launch = self._engine.launch
         self._has_records = any(map(records.is_structured, program.parameters))
         self._last_layouts: list[object] | None = None  # Those of the last call that passed.

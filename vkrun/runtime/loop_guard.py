@@ -13,6 +13,7 @@ from vkrun.runtime.program import Program
 from vkrun.runtime.sequence import KernelUse, LaunchSequence
 
 LIMIT = 65_535
+LOOP_BUDGET = 60_000  # For the long loops of vkrun's own kernels. Short ones take the rest.
 
 
 class LoopGuard:

@@ -85,6 +85,8 @@ def _flattened(
         elif isinstance(step, Require):
             sides = [evaluate(side, variables) for side in step.sides]
             if not integers.evaluate(step.comparison, sides, 64):
+                if step.is_assumption:
+                    raise ranges.BrokenAssumptionError
                 raise SizeError(f"{name}, {step.message.format(*sides)}")
         elif isinstance(step, RequireInside):
             extents = [evaluate(extent, variables) for extent in step.extents]

@@ -186,6 +186,12 @@ def index_before(place: Operation, number: int) -> SSAValue:
     return value_before(place, "arith.constant", (), "index", {"value": f"{number:d} : index"})
 
 
+def arith_before(place: Operation, name: str, a: SSAValue, b: SSAValue | int) -> SSAValue:
+    """Return the result of a new `arith` op on two indices, which is put in front of another."""
+    other = index_before(place, b) if isinstance(b, int) else b
+    return value_before(place, f"arith.{name}", [a, other], "index")
+
+
 def detach(op: Any) -> None:
     op.detach()
 

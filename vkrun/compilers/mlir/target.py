@@ -56,6 +56,8 @@ class CompileTarget(NamedTuple):
     fills_subgroups: bool = True  # Whether a subgroup has all the lanes that its size promises.
     reconverges: bool = True  # Whether lanes can be made to meet again after any branch.
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
+    # How many iterations an invocation may spend in vkrun's own loops, if the driver stops loops.
+    loop_budget: int | None = None
     ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
 
     @property

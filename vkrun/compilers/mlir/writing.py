@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 
+GENERATED = "vkrun.generated"  # An attribute of the loops that vkrun has written itself.
 _INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
 
 
@@ -172,7 +173,7 @@ class FunctionWriter:
             f"{listed(results)} = scf.for {bounds} iter_args({pairs}) -> ({types}) {{"
         )
         self.do(f"scf.yield {listed(body(counter, carried))} : {types}")
-        self.lines.append("}")
+        self.lines.append(f"}} {{{GENERATED}}}")
         return results
 
     @contextlib.contextmanager

@@ -40,10 +40,11 @@ def with_one_default(analysis: Analysis, given: Mapping[Any, object] | None) -> 
     `local_size_x` stands beside it. The author never wrote that 1, so the other default wins.
     """
     declared, chosen = analysis.spec_constants(), dict[str | int, object]()
+    keys = given if isinstance(given, Mapping) else ()
     in_sizes = {each for parts in _local_size_parts(analysis, None) for each in parts}
     for constant in analysis.distinct_spec_constants():
         alike = {target: x.value for target, x in declared.items() if x.id == constant.id}
-        is_given = any(str(key) in (constant.name, str(constant.id)) for key in given or ())
+        is_given = any(str(key) in (constant.name, str(constant.id)) for key in keys)
         if is_given or len({*map(str, alike.values())}) == 1:
             continue
         stated = {str(x): x for target, x in alike.items() if x != 1 or target not in in_sizes}

@@ -100,6 +100,8 @@ class Converter(Builder):
         self.mask: Vector | None = None  # The mask of the `vector.mask` around the current op.
         self.loop_indices: Sequence[Vector] = ()  # The indices of the linalg op around it.
         self.loop_extents: Sequence[Vector] = ()
+        # By op and loop, where this launch starts and ends, if it runs only a part of that loop.
+        self.loop_windows: dict[tuple[Operation, int], tuple[Vector, Vector]] = {}
         self.indices = Indices(self, interface, self.values)
         self.updated: set[KernelBuffer] = set()  # The buffers that a group of nests writes.
         self.callers: list[Operation] = []

@@ -150,21 +150,20 @@ class Tile:
     ) -> list[Vector]:
         """Unrolled steps are taken as the lanes of one vector, or else one after another."""
         c, nest, serial, indices = self.c, member.nest, member.serial, self.indices_of(member)
-        # The longest loop is the one that is shared out.
-        longest = max(reversed(serial), key=lambda x: nest.extents[x] or math.inf, default=None)
 
         def loops(depth: int, steps: dict[int, int], carried: list[Any]) -> list[Any]:
             if depth == len(serial):
                 return self._unrolled(member, indices, steps, carried, as_lanes)
             loop = serial[depth]
-            lower, upper, step = index(c, 0), extent_of(c, nest, loop), steps.get(loop, 1)
+            whole_loop, step = (index(c, 0), extent_of(c, nest, loop)), steps.get(loop, 1)
+            lower, upper = c.loop_windows.get((nest.op, loop), whole_loop)
 
             def body(position: Vector, carried: list[Any], steps: Any = steps) -> list[Any]:
                 indices[loop] = position
                 return loops(depth + 1, steps, carried)
 
-            if self.schedule.shared_by and loop == longest:
-                lower = c.built_in("LocalInvocationId", 0) * step
+            if self.schedule.shared_by and loop == member.longest:
+                lower += c.built_in("LocalInvocationId", 0) * step
                 return c.count(
                     [lower, upper, index(c, step * self.schedule.workgroup)], carried, body
                 )

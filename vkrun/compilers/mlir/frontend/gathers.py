@@ -1,5 +1,6 @@
 """The ops of the tensor dialect that MLIR cannot bufferise into anything that a kernel can do."""
 
+import functools
 from collections.abc import Callable
 
 from xdsl.ir import Operation
@@ -34,14 +35,16 @@ def reshape(f: FunctionWriter, op: Operation, source: Term, shape: Term) -> list
         )
         f.require(f.compare("eq", *totals), "a reshape cannot change the number of elements")
 
-    def element(point: list[Term]) -> Term:
-        rest, at = f.flat_index(point, new), []
-        for size in reversed(old):
-            at.append(f.arith("remui", rest, size))
-            rest = f.arith("divui", rest, size)
-        return f.load(source, at[::-1])
+    return [f.generate(result, lambda at: f.load(source, _point_of(f, f.flat_index(at, new), old)))]
 
-    return [f.generate(result, element)]
+
+def _point_of(f: FunctionWriter, number: Term, sizes: list[Term]) -> list[Term]:
+    """Return the point that has this number, in row-major order."""
+    point = []
+    for size in reversed(sizes):
+        point.append(f.arith("remui", number, size))
+        number = f.arith("divui", number, size)
+    return point[::-1]
 
 
 def _addressed(
@@ -71,12 +74,13 @@ def gather(f: FunctionWriter, op: Operation, source: Term, indices: Term) -> lis
 def scatter(
     f: FunctionWriter, op: Operation, slices: Term, into: Term, indices: Term
 ) -> list[Term]:
-    def along(point: list[Term], tensor: Term) -> list[Term]:
-        if len(point) < len(slices.shape):
-            count = f.size(slices, len(point))
-            return f.fold(count, 1, [tensor], lambda n, carried: along([*point, n], *carried))
+    sizes = [f.size(slices, axis) for axis in range(len(slices.shape))]
+
+    def insert(number: Term, carried: list[Term]) -> list[Term]:
+        point = _point_of(f, number, sizes)
         at = _addressed(f, indices, ir.get(op, "scatter_dims"), point, len(into.shape))
-        insertion = f"tensor.insert {f.load(slices, point)} into {tensor}[{listed(at)}]"
+        insertion = f"tensor.insert {f.load(slices, point)} into {carried[0]}[{listed(at)}]"
         return [f.let(f"{insertion} : {into.type}", into.type)]
 
-    return along([], into)
+    total = functools.reduce(functools.partial(f.arith, "muli"), sizes, f.constant(1))
+    return f.fold(total, 1, [into], insert)

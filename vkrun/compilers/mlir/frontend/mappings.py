@@ -56,15 +56,17 @@ def to_launch(loop: Operation) -> None:
     )
     one = ir.index_before(loop, 1)
     total = _product(loop, counts)
-    grid = counts if is_direct else [_arith(loop, "minsi", total, _MOST_GROUPS)]
+    grid = counts if is_direct else [ir.arith_before(loop, "minsi", total, _MOST_GROUPS)]
     sizes = [*[*grid, one, one][:3], *(ir.index_before(loop, each) for each in size)]
     end = ir.create("gpu.terminator", location=loop.location)
     body = Block([end], arg_types=[_INDEX] * 12)
     segments = {"operandSegmentSizes": "array<i32: 0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0>"}
     ir.insert_before(loop, ir.create("gpu.launch", sizes, (), segments, [body]))
     groups, threads = body.args[:3], body.args[3:6]
-    own = _arith(end, "addi", _arith(end, "muli", threads[2], size[1]), threads[1])
-    own = _arith(end, "addi", _arith(end, "muli", own, size[0]), threads[0])
+    own = ir.arith_before(
+        end, "addi", ir.arith_before(end, "muli", threads[2], size[1]), threads[1]
+    )
+    own = ir.arith_before(end, "addi", ir.arith_before(end, "muli", own, size[0]), threads[0])
     for op in steps if math.prod(size) > 1 else ():
         _share_out(op, own, math.prod(size))
     ir.detach(loop)
@@ -83,19 +85,14 @@ def counts_of(loop: Operation) -> list[SSAValue]:
         if None not in known:
             counts.append(ir.index_before(loop, len(range(*known))))
             continue
-        length = _arith(loop, "maxsi", _arith(loop, "subi", upper, lower), 0)
-        counts.append(_arith(loop, "ceildivsi", length, step))
+        length = ir.arith_before(loop, "maxsi", ir.arith_before(loop, "subi", upper, lower), 0)
+        counts.append(ir.arith_before(loop, "ceildivsi", length, step))
     return counts
-
-
-def _arith(place: Operation, name: str, a: SSAValue, b: SSAValue | int) -> SSAValue:
-    other = ir.index_before(place, b) if isinstance(b, int) else b
-    return ir.value_before(place, f"arith.{name}", [a, other], "index")
 
 
 def _product(place: Operation, factors: Sequence[SSAValue]) -> SSAValue:
     first, *rest = factors
-    return _arith(place, "muli", first, _product(place, rest)) if rest else first
+    return ir.arith_before(place, "muli", first, _product(place, rest)) if rest else first
 
 
 def _steps_of(block: Block) -> Iterator[Operation]:
@@ -166,8 +163,8 @@ def _spread(loop: Operation, order: list[int], first: SSAValue, stride: SSAValue
     ir.insert_before(loop, ir.create("scf.for", bounds, blocks=[body]))
     rest, numbers = body.args[0], dict[int, SSAValue]()
     for axis in order:
-        numbers[axis] = _arith(end, "remui", rest, counts[axis])
-        rest = _arith(end, "divui", rest, counts[axis])  # type: ignore[assignment]
+        numbers[axis] = ir.arith_before(end, "remui", rest, counts[axis])
+        rest = ir.arith_before(end, "divui", rest, counts[axis])  # type: ignore[assignment]
     _dissolve(loop, numbers, end)
 
 
@@ -175,7 +172,7 @@ def _dissolve(loop: Operation, numbers: dict[int, SSAValue], place: Operation) -
     """Put the body in front of `place`, for the point that has these numbers."""
     lowers, _, steps, _ = ir.segments(loop, loop.operands)
     counters = [
-        _arith(place, "addi", lower, _arith(place, "muli", numbers[axis], step))
+        ir.arith_before(place, "addi", lower, ir.arith_before(place, "muli", numbers[axis], step))
         for axis, (lower, step) in enumerate(zip(lowers, steps, strict=True))
     ]
     Rewriter.erase_op(ir.children_of(loop)[-1])

@@ -30,6 +30,12 @@ class GroupMember(NamedTuple):
         extents = enumerate(self.nest.extents)
         return [loop for loop, extent in extents if loop not in self.shared and extent != 1]
 
+    @property
+    def longest(self) -> int | None:
+        """The serial loop that is shared out, if invocations share the loops of a point."""
+        extents = self.nest.extents
+        return max(reversed(self.serial), key=lambda x: extents[x] or math.inf, default=None)
+
     def indexing(self, access: NestAccess) -> list[int | str]:
         """For each dimension that is not 1 long: its dimension of the space, "serial", or "0"."""
 

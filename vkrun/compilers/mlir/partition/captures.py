@@ -36,6 +36,10 @@ class Root(NamedTuple):
     is_wide: bool = False  # Whether it is an index in memory, whose high words follow its low ones.
 
 
+def _pushed(c: Converter, name: str, type_: str, source: Expression) -> Vector:
+    return Vector.of(c, Part(c.interface.push_constant(name, type_, source)), type_)
+
+
 class Captures:
     """The roots of one function, and how a kernel or the host gets any value from them."""
 
@@ -84,16 +88,16 @@ class Captures:
             addresses = index(c, range(count)) + number * count
             memory.write(c, self.buffer(c, value), addresses, words.reshape([-1]))
 
+    @staticmethod
+    def pushed_size(c: Converter, name: str, source: Expression) -> Vector:
+        """Return a size that the host works out and passes as a push constant."""
+        return c.indices.size(_pushed(c, name, "i32", source).labelled("index"))
+
     def _receive(self, c: Converter, value: SSAValue) -> Vector | memory.View:
         root, shape, element = self.roots[value], ir.shape_of(value.type), ir.element_of(value.type)
-
-        def pushed(name: str, type_: str, source: Expression) -> Vector:
-            return Vector.of(c, Part(c.interface.push_constant(name, type_, source)), type_)
-
         if ir.is_memref(value):
             names = [f"{root.name}_size{axis}" for axis, n in enumerate(shape) if n == ir.DYNAMIC]
-            sizes = [pushed(name, "i32", x) for name, x in zip(names, root.values, strict=True)]
-            sizes = [c.indices.size(each.labelled("index")) for each in sizes]
+            sizes = [self.pushed_size(c, *each) for each in zip(names, root.values, strict=True)]
             return views.whole(c, self.buffer(c, value), value.type, sizes)
         if root.buffer is not None:
             addresses = index(c, range(count := math.prod(shape))).reshape(shape)
@@ -103,7 +107,7 @@ class Captures:
             whole = pairs.join(words, memory.read(c, self.buffer(c, value), addresses + count))
             return c.indices.facts.note_wide(whole, c.indices.bounds.between(*intervals.I64))
         wide = f"{'f' if ir.is_float(element) else 'i'}{max(ir.bits_of(c.carrier(element)), 32)}"
-        return casts.convert(pushed(root.name, wide, root.values[0]), element)
+        return casts.convert(_pushed(c, root.name, wide, root.values[0]), element)
 
     def on_host(self, op: Operation, value: SSAValue) -> Expression:
         try:

@@ -6,19 +6,22 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import tiling
+from vkrun.compilers.mlir.codegen import tiles, tiling
 from vkrun.compilers.mlir.codegen.blocks import BlockedProduct
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
 from vkrun.compilers.mlir.frontend import results
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import fusion
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.linalg.grouping import Group, Grouper
 from vkrun.compilers.mlir.linalg.nests import Nest
+from vkrun.compilers.mlir.partition import expressions, iterations
 from vkrun.compilers.mlir.partition.dispatches import Dispatcher
 from vkrun.compilers.mlir.partition.likeness import Likeness
+from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.scheduling import choice
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.executable import Dispatch, HostStep
+from vkrun.executable import Dispatch, Expression, HostStep, Loop, Require
 
 
 class GroupDispatcher(Dispatcher):
@@ -54,6 +57,10 @@ class GroupDispatcher(Dispatcher):
         self.on_dispatch(group[0].nest.op)
         self.fused_apart |= self._arguments_apart(group)
         lines = _lines_of(group)
+        if self._may_pass_the_loop_budget(group):
+            for member in group:
+                self._add_in_windows(fusion.start(member.nest))
+            return
         copies = [] if group[1:] else results.copied_arguments(group[0].nest.op)
         likeness = Likeness(group, self.roots) if self.target.merges_equal_kernels else None
         if likeness and likeness.key in self._made:
@@ -67,12 +74,63 @@ class GroupDispatcher(Dispatcher):
         if likeness:
             self._made[likeness.key] = dispatch, likeness.buffers, self.steps[start:-1]
 
+    def _extent(self, member: GroupMember, loop: int) -> Expression:
+        return self.expression(member.nest.op, tiles.extent_of(self.host, member.nest, loop))
+
+    def _is_within_budget(self, group: Group, schedule: Schedule) -> Expression:
+        """Return 1 or 0, or else the condition that each call's sizes must meet."""
+        if self.target.loop_budget is None or schedule.blocking:
+            return 1
+        count = iterations.count(group, schedule, self._extent)
+        return expressions.folded(["cmpi.sle", count, self.target.loop_budget])
+
+    def _may_pass_the_loop_budget(self, group: Group) -> bool:
+        """Whether a group's loops may be too long for the driver, with no other version to run."""
+        if self.target.loop_budget is None:
+            return False
+        fits = self._is_within_budget(group, choice.candidates(group, self.target)[0])
+        return fits != 1 and (fits == 0 or not self.target.makes_assumptions)
+
+    def _add_in_windows(self, group: Group) -> None:
+        """Add one nest, with a loop on the host for each of its own long loops."""
+        [member], schedule = group, choice.candidates(group, self.target)[0]
+        assert self.target.loop_budget is not None
+        is_short = self._is_within_budget(group, schedule) == 1
+        windows = iterations.windows(member, schedule, self._extent, self.target.loop_budget)
+        named = {f"window{x.loop}": x for x in windows if not is_short}
+        outer, self.steps = self.steps, []
+        self._emit(group, [schedule], 0, _lines_of(group), named)
+        for name, window in reversed(named.items()):
+            self.steps = [Loop(name, [0, window.extent, window.length], self.steps)]
+        self.steps[:0] = outer
+
     def _new_kernel(self, group: Group, lines: list[int]) -> Dispatch:
-        module, candidates = len(self.kernels), choice.candidates(group, self.target)
-        chosen = candidates[self.target.ranks[module] if self.target.ranks else 0]
-        self.schedules[module] = [str(chosen), len(candidates)]
+        everything = choice.candidates(group, self.target)
+        candidates = [each for each in everything if self._is_within_budget(group, each) != 0]
+        rank = self.target.ranks[len(self.kernels)] if self.target.ranks else 0
+        if (fits := self._is_within_budget(group, candidates[rank])) != 1:
+            self.steps.append(Require("cmpi.ne", [fits, 0], "", is_assumption=True))
+        return self._emit(group, candidates, rank, lines, {})
+
+    def _emit(
+        self,
+        group: Group,
+        candidates: list[Schedule],
+        rank: int,
+        lines: list[int],
+        windows: dict[str, iterations.Window],
+    ) -> Dispatch:
+        """Make a group's kernel. `windows` has each window by the variable of its host loop."""
+        chosen = candidates[rank]
+        self.schedules[len(self.kernels)] = [str(chosen), len(candidates)]
 
         def body(c: Converter) -> None:
+            for name, (loop, extent, length) in windows.items():
+                end = ["arith.minsi", ["arith.addi", name, length], extent]
+                c.loop_windows[group[0].nest.op, loop] = (
+                    self.pushed_size(c, f"{name}_start", name),
+                    self.pushed_size(c, f"{name}_end", end),
+                )
             used = [value for each in group for value in ir.free_values(each.nest.op)]
             self.bring(c, used)
             written = (c.values[x.value].buffer for each in group for x in each.nest.outputs)

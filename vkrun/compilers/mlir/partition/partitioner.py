@@ -16,7 +16,7 @@ from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.frontend import launches, mappings, tensors
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import nests, splitting
-from vkrun.compilers.mlir.partition import expressions, reducing
+from vkrun.compilers.mlir.partition import expressions, reducing, resumable
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.groups import GroupDispatcher
 from vkrun.compilers.mlir.target import CompileTarget
@@ -66,6 +66,9 @@ class Partitioner(GroupDispatcher):
         self._add_block(ir.body_of(self.function))
 
     def _add_block(self, block: Block) -> None:
+        if budget := self.target.loop_budget:
+            for op in list(block.ops):
+                resumable.split(op, budget)
         for op in list(block.ops):
             if ir.name_of(op) == "scf.parallel" and all(map(self.is_on_host, _bounds_of(op))):
                 if mappings.is_mapped(op):

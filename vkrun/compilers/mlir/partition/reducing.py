@@ -30,7 +30,7 @@ def split(loop: Operation) -> None:
     ]
     totals = {}
     for number, (term, start) in enumerate(zip(end.operands, initial, strict=True)):
-        terms, total = _allocate(loop, term, counts), _allocate(loop, term, [])
+        terms, total = allocate(loop, term, counts), allocate(loop, term, [])
         ir.insert_before(end, ir.create("memref.store", [term, terms, *point]))
         ir.insert_before(after, ir.create("memref.store", [start, total]))
         ir.insert_before(after, _sum(terms, total, ir.body_of(end, number)))
@@ -42,7 +42,8 @@ def split(loop: Operation) -> None:
     ir.drop_results(loop, totals)
 
 
-def _allocate(place: Operation, like: SSAValue, counts: Sequence[SSAValue]) -> SSAValue:
+def allocate(place: Operation, like: SSAValue, counts: Sequence[SSAValue]) -> SSAValue:
+    """Return a new memref of these sizes, whose elements have the type of a value."""
     known = [*map(ir.constant_of, counts)]
     dynamic = [count for count, size in zip(counts, known, strict=True) if size is None]
     type_ = builtin.MemRefType(like.type, [ir.DYNAMIC if size is None else size for size in known])
