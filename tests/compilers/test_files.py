@@ -91,6 +91,20 @@ def test_another_tool_means_another_compile(tmp_path, cache, started, monkeypatc
     assert started
 
 
+def test_a_cached_warning_names_the_file_that_was_loaded(tmp_path, cache):
+    text = """
+        func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
+          %nothing = tensor.empty() : tensor<4xf32>
+          %sum = linalg.add ins(%x, %nothing : tensor<4xf32>, tensor<4xf32>)
+              outs(%nothing : tensor<4xf32>) -> tensor<4xf32>
+          return %sum : tensor<4xf32>
+        }"""
+    for name in "old", "new":
+        (tmp_path / name).mkdir()
+        with pytest.warns(vkrun.KernelWarning, match=f"{name}.kernel.mlir:4: "):
+            compile_to_spirv(save(tmp_path / name, text), None)
+
+
 def test_a_cached_kernel_does_not_import_xdsl(tmp_path, cache):
     path = save(tmp_path, SCALE)
     compile_to_spirv(path, None)

@@ -72,6 +72,9 @@ def test_a_kernel_on_its_own_and_in_a_function(device, tmp_path, passes):
     function = f"func.func @f(%by: memref<1xi32>, %x: {ARRAY}) {{ {LAUNCH}\nreturn }}"
     vkrun.load(lowered(tmp_path, function, passes), device=device)(i32(-5), x)
     np.testing.assert_array_equal(x, i32(3, 1, 4, 15) * -10)
+    narrow = lowered(tmp_path, function.replace("threads in (%c4", "threads in (%c1"), passes)
+    with pytest.raises(vkrun.InputError, match="1 invocations along x, and its SPIR-V has 4"):
+        vkrun.load(narrow, device=device)(i32(-5), x)
 
 
 @pytest.mark.parametrize(

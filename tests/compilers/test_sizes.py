@@ -217,3 +217,18 @@ def test_a_layout_may_be_a_map_with_a_symbolic_stride(load):
         load(text.replace("i * s + j", "j * s + i"))
     with pytest.raises(vkrun.InputError, match="cannot be written as strides"):
         load(text.replace("i * s + j", "i floordiv s + j"))
+
+
+def test_a_reshape_of_a_memref_keeps_its_number_of_elements(tmp_path):
+    text = """
+        func.func @f(%x: memref<?xi32>, %shape: memref<2xi32>) -> index {
+          %c1 = arith.constant 1 : index
+          %rows = memref.reshape %x(%shape) : (memref<?xi32>, memref<2xi32>) -> memref<?x?xi32>
+          %columns = memref.dim %rows, %c1 : memref<?x?xi32>
+          return %columns : index
+        }"""
+    support.tool("cc")
+    count_columns = vkrun.reference(save(tmp_path, text))
+    assert count_columns(ramp(6), i32(2, 3)) == 3
+    with pytest.raises(vkrun.InputError, match="cannot change the number of elements"):
+        count_columns(ramp(6), i32(2, 4))

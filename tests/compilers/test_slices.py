@@ -56,6 +56,21 @@ def test_a_slice_in_a_loop_of_one_invocation_is_checked(device, tmp_path):
         add_up(x, 5, total)
 
 
+def test_a_single_element_of_a_tensor_is_checked(device, tmp_path):
+    text = """
+        func.func @f(%x: tensor<3xi32>, %from: index) -> tensor<3xi32> {
+          %element = tensor.extract %x[%from] : tensor<3xi32>
+          %to = arith.index_cast %element : i32 to index
+          %new = tensor.insert %element into %x[%to] : tensor<3xi32>
+          return %new : tensor<3xi32>
+        }"""
+    move = load(tmp_path, text, device)
+    assert move(i32(2, 3, 0), 0).tolist() == [2, 3, 2]
+    for position, error in (1, vkrun.CheckError), (3, vkrun.InputError):
+        with pytest.raises(error, match="an index leaves dimension 0 of its tensor"):
+            move(i32(2, 3, 0), position)
+
+
 ROWS = kernel(
     "%all: memref<8x2xi32>, %rows: index, %n: index",
     f"""{indices(0)}

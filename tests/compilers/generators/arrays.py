@@ -23,7 +23,7 @@ def on_memrefs(seeds, wide):
 
 
 def with_a_fault(seeds, wide):
-    return Faulty(seeds).batch()._replace(failure="slice|cast|dimension")
+    return Faulty(seeds).batch()._replace(failure="slice|cast|dimension|32 bits")
 
 
 class Array(NamedTuple):

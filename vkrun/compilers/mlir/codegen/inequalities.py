@@ -58,12 +58,14 @@ class Prover:
         return self.is_ordered(a, b) and self.is_ordered(b, a)
 
     def holds(self, condition: SSAValue) -> bool:
-        """Return whether the kernel may count on a signed comparison of indices being true."""
+        """Return whether the kernel may count on a comparison of indices being true."""
         match self._comparison(condition):
             case ("eq", [a, b]):
                 return self.is_equal(a, b)
             case ("sge", [a, b]):
                 return self.is_ordered(b, a)
+            case ("ult", [a, b]):
+                return self.is_ordered(0, a) and self.is_ordered(a, b, gap=1)
         return False
 
     def _comparison(self, condition: SSAValue) -> tuple[str, list[Any]] | None:

@@ -15,6 +15,7 @@ from vkrun.compilers.mlir import ir
 # The attribute of such an assertion. A kernel may leave it out where the host can prove it.
 MARK = "vkrun.size_check"
 OPERANDS_DISAGREE = "the operands of an op disagree on a size"
+_PARALLEL = "linalg.", "tensor.", "gpu.", "scf.forall", "scf.parallel"
 _EQUAL, _AT_LEAST, _BELOW_UNSIGNED = 0, 5, 6  # Among the predicates of arith.cmpi.
 
 Size = SSAValue | int
@@ -63,6 +64,34 @@ def _check_allocation(op: Operation) -> None:
         raise ir.refusal(
             op, "its layout takes symbols: state the strides and the offset in its type"
         )
+
+
+def _check_element(op: Operation) -> None:
+    """Assert that an element is in its tensor, unless the op is a part of a parallel kernel."""
+    around = op.parent_op()
+    while around and not ir.name_of(around).startswith(_PARALLEL):
+        around = around.parent_op()
+    tensor, *indices = op.operands[ir.name_of(op) == "tensor.insert" :]
+    for axis, position in enumerate(() if around else _mixed([ir.DYNAMIC] * len(indices), indices)):
+        size = _size_of(op, tensor, axis)
+        if not (isinstance(position, int) and isinstance(size, int) and 0 <= position < size):
+            message = f"an index leaves dimension {axis} of its tensor"
+            _assert(op, _compare(op, _BELOW_UNSIGNED, position, size), message)
+
+
+def _check_reshape(op: Operation) -> None:
+    """The sizes of the result come from memory, so the assertion follows the op."""
+    after, arrays = op.next_op, (op.operands[0], op.results[0])
+    if after and all(map(ir.is_memref, arrays)):  # One without a rank has no sizes to compare.
+        old, new = (
+            _total(
+                after,
+                "muli",
+                [1, *(_size_of(after, x, n) for n in range(len(ir.shape_of(x.type))))],
+            )
+            for x in arrays
+        )
+        _assert_equal(after, old, new, "a reshape cannot change the number of elements")
 
 
 def _check_cast(op: Operation) -> None:
@@ -162,6 +191,9 @@ _CHECKS: dict[str, Callable[[Operation], None]] = {
     "memref.expand_shape": _check_expansion,
     "tensor.collapse_shape": _check_tensor_collapse,
     "memref.collapse_shape": _check_collapse,
+    "memref.reshape": _check_reshape,
+    "tensor.extract": _check_element,
+    "tensor.insert": _check_element,
     "tensor.pad": _check_pad,
     "tensor.concat": _check_concatenation,
 }
