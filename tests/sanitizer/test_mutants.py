@@ -50,7 +50,9 @@ def mutants(program, name):
     def shift(builder, store):
         *outer, last = stores[0].path.indices
         moved = builder.emit_uint(Op.IAdd, builder.as_uint(last), builder.constant(1))
-        pointer = builder.chain(store.pointer, stores[0].path.variable, [*outer, moved])
+        pointer = builder.chain(
+            analysis.module.define(store.pointer).result_type, stores[0].path, [*outer, moved]
+        )
         return store.replace(pointer=pointer)
 
     for position, barrier in enumerate(barriers):

@@ -17,9 +17,6 @@ from vkrun.runtime.device import PlainDevice
 from vkrun.runtime.kernel import Kernel
 from vkrun.runtime.launchable import Launchable, Runnable
 from vkrun.runtime.program import Program, Spec, checked_subgroup_size
-from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.specialize import with_one_default
 
 if TYPE_CHECKING:
     from vkrun.executable import Executable
@@ -77,11 +74,13 @@ def load_with_settings(
     checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
     code = code_of(source, settings._replace(source_lines=settings.source_lines or checks))
     with about(name_of(source)), collector_paused():
-        analysis = Analysis(parse(code))
-        if not settings.keeps_split_defaults:
-            analysis = with_one_default(analysis, settings.spec)
         program = Program(
-            analysis, settings.entry, settings.spec, settings.samplers, settings.subgroup_size
+            code,
+            settings.entry,
+            settings.spec,
+            settings.samplers,
+            settings.subgroup_size,
+            unifies_defaults=not settings.keeps_split_defaults,
         )
     if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
         None,

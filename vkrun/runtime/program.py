@@ -17,7 +17,7 @@ from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Scalar
 from vkrun.spirv.module import Module, malformed
 from vkrun.spirv.origin import is_from_mlir
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.specialize import specialize
+from vkrun.spirv.passes.specialize import specialize, with_one_default
 from vkrun.spirv.requests import requests_of
 
 if TYPE_CHECKING:
@@ -39,11 +39,16 @@ class Program:
         spec: Spec | None = None,
         samplers: Mapping[Any, str] | str | None = None,
         subgroup_size: int | None = None,
+        *,
+        unifies_defaults: bool = False,
     ) -> None:
+        """With `unifies_defaults`, a constant that is declared twice gets one default."""
         self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
         # MLIR packs narrow integers into words, and takes its buffers to be flat.
         binary = b"" if isinstance(code, Analysis) else code
         self.from_mlir = is_from_mlir(self.analysis.module, binary)
+        if unifies_defaults:
+            self.analysis = with_one_default(self.analysis, spec)
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
