@@ -168,6 +168,24 @@ def test_a_call_that_breaks_an_assumption_gets_a_kernel_without_it(load):
         assert run(function, [(-1, 0)], n, len(bodies)) == [expected]
 
 
+def test_a_size_that_is_computed_in_i32_is_bounded_by_the_host(device, tmp_path):
+    text = f"""
+        func.func @f(%n: i32, %out: memref<i32>) {{
+          {indices(1000)}
+          %twice = arith.addi %n, %n : i32
+          %size = arith.index_cast %twice : i32 to index
+          %square = arith.muli %size, %size : index
+          %quotient = arith.divsi %square, %c1000 : index
+          %narrow = arith.index_cast %quotient : index to i32
+          memref.store %narrow, %out[] : memref<i32>
+          return
+        }}"""
+    function, out = vkrun.load(save(tmp_path, text), device=device), np.array(0, np.int32)
+    for n, versions in (500, 0), (50_000, 1):
+        function(n, out)
+        assert (out, function._cautious.cache_info().currsize) == (4 * n * n // 1000, versions)
+
+
 def test_an_index_goes_from_one_kernel_to_the_next_with_all_its_bits(load):
     millions = load(f"""
         func.func @f(%n: index, %out: memref<4xi32>) {{

@@ -71,6 +71,22 @@ def test_a_single_element_of_a_tensor_is_checked(device, tmp_path):
             move(i32(2, 3, 0), position)
 
 
+def test_the_indices_of_a_gather_and_of_a_scatter_are_checked(device, tmp_path):
+    text = """
+        !at = tensor<2x1xi32>
+        func.func @f(%x: tensor<3xi32>, %from: !at, %to: !at) -> tensor<3xi32> {
+          %some = tensor.gather %x[%from] gather_dims([0]) : (tensor<3xi32>, !at) -> tensor<2xi32>
+          %new = tensor.scatter %some into %x[%to] scatter_dims([0]) unique
+              : (tensor<2xi32>, tensor<3xi32>, !at) -> tensor<3xi32>
+          return %new : tensor<3xi32>
+        }"""
+    move = load(tmp_path, text, device)
+    assert move(i32(7, 8, 9), i32(0, 2), i32(2, 1)).tolist() == [7, 9, 7]
+    for sources, targets in ((0, 3), (2, 1)), ((0, 2), (-1, 1)):
+        with pytest.raises(vkrun.CheckError, match="an index leaves dimension 0"):
+            move(i32(7, 8, 9), i32(*sources), i32(*targets))
+
+
 ROWS = kernel(
     "%all: memref<8x2xi32>, %rows: index, %n: index",
     f"""{indices(0)}

@@ -77,8 +77,9 @@ class Indices:
             return self._on_integers(name, operands, pattern)
         if not (gives_index or any(map(is_index, operands))):
             return pattern(*operands)
-        if any(map(ir.is_memref, op.operands)) or ir.name_of(op).startswith(_LEFT_ALONE):
-            self._bound_addresses(operands if any(map(ir.is_memref, op.operands)) else ())
+        if is_on_memory := any(map(ir.is_memref, op.operands)):
+            self._bound_addresses(operands)
+        if is_on_memory or ir.name_of(op).startswith(_LEFT_ALONE):
             return pattern(*operands)
         if name == "constant":
             return self._constant(op, pattern)
@@ -272,7 +273,7 @@ class Indices:
     def _is_natural(self, value: Vector) -> bool:
         """Return whether an index is the same number with and without a sign."""
         known = self.facts.of(value)
-        if self.bounds.is_argument(known.node):
+        if self.bounds.is_argument(known.node) and not known.from_data:
             return self.facts.require(known, NATURAL, _IS_NEGATIVE)
         return self.bounds.worst[known.node][0] >= 0 or self.prover.is_ordered(0, value)
 

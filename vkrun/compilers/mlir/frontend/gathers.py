@@ -48,18 +48,22 @@ def _point_of(f: FunctionWriter, number: Term, sizes: list[Term]) -> list[Term]:
 
 
 def _addressed(
-    f: FunctionWriter, indices: Term, axes: list[int], point: list[Term], rank: int
+    f: FunctionWriter, indices: Term, axes: list[int], point: list[Term], large: Term
 ) -> list[Term]:
     """Where a point of the slices lies in the large tensor. The slices may leave those axes out."""
-    outer = len(indices.shape) - 1
+    outer, rank = len(indices.shape) - 1, len(large.shape)
     inner = point[outer:]
     others = iter(x for n, x in enumerate(inner) if len(inner) < rank or n not in axes)
-    return [
+    at = [
         _as_index(f, indices, [*point[:outer], f.constant(axes.index(axis))])
         if axis in axes
         else next(others)
         for axis in range(rank)
     ]
+    for axis in axes:
+        is_inside = f.compare("ult", at[axis], f.size(large, axis))
+        f.require(is_inside, f"an index leaves dimension {axis} of its tensor")
+    return at
 
 
 def gather(f: FunctionWriter, op: Operation, source: Term, indices: Term) -> list[Term]:
@@ -68,7 +72,7 @@ def gather(f: FunctionWriter, op: Operation, source: Term, indices: Term) -> lis
     origins = [(indices, axis) for axis in range(outer)]
     origins += [(source, axis) for axis in range(rank) if keeps_all or axis not in axes]
     result = _empty(f, op, lambda axis: f.size(*origins[axis]))
-    return [f.generate(result, lambda at: f.load(source, _addressed(f, indices, axes, at, rank)))]
+    return [f.generate(result, lambda at: f.load(source, _addressed(f, indices, axes, at, source)))]
 
 
 def scatter(
@@ -78,7 +82,7 @@ def scatter(
 
     def insert(number: Term, carried: list[Term]) -> list[Term]:
         point = _point_of(f, number, sizes)
-        at = _addressed(f, indices, ir.get(op, "scatter_dims"), point, len(into.shape))
+        at = _addressed(f, indices, ir.get(op, "scatter_dims"), point, into)
         insertion = f"tensor.insert {f.load(slices, point)} into {carried[0]}[{listed(at)}]"
         return [f.let(f"{insertion} : {into.type}", into.type)]
 

@@ -67,6 +67,16 @@ class Captures:
                 waiting += value, *reversed(missing)
             else:
                 c.convert(value.op)
+                self._bound_on_host(c, value)
+
+    def _bound_on_host(self, c: Converter, value: OpResult) -> None:
+        """Exporters compute sizes in i64, which a kernel would take for data of any size."""
+        is_cast = ir.name_of(value.op) == "arith.index_cast" and ir.spelled(value.type) == "index"
+        facts = c.indices.facts
+        if is_cast and (known := facts.of(c.values[value])).from_data and self.is_on_host(value):
+            source = self._expression_of(value)
+            node = facts.bounds.between(source, source, facts.bounds.worst[known.node])
+            c.values[value] = facts.note(c.values[value], known._replace(node=node))
 
     def buffer(self, c: Converter, value: SSAValue) -> KernelBuffer:
         if value in c.interface.buffers_by_key:
