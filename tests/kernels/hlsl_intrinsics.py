@@ -197,6 +197,7 @@ CASES = [
     unary("transpose", np.transpose, types=NUMBERS, ulps=0, shapes=MATRICES + SQUARES),
     unary("determinant", np.linalg.det, "unit", NARROW_FLOATS, shapes=SQUARES),
     Case("mul(a, transpose(b))", lambda a, b, c: a @ b.T, NUMBERS, MATRICES + SQUARES, ulps=32),
+    Case("transpose(a < b)", lambda a, b, c: (a < b).T, "f4 i4", MATRICES, returns="bool"),
     Case("mul(a, b[0])", lambda a, b, c: a @ b[0], NUMBERS, MATRICES, ulps=32),
     Case("mul(transpose(a)[0], b)", lambda a, b, c: a.T[0] @ b, NUMBERS, MATRICES, ulps=32),
     Case(
@@ -213,7 +214,7 @@ CASES = [
     Case("a << b", lambda a, b, c: a << (b & (a.itemsize * 8 - 1)), INTEGERS),
     Case("a >> b", lambda a, b, c: a >> (b & (a.itemsize * 8 - 1)), INTEGERS),
     *(
-        Case(f"{name}(a)", each_bit_pattern(function), INTEGERS, SCALAR + VECTORS, returns=returns)
+        Case(f"{name}(a)", each_bit_pattern(function), INTEGERS, NO_ROW, returns=returns)
         for name, function, returns in [
             ("countbits", lambda x, width: (x % 2**width).bit_count(), "uint"),
             ("firstbitlow", lambda x, _: (x & -x).bit_length() - 1, "uint"),

@@ -40,6 +40,7 @@ MEANINGS = {
     "uint2 v = 5 * one; v /= 2.5; r = v.y;": 2,
     "unsigned int x = -one; dword2 v = x >> 30; r = v.y;": 3,
     "min16float x = 2049 * one; r = x;": 2049,
+    "int2x2 m = 6 * one; m *= 0.5; r = transpose(bool2x3(m[0], 0, 0, 0, 0))[1][0] + m._22;": 4,
     "r = sizeof(bool2);": 8,
     "int i = 7; for (int i = 0; i < 2; i++) {} r = i;": 7,
     "Colour c = Colour::Blue; r = c + Red;": 6,

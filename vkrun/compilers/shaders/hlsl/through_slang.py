@@ -29,7 +29,7 @@ _OPTIONS = (
     *("-warnings-as-errors", _UNKNOWN_ATTRIBUTE),
 )
 _ROUNDED_OPERAND = re.compile(
-    r"(?m)^(\S+): warning.*conversion from '(vector<)?(half|float|double)\b.* to '(vector<)?u?int"
+    r"(?m)^(\S+): warning.*conversion from '(\w+<)?(half|float|double)\b.* to '(\w+<)?u?int"
 )
 _TRUNCATION = re.compile(
     r"(?m)^(\S+): warning.*conversion from '(vector|matrix)<\w+(,[\d,]+)>' to '(.*)'"

@@ -21,6 +21,7 @@ _FOR_BOTH = {
     "counters": r"(vkrun_)?(In|De)crementCounter",
     "intrinsics": r"AddUint64|and|asdouble|asu?int16|asuint|countbits|dot2add|dst|f16tof32|f32tof16"
     r"|firstbitlow|frexp|msad4|or|sign",
+    "matrix_bits": r"countbits|firstbit(high|low)|reversebits",
     "thin_matrices": rf"{_SCALAR}(1x[1-4]|[2-4]x1)",
 }
 _FOR_HLSL = {

@@ -16,6 +16,17 @@
         inout vector<T, N> a, F b) \
     { \
         return a ASSIGN vector<F, N>(b); \
+    } \
+    [ForceInline] matrix<T, R, C> operator ASSIGN<F : __BuiltinFloatingPointType, SHAPE>( \
+        inout matrix<T, R, C> a, matrix<F, R, C> b) \
+    { \
+        [ForceUnroll] for (int i = 0; i < R; i++) a[i] ASSIGN b[i]; \
+        return a; \
+    } \
+    [ForceInline] matrix<T, R, C> operator ASSIGN<F : __BuiltinFloatingPointType, SHAPE>( \
+        inout matrix<T, R, C> a, F b) \
+    { \
+        return a ASSIGN matrix<F, R, C>(b); \
     }
 #define COMPOUNDS(T) \
     COMPOUND(T, +=, +) COMPOUND(T, -=, -) COMPOUND(T, *=, *) COMPOUND(T, /=, /) COMPOUND(T, %=, %)

@@ -4,7 +4,10 @@ from vkrun.compilers.shaders import library
 from vkrun.compilers.shaders.repairs.arithmetic import repair_integer_arithmetic
 from vkrun.compilers.shaders.repairs.byte_buffers import mark_aliased_views, store_bools_as_words
 from vkrun.compilers.shaders.repairs.counters import add_counters
-from vkrun.compilers.shaders.repairs.matrices import store_integer_matrices_as_arrays
+from vkrun.compilers.shaders.repairs.matrices import (
+    store_integer_matrices_as_arrays,
+    transpose_arrays,
+)
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Module
 
@@ -16,6 +19,7 @@ def repair_slang(module: Module) -> Module:
             _without_library_lines,
             repair_integer_arithmetic,
             store_integer_matrices_as_arrays,
+            transpose_arrays,
             store_bools_as_words,
             mark_aliased_views,
             add_counters,

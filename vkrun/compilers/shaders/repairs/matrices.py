@@ -1,6 +1,4 @@
-"""Matrices of 8-, 16- and 64-bit integers, which Slang emits though SPIR-V forbids them."""
-
-import functools
+"""Matrices of integers and booleans, which SPIR-V can hold only as arrays of vectors."""
 
 from vkrun.compilers.shaders.repairs.editing import move_first
 from vkrun.spirv.builder import ModuleBuilder
@@ -9,7 +7,10 @@ from vkrun.spirv.module import Instruction, Module, make
 
 
 def store_integer_matrices_as_arrays(module: Module) -> Module:
-    """Make each an array of its columns, which takes the same subscripts, and transpose by hand."""
+    """Make each an array of its columns, which takes the same subscripts.
+
+    Slang does so itself only for 32-bit integers and booleans.
+    """
     matrices = {
         each.result: each
         for each in module.find(Op.TypeMatrix)
@@ -18,31 +19,30 @@ def store_integer_matrices_as_arrays(module: Module) -> Module:
     if not matrices:
         return module
     code = ModuleBuilder(module)
-    lengths = {kind: code.constant(each.column_count) for kind, each in matrices.items()}
-    move_first(code, code.uint, *lengths.values())
-    code.globals = [
-        make(Op.TypeArray, x.result, x.column_type, lengths[x.result])
-        if x.result in matrices
-        else x
-        for x in code.globals
-    ]
+    arrays = {
+        kind: make(Op.TypeArray, kind, each.column_type, code.constant(each.column_count))
+        for kind, each in matrices.items()
+    }
+    move_first(code, code.uint, *(each.length for each in arrays.values()))
+    code.globals = [arrays.get(each.result, each) for each in code.globals]
+    return code.finish()
+
+
+def transpose_arrays(module: Module) -> Module:
+    """Transpose those arrays one component at a time, since OpTranspose takes only matrices."""
+    code = ModuleBuilder(module)
 
     def transpose(each: Instruction) -> Instruction:
-        if each.opcode != Op.Transpose or each.result_type not in matrices:
+        result = module.define(each.result_type) if each.opcode == Op.Transpose else None
+        if result is None or result.opcode != Op.TypeArray:
             return each
-        result = matrices[each.result_type]
-        column = module.define(result.column_type)
-        part = functools.partial(
-            code.emit, Op.CompositeExtract, column.component_type, *each.operands
-        )
-        columns = [
-            code.emit(
-                Op.CompositeConstruct,
-                column.result,
-                *[part(i, j) for i in range(column.component_count)],
-            )
-            for j in range(result.column_count)
-        ]
+        column, columns = module.define(result.element_type), []
+        for j in range(module.define(result.length).value):
+            parts = [
+                code.emit(Op.CompositeExtract, column.component_type, *each.operands, i, j)
+                for i in range(column.component_count)
+            ]
+            columns.append(code.emit(Op.CompositeConstruct, column.result, *parts))
         return make(Op.CompositeConstruct, result.result, each.result, *columns)
 
     code.rewrite_code(transpose)
