@@ -1,5 +1,7 @@
 """Functions of linalg ops and launches, which choose their own grids."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -383,6 +385,7 @@ def test_launches_take_the_arguments_of_the_function_in_its_order(device, tmp_pa
         assert_array_equal(out, [0, *(2 * x[1:] + 2 * x[0] * shifts)])
 
 
+@pytest.mark.skipif("TESTS_CHECK" in os.environ, reason="its shadow is larger than any buffer")
 def test_more_workgroups_than_one_axis_of_the_grid_holds(device, tmp_path):
     text = """
     func.func @f(%x: memref<?xi8>) {

@@ -125,6 +125,24 @@ def test_the_shape_of_a_result_follows_from_the_inputs(both):
             join(ramp, ramp, np.zeros((5, 2), "f4"), np.zeros((), "i4"))
 
 
+def test_the_shape_of_a_result_is_traced_back_through_a_loop(driver, tmp_path):
+    text = """!t = tensor<?xf32>
+    func.func @f(%n: index, %x: f32) -> !t {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %empty = tensor.empty(%n) : !t
+      %all = scf.for %i = %c0 to %n step %c1 iter_args(%t = %empty) -> !t {
+        %next = tensor.insert %x into %t[%i] : !t
+        scf.yield %next : !t
+      }
+      return %all : !t
+    }"""
+    fill = helpers.load(tmp_path, text, None)
+    assert fill(3, 7.0).tolist() == [7, 7, 7]
+    with pytest.raises(vkrun.InputError, match="is 3xf32"):
+        fill(3, 7.0, np.zeros(4, "f4"))
+
+
 def test_buffers_in_give_buffers_out(both, device):
     for join in both(JOIN):
         past, row = device.buffer(f32([1, 2])), device.buffer(f32([3, 4]))

@@ -153,9 +153,8 @@ class Shadows:
                 inspection.rows[row, ROW.cells] = cells - skipped
             if cells < needed:
                 _, what = inspection.argument(members[0][0])
-                inspection.notes.append(
-                    f"has too much memory: only {cells / needed:.0%} of {what} fits in the shadow"
-                )
+                share = f"only {100 * cells // needed}% of {what}"
+                inspection.notes.append(f"has too much memory: {share} fits in the shadow")
 
 
 def _texels_in(code: CheckedCode, inspection: Inspection, row: int) -> int:

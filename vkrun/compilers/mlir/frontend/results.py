@@ -147,12 +147,22 @@ def _view(
 
 
 def _dynamic_sizes(value: SSAValue, before: Operation) -> list[SSAValue]:
-    name = "tensor.dim" if ir.is_tensor(value) else "memref.dim"
+    name, source = "tensor.dim" if ir.is_tensor(value) else "memref.dim", _shape_source(value)
     return [
-        ir.value_before(before, name, [value, ir.index_before(before, axis)], "index")
+        ir.value_before(before, name, [source, ir.index_before(before, axis)], "index")
         for axis, size in enumerate(ir.shape_of(value.type))
         if size == ir.DYNAMIC
     ]
+
+
+def _shape_source(value: SSAValue) -> SSAValue:
+    """Return the earliest version of an array that has its rank.
+
+    MLIR cannot trace a size back through a loop. It would build the result in its argument, and
+    then take the size from there, whatever that is.
+    """
+    origin = destinations.origin_of(value)
+    return origin if len(ir.shape_of(origin.type)) == len(ir.shape_of(value.type)) else value
 
 
 def _copy_of(tensor: SSAValue, before: Operation) -> SSAValue:
