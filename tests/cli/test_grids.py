@@ -24,6 +24,8 @@ KERNELS = {
         None,
     ),
     "one_for_each_workgroup": ("y[gl_WorkGroupID.x] = x[gl_WorkGroupID.x];", 4, 4, None),
+    "shared_index": ("y[i / x[0]] = 1;", 1, 8, None),
+    "transpose": ("y[i % 4 * x[0] * 2 + i / 4] = x[i];", 8, 8, "1,1,1,1,1,1,1,1"),
     "long_input": ("if (i < y.length()) y[i] = x[i];", 100, 4, None),
 }
 
@@ -42,6 +44,23 @@ def test_a_guess_leaves_nothing_out(driver, tmp_path, name):
         assert done.stdout == f"1:{outputs}xu32={expected}\n", done.stderr
     else:
         support.assert_fails(done, 2, "leave out", "--grid or --threads")
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "value"),
+    [
+        (") buffer B { uint a[16]; uint n; }", "a[i] = 7;", "_"),
+        (") buffer B { uint a[16]; uint n; }", "a[i + n] = 7;", "_"),
+        (") buffer B { uint a[2][16]; }", "a[1][i] = 7;", "_"),
+        (", r32ui) uniform uimage2D a", "imageStore(a, ivec2(i % 4, i / 4), uvec4(7));", "3x4xu32"),
+    ],
+)
+def test_every_array_of_an_argument_counts(driver, tmp_path, declared, body, value):
+    main = f"void main() {{ uint i = gl_GlobalInvocationID.x; {body} }}"
+    (path := tmp_path / "k.comp").write_text(
+        support.glsl_text(f"layout(binding = 0{declared}; {main}", 4)
+    )
+    support.assert_fails(support.vkrun(path, "--args", value), 2, "leave out")
 
 
 def test_a_kernel_that_ignores_its_position_runs_once(driver, tmp_path):

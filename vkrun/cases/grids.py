@@ -13,9 +13,17 @@ import numpy as np
 from vkrun.base.errors import InputError, counted
 from vkrun.runtime.parameters import Parameter
 from vkrun.runtime.program import Program
-from vkrun.spirv.generated_grammar import BuiltIn, Decoration
+from vkrun.spirv import interface
+from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op
 from vkrun.spirv.interface import Binding
 from vkrun.values.dtypes import Array
+
+# Through these, several invocations can arrive at one index.
+_DIVISIONS = {
+    *(Op.UDiv, Op.SDiv, Op.ShiftRightLogical, Op.ShiftRightArithmetic),
+    *(Op.BitFieldUExtract, Op.ConvertFToU, Op.ConvertFToS),
+}
+_MOST_COMPONENTS = 4
 
 
 class BoundArray(NamedTuple):
@@ -41,8 +49,8 @@ def for_largest_output(arrays: Sequence[BoundArray], width: int) -> tuple[int, s
 def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
     """Return a number of workgroups and a note on it, or refuse if that may leave elements out."""
     module, width = program.analysis.module, program.entry.local_size[0]
-    used = program.analysis.usage(program.entry.function).users
-    built_ins = {module.decoration(each, Decoration.BuiltIn) for each in used}
+    usage = program.analysis.usage(program.entry.function)
+    built_ins = {module.decoration(each, Decoration.BuiltIn) for each in usage.users}
     if built_ins.isdisjoint([BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId]):
         return 1, "no grid given: using 1 workgroup, since all would do the same"
     if program.from_mlir:  # It packs bytes as it does other narrow integers, so each is an element.
@@ -50,21 +58,27 @@ def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
     groups, note = for_largest_output(arrays, width)
     reach, further = (program.bounds.reach((x, 1, 1)) for x in (groups, groups + 1))
     arrays = [each for each in arrays if each.binding.read or each.binding.written]
-    unknown, has_room_for_more = [], False
+    unknown, full = [], []  # A further workgroup would go past the end of a full one.
     for each in arrays:
         variable = each.binding.variables[0] if len(each.binding.variables) == 1 else None
-        is_known = variable in reach and variable in further
-        step = further[variable] - reach[variable] if is_known else 0  # That of one workgroup.
-        if not is_known:
+        if variable not in reach or variable not in further:
             unknown.append(each)
-        elif step and _length(each) - reach[variable] >= math.ceil(step / width):
-            raise _refusal(program, groups, each, "would leave out some")
-        has_room_for_more |= each.binding.written and not step
-    # If every output is full, no further workgroup could change the result.
-    is_complete = not has_room_for_more and any(each.binding.written for each in arrays)
-    for each in () if is_complete else unknown:
-        fits = _element_count(each.parameter, each.array) <= groups * width
-        if not fits or BuiltIn.WorkgroupId in built_ins:
+            continue
+        for array, count in reach[variable].items():
+            if step := further[variable][array] - count:  # That of one workgroup.
+                if (array.length or _runtime_length(each)) - count >= math.ceil(step / width):
+                    raise _refusal(program, groups, each, "would leave out some")
+                full.append(each.label)
+    outputs = [each.label for each in arrays if each.binding.written]
+    if outputs and {*outputs} <= {*full}:  # No further workgroup could change the result.
+        return groups, note
+    # An unknown index is taken to advance with each invocation, unless several may share one.
+    may_lag = BuiltIn.WorkgroupId in built_ins or (
+        not full and any(each.opcode in _DIVISIONS for each in usage.instructions())
+    )
+    for each in unknown:
+        count = max(_element_count(each.parameter, each.array), _longest(each.binding.block))
+        if may_lag or count > groups * width:
             raise _refusal(program, groups, each, "might leave out some")
     return groups, note
 
@@ -81,12 +95,20 @@ def _refusal(program: Program, groups: int, array: BoundArray, effect: str) -> I
     )
 
 
-def _length(bound: BoundArray) -> int:
-    """Return the length of a buffer's last array, as the kernel sees it."""
-    block, last = bound.binding.block, bound.binding.last_array
-    if block is None or last is None:
-        return 1
-    return last.length or (bound.array.nbytes - block.members[-1].offset) // last.stride
+def _runtime_length(bound: BoundArray) -> int:
+    """Return the length that a buffer's size gives to its last array."""
+    assert bound.binding.block is not None
+    return (bound.array.nbytes - bound.binding.block.members[-1].offset) // bound.binding.stride
+
+
+def _longest(layout: interface.Type | None) -> int:
+    """Return the length of the longest array of fixed size in a type. Vectors do not count."""
+    if isinstance(layout, interface.Struct):
+        return max((_longest(each.type) for each in layout.members), default=0)
+    if isinstance(layout, interface.Array):
+        length = layout.length or 0
+        return max(length if length > _MOST_COMPONENTS else 0, _longest(layout.element))
+    return 0
 
 
 def _element_count(parameter: Parameter, array: Array) -> int:

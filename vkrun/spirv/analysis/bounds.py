@@ -8,6 +8,7 @@ matter. Branches, loops and loaded data prove nothing.
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from vkrun.base.errors import InputError
 from vkrun.spirv.analysis.facts import Analysis
@@ -36,6 +37,13 @@ _BY_CONSTANT: dict[int, Callable[[int, int], int]] = {
     ),
 }
 _Positions = dict[int | None, list[int]]  # By built-in, the largest value of each component.
+
+
+class IndexedArray(NamedTuple):
+    """An array, a vector or a matrix at any depth of a buffer."""
+
+    way: tuple[int | None, ...]  # The members that lead to it, with None for each outer array.
+    length: int | None  # None if the buffer's size decides it.
 
 
 class Bounds:
@@ -74,14 +82,14 @@ class Bounds:
             for binding, size in zip(self._entry.bindings, sizes, strict=True)
         )
 
-    def reach(self, grid: Sequence[int]) -> dict[int | None, int]:
-        """Return how many elements of each buffer's last array a grid may reach, by its variable.
+    def reach(self, grid: Sequence[int]) -> dict[int | None, dict[IndexedArray, int]]:
+        """Return how many elements of each array a grid may reach, by the variable of its buffer.
 
         A buffer is left out if any access to it has an index that the grid does not settle.
         """
         largest = self._largest_values(grid)
-        lengths: dict[int | None, int] = {
-            binding.variables[0]: 0
+        reached: dict[int | None, dict[IndexedArray, int]] = {
+            binding.variables[0]: {}
             for binding in self._entry.bindings
             if binding.block
             and binding.array_size == len(binding.variables) == 1
@@ -91,13 +99,16 @@ class Bounds:
             for pointer, _ in self._usage.pointers_of(instruction):
                 if (path := self._pointers.trace(pointer)) is None:
                     return {}
-                for level, subscript in enumerate(path.subscripts):
-                    index = self._value(subscript.id, largest)
-                    if index is None:
-                        lengths.pop(path.variable, None)
-                    elif path.variable in lengths and path.is_last_member(level):
-                        lengths[path.variable] = max(lengths[path.variable], index + 1)
-        return lengths
+                way: tuple[int | None, ...] = ()
+                for subscript in path.subscripts:
+                    is_member = subscript.composite.opcode == Op.TypeStruct
+                    if (index := self._value(subscript.id, largest)) is None:
+                        reached.pop(path.variable, None)
+                    elif path.variable in reached and not is_member:
+                        arrays, array = reached[path.variable], IndexedArray(way, subscript.length)
+                        arrays[array] = max(arrays.get(array, 0), index + 1)
+                    way += (index if is_member else None,)
+        return reached
 
     def _lengths(self, grid: Sequence[int]) -> dict[int, int] | None:
         """How many elements of each variable's runtime array may be reached."""
