@@ -124,6 +124,25 @@ def test_an_allocation_that_a_kernel_adds_to_starts_at_zero_in_each_call(load):
     assert y.tolist() == [1, 2]
 
 
+def test_a_function_that_a_kernel_calls_too_keeps_nothing_between_calls(load):
+    call = "func.call @swap(%v, %y) : (f32, memref<f32>) -> ()"
+    swap = load(f"""func.func private @swap(%v: f32, %y: memref<f32>) {{
+      %kept = memref.alloc() : memref<f32>
+      %old = memref.load %kept[] : memref<f32>
+      memref.store %v, %kept[] : memref<f32>
+      memref.store %old, %y[] : memref<f32>
+      return
+    }}
+    func.func @twice(%v: f32, %y: memref<f32>) {{
+      {indices(1)} {helpers.launch(call)} {call}
+      return
+    }}""")
+    y = np.ones((), "f4")
+    for secret in 5.0, 6.0:
+        swap(secret, y)
+    assert y == 0
+
+
 def test_a_product_into_an_empty_tensor_does_not_add_to_the_old_result(device, tmp_path):
     square = "tensor<2x2xf32>"
     text = f"""func.func @square(%a: {square}) -> {square} {{

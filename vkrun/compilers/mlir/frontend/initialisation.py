@@ -67,9 +67,12 @@ def _empty_tensors(module: Operation) -> list[Operation]:
 
 
 def _temporaries(module: Operation) -> list[Operation]:
-    """Return the allocations outside kernels, and outside the functions that kernels call."""
+    """Return the allocations outside kernels, and outside the functions that only kernels call."""
     kernels = ir.find(module, *_KERNELS, "linalg.generic")
     inside = {op for kernel in kernels for op in ir.reached(kernel)}
+    calls = [op for op in ir.find(module, "func.call") if op not in inside]
+    inside -= {op for call in calls for op in ir.reached(call)}
+    inside |= {op for kernel in kernels for op in kernel.walk()}
     return [op for op in ir.find(module, *_ALLOCATIONS) if _has_elements(op) and op not in inside]
 
 
