@@ -9,14 +9,18 @@ from tests import support
 from tests.compilers.helpers import has_type, indices, launch, save
 
 
+def program(folder, body, symbols=""):
+    text = f"""module attributes {{gpu.container_module}} {{ {symbols}
+        func.func @main() {{ {indices(*range(9))}\n{body}\nreturn }} }}"""
+    return save(folder, text)
+
+
 @pytest.fixture
 def run(driver, tmp_path):
     """Gives every number that the program prints, and what it says on standard error."""
 
     def run(body, *flags, symbols="", env=None):
-        text = f"""module attributes {{gpu.container_module}} {{ {symbols}
-            func.func @main() {{ {indices(*range(9))}\n{body}\nreturn }} }}"""
-        result = support.vkrun(save(tmp_path, text), *flags, env=env)
+        result = support.vkrun(program(tmp_path, body, symbols), *flags, env=env)
         assert result.returncode == 0, result.stderr
         return [float(x) for x in re.findall(r"-?\d+(?:\.\d+)?", result.stdout)], result.stderr
 
@@ -241,6 +245,41 @@ def test_a_loop_that_the_driver_would_cut_short_gives_the_right_result(run, devi
         {show("x", "memref<2xi32>", 2)}"""
     printed, _ = run(body, "--device", device_name)
     assert [int(each) % 2**32 for each in printed] == [pow(3, 100_001, 2**32)] * 2
+
+
+FILL = """%one = arith.constant 1 : i32
+    %x = memref.alloc() : memref<2xi32>
+    linalg.fill ins(%one : i32) outs(%x : memref<2xi32>)"""
+
+
+def test_an_earlier_cut_is_no_reason_to_leave_an_op_to_the_host(device, tmp_path):
+    body = f"""
+        %steps = arith.constant 100000 : i32
+        %step = arith.constant 1 : i32
+        %t0 = gpu.wait async
+        %far, %t1 = gpu.alloc async [%t0] () : memref<1xi32>
+        %t2 = gpu.launch async [%t1] blocks(%a, %b, %c) in (%d = %c1, %e = %c1, %f = %c1)
+            threads(%g, %h, %i) in (%j = %c1, %k = %c1, %l = %c1) {{
+          scf.for %n = %step to %steps step %step : i32 {{
+            memref.store %n, %far[%c0] : memref<1xi32>
+          }}
+          gpu.terminator
+        }}
+        {FILL}
+        %last = memref.alloc() : memref<1xi32>
+        %t3 = gpu.memcpy async [%t2] %last, %far : memref<1xi32>, memref<1xi32>
+        gpu.wait [%t3]
+        {show("last", "memref<1xi32>", 1)}"""
+    result = support.vkrun(program(tmp_path, body), "--device", device.name)
+    if result.returncode:
+        support.assert_fails(result, 3, "65,535")
+    else:
+        assert "99999" in result.stdout
+
+
+def test_a_capture_that_stops_leaves_no_op_to_the_host(driver, tmp_path):
+    env = {"VKRUN_CAPTURE": tmp_path / "seen", "VKRUN_CAPTURE_LIMIT": "0.001"}
+    support.assert_fails(support.vkrun(program(tmp_path, FILL), env=env), 3, "VKRUN_CAPTURE_LIMIT")
 
 
 def test_ops_that_vkrun_splits_run_in_main(run):

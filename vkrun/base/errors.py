@@ -53,7 +53,11 @@ class LoopLimitError(UnsupportedError):
     """The driver has stopped a kernel's loops early, so its result is wrong."""
 
 
-class UncheckedError(UnsupportedError):
+class IncompleteError(UnsupportedError):
+    """A launch may have run, but its capture, check or printing is lacking. It is never retried."""
+
+
+class UncheckedError(IncompleteError):
     """The sanitizer has found nothing, but could not check everything."""
 
 

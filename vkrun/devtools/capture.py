@@ -10,7 +10,7 @@ import re
 import threading
 
 from vkrun.base import files
-from vkrun.base.errors import Error, InputError, UnsupportedError, quoted
+from vkrun.base.errors import Error, IncompleteError, InputError, quoted
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
 from vkrun.devtools.snapshot import Snapshot, has_other_addresses
@@ -71,7 +71,7 @@ class _Capture:
                 os.unlink(path)
             with contextlib.suppress(Error):  # The disk may be full.
                 files.write_atomically(path, casefile.format_incomplete(self._ending))
-        raise UnsupportedError(self._ending)
+        raise IncompleteError(self._ending)
 
     def _save(self, path: str, launch: Launch, before: Snapshot, after: Snapshot | None) -> None:
         if has_other_addresses(launch):

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 from vkrun.api.device import Device
 from vkrun.backends import host
-from vkrun.base.errors import InputError, KernelWarning, LoopLimitError, UnsupportedError
+from vkrun.base.errors import (
+    IncompleteError,
+    InputError,
+    KernelWarning,
+    LoopLimitError,
+    UnsupportedError,
+)
 from vkrun.executable import Argument, HostCall, decode
 from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments import Resident
@@ -36,18 +42,22 @@ def run(code: int, size: int, words: int) -> int:
     numbers = _numbers_at(words)
     arguments = [_argument(each, numbers) for each in call.executable.arguments]
     is_on_device = any(isinstance(each, Resident) for each in arguments)
+    may_undo = call.fallback and not is_on_device and device._engine.selection.quirks.may_stop_loops
+    if may_undo:
+        devices.synchronize()  # A cut in an earlier launch must not pass for one in this op.
     try:
         if (code, device) not in _functions:
             _functions[code, device] = CompiledFunction(
                 call.executable, device, lambda: call.executable, call.subgroup_size
             )
-        if call.fallback and not is_on_device and device._engine.selection.quirks.may_stop_loops:
+        if may_undo:
             _call_or_undo(_functions[code, device], arguments)
         else:
             _functions[code, device](*arguments)
+    except (SizeError, IncompleteError):
+        raise  # The host would go past the end of an array, or apply the op a second time.
     except (InputError, UnsupportedError) as error:
-        # The host would not notice sizes that disagree, and would go past the end of an array.
-        if call.fallback is None or is_on_device or isinstance(error, SizeError):
+        if call.fallback is None or is_on_device:
             raise
         if isinstance(error, LoopLimitError):
             _cut_short.add((code, device))

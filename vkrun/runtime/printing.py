@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from vkrun.backends import host
 from vkrun.backends.protocol import Backend
 from vkrun.backends.target import Triple
-from vkrun.base.errors import CheckError, UnsupportedError, printable
+from vkrun.base.errors import CheckError, IncompleteError, printable
 from vkrun.base.integers import wrap
 from vkrun.runtime.findings import Finding, report
 from vkrun.runtime.interception import Launch
@@ -112,7 +112,7 @@ class PrintLog:
             findings = [self._finding(*each, is_cut) for each in (failures or {failed: []}).items()]
             raise CheckError(report(findings), findings)
         if is_cut and prints:
-            raise UnsupportedError(
+            raise IncompleteError(
                 f"the output of {self._title} was cut after {len(texts):,} lines: the limit for a "
                 f"launch is {LOG_BYTES >> 20} MiB of arguments, so print from fewer invocations"
             )
