@@ -27,6 +27,8 @@ class Tensor:
 @functools.cache
 def kernel_for(members, expression, kind="layout(binding = 0) readonly buffer"):
     body = f"""struct Pair {{ int n; int m; }};
+        struct Point {{ float x, y, z; }};
+        struct Ray {{ Point origin, direction; }};
         {kind} In {{ {members} }};
         layout(binding = 1) writeonly buffer Out {{ float y; }};
         void main() {{ y = {expression}; }}"""
@@ -136,9 +138,12 @@ def test_a_narrow_field_is_not_read_as_a_whole_member(members, expression, recor
         ("vec4", (2, 4, 3)),
         ("vec2", (4, 3)),
         ("mat4", (4, 3, 4)),
+        ("Point", (3, 4)),
+        ("Point", (3, 100)),
+        ("Ray", (3, 8)),
     ],
 )
-def test_short_rows_are_not_read_as_items_of_another_length(element, shape):
+def test_rows_are_not_read_as_items_of_another_length(element, shape):
     with pytest.raises(vkrun.InputError, match="has rows of"):
         evaluate(f"{element} p[];", "p.length()", np.zeros(shape, np.float32))
 
@@ -146,6 +151,11 @@ def test_short_rows_are_not_read_as_items_of_another_length(element, shape):
 @pytest.mark.parametrize("shape", [(12,), (12, 1), (3, 4), (3, 2, 2), (2, 6), (1, 3, 4)])
 def test_rows_that_fit_and_long_rows_pass(shape):
     assert evaluate("vec4 p[];", "p[2].y", np.arange(12, dtype=np.float32).reshape(shape)) == 9
+
+
+@pytest.mark.parametrize("shape", [(12,), (12, 1), (4, 3), (2, 6), (2, 2, 3)])
+def test_rows_of_whole_points_pass(shape):
+    assert evaluate("Point p[];", "p[2].y", np.arange(12, dtype=np.float32).reshape(shape)) == 7
 
 
 def test_push_constants():

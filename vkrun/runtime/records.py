@@ -153,9 +153,11 @@ def _misfit_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]
 
 @functools.lru_cache(maxsize=256)
 def split_rows(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
-    """Return how the short rows of an array differ from the kernel's items, or None if they fit.
+    """Return how the rows of an array differ from the kernel's items, or None if they fit.
 
-    Rows of 3 for `vec4[]` are points that lack a coordinate. Long rows are just many numbers.
+    Rows of 3 for `vec4[]` are points that lack a coordinate, while long rows are just many numbers
+    that the kernel takes four at a time. No kernel does that with items of 12 or 24 bytes, so rows
+    that split those have padding that the kernel lacks, or are transposed.
     """
     items = _items_of(block)
     if items is None or dtype.names or _is_bytes_for(items.element, dtype):
@@ -167,10 +169,11 @@ def split_rows(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
     is_vector = isinstance(items.element, Array) and (
         len(_first_fields(items.element)) <= _LONGEST_VECTOR
     )
+    takes_long_rows = items.stride.bit_count() == 1
     for size in parts[1:-1]:
         is_short = dtype.itemsize < size < max(items.stride, _LONGEST_VECTOR * dtype.itemsize)
         tiles = not size % items.stride or (not items.stride % size and not is_vector)
-        if is_short and not tiles:
+        if not tiles and (is_short or (size > items.stride and not takes_long_rows)):
             return f"has rows of {size // dtype.itemsize}, where an item has {items.stride} bytes"
     return None
 
