@@ -68,6 +68,12 @@ def test_a_first_row_that_is_no_number_is_reported(read, cell):
         read(f"x;y\n{cell};{cell}\n0.5;1\n")
 
 
+@pytest.mark.parametrize("error", ["#NV", "#N/D", "#I/T", "#¡DIV/0!", "#¿NOMBRE?", "#ÜBERLAUF!"])
+def test_a_spreadsheets_error_in_another_language_is_no_comment(read, error):
+    with pytest.raises(vkrun.InputError, match=r"line 3: .* is not a number"):
+        read(f"x;y\n1;2\n{error};3\n4;5\n")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -84,6 +90,7 @@ def test_a_first_row_that_is_no_number_is_reported(read, cell):
         ("1.5;2\n2,5;1\n", "line 2: .* disagree"),
         ("", "no numbers"),
         ("value\n1,5\n2,25\n", "line 1 names one column"),
+        ("price\n1.234,5\n980,25\n", "line 1 names one column"),
         ("1,5\n2,05\n", "line 2 has 2,05"),
         ('1\n""\n3\n', "line 2: a cell is empty"),
         ('level\n""\n3\n', "line 2: a cell is empty"),

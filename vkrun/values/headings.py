@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from vkrun.values.numbers import is_number
 
-# What people and spreadsheets write in place of a number.
+# What people and spreadsheets write in place of a number. A spreadsheet's errors are in its user's
+# language. All but the one for "not available" end in a mark, as #DIV/0! and #¿NOMBRE? do.
 MISSING = re.compile(
-    r"#n/a|#[a-z/0]+[!?]|n[./]?[ad]\.?|null|none|nil|missing|[-?.*/\N{EN DASH}\N{EM DASH}]{1,2}",
+    r"#[¡¿]?[\w/]+[!?]|#(n/[abdv]|nv|i/t|н/д|yok|hiányzik|nedostupný|není_k_dispozici)"
+    r"|n[./]?[ad]\.?|null|none|nil|missing|[-?.*/\N{EN DASH}\N{EM DASH}]{1,2}",
     re.IGNORECASE,
 )
 _WORD = re.compile(r"\b(?!(?:nan|inf|infinity|true|false)\b)[^\W\d_]{3,}", re.IGNORECASE)

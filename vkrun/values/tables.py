@@ -23,7 +23,7 @@ _BLOCK_CHARACTERS = 1 << 16
 _SAMPLED_LINES = 1000  # The separator is chosen from this many.
 _MOST_HEADINGS = 10_000
 _STARTS_LIKE_A_NUMBER = re.compile(r"""[\s"',;]*[-+\N{MINUS SIGN}]?[.,]?\d""")
-_DECIMAL_WITH_COMMA = re.compile(r"-?\d+(,\d+)?")
+_DECIMAL_WITH_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)?")
 
 
 class _Lines(NamedTuple):
