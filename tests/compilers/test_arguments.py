@@ -139,6 +139,17 @@ def test_views_globals_and_private_memory(device, tmp_path):
     assert_array_equal(out, [0, 7, 0, 19, 0, 99, 0, 21, 0, 11, 0, 23])
 
 
+def test_any_byte_but_zero_is_true(device, tmp_path):
+    text = """
+        func.func @f(%mask: tensor<9xi1>) -> tensor<9xi32> {
+          %numbers = arith.extui %mask : tensor<9xi1> to tensor<9xi32>
+          return %numbers : tensor<9xi32>
+        }"""
+    mask = np.uint8([0, 1, 2, 0, 0, 128, 254, 255, 0])
+    for function in load(tmp_path, text, device), vkrun.reference(save(tmp_path, text)):
+        assert_array_equal(function(mask), mask != 0)
+
+
 def test_large_constants_keep_their_values(device, tmp_path):
     """MLIR prints these in hex, and packs the booleans."""
     on, values = random(130) > 0, random(130).astype(DTYPES["bf16"])

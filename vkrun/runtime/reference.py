@@ -176,9 +176,12 @@ class Reference(MlirFunction):
             return None
         return element == "index", lanes, 4 if element == "index" else scalar_bytes(element)
 
-    def _widened(self, number: int, data: _Bytes) -> _Bytes:
+    def _widened(self, piece: _Piece) -> _Bytes:
+        number, data = piece.argument, piece.data
         if (conversion := self._conversion(number)) is None:
-            return data
+            elements = {self._program.arguments[self._slots[x]].element for x in piece.offsets}
+            # Any byte but 0 is true, where LLVM would read only its lowest bit.
+            return np.minimum(data, 1) if elements == {"i1"} else data
         is_index, lanes, item = conversion
         rows = data.view(f"i{item}").astype("i8" if is_index else f"i{item}").reshape(-1, lanes)
         padding = (1 << (lanes - 1).bit_length()) - lanes
@@ -204,7 +207,7 @@ class Reference(MlirFunction):
 
         Each piece ends where an unreadable page starts, so that reaching past it is caught.
         """
-        contents = [self._widened(piece.argument, piece.data) for piece in pieces]
+        contents = [self._widened(piece) for piece in pieces]
         shapes = [self._sizes(number, variables) for number in self._slots]
         end = round_up(8 * (3 + sum(1 + len(shape) for shape in shapes)), mmap.PAGESIZE)
         guards, starts, offsets = [end], [], {}

@@ -178,6 +178,9 @@ def decode(buffer: KernelBuffer, stored: Vector) -> Vector:
     in_carrier = stored.element == stored.builder.carrier(element)
     if ir.is_float(stored.element) or (in_carrier and buffer.holds_carriers):
         return stored.labelled(element)
+    if element == "i1":  # Any byte but 0 is true, as in NumPy and C. Its neighbours may lie above.
+        byte = stored if stored.element == "i8" else stored & 0xFF
+        return compute("cmpi.ne", byte, byte.constant(0))
     return casts.from_bits(casts.convert(stored, f"i{ir.bits_of(element)}"), element)
 
 
