@@ -87,6 +87,37 @@ def test_the_indices_of_a_gather_and_of_a_scatter_are_checked(device, tmp_path):
             move(i32(7, 8, 9), i32(*sources), i32(*targets))
 
 
+LOOKUP = """
+    func.func @f(%table: tensor<3x2xi32>, %ids: tensor<2xi32>) -> tensor<2xi32> {
+      %empty = tensor.empty() : tensor<2xi32>
+      %found = linalg.map ins(%ids : tensor<2xi32>) outs(%empty : tensor<2xi32>)
+        (%id: i32, %old: i32) {
+          %row = linalg.index 0 : index
+          %column = arith.index_cast %id : i32 to index
+          %element = tensor.extract %table[%row, %column] : tensor<3x2xi32>
+          %two = arith.constant 2 : i32
+          %is_inside = arith.cmpi ult, %id, %two : i32
+          %masked = arith.select %is_inside, %element, %two : i32
+          linalg.yield RESULT : i32
+        }
+      return %found : tensor<2xi32>
+    }"""
+TABLE = i32(10, 11, 12, 13, 14, 15).reshape(3, 2)
+
+
+def test_a_lookup_in_a_linalg_op_is_checked(device, tmp_path):
+    look_up = load(tmp_path, LOOKUP.replace("RESULT", "%element"), device)
+    assert look_up(TABLE, i32(1, 0)).tolist() == [11, 12]
+    for ids in (2, 0), (0, -1):
+        with pytest.raises(vkrun.CheckError, match="an index leaves dimension 1 of its tensor"):
+            look_up(TABLE, i32(*ids))
+
+
+def test_a_lookup_that_a_mask_discards_may_leave_its_row(device, tmp_path):
+    look_up = load(tmp_path, LOOKUP.replace("RESULT", "%masked"), device)
+    assert look_up(TABLE, i32(3, 1)).tolist() == [2, 13]
+
+
 ROWS = kernel(
     "%all: memref<8x2xi32>, %rows: index, %n: index",
     f"""{indices(0)}

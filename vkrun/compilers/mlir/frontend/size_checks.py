@@ -67,16 +67,39 @@ def _check_allocation(op: Operation) -> None:
 
 
 def _check_element(op: Operation) -> None:
-    """Assert that an element is in its tensor, unless the op is a part of a parallel kernel."""
+    """Assert that an element is in its tensor.
+
+    Inside a parallel op, only a table lookup is checked: a caller's data decides its index, as in
+    PyTorch's `table[ids]`, for which the exporter writes no assertion.
+    """
     around = op.parent_op()
     while around and not ir.name_of(around).startswith(_PARALLEL):
         around = around.parent_op()
     tensor, *indices = op.operands[ir.name_of(op) == "tensor.insert" :]
-    for axis, position in enumerate(() if around else _mixed([ir.DYNAMIC] * len(indices), indices)):
+    for axis, position in enumerate(_mixed([ir.DYNAMIC] * len(indices), indices)):
+        if around and not _is_lookup(op, indices[axis], around):
+            continue
         size = _size_of(op, tensor, axis)
         if not (isinstance(position, int) and isinstance(size, int) and 0 <= position < size):
             message = f"an index leaves dimension {axis} of its tensor"
             _assert(op, _compare(op, _BELOW_UNSIGNED, position, size), message)
+
+
+def _is_lookup(op: Operation, position: SSAValue, around: Operation) -> bool:
+    """Return whether an index in an op's body follows from the elements of a tensor.
+
+    A read that only a select uses is left out, since a mask may discard it where it is outside.
+    """
+    name = ir.name_of(around)
+    if not (name.startswith("linalg.") or name == "tensor.generate"):
+        return False
+    if all(ir.name_of(use.operation) == "arith.select" for use in op.results[0].uses):
+        return False
+    from_data = set[SSAValue](ir.body_of(around).args if name != "tensor.generate" else ())
+    for each in ir.body_of(around).walk():
+        if ir.name_of(each) == "tensor.extract" or not from_data.isdisjoint(each.operands):
+            from_data.update(each.results)
+    return position in from_data
 
 
 def _check_reshape(op: Operation) -> None:
