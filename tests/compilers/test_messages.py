@@ -118,3 +118,17 @@ def test_reading_an_empty_tensor_is_warned_of(device, tmp_path):
         }"""
     with pytest.warns(vkrun.KernelWarning, match=r"mlir:4: this op reads a tensor\.empty"):
         load(tmp_path, text, device)
+
+
+def test_diff_fails_if_an_assertion_fails_on_one_device(two_drivers, tmp_path):
+    """SwiftShader's subgroups have four lanes. Lavapipe agrees with the reference."""
+    body = """%size = gpu.subgroup_size : index
+    %four = arith.constant 4 : index
+    %is_wide = arith.cmpi ne, %size, %four : index
+    cf.assert %is_wide, "too narrow"
+    memref.store %size, %out[] : memref<index>"""
+    path = save(tmp_path, kernel("%out: memref<index>", body, "8, 1, 1"))
+    words = "diff", path, "--reference", "--args", "_", "--grid", "1", "--device", "swiftshader"
+    support.assert_fails(support.vkrun(*words), 1, "too narrow", "needs two results")
+    result = support.vkrun(*words, "--device", "llvmpipe")
+    assert result.returncode == 1 and "too narrow" in result.stderr and "identical" in result.stdout

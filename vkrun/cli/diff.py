@@ -7,7 +7,7 @@ import os
 from vkrun.api.cases import prepare_case, prepare_reference
 from vkrun.backends import selection
 from vkrun.base import files
-from vkrun.base.errors import DeviceError, Error, InputError, UnsupportedError
+from vkrun.base.errors import CheckError, DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
 from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, culprit, options
@@ -64,12 +64,15 @@ def main(arguments: argparse.Namespace) -> int:
         except Error as error:
             failures[name] = error
             console.note(f"{name}: {error}")
+    # A device that lacks a feature is left out. One on which the kernel went wrong is a verdict.
+    faults = [
+        kind
+        for kind in (CheckError, DeviceError)
+        if any(isinstance(error, kind) for error in failures.values())
+    ]
     if len(runs) + arguments.reference < 2:
         message = f"a comparison needs two results, not {len(runs) + arguments.reference}"
-        crashed = any(isinstance(error, DeviceError) for error in failures.values())
-        raise (
-            DeviceError(message) if crashed else UnsupportedError(f"{message}: see `vkrun devices`")
-        )
+        raise faults[0](message) if faults else UnsupportedError(f"{message}: see `vkrun devices`")
     for guess in runs[0].guesses:
         console.note(guess)
     step, stages = case.steps[-1], culprit.stages_of(case) if arguments.reference else []
@@ -85,8 +88,7 @@ def main(arguments: argparse.Namespace) -> int:
             judge = functools.partial(_reference_like, run, arguments)
             verdict = culprit.search(stages, expected, judge, tolerance, arguments.dump_ir)
     differs = any(not row["within_tolerance"] for row in rows)
-    has_crashed = any(isinstance(error, DeviceError) for error in failures.values())
-    status = 1 if differs else DeviceError.exit_status if has_crashed else 0
+    status = 1 if differs else faults[0].exit_status if faults else 0
     if arguments.plot:
         plotting.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
