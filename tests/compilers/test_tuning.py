@@ -104,6 +104,11 @@ def test_bench_lists_each_dispatch_with_its_lines(tmp_path, driver):
     assert "math.exp" in softmax and "linalg.matmul" not in softmax
 
 
+def test_results_may_be_left_out_of_a_tuned_run(path):
+    result = support.vkrun(path, "--args", "=1", "=2", "--tune-seconds", "0.001")
+    assert (result.returncode, result.stdout[:16]) == (0, "2:8x16xf32=24,24")
+
+
 def test_only_mlir_can_be_tuned(driver):
     with pytest.raises(vkrun.InputError, match="tuning is a setting of MLIR's lowering"):
         vkrun.load(support.ROOT / "shaders/add.comp", tune=True)

@@ -15,6 +15,7 @@ from vkrun.base.progress import Progress
 from vkrun.devtools.compare import agrees_roughly
 from vkrun.devtools.copies import DeviceCopies
 from vkrun.devtools.dispatch_times import timed
+from vkrun.runtime.calling import MlirFunction
 from vkrun.runtime.function import CompiledFunction
 from vkrun.runtime.graph import Graph
 
@@ -24,6 +25,7 @@ _TURNS = 7
 _LEAST_GAIN = 0.03  # A smaller one may be noise.
 
 
+@MlirFunction.register  # It hands every attribute on to one, and cases treat it as one.
 class TunedFunction:
     """A compiled function whose first call chooses its schedules, on copies of the arguments."""
 
