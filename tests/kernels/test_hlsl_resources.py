@@ -244,3 +244,17 @@ def test_check_names_the_line_in_a_header():
         status=1,
         says=["lib/store.hlsli:3", "k.hlsl:5"],
     )
+
+
+def test_a_stored_case_of_a_structured_buffer_keeps_its_result():
+    """`--save-case` and `--out` have always written the buffer's array under the key `@data`."""
+    source = "struct Item { int id; float x; }; RWStructuredBuffer<Item> items;"
+    write("k.hlsl", f"{source} {MAIN} {{ items[0].id++; }}")
+    case = """
+        version = 1
+        kernel = "k.hlsl"
+        args = ['[{"id":4,"x":1}]']
+        grid = 1
+        expect = ['0:{"@data":[{"id":5,"x":1.0}]}']
+    """
+    cli(write("k.vkrun.toml", case), says=['0:{"@data":[{"id":5,"x":1.0}]}'])

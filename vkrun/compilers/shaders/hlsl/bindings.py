@@ -11,6 +11,7 @@ from vkrun.spirv.generated_grammar import Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction, Module
 
 _GLOBALS = "globalParams"  # Slang's block of uniforms outside any cbuffer.
+_STABLE_NAMES = {_GLOBALS: "$Global", "__member0": "@data"}
 _USED_AS_STORAGE = 2  # An operand of OpTypeImage.
 
 
@@ -97,10 +98,15 @@ def number_bindings(module: Module, declared: dict[str, GlobalName]) -> Module:
     return Module(module.version_word, module.bound, renumbered())
 
 
-def with_globals_renamed(module: Module) -> Module:
-    """Return the module with HLSL's name for the block of uniforms outside any cbuffer."""
+def with_stable_names(module: Module) -> Module:
+    """Return the module with the names that users' files have for what the source leaves unnamed.
+
+    Those are the block of uniforms outside any cbuffer, and the array inside a structured buffer.
+    """
     renamed = (
-        each.replace(name="$Global") if each.opcode == Op.Name and each.name == _GLOBALS else each
+        each.replace(name=_STABLE_NAMES[each.name])
+        if each.opcode in (Op.Name, Op.MemberName) and each.name in _STABLE_NAMES
+        else each
         for each in module.instructions
     )
     return Module(module.version_word, module.bound, renamed)

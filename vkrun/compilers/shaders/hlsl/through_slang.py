@@ -98,7 +98,7 @@ def _compile(
     if module is None:
         raise InputError(slang_process.errors_in(report))
     module = bindings.number_bindings(repairs.repair_slang(module), declared)
-    module = copy_shared_arguments(bindings.with_globals_renamed(module))
+    module = copy_shared_arguments(bindings.with_stable_names(module))
     if any(token.text == "precise" for token in tokens):
         module = forbid_contraction(module)
     literals = [sign * value for value in dialect.unsuffixed_literals(tokens) for sign in (1, -1)]
