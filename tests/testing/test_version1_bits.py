@@ -46,3 +46,15 @@ def test_what_version_1_refused_is_still_refused(device, stored, position, value
 def test_they_are_not_saved_as_a_version_that_would_refuse_them(device, stored, tmp_path):
     with pytest.raises(vkrun.InputError, match="only version 1"):
         CaseSaver(prepare_case(stored, device), str(tmp_path / "new.vkrun.toml"), [])
+
+
+def test_a_constant_with_two_defaults_is_not_saved_as_one(device, tmp_path):
+    body = """layout(constant_id = 0) const uint WIDTH = 4; layout(local_size_x_id = 0) in;
+    layout(binding = 0) buffer X { uint x; }; void main() { x = WIDTH + gl_WorkGroupSize.x; }"""
+    (tmp_path / "k.spv").write_bytes(support.glsl(body, 0))
+    text = 'version = 1\nkernel = "k.spv"\nargs = ["0"]\ngrid = 1\nexpect = ["0:5"]\n'
+    (path := tmp_path / "k.vkrun.toml").write_text(text)
+    ready = prepare_case(*read_cases(path), device)
+    assert ready.run() == []
+    with pytest.raises(vkrun.InputError, match="only version 1"):
+        CaseSaver(ready, str(path), [])

@@ -15,6 +15,7 @@ from vkrun.executable import Result
 from vkrun.runtime import records
 from vkrun.runtime.element_types import DeclaredTypes
 from vkrun.runtime.parameters import Parameter
+from vkrun.runtime.program import Program
 from vkrun.values import npy, pictures
 from vkrun.values.dtypes import name_of
 from vkrun.values.file_formats import FORMATS, Format
@@ -53,6 +54,12 @@ def keeps_its_guessed_grid(case: Case) -> bool:
 def keeps_split_defaults(case: Case) -> bool:
     """Whether a specialization constant with two defaults keeps each where it is used."""
     return case.version == 1
+
+
+def has_split_defaults(program: Program) -> bool:
+    """Whether a kernel was loaded with two values for one specialization constant."""
+    constants = program.analysis.spec_constants().values()
+    return len({(x.id, str(x.value)) for x in constants}) > len({x.id for x in constants})
 
 
 def means_bytes(case: Case, value: Value, parameter: Parameter, declared: DeclaredTypes) -> bool:

@@ -55,6 +55,8 @@ class ReadyStep:
     def __init__(self, owner: "ReadyCase", step: Step, kernel: Runnable) -> None:
         if isinstance(kernel, MlirFunction):
             step = migration.with_shared_results(owner.case, step, kernel._signature.results)
+        elif isinstance(kernel, Kernel):
+            owner.needs_version_1 |= migration.has_split_defaults(kernel._program)
         self.step = step
         self.kernel = kernel
         self._owner = owner
