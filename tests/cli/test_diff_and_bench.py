@@ -214,6 +214,16 @@ def test_a_sweep_on_a_fixed_grid_ranks_only_equal_work(tmp_path):
     assert [each.outcome for each in trials] == ["ok", "ok"]
 
 
+def test_a_sweep_does_not_rank_a_workgroup_that_takes_fewer_elements():
+    code = glsl("""layout(constant_id = 0) const uint COUNT = 1;
+        layout(constant_id = 1) const float FACTOR = 2;
+        layout(binding = 0) buffer X { float x[]; };
+        void main() { for (uint i = 0; i < COUNT; i++) x[i] *= FACTOR; }""")
+    spec = {"COUNT": [1, 4], "FACTOR": [2, 3]}
+    trials = library.sweep(code, np.ones(4, np.float32), spec=spec, grid=1, repeats=1)
+    assert [(x.spec["COUNT"], x.outcome) for x in trials] == [(4, "ok")] * 2 + [(1, "wrong")] * 2
+
+
 def test_bench_fails_on_a_failed_assertion(tmp_path):
     need_module("xdsl")
     text = """func.func @f(%x: memref<i1>) {
