@@ -160,7 +160,7 @@ def test_a_capture_stands_alone(tmp_path, capturing, two_drivers):
     with capturing() as device:
         x = np.arange(5, dtype=np.uint32)
         library.load(chain.replace(b"evilname", b'../"\n[x]'), device=device)(
-            x[:4], x[1:], np.array([10, 0], "i4"), grid=1
+            x[:4], x[1:], np.array([(10, 0)], [("n", "i4"), ("f", "f4")]), grid=1
         )
         scale, y = (
             library.load(compiled(SCALE), spec={"GROUP": 4}, device=device),
