@@ -12,7 +12,7 @@ import numpy as np
 
 import vkrun
 from vkrun.cases import casefile
-from vkrun.runtime.program import Program
+from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
 from vkrun.spirv.passes import loop_sentinel, normalize
 from vkrun.values import formatting, npy, parsing, tables

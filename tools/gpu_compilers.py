@@ -75,8 +75,8 @@ def build_pipelines(path):
     from vkrun.backends.vulkan.pipeline import Pipeline
     from vkrun.compilers import cached
     from vkrun.compilers.mlir import target
-    from vkrun.runtime.pipelines import subgroups_of
-    from vkrun.runtime.program import Program
+    from vkrun.runtime.launch.pipelines import subgroups_of
+    from vkrun.runtime.launch.program import Program
     from vkrun.spirv.passes.normalize import Adjustment, normalize
 
     [adapter] = find_adapters(Instance(validate=False))

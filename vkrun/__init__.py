@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from vkrun.api.reflecting import reflect
     from vkrun.api.sweeping import sweep
     from vkrun.backends.selection import devices
-    from vkrun.devtools.timing import bench
-    from vkrun.runtime.buffer import Buffer
-    from vkrun.runtime.graph import Graph
-    from vkrun.runtime.memref import MemRef
+    from vkrun.devtools.timing.measurements import bench
+    from vkrun.runtime.arguments.memref import MemRef
+    from vkrun.runtime.device.buffer import Buffer
+    from vkrun.runtime.device.graph import Graph
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,12 +47,12 @@ __all__ = [
     "sweep",
 ]
 _HOMES = {
-    "Buffer": "runtime.buffer",
+    "Buffer": "runtime.device.buffer",
     "Device": "api.device",
-    "Graph": "runtime.graph",
-    "MemRef": "runtime.memref",
+    "Graph": "runtime.device.graph",
+    "MemRef": "runtime.arguments.memref",
     "devices": "backends.selection",
-    "bench": "devtools.timing",
+    "bench": "devtools.timing.measurements",
     "sweep": "api.sweeping",
     "load": "api.loading",
     "loads": "api.loading",

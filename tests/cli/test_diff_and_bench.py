@@ -182,11 +182,13 @@ def test_a_case_is_timed_though_one_of_its_launches_is_empty(driver, tmp_path):
 
 
 def test_inputs_are_restored_before_each_timed_launch(device, monkeypatch):
-    from vkrun.devtools import timing
+    from vkrun.devtools.timing import measurements
 
-    seen, restore = [], timing.DeviceCopies.restore
+    seen, restore = [], measurements.DeviceCopies.restore
     monkeypatch.setattr(
-        timing.DeviceCopies, "restore", lambda self: (seen.append(self.read(2)[0]), restore(self))
+        measurements.DeviceCopies,
+        "restore",
+        lambda self: (seen.append(self.read(2)[0]), restore(self)),
     )
     x = np.ones(64, np.float32)
     library.bench(library.load(compiled(ADD), device=device), x, x, x, grid=1, repeats=5)

@@ -34,7 +34,7 @@ def each_schedule(path, device, count=None):
     for step in range(min(count, max(counts))):
         ranks = tuple(-step % n for n in counts)
         executable = compile_(ranks=ranks) if step else compile_()
-        yield vkrun.runtime.function.CompiledFunction(executable, device, None)
+        yield vkrun.runtime.functions.compiled_function.CompiledFunction(executable, device, None)
 
 
 def product(spec, sizes, element="f32", total="f32", dynamic=""):

@@ -14,7 +14,7 @@ from tests import support
 from tests.compilers.helpers import save, small_integers
 from tests.compilers.models import ModelWriter
 from vkrun.compilers.mlir.scheduling import choice
-from vkrun.devtools import tuning
+from vkrun.devtools.timing import tuning
 
 X, WEIGHTS = small_integers(0, (8, 12), "f4"), small_integers(1, (16, 12), "f4")
 

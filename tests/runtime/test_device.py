@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests.support import ADD, SCALE, compiled, glsl, need_module
 from vkrun.backends import kompute
-from vkrun.runtime import plan_cache
+from vkrun.runtime.launch import plan_cache
 
 UNIFORM = """
 layout(binding = 0) uniform U { int n; float scale; };

@@ -8,7 +8,7 @@ import pytest
 import vkrun
 from tests.support import glsl
 from vkrun.base.errors import LoopLimitError
-from vkrun.runtime.loop_probe import loop_limit
+from vkrun.runtime.device.loop_probe import loop_limit
 
 FORMS = {
     "nested": "for (uint i = 0; i < n / 100; i++) for (int j = 100; j > 0; j--) count++;",

@@ -15,7 +15,8 @@ import vkrun
 from tests.support import ADD, compiled, glsl
 from vkrun.backends import kompute, pace
 from vkrun.backends.vulkan import commands, queue, waiting
-from vkrun.runtime import memref, placement, recent
+from vkrun.runtime.arguments import memref
+from vkrun.runtime.launch import placement, recent
 
 # No two of its launches commute, so a lost, doubled or stale one changes the result.
 MIX = """

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import vkrun
 from tests.support import assemble, glsl, python, run, tool
-from vkrun.runtime.program import Program
+from vkrun.runtime.launch.program import Program
 
 HEAD = """
 layout(local_size_x = 4, local_size_y = 2) in;

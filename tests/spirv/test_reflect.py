@@ -15,7 +15,7 @@ from vkrun.devtools.sanitizer.nans import NanCheck
 from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
 from vkrun.devtools.sanitizer.races import RaceCheck
 from vkrun.devtools.sanitizer.shadows import Shadows, Sharing
-from vkrun.runtime.program import Program
+from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array
 from vkrun.spirv.passes import normalize
 

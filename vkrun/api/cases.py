@@ -8,9 +8,9 @@ from vkrun.api.settings import LoadSettings
 from vkrun.base.errors import InputError, NoReferenceError
 from vkrun.compilers import languages
 from vkrun.compilers.languages import CompileFlags
-from vkrun.runtime.device import PlainDevice
-from vkrun.runtime.launchable import Launchable, Runnable
-from vkrun.runtime.program import Spec
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.launchable import Launchable, Runnable
+from vkrun.runtime.launch.program import Spec
 
 if TYPE_CHECKING:
     from vkrun.cases.case import Case, Step

@@ -9,9 +9,9 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.languages import CompileFlags
-from vkrun.runtime.device import PlainDevice
-from vkrun.runtime.loop_guard import LOOP_BUDGET
-from vkrun.runtime.program import checked_subgroup_size
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.launch.loop_guard import LOOP_BUDGET
+from vkrun.runtime.launch.program import checked_subgroup_size
 
 if TYPE_CHECKING:
     from vkrun.compilers.weights import Weights

@@ -4,7 +4,7 @@ import os
 from _thread import allocate_lock
 
 from vkrun.backends import selection
-from vkrun.runtime.device import PlainDevice
+from vkrun.runtime.device.plain_device import PlainDevice
 
 
 class Device(PlainDevice):
@@ -28,9 +28,9 @@ class Device(PlainDevice):
         checks = selection.setting("VKRUN_CHECK", ("0", "1", "nan"), given) or "0"
         super().__init__(device, backend=backend, validate=validate)
         if folder := os.environ.get("VKRUN_CAPTURE"):
-            from vkrun.devtools import capture
+            from vkrun.devtools.capture import case_writer
 
-            capture.attach(self._engine, folder)
+            case_writer.attach(self._engine, folder)
         if checks != "0":
             from vkrun.devtools.sanitizer import launches
 

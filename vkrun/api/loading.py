@@ -13,10 +13,10 @@ from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError, about
 from vkrun.compilers import languages, shaders
-from vkrun.runtime.device import PlainDevice
-from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import Launchable, Runnable
-from vkrun.runtime.program import Program, Spec, checked_subgroup_size
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.kernels.launchable import Launchable, Runnable
+from vkrun.runtime.launch.program import Program, Spec, checked_subgroup_size
 
 if TYPE_CHECKING:
     from vkrun.executable import Executable
@@ -91,8 +91,8 @@ def load_with_settings(
 
 
 def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) -> Launchable:
-    from vkrun.runtime.function import CompiledFunction
-    from vkrun.runtime.temporaries import upload_weights
+    from vkrun.runtime.functions.compiled_function import CompiledFunction
+    from vkrun.runtime.functions.temporaries import upload_weights
 
     shaders.refuse_flags(settings.flags, "MLIR")
     compile_, weights = compiler_of(path, device, settings, makes_assumptions=True)
@@ -116,7 +116,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) ->
 
     if not settings.tune:
         return function_of(executable)
-    from vkrun.devtools import tuning
+    from vkrun.devtools.timing import tuning
 
     seconds = tuning.DEFAULT_SECONDS if settings.tune is True else settings.tune
     default = function_of(executable)
@@ -141,7 +141,7 @@ def load_reference(path: files.Path, settings: LoadSettings) -> Runnable:
             f"the reference runs only .mlir files, and {name_of(path) or 'this'} is none"
         )
     if sys.platform == "linux":
-        from vkrun.runtime.reference import Reference
+        from vkrun.runtime.functions.reference import Reference
 
         program = cached.compile_reference(
             path, settings.entry, settings.dump_ir, settings.pipeline

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vkrun.base import files
 from vkrun.compilers.languages import CompileFlags
-from vkrun.runtime.program import Spec
+from vkrun.runtime.launch.program import Spec
 
 Source = files.Path | bytes | bytearray | memoryview
 Samplers = Mapping[Any, str] | str

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from vkrun.api.loading import load
 from vkrun.api.settings import Source
 from vkrun.base.errors import InputError
-from vkrun.runtime.device import PlainDevice
-from vkrun.runtime.launchable import Grid, Launchable, Push
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.launchable import Grid, Launchable, Push
 
 if TYPE_CHECKING:
-    from vkrun.devtools.timing import Trial
+    from vkrun.devtools.timing.measurements import Trial
 
 
 def sweep(
@@ -36,7 +36,7 @@ def sweep(
     `expect` has the right results by argument position; a combination that fails it is not timed.
     A define that is no list keeps its one value. Other options are those of `load`.
     """
-    from vkrun.devtools import timing
+    from vkrun.devtools.timing import measurements
 
     fixed = dict(defines or {})
     swept = {name: x for name, x in fixed.items() if isinstance(x, (list, tuple, range))}
@@ -53,4 +53,6 @@ def sweep(
 
     launch = {"grid": grid, "threads": threads, "push": push}
     choices, tolerance = {**spec, **swept}, (rtol, atol, ulp)
-    return timing.sweep(load_with, arguments, launch, choices, expect, tolerance, repeats, flops)
+    return measurements.sweep(
+        load_with, arguments, launch, choices, expect, tolerance, repeats, flops
+    )

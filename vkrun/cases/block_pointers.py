@@ -3,10 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
-from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import Runnable
-from vkrun.runtime.parameters import Parameter
-from vkrun.runtime.program import parameter_of
+from vkrun.runtime.arguments.parameters import Parameter, parameter_of
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.kernels.launchable import Runnable
 from vkrun.spirv.analysis.addresses import target_of
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vkrun.base.errors import InputError, counted
-from vkrun.runtime.parameters import Parameter
-from vkrun.runtime.program import Program
+from vkrun.runtime.arguments.parameters import Parameter
+from vkrun.runtime.launch.program import Program
 from vkrun.spirv import interface
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op
 from vkrun.spirv.interface import Binding

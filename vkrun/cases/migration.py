@@ -12,10 +12,10 @@ from vkrun.cases import paths
 from vkrun.cases.case import Case, Step
 from vkrun.cases.naming import split_prefix
 from vkrun.executable import Result
-from vkrun.runtime import records
-from vkrun.runtime.element_types import DeclaredTypes
-from vkrun.runtime.parameters import Parameter
-from vkrun.runtime.program import Program
+from vkrun.runtime.arguments import records
+from vkrun.runtime.arguments.element_types import DeclaredTypes
+from vkrun.runtime.arguments.parameters import Parameter
+from vkrun.runtime.launch.program import Program
 from vkrun.values import npy, pictures
 from vkrun.values.dtypes import name_of
 from vkrun.values.file_formats import FORMATS, Format

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 from vkrun.base.errors import InputError, KernelWarning, printable, quoted
-from vkrun.runtime.parameters import Parameter, label
+from vkrun.runtime.arguments.parameters import Parameter, label
 
 _PREFIX = re.compile(r"\s*(\$[\w-]+(?:\[\d+:\d+\])?|[^\s:=@{\[$,]+)\s*:(.*)", re.DOTALL)
 

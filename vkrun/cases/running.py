@@ -20,14 +20,14 @@ from vkrun.cases.naming import (
     without_dropped,
 )
 from vkrun.executable import Dispatch, Executable
-from vkrun.runtime import checks
-from vkrun.runtime.calling import MlirFunction
-from vkrun.runtime.element_types import DeclaredTypes
-from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.launchable import Runnable
-from vkrun.runtime.parameters import label, parameters_for
-from vkrun.runtime.program import Program
-from vkrun.runtime.resources import placeholder
+from vkrun.runtime.arguments.element_types import DeclaredTypes
+from vkrun.runtime.arguments.parameters import label, parameters_for
+from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.kernels.launchable import Runnable
+from vkrun.runtime.kernels.resources import placeholder
+from vkrun.runtime.launch import checks
+from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Binding, Type
 from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values

@@ -14,11 +14,11 @@ from vkrun.cases.case import Case
 from vkrun.cases.naming import assignments
 from vkrun.cli import console, options
 from vkrun.cli.outputs import Outputs
-from vkrun.devtools import timing
-from vkrun.devtools.dispatch_times import DispatchTime, dispatch_times
-from vkrun.devtools.equal_work import WorkDone
-from vkrun.devtools.isolation import isolated, on_the_device
-from vkrun.devtools.timing import Measurement, Trial
+from vkrun.devtools.process.isolation import isolated, on_the_device
+from vkrun.devtools.timing import measurements
+from vkrun.devtools.timing.dispatch_times import DispatchTime, dispatch_times
+from vkrun.devtools.timing.equal_work import WorkDone
+from vkrun.devtools.timing.measurements import Measurement, Trial
 from vkrun.values.formatting import strict
 
 _EXAMPLES = """\
@@ -59,7 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
     for name, values in _swept_defines(arguments).items():
         if choices.setdefault(name, values) is not values:
             raise InputError(f"{printable(name)} is given to both --spec and -D")
-    combinations = list(timing.combinations(choices))
+    combinations = list(measurements.combinations(choices))
     sweeps = len(combinations) > 1
     if sweeps and arguments.out:
         raise InputError("--out cannot be used with a sweep")
@@ -72,7 +72,7 @@ def main(arguments: argparse.Namespace) -> int:
             progress.show(done, len(combinations), _name(choice))
             with about(_name(choice) if sweeps else None):
                 attempts.append(_attempt_isolated(case, arguments, sweeps, choice))
-    trials = timing.ranked([x.trial for x in attempts], [x.done for x in attempts])
+    trials = measurements.ranked([x.trial for x in attempts], [x.done for x in attempts])
     dispatches = attempts[-1].dispatches
     for trial in trials:
         if trial.reason:
@@ -127,7 +127,7 @@ def _attempt(
     written = [step.values[n].array for step in ready.steps for n in step.written if is_unchecked]
     before = [each.copy() for each in written]
     with on_the_device(arguments.timeout):
-        measurement = timing.measure(device, calls, arguments.repeats, arguments.flops)
+        measurement = measurements.measure(device, calls, arguments.repeats, arguments.flops)
         functions: list[Any] = [
             x for x in ready.steps if x.lowering.steps and not x.kernel.local_size
         ]

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
 from vkrun.cli import console, options, programs
-from vkrun.devtools.isolation import isolated, on_the_device
+from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.runtime.findings import Finding
+    from vkrun.runtime.launch.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.runtime.findings import report
+    from vkrun.runtime.launch.findings import report
     from vkrun.spirv.module import MalformedError
     from vkrun.values.formatting import strict
 

@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError
 from vkrun.cases.case import Step
 from vkrun.cli import console, options, overwriting
 from vkrun.compilers import languages, shaders
-from vkrun.devtools.isolation import isolated
+from vkrun.devtools.process.isolation import isolated
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

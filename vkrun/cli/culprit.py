@@ -10,7 +10,7 @@ from vkrun.base.errors import InputError, NoReferenceError, UndefinedResultError
 from vkrun.cases.case import Case
 from vkrun.compilers import cached
 from vkrun.compilers.mlir import passes
-from vkrun.devtools.compare import Run, compare_runs
+from vkrun.devtools.compare.differences import Run, compare_runs
 from vkrun.values.comparison import Tolerance
 
 

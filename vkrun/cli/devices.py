@@ -11,9 +11,9 @@ from vkrun.base.errors import Error
 from vkrun.cli import console
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.compilers.shaders import hlsl, slang_process
-from vkrun.devtools.isolation import isolated
+from vkrun.devtools.process.isolation import isolated
 from vkrun.mgpu import library
-from vkrun.runtime import loop_probe
+from vkrun.runtime.device import loop_probe
 
 _TYPES = {
     "Float16": "f16",

@@ -12,8 +12,8 @@ from vkrun.cases.case import Case
 from vkrun.cases.running import ReadyCase
 from vkrun.cli import console, culprit, options
 from vkrun.compilers import shaders
-from vkrun.devtools.compare import Run, compare_runs, error_maps
-from vkrun.devtools.isolation import isolated, on_the_device
+from vkrun.devtools.compare.differences import Run, compare_runs, error_maps
+from vkrun.devtools.process.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance
 from vkrun.values.formatting import strict
 
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.reference and arguments.other:
         raise InputError("--reference takes one kernel, and compares each device with the CPU")
     if arguments.plot:
-        from vkrun.devtools import plotting
+        from vkrun.devtools.compare import plotting
 
         if files.suffix_of(arguments.plot) != ".png":
             raise InputError(f"--plot draws a PNG file: name {files.shown(arguments.plot)} .png")

@@ -9,8 +9,8 @@ from vkrun.api.reflecting import reflect
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console, options, suggestion
 from vkrun.compilers import languages
-from vkrun.devtools.isolation import isolated
-from vkrun.runtime.program import choose_entry
+from vkrun.devtools.process.isolation import isolated
+from vkrun.runtime.launch.program import choose_entry
 from vkrun.spirv.interface import (
     Array,
     Binding,

@@ -15,7 +15,7 @@ from vkrun.compilers import languages
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.runtime.device import PlainDevice
+    from vkrun.runtime.device.plain_device import PlainDevice
 
 KERNEL_HELP = (
     "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir or .mlirbc file, - for standard input"

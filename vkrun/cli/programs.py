@@ -7,7 +7,7 @@ from vkrun.base.errors import InputError
 from vkrun.cases.case import Case, Step
 from vkrun.cli import console, options
 from vkrun.compilers import shaders
-from vkrun.devtools.isolation import on_the_device
+from vkrun.devtools.process.isolation import on_the_device
 
 # Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
 # environment can crash a driver that is reading it.

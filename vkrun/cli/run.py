@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
 from vkrun.cli import console, options, programs
-from vkrun.devtools.isolation import isolated, on_the_device
+from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device

@@ -11,8 +11,8 @@ from vkrun.api.compiling import compile_mlir
 from vkrun.api.reflecting import reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages
-from vkrun.runtime.program import parameter_of
-from vkrun.runtime.resources import placeholder
+from vkrun.runtime.arguments.parameters import parameter_of
+from vkrun.runtime.kernels.resources import placeholder
 from vkrun.spirv.interface import (
     NO_SET,
     Binding,

@@ -11,7 +11,7 @@ from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case
 from vkrun.cli import console, options
-from vkrun.devtools.isolation import isolated, on_the_device
+from vkrun.devtools.process.isolation import isolated, on_the_device
 
 
 class CaseOutcome(NamedTuple):

@@ -15,10 +15,10 @@ from vkrun.base.errors import (
 )
 from vkrun.executable import Argument, HostCall, decode
 from vkrun.mgpu import devices, memory
-from vkrun.runtime.arguments import Resident
-from vkrun.runtime.function import CompiledFunction
-from vkrun.runtime.memref import MemRef, Span
-from vkrun.runtime.unrolling import SizeError
+from vkrun.runtime.arguments.memref import MemRef, Span
+from vkrun.runtime.arguments.spans import Resident
+from vkrun.runtime.functions.compiled_function import CompiledFunction
+from vkrun.runtime.functions.unrolling import SizeError
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
 _functions: dict[tuple[int, Device], CompiledFunction] = {}

@@ -9,8 +9,8 @@ from vkrun.api.device import Device
 from vkrun.backends import selection
 from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted
-from vkrun.runtime.engine import Engine
-from vkrun.runtime.interception import Launch, Link
+from vkrun.runtime.device.engine import Engine
+from vkrun.runtime.launch.interception import Launch, Link
 
 
 class _ThreadChoice(_local):

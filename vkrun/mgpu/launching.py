@@ -8,10 +8,10 @@ from vkrun.backends.protocol import Pointer
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
-from vkrun.runtime.checks import TooSmallError
-from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.memref import ON_DEVICE, Form, Span, host_form
-from vkrun.runtime.program import Program
+from vkrun.runtime.arguments.memref import ON_DEVICE, Form, Span, host_form
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.launch.checks import TooSmallError
+from vkrun.runtime.launch.program import Program
 
 _cast, _unpack, _pointee = ffi.cast, ffi.unpack, operator.itemgetter(0)
 _PARAMETERS = ffi.typeof("uintptr_t **")

@@ -9,8 +9,8 @@ from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError
 from vkrun.base.integers import round_up
 from vkrun.mgpu import devices, streams
-from vkrun.runtime import buffer
-from vkrun.runtime.engine import Engine
+from vkrun.runtime.device import buffer
+from vkrun.runtime.device.engine import Engine
 
 # Memory that the host cannot see gets made-up addresses from here on. None is used twice, so that
 # a freed pointer is always caught.

@@ -10,9 +10,9 @@ from vkrun.backends import host
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.mgpu.streams import stale
-from vkrun.runtime.kernel import Kernel
-from vkrun.runtime.parameters import label
-from vkrun.runtime.program import Program
+from vkrun.runtime.arguments.parameters import label
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.launch.program import Program
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse

@@ -19,7 +19,7 @@ def assert_close(
     """
     __tracebackhide__ = True
     # Pytest imports this package in every project, and that must not load NumPy.
-    from vkrun.devtools.compare import mismatch_report
+    from vkrun.devtools.compare.differences import mismatch_report
 
     if report := mismatch_report(actual, expected, rtol, atol, ulp):
         raise AssertionError(report)

@@ -9,8 +9,8 @@ from xdsl.ir import Attribute, Operation
 
 from vkrun.base.errors import InputError
 from vkrun.base.progress import Progress
-from vkrun.compilers.mlir import ir, serialise
-from vkrun.compilers.mlir.codegen import converter
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import converter, serialiser
 from vkrun.compilers.mlir.frontend import (
     carrying,
     cleanups,
@@ -18,7 +18,6 @@ from vkrun.compilers.mlir.frontend import (
     destinations,
     doubles_as_singles,
     initialisation,
-    launches,
     lowered,
     recomputing,
     results,
@@ -26,6 +25,7 @@ from vkrun.compilers.mlir.frontend import (
     tensors,
 )
 from vkrun.compilers.mlir.frontend.source import FOLD, Source
+from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.partition import host, sites
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget
@@ -186,13 +186,13 @@ class Compiler:
         self._report(80, "serialising")
         text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
         self.tools.dump("legalised.mlir", text)
-        serialised = self.tools.serialise(text, _TO_SPIRV, serialise.with_line_marks)
+        serialised = self.tools.serialise(text, _TO_SPIRV, serialiser.with_line_marks)
         names = (f"kernel{number}" for number in range(len(modules)))
 
         def code_of(kernel: converter.Converter | bytes) -> bytes:
             if isinstance(kernel, bytes):
                 return kernel
-            code = serialise.complete(
+            code = serialiser.complete(
                 serialised[name := next(names)], self.source.file_name, kernel
             )
             self.tools.validate(name, code)

@@ -8,7 +8,7 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
 from vkrun.compilers.mlir.cpu.vectors import combine, fold_into
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 # The positions in `ids` of host.c.
 _FIRST_AXIS = {"gpu.thread_id": 0, "gpu.block_id": 3, "gpu.block_dim": 6, "gpu.grid_dim": 9}

@@ -13,12 +13,12 @@ from vkrun.compilers.mlir.frontend import (
     composites,
     destinations,
     initialisation,
-    launches,
     signature,
     tensors,
 )
 from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.reference import entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.weights import Weights

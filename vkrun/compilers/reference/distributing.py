@@ -5,7 +5,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 from vkrun.compilers.reference import collectives
 
 

@@ -14,8 +14,8 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import spelled
-from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.ir import memrefs
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 
 _ARENA = "memref<?xi8>"
 _DECLARATIONS = """

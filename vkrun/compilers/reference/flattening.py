@@ -8,8 +8,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import DEFINITION_PREFIX, Definitions
-from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir import memrefs
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 _SYMBOL_KEYS = {"func.call": "callee", "memref.get_global": "name", "gpu.launch_func": "kernel"}
 # All memory is freed when the process ends.

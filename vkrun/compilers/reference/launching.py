@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import Definitions
-from vkrun.compilers.mlir.frontend import launches, memrefs
+from vkrun.compilers.mlir.ir import launches, memrefs
 from vkrun.compilers.reference import collectives, distributing
 
 _SUBGROUP_MEETINGS = collectives.SUBGROUP_MEETINGS | distributing.MEETINGS

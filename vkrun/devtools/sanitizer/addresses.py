@@ -8,7 +8,7 @@ from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Visit
 from vkrun.devtools.sanitizer.extents import extent_of
 from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.findings import Finding
+from vkrun.runtime.launch.findings import Finding
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.analysis.pointers import CHAINS

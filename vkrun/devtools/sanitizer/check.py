@@ -10,9 +10,9 @@ from vkrun.base import files
 from vkrun.base.errors import printable, quoted
 from vkrun.compilers.shaders.glslang import source_file
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Probe
-from vkrun.runtime.findings import Finding
-from vkrun.runtime.interception import Launch
-from vkrun.runtime.memref import Span
+from vkrun.runtime.arguments.memref import Span
+from vkrun.runtime.launch.findings import Finding
+from vkrun.runtime.launch.interception import Launch
 from vkrun.spirv.analysis.accesses import Access, SourceLine
 from vkrun.values.dtypes import Array
 

@@ -23,14 +23,14 @@ from vkrun.devtools.sanitizer.races import RaceCheck
 from vkrun.devtools.sanitizer.shadows import Shadows, Sharing, groups_of, sharing_of
 from vkrun.devtools.sanitizer.texels import TexelCheck
 from vkrun.devtools.sanitizer.validity import verdict_on
-from vkrun.runtime import buffer
-from vkrun.runtime.checks import usable_size
-from vkrun.runtime.engine import Engine
-from vkrun.runtime.findings import Finding, report
-from vkrun.runtime.interception import Launch, Link
-from vkrun.runtime.memref import Span
-from vkrun.runtime.parameters import label, parameters_for
-from vkrun.runtime.program import Program
+from vkrun.runtime.arguments.memref import Span
+from vkrun.runtime.arguments.parameters import label, parameters_for
+from vkrun.runtime.device import buffer
+from vkrun.runtime.device.engine import Engine
+from vkrun.runtime.launch.checks import usable_size
+from vkrun.runtime.launch.findings import Finding, report
+from vkrun.runtime.launch.interception import Launch, Link
+from vkrun.runtime.launch.program import Program
 from vkrun.values.dtypes import Array
 
 _MOST_LOG_BYTES, _SLABS_BYTES = 1 << 30, 32 << 20

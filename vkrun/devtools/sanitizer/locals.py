@@ -7,7 +7,7 @@ from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode, Visit
 from vkrun.devtools.sanitizer.definitions import Definedness
 from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.findings import Finding
+from vkrun.runtime.launch.findings import Finding
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode
 from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.findings import Finding
-from vkrun.runtime.loop_guard import LIMIT
+from vkrun.runtime.launch.findings import Finding
+from vkrun.runtime.launch.loop_guard import LIMIT
 from vkrun.spirv.analysis.accesses import Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Register

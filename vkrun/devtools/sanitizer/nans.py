@@ -9,7 +9,7 @@ import numpy as np
 from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode
 from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.findings import Finding
+from vkrun.runtime.launch.findings import Finding
 from vkrun.spirv.analysis.accesses import Located, SourceLine
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, op_name

@@ -7,7 +7,7 @@ from vkrun.devtools.sanitizer.check import Check, Inspection
 from vkrun.devtools.sanitizer.code import CheckedCode, Visit
 from vkrun.devtools.sanitizer.extents import extent_of
 from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.findings import Finding
+from vkrun.runtime.launch.findings import Finding
 from vkrun.spirv.analysis.accesses import MASKED, MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.passes.confine import runtime_length

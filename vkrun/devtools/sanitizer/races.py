@@ -20,7 +20,7 @@ from vkrun.devtools.sanitizer.handoffs import RELEASE_BITS, Handoffs, has_handof
 from vkrun.devtools.sanitizer.ordering import DOMAINS, ordering_the_log
 from vkrun.devtools.sanitizer.shadows import CONFLICTS, Shadow, Shadows
 from vkrun.devtools.sanitizer.tallies import Failure, Tallies
-from vkrun.runtime.findings import Finding
+from vkrun.runtime.launch.findings import Finding
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Truth, Word

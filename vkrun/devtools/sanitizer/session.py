@@ -7,10 +7,10 @@ from vkrun.cases.naming import find_argument
 from vkrun.cases.running import ReadyCase
 from vkrun.devtools.sanitizer.launches import Outcome, Sanitizer, own_name
 from vkrun.devtools.sanitizer.unwritten import Coverage, is_appended_to
-from vkrun.runtime.engine import Engine
-from vkrun.runtime.findings import Finding
-from vkrun.runtime.interception import Launch, Link
-from vkrun.runtime.parameters import parameters_for
+from vkrun.runtime.arguments.parameters import parameters_for
+from vkrun.runtime.device.engine import Engine
+from vkrun.runtime.launch.findings import Finding
+from vkrun.runtime.launch.interception import Launch, Link
 from vkrun.values.value import Value
 
 

@@ -10,14 +10,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from vkrun.devtools.capture.snapshot import has_other_addresses
 from vkrun.devtools.sanitizer.check import Inspection
 from vkrun.devtools.sanitizer.code import ROW, CheckedCode
 from vkrun.devtools.sanitizer.extents import extent_of, layout_of_root
-from vkrun.devtools.snapshot import has_other_addresses
-from vkrun.runtime.interception import Launch
-from vkrun.runtime.memref import Span
-from vkrun.runtime.parameters import parameters_for
-from vkrun.runtime.placement import Group, group_overlaps
+from vkrun.runtime.arguments.memref import Span
+from vkrun.runtime.arguments.parameters import parameters_for
+from vkrun.runtime.launch.interception import Launch
+from vkrun.runtime.launch.placement import Group, group_overlaps
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.generated_grammar import Decoration
 

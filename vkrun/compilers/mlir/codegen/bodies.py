@@ -6,9 +6,10 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import subgroup_sizes, views
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.frontend import launches
+from vkrun.compilers.mlir.codegen.ops import views
+from vkrun.compilers.mlir.codegen.subgroups import subgroup_sizes
+from vkrun.compilers.mlir.ir import launches
 
 
 def run(c: Converter, op: Operation, arguments: Sequence[Any]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.carriers import Carrier, LoopCarrier
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
-from vkrun.compilers.mlir.codegen.lockstep import flow_of
-from vkrun.compilers.mlir.codegen.vector import Vector, index
+from vkrun.compilers.mlir.codegen.core.vector import Vector, index
+from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier, LoopCarrier
+from vkrun.compilers.mlir.codegen.subgroups.lockstep import flow_of
 
 
 def _count(

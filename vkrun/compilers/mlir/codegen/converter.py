@@ -11,12 +11,13 @@ from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import messages, pairs
-from vkrun.compilers.mlir.codegen.builder import Builder, Part, parts_of, type_of
-from vkrun.compilers.mlir.codegen.carriers import Carrier
-from vkrun.compilers.mlir.codegen.indices import Indices
-from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
-from vkrun.compilers.mlir.codegen.vector import Vector, compute
+from vkrun.compilers.mlir.codegen.core import messages
+from vkrun.compilers.mlir.codegen.core.builder import Builder, Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.core.interface import Interface, KernelBuffer
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
+from vkrun.compilers.mlir.codegen.indices import pairs
+from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier
+from vkrun.compilers.mlir.codegen.indices.lowering import Indices
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
 from vkrun.spirv.passes.printing import FAIL

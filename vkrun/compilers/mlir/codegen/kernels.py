@@ -1,34 +1,31 @@
 """Generating the code of one kernel, with every family of patterns."""
 
+# Importing a family of patterns registers it with the converter.
+# ruff: noqa: F401
+
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
 
-# Importing a family of patterns registers it with the converter.
-from vkrun.compilers.mlir.codegen import (  # noqa: F401
+from vkrun.compilers.mlir.codegen import control
+from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.core.interface import Interface, StaleKernelError
+from vkrun.compilers.mlir.codegen.linalg import tiling
+from vkrun.compilers.mlir.codegen.math import division, floats, functions, remainders, trigonometry
+from vkrun.compilers.mlir.codegen.matrices import matrix_ops
+from vkrun.compilers.mlir.codegen.ops import (
     arithmetic,
     atomics,
     byte_views,
     complex_numbers,
-    control,
-    division,
-    floats,
-    functions,
     ids,
-    matrices,
     printing,
     reductions,
-    remainders,
     shapes,
-    subgroups,
-    tiling,
     transfers,
-    trigonometry,
     views,
-    warps,
 )
-from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import Interface, StaleKernelError
+from vkrun.compilers.mlir.codegen.subgroups import collectives, warps
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
 

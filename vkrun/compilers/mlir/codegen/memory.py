@@ -9,11 +9,11 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts, folding
-from vkrun.compilers.mlir.codegen.builder import Lane, Part, Sum, parts_of, type_of
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard
-from vkrun.compilers.mlir.codegen.interface import KernelBuffer, member
-from vkrun.compilers.mlir.codegen.vector import Vector, compute, index
+from vkrun.compilers.mlir.codegen.core import casts, folding
+from vkrun.compilers.mlir.codegen.core.builder import Lane, Part, Sum, parts_of, type_of
+from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, member
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
 from vkrun.compilers.mlir.target import WIDTH
 
 

@@ -11,7 +11,7 @@ from xdsl.printer import Printer
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 DEFINITION_PREFIX = "vkrun_definition"
 

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 
 _ONE_DIMENSIONAL = (
     *("math.ctlz", "math.cttz", "math.absi", "math.isnan", "math.isfinite", "math.sincos"),

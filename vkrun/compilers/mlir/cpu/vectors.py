@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 
 def combine(f: FunctionWriter, kind: str, a: Term, b: Term) -> Term:

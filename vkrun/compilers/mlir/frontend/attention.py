@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 
 FOR_THE_DEVICE = "vkrun.for_the_device"  # An attribute, by which a host program knows these loops.
 _SCORE = "vkrun.score"  # It stands for the op's region, until that is put in its place.

@@ -18,7 +18,7 @@ from vkrun.compilers.mlir.frontend import (
     size_checks,
 )
 from vkrun.compilers.mlir.frontend.source import Source
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 # Each takes a writer, the op and its operands, and writes what the op means.
 _Writers = dict[str, Callable[..., Sequence[Term]]]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 
 def _empty(f: FunctionWriter, op: Operation, size_of: Callable[[int], Term]) -> Term:

@@ -16,7 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import coverage, destinations, foreign_syntax
 from vkrun.compilers.mlir.frontend.coverage import Box
-from vkrun.compilers.mlir.writing import listed
+from vkrun.compilers.mlir.ir.writer import listed
 
 _EMPTY_TENSORS = "tensor.empty", "bufferization.alloc_tensor"
 _ALLOCATIONS = "memref.alloc", "memref.alloca", "gpu.alloc"

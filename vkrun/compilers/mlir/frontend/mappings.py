@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import memrefs
+from vkrun.compilers.mlir.ir import memrefs
 
 _AXES = "x", "y", "z", *(f"linear_dim_{number}" for number in range(10))
 _MOST_INVOCATIONS, _MOST_GROUPS, _MOST_SHARED_BYTES = 256, 65_535, 16 << 10

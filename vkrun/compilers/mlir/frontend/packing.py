@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 
 def pack(f: FunctionWriter, op: Operation, plain: Term, packed: Term, *rest: Term) -> list[Term]:

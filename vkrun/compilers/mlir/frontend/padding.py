@@ -10,7 +10,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import regions
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 
 def may_crop(op: Operation) -> bool:

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 _PLACEHOLDER = "builtin.unrealized_conversion_cast"  # It is valid with operands of any type.
 

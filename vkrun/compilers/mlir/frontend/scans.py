@@ -4,7 +4,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import regions
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 
 
 def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:

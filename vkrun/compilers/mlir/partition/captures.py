@@ -13,12 +13,15 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from vkrun.base import integers, intervals
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import casts, memory, pairs, views
-from vkrun.compilers.mlir.codegen.builder import Part
+from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import Interface, KernelBuffer
-from vkrun.compilers.mlir.codegen.vector import PREDICATES, Vector, index
-from vkrun.compilers.mlir.frontend import memrefs
+from vkrun.compilers.mlir.codegen.core import casts
+from vkrun.compilers.mlir.codegen.core.builder import Part
+from vkrun.compilers.mlir.codegen.core.interface import Interface, KernelBuffer
+from vkrun.compilers.mlir.codegen.core.vector import PREDICATES, Vector, index
+from vkrun.compilers.mlir.codegen.indices import pairs
+from vkrun.compilers.mlir.codegen.ops import views
+from vkrun.compilers.mlir.ir import memrefs
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression

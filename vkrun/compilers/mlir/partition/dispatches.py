@@ -7,12 +7,13 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import bodies, kernels, tiling
+from vkrun.compilers.mlir.codegen import bodies, kernels
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.codegen.interface import MOST_INVOCATIONS
-from vkrun.compilers.mlir.codegen.vector import Vector, compute
-from vkrun.compilers.mlir.frontend import launches
+from vkrun.compilers.mlir.codegen.core.interface import MOST_INVOCATIONS
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
+from vkrun.compilers.mlir.codegen.linalg import tiling
 from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
 from vkrun.compilers.mlir.schedule import WORKGROUP

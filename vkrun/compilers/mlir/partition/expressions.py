@@ -8,7 +8,7 @@ from xdsl.ir import affine as af
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.vector import PREDICATES
+from vkrun.compilers.mlir.codegen.core.vector import PREDICATES
 from vkrun.executable import Expression, evaluate
 
 _SIGNED_CASTS = "arith.extsi", "arith.trunci", "arith.index_cast", "index.casts"

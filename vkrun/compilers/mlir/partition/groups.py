@@ -6,9 +6,9 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import tiles, tiling
-from vkrun.compilers.mlir.codegen.blocks import BlockedProduct
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
+from vkrun.compilers.mlir.codegen.linalg import tiles, tiling
+from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
 from vkrun.compilers.mlir.frontend import results
 from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import fusion

@@ -15,10 +15,10 @@ from vkrun.compilers.mlir.frontend import (
 )
 from vkrun.compilers.mlir.frontend.lowered import LOWERED
 from vkrun.compilers.mlir.frontend.source import FOLD, Source
+from vkrun.compilers.mlir.ir.writer import FunctionWriter
 from vkrun.compilers.mlir.partition import outlining
 from vkrun.compilers.mlir.partition.outlining import TOKEN
 from vkrun.compilers.mlir.partition.sites import Site, host_functions
-from vkrun.compilers.mlir.writing import FunctionWriter
 from vkrun.executable import Executable
 
 _BUFFERISE = [

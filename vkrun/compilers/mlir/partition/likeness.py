@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import slices
+from vkrun.compilers.mlir.codegen.ops import slices
 from vkrun.compilers.mlir.linalg import fusion
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.partition.captures import Root

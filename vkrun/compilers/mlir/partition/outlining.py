@@ -12,8 +12,8 @@ from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import memrefs
-from vkrun.compilers.mlir.writing import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.ir import memrefs
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 TOKEN = "!gpu.async.token"
 RUNTIME = "func.func private @_vkrun_call(!llvm.ptr, index, index) -> index"

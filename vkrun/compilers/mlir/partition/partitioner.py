@@ -11,10 +11,12 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError, printable
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import slices, tiles, views
 from vkrun.compilers.mlir.codegen.converter import Converter
-from vkrun.compilers.mlir.frontend import launches, mappings, tensors
+from vkrun.compilers.mlir.codegen.linalg import tiles
+from vkrun.compilers.mlir.codegen.ops import slices, views
+from vkrun.compilers.mlir.frontend import mappings, tensors
 from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.linalg import nests, splitting
 from vkrun.compilers.mlir.partition import expressions, reducing, resumable
 from vkrun.compilers.mlir.partition.captures import Root

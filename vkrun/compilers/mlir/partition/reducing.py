@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import mappings
-from vkrun.compilers.mlir.writing import listed
+from vkrun.compilers.mlir.ir.writer import listed
 
 
 def can_split(loop: Operation) -> bool:

@@ -11,8 +11,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.frontend import mappings
+from vkrun.compilers.mlir.ir.writer import GENERATED, listed
 from vkrun.compilers.mlir.partition.reducing import allocate
-from vkrun.compilers.mlir.writing import GENERATED, listed
 
 _SLACK = 3  # The driver counts a little more than a loop's own steps.
 

@@ -8,14 +8,9 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import (
-    attention,
-    cleanups,
-    launches,
-    mappings,
-    signature,
-)
+from vkrun.compilers.mlir.frontend import attention, cleanups, mappings, signature
 from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.partition import outlining
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.target import CompileTarget

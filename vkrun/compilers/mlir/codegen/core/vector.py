@@ -1,0 +1,312 @@
+"""A value of any shape as an array of lanes, and elementwise arithmetic on it.
+
+A scalar has the shape (). A type that the device lacks is carried in 32 bits, and brought back to
+its own precision after each op.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import SSAValue
+
+from vkrun.base import integers
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen.core import folding
+from vkrun.compilers.mlir.codegen.core.builder import Builder, Lane, Part, parts_of, type_of
+from vkrun.compilers.mlir.target import WIDTH
+
+PREDICATES = {
+    "cmpi": ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"],
+    "cmpf": [
+        *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult"),
+        *("ule", "une", "uno", "true"),
+    ],
+}
+_LOGICAL = {"arith.andi", "arith.ori", "arith.xori", "arith.select"}
+# The result of these always fits the type of their operands, so it needs no narrowing.
+_EXACT = ("arith.min", "arith.max", "arith.negf", "math.absf", *_LOGICAL)
+# A driver may reorder or fuse these unless they are decorated, which only SPIR-V's own ops can be.
+_ROUNDING = {
+    "arith.addf": "FAdd",
+    "arith.subf": "FSub",
+    "arith.mulf": "FMul",
+    "arith.divf": "FDiv",
+    "arith.negf": "FNegate",
+    "arith.extf": "FConvert",
+    "arith.truncf": "FConvert",
+}
+_F16_INFINITY, _F32_INFINITY = 0x7C00, 0x7F800000
+_F16_REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases, in an f32.
+_UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Lanes of one element type. Its operators emit code, and broadcast as NumPy's do."""
+
+    builder: Builder
+    lanes: NDArray[Any]
+    element: str
+
+    @staticmethod
+    def of(builder: Builder, lanes: object, element: str) -> "Vector":
+        return Vector(builder, np.array(lanes, dtype=object), element)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.lanes.shape
+
+    @property
+    def lane(self) -> Lane:
+        """The only lane."""
+        lane: Lane = self.lanes.item()
+        return lane
+
+    @property
+    def carrier(self) -> str:
+        return self.builder.carrier(self.element)
+
+    @property
+    def piece_width(self) -> int:
+        return 1 if self.element == "index" else WIDTH  # Indices end up in scalar addresses.
+
+    def with_lanes(self, lanes: object) -> "Vector":
+        return Vector(self.builder, np.asarray(lanes, dtype=object), self.element)
+
+    def labelled(self, element: str) -> "Vector":
+        """The same lanes, as another type that has the same carrier."""
+        return Vector(self.builder, self.lanes, element)
+
+    def constant(self, number: float) -> "Vector":
+        if ir.is_float(self.element):
+            return self.with_lanes(float(number))
+        return self.with_lanes(integers.wrap(int(number), ir.bits_of(self.element)))
+
+    def broadcast(self, shape: Sequence[int]) -> "Vector":
+        return self.with_lanes(np.broadcast_to(self.lanes, shape))
+
+    def reshape(self, shape: Sequence[int]) -> "Vector":
+        return self.with_lanes(self.lanes.reshape(shape))
+
+    def transpose(self, axes: Sequence[int]) -> "Vector":
+        return self.with_lanes(self.lanes.transpose(axes))
+
+    def __getitem__(self, key: Any) -> "Vector":
+        return self.with_lanes(self.lanes[key])
+
+    def pieces(self, width: int) -> Iterator[list[Lane]]:
+        """Row by row, at most `width` lanes at a time."""
+        for row in self.lanes.reshape(-1, self.shape[-1] if self.shape else 1).tolist():
+            for start in range(0, len(row), width):
+                yield row[start : start + width]
+
+    def _binary(self, on_floats: str, on_integers: str, other: "Operand") -> "Vector":
+        return compute(on_floats if ir.is_float(self.element) else on_integers, self, other)
+
+    def __add__(self, other: "Operand") -> "Vector":
+        return self._binary("arith.addf", "arith.addi", other)
+
+    def __sub__(self, other: "Operand") -> "Vector":
+        return self._binary("arith.subf", "arith.subi", other)
+
+    def __rsub__(self, other: float) -> "Vector":
+        return self.constant(other) - self
+
+    def __mul__(self, other: "Operand") -> "Vector":
+        return self._binary("arith.mulf", "arith.muli", other)
+
+    def __truediv__(self, other: "Operand") -> "Vector":
+        return compute("arith.divf", self, other)
+
+    def __floordiv__(self, other: "Operand") -> "Vector":
+        return compute("arith.divui", self, other)
+
+    def __mod__(self, other: "Operand") -> "Vector":
+        return compute("arith.remui", self, other)
+
+    def __and__(self, other: "Operand") -> "Vector":
+        return compute("arith.andi", self, other)
+
+    def __or__(self, other: "Operand") -> "Vector":
+        return compute("arith.ori", self, other)
+
+    def __xor__(self, other: "Operand") -> "Vector":
+        return compute("arith.xori", self, other)
+
+    def __lshift__(self, other: "Operand") -> "Vector":
+        return compute("arith.shli", self, other)
+
+    def __rshift__(self, other: "Operand") -> "Vector":
+        return compute("arith.shrui", self, other)
+
+    def __lt__(self, other: "Operand") -> "Vector":
+        return self._binary("cmpf.olt", "cmpi.slt", other)
+
+    def __gt__(self, other: "Operand") -> "Vector":
+        return self._binary("cmpf.ogt", "cmpi.sgt", other)
+
+    def equals(self, other: "Operand") -> "Vector":
+        return self._binary("cmpf.oeq", "cmpi.eq", other)
+
+    def choose(self, if_true: "Operand", if_false: "Operand") -> "Vector":
+        like = if_true if isinstance(if_true, Vector) else if_false
+        assert isinstance(like, Vector)
+        choices = [x if isinstance(x, Vector) else like.constant(x) for x in (if_true, if_false)]
+        return unroll("arith.select", [self, *choices], like.element)
+
+
+Operand = Vector | float
+
+
+def index(builder: Builder, numbers: object) -> Vector:
+    return Vector.of(builder, numbers, "index")
+
+
+def iota(builder: Builder, shape: Sequence[int], axis: int) -> Vector:
+    """Each lane's position along `axis`, ready to broadcast to `shape`."""
+    line = [size if each == axis else 1 for each, size in enumerate(shape)]
+    return index(builder, range(shape[axis])).reshape(line)
+
+
+def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
+    """Emit an op as it is on each piece of its operands, which broadcast as in NumPy."""
+    builder, last = operands[0].builder, operands[-1]
+    if ir.WIDE in (last.element, element):
+        wide: Vector = builder.in_pairs(name, operands, element)
+        return wide
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    carriers, carrier = [each.carrier for each in operands], builder.carrier(element)
+    indices = last.element == "index" or (last.element == "i32" and not shape)
+    family, _, predicate = name.partition(".")
+    op, attributes = name, {}
+    if family in PREDICATES:
+        op, attributes = f"arith.{family}", {"predicate": str(PREDICATES[family].index(predicate))}
+    is_exact = ir.is_float(last.element) and not builder.is_fast
+    builder.has_exact_floats |= is_exact and name not in ("arith.select", "arith.bitcast")
+    if is_exact and name in _ROUNDING:
+        op, attributes = f"spirv.{_ROUNDING[name]}", {"no_contraction": "unit"}
+    # Without this mode a driver may assume that no value is NaN, infinite or -0.0.
+    mode = f"SignedZeroInfNanPreserve {ir.bits_of(carriers[-1])}"
+    hides = (
+        is_exact
+        and (name in _ROUNDING or family == "cmpf")
+        and mode not in builder.target.float_modes
+    )
+
+    def lower(pieces: Sequence[Sequence[Lane]]) -> list[Lane]:
+        width = len(pieces[0])
+        folded = [folding.fold(name, lanes, last.element) for lanes in zip(*pieces, strict=True)]
+        if None not in folded:
+            return [lane for lane in folded if lane is not None]
+        firsts = [piece[0] for piece in pieces]
+        if width > 1 and all(folding.same(x, piece[0]) for piece in pieces for x in piece):
+            return lower([[lane] for lane in firsts]) * width
+        if indices:
+            if (lane := folding.fold_index(builder, name, firsts)) is not None:
+                return [lane]
+            pieces = [[lane] for lane in folding.aligned_comparison(builder, name, firsts)]
+        packed = [builder.pack(*each) for each in zip(pieces, carriers, strict=True)]
+        # From constants alone the driver could work out a zero, and then fold `x * 0.0`.
+        is_constant = any(
+            all(isinstance(x, float) for x in each) for each in zip(*pieces, strict=True)
+        )
+        if hides or (is_exact and is_constant):
+            packed[-1] = _hidden(builder, packed[-1], carriers[-1], width)
+        result = builder.pure(op, packed, type_of(carrier, width), **attributes)
+        if indices:
+            folding.note_alignment(builder, name, firsts, Part(result))
+        return parts_of(result, width)
+
+    columns = [each.broadcast(shape).pieces(last.piece_width) for each in operands]
+    lanes = [lane for pieces in zip(*columns, strict=True) for lane in lower(pieces)]
+    return Vector.of(builder, lanes, element).reshape(shape)
+
+
+def _hidden(builder: Builder, value: SSAValue, carrier: str, width: int) -> SSAValue:
+    """The same floats, of which the driver knows nothing, so that it has nothing to simplify."""
+    ones = builder.pack([Part(builder.hidden(1.0, carrier))] * width, carrier)
+    return builder.pure("spirv.FMul", [value, ones], type_of(carrier, width), no_contraction="unit")
+
+
+def _extreme(name: str, a: Vector, b: Vector) -> Vector:
+    """maximumf and minimumf order the two zeros, which compare equal and differ in one bit."""
+    if a.carrier == "f16":
+        wide = [unroll("arith.extf", [each], "f32") for each in (a, b)]
+        return unroll("arith.truncf", [_extreme(name, *wide)], "f16")
+    bits = [unroll("arith.bitcast", [each], f"i{ir.bits_of(a.carrier)}") for each in (a, b)]
+    merged = compute("arith.andi" if name == "arith.maximumf" else "arith.ori", *bits)
+    equal = unroll("arith.bitcast", [merged], a.carrier).labelled(a.element)
+    return a.equals(b).choose(equal, unroll(name, [a, b], a.element))
+
+
+def compute(name: str, first: Vector, *rest: Operand) -> Vector:
+    """An op whose operands are of one type. Comparisons are named like "cmpi.slt"."""
+    operands = [first, *(x if isinstance(x, Vector) else first.constant(x) for x in rest)]
+    element, compares = first.element, name.startswith("cmp")
+    if element == "i1" and name not in _LOGICAL:
+        # SPIR-V has no arithmetic on booleans.
+        wide = [each.choose(index(first.builder, -1).labelled("i32"), 0) for each in operands]
+        result = compute(name, *([each & 1 for each in wide] if name in _UNSIGNED else wide))
+        return result if compares else (result & 1).equals(1)
+    if compares:
+        return unroll(name, operands, "i1")
+    if name in ("arith.maximumf", "arith.minimumf") and not first.builder.is_fast:
+        return _extreme(name, *operands)
+    if not is_emulated(first) or name.startswith(_EXACT):
+        return unroll(name, operands, element)
+    carried = [zero_extended(x) if name in _UNSIGNED else x.labelled(x.carrier) for x in operands]
+    return narrowed(unroll(name, carried, first.carrier), element)
+
+
+def is_emulated(value: Vector) -> bool:
+    return value.carrier != value.element and value.element != "index"
+
+
+def zero_extended(value: Vector) -> Vector:
+    """An integer in its carrier, with zeros above it. Emulated ones are kept sign-extended."""
+    carried = value.labelled(value.carrier)
+    return carried & ((1 << ir.bits_of(value.element)) - 1) if is_emulated(value) else carried
+
+
+def narrowed(carried: Vector, element: str) -> Vector:
+    """Round or wrap a value in the carrier of `element` to that type's precision."""
+    if not is_emulated(carried.labelled(element)):
+        return carried.labelled(element)
+    if ir.is_float(element):
+        return from_short(to_short(carried.labelled(element)), element)
+    spare = 32 - ir.bits_of(element)
+    return compute("arith.shrsi", carried << spare, spare).labelled(element)
+
+
+def to_short(value: Vector) -> Vector:
+    """The 16 bits of an emulated float, rounded to nearest even, in an i32."""
+    single = value.labelled("f32")
+    bits = unroll("arith.bitcast", [single], "i32")
+    size = bits & 0x7FFFFFFF
+
+    def rounded(word: Vector, dropped: int) -> Vector:
+        return (word + ((1 << dropped - 1) - 1) + ((word >> dropped) & 1)) >> dropped
+
+    if value.element == "bf16":
+        return (size > _F32_INFINITY).choose((bits >> 16) | 0x40, rounded(bits, 16))
+    # PackHalf2x16 and its inverse would be shorter, but on SwiftShader infinity comes back as NaN.
+    normal = compute("arith.minsi", rounded(size - _F16_REBIAS, 13), _F16_INFINITY)
+    steps = compute("math.roundeven", compute("math.absf", single) * 2**24)
+    finite = (size < _F16_REBIAS + (1 << 23)).choose(unroll("arith.fptosi", [steps], "i32"), normal)
+    return (size > _F32_INFINITY).choose(0x7E00, finite) | ((bits >> 16) & 0x8000)
+
+
+def from_short(bits: Vector, element: str) -> Vector:
+    """The emulated float in the low 16 bits of an i32."""
+    word = bits << 16
+    if element == "f16":
+        size = bits & 0x7FFF
+        subnormal = unroll("arith.bitcast", [unroll("arith.sitofp", [size], "f32") * 2**-24], "i32")
+        normal = (size << 13) + (size < _F16_INFINITY).choose(
+            size.constant(_F16_REBIAS), 2 * _F16_REBIAS
+        )
+        word = (size < 0x400).choose(subnormal, normal) | (word & (1 << 31))
+    return unroll("arith.bitcast", [word], "f32").labelled(element)

@@ -1,0 +1,1 @@
+"""The code of linalg ops, tiled as their schedule says."""

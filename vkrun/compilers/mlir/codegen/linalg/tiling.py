@@ -1,0 +1,173 @@
+"""Which points of a group's space each invocation computes, as its schedule lays that out."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
+from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut, extent_of
+from vkrun.compilers.mlir.frontend.size_checks import OPERANDS_DISAGREE
+from vkrun.compilers.mlir.linalg import fusion, nests
+from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.target import WIDTH
+
+_MOST_OPS_IN_AN_ENDING = 400  # What follows a contraction is a loop, in which so many ops stand.
+
+
+def point_of(number: Vector, counts: Sequence[Vector]) -> list[Vector]:
+    """The point of a row-major space that has this number."""
+    point = []
+    for count in reversed(counts[1:]):
+        point.append(number % count)
+        number = number // count
+    return [number, *reversed(point)][: len(counts)]
+
+
+def each_point(
+    c: Converter, own: Vector, counts: Sequence[Vector], body: Callable[[list[Vector]], None]
+) -> None:
+    """Run `body` on the point that is numbered `own`, if there is one."""
+    c.branch(own < math.prod(counts, start=index(c, 1)), lambda: body(point_of(own, counts)))
+
+
+def workgroup_number(c: Converter) -> Vector:
+    """A grid that is too long for x continues along y."""
+    row = c.built_in("WorkgroupId", 1) * c.built_in("NumWorkgroups", 0)
+    return row + c.built_in("WorkgroupId", 0)
+
+
+def invocation_number(c: Converter) -> Vector:
+    return workgroup_number(c) * c.invocations() + c.built_in("LocalInvocationId", 0)
+
+
+def _tile_counts(c: Converter, group: list[GroupMember], schedule: Schedule) -> list[Vector]:
+    nest, shared = group[0]
+    sides = zip(shared, schedule.tile, strict=True)
+    return [(extent_of(c, nest, loop) + (side - 1)) // side for loop, side in sides]
+
+
+def grid_of(c: Converter, group: list[GroupMember], schedule: Schedule) -> tuple[list[Vector], int]:
+    """The sizes of a space of work, and how many of its points a workgroup takes."""
+    counts, size = _tile_counts(c, group, schedule), schedule.workgroup
+    if schedule.across is None:
+        return counts, 1 if schedule.shared_by else size
+    spread = math.prod((counts[axis] for axis in schedule.across), start=index(c, 1))
+    counts.append((spread + (size - 1)) // size)
+    return [counts[axis] for axis in _order(schedule)], 1
+
+
+def _order(schedule: Schedule) -> list[int]:
+    """The dimensions along which workgroups differ. -1 stands for all of `across`."""
+    last = [] if schedule.sliced is None else [schedule.sliced]
+    taken = *(schedule.across or ()), *last
+    return [*(axis for axis in range(len(schedule.tile)) if axis not in taken), -1, *last]
+
+
+def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
+    def in_workgroup(point: list[Vector]) -> None:
+        numbers, across = dict(zip(_order(schedule), point, strict=True)), schedule.across or ()
+        counts = _tile_counts(c, group, schedule)
+
+        def in_invocation(inner: list[Vector]) -> None:
+            numbers.update(zip(across, inner, strict=True))
+            _emit_tile(c, group, schedule, [numbers[axis] for axis in range(len(counts))])
+
+        own = numbers[-1] * schedule.workgroup + c.built_in("LocalInvocationId", 0)
+        each_point(c, own, [counts[axis] for axis in across], in_invocation)
+
+    counts, per_workgroup = grid_of(c, group, schedule)
+    own = workgroup_number(c) if per_workgroup == 1 else invocation_number(c)
+    if schedule.across is None:
+        each_point(c, own, counts, lambda point: _emit_tile(c, group, schedule, point))
+    else:
+        each_point(c, own, counts, in_workgroup)
+
+
+def _emit_tile(
+    c: Converter, group: list[GroupMember], schedule: Schedule, point: Sequence[Vector]
+) -> None:
+    tile = _tile_at(c, group, schedule, point)
+    if schedule.sliced is None:
+        tile.run(
+            group, waits=bool(schedule.shared_by) and not fusion.keeps_to_own_steps(group, schedule)
+        )
+        tile.store(group)
+        return
+    # Unrolling all that follows the loops would take the driver's compiler long.
+    end = 1 + max(number for number, member in enumerate(group) if member.serial)
+    tile.run(group[:end])
+    axis, side = tile.sliced_axis, schedule.tile[schedule.sliced]
+    ops = math.prod(tile.shape) // side * sum(member.nest.work for member in group[end:])
+    length = math.gcd(side, WIDTH)
+    if ops * length > _MOST_OPS_IN_AN_ENDING and axis != -1:
+        length = 1
+
+    def ending(offset: Vector, _: list[Any]) -> list[Any]:
+        part = _tile_at(c, group, schedule, point, offset, length)
+        for value, whole in tile.held.items():
+            part.held[value] = cut(whole, axis, 0, length)
+            for start in range(length, side, length):
+                own = cut(whole, axis, start, length)
+                part.held[value] = offset.equals(start).choose(own, part.held[value])
+        part.run(group[end:])
+        part.store(group)
+        return []
+
+    if length == side:
+        ending(index(c, 0), [])
+    else:
+        c.count([index(c, each) for each in (0, side, length)], [], ending)
+
+
+def _tile_at(
+    c: Converter,
+    group: list[GroupMember],
+    schedule: Schedule,
+    point: Sequence[Vector],
+    offset: Vector | int = 0,
+    length: int | None = None,
+) -> Tile:
+    """The tile, or the part of it from `offset` on along the sliced dimension."""
+    (nest, shared), sides = group[0], schedule.tile
+    tiled = [axis for axis, side in enumerate(sides) if side > 1]
+    shape = [length if length and axis == schedule.sliced else sides[axis] for axis in tiled]
+    may_reread = not fusion.overwritten_after_reading(group)
+    indices, inside = list(point), Vector.of(c, 1, "i1")
+    for position, axis in enumerate(tiled):
+        side, known, extent = (
+            sides[axis],
+            nest.extents[shared[axis]],
+            extent_of(c, nest, shared[axis]),
+        )
+        start, within = point[axis] * side, iota(c, shape, position)
+        first = start + (offset if axis == schedule.sliced else 0)
+        indices[axis] = first + within
+        if known and known % side and may_reread:
+            # The last tile moves back inside, and writes only what the one before it has not.
+            indices[axis] += compute("arith.minsi", start, known - side) - start
+            inside &= (indices[axis] < start) ^ 1
+        elif (known or 1) % side:
+            # Lanes past the edge repeat the last ones, so only the writes need a mask.
+            run = math.gcd(known or 1, shape[position], WIDTH)  # So many stay side by side.
+            starts = first + within // run * run
+            inside &= starts < extent
+            indices[axis] = compute("arith.minsi", starts, extent - run) + within % run
+    return Tile(c, indices, shape, inside, schedule)
+
+
+@pattern("linalg.generic", "memref.copy")
+def in_one_invocation(c: Converter, op: Operation, *operands: Any) -> None:
+    nest, guards = nests.nest_of(op), list[Guard]()
+    for places in nest.places:
+        extent, *others = (c.values[value].sizes[axis] for value, axis in places)
+        guards += (
+            Guard(c.indices.compute("cmpi.eq", size, extent), op, OPERANDS_DISAGREE)
+            for size in others
+            if not c.indices.prover.is_equal(size, extent)
+        )
+    group = [GroupMember(nest, [])]
+    c.guarded(guards, lambda: _emit_tile(c, group, Schedule(tile=(), workgroup=1), []))

@@ -1,0 +1,1 @@
+"""Floating-point ops that Vulkan has no exact or accurate instruction for."""

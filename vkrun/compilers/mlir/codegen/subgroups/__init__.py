@@ -1,0 +1,1 @@
+"""Ops that exchange values between invocations, natively or by emulation."""

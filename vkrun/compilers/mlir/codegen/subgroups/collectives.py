@@ -1,0 +1,232 @@
+"""The `gpu` dialect: barriers, and exchange within a subgroup or a workgroup."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import memory
+from vkrun.compilers.mlir.codegen.converter import Converter, pattern
+from vkrun.compilers.mlir.codegen.core import casts
+from vkrun.compilers.mlir.codegen.core.builder import Part, parts_of, type_of
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, unroll
+from vkrun.compilers.mlir.codegen.ops import reductions
+from vkrun.compilers.mlir.codegen.subgroups import emulation, subgroup_sizes
+from vkrun.compilers.mlir.target import WIDTH
+
+_SUBGROUP = "#spirv.scope<Subgroup>"
+_OF_SUBGROUP = {
+    "gpu.lane_id": "SubgroupLocalInvocationId",
+    "gpu.subgroup_id": "SubgroupId",
+    "gpu.num_subgroups": "NumSubgroups",
+    "gpu.subgroup_size": "SubgroupSize",
+}
+_REDUCTIONS = {
+    "addi": "IAdd",
+    "muli": "IMul",
+    "addf": "FAdd",
+    "mulf": "FMul",
+    "minsi": "SMin",
+    "minui": "UMin",
+    "maxsi": "SMax",
+    "maxui": "UMax",
+    "andi": "BitwiseAnd",
+    "ori": "BitwiseOr",
+    "xori": "BitwiseXor",
+}
+
+
+@pattern(*_OF_SUBGROUP)
+def of_subgroup(c: Converter, op: Operation) -> Vector:
+    return _as_the_source_sees_it(c, _OF_SUBGROUP[ir.name_of(op)])
+
+
+def _as_the_source_sees_it(c: Converter, name: str) -> Vector:
+    return emulation.built_in(c, name) if c.interface.emulated_lanes else of_hardware(c, name)
+
+
+def of_hardware(c: Converter, name: str) -> Vector:
+    c.require("GroupNonUniform")
+    c.interface.capabilities.add("GroupNonUniform")
+    if name != "NumSubgroups":
+        return c.built_in(name)
+    # lavapipe 22.3 does not count a last subgroup that is only partly full.
+    size = c.built_in("SubgroupSize")
+    return compute("arith.maxui", c.built_in(name), (size + (c.invocations() - 1)) // size)
+
+
+@pattern("gpu.barrier")
+def barrier(c: Converter, op: Operation) -> None:
+    c.barrier()
+
+
+def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes: str) -> Vector:
+    """A subgroup instruction on each piece. Narrow types would need a device feature."""
+    wide = value
+    if ir.bits_of(value.element) < 32:
+        wide = casts.convert(value, "f32" if ir.is_float(value.element) else "i32")
+    attributes["execution_scope"] = _SUBGROUP
+    lanes = []
+    for piece in wide.pieces(WIDTH if lane == () else 1):
+        operands = [c.pack(piece, wide.carrier), *(c.scalar(each.lane) for each in lane)]
+        result = type_of(wide.carrier, len(piece))
+        [found] = c.emit(f"spirv.GroupNonUniform{name}", operands, [result], (), **attributes)
+        lanes += parts_of(found, len(piece))
+    return casts.convert(wide.with_lanes(lanes).reshape(value.shape), value.element)
+
+
+def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
+    if c.interface.emulated_lanes:
+        return emulation.from_lane(c, value, lane)
+    c.require("GroupNonUniformShuffle")
+    return _across(c, "Shuffle", value, lane)
+
+
+def _own_lane(c: Converter) -> Vector:
+    return _as_the_source_sees_it(c, "SubgroupLocalInvocationId").labelled("i32")
+
+
+def _is_elected(c: Converter) -> Vector:
+    [elected] = c.emit("spirv.GroupNonUniformElect", (), ["i1"], execution_scope=_SUBGROUP)
+    return Vector.of(c, Part(elected), "i1")
+
+
+def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
+    c.require("GroupNonUniformArithmetic")
+    kind = name.removeprefix("arith.")
+    if kind in ("minnumf", "maxnumf", "minimumf", "maximumf"):
+        return _extreme(c, kind, value)
+    c.has_exact_floats |= ir.is_float(value.element) and not c.is_fast
+    total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
+    if kind == "addf" and not c.is_fast:
+        # The instruction starts from 0.0, so it loses the sign of a sum of nothing but -0.0.
+        all_negative = (
+            reduce_subgroup(c, "arith.andi", casts.to_bits(casts.convert(value, "f32"))) < 0
+        )
+        return (all_negative & total.equals(0)).choose(-0.0, total)
+    return total
+
+
+def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
+    """The float instructions lose NaNs and signs of zero, so this compares integer keys."""
+    wide = value if value.element == "f64" else casts.convert(value, "f32")
+    most = (1 << ir.bits_of(wide.element) - 1) - 1
+
+    def reordered(bits: Vector) -> Vector:
+        return (bits < 0).choose(bits ^ most, bits)
+
+    # Both ends are the bits of NaNs. A NaN goes to the end that wins, or to the one that loses.
+    end = most if kind in ("maximumf", "minnumf") else ~most
+    keys = unroll("math.isnan", [wide], "i1").choose(end, reordered(casts.to_bits(wide)))
+    best = reduce_subgroup(c, f"arith.{kind[:3]}si", keys)
+    return casts.convert(casts.from_bits(reordered(best), wide.element), value.element)
+
+
+def _reduce_lanes(c: Converter, name: str, value: Vector) -> Vector:
+    return (emulation.reduce if c.interface.emulated_lanes else reduce_subgroup)(c, name, value)
+
+
+def require_lanes(c: Converter, width: Vector) -> None:
+    """See to it that a subgroup has as many invocations as an exchange reaches across."""
+    size = emulation.lanes_of(c)
+    if isinstance(width.lane, int):
+        subgroup_sizes.fit_exchange(c, width.lane)
+    elif c.interface.run_time_sizes and size < emulation.WARP:
+        emulation.begin(c, emulation.WARP)  # The width may well be the size of the workgroup.
+    if c.interface.most_invocations <= size:
+        return
+    found = f"subgroups have {size} here: --subgroup-size gives them more"
+    if isinstance(width.lane, int):
+        if width.lane > size:
+            raise c.unsupported(f"spans {width.lane} invocations, and {found}")
+        return
+    message = f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}"
+    if not c.indices.require(width, (0, size), message):
+        raise c.refusal("its width must follow from constants, arguments and gpu.subgroup_size")
+
+
+@pattern("gpu.shuffle")
+def shuffle(
+    c: Converter, op: Operation, value: Vector, offset: Vector, width: Vector
+) -> list[Vector]:
+    require_lanes(c, width)
+    own, mode = _own_lane(c), ir.get(op, "mode")
+    steps = {"xor": "arith.xori", "up": "arith.subi", "down": "arith.addi"}
+    source = offset if mode == "idx" else compute(steps[mode], own, offset)
+    valid = compute("cmpi.ult", source, width) & (
+        source < _as_the_source_sees_it(c, "SubgroupSize")
+    )
+    return [_from_lane(c, value, valid.choose(source, own)), valid]
+
+
+@pattern("gpu.rotate")
+def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
+    own, width = _own_lane(c), ir.get(op, "width")
+    require_lanes(c, index(c, width))
+    source = own - own % width + (own + ir.get(op, "offset")) % width
+    return [_from_lane(c, value, source), own < width]
+
+
+@pattern("gpu.subgroup_broadcast")
+def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vector:
+    if lane and isinstance(lane[0].lane, int):
+        require_lanes(c, lane[0] + 1)
+    elif lane and c.indices.is_argument(lane[0]):
+        size = emulation.lanes_of(c)
+        message = f"it reads lane {{0}}, and subgroups have {size}: --subgroup-size gives them more"
+        c.indices.require(lane[0], (0, size - 1), message)
+    return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
+
+
+@pattern("gpu.subgroup_reduce")
+def subgroup_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
+    name, size = reductions.combiner(ir.get(op, "op"), value.element), ir.get(op, "cluster_size")
+    if size is None:
+        return _reduce_lanes(c, name, value)
+    stride = ir.get(op, "cluster_stride", 1)
+    require_lanes(c, index(c, size * stride))
+    for step in range(size.bit_length() - 1):
+        value = compute(name, value, _from_lane(c, value, _own_lane(c) ^ (stride << step)))
+    return value
+
+
+@pattern("gpu.all_reduce")
+def all_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
+    if (kind := ir.get(op, "op")) is not None:
+        return reduce_workgroup(c, op, reductions.combiner(kind, value.element), value)
+    return _gather(c, op, value, lambda *pair: c.run(ir.body_of(op), pair)[0])
+
+
+def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vector:
+    """Combine a scalar over the workgroup. Every invocation gets the result."""
+    combine = functools.partial(compute, name)
+    # lavapipe 22.3 numbers the subgroups wrongly in a workgroup of more than one dimension.
+    flat = [*c.interface.local_size[1:]] == [1, 1]
+    if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
+        return _gather(c, key, value, combine)
+    slots = of_hardware(c, "SubgroupId"), of_hardware(c, "NumSubgroups")
+    return _gather(c, key, reduce_subgroup(c, name, value), combine, slots)
+
+
+def _gather(
+    c: Converter,
+    key: object,
+    value: Vector,
+    combine: Callable[[Vector, Vector], Vector],
+    slots: Sequence[Vector] = (),
+) -> Vector:
+    """Combine one value from each slot, through workgroup memory. By default a slot is a thread."""
+    size = c.interface.most_invocations
+    own, count = slots or (c.built_in("LocalInvocationIndex"), c.invocations())
+    partials = c.interface.buffer(key, "partials", value.element, size, "Workgroup")
+    first_in_slot = _is_elected(c) if slots else None
+    memory.write(c, partials, own, value, first_in_slot)
+    c.barrier(orders_buffers=False)
+    totals: list[Vector] = c.count(
+        [index(c, 1), count, index(c, 1)],
+        [memory.read(c, partials, index(c, 0))],
+        lambda slot, carried: [combine(carried[0], memory.read(c, partials, slot))],
+    )
+    c.barrier(orders_buffers=False)  # A loop may come back and write the partials again.
+    return totals[0]

@@ -1,0 +1,1 @@
+"""Saving launches as case files that can be replayed."""

@@ -1,0 +1,1 @@
+"""Running work in a child process, which may crash or hang without harm."""

@@ -1,0 +1,86 @@
+"""Work in a child process, so that the command line outlives a driver that crashes or hangs."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from vkrun.base.errors import DeviceError, Error, as_error
+from vkrun.devtools.process import children
+
+T = TypeVar("T")
+_TIMED_OUT = b"Timeout ("  # How faulthandler's report starts.
+_answer_file: int | None = None  # In the child, the file that its parent will read.
+
+
+def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float | None = None) -> T:
+    """The result of `work`, or its error. `kernels` and `timeout` are for explaining a fault.
+
+    `work` must be picklable, since only Linux can fork.
+    """
+    status, answer = children.run(_serve, work)
+    if answer.startswith(_TIMED_OUT):
+        raise DeviceError(f"the kernel did not finish within the timeout of {timeout:g} s")
+    if status in children.INTERRUPTED:
+        raise KeyboardInterrupt
+    result, error = pickle.loads(answer) if answer and not status else (None, _crash(status))
+    if isinstance(error, DeviceError):
+        raise DeviceError(f"{error}{_verdict(kernels)}")
+    if error:
+        raise error
+    return result  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def on_the_device(timeout: float | None) -> Iterator[None]:
+    """In the child. Python does nothing while in a driver, so these two end the process from C."""
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if timeout and _answer_file is not None:
+        faulthandler.dump_traceback_later(timeout, file=_answer_file, exit=True)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # For a kernel's printf.
+            yield
+    finally:
+        if timeout:
+            faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGINT, previous)
+
+
+def _serve(work: Callable[[], Any], answer_file: int) -> None:
+    global _answer_file
+    _answer_file, status = answer_file, 1
+    try:
+        sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
+        answer: tuple[Any, Error | BrokenPipeError | None]
+        try:
+            answer = work(), None
+        except BrokenPipeError as failure:
+            answer = None, failure
+        except Exception as failure:
+            answer = None, as_error(failure)
+        with open(answer_file, "wb") as file:
+            pickle.dump(answer, file)
+        status = 0
+    finally:
+        os._exit(status)  # The system takes the device down faster than we could.
+
+
+def _crash(status: int) -> DeviceError:
+    cause = signal.strsignal(-status) if status < 0 else f"it exited with status {status}"
+    return DeviceError(f"the driver crashed ({cause})")
+
+
+def _verdict(kernels: Sequence[str]) -> str:
+    from vkrun.compilers import shaders
+
+    for path in dict.fromkeys(kernels):
+        with contextlib.suppress(Error):
+            if not shaders.is_mlir(path) and (
+                verdict := shaders.validate(shaders.read_spirv(path))
+            ):
+                return f"; spirv-val finds the module invalid:\n{verdict}"
+    return ""

@@ -1,0 +1,1 @@
+"""Timing kernels and functions on the device, and searching for the fastest."""

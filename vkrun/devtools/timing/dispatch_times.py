@@ -1,0 +1,59 @@
+"""The time that each dispatch of an MLIR function takes."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from vkrun.devtools.timing.copies import DeviceCopies
+from vkrun.executable import Dispatch
+from vkrun.runtime.device.graph import Graph
+from vkrun.runtime.functions.compiled_function import CompiledFunction
+
+_ROUNDS = 5
+_MOST_TIMED = 2048  # A host loop may launch many more. The rest count as those that were timed.
+
+
+class DispatchTime(NamedTuple):
+    """One dispatch of the source. A loop on the host may launch it several times in a call."""
+
+    lines: Sequence[int]
+    launches: int
+    seconds: float  # For all of those.
+    schedule: str
+
+
+def timed(function: CompiledFunction, launch: Callable[[], None]) -> Graph:
+    with Graph(function.device, timed=True) as graph:
+        launch()
+    return graph
+
+
+def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> list[DispatchTime]:
+    """They run in their order, so each finds its real inputs."""
+    copies = DeviceCopies(function.device, [(function, arguments, {})])
+    copies.launch()
+    function = function._version_for(copies.arguments[0])
+    steps: dict[int, Dispatch] = {}
+    counts: dict[int, int] = {}
+    graphs: list[tuple[int, Graph]] = []
+    for step, launch in function._launches(copies.arguments[0]):
+        if len(graphs) < _MOST_TIMED or id(step) not in steps:
+            graphs.append((id(step), timed(function, launch)))
+        steps[id(step)], counts[id(step)] = step, counts.get(id(step), 0) + 1
+    rounds = []
+    for _ in range(_ROUNDS):
+        copies.restore()
+        rounds.append([graph._measure() for _, graph in graphs])
+    seconds: dict[int, list[float]] = {key: [] for key in steps}
+    for (key, _), samples in zip(graphs, zip(*rounds, strict=True), strict=True):
+        seconds[key].append(statistics.median(samples))
+    schedules = function._executable.schedules
+    return [
+        DispatchTime(
+            step.lines,
+            counts[key],
+            counts[key] * statistics.mean(seconds[key]),
+            schedules[step.module][0],
+        )
+        for key, step in steps.items()
+    ]

@@ -1,0 +1,1 @@
+"""An open device, with its buffers, its recordings and their lifetimes."""

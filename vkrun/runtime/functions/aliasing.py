@@ -1,0 +1,95 @@
+"""Calls in which an input tensor shares memory with an argument that is written.
+
+The compiler takes each tensor to have memory of its own. If the dispatches have finished with the
+input before they write the result, sharing is harmless. Otherwise the call reads a copy.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkrun.backends import host
+from vkrun.runtime.arguments.memref import MemRef
+from vkrun.runtime.arguments.spans import BufferView, Resident, dtype_of, view_of
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.functions.unrolling import UnrolledDispatch
+from vkrun.runtime.launch.program import Program
+
+
+class Alias(NamedTuple):
+    """Two arguments of a call that have bytes in common."""
+
+    read: int
+    written: int
+    is_exact: bool  # Whether they are the very same bytes, in the same order.
+
+
+def resolve(
+    aliases: Sequence[Alias],
+    dispatches: Sequence[UnrolledDispatch],
+    program_of: Callable[[UnrolledDispatch], Program],
+) -> tuple[list[UnrolledDispatch], set[int]]:
+    """Return the dispatches that are still needed, and the inputs that must be copied first.
+
+    An update of an input starts by copying it to the result. In place, that copy is left out.
+    """
+
+    def times_of(argument: int, access: str) -> list[int]:
+        return [
+            time
+            for time, each in enumerate(dispatches)
+            for buffer, parameter in zip(each.buffers, program_of(each).parameters, strict=True)
+            if buffer == argument and getattr(parameter, access)
+        ]
+
+    copied, needless = set(), {}
+    for read, written, is_exact in aliases:
+        reads, writes = times_of(read, "read"), times_of(written, "written")
+        if writes and [*dispatches[writes[0]].step.copies] == [read, written]:
+            needless[read] = writes.pop(0)
+            reads.remove(needless[read])
+        if not is_exact or (reads and writes and reads[-1] >= writes[0]):
+            copied.add(read)
+    dropped = {time for read, time in needless.items() if read not in copied}
+    return [each for time, each in enumerate(dispatches) if time not in dropped], copied
+
+
+def copy_of(value: object, device: PlainDevice) -> object:
+    """Return a copy of an array. One on the device is made there, in order with the launches."""
+    if isinstance(value, Resident):
+        span, copy = value._span, device.buffer(value._span.size)
+        device._engine.copy(copy._span, span, (copy, value))
+        return BufferView(copy, 0, span.size, span.format, value.shape)
+    if isinstance(value, MemRef):
+        return _on_host(value).tobytes()
+    view, form = view_of(value, "an array")
+    if not form:
+        return bytes(view)
+    return np.array(_on_host(value), order="C").view(dtype_of(value))
+
+
+def overlap(a: object, b: object) -> bool:
+    """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
+    if isinstance(a, Resident) and isinstance(b, Resident):
+        one, other = a._span, b._span
+        end = min(one.start + one.size, other.start + other.size)
+        return one.storage is other.storage and max(one.start, other.start) < end
+    if isinstance(a, Resident) or isinstance(b, Resident):
+        return False
+    return bool(np.shares_memory(_on_host(a), _on_host(b)))
+
+
+def are_identical(a: object, b: object) -> bool:
+    """Whether two arrays that overlap are the same contiguous bytes."""
+    if isinstance(a, Resident) and isinstance(b, Resident):
+        return a._span[:3] == b._span[:3]
+    places = {(x.ctypes.data, x.nbytes, x.flags.c_contiguous) for x in map(_on_host, (a, b))}
+    return len(places) == 1 and places.pop()[2]
+
+
+def _on_host(value: object) -> Any:
+    if isinstance(value, MemRef):
+        memory = host.ffi.buffer(host.pointer_to(value.pointer), value.size)
+        return np.frombuffer(memory, np.uint8)
+    return value if isinstance(value, np.ndarray) else np.asarray(view_of(value, "an array")[0])

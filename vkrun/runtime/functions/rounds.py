@@ -1,0 +1,88 @@
+"""The dispatches of a compiled function that go to the device together."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from vkrun.runtime.arguments.memref import split
+from vkrun.runtime.arguments.parameters import Parameter
+from vkrun.runtime.arguments.spans import StridedOverlapError, as_spans
+from vkrun.runtime.device.engine import Engine
+from vkrun.runtime.functions.signature import Signature
+from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
+from vkrun.runtime.launch.program import Program
+from vkrun.runtime.launch.sequence import KernelUse
+
+if TYPE_CHECKING:
+    from vkrun.runtime.launch.printing import PrintLog
+
+_TEMPORARY = Parameter(None, None, None, written=True, read=True)
+
+
+class Round:
+    """Dispatches for one submit, and all that they bind."""
+
+    def __init__(
+        self,
+        dispatches: list[UnrolledDispatch],
+        program_of: Callable[[UnrolledDispatch], Program],
+        signature: Signature,
+    ) -> None:
+        self.dispatches = dispatches
+        positions: dict[int | Temporary, int] = {}
+        stages: dict[KernelUse, int] = {}
+        work = []
+        for each in dispatches:
+            arguments = tuple([positions.setdefault(x, len(positions)) for x in each.buffers])
+            use = KernelUse(program_of(each), arguments)
+            if each.grid:
+                work.append((stages.setdefault(use, len(stages)), each.grid, each.push))
+        self._buffers, self._uses, self._work = list(positions), tuple(stages), tuple(work)
+        self._parameters = [
+            signature.parameters[x] if type(x) is int else _TEMPORARY for x in positions
+        ]
+        self._labels = [signature.labels[x] if type(x) is int else "a temporary" for x in positions]
+        self._logs: list[PrintLog] = []
+        speaking = [use.program for use in stages if use.program.prints]
+        # Printed lines are ordered by dispatch, which a log for the whole round would not show.
+        self._is_worth_it = len(work) > 1 - bool(speaking) and all(x.only_asserts for x in speaking)
+
+    def run_together(self, engine: Engine, memory: Mapping[int | Temporary, object]) -> bool:
+        """False if the dispatches must be launched one by one."""
+        if not (self._is_worth_it and engine.can_launch_together):
+            return False
+        if not self._logs:
+            self._add_logs(engine)
+        values = [memory[buffer] for buffer in self._buffers]
+        try:
+            with as_spans(values, self._parameters, self._labels) as spans:
+                spans += tuple(log.span for log in self._logs)
+                has_run = engine.launch_together(self._uses, *split(spans), self._work)
+        except StridedOverlapError:  # It may be that no one dispatch binds both of them.
+            return False
+        if self._logs:
+            engine.synchronize()
+            _show_first_failure(self._logs)
+        return has_run
+
+    def _add_logs(self, engine: Engine) -> None:
+        """Each kernel that asserts runs as its twin, which has a log as one more argument."""
+        uses, logs = list(self._uses), list["PrintLog"]()
+        for number, (program, arguments) in enumerate(uses):
+            if program.prints:
+                log = engine.log_for(program)
+                weakref.finalize(self, engine.free, log.storage).atexit = False
+                uses[number] = KernelUse(log.twin, (*arguments, len(self._buffers) + len(logs)))
+                logs.append(log)
+        if logs:
+            self._uses, self._logs = tuple(uses), logs
+
+
+def _show_first_failure(logs: Sequence["PrintLog"]) -> None:
+    """Any later one may only follow from it. Every log is emptied."""
+    with contextlib.ExitStack() as afterwards:
+        for log in logs:
+            afterwards.callback(log.empty)
+        for log in logs:
+            log.show()

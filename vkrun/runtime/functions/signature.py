@@ -1,0 +1,214 @@
+"""Checking a call's arguments against the signature in the source."""
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkrun.base import integers
+from vkrun.base.errors import InputError, counted, quoted
+from vkrun.executable import Argument, Result
+from vkrun.runtime.arguments.memref import MemRef
+from vkrun.runtime.arguments.parameters import Parameter, label
+from vkrun.runtime.arguments.spans import BufferView, Resident, describe, view_of
+from vkrun.spirv.interface import scalar_bytes
+
+_STORED_AS = {"index": "i32", "i1": "u8"}
+
+
+class ValueType(NamedTuple):
+    """An input or a result of an MLIR function."""
+
+    name: str
+    type: str  # MLIR's name for its elements, such as "f32".
+    shape: tuple[int | None, ...] | None  # A dynamic size is None, and so is a scalar's shape.
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy type of an array that holds it."""
+        if self.type == "bf16":
+            from ml_dtypes import bfloat16
+
+            return np.dtype(bfloat16)
+        stored = _STORED_AS.get(self.type, self.type)
+        return np.dtype("?" if self.type == "i1" else f"{stored[0]}{scalar_bytes(stored)}")
+
+    def __str__(self) -> str:
+        return f"{self.name}: {_type_of(self.type, self.shape or ())}"
+
+
+class FunctionType(NamedTuple):
+    """The inputs and the results of an MLIR function. A destination is among both."""
+
+    inputs: tuple[ValueType, ...]
+    results: tuple[ValueType, ...]
+
+    def __str__(self) -> str:
+        return " -> ".join(f"({', '.join(map(str, side))})" for side in self)
+
+
+class Signature:
+    """The arguments of a compiled function, as its callers see them."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[Argument],
+        results: Sequence[Result],
+        written: Container[int],
+        read: Container[int],
+    ) -> None:
+        self._name, self._arguments, self.results = quoted(name), arguments, results
+        self.input_count = len(arguments) - sum(not each.is_in_place for each in results)
+        self.parameters: Sequence[Parameter] = [
+            Parameter(
+                argument.name,
+                _STORED_AS.get(argument.element, argument.element),
+                tuple(argument.shape or ()),
+                number in written or number >= self.input_count,
+                number in read or argument.shape is None,
+            )
+            for number, argument in enumerate(arguments)
+        ]
+        self.labels = [label(*each) for each in enumerate(self.parameters)]
+        self._pairs = [
+            (number, each.element)
+            for number, each in enumerate(arguments)
+            if (each.shape or [])[-1:] == [2] and each.element in ("f32", "f64")
+        ]
+
+    def is_scalar(self, number: int) -> bool:
+        return self._arguments[number].shape is None
+
+    def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
+        if len(values) not in (self.input_count, len(self._arguments)):
+            names = [argument.name for argument in self._arguments]
+            inputs, results = names[: self.input_count], names[self.input_count :]
+            takes = f"{counted(len(inputs), 'argument')} ({', '.join(inputs)})"
+            takes += f", or {len(names)} with room for {', '.join(results)}" * bool(results)
+            raise InputError(f"{self._name} takes {takes}, but got {len(values)}")
+        if push:
+            raise InputError(f"{self._name} takes its scalars as arguments, not pushed")
+        if has_stray_grid:
+            raise InputError(f"{self._name} chooses its own grid: leave it out")
+
+    def as_real(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        """Complex numbers become pairs of floats, in the same memory."""
+        for number, element in self._pairs:
+            if number >= len(values):
+                break
+            value: Any = values[number]
+            if type(value) in (complex, float, int):
+                value = np.array([value.real, value.imag], f"f{scalar_bytes(element)}")
+            elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
+                value = np.asarray(value)[..., None].view(value.real.dtype)
+            values = (*values[:number], value, *values[number + 1 :])
+        return values
+
+    def variables(self, values: Sequence[object]) -> dict[str, Any]:
+        """The value of each scalar and the size of each dimension, by their names in steps."""
+        variables: dict[str, Any] = {}
+        for number, value in enumerate(values):
+            argument, what = self._arguments[number], self.labels[number]
+            if argument.shape is None:
+                variables[str(number)] = scalar_of(value, argument.element, what)
+                continue
+            for axis, size in enumerate(sizes_of(value, argument, what)):
+                variables[f"{number}.{axis}"] = size
+        return variables
+
+    def result_shape(self, result: Result, sizes: Iterable[int]) -> tuple[int, ...]:
+        """Return the shape of a result's argument, given its dynamic sizes."""
+        dynamic, declared = iter(sizes), self._arguments[result.argument].shape or []
+        return tuple(next(dynamic) if size is None else size for size in declared)
+
+    def check_room(self, result: Result, shape: Sequence[int], variables: dict[str, Any]) -> None:
+        """Refuse an argument that has another shape than the result that it is to receive."""
+        number = result.argument
+        given = [variables[f"{number}.{axis}"] for axis in range(len(shape))]
+        if given != [*shape]:
+            element = self._arguments[number].element
+            raise InputError(
+                f"{self.labels[number]} has the type {_type_of(element, given)}, but for these "
+                f"inputs the result of {self._name} is {_type_of(element, shape)}"
+            )
+
+    def described(self) -> "FunctionType":
+        values = [
+            ValueType(each.name, each.element, None if each.shape is None else (*each.shape,))
+            for each in self._arguments
+        ]
+        results = (values[each.argument] for each in self.results)
+        return FunctionType((*values[: self.input_count],), (*results,))
+
+
+def _type_of(element: str, shape: Any) -> str:
+    return "x".join([*("?" if size is None else str(size) for size in shape), element])
+
+
+def fingerprint(value: object, argument: Argument) -> object:
+    """A quick summary of a value. Two values with equal summaries pass the checks below alike."""
+    if argument.shape is None:
+        is_number = isinstance(value, int | float | np.generic)
+        return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
+    if isinstance(value, Resident):
+        return value.shape, value._span.format
+    if isinstance(value, MemRef):
+        return value.size
+    return (
+        (value.shape, value.dtype.str, value.dtype.type) if type(value) is np.ndarray else object()
+    )
+
+
+def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
+    """The shape of an array. A flat or an untyped one takes the declared shape, if it fits."""
+    declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)
+    element, shape, nbytes = describe(value, what)
+    expected = f"the signature has {_type_of(argument.element, declared)}"
+    if element is not None and element.replace("u", "i") != wanted.replace("u", "i"):
+        raise InputError(f"{what} holds {element}; {expected}: convert it")
+    item = scalar_bytes(wanted)
+    if shape is None or (element is None and item > 1):
+        shape, given = (nbytes // item,), counted(nbytes, "byte")
+    else:
+        given = f"the type {_type_of(element or 'u8', shape)}"
+    if len(shape) <= 1 and len(declared) != len(shape) and declared.count(None) <= 1:
+        fixed = math.prod(size for size in declared if size is not None)
+        shape = tuple(nbytes // item // (fixed or 1) if size is None else size for size in declared)
+    fits = len(shape) == len(declared) and math.prod(shape) * item == nbytes
+    if not fits or any(
+        size not in (None, found) for size, found in zip(declared, shape, strict=True)
+    ):
+        raise InputError(f"{what} has {given}; {expected}")
+    return shape
+
+
+def scalar_of(value: Any, element: str, what: str) -> int | float:
+    """A number as the push constant that carries it."""
+    if getattr(value, "size", None) == 1 and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        raise InputError(f"{what} takes one value ({element}), but got {value.size:,}")
+    if element[0] != "i":
+        if not isinstance(value, int | float):
+            raise InputError(f"{what} must be a number ({element}), not a {type(value).__name__}")
+        largest = float(np.finfo({"f16": "f2", "f64": "f8"}.get(element, "f4")).max)
+        if largest < abs(value) < math.inf:
+            raise InputError(f"{what} is {value}, which does not fit in {element}")
+        return float(value)
+    if not isinstance(value, int):
+        raise InputError(f"{what} must be an integer ({element}), not a {type(value).__name__}")
+    bits = 32 if element == "index" else int(element[1:])
+    # MLIR's integers have no sign, so either reading may be meant. An index is signed.
+    if not -(1 << bits - 1) <= value < 1 << bits - (element == "index"):
+        raise InputError(f"{what} is {value}, which does not fit in {element}")
+    return integers.wrap(value, bits)
+
+
+def as_integers(value: object, what: str) -> object:
+    """The same memory, for a kernel that keeps floats in a buffer of integer words."""
+    if isinstance(value, Resident | MemRef):
+        return BufferView(value, 0, value._span.size) if isinstance(value, Resident) else value
+    view, form = view_of(value, what)
+    return np.asarray(view).view(f"u{view.itemsize}") if form else value

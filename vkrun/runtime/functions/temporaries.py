@@ -1,0 +1,115 @@
+"""The memory of an executable's own: its constants, and temporaries that share storage."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vkrun.base.errors import InputError, UnsupportedError, quoted
+from vkrun.base.integers import round_up
+from vkrun.executable import Allocate, Executable, evaluate, steps_in
+from vkrun.runtime.arguments.spans import BufferView
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
+
+_LARGEST_ELEMENT = 16  # A kernel may bind a temporary as an array of vectors.
+UploadedWeights = Mapping[tuple[str, int], object]  # By their names and sizes.
+
+
+def _memory_on(device: PlainDevice, source: Any) -> object:
+    """Kompute has no device memory, so an explicit choice of it keeps everything on the host."""
+    return memoryview(bytearray(source)) if device._pinned_to_kompute else device.buffer(source)
+
+
+def upload_weights(
+    executable: Executable, device: PlainDevice, data_of: Callable[[str, int], memoryview]
+) -> UploadedWeights:
+    needed = dict.fromkeys(
+        (step.contents, evaluate(step.nbytes, {}))
+        for step in steps_in(executable.steps)
+        if isinstance(step, Allocate) and isinstance(step.contents, str)
+    )
+    limit = device._target.max_storage_bytes
+    for name, nbytes in needed:
+        if nbytes > limit:
+            raise UnsupportedError(
+                f"the weights {quoted(name)} have {nbytes:,} bytes; the limit of {device.name} "
+                f"for one buffer is {limit:,}"
+            )
+    return {each: _memory_on(device, data_of(*each)) for each in needed}
+
+
+class TemporaryMemory:
+    """It keeps what it has allocated for the next call, if that needs the same."""
+
+    def __init__(self, device: PlainDevice, weights: UploadedWeights) -> None:
+        self._device, self._weights = device, weights
+        self._constants: dict[Temporary, object] = {}
+        self._arenas: list[Any] = []
+
+    @property
+    def nbytes(self) -> int:
+        """Without the constants."""
+        return sum(arena.nbytes for arena in self._arenas)
+
+    def place(self, dispatches: Sequence[UnrolledDispatch]) -> dict[Temporary, object]:
+        lifetimes: dict[Temporary, range] = {}
+        memory: dict[Temporary, object] = {}
+        for time, dispatch in enumerate(dispatches):
+            for each in dispatch.buffers:
+                if isinstance(each, Temporary) and each.contents:
+                    memory[each] = self._constant(each)
+                elif isinstance(each, Temporary):
+                    lifetimes[each] = range(lifetimes.get(each, [time])[0], time + 1)
+        target = self._device._target
+        alignment = max(target.offset_alignment, _LARGEST_ELEMENT)
+        layouts = _pack(lifetimes, alignment, target.max_storage_bytes)
+        sizes = [max(x + _room_for(each) for each, x in layout.items()) for layout in layouts]
+        if sizes != [arena.nbytes for arena in self._arenas]:
+            self._arenas = [_memory_on(self._device, size) for size in sizes]
+        for arena, layout in zip(self._arenas, layouts, strict=True):
+            for each, start in layout.items():
+                if isinstance(arena, memoryview):
+                    memory[each] = arena[start : start + _room_for(each)]
+                else:
+                    memory[each] = BufferView(arena, start, _room_for(each))
+        return memory
+
+    def _constant(self, constant: Temporary) -> object:
+        if isinstance(constant.contents, str):
+            return self._weights[constant.contents, constant.nbytes]
+        if constant not in self._constants:
+            self._constants[constant] = _memory_on(self._device, constant.contents)
+        return self._constants[constant]
+
+
+def _room_for(temporary: Temporary) -> int:
+    if temporary.nbytes < 0:
+        raise InputError(f"a buffer cannot have {temporary.nbytes} bytes")
+    return round_up(temporary.nbytes or 1, _LARGEST_ELEMENT)
+
+
+def _pack(
+    lifetimes: Mapping[Temporary, range], alignment: int, limit: int
+) -> list[dict[Temporary, int]]:
+    """The offsets in each arena. The largest go first, each into the first gap that fits."""
+    layouts: list[dict[Temporary, int]] = []
+    # For each arena and each time, the offset and the size of what is there.
+    taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+    times = sorted({life[0] for life in lifetimes.values()})  # Any overlap shows at one of these.
+    for new in sorted(lifetimes, key=lambda each: -each.nbytes):
+        life, size = lifetimes[new], _room_for(new)
+        during = times[bisect_left(times, life.start) : bisect_left(times, life.stop)]
+        for arena, layout in enumerate([*layouts, {}]):
+            start = 0
+            for offset, length in sorted({x for time in during for x in taken[arena, time]}):
+                if start + size > offset:
+                    start = max(start, round_up(offset + length, alignment))
+            if not layout or start + size <= limit:
+                break
+        if not layout:
+            layouts.append(layout)
+        layout[new] = start
+        for time in during:
+            taken[arena, time].append((start, size))
+    return layouts

@@ -1,0 +1,1 @@
+"""A SPIR-V kernel as a Python callable."""

@@ -1,0 +1,48 @@
+"""What the front ends need to know of anything that can be launched."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from vkrun.runtime.arguments.parameters import Parameter
+from vkrun.runtime.device.buffer import Buffer
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.spirv.interface import Struct
+
+Grid = int | Sequence[int] | Buffer
+Push = Mapping[str, object] | bytes
+
+
+class Runnable(Protocol):
+    """Something that is called as a kernel is."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def parameters(self) -> Sequence[Parameter]: ...
+
+    @property
+    def push_constants(self) -> Struct | None: ...
+
+    @property
+    def local_size(self) -> tuple[int, int, int] | None:
+        """The workgroup size; None when the file chooses its own grids and a call takes none."""
+
+    @property
+    def reads_yz(self) -> bool:
+        """Whether the result can depend on the grid's y or z, so that no grid can be guessed."""
+
+    def __call__(
+        self,
+        *arguments: object,
+        grid: Grid | None = None,
+        threads: Grid | None = None,
+        push: Push | None = None,
+    ) -> Any: ...
+
+
+class Launchable(Runnable, Protocol):
+    """A SPIR-V kernel on a device, or a function that launches some."""
+
+    @property
+    def device(self) -> PlainDevice: ...

@@ -1,0 +1,130 @@
+"""The compiled variants of each program: one for each way in which its arguments are placed."""
+
+import math
+
+from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.backends.protocol import Launcher, Resource, Shader, Slot
+from vkrun.backends.target import Target
+from vkrun.base.errors import UnsupportedError
+from vkrun.base.integers import round_up
+from vkrun.runtime.launch import checks
+from vkrun.runtime.launch.placement import Fit
+from vkrun.runtime.launch.program import Program
+from vkrun.runtime.launch.sequence import KernelUse
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.interface import Binding
+from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.normalize import normalize
+from vkrun.spirv.passes.reconvergence import with_reconvergence
+from vkrun.spirv.passes.relaxed_atomics import has_atomics, with_relaxed_atomics
+
+_MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
+_MAX_VARIANTS_OF_CODE = 256
+
+
+class Pipelines:
+    """Owns the pipelines of one launcher."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._variants: dict[Program, dict[object, Resource]] = {}
+
+    def admit(self, program: Program) -> None:
+        """Refuse a program that the launcher cannot run."""
+        if program not in self._variants:
+            checks.check_program(program, self._launcher.target, self._launcher.title)
+            self._variants[program] = {}
+
+    def get(self, use: KernelUse, fit: Fit, proven: bool) -> Resource:
+        self._check_ranges(use, fit)
+        variants, key = self._variants[use.program], (fit.adjustments, len(fit.ranges), proven)
+        if key not in variants:
+            if fit.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
+                raise UnsupportedError("too many variants")
+            if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
+                variants.clear()  # Kompute's variants hold no driver object, so need no closing.
+            variants[key] = self._launcher.compile(self._shader(use.program, fit, proven))
+        return variants[key]
+
+    def forget(self, program: Program) -> None:
+        for pipeline in self._variants.pop(program, {}).values():
+            pipeline.close()
+
+    def close(self) -> None:
+        for program in list(self._variants):
+            self.forget(program)
+
+    def _shader(self, program: Program, fit: Fit, proven: bool) -> Shader:
+        entry = program.entry
+        for binding, change in zip(entry.bindings, fit.adjustments, strict=True):
+            if change.shift:
+                self._check_shift(program, binding, change.shift)
+        surplus = len(fit.ranges) - len(program.parameters)
+        slots = [
+            Slot(
+                DESCRIPTOR_KINDS[b.kind],
+                b.array_size or 1 + surplus,
+                program.samplers.get((b.set, b.binding)),
+            )
+            for b in entry.bindings
+        ]
+        code = normalize(program.analysis, entry, fit.adjustments)
+        if checks.emulates_float_addition(program, self._launcher.target):
+            from vkrun.spirv.passes.float_atomics import without_float_additions
+
+            code = without_float_additions(Analysis(parse(code)))
+        if program.widens_accesses and "Int64" in self._launcher.target.capabilities:
+            from vkrun.spirv.passes.wide_accesses import with_wide_accesses
+
+            code = with_wide_accesses(Analysis(parse(code)))
+        if self._launcher.target.waits_at_fences and has_atomics(program.analysis.module):
+            code = with_relaxed_atomics(code)
+        if program.requests.reconverges and program.uses_subgroups:
+            code = with_reconvergence(code, self._launcher.target.features)
+        push_bytes = round_up(entry.push_constant_bytes, 4)
+        return Shader(
+            code,
+            tuple(slots),
+            push_bytes,
+            program.uses_subgroups,
+            *subgroups_of(program, self._launcher.target),
+            proven,
+            program.uses_addresses,
+        )
+
+    def _check_ranges(self, use: KernelUse, fit: Fit) -> None:
+        for parameter, bound in zip(use.parameters, fit.ranges, strict=True):
+            binding = parameter.binding
+            assert binding is not None
+            limit = DESCRIPTOR_KINDS[binding.kind].most_bytes(self._launcher.target)
+            if bound.size > limit:
+                raise UnsupportedError(
+                    f"set {binding.set} binding {binding.binding} of {use.program.title} takes "
+                    f"{bound.size:,} bytes with its padding; the limit is {limit:,}"
+                )
+
+    def _check_shift(self, program: Program, binding: Binding, shift: int) -> None:
+        layouts = [program.analysis.block_layout(variable) for variable in binding.variables]
+        if "scalarBlockLayout" in self._launcher.target.features:
+            needed = max((each.size for layout in layouts for each in layout.scalars), default=1)
+        else:
+            alignment = max(layout.alignment for layout in layouts)
+            needed = DESCRIPTOR_KINDS[binding.kind].block_alignment(alignment)
+        if program.uses_matrices:
+            needed = max(needed, 16)
+        if shift % needed:
+            raise UnsupportedError(
+                f"set {binding.set} binding {binding.binding} of {program.title} overlaps another "
+                f"argument at an offset that is no multiple of {needed} bytes; pass a copy of one"
+            )
+
+
+def subgroups_of(program: Program, target: Target) -> tuple[int | None, bool]:
+    """A driver may otherwise use smaller subgroups than it reports, or not fill them."""
+    local_size = program.entry.local_size
+    if not program.uses_subgroups:
+        return None, False
+    size = program.subgroup_size or target.subgroup_size
+    is_sized = math.prod(local_size) <= size * target.max_sized_subgroups
+    can_be_full = "computeFullSubgroups" in target.features and local_size[0] % size == 0
+    return size if is_sized else None, can_be_full

@@ -1,0 +1,281 @@
+"""Where each argument's bytes stand while the kernel runs.
+
+Arguments that overlap, with one of them written, form one region, so that the kernel sees one
+memory. A descriptor can start only at an aligned offset and cover only whole words; the module is
+adjusted for the difference.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vkrun.backends.protocol import BoundRange, Launcher, Region, Storage
+from vkrun.base.errors import InputError, UnsupportedError
+from vkrun.base.integers import round_up
+from vkrun.runtime.arguments.memref import Span
+from vkrun.runtime.arguments.parameters import label
+from vkrun.runtime.arguments.textures import texture_of
+from vkrun.runtime.launch.sequence import LaunchSequence
+from vkrun.spirv.interface import NO_SET, Binding
+from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
+from vkrun.spirv.passes.normalize import Adjustment
+
+# A stray index is clamped to the offset _FAR. That does not wrap around in 32 signed bits, and it
+# lies past the end of every region that has a lead, so the driver drops the access.
+_FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30
+# From this size on, compiling a buffer's length into the kernel pays for the extra pipeline.
+_WORTH_A_CONSTANT = 64 << 10
+_PLAIN_ALIGNMENT = 16  # Enough for any texel, and for what a pointer usually promises.
+
+
+class Group(NamedTuple):
+    """Arguments that share memory."""
+
+    members: tuple[tuple[int, int], ...]  # The index of each, and its offset from `start`.
+    storage: Storage | None
+    start: int
+    size: int
+
+
+class Fit(NamedTuple):
+    """How one kernel sees the regions."""
+
+    ranges: list[BoundRange]  # One for each argument.
+    adjustments: tuple[Adjustment, ...]  # One for each binding.
+    has_lead: bool
+
+
+class _User(NamedTuple):
+    """An argument of one kernel, inside a group."""
+
+    stage: int
+    position: int  # Among the kernel's arguments.
+    binding: Binding
+    offset: int  # From the start of the group.
+    size: int
+
+
+def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group]:
+    """The groups come in the order of their first arguments."""
+    clusters: list[list[int]] = []
+    space = end = 0
+    for owner, start, index in sorted([(id(s.storage), s.start, i) for i, s in enumerate(spans)]):
+        size = spans[index].size
+        if not size:
+            clusters.insert(0, [index])
+        elif owner == space and start < end:
+            clusters[-1].append(index)
+            end = max(end, start + size)
+        else:
+            clusters.append([index])
+            space, end = owner, start + size
+    groups = []
+    for cluster in clusters:
+        if len(cluster) > 1 and any(written[index] for index in cluster):
+            first = spans[cluster[0]]
+            members = tuple([(i, spans[i].start - first.start) for i in sorted(cluster)])
+            size = max([offset + spans[index].size for index, offset in members])
+            groups.append(Group(members, first.storage, first.start, size))
+        else:
+            for index in cluster:
+                span = spans[index]
+                groups.append(Group(((index, 0),), span.storage, span.start, span.size))
+    return sorted(groups)
+
+
+def place(
+    sequence: LaunchSequence, groups: Sequence[Group], launcher: Launcher, allow_leads: bool
+) -> tuple[list[Region], list[Fit]]:
+    """A region for each group, and a fit for each kernel of the sequence.
+
+    With `allow_leads`, large host memory at a misaligned address is used in place all the same.
+    """
+    alignment, whole = launcher.target.offset_alignment, launcher.binds_whole
+    regions: list[Region] = []
+    placed: list[dict[int, tuple[Binding, BoundRange, Adjustment]]] = [{} for _ in sequence.uses]
+    for group, users in zip(groups, _users_of(groups, sequence), strict=True):
+        region = _region(group, users, sequence, launcher, allow_leads)
+        by_stage: dict[int, list[_User]] = {}
+        for user in users:
+            by_stage.setdefault(user.stage, []).append(user)
+        for stage, position, binding, offset, size in users:
+            if binding.image or binding.set == NO_SET:
+                bound = _without_descriptor(sequence, stage, position, len(regions), offset)
+                placed[stage][position] = (
+                    binding,
+                    bound,
+                    _format_to_declare(binding, bound, launcher),
+                )
+                continue
+            shift = offset if whole else (region.lead + offset) % alignment
+            seen = region.extent - shift if whole else _padded_size(binding, size)
+            bound = BoundRange(
+                len(regions), region.lead + offset - shift, shift + seen, binding.written
+            )
+            limit = _limit(binding, seen, region.lead, whole)
+            sharers = sum(
+                whole
+                or (
+                    x.offset < offset + seen and offset < x.offset + _padded_size(x.binding, x.size)
+                )
+                for x in by_stage[stage]
+            )
+            change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers > 1)
+            placed[stage][position] = binding, bound, change
+        regions.append(region)
+    fits = []
+    for use, arguments in zip(sequence.uses, placed, strict=True):
+        ordered = [arguments[position] for position in range(len(arguments))]
+        ranges = [bound for _, bound, _ in ordered]
+        changes = _by_binding([(binding, change) for binding, _, change in ordered])
+        places = [(binding.set, binding.binding) for binding in use.program.entry.bindings]
+        adjustments = tuple(changes.get(place, Adjustment()) for place in places)
+        fits.append(Fit(ranges, adjustments, any(regions[each.region].lead for each in ranges)))
+    return regions, fits
+
+
+def _format_to_declare(binding: Binding, bound: BoundRange, launcher: Launcher) -> Adjustment:
+    """Not every device reads a storage image whose format the kernel leaves open."""
+    is_open = binding.kind.startswith("storage") and binding.image and not binding.image.format
+    can_read = "shaderStorageImageReadWithoutFormat" in launcher.target.features
+    if bound.texture and is_open and binding.read and not can_read:
+        return Adjustment(texels=bound.texture.format)
+    return Adjustment()
+
+
+def _without_descriptor(
+    sequence: LaunchSequence, stage: int, position: int, region: int, offset: int
+) -> BoundRange:
+    """For an image, which is copied from its range, and for a pointer."""
+    use = sequence.uses[stage]
+    parameter, span = use.parameters[position], sequence.spans[use.arguments[position]]
+    binding = parameter.binding
+    assert binding is not None
+    bound = BoundRange(region, offset, span.size, binding.written)
+    what = label(position, parameter)
+    if binding.image is None:
+        if offset % use.program.address_alignment:
+            raise InputError(
+                f"{what} starts {offset} bytes into another argument, and the kernel counts on "
+                f"multiples of {use.program.address_alignment}: lower its buffer_reference_align"
+            )
+        return bound._replace(push_offset=binding.binding)
+    if offset % _PLAIN_ALIGNMENT:
+        raise InputError(f"{what} starts inside another argument: pass a copy of one")
+    samplers, is_apart = use.program.samplers, binding.kind == "sampled_image"
+    is_filtered = any(
+        samplers[each.set, each.binding].filter == "linear"
+        for each in use.program.entry.bindings
+        if (each is binding and "sampler" in each.kind)
+        or (is_apart and each.kind == "sampler" and binding.image.sampled[0] == "f")
+    )
+    return bound._replace(
+        texture=texture_of(binding.image, span, what)._replace(is_filtered=is_filtered)
+    )
+
+
+def _users_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_User]]:
+    users: list[list[_User]] = [[] for _ in groups]
+    homes = {i: (n, offset) for n, group in enumerate(groups) for i, offset in group.members}
+    for stage, use in enumerate(sequence.uses):
+        for position, (index, parameter) in enumerate(
+            zip(use.arguments, use.parameters, strict=True)
+        ):
+            assert parameter.binding is not None
+            (group, offset), size = homes[index], sequence.spans[index].size
+            users[group].append(_User(stage, position, parameter.binding, offset, size))
+    return users
+
+
+def _refuse_rival_images(users: list[_User], sequence: LaunchSequence) -> None:
+    """An image is a copy, and storing it back would undo what else was written there."""
+    for user in users:
+        if user.binding.image and user.binding.written:
+            rivals = [x for x in users if x.stage == user.stage and x.binding.written]
+            if len(rivals) > 1:
+                parameters = sequence.uses[user.stage].parameters
+                first, second, *_ = (label(x.position, parameters[x.position]) for x in rivals)
+                raise InputError(f"{first} overlaps {second}, and one is an image: pass a copy")
+
+
+def _region(
+    group: Group,
+    users: list[_User],
+    sequence: LaunchSequence,
+    launcher: Launcher,
+    allow_leads: bool,
+) -> Region:
+    _refuse_rival_images(users, sequence)
+    end = max(user.offset + _padded_size(user.binding, user.size) for user in users)
+    lead = group.start % launcher.target.offset_alignment
+    if group.storage is None:
+        may_lead = allow_leads and group.size <= _LARGEST_WITH_LEAD
+        in_place = group.size >= launcher.import_threshold and (may_lead or not lead)
+    else:
+        in_place = not lead
+    in_place &= end == group.size and lead % 4 == 0
+    if any(user.binding.image or user.binding.set == NO_SET for user in users):
+        in_place &= group.storage is not None and not group.start % _PLAIN_ALIGNMENT
+    if group.storage and all(user.binding.set == NO_SET for user in users):
+        # A pointer needs no descriptor, so it gets the true address if the kernel can use that.
+        needed = max(sequence.uses[user.stage].program.address_alignment for user in users)
+        in_place, lead = not group.start % needed, 0
+    lead *= in_place
+    spare = max(spare_bytes(user.binding) for user in users) if launcher.binds_whole else 0
+    extent = lead + end if in_place else round_up(end + spare, 4)
+    writes = tuple({(user.offset, user.size) for user in users if user.binding.written})
+    offset = 0 if group.storage is None else group.start
+    first = next(index for index, start in group.members if not start)
+    return Region(group.size, lead, extent, in_place, writes, group.storage, offset, first)
+
+
+def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
+    """Where an index must stop, if robust buffer access alone would not keep it in the argument."""
+    last = binding.last_array
+    if not (whole or (lead and binding.written)):
+        return None
+    if last and len(binding.variables) > 1:
+        raise UnsupportedError("a buffer is declared with several types")
+    if last is None or binding.block is None:
+        return 0  # No array ends the block, so any limit will do to turn the clamping on.
+    if not whole:
+        return _FAR // last.stride  # A negative index would reach the lead, which is not ours.
+    if last.length is None and bound < _WORTH_A_CONSTANT:
+        return LAST_BOUND_ELEMENT
+    return (bound - binding.block.members[-1].offset) // last.stride - 1
+
+
+def _padded_size(binding: Binding, size: int) -> int:
+    """Drivers drop a partial word or element, and take no empty range."""
+    if binding.stride:
+        size = binding.min_size + round_up(max(size - binding.min_size, 0), binding.stride)
+    return round_up(size, 4) or 4
+
+
+def _surplus(binding: Binding, size: int, bound: int) -> int:
+    """How many elements of padding a kernel that asks for its array's length would count."""
+    if not (binding.measured and binding.stride):
+        return 0
+    given = -(-max(size - binding.min_size, 0) // binding.stride)
+    return (bound - binding.min_size) // binding.stride - given
+
+
+def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> dict[tuple[int, int], Adjustment]:
+    """The buffers of an array share one variable, so they must agree on their adjustment."""
+    merged: dict[tuple[int, int], Adjustment] = {}
+    for binding, change in changes:
+        first = merged.setdefault((binding.set, binding.binding), change)
+        if first.texels != change.texels:
+            raise UnsupportedError(
+                f"the images of set {binding.set} binding {binding.binding} differ in format, "
+                "and this device reads an array of images only in one: convert them"
+            )
+        differs = first._replace(aliased=change.aliased) != change
+        if differs or (change.surplus and len(binding.variables) > 1):
+            raise UnsupportedError(
+                f"the buffers of set {binding.set} binding {binding.binding} need different "
+                "padding or offsets; pass whole, separate arrays"
+            )
+        merged[binding.set, binding.binding] = first._replace(
+            aliased=first.aliased or change.aliased
+        )
+    return merged

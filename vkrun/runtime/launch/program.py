@@ -1,0 +1,173 @@
+"""One entry point of a checked module, with its constants chosen."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.base import files
+from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.runtime.arguments.parameters import parameter_of
+from vkrun.runtime.arguments.textures import chosen_samplers
+from vkrun.spirv.analysis.addresses import promised_alignment
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.reflect import reflect
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.interface import EntryPoint, Reflection
+from vkrun.spirv.module import Module, malformed
+from vkrun.spirv.origin import is_from_mlir
+from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.specialize import specialize, with_one_default
+from vkrun.spirv.requests import requests_of
+
+if TYPE_CHECKING:
+    from vkrun.spirv.analysis.bounds import Bounds
+
+Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
+T = TypeVar("T")
+_MAX_DESCRIPTORS = 1 << 16
+_PRINTING_SETS = "NonSemantic.DebugPrintf", "NonSemantic.vkrun.Messages"
+
+
+class Program:
+    """A kernel that belongs to no device. It refuses what vkrun cannot run on any."""
+
+    def __init__(
+        self,
+        code: bytes | Analysis,
+        entry: str | None = None,
+        spec: Spec | None = None,
+        samplers: Mapping[Any, str] | str | None = None,
+        subgroup_size: int | None = None,
+        *,
+        unifies_defaults: bool = False,
+    ) -> None:
+        """With `unifies_defaults`, a constant that is declared twice gets one default."""
+        self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
+        # MLIR packs narrow integers into words, and takes its buffers to be flat.
+        binary = b"" if isinstance(code, Analysis) else code
+        self.from_mlir = is_from_mlir(self.analysis.module, binary)
+        if unifies_defaults:
+            self.analysis = with_one_default(self.analysis, spec)
+        if spec:
+            if not isinstance(spec, Mapping):
+                raise InputError("spec takes a dict of names or ids, and their values")
+            self.analysis = Analysis(specialize(self.analysis, dict(spec.items())))
+        self.reflection = reflect(self.analysis)
+        self.entry = choose_entry(self.reflection, entry)
+        self.name = self.entry.name
+        self.origin: files.Path | None = None  # The source file that it was compiled from.
+        self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
+        self.title = f"kernel {quoted(self.name)}"
+        self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
+        self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
+        imports = self.analysis.module.find(Op.ExtInstImport)
+        self.prints = any(each.name in _PRINTING_SETS for each in imports)
+        self.samplers = chosen_samplers(self.entry.bindings, samplers)
+        self.requests = requests_of(self.analysis.module)
+        self.subgroup_size = checked_subgroup_size(subgroup_size) or self.requests.subgroup_size
+        self.uses_subgroups = (
+            self.uses_matrices
+            or bool(self.subgroup_size)
+            or any(
+                name.startswith(("GroupNonUniform", "Subgroup"))
+                for name in self.reflection.capabilities
+            )
+        )
+        self._refuse_what_cannot_run()
+        self.parameters = [
+            parameter_of(binding)
+            for binding in (*self.entry.bindings, *self.entry.pointers)
+            for _ in range((binding.kind != "sampler") * (binding.array_size or 1))
+        ]
+
+    def derived(self, module: Module) -> "Program":
+        """The same kernel with the same settings, from a module that a pass has added to."""
+        program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
+        program.samplers, program.origin, program.prints = self.samplers, self.origin, False
+        program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
+        return program
+
+    def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:
+        """The arguments of such a module, whose pass has added one last binding."""
+        end = len(arguments) - len(self.entry.pointers)
+        return (*arguments[:end], log, *arguments[end:])
+
+    @functools.cached_property
+    def bounds(self) -> "Bounds":
+        # Only large launches need a proof, so the others do not pay for this import.
+        from vkrun.spirv.analysis.bounds import Bounds
+
+        return Bounds(self.analysis, self.entry)
+
+    @functools.cached_property
+    def only_asserts(self) -> bool:
+        """Whether all that it can say is that an assertion has failed."""
+        from vkrun.spirv.passes.printing import FAIL
+
+        module = self.analysis.module
+        sets = {x.result for x in module.find(Op.ExtInstImport) if x.name in _PRINTING_SETS}
+        return all(x.instruction == FAIL for x in module.find(Op.ExtInst) if x.set in sets)
+
+    @functools.cached_property
+    def address_alignment(self) -> int:
+        return promised_alignment(self.analysis, self.analysis.usage(self.entry.function))
+
+    @functools.cached_property
+    def can_add_by_swapping(self) -> bool:
+        from vkrun.spirv.passes.float_atomics import without_float_additions
+
+        try:
+            return bool(without_float_additions(self.analysis))
+        except UnsupportedError:
+            return False
+
+    def _refuse_what_cannot_run(self) -> None:
+        bindings = self.entry.bindings
+        for binding in bindings:
+            if binding.kind not in DESCRIPTOR_KINDS:
+                name = f" ({quoted(binding.name)})" if binding.name else ""
+                raise UnsupportedError(
+                    f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "
+                    f"binding {binding.binding}{name}; vkrun does no ray tracing"
+                )
+            if (
+                (image := binding.image)
+                and binding.is_used
+                and (image.compares_depth or image.dimension in ("other", "multisampled"))
+            ):
+                raise UnsupportedError(
+                    f"set {binding.set} binding {binding.binding} of {self.title} is a depth "
+                    "image, a multisampled one or an attachment, which only drawing can fill"
+                )
+        if sum(binding.array_size is None for binding in bindings) > 1:
+            raise UnsupportedError(
+                f"{self.title} has more than one array of buffers without a size"
+            )
+        if sum(binding.array_size or 1 for binding in bindings) > _MAX_DESCRIPTORS:
+            raise UnsupportedError(f"{self.title} has more than {_MAX_DESCRIPTORS:,} buffers")
+        if any(binding.array_size == 0 for binding in bindings):
+            raise malformed("an array of buffers has a length of 0")
+        if 0 in self.entry.local_size:
+            raise InputError(
+                f"{self.title} has a local size of {self.entry.local_size}; none may be 0"
+            )
+
+
+def checked_subgroup_size(size: Any) -> int | None:
+    if size not in (None, *(1 << power for power in range(8))):
+        raise InputError(f"the subgroup size must be a power of two up to 128; got {size!r}")
+    return None if size is None else int(size)
+
+
+def choose_entry(reflection: Reflection, name: str | None) -> EntryPoint:
+    entries = reflection.entry_points
+    matches = [entry for entry in entries if name in (None, entry.name)]
+    if len(matches) == 1:
+        return matches[0]
+    known = ", ".join(printable(entry.name) for entry in entries)
+    if name is None:
+        raise InputError(
+            f"the module has several entry points ({known}): choose one with --entry or entry="
+        )
+    raise InputError(f"the module has no entry point {quoted(str(name))}; it has: {known}")
