@@ -2,16 +2,27 @@
 
 usage: generate_spirv.py GRAMMAR.json [OUTPUT_ROOT]
 
-The grammar of GLSL.std.450 must lie beside it, as it does in SPIRV-Headers.
+The grammars of the extended instruction sets must lie beside it, as they do in SPIRV-Headers.
 """
 
 import json
+import keyword
 import re
 import sys
 from pathlib import Path
 
-ENUMS = ["StorageClass", "Decoration", "ExecutionMode", "BuiltIn", "Scope", "MemorySemantics"]
-NAME_TABLES = {"CAPABILITY_NAMES": "Capability", "EXECUTION_MODEL_NAMES": "ExecutionModel"}
+# The operand kinds that vkrun uses. Each becomes a class of plain integers, since an IntEnum
+# takes about a hundred times as long to define, and every command imports these.
+ENUMS = """
+    AddressingModel BuiltIn Capability CooperativeMatrixOperands Decoration Dim ExecutionMode
+    ExecutionModel FPEncoding FunctionControl GroupOperation ImageFormat ImageOperands LoopControl
+    MemoryAccess MemoryModel MemorySemantics Scope SelectionControl StorageClass
+""".split()  # noqa: SIM905
+EXTENDED_SETS = {
+    "GlslStd450": "GLSL.std.450",
+    "DebugInfo": "NonSemantic.Shader.DebugInfo.100",
+    "DebugPrintf": "NonSemantic.DebugPrintf",
+}
 LETTERS = {"IdResultType": "t", "IdResult": "r", "LiteralString": "s", "PairIdRefIdRef": "i"}
 # These would hide an attribute that every instruction has, or say little.
 RENAMED = {"opcode": "operation", "operands": "arguments", "variables": "sources"}
@@ -46,7 +57,15 @@ def operands_of(instruction: dict, open_ended: set[str]) -> str:
     return " ".join(words)
 
 
-def generate(grammar: dict, glsl_grammar: dict) -> str:
+def identifier(enumerant: str, kind: str) -> str:
+    """Return a name that Python allows: "None" becomes "None_", and "2D" becomes "Dim2D"."""
+    if keyword.iskeyword(enumerant):
+        return f"{enumerant}_"
+    return enumerant if enumerant.isidentifier() else kind + enumerant
+
+
+def generate(core: Path) -> str:
+    grammar = json.loads(core.read_text())
     kinds = {kind["kind"]: kind.get("enumerants", []) for kind in grammar["operand_kinds"]}
     open_ended = {name for name, values in kinds.items() if any("parameters" in v for v in values)}
     open_ended |= {"LiteralContextDependentNumber", "LiteralSpecConstantOpInteger"}
@@ -55,13 +74,14 @@ def generate(grammar: dict, glsl_grammar: dict) -> str:
     lines += [f"    {i['opname'][2:]} = {i['opcode']}" for i in instructions]
     for name in ENUMS:
         lines.append(f'\nclass {name}:\n    """The values of the operand kind {name}."""\n')
-        lines += [f"    {value['enumerant']} = {value['value']}" for value in kinds[name]]
-    lines.append('\nclass GlslStd450:\n    """The extended instructions of GLSL.std.450."""\n')
-    lines += [f"    {i['opname']} = {i['opcode']}" for i in glsl_grammar["instructions"]]
-    for table, name in NAME_TABLES.items():
-        lines.append(f"\n{table} = {{")
-        lines += [f"    {value['value']}: {value['enumerant']!r}," for value in kinds[name]]
-        lines.append("}")
+        lines += [f"    {identifier(x['enumerant'], name)} = {x['value']}" for x in kinds[name]]
+    for name, imported in EXTENDED_SETS.items():
+        extended = json.loads(
+            core.with_name(f"extinst.{imported.lower()}.grammar.json").read_text()
+        )
+        lines.append(f'\nclass {name}:\n    """The extended instructions of {imported}."""\n')
+        lines.append(f"    IMPORT_NAME = {imported!r}")
+        lines += [f"    {i['opname']} = {i['opcode']}" for i in extended["instructions"]]
     lines.append("\nOPERANDS = {")
     lines += [f"    {i['opcode']}: {operands_of(i, open_ended)!r}," for i in instructions]
     lines.append("}\n")
@@ -69,6 +89,8 @@ def generate(grammar: dict, glsl_grammar: dict) -> str:
     for table, prefix in groups.items():
         opcodes = [i["opcode"] for i in instructions if i["opname"].startswith(prefix)]
         lines.append(f"{table} = frozenset({opcodes})")
+    annotations = [i["opcode"] for i in instructions if i["class"] == "Annotation"]
+    lines.append(f"ANNOTATION_OPS = frozenset({annotations})")
     return "\n".join(lines) + "\n"
 
 
@@ -76,6 +98,4 @@ if __name__ == "__main__":
     root = Path(sys.argv[2]) if len(sys.argv) > 2 else Path(__file__).parent.parent
     output = root / "vkrun/spirv/generated_grammar.py"
     output.parent.mkdir(parents=True, exist_ok=True)
-    core = Path(sys.argv[1])
-    paths = core, core.with_name("extinst.glsl.std.450.grammar.json")
-    output.write_text(generate(*(json.loads(path.read_text()) for path in paths)))
+    output.write_text(generate(Path(sys.argv[1])))

@@ -692,38 +692,446 @@ class Op:
     FDot2MixAcc16VALVE = 6917
     FDot4MixAcc32VALVE = 6918
 
-class StorageClass:
-    """The values of the operand kind StorageClass."""
+class AddressingModel:
+    """The values of the operand kind AddressingModel."""
 
-    UniformConstant = 0
-    Input = 1
-    Uniform = 2
-    Output = 3
-    Workgroup = 4
-    CrossWorkgroup = 5
-    Private = 6
-    Function = 7
-    Generic = 8
-    PushConstant = 9
-    AtomicCounter = 10
-    Image = 11
-    StorageBuffer = 12
-    TileImageEXT = 4172
-    TileAttachmentQCOM = 4491
-    NodePayloadAMDX = 5068
-    CallableDataKHR = 5328
-    IncomingCallableDataKHR = 5329
-    RayPayloadKHR = 5338
-    HitAttributeKHR = 5339
-    IncomingRayPayloadKHR = 5342
-    ShaderRecordBufferKHR = 5343
-    PhysicalStorageBuffer = 5349
-    HitObjectAttributeNV = 5385
-    TaskPayloadWorkgroupEXT = 5402
-    HitObjectAttributeEXT = 5411
-    CodeSectionINTEL = 5605
-    DeviceOnlyALTERA = 5936
-    HostOnlyALTERA = 5937
+    Logical = 0
+    Physical32 = 1
+    Physical64 = 2
+    PhysicalStorageBuffer64 = 5348
+
+class BuiltIn:
+    """The values of the operand kind BuiltIn."""
+
+    Position = 0
+    PointSize = 1
+    ClipDistance = 3
+    CullDistance = 4
+    VertexId = 5
+    InstanceId = 6
+    PrimitiveId = 7
+    InvocationId = 8
+    Layer = 9
+    ViewportIndex = 10
+    TessLevelOuter = 11
+    TessLevelInner = 12
+    TessCoord = 13
+    PatchVertices = 14
+    FragCoord = 15
+    PointCoord = 16
+    FrontFacing = 17
+    SampleId = 18
+    SamplePosition = 19
+    SampleMask = 20
+    FragDepth = 22
+    HelperInvocation = 23
+    NumWorkgroups = 24
+    WorkgroupSize = 25
+    WorkgroupId = 26
+    LocalInvocationId = 27
+    GlobalInvocationId = 28
+    LocalInvocationIndex = 29
+    WorkDim = 30
+    GlobalSize = 31
+    EnqueuedWorkgroupSize = 32
+    GlobalOffset = 33
+    GlobalLinearId = 34
+    SubgroupSize = 36
+    SubgroupMaxSize = 37
+    NumSubgroups = 38
+    NumEnqueuedSubgroups = 39
+    SubgroupId = 40
+    SubgroupLocalInvocationId = 41
+    VertexIndex = 42
+    InstanceIndex = 43
+    CoreIDARM = 4160
+    CoreCountARM = 4161
+    CoreMaxIDARM = 4162
+    WarpIDARM = 4163
+    WarpMaxIDARM = 4164
+    SubgroupEqMask = 4416
+    SubgroupGeMask = 4417
+    SubgroupGtMask = 4418
+    SubgroupLeMask = 4419
+    SubgroupLtMask = 4420
+    BaseVertex = 4424
+    BaseInstance = 4425
+    DrawIndex = 4426
+    PrimitiveShadingRateKHR = 4432
+    DeviceIndex = 4438
+    ViewIndex = 4440
+    ShadingRateKHR = 4444
+    TileOffsetQCOM = 4492
+    TileDimensionQCOM = 4493
+    TileApronSizeQCOM = 4494
+    BaryCoordNoPerspAMD = 4992
+    BaryCoordNoPerspCentroidAMD = 4993
+    BaryCoordNoPerspSampleAMD = 4994
+    BaryCoordSmoothAMD = 4995
+    BaryCoordSmoothCentroidAMD = 4996
+    BaryCoordSmoothSampleAMD = 4997
+    BaryCoordPullModelAMD = 4998
+    FragStencilRefEXT = 5014
+    RemainingRecursionLevelsAMDX = 5021
+    ShaderIndexAMDX = 5073
+    SamplerHeapEXT = 5122
+    ResourceHeapEXT = 5123
+    ViewportMaskNV = 5253
+    SecondaryPositionNV = 5257
+    SecondaryViewportMaskNV = 5258
+    PositionPerViewNV = 5261
+    ViewportMaskPerViewNV = 5262
+    FullyCoveredEXT = 5264
+    TaskCountNV = 5274
+    PrimitiveCountNV = 5275
+    PrimitiveIndicesNV = 5276
+    ClipDistancePerViewNV = 5277
+    CullDistancePerViewNV = 5278
+    LayerPerViewNV = 5279
+    MeshViewCountNV = 5280
+    MeshViewIndicesNV = 5281
+    BaryCoordKHR = 5286
+    BaryCoordNoPerspKHR = 5287
+    FragSizeEXT = 5292
+    FragInvocationCountEXT = 5293
+    PrimitivePointIndicesEXT = 5294
+    PrimitiveLineIndicesEXT = 5295
+    PrimitiveTriangleIndicesEXT = 5296
+    CullPrimitiveEXT = 5299
+    LaunchIdKHR = 5319
+    LaunchSizeKHR = 5320
+    WorldRayOriginKHR = 5321
+    WorldRayDirectionKHR = 5322
+    ObjectRayOriginKHR = 5323
+    ObjectRayDirectionKHR = 5324
+    RayTminKHR = 5325
+    RayTmaxKHR = 5326
+    InstanceCustomIndexKHR = 5327
+    ObjectToWorldKHR = 5330
+    WorldToObjectKHR = 5331
+    HitTNV = 5332
+    HitKindKHR = 5333
+    CurrentRayTimeNV = 5334
+    HitTriangleVertexPositionsKHR = 5335
+    HitMicroTriangleVertexPositionsNV = 5337
+    HitMicroTriangleVertexBarycentricsNV = 5344
+    IncomingRayFlagsKHR = 5351
+    RayGeometryIndexKHR = 5352
+    HitIsSphereNV = 5359
+    HitIsLSSNV = 5360
+    HitSpherePositionNV = 5361
+    WarpsPerSMNV = 5374
+    SMCountNV = 5375
+    WarpIDNV = 5376
+    SMIDNV = 5377
+    HitLSSPositionsNV = 5396
+    HitKindFrontFacingMicroTriangleNV = 5405
+    HitKindBackFacingMicroTriangleNV = 5406
+    HitSphereRadiusNV = 5420
+    HitLSSRadiiNV = 5421
+    ClusterIDNV = 5436
+    CullMaskKHR = 6021
+
+class Capability:
+    """The values of the operand kind Capability."""
+
+    Matrix = 0
+    Shader = 1
+    Geometry = 2
+    Tessellation = 3
+    Addresses = 4
+    Linkage = 5
+    Kernel = 6
+    Vector16 = 7
+    Float16Buffer = 8
+    Float16 = 9
+    Float64 = 10
+    Int64 = 11
+    Int64Atomics = 12
+    ImageBasic = 13
+    ImageReadWrite = 14
+    ImageMipmap = 15
+    Pipes = 17
+    Groups = 18
+    DeviceEnqueue = 19
+    LiteralSampler = 20
+    AtomicStorage = 21
+    Int16 = 22
+    TessellationPointSize = 23
+    GeometryPointSize = 24
+    ImageGatherExtended = 25
+    StorageImageMultisample = 27
+    UniformBufferArrayDynamicIndexing = 28
+    SampledImageArrayDynamicIndexing = 29
+    StorageBufferArrayDynamicIndexing = 30
+    StorageImageArrayDynamicIndexing = 31
+    ClipDistance = 32
+    CullDistance = 33
+    ImageCubeArray = 34
+    SampleRateShading = 35
+    ImageRect = 36
+    SampledRect = 37
+    GenericPointer = 38
+    Int8 = 39
+    InputAttachment = 40
+    SparseResidency = 41
+    MinLod = 42
+    Sampled1D = 43
+    Image1D = 44
+    SampledCubeArray = 45
+    SampledBuffer = 46
+    ImageBuffer = 47
+    ImageMSArray = 48
+    StorageImageExtendedFormats = 49
+    ImageQuery = 50
+    DerivativeControl = 51
+    InterpolationFunction = 52
+    TransformFeedback = 53
+    GeometryStreams = 54
+    StorageImageReadWithoutFormat = 55
+    StorageImageWriteWithoutFormat = 56
+    MultiViewport = 57
+    SubgroupDispatch = 58
+    NamedBarrier = 59
+    PipeStorage = 60
+    GroupNonUniform = 61
+    GroupNonUniformVote = 62
+    GroupNonUniformArithmetic = 63
+    GroupNonUniformBallot = 64
+    GroupNonUniformShuffle = 65
+    GroupNonUniformShuffleRelative = 66
+    GroupNonUniformClustered = 67
+    GroupNonUniformQuad = 68
+    ShaderLayer = 69
+    ShaderViewportIndex = 70
+    UniformDecoration = 71
+    CoreBuiltinsARM = 4165
+    TileImageColorReadAccessEXT = 4166
+    TileImageDepthReadAccessEXT = 4167
+    TileImageStencilReadAccessEXT = 4168
+    TensorsARM = 4174
+    StorageTensorArrayDynamicIndexingARM = 4175
+    StorageTensorArrayNonUniformIndexingARM = 4176
+    GraphARM = 4191
+    CooperativeMatrixLayoutsARM = 4201
+    Float8EXT = 4212
+    Float8CooperativeMatrixEXT = 4213
+    FragmentShadingRateKHR = 4422
+    SubgroupBallotKHR = 4423
+    DrawParameters = 4427
+    WorkgroupMemoryExplicitLayoutKHR = 4428
+    WorkgroupMemoryExplicitLayout8BitAccessKHR = 4429
+    WorkgroupMemoryExplicitLayout16BitAccessKHR = 4430
+    SubgroupVoteKHR = 4431
+    StorageBuffer16BitAccess = 4433
+    UniformAndStorageBuffer16BitAccess = 4434
+    StoragePushConstant16 = 4435
+    StorageInputOutput16 = 4436
+    DeviceGroup = 4437
+    MultiView = 4439
+    VariablePointersStorageBuffer = 4441
+    VariablePointers = 4442
+    AtomicStorageOps = 4445
+    SampleMaskPostDepthCoverage = 4447
+    StorageBuffer8BitAccess = 4448
+    UniformAndStorageBuffer8BitAccess = 4449
+    StoragePushConstant8 = 4450
+    DenormPreserve = 4464
+    DenormFlushToZero = 4465
+    SignedZeroInfNanPreserve = 4466
+    RoundingModeRTE = 4467
+    RoundingModeRTZ = 4468
+    RayQueryProvisionalKHR = 4471
+    RayQueryKHR = 4472
+    UntypedPointersKHR = 4473
+    RayTraversalPrimitiveCullingKHR = 4478
+    RayTracingKHR = 4479
+    TextureSampleWeightedQCOM = 4484
+    TextureBoxFilterQCOM = 4485
+    TextureBlockMatchQCOM = 4486
+    TileShadingQCOM = 4495
+    CooperativeMatrixConversionQCOM = 4496
+    TextureBlockMatch2QCOM = 4498
+    Float16ImageAMD = 5008
+    ImageGatherBiasLodAMD = 5009
+    FragmentMaskAMD = 5010
+    StencilExportEXT = 5013
+    ImageReadWriteLodAMD = 5015
+    Int64ImageEXT = 5016
+    ShaderClockKHR = 5055
+    ShaderEnqueueAMDX = 5067
+    QuadControlKHR = 5087
+    Int4TypeINTEL = 5112
+    Int4CooperativeMatrixINTEL = 5114
+    BFloat16TypeKHR = 5116
+    BFloat16DotProductKHR = 5117
+    BFloat16CooperativeMatrixKHR = 5118
+    AbortKHR = 5120
+    DescriptorHeapEXT = 5128
+    ConstantDataKHR = 5146
+    PoisonFreezeKHR = 5156
+    SampleMaskOverrideCoverageNV = 5249
+    GeometryShaderPassthroughNV = 5251
+    ShaderViewportIndexLayerEXT = 5254
+    ShaderViewportMaskNV = 5255
+    ShaderStereoViewNV = 5259
+    PerViewAttributesNV = 5260
+    FragmentFullyCoveredEXT = 5265
+    MeshShadingNV = 5266
+    ImageFootprintNV = 5282
+    MeshShadingEXT = 5283
+    FragmentBarycentricKHR = 5284
+    ComputeDerivativeGroupQuadsKHR = 5288
+    FragmentDensityEXT = 5291
+    GroupNonUniformPartitionedEXT = 5297
+    ShaderNonUniform = 5301
+    RuntimeDescriptorArray = 5302
+    InputAttachmentArrayDynamicIndexing = 5303
+    UniformTexelBufferArrayDynamicIndexing = 5304
+    StorageTexelBufferArrayDynamicIndexing = 5305
+    UniformBufferArrayNonUniformIndexing = 5306
+    SampledImageArrayNonUniformIndexing = 5307
+    StorageBufferArrayNonUniformIndexing = 5308
+    StorageImageArrayNonUniformIndexing = 5309
+    InputAttachmentArrayNonUniformIndexing = 5310
+    UniformTexelBufferArrayNonUniformIndexing = 5311
+    StorageTexelBufferArrayNonUniformIndexing = 5312
+    RayTracingPositionFetchKHR = 5336
+    RayTracingNV = 5340
+    RayTracingMotionBlurNV = 5341
+    VulkanMemoryModel = 5345
+    VulkanMemoryModelDeviceScope = 5346
+    PhysicalStorageBufferAddresses = 5347
+    ComputeDerivativeGroupLinearKHR = 5350
+    RayTracingProvisionalKHR = 5353
+    CooperativeMatrixNV = 5357
+    FragmentShaderSampleInterlockEXT = 5363
+    FragmentShaderShadingRateInterlockEXT = 5372
+    ShaderSMBuiltinsNV = 5373
+    FragmentShaderPixelInterlockEXT = 5378
+    DemoteToHelperInvocation = 5379
+    DisplacementMicromapNV = 5380
+    RayTracingOpacityMicromapEXT = 5381
+    ShaderInvocationReorderNV = 5383
+    ShaderInvocationReorderEXT = 5388
+    BindlessTextureNV = 5390
+    RayQueryPositionFetchKHR = 5391
+    CooperativeVectorNV = 5394
+    AtomicFloat16VectorNV = 5404
+    RayTracingDisplacementMicromapNV = 5409
+    RawAccessChainsNV = 5414
+    RayTracingSpheresGeometryNV = 5418
+    RayTracingLinearSweptSpheresGeometryNV = 5419
+    PushConstantBanksNV = 5423
+    LongVectorEXT = 5425
+    Shader64BitIndexingEXT = 5426
+    CooperativeMatrixReductionsNV = 5430
+    CooperativeMatrixConversionsNV = 5431
+    CooperativeMatrixPerElementOperationsNV = 5432
+    CooperativeMatrixTensorAddressingNV = 5433
+    CooperativeMatrixBlockLoadsNV = 5434
+    CooperativeVectorTrainingNV = 5435
+    RayTracingClusterAccelerationStructureNV = 5437
+    TensorAddressingNV = 5439
+    SubgroupShuffleINTEL = 5568
+    SubgroupBufferBlockIOINTEL = 5569
+    SubgroupImageBlockIOINTEL = 5570
+    SubgroupImageMediaBlockIOINTEL = 5579
+    RoundToInfinityINTEL = 5582
+    FloatingPointModeINTEL = 5583
+    IntegerFunctions2INTEL = 5584
+    FunctionPointersINTEL = 5603
+    IndirectReferencesINTEL = 5604
+    AsmINTEL = 5606
+    AtomicFloat32MinMaxEXT = 5612
+    AtomicFloat64MinMaxEXT = 5613
+    AtomicFloat16MinMaxEXT = 5616
+    VectorComputeINTEL = 5617
+    VectorAnyINTEL = 5619
+    ExpectAssumeKHR = 5629
+    SubgroupAvcMotionEstimationINTEL = 5696
+    SubgroupAvcMotionEstimationIntraINTEL = 5697
+    SubgroupAvcMotionEstimationChromaINTEL = 5698
+    VariableLengthArrayINTEL = 5817
+    FunctionFloatControlINTEL = 5821
+    FPGAMemoryAttributesALTERA = 5824
+    FPFastMathModeINTEL = 5837
+    ArbitraryPrecisionIntegersALTERA = 5844
+    ArbitraryPrecisionFloatingPointALTERA = 5845
+    UnstructuredLoopControlsINTEL = 5886
+    FPGALoopControlsALTERA = 5888
+    KernelAttributesINTEL = 5892
+    FPGAKernelAttributesINTEL = 5897
+    FPGAMemoryAccessesALTERA = 5898
+    FPGAClusterAttributesALTERA = 5904
+    LoopFuseALTERA = 5906
+    FPGADSPControlALTERA = 5908
+    MemoryAccessAliasingINTEL = 5910
+    FPGAInvocationPipeliningAttributesALTERA = 5916
+    FPGABufferLocationALTERA = 5920
+    ArbitraryPrecisionFixedPointALTERA = 5922
+    USMStorageClassesALTERA = 5935
+    RuntimeAlignedAttributeALTERA = 5939
+    IOPipesALTERA = 5943
+    BlockingPipesALTERA = 5945
+    FPGARegALTERA = 5948
+    DotProductInputAll = 6016
+    DotProductInput4x8Bit = 6017
+    DotProductInput4x8BitPacked = 6018
+    DotProduct = 6019
+    RayCullMaskKHR = 6020
+    CooperativeMatrixKHR = 6022
+    ReplicatedCompositesEXT = 6024
+    BitInstructions = 6025
+    GroupNonUniformRotateKHR = 6026
+    FloatControls2 = 6029
+    FMAKHR = 6030
+    AtomicFloat32AddEXT = 6033
+    AtomicFloat64AddEXT = 6034
+    LongCompositesINTEL = 6089
+    OptNoneEXT = 6094
+    AtomicFloat16AddEXT = 6095
+    DebugInfoModuleINTEL = 6114
+    BFloat16ConversionINTEL = 6115
+    SplitBarrierINTEL = 6141
+    ArithmeticFenceEXT = 6144
+    FPGAClusterAttributesV2ALTERA = 6150
+    FPGAKernelAttributesv2INTEL = 6161
+    TaskSequenceALTERA = 6162
+    FPMaxErrorINTEL = 6169
+    FPGALatencyControlALTERA = 6171
+    FPGAArgumentInterfacesALTERA = 6174
+    GlobalVariableHostAccessINTEL = 6187
+    GlobalVariableFPGADecorationsALTERA = 6189
+    SubgroupBufferPrefetchINTEL = 6220
+    Subgroup2DBlockIOINTEL = 6228
+    Subgroup2DBlockTransformINTEL = 6229
+    Subgroup2DBlockTransposeINTEL = 6230
+    SubgroupMatrixMultiplyAccumulateINTEL = 6236
+    TernaryBitwiseFunctionINTEL = 6241
+    UntypedVariableLengthArrayINTEL = 6243
+    SpecConditionalINTEL = 6245
+    FunctionVariantsINTEL = 6246
+    GroupUniformArithmeticKHR = 6400
+    TensorFloat32RoundingINTEL = 6425
+    MaskedGatherScatterINTEL = 6427
+    CacheControlsINTEL = 6441
+    RegisterLimitsINTEL = 6460
+    BindlessImagesINTEL = 6528
+    DotProductFloat16AccFloat32VALVE = 6912
+    DotProductFloat16AccFloat16VALVE = 6913
+    DotProductBFloat16AccVALVE = 6914
+    DotProductFloat8AccFloat32VALVE = 6915
+
+class CooperativeMatrixOperands:
+    """The values of the operand kind CooperativeMatrixOperands."""
+
+    NoneKHR = 0x0000
+    MatrixASignedComponentsKHR = 0x0001
+    MatrixBSignedComponentsKHR = 0x0002
+    MatrixCSignedComponentsKHR = 0x0004
+    MatrixResultSignedComponentsKHR = 0x0008
+    SaturatingAccumulationKHR = 0x0010
 
 class Decoration:
     """The values of the operand kind Decoration."""
@@ -879,6 +1287,18 @@ class Decoration:
     CacheControlLoadINTEL = 6442
     CacheControlStoreINTEL = 6443
 
+class Dim:
+    """The values of the operand kind Dim."""
+
+    Dim1D = 0
+    Dim2D = 1
+    Dim3D = 2
+    Cube = 3
+    Rect = 4
+    Buffer = 5
+    SubpassData = 6
+    TileImageDataEXT = 4173
+
 class ExecutionMode:
     """The values of the operand kind ExecutionMode."""
 
@@ -981,148 +1401,166 @@ class ExecutionMode:
     MaximumRegistersIdINTEL = 6462
     NamedMaximumRegistersINTEL = 6463
 
-class BuiltIn:
-    """The values of the operand kind BuiltIn."""
+class ExecutionModel:
+    """The values of the operand kind ExecutionModel."""
 
-    Position = 0
-    PointSize = 1
-    ClipDistance = 3
-    CullDistance = 4
-    VertexId = 5
-    InstanceId = 6
-    PrimitiveId = 7
-    InvocationId = 8
-    Layer = 9
-    ViewportIndex = 10
-    TessLevelOuter = 11
-    TessLevelInner = 12
-    TessCoord = 13
-    PatchVertices = 14
-    FragCoord = 15
-    PointCoord = 16
-    FrontFacing = 17
-    SampleId = 18
-    SamplePosition = 19
-    SampleMask = 20
-    FragDepth = 22
-    HelperInvocation = 23
-    NumWorkgroups = 24
-    WorkgroupSize = 25
-    WorkgroupId = 26
-    LocalInvocationId = 27
-    GlobalInvocationId = 28
-    LocalInvocationIndex = 29
-    WorkDim = 30
-    GlobalSize = 31
-    EnqueuedWorkgroupSize = 32
-    GlobalOffset = 33
-    GlobalLinearId = 34
-    SubgroupSize = 36
-    SubgroupMaxSize = 37
-    NumSubgroups = 38
-    NumEnqueuedSubgroups = 39
-    SubgroupId = 40
-    SubgroupLocalInvocationId = 41
-    VertexIndex = 42
-    InstanceIndex = 43
-    CoreIDARM = 4160
-    CoreCountARM = 4161
-    CoreMaxIDARM = 4162
-    WarpIDARM = 4163
-    WarpMaxIDARM = 4164
-    SubgroupEqMask = 4416
-    SubgroupGeMask = 4417
-    SubgroupGtMask = 4418
-    SubgroupLeMask = 4419
-    SubgroupLtMask = 4420
-    BaseVertex = 4424
-    BaseInstance = 4425
-    DrawIndex = 4426
-    PrimitiveShadingRateKHR = 4432
-    DeviceIndex = 4438
-    ViewIndex = 4440
-    ShadingRateKHR = 4444
-    TileOffsetQCOM = 4492
-    TileDimensionQCOM = 4493
-    TileApronSizeQCOM = 4494
-    BaryCoordNoPerspAMD = 4992
-    BaryCoordNoPerspCentroidAMD = 4993
-    BaryCoordNoPerspSampleAMD = 4994
-    BaryCoordSmoothAMD = 4995
-    BaryCoordSmoothCentroidAMD = 4996
-    BaryCoordSmoothSampleAMD = 4997
-    BaryCoordPullModelAMD = 4998
-    FragStencilRefEXT = 5014
-    RemainingRecursionLevelsAMDX = 5021
-    ShaderIndexAMDX = 5073
-    SamplerHeapEXT = 5122
-    ResourceHeapEXT = 5123
-    ViewportMaskNV = 5253
-    SecondaryPositionNV = 5257
-    SecondaryViewportMaskNV = 5258
-    PositionPerViewNV = 5261
-    ViewportMaskPerViewNV = 5262
-    FullyCoveredEXT = 5264
-    TaskCountNV = 5274
-    PrimitiveCountNV = 5275
-    PrimitiveIndicesNV = 5276
-    ClipDistancePerViewNV = 5277
-    CullDistancePerViewNV = 5278
-    LayerPerViewNV = 5279
-    MeshViewCountNV = 5280
-    MeshViewIndicesNV = 5281
-    BaryCoordKHR = 5286
-    BaryCoordNoPerspKHR = 5287
-    FragSizeEXT = 5292
-    FragInvocationCountEXT = 5293
-    PrimitivePointIndicesEXT = 5294
-    PrimitiveLineIndicesEXT = 5295
-    PrimitiveTriangleIndicesEXT = 5296
-    CullPrimitiveEXT = 5299
-    LaunchIdKHR = 5319
-    LaunchSizeKHR = 5320
-    WorldRayOriginKHR = 5321
-    WorldRayDirectionKHR = 5322
-    ObjectRayOriginKHR = 5323
-    ObjectRayDirectionKHR = 5324
-    RayTminKHR = 5325
-    RayTmaxKHR = 5326
-    InstanceCustomIndexKHR = 5327
-    ObjectToWorldKHR = 5330
-    WorldToObjectKHR = 5331
-    HitTNV = 5332
-    HitKindKHR = 5333
-    CurrentRayTimeNV = 5334
-    HitTriangleVertexPositionsKHR = 5335
-    HitMicroTriangleVertexPositionsNV = 5337
-    HitMicroTriangleVertexBarycentricsNV = 5344
-    IncomingRayFlagsKHR = 5351
-    RayGeometryIndexKHR = 5352
-    HitIsSphereNV = 5359
-    HitIsLSSNV = 5360
-    HitSpherePositionNV = 5361
-    WarpsPerSMNV = 5374
-    SMCountNV = 5375
-    WarpIDNV = 5376
-    SMIDNV = 5377
-    HitLSSPositionsNV = 5396
-    HitKindFrontFacingMicroTriangleNV = 5405
-    HitKindBackFacingMicroTriangleNV = 5406
-    HitSphereRadiusNV = 5420
-    HitLSSRadiiNV = 5421
-    ClusterIDNV = 5436
-    CullMaskKHR = 6021
+    Vertex = 0
+    TessellationControl = 1
+    TessellationEvaluation = 2
+    Geometry = 3
+    Fragment = 4
+    GLCompute = 5
+    Kernel = 6
+    TaskNV = 5267
+    MeshNV = 5268
+    RayGenerationKHR = 5313
+    IntersectionKHR = 5314
+    AnyHitKHR = 5315
+    ClosestHitKHR = 5316
+    MissKHR = 5317
+    CallableKHR = 5318
+    TaskEXT = 5364
+    MeshEXT = 5365
 
-class Scope:
-    """The values of the operand kind Scope."""
+class FPEncoding:
+    """The values of the operand kind FPEncoding."""
 
-    CrossDevice = 0
-    Device = 1
-    Workgroup = 2
-    Subgroup = 3
-    Invocation = 4
-    QueueFamily = 5
-    ShaderCallKHR = 6
+    BFloat16KHR = 0
+    Float8E4M3EXT = 4214
+    Float8E5M2EXT = 4215
+
+class FunctionControl:
+    """The values of the operand kind FunctionControl."""
+
+    None_ = 0x0000
+    Inline = 0x0001
+    DontInline = 0x0002
+    Pure = 0x0004
+    Const = 0x0008
+    OptNoneEXT = 0x10000
+
+class GroupOperation:
+    """The values of the operand kind GroupOperation."""
+
+    Reduce = 0
+    InclusiveScan = 1
+    ExclusiveScan = 2
+    ClusteredReduce = 3
+    PartitionedReduceEXT = 6
+    PartitionedInclusiveScanEXT = 7
+    PartitionedExclusiveScanEXT = 8
+
+class ImageFormat:
+    """The values of the operand kind ImageFormat."""
+
+    Unknown = 0
+    Rgba32f = 1
+    Rgba16f = 2
+    R32f = 3
+    Rgba8 = 4
+    Rgba8Snorm = 5
+    Rg32f = 6
+    Rg16f = 7
+    R11fG11fB10f = 8
+    R16f = 9
+    Rgba16 = 10
+    Rgb10A2 = 11
+    Rg16 = 12
+    Rg8 = 13
+    R16 = 14
+    R8 = 15
+    Rgba16Snorm = 16
+    Rg16Snorm = 17
+    Rg8Snorm = 18
+    R16Snorm = 19
+    R8Snorm = 20
+    Rgba32i = 21
+    Rgba16i = 22
+    Rgba8i = 23
+    R32i = 24
+    Rg32i = 25
+    Rg16i = 26
+    Rg8i = 27
+    R16i = 28
+    R8i = 29
+    Rgba32ui = 30
+    Rgba16ui = 31
+    Rgba8ui = 32
+    R32ui = 33
+    Rgb10a2ui = 34
+    Rg32ui = 35
+    Rg16ui = 36
+    Rg8ui = 37
+    R16ui = 38
+    R8ui = 39
+    R64ui = 40
+    R64i = 41
+
+class ImageOperands:
+    """The values of the operand kind ImageOperands."""
+
+    None_ = 0x0000
+    Bias = 0x0001
+    Lod = 0x0002
+    Grad = 0x0004
+    ConstOffset = 0x0008
+    Offset = 0x0010
+    ConstOffsets = 0x0020
+    Sample = 0x0040
+    MinLod = 0x0080
+    MakeTexelAvailable = 0x0100
+    MakeTexelVisible = 0x0200
+    NonPrivateTexel = 0x0400
+    VolatileTexel = 0x0800
+    SignExtend = 0x1000
+    ZeroExtend = 0x2000
+    Nontemporal = 0x4000
+    Offsets = 0x10000
+
+class LoopControl:
+    """The values of the operand kind LoopControl."""
+
+    None_ = 0x0000
+    Unroll = 0x0001
+    DontUnroll = 0x0002
+    DependencyInfinite = 0x0004
+    DependencyLength = 0x0008
+    MinIterations = 0x0010
+    MaxIterations = 0x0020
+    IterationMultiple = 0x0040
+    PeelCount = 0x0080
+    PartialCount = 0x0100
+    InitiationIntervalALTERA = 0x10000
+    MaxConcurrencyALTERA = 0x20000
+    DependencyArrayALTERA = 0x40000
+    PipelineEnableALTERA = 0x80000
+    LoopCoalesceALTERA = 0x100000
+    MaxInterleavingALTERA = 0x200000
+    SpeculatedIterationsALTERA = 0x400000
+    NoFusionALTERA = 0x800000
+    LoopCountALTERA = 0x1000000
+    MaxReinvocationDelayALTERA = 0x2000000
+
+class MemoryAccess:
+    """The values of the operand kind MemoryAccess."""
+
+    None_ = 0x0000
+    Volatile = 0x0001
+    Aligned = 0x0002
+    Nontemporal = 0x0004
+    MakePointerAvailable = 0x0008
+    MakePointerVisible = 0x0010
+    NonPrivatePointer = 0x0020
+    AliasScopeINTELMask = 0x10000
+    NoAliasINTELMask = 0x20000
+
+class MemoryModel:
+    """The values of the operand kind MemoryModel."""
+
+    Simple = 0
+    GLSL450 = 1
+    OpenCL = 2
+    Vulkan = 3
 
 class MemorySemantics:
     """The values of the operand kind MemorySemantics."""
@@ -1143,9 +1581,61 @@ class MemorySemantics:
     MakeVisible = 0x4000
     Volatile = 0x8000
 
+class Scope:
+    """The values of the operand kind Scope."""
+
+    CrossDevice = 0
+    Device = 1
+    Workgroup = 2
+    Subgroup = 3
+    Invocation = 4
+    QueueFamily = 5
+    ShaderCallKHR = 6
+
+class SelectionControl:
+    """The values of the operand kind SelectionControl."""
+
+    None_ = 0x0000
+    Flatten = 0x0001
+    DontFlatten = 0x0002
+
+class StorageClass:
+    """The values of the operand kind StorageClass."""
+
+    UniformConstant = 0
+    Input = 1
+    Uniform = 2
+    Output = 3
+    Workgroup = 4
+    CrossWorkgroup = 5
+    Private = 6
+    Function = 7
+    Generic = 8
+    PushConstant = 9
+    AtomicCounter = 10
+    Image = 11
+    StorageBuffer = 12
+    TileImageEXT = 4172
+    TileAttachmentQCOM = 4491
+    NodePayloadAMDX = 5068
+    CallableDataKHR = 5328
+    IncomingCallableDataKHR = 5329
+    RayPayloadKHR = 5338
+    HitAttributeKHR = 5339
+    IncomingRayPayloadKHR = 5342
+    ShaderRecordBufferKHR = 5343
+    PhysicalStorageBuffer = 5349
+    HitObjectAttributeNV = 5385
+    TaskPayloadWorkgroupEXT = 5402
+    HitObjectAttributeEXT = 5411
+    CodeSectionINTEL = 5605
+    DeviceOnlyALTERA = 5936
+    HostOnlyALTERA = 5937
+
 class GlslStd450:
     """The extended instructions of GLSL.std.450."""
 
+    IMPORT_NAME = 'GLSL.std.450'
     Round = 1
     RoundEven = 2
     Trunc = 3
@@ -1228,315 +1718,60 @@ class GlslStd450:
     NMax = 80
     NClamp = 81
 
-CAPABILITY_NAMES = {
-    0: 'Matrix',
-    1: 'Shader',
-    2: 'Geometry',
-    3: 'Tessellation',
-    4: 'Addresses',
-    5: 'Linkage',
-    6: 'Kernel',
-    7: 'Vector16',
-    8: 'Float16Buffer',
-    9: 'Float16',
-    10: 'Float64',
-    11: 'Int64',
-    12: 'Int64Atomics',
-    13: 'ImageBasic',
-    14: 'ImageReadWrite',
-    15: 'ImageMipmap',
-    17: 'Pipes',
-    18: 'Groups',
-    19: 'DeviceEnqueue',
-    20: 'LiteralSampler',
-    21: 'AtomicStorage',
-    22: 'Int16',
-    23: 'TessellationPointSize',
-    24: 'GeometryPointSize',
-    25: 'ImageGatherExtended',
-    27: 'StorageImageMultisample',
-    28: 'UniformBufferArrayDynamicIndexing',
-    29: 'SampledImageArrayDynamicIndexing',
-    30: 'StorageBufferArrayDynamicIndexing',
-    31: 'StorageImageArrayDynamicIndexing',
-    32: 'ClipDistance',
-    33: 'CullDistance',
-    34: 'ImageCubeArray',
-    35: 'SampleRateShading',
-    36: 'ImageRect',
-    37: 'SampledRect',
-    38: 'GenericPointer',
-    39: 'Int8',
-    40: 'InputAttachment',
-    41: 'SparseResidency',
-    42: 'MinLod',
-    43: 'Sampled1D',
-    44: 'Image1D',
-    45: 'SampledCubeArray',
-    46: 'SampledBuffer',
-    47: 'ImageBuffer',
-    48: 'ImageMSArray',
-    49: 'StorageImageExtendedFormats',
-    50: 'ImageQuery',
-    51: 'DerivativeControl',
-    52: 'InterpolationFunction',
-    53: 'TransformFeedback',
-    54: 'GeometryStreams',
-    55: 'StorageImageReadWithoutFormat',
-    56: 'StorageImageWriteWithoutFormat',
-    57: 'MultiViewport',
-    58: 'SubgroupDispatch',
-    59: 'NamedBarrier',
-    60: 'PipeStorage',
-    61: 'GroupNonUniform',
-    62: 'GroupNonUniformVote',
-    63: 'GroupNonUniformArithmetic',
-    64: 'GroupNonUniformBallot',
-    65: 'GroupNonUniformShuffle',
-    66: 'GroupNonUniformShuffleRelative',
-    67: 'GroupNonUniformClustered',
-    68: 'GroupNonUniformQuad',
-    69: 'ShaderLayer',
-    70: 'ShaderViewportIndex',
-    71: 'UniformDecoration',
-    4165: 'CoreBuiltinsARM',
-    4166: 'TileImageColorReadAccessEXT',
-    4167: 'TileImageDepthReadAccessEXT',
-    4168: 'TileImageStencilReadAccessEXT',
-    4174: 'TensorsARM',
-    4175: 'StorageTensorArrayDynamicIndexingARM',
-    4176: 'StorageTensorArrayNonUniformIndexingARM',
-    4191: 'GraphARM',
-    4201: 'CooperativeMatrixLayoutsARM',
-    4212: 'Float8EXT',
-    4213: 'Float8CooperativeMatrixEXT',
-    4422: 'FragmentShadingRateKHR',
-    4423: 'SubgroupBallotKHR',
-    4427: 'DrawParameters',
-    4428: 'WorkgroupMemoryExplicitLayoutKHR',
-    4429: 'WorkgroupMemoryExplicitLayout8BitAccessKHR',
-    4430: 'WorkgroupMemoryExplicitLayout16BitAccessKHR',
-    4431: 'SubgroupVoteKHR',
-    4433: 'StorageBuffer16BitAccess',
-    4434: 'UniformAndStorageBuffer16BitAccess',
-    4435: 'StoragePushConstant16',
-    4436: 'StorageInputOutput16',
-    4437: 'DeviceGroup',
-    4439: 'MultiView',
-    4441: 'VariablePointersStorageBuffer',
-    4442: 'VariablePointers',
-    4445: 'AtomicStorageOps',
-    4447: 'SampleMaskPostDepthCoverage',
-    4448: 'StorageBuffer8BitAccess',
-    4449: 'UniformAndStorageBuffer8BitAccess',
-    4450: 'StoragePushConstant8',
-    4464: 'DenormPreserve',
-    4465: 'DenormFlushToZero',
-    4466: 'SignedZeroInfNanPreserve',
-    4467: 'RoundingModeRTE',
-    4468: 'RoundingModeRTZ',
-    4471: 'RayQueryProvisionalKHR',
-    4472: 'RayQueryKHR',
-    4473: 'UntypedPointersKHR',
-    4478: 'RayTraversalPrimitiveCullingKHR',
-    4479: 'RayTracingKHR',
-    4484: 'TextureSampleWeightedQCOM',
-    4485: 'TextureBoxFilterQCOM',
-    4486: 'TextureBlockMatchQCOM',
-    4495: 'TileShadingQCOM',
-    4496: 'CooperativeMatrixConversionQCOM',
-    4498: 'TextureBlockMatch2QCOM',
-    5008: 'Float16ImageAMD',
-    5009: 'ImageGatherBiasLodAMD',
-    5010: 'FragmentMaskAMD',
-    5013: 'StencilExportEXT',
-    5015: 'ImageReadWriteLodAMD',
-    5016: 'Int64ImageEXT',
-    5055: 'ShaderClockKHR',
-    5067: 'ShaderEnqueueAMDX',
-    5087: 'QuadControlKHR',
-    5112: 'Int4TypeINTEL',
-    5114: 'Int4CooperativeMatrixINTEL',
-    5116: 'BFloat16TypeKHR',
-    5117: 'BFloat16DotProductKHR',
-    5118: 'BFloat16CooperativeMatrixKHR',
-    5120: 'AbortKHR',
-    5128: 'DescriptorHeapEXT',
-    5146: 'ConstantDataKHR',
-    5156: 'PoisonFreezeKHR',
-    5249: 'SampleMaskOverrideCoverageNV',
-    5251: 'GeometryShaderPassthroughNV',
-    5254: 'ShaderViewportIndexLayerEXT',
-    5255: 'ShaderViewportMaskNV',
-    5259: 'ShaderStereoViewNV',
-    5260: 'PerViewAttributesNV',
-    5265: 'FragmentFullyCoveredEXT',
-    5266: 'MeshShadingNV',
-    5282: 'ImageFootprintNV',
-    5283: 'MeshShadingEXT',
-    5284: 'FragmentBarycentricKHR',
-    5288: 'ComputeDerivativeGroupQuadsKHR',
-    5291: 'FragmentDensityEXT',
-    5297: 'GroupNonUniformPartitionedEXT',
-    5301: 'ShaderNonUniform',
-    5302: 'RuntimeDescriptorArray',
-    5303: 'InputAttachmentArrayDynamicIndexing',
-    5304: 'UniformTexelBufferArrayDynamicIndexing',
-    5305: 'StorageTexelBufferArrayDynamicIndexing',
-    5306: 'UniformBufferArrayNonUniformIndexing',
-    5307: 'SampledImageArrayNonUniformIndexing',
-    5308: 'StorageBufferArrayNonUniformIndexing',
-    5309: 'StorageImageArrayNonUniformIndexing',
-    5310: 'InputAttachmentArrayNonUniformIndexing',
-    5311: 'UniformTexelBufferArrayNonUniformIndexing',
-    5312: 'StorageTexelBufferArrayNonUniformIndexing',
-    5336: 'RayTracingPositionFetchKHR',
-    5340: 'RayTracingNV',
-    5341: 'RayTracingMotionBlurNV',
-    5345: 'VulkanMemoryModel',
-    5346: 'VulkanMemoryModelDeviceScope',
-    5347: 'PhysicalStorageBufferAddresses',
-    5350: 'ComputeDerivativeGroupLinearKHR',
-    5353: 'RayTracingProvisionalKHR',
-    5357: 'CooperativeMatrixNV',
-    5363: 'FragmentShaderSampleInterlockEXT',
-    5372: 'FragmentShaderShadingRateInterlockEXT',
-    5373: 'ShaderSMBuiltinsNV',
-    5378: 'FragmentShaderPixelInterlockEXT',
-    5379: 'DemoteToHelperInvocation',
-    5380: 'DisplacementMicromapNV',
-    5381: 'RayTracingOpacityMicromapEXT',
-    5383: 'ShaderInvocationReorderNV',
-    5388: 'ShaderInvocationReorderEXT',
-    5390: 'BindlessTextureNV',
-    5391: 'RayQueryPositionFetchKHR',
-    5394: 'CooperativeVectorNV',
-    5404: 'AtomicFloat16VectorNV',
-    5409: 'RayTracingDisplacementMicromapNV',
-    5414: 'RawAccessChainsNV',
-    5418: 'RayTracingSpheresGeometryNV',
-    5419: 'RayTracingLinearSweptSpheresGeometryNV',
-    5423: 'PushConstantBanksNV',
-    5425: 'LongVectorEXT',
-    5426: 'Shader64BitIndexingEXT',
-    5430: 'CooperativeMatrixReductionsNV',
-    5431: 'CooperativeMatrixConversionsNV',
-    5432: 'CooperativeMatrixPerElementOperationsNV',
-    5433: 'CooperativeMatrixTensorAddressingNV',
-    5434: 'CooperativeMatrixBlockLoadsNV',
-    5435: 'CooperativeVectorTrainingNV',
-    5437: 'RayTracingClusterAccelerationStructureNV',
-    5439: 'TensorAddressingNV',
-    5568: 'SubgroupShuffleINTEL',
-    5569: 'SubgroupBufferBlockIOINTEL',
-    5570: 'SubgroupImageBlockIOINTEL',
-    5579: 'SubgroupImageMediaBlockIOINTEL',
-    5582: 'RoundToInfinityINTEL',
-    5583: 'FloatingPointModeINTEL',
-    5584: 'IntegerFunctions2INTEL',
-    5603: 'FunctionPointersINTEL',
-    5604: 'IndirectReferencesINTEL',
-    5606: 'AsmINTEL',
-    5612: 'AtomicFloat32MinMaxEXT',
-    5613: 'AtomicFloat64MinMaxEXT',
-    5616: 'AtomicFloat16MinMaxEXT',
-    5617: 'VectorComputeINTEL',
-    5619: 'VectorAnyINTEL',
-    5629: 'ExpectAssumeKHR',
-    5696: 'SubgroupAvcMotionEstimationINTEL',
-    5697: 'SubgroupAvcMotionEstimationIntraINTEL',
-    5698: 'SubgroupAvcMotionEstimationChromaINTEL',
-    5817: 'VariableLengthArrayINTEL',
-    5821: 'FunctionFloatControlINTEL',
-    5824: 'FPGAMemoryAttributesALTERA',
-    5837: 'FPFastMathModeINTEL',
-    5844: 'ArbitraryPrecisionIntegersALTERA',
-    5845: 'ArbitraryPrecisionFloatingPointALTERA',
-    5886: 'UnstructuredLoopControlsINTEL',
-    5888: 'FPGALoopControlsALTERA',
-    5892: 'KernelAttributesINTEL',
-    5897: 'FPGAKernelAttributesINTEL',
-    5898: 'FPGAMemoryAccessesALTERA',
-    5904: 'FPGAClusterAttributesALTERA',
-    5906: 'LoopFuseALTERA',
-    5908: 'FPGADSPControlALTERA',
-    5910: 'MemoryAccessAliasingINTEL',
-    5916: 'FPGAInvocationPipeliningAttributesALTERA',
-    5920: 'FPGABufferLocationALTERA',
-    5922: 'ArbitraryPrecisionFixedPointALTERA',
-    5935: 'USMStorageClassesALTERA',
-    5939: 'RuntimeAlignedAttributeALTERA',
-    5943: 'IOPipesALTERA',
-    5945: 'BlockingPipesALTERA',
-    5948: 'FPGARegALTERA',
-    6016: 'DotProductInputAll',
-    6017: 'DotProductInput4x8Bit',
-    6018: 'DotProductInput4x8BitPacked',
-    6019: 'DotProduct',
-    6020: 'RayCullMaskKHR',
-    6022: 'CooperativeMatrixKHR',
-    6024: 'ReplicatedCompositesEXT',
-    6025: 'BitInstructions',
-    6026: 'GroupNonUniformRotateKHR',
-    6029: 'FloatControls2',
-    6030: 'FMAKHR',
-    6033: 'AtomicFloat32AddEXT',
-    6034: 'AtomicFloat64AddEXT',
-    6089: 'LongCompositesINTEL',
-    6094: 'OptNoneEXT',
-    6095: 'AtomicFloat16AddEXT',
-    6114: 'DebugInfoModuleINTEL',
-    6115: 'BFloat16ConversionINTEL',
-    6141: 'SplitBarrierINTEL',
-    6144: 'ArithmeticFenceEXT',
-    6150: 'FPGAClusterAttributesV2ALTERA',
-    6161: 'FPGAKernelAttributesv2INTEL',
-    6162: 'TaskSequenceALTERA',
-    6169: 'FPMaxErrorINTEL',
-    6171: 'FPGALatencyControlALTERA',
-    6174: 'FPGAArgumentInterfacesALTERA',
-    6187: 'GlobalVariableHostAccessINTEL',
-    6189: 'GlobalVariableFPGADecorationsALTERA',
-    6220: 'SubgroupBufferPrefetchINTEL',
-    6228: 'Subgroup2DBlockIOINTEL',
-    6229: 'Subgroup2DBlockTransformINTEL',
-    6230: 'Subgroup2DBlockTransposeINTEL',
-    6236: 'SubgroupMatrixMultiplyAccumulateINTEL',
-    6241: 'TernaryBitwiseFunctionINTEL',
-    6243: 'UntypedVariableLengthArrayINTEL',
-    6245: 'SpecConditionalINTEL',
-    6246: 'FunctionVariantsINTEL',
-    6400: 'GroupUniformArithmeticKHR',
-    6425: 'TensorFloat32RoundingINTEL',
-    6427: 'MaskedGatherScatterINTEL',
-    6441: 'CacheControlsINTEL',
-    6460: 'RegisterLimitsINTEL',
-    6528: 'BindlessImagesINTEL',
-    6912: 'DotProductFloat16AccFloat32VALVE',
-    6913: 'DotProductFloat16AccFloat16VALVE',
-    6914: 'DotProductBFloat16AccVALVE',
-    6915: 'DotProductFloat8AccFloat32VALVE',
-}
+class DebugInfo:
+    """The extended instructions of NonSemantic.Shader.DebugInfo.100."""
 
-EXECUTION_MODEL_NAMES = {
-    0: 'Vertex',
-    1: 'TessellationControl',
-    2: 'TessellationEvaluation',
-    3: 'Geometry',
-    4: 'Fragment',
-    5: 'GLCompute',
-    6: 'Kernel',
-    5267: 'TaskNV',
-    5268: 'MeshNV',
-    5313: 'RayGenerationKHR',
-    5314: 'IntersectionKHR',
-    5315: 'AnyHitKHR',
-    5316: 'ClosestHitKHR',
-    5317: 'MissKHR',
-    5318: 'CallableKHR',
-    5364: 'TaskEXT',
-    5365: 'MeshEXT',
-}
+    IMPORT_NAME = 'NonSemantic.Shader.DebugInfo.100'
+    DebugInfoNone = 0
+    DebugCompilationUnit = 1
+    DebugTypeBasic = 2
+    DebugTypePointer = 3
+    DebugTypeQualifier = 4
+    DebugTypeArray = 5
+    DebugTypeVector = 6
+    DebugTypedef = 7
+    DebugTypeFunction = 8
+    DebugTypeEnum = 9
+    DebugTypeComposite = 10
+    DebugTypeMember = 11
+    DebugTypeInheritance = 12
+    DebugTypePtrToMember = 13
+    DebugTypeTemplate = 14
+    DebugTypeTemplateParameter = 15
+    DebugTypeTemplateTemplateParameter = 16
+    DebugTypeTemplateParameterPack = 17
+    DebugGlobalVariable = 18
+    DebugFunctionDeclaration = 19
+    DebugFunction = 20
+    DebugLexicalBlock = 21
+    DebugLexicalBlockDiscriminator = 22
+    DebugScope = 23
+    DebugNoScope = 24
+    DebugInlinedAt = 25
+    DebugLocalVariable = 26
+    DebugInlinedVariable = 27
+    DebugDeclare = 28
+    DebugValue = 29
+    DebugOperation = 30
+    DebugExpression = 31
+    DebugMacroDef = 32
+    DebugMacroUndef = 33
+    DebugImportedEntity = 34
+    DebugSource = 35
+    DebugFunctionDefinition = 101
+    DebugSourceContinued = 102
+    DebugLine = 103
+    DebugNoLine = 104
+    DebugBuildIdentifier = 105
+    DebugStoragePath = 106
+    DebugEntryPoint = 107
+    DebugTypeMatrix = 108
+
+class DebugPrintf:
+    """The extended instructions of NonSemantic.DebugPrintf."""
+
+    IMPORT_NAME = 'NonSemantic.DebugPrintf'
+    DebugPrintf = 1
 
 OPERANDS = {
     0: '',
@@ -2226,3 +2461,4 @@ OPERANDS = {
 
 TYPE_OPS = frozenset([19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 322, 327, 4163, 4190, 4417, 4456, 4472, 5076, 5115, 5281, 5288, 5313, 5341, 5358, 5370, 5371, 6086, 6090])
 ATOMIC_OPS = frozenset([227, 228, 229, 230, 231, 232, 233, 234, 235, 236, 237, 238, 239, 240, 241, 242, 318, 319, 5614, 5615, 6035])
+ANNOTATION_OPS = frozenset([71, 72, 73, 74, 75, 332, 5127, 5632, 5633])

@@ -24,9 +24,14 @@ def malformed(cause: str) -> InputError:
     return MalformedError(f"not valid SPIR-V: {cause}")
 
 
+@functools.cache
+def names_of(enum: type) -> dict[int, str]:
+    """Return the name of each number in one of the classes of `generated_grammar`."""
+    return {n: name for name, n in vars(enum).items() if isinstance(n, int) and name[0] != "_"}
+
+
 def op_name(opcode: int) -> str:
-    names = (name for name, value in vars(Op).items() if value == opcode and name[0] != "_")
-    return f"Op{next(names, opcode)}"
+    return f"Op{names_of(Op).get(opcode, opcode)}"
 
 
 def encode_string(text: str) -> Words:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.pointers import PointerPath
 from vkrun.spirv.analysis.usage import READ, WRITE, Usage
-from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op, StorageClass
+from vkrun.spirv.generated_grammar import ATOMIC_OPS, DebugInfo, Op, StorageClass
 from vkrun.spirv.module import Instruction
 
 SourceLine = tuple[str, int] | None
@@ -24,7 +24,6 @@ _SPACES = {
     StorageClass.PushConstant: "push",
     StorageClass.Image: "image",
 }
-_DEBUG_INFO, _DEBUG_LINE = "NonSemantic.Shader.DebugInfo.100", 103
 
 
 class Access(NamedTuple):
@@ -54,14 +53,18 @@ class Located(NamedTuple):
 
 def located(analysis: Analysis, usage: Usage, function: int) -> Iterator[Located]:
     module, source = analysis.module, None
-    debug_sets = {x.result for x in module.find(Op.ExtInstImport) if x.name == _DEBUG_INFO}
+    debug_sets = {
+        x.result for x in module.find(Op.ExtInstImport) if x.name == DebugInfo.IMPORT_NAME
+    }
     for each in module.functions[function]:
         if each.opcode == Op.NoLine:
             source = None
         elif each.opcode == Op.Line:
             source = module.define(each.file, Op.String).string, each.line
         elif (
-            each.opcode == Op.ExtInst and each.set in debug_sets and each.instruction == _DEBUG_LINE
+            each.opcode == Op.ExtInst
+            and each.set in debug_sets
+            and each.instruction == DebugInfo.DebugLine
         ):
             described, line, *_ = each.arguments
             file, *_ = module.define(described, Op.ExtInst).arguments

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.analysis.usage import WRITE, Usage
-from vkrun.spirv.generated_grammar import Decoration, Op, StorageClass
+from vkrun.spirv.generated_grammar import Decoration, MemoryAccess, Op, StorageClass
 from vkrun.spirv.interface import NO_SET, Array, Binding, Member, Scalar, Struct
 
 _OFFSETS = CHAINS | {Op.PtrAccessChain, Op.CopyObject}
 _CASTS = frozenset([Op.Bitcast, Op.ConvertPtrToU, Op.ConvertUToPtr, Op.IAdd, Op.ISub])
-_ALIGNED = 2  # A memory operand.
 
 
 def pointers_in(analysis: Analysis, variable: int, usage: Usage) -> Iterator[Binding]:
@@ -56,7 +55,7 @@ def promised_alignment(analysis: Analysis, usage: Usage) -> int:
         if each.opcode in (Op.Load, Op.Store):
             _, *rest = each.operands
             mask, alignment, *_ = *rest[each.opcode == Op.Store :], 0, 0
-            promises += [alignment] if mask & _ALIGNED else []
+            promises += [alignment] if mask & MemoryAccess.Aligned else []
     return max(promises)
 
 

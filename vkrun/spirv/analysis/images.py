@@ -2,11 +2,19 @@
 
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
-from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.generated_grammar import Dim, Op
 from vkrun.spirv.interface import ImageType, TexelFormat
 from vkrun.spirv.module import Instruction
 
-_DIMENSIONS = {0: "1D", 1: "2D", 2: "3D", 3: "cube", 5: "buffer"}
+# The operand Sampled of OpTypeImage. The grammar has no names for its values.
+USED_WITH_SAMPLER, USED_AS_STORAGE = 1, 2
+_DIMENSIONS = {
+    Dim.Dim1D: "1D",
+    Dim.Dim2D: "2D",
+    Dim.Dim3D: "3D",
+    Dim.Cube: "cube",
+    Dim.Buffer: "buffer",
+}
 _CHANNELS = {"r": 1, "rg": 2, "rgba": 4}
 # In the order of SPIR-V's ImageFormat, from 1 on: the channels, the element, and its meaning.
 _FORMATS = """

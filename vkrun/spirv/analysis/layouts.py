@@ -5,13 +5,12 @@ from typing import NamedTuple
 from vkrun.base.errors import InputError
 from vkrun.base.integers import round_up
 from vkrun.spirv.analysis.constants import Constants
-from vkrun.spirv.generated_grammar import Decoration, Op
+from vkrun.spirv.generated_grammar import Decoration, FPEncoding, Op
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
 from vkrun.spirv.module import Instruction, Module, malformed, op_name
 
 MAX_NESTING = 64
 MAX_MEMBERS = 65_536  # In one type, counting those of nested structs.
-_BFLOAT16_ENCODING = 0
 
 
 class Layout(NamedTuple):
@@ -47,7 +46,9 @@ class Layouts:
         if instruction.opcode == Op.TypeInt:
             prefix = "i" if instruction.signedness else "u"
         else:
-            is_bfloat = width == 16 and instruction.floating_point_encoding == _BFLOAT16_ENCODING
+            is_bfloat = (
+                width == 16 and instruction.floating_point_encoding == FPEncoding.BFloat16KHR
+            )
             prefix = "bf" if is_bfloat else "f"
         return Scalar(f"{prefix}{width}", width // 8)
 

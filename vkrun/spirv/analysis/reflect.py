@@ -11,11 +11,12 @@ from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
 from vkrun.spirv.analysis.wrappers import without_wrappers
 from vkrun.spirv.generated_grammar import (
     ATOMIC_OPS,
-    CAPABILITY_NAMES,
-    EXECUTION_MODEL_NAMES,
     BuiltIn,
+    Capability,
     Decoration,
+    Dim,
     ExecutionMode,
+    ExecutionModel,
     Op,
     Scope,
     StorageClass,
@@ -28,7 +29,7 @@ from vkrun.spirv.interface import (
     Reflection,
     Struct,
 )
-from vkrun.spirv.module import Instruction, malformed
+from vkrun.spirv.module import Instruction, malformed, names_of
 
 _RESOURCES = (StorageClass.StorageBuffer, StorageClass.Uniform, StorageClass.UniformConstant)
 _GRID_BUILT_INS = (
@@ -48,13 +49,12 @@ _FLOAT_ATOMICS = {
     Op.AtomicFMaxEXT: "AtomicMinMax",
 }
 _ATOMIC_PLACES = {StorageClass.Workgroup: "Shared", StorageClass.Image: "Image"}
-_BUFFER_DIMENSION, _USED_AS_STORAGE = 5, 2  # Operands of OpTypeImage.
 
 
 def reflect(analysis: Analysis) -> Reflection:
     module = analysis.module
     entries = list(module.find(Op.EntryPoint))
-    stages = [EXECUTION_MODEL_NAMES.get(entry.execution_model, "unknown") for entry in entries]
+    stages = [names_of(ExecutionModel).get(entry.execution_model, "unknown") for entry in entries]
     if not stages:
         raise malformed("it has no entry point; it may be truncated, or a library")
     if "GLCompute" not in stages:
@@ -63,7 +63,7 @@ def reflect(analysis: Analysis) -> Reflection:
     reflector = _Reflector(analysis, has_one_entry=len(entries) == 1)
     return Reflection(
         module.version,
-        tuple(CAPABILITY_NAMES.get(number, f"#{number}") for number in capabilities),
+        tuple(names_of(Capability).get(number, f"#{number}") for number in capabilities),
         tuple(each.name for each in module.find(Op.Extension)),
         tuple(analysis.distinct_spec_constants()),
         tuple(
@@ -266,8 +266,8 @@ def _opaque_kind(descriptor: Instruction, image: ImageType | None) -> str:
         return "uniform_texel_buffer"
     if descriptor.opcode != Op.TypeImage:
         return _OPAQUE_KINDS.get(descriptor.opcode, "opaque")
-    stored = descriptor.sampled == _USED_AS_STORAGE
-    if descriptor.dim == _BUFFER_DIMENSION:
+    stored = descriptor.sampled == images.USED_AS_STORAGE
+    if descriptor.dim == Dim.Buffer:
         return "storage_texel_buffer" if stored else "uniform_texel_buffer"
     return "storage_image" if stored else "sampled_image"
 

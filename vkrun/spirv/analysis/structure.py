@@ -5,7 +5,7 @@ are not the full validation of spirv-val.
 """
 
 from vkrun.base.errors import InputError
-from vkrun.spirv.generated_grammar import TYPE_OPS, Op
+from vkrun.spirv.generated_grammar import TYPE_OPS, Capability, MemoryModel, Op
 from vkrun.spirv.module import Instruction, Module, malformed, op_name
 
 TERMINATORS = frozenset(
@@ -23,8 +23,6 @@ _LABEL_OPERANDS = {
     Op.SelectionMerge: ["merge_block"],
 }
 _ANYWHERE = frozenset([Op.Line, Op.NoLine, Op.Nop, Op.ExtInst])
-_OPENCL_MEMORY_MODEL = 2
-_KERNEL_CAPABILITY = 6
 
 
 def check(module: Module) -> None:
@@ -32,7 +30,7 @@ def check(module: Module) -> None:
     if len(models) != 1:
         raise malformed(f"it has {len(models)} OpMemoryModel instructions; it may be truncated")
     capabilities = {each.capability for each in module.find(Op.Capability)}
-    if models[0].memory_model == _OPENCL_MEMORY_MODEL or _KERNEL_CAPABILITY in capabilities:
+    if models[0].memory_model == MemoryModel.OpenCL or Capability.Kernel in capabilities:
         raise InputError("this is OpenCL SPIR-V (the Kernel capability), which Vulkan cannot run")
     _check_blocks(module)
     if module.unknown_opcodes:

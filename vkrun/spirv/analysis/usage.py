@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.analysis.pointers import CHAINS
-from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
+from vkrun.spirv.generated_grammar import ATOMIC_OPS, GlslStd450, Op
 from vkrun.spirv.module import Instruction, Module, malformed
 
 # What is done through a pointer. MEASURE is asking for an array's length, and ESCAPES is any use
@@ -26,7 +26,7 @@ _ACCESSES: dict[int, dict[str, int]] = {
     Op.CopyMemory: {"target": WRITE, "source": READ},
     Op.ArrayLength: {"structure": MEASURE},
 }
-_MODF_AND_FREXP = 35, 51  # These functions of GLSL.std.450 write through their last argument.
+_MODF_AND_FREXP = GlslStd450.Modf, GlslStd450.Frexp  # These write through their last argument.
 
 
 class Usage:
@@ -39,7 +39,9 @@ class Usage:
         self._returned_by: dict[int, list[int]] = defaultdict(list)
         sets = {each.result: each.name for each in module.find(Op.ExtInstImport)}
         debug_sets = {target for target, name in sets.items() if name.startswith("NonSemantic.")}
-        self._glsl_sets = {target for target, name in sets.items() if name == "GLSL.std.450"}
+        self._glsl_sets = {
+            target for target, name in sets.items() if name == GlslStd450.IMPORT_NAME
+        }
         for function in self.functions:
             for instruction in module.functions[function]:
                 if instruction.opcode == Op.ReturnValue:

@@ -8,10 +8,18 @@ from vkrun.base.errors import MissingFeatureError
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.pointers import PointerPath
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, StorageClass
+from vkrun.spirv.generated_grammar import (
+    Capability,
+    Decoration,
+    FunctionControl,
+    LoopControl,
+    MemorySemantics,
+    Op,
+    StorageClass,
+)
 from vkrun.spirv.module import Instruction, make
 
-_CAPABILITY, _EXTENSION = "AtomicFloat32AddEXT", "SPV_EXT_shader_atomic_float_add"
+_EXTENSION = "SPV_EXT_shader_atomic_float_add"
 
 
 def without_float_additions(analysis: Analysis) -> bytes:
@@ -28,7 +36,7 @@ class _Swapper(ModuleBuilder):
         self._functions: list[Instruction] = []
 
     def run(self) -> bytes:
-        module = self._module
+        module = self.module
         additions = list(module.find(Op.AtomicFAddEXT))
         if any(module.define(each.result_type).width != 32 for each in additions):
             raise MissingFeatureError("it also adds floats of another width")
@@ -36,15 +44,8 @@ class _Swapper(ModuleBuilder):
             self._twin_of_variable(self._path(addition.pointer).variable)
         self.rewrite_code(self._rewritten)
         self.code += self._functions
-        self.preamble = [
-            each
-            for each in self.preamble
-            if not (
-                each.opcode == Op.Capability
-                and CAPABILITY_NAMES.get(each.capability) == _CAPABILITY
-            )
-            and not (each.opcode == Op.Extension and each.name == _EXTENSION)
-        ]
+        self.remove_capability(Capability.AtomicFloat32AddEXT)
+        self.extensions = [each for each in self.extensions if each.name != _EXTENSION]
         return self.finish().to_bytes()
 
     def _path(self, pointer: int) -> PointerPath:
@@ -55,7 +56,7 @@ class _Swapper(ModuleBuilder):
 
     def _twin_of_type(self, type_: int) -> int:
         if type_ not in self._twins:
-            old, twin = self._module.define(type_), type_
+            old, twin = self.module.define(type_), type_
             if old.opcode == Op.TypeFloat and old.width == 32:
                 twin = self.uint
             elif old.opcode == Op.TypeVector:
@@ -77,31 +78,29 @@ class _Swapper(ModuleBuilder):
     def _twin_of_variable(self, variable: int) -> None:
         if variable in self._twins:
             return
-        module, storage = self._module, self._module.storage_class(variable)
+        module, storage = self.module, self.module.storage_class(variable)
         if storage == StorageClass.Workgroup and len(module.define(variable).operands) > 1:
             raise MissingFeatureError("it adds in workgroup memory that has an initializer")
         twin = self.variable(storage, self._twin_of_type(module.pointee(variable)))
         self._twins[variable] = twin
         if storage != StorageClass.Workgroup:
             restriction = make(Op.Decorate, variable, Decoration.Restrict)
-            self.preamble = [each for each in self.preamble if each != restriction]
+            self.annotations = [each for each in self.annotations if each != restriction]
             if not module.has(variable, Decoration.Aliased):
                 self.decorate(variable, Decoration.Aliased)
             self._copy_decorations(variable, twin)
-        for position, each in enumerate(self.preamble):
-            if each.opcode == Op.EntryPoint and variable in each.interface:
-                self.preamble[position] = each.replace(interface=(*each.interface, twin))
+        self.share_entry_points(variable, twin)
 
     def _copy_decorations(self, old: int, new: int) -> None:
-        for each in list(self.preamble):
+        for each in list(self.annotations):
             if each.opcode == Op.Decorate and each.target == old:
-                self.preamble.append(each.replace(target=new))
+                self.annotations.append(each.replace(target=new))
             elif each.opcode == Op.MemberDecorate and each.structure_type == old:
-                self.preamble.append(each.replace(structure_type=new))
+                self.annotations.append(each.replace(structure_type=new))
 
     def _into_twin(self, pointer: int, indices: list[int]) -> int:
-        pointee, path = self._twin_of_type(self._module.pointee(pointer)), self._path(pointer)
-        type_ = self.declare(Op.TypePointer, self._module.storage_class(pointer), pointee)
+        pointee, path = self._twin_of_type(self.module.pointee(pointer)), self._path(pointer)
+        type_ = self.declare(Op.TypePointer, self.module.storage_class(pointer), pointee)
         return self.chain(type_, path, indices, self._twins[path.variable])
 
     def _rewritten(self, instruction: Instruction) -> Instruction:
@@ -118,22 +117,22 @@ class _Swapper(ModuleBuilder):
 
     def _shared_pointers_in(self, instruction: Instruction) -> list[int]:
         """Those by which it reads or writes workgroup memory that has a twin."""
-        entry = next(self._module.find(Op.EntryPoint)).entry_point
+        entry = next(self.module.find(Op.EntryPoint)).entry_point
         pointers = [each for each, _ in self._analysis.usage(entry).pointers_of(instruction)]
         return [
             each
             for each in pointers
-            if self._module.storage_class(each) == StorageClass.Workgroup
+            if self.module.storage_class(each) == StorageClass.Workgroup
             and self._path(each).variable in self._twins
         ]
 
     def _through_twin(self, access: Instruction, pointer: int) -> Instruction:
-        type_ = self._module.pointee(pointer)
+        type_ = self.module.pointee(pointer)
         twin_type = self._twin_of_type(type_)
         access = access.replace_id(pointer, self._into_twin(pointer, self._path(pointer).indices))
         if twin_type == type_:
             return access
-        is_plain = self._module.define(type_).opcode in (Op.TypeFloat, Op.TypeVector)
+        is_plain = self.module.define(type_).opcode in (Op.TypeFloat, Op.TypeVector)
         if is_plain and access.opcode == Op.Store:
             return access.replace(object=self.emit(Op.Bitcast, twin_type, access.object))
         if is_plain and access.opcode == Op.Load:
@@ -145,8 +144,9 @@ class _Swapper(ModuleBuilder):
     def _add_function(self, addition: Instruction, path: PointerPath, arguments: list[int]) -> int:
         """A function, since a loop in place would split a block that phis refer to."""
         outer, self.code, real = self.code, self._functions, addition.result_type
-        types = [self._module.define(each).result_type for each in arguments]
-        function = self.emit(Op.Function, real, 0, self.declare(Op.TypeFunction, real, *types))
+        types = [self.module.define(each).result_type for each in arguments]
+        signature = self.declare(Op.TypeFunction, real, *types)
+        function = self.emit(Op.Function, real, FunctionControl.None_, signature)
         *dynamic, value = (self.emit(Op.FunctionParameter, each) for each in types)
         start, loop, end, found = (self.new_id() for _ in range(4))
         self.add(Op.Label, start)
@@ -157,10 +157,10 @@ class _Swapper(ModuleBuilder):
         expected = self.emit_uint(Op.Phi, self.constant(0), start, found, loop)
         old = self.emit(Op.Bitcast, real, expected)
         new = self.emit_uint(Op.Bitcast, self.emit(Op.FAdd, real, old, value))
-        order = addition.memory, addition.semantics, self.constant(0)
+        order = addition.memory, addition.semantics, self.constant(MemorySemantics.Relaxed)
         self.add(Op.AtomicCompareExchange, self.uint, found, place, *order, new, expected)
         has_lost = self.emit_bool(Op.INotEqual, found, expected)
-        self.add(Op.LoopMerge, end, loop, 0)
+        self.add(Op.LoopMerge, end, loop, LoopControl.None_)
         self.add(Op.BranchConditional, has_lost, loop, end)
         self.add(Op.Label, end)
         self.add(Op.ReturnValue, old)

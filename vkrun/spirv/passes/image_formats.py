@@ -6,11 +6,10 @@ from vkrun.spirv.analysis.images import FORMATS
 from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.analysis.usage import Usage
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Op
+from vkrun.spirv.generated_grammar import Capability, Op
 from vkrun.spirv.interface import TexelFormat
-from vkrun.spirv.module import Instruction, make
+from vkrun.spirv.module import Instruction
 
-_CAPABILITIES = {name: make(Op.Capability, number) for number, name in CAPABILITY_NAMES.items()}
 _HANDS_ON = CHAINS | {Op.Load, Op.CopyObject}
 
 
@@ -49,6 +48,5 @@ def declare_formats(
 
     builder.rewrite_code(retype)
     builder.globals.sort(key=lambda each: each.opcode == Op.ExtInst)  # These may name a variable.
-    needless = _CAPABILITIES["StorageImageReadWithoutFormat"]
-    kept = [each for each in builder.preamble if each != needless]
-    builder.preamble = [_CAPABILITIES["StorageImageExtendedFormats"], *kept]
+    builder.remove_capability(Capability.StorageImageReadWithoutFormat)
+    builder.require(Capability.StorageImageExtendedFormats)

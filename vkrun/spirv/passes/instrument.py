@@ -8,15 +8,22 @@ from collections.abc import Iterator
 
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op, StorageClass
+from vkrun.spirv.generated_grammar import (
+    BuiltIn,
+    Decoration,
+    MemoryModel,
+    MemorySemantics,
+    Op,
+    Scope,
+    SelectionControl,
+    StorageClass,
+)
 from vkrun.spirv.interface import EntryPoint
-from vkrun.spirv.module import Instruction, Module, make
+from vkrun.spirv.module import Instruction, Module
 from vkrun.spirv.words import Truth, Word, as_word
 
 SCRAP_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
-_ABOUT_AN_ENTRY = Op.EntryPoint, Op.ExecutionMode, Op.ExecutionModeId
-_DEVICE_SCOPE, _QUEUE_FAMILY_SCOPE, _VULKAN_MEMORY_MODEL = 1, 5, 3
-_ORDERS_BUFFERS = 0x8 | 0x40  # AcquireRelease and UniformMemory.
+_ORDERS_BUFFERS = MemorySemantics.AcquireRelease | MemorySemantics.UniformMemory
 _VECTORS = BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups
 
 
@@ -28,35 +35,32 @@ class Instrumenter(ModuleBuilder):
         self.analysis, self.entry = analysis, entry
         self.needs_fences = True
         self._declaration = next(
-            each for each in self._module.find(Op.EntryPoint) if each.entry_point == entry.function
+            each for each in self.module.find(Op.EntryPoint) if each.entry_point == entry.function
         )
         self._interface = list(self._declaration.interface)
         self._built_ins = {
-            self._module.decoration(each, Decoration.BuiltIn): (each, self._module.pointee(each))
+            self.module.decoration(each, Decoration.BuiltIn): (each, self.module.pointee(each))
             for each in self._interface
         }
         self._declare_log()
 
     def finish_as(self, function: int) -> Module:
         """The module, in which this function is the entry point."""
-        self.preamble[self.preamble.index(self._declaration)] = self._declaration.replace(
+        self.entry_points[self.entry_points.index(self._declaration)] = self._declaration.replace(
             name=self.entry.name, interface=tuple(self._interface)
         )
-        for position, each in enumerate(self.preamble):
-            if each.opcode in _ABOUT_AN_ENTRY and each.entry_point == self.entry.function:
-                self.preamble[position] = each.replace(entry_point=function)
+        for section in self.entry_points, self.execution_modes:
+            for position, each in enumerate(section):
+                if each.entry_point == self.entry.function:
+                    section[position] = each.replace(entry_point=function)
         return self.finish()
 
     def variable(self, storage_class: int, pointee: int, *initializer: int) -> int:
         variable = super().variable(storage_class, pointee, *initializer)
         # From SPIR-V 1.4 on, an entry point lists every variable that it uses.
-        if storage_class == StorageClass.Input or self._module.version >= (1, 4):
+        if storage_class == StorageClass.Input or self.module.version >= (1, 4):
             self._interface.append(variable)
         return variable
-
-    def require(self, capability: int) -> None:
-        if make(Op.Capability, capability) not in self.preamble:
-            self.preamble.insert(0, make(Op.Capability, capability))
 
     def word(self, value: Word | int) -> Word:
         return as_word(self, value)
@@ -100,7 +104,7 @@ class Instrumenter(ModuleBuilder):
             yield
             return
         body, end = self.new_id(), self.new_id()
-        self.add(Op.SelectionMerge, end, 0)
+        self.add(Op.SelectionMerge, end, SelectionControl.None_)
         self.add(Op.BranchConditional, condition.id, body, end)
         self.add(Op.Label, body)
         yield
@@ -109,7 +113,7 @@ class Instrumenter(ModuleBuilder):
 
     def words_of(self, value: int, kind: Instruction) -> Iterator[Word]:
         """Emit the bits of a value of this type. A narrow number is first widened to 32 bits."""
-        module = self._module
+        module = self.module
         if kind.opcode == Op.TypeStruct:
             parts = list(kind.member_types)
         elif kind.opcode == Op.TypeArray:
@@ -150,15 +154,15 @@ class Instrumenter(ModuleBuilder):
     def _declare_log(self) -> None:
         words = self.declare(Op.TypeRuntimeArray, self.uint)
         block = self.declare(Op.TypeStruct, words)
-        modern = self._module.version >= (1, 3)
+        modern = self.module.version >= (1, 3)
         self._log_class = StorageClass.StorageBuffer if modern else StorageClass.Uniform
         self._log = self.variable(self._log_class, block)
         self.decorate(words, Decoration.ArrayStride, 4)
         self.decorate(block, Decoration.Block if modern else Decoration.BufferBlock)
-        self.preamble.append(make(Op.MemberDecorate, block, 0, Decoration.Offset, 0))
+        self.decorate_member(block, 0, Decoration.Offset, 0)
         last_set = max((binding.set for binding in self.entry.bindings), default=0)
         self.decorate(self._log, Decoration.DescriptorSet, last_set + 1)
         self.decorate(self._log, Decoration.Binding, 0)
-        model = next(self._module.find(Op.MemoryModel)).memory_model
-        scope = _QUEUE_FAMILY_SCOPE if model == _VULKAN_MEMORY_MODEL else _DEVICE_SCOPE
-        self._relaxed = self.constant(scope), self.constant(0)
+        model = next(self.module.find(Op.MemoryModel)).memory_model
+        scope = Scope.QueueFamily if model == MemoryModel.Vulkan else Scope.Device
+        self._relaxed = self.constant(scope), self.constant(MemorySemantics.Relaxed)

@@ -5,9 +5,18 @@ that every loop ends after one iteration, which a last loop of three iterations 
 """
 
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.generated_grammar import BuiltIn, Op, StorageClass
+from vkrun.spirv.generated_grammar import (
+    AddressingModel,
+    BuiltIn,
+    Capability,
+    FunctionControl,
+    LoopControl,
+    MemoryAccess,
+    Op,
+    StorageClass,
+)
 from vkrun.spirv.interface import EntryPoint
-from vkrun.spirv.module import Module, encode_string, make
+from vkrun.spirv.module import Module
 from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.spirv.words import Truth, Word
 
@@ -15,8 +24,7 @@ from vkrun.spirv.words import Truth, Word
 _CULPRIT_WORD, _COUNT_WORD = 0, 1
 COUNT = 3
 _MOST_LANES = 16
-_ADDRESSES, _ADDRESSING = 5347, 5348  # PhysicalStorageBufferAddresses, PhysicalStorageBuffer64.
-_ALIGNED_WORD = 0x2, 4
+_ALIGNED_WORD = MemoryAccess.Aligned, 4
 
 
 def has_loops(analysis: Analysis, entry: EntryPoint) -> bool:
@@ -36,7 +44,7 @@ def with_sentinel(
     )
     old = analysis.module.define(entry.function)
     main, start, loop, after, following = (code.new_id() for _ in range(5))
-    code.add(Op.Function, old.result_type, main, 0, old.function_type)
+    code.add(Op.Function, old.result_type, main, FunctionControl.None_, old.function_type)
     code.add(Op.Label, start)
     count = code.read_log(_COUNT_WORD)
     with code.only_if(_is_real_invocation(code, count)):
@@ -48,7 +56,7 @@ def with_sentinel(
     done = code.emit_uint(Op.Phi, code.constant(0), before, following, loop)
     code.add(Op.IAdd, code.uint, following, done, code.constant(1))
     goes_on = code.emit_bool(Op.ULessThan, following, count.id)
-    code.add(Op.LoopMerge, after, loop, 0)
+    code.add(Op.LoopMerge, after, loop, LoopControl.None_)
     code.add(Op.BranchConditional, goes_on, loop, after)
     code.add(Op.Label, after)
     with code.only_if(Word(code, done) < COUNT - 1):
@@ -92,9 +100,6 @@ class _ByAddress(Instrumenter):
         self.add(Op.Store, self.log_word(index), self.word(value).id, *_ALIGNED_WORD)
 
     def _declare_log(self) -> None:
-        self.require(_ADDRESSES)
-        position = [each.opcode for each in self.preamble].index(Op.MemoryModel)
-        self.preamble[position] = self.preamble[position].replace(addressing_model=_ADDRESSING)
-        capabilities = sum(each.opcode == Op.Capability for each in self.preamble)
-        extension = make(Op.Extension, *encode_string("SPV_KHR_physical_storage_buffer"))
-        self.preamble.insert(capabilities, extension)
+        self.require(Capability.PhysicalStorageBufferAddresses)
+        self.add_extension("SPV_KHR_physical_storage_buffer")
+        self.set_models(addressing_model=AddressingModel.PhysicalStorageBuffer64)

@@ -52,22 +52,13 @@ def _keep_one_entry(builder: ModuleBuilder, entry: EntryPoint, size_constants: l
     built_ins = {
         make(Op.Decorate, c, Decoration.BuiltIn, BuiltIn.WorkgroupSize) for c in size_constants
     }
-    # Unlike LocalSizeId, a literal size needs no device feature.
-    size = make(Op.ExecutionMode, entry.function, ExecutionMode.LocalSize, *entry.local_size)
+    builder.annotations = [each for each in builder.annotations if each not in built_ins]
+    builder.keep_entry_point(entry.function)
+    builder.entry_points = [builder.entry_points[0].replace(name=ENTRY_NAME)]
     size_modes = ExecutionMode.LocalSizeId, ExecutionMode.LocalSize
-    kept: list[Instruction] = []
-    named = False
-    for instruction in builder.preamble:
-        if instruction.opcode == Op.EntryPoint:
-            if not named and instruction.entry_point == entry.function:
-                kept += instruction.replace(name=ENTRY_NAME), size
-                named = True
-        elif instruction.opcode in (Op.ExecutionMode, Op.ExecutionModeId):
-            if instruction.entry_point == entry.function and instruction.mode not in size_modes:
-                kept.append(instruction)
-        elif instruction not in built_ins:
-            kept.append(instruction)
-    builder.preamble = kept
+    builder.execution_modes = [x for x in builder.execution_modes if x.mode not in size_modes]
+    # Unlike LocalSizeId, a literal size needs no device feature.
+    builder.add_execution_mode(ExecutionMode.LocalSize, *entry.local_size)
 
 
 def _renumber(builder: ModuleBuilder, pairs: list[tuple[Binding, Adjustment]]) -> None:
@@ -85,7 +76,7 @@ def _renumber(builder: ModuleBuilder, pairs: list[tuple[Binding, Adjustment]]) -
             return instruction.target in variables
         return instruction.target in aliased and instruction.decoration in promises
 
-    builder.preamble = [each for each in builder.preamble if not is_stale(each)]
+    builder.annotations = [each for each in builder.annotations if not is_stale(each)]
     for number, (binding, change) in enumerate(pairs):
         for variable in binding.variables:
             builder.decorate(variable, Decoration.DescriptorSet, 0)
@@ -132,13 +123,13 @@ def _shift(
     if old_block.opcode != Op.TypeStruct or not _can_shift(usage, variable):
         raise UnsupportedError("an argument overlaps another at an offset that cannot be bound")
     block, pointer = builder.new_id(), builder.new_id()
-    for each in list(builder.preamble):
+    for each in list(builder.annotations):
         if each.opcode == Op.Decorate and each.target == old_block.result:
-            builder.preamble.append(each.replace(target=block))
+            builder.annotations.append(each.replace(target=block))
         elif each.opcode == Op.MemberDecorate and each.structure_type == old_block.result:
             distance = shift if each.decoration == Decoration.Offset else 0
             moved = tuple(parameter + distance for parameter in each.parameters)
-            builder.preamble.append(each.replace(structure_type=block, parameters=moved))
+            builder.annotations.append(each.replace(structure_type=block, parameters=moved))
     declaration = module.define(variable)
     position = builder.globals.index(declaration)
     builder.globals[position : position + 1] = [

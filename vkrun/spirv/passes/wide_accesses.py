@@ -2,10 +2,8 @@
 
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Decoration, Op, StorageClass
+from vkrun.spirv.generated_grammar import Capability, Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction, make
-
-_INT64 = next(number for number, name in CAPABILITY_NAMES.items() if name == "Int64")
 
 
 def with_wide_accesses(analysis: Analysis) -> bytes:
@@ -40,7 +38,7 @@ def with_wide_accesses(analysis: Analysis) -> bytes:
 
     if words:
         builder.rewrite_code(rewrite)
-        builder.preamble[:0] = {make(Op.Capability, _INT64)}.difference(builder.preamble)
+        builder.require(Capability.Int64)
     return builder.finish().to_bytes()
 
 
@@ -66,7 +64,7 @@ def _retype(analysis: Analysis, builder: ModuleBuilder, variable: Instruction) -
     builder.decorate(items, Decoration.ArrayStride, 8 * count)
     wide = builder.declare(Op.TypeStruct, items)
     builder.decorate(wide, Decoration.Block)
-    builder.preamble.append(make(Op.MemberDecorate, wide, 0, Decoration.Offset, 0))
+    builder.decorate_member(wide, 0, Decoration.Offset, 0)
     pointer = builder.declare(Op.TypePointer, StorageClass.StorageBuffer, wide)
     builder.globals.remove(variable)
     builder.globals.append(variable.replace(result_type=pointer))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.interface import RUN_TIME_LENGTH, Interface
@@ -12,10 +12,12 @@ from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import WRITE
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
-    CAPABILITY_NAMES,
     BuiltIn,
+    Capability,
     Decoration,
     ExecutionMode,
+    LoopControl,
+    MemoryModel,
     MemorySemantics,
     Op,
     StorageClass,
@@ -25,15 +27,12 @@ from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.printing import OWN_SET
 from vkrun.spirv.requests import Requests
 
-_VULKAN_MEMORY_MODEL = 3
-_DONT_UNROLL = 2
 _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
 _LOCATED = re.compile(r' {4,}(?:%[^ ]+ = )?spirv\.([\w.]+) .* loc\(.*?":([1-9]\d*):\d+.*\)')
 # These make no instruction, or must have their blocks to themselves.
 _NOT_AFTER_A_MARK = frozenset(
     ["Constant", "Undef", "Variable", "Branch", "mlir.addressof", "mlir.merge", "Return"]
 )
-_CAPABILITIES = {name: number for number, name in CAPABILITY_NAMES.items()}
 
 
 def with_line_marks(dialect: str) -> str:
@@ -60,57 +59,49 @@ def complete(code: bytes, file: str, kernel: Converter) -> bytes:
     """
     interface, module = kernel.interface, parse(code)
     builder = ModuleBuilder(module)
-    source = builder.new_id()
+    source = builder.add_string(file)
 
     def with_line(instruction: Instruction) -> Instruction:
         line = module.decoration(instruction.result, Decoration.Location)
         return make(Op.Line, source, line, 0) if line else instruction
 
-    def debug_section() -> Iterator[Instruction]:
-        yield make(Op.String, source, *encode_string(file))
-        yield from strings
-        yield from Requests(interface.required_lanes, interface.reconverges).instructions()
-        for chain in module.find(Op.AccessChain):
-            if module.has(chain.result, Decoration.Location):
-                yield make(Op.Name, chain.result, *encode_string(MASKED))
-        for variable in module.find(Op.Variable):
-            if variable.storage_class == StorageClass.PushConstant:
-                block = module.pointee(variable.result)
-                for number, each in enumerate(interface.push_constants):
-                    yield make(Op.MemberName, block, number, *encode_string(each.name))
-
-    strings = _add_messages(module, builder, interface.messages) if interface.messages else []
+    builder.sources += Requests(interface.required_lanes, interface.reconverges).instructions()
+    for chain in module.find(Op.AccessChain):
+        if module.has(chain.result, Decoration.Location):
+            builder.add_name(chain.result, MASKED)
+    for variable in module.find(Op.Variable):
+        if variable.storage_class == StorageClass.PushConstant:
+            block = module.pointee(variable.result)
+            for number, each in enumerate(interface.push_constants):
+                builder.names.append(make(Op.MemberName, block, number, *encode_string(each.name)))
+    if interface.messages:
+        _add_messages(module, builder, interface.messages)
     builder.rewrite_code(with_line)
     _keep_long_loops_rolled(builder.code)
     if interface.run_time_sizes:
         _specialize_sizes(module, builder, interface)
     _mark_coherent(module, builder, interface)
     capabilities = interface.capabilities | _set_float_modes(module, builder, kernel)
-    declared = {make(Op.Capability, _CAPABILITIES[name]) for name in capabilities}
-    preamble = sorted(declared.difference(builder.preamble))
-    for instruction in builder.preamble:
-        if instruction.opcode == Op.MemoryModel and "VulkanMemoryModel" in capabilities:
-            instruction = instruction.replace(memory_model=_VULKAN_MEMORY_MODEL)
-        if instruction.opcode != Op.Decorate or instruction.decoration != Decoration.Location:
-            preamble.append(instruction)
-    names = next(n for n, instruction in enumerate(preamble) if instruction.opcode == Op.Name)
-    builder.preamble = [*preamble[:names], *debug_section(), *preamble[names:]]
-    finished = builder.finish()
+    for name in sorted(capabilities):
+        builder.require(getattr(Capability, name))
+    if "VulkanMemoryModel" in capabilities:
+        builder.set_models(memory_model=MemoryModel.Vulkan)
+    builder.annotations = [x for x in builder.annotations if x.decoration != Decoration.Location]
     if "GroupNonUniform" in capabilities:  # MLIR deduces no version from a built-in variable.
-        finished = Module(max(module.version_word, 0x10300), finished.bound, finished.instructions)
-    return finished.to_bytes()
+        builder.version_word = max(module.version_word, 0x10300)
+    return builder.finish().to_bytes()
 
 
 def _add_messages(
     module: Module, builder: ModuleBuilder, messages: Sequence[tuple[int, str]]
-) -> list[Instruction]:
-    """Replace the stores of `codegen/printing.py`. This gives the strings that they need."""
+) -> None:
+    """Replace the stores of `codegen/printing.py`."""
     marks = {
         x.result: module.decoration(x.result, Decoration.Location) for x in module.find(Op.Variable)
     }
-    [void], own_set = module.find(Op.TypeVoid), builder.new_id()
+    [void], own_set = module.find(Op.TypeVoid), builder.add_import(OWN_SET)
     constants = Analysis(module).constants
-    strings = [make(Op.String, builder.new_id(), *encode_string(text)) for _, text in messages]
+    strings = [builder.add_string(text) for _, text in messages]
     old, builder.code, arguments = builder.code, [], []
     for each in old:
         mark = marks.get(each.pointer) if each.opcode == Op.Store else None
@@ -118,15 +109,12 @@ def _add_messages(
             arguments.append(each.object)
         elif mark == MESSAGE_MARK:
             number = constants.integer(each.object)
-            instruction, text = messages[number][0], strings[number].result
+            instruction, text = messages[number][0], strings[number]
             builder.emit(Op.ExtInst, void.result, own_set, instruction, text, *arguments)
             arguments.clear()
         elif not marks.get(each.result):
             builder.code.append(each)
-    before = next(n for n, each in enumerate(builder.preamble) if each.opcode == Op.MemoryModel)
-    builder.preamble.insert(before, make(Op.ExtInstImport, own_set, *encode_string(OWN_SET)))
     builder.add_extension("SPV_KHR_non_semantic_info")
-    return strings
 
 
 def _specialize_sizes(module: Module, builder: ModuleBuilder, interface: Interface) -> None:
@@ -194,4 +182,4 @@ def _keep_long_loops_rolled(code: list[Instruction]) -> None:
     labels = {each.result: counts[n] for n, each in enumerate(code) if each.opcode == Op.Label}
     for position, each in enumerate(code):
         if each.opcode == Op.LoopMerge and labels[each.merge_block] - counts[position] > _LONG_LOOP:
-            code[position] = each.replace(loop_control=_DONT_UNROLL, parameters=())
+            code[position] = each.replace(loop_control=LoopControl.DontUnroll, parameters=())

@@ -18,7 +18,6 @@ _OBJECT = re.compile(r'"(\\03\\02#\\07(?:\\.|[^"\\])*)"')  # A string that start
 _ESCAPE = re.compile(r"\\([0-9A-F]{2}|.)")
 _FINISH = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
 _ANY_TARGET = "#spirv.target_env<#spirv.vce<v1.3, [Shader], []>, #spirv.resource_limits<>>"
-_ABOUT_AN_ENTRY = Op.EntryPoint, Op.ExecutionMode, Op.ExecutionModeId
 Kernels = dict[tuple[str, str], bytes]  # By the name of the module, and of the entry point.
 
 
@@ -69,9 +68,5 @@ def _serialised(source: Source, original: Operation) -> bytes:
 
 def _with_one_entry(code: bytes, function: int) -> bytes:
     builder = ModuleBuilder(parse(code))
-    builder.preamble = [
-        each
-        for each in builder.preamble
-        if each.opcode not in _ABOUT_AN_ENTRY or each.entry_point == function
-    ]
+    builder.keep_entry_point(function)
     return with_generator_of(code, builder.finish().to_bytes())

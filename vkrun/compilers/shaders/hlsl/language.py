@@ -5,8 +5,9 @@ import re
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable, quoted
 from vkrun.compilers.languages import CompileFlags
-from vkrun.spirv.generated_grammar import CAPABILITY_NAMES, Op
-from vkrun.spirv.module import Module
+from vkrun.spirv.builder import ModuleBuilder
+from vkrun.spirv.generated_grammar import Capability, Op
+from vkrun.spirv.module import Module, names_of
 from vkrun.spirv.requests import Requests
 
 # DXC defines this macro when `half` has 16 bits. A user who sets it to 0 makes `half` a float.
@@ -51,10 +52,8 @@ def choose_entry(path: files.Path, code: str, entry: str | None) -> tuple[str, i
 
 def with_wave_requests(module: Module, size: int | None) -> Module:
     """Return a module that asks for what HLSL promises of waves. Neither compiler passes it on."""
-    capabilities = (CAPABILITY_NAMES.get(x.capability, "") for x in module.find(Op.Capability))
+    capabilities = (names_of(Capability).get(x.capability, "") for x in module.find(Op.Capability))
     uses_waves = any(name.startswith("GroupNonUniform") for name in capabilities)
-    code = list(module.instructions)
-    modes = (n for n, x in enumerate(code) if x.opcode in (Op.ExecutionMode, Op.ExecutionModeId))
-    after = max(modes) + 1
-    code[after:after] = Requests(size, reconverges=uses_waves).instructions()
-    return Module(module.version_word, module.bound, code)
+    builder = ModuleBuilder(module)
+    builder.sources += Requests(size, reconverges=uses_waves).instructions()
+    return builder.finish()

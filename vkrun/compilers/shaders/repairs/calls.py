@@ -1,6 +1,5 @@
 """HLSL copies an `out` or `inout` argument in and out again, where Slang passes its address."""
 
-from vkrun.compilers.shaders.repairs.editing import share_entry_points
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction, Module, make
@@ -27,7 +26,7 @@ def copy_shared_arguments(module: Module) -> Module:
                 code.code.insert(first_block, make(Op.Variable, kind, copy, storage))
             else:
                 code.globals.append(make(Op.Variable, kind, copy, storage))
-                share_entry_points(code, pointer, copy)
+                code.share_entry_points(pointer, copy)
             code.add(Op.Store, copy, code.emit(Op.Load, module.pointee(pointer), pointer))
         if not copies:
             code.code.append(each)

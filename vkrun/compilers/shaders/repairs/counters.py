@@ -2,11 +2,10 @@
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.shaders.registers import first_free, places_of
-from vkrun.compilers.shaders.repairs.editing import share_entry_points
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Decoration, MemorySemantics, Op, Scope, StorageClass
-from vkrun.spirv.module import Instruction, Module, encode_string, make
+from vkrun.spirv.module import Instruction, Module, make
 
 SUFFIX = ".counter"  # As Slang names the counter of an append buffer.
 _INCREMENT, _DECREMENT = 1, 2  # The member that a mark asks about.
@@ -56,12 +55,10 @@ def _declare_counter(code: ModuleBuilder, module: Module, buffer: int) -> int:
     kind = block = code.declare(Op.TypeStruct, code.uint)
     is_legacy = storage == StorageClass.Uniform
     code.decorate(block, Decoration.BufferBlock if is_legacy else Decoration.Block)
-    code.preamble.append(make(Op.MemberDecorate, block, 0, Decoration.Offset, 0))
+    code.decorate_member(block, 0, Decoration.Offset, 0)
     if outer.opcode in (Op.TypeArray, Op.TypeRuntimeArray):
         kind = code.declare(outer.opcode, block, *outer.operands[1:])
     counter = code.variable(storage, kind)
-    share_entry_points(code, buffer, counter)
-    name = make(Op.Name, counter, *encode_string(f"{module.name(buffer)}{SUFFIX}"))
-    names = (n for n, each in enumerate(code.preamble) if each.opcode == Op.Name)
-    code.preamble.insert(next(names), name)
+    code.share_entry_points(buffer, counter)
+    code.add_name(counter, f"{module.name(buffer)}{SUFFIX}")
     return counter
