@@ -14,7 +14,7 @@ from tests.support import ADD, SCALE, SHADERS, assert_fails, glsl_text, python
 
 START = """import sys
 from vkrun import cli
-from vkrun.devtools import children
+from vkrun.devtools.process import children
 children.FORKS = sys.argv.pop(1) == "fork"
 sys.exit(cli.main())"""
 LAUNCH = "--args", "1,2", "3,4", "2xf32", "--grid", 1
