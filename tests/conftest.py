@@ -20,6 +20,8 @@ from hypothesis import HealthCheck, settings
 import vkrun
 from tests import simulated_gpu, support
 from vkrun.backends.vulkan import api
+from vkrun.compilers.mlir.tools import find_mlir_opt
+from vkrun.compilers.shaders.hlsl import dxc
 from vkrun.devtools.sanitizer.races import RaceCheck
 
 settings.register_profile(
@@ -198,3 +200,32 @@ def checking(monkeypatch):
         monkeypatch.setattr(
             RaceCheck, "_note_limits", lambda check, x: x.kind == "merge" or note(check, x)
         )
+
+
+@pytest.fixture
+def mlir_tools(checking):
+    """For a test that compiles MLIR."""
+    support.need_module("xdsl")
+    support.tool("spirv-val")
+    if find_mlir_opt() is None:
+        support.missing("mlir-opt")
+
+
+@pytest.fixture
+def in_empty_folder(driver, tmp_path, monkeypatch):
+    """For a test that writes its shaders to files, as their authors do."""
+    support.tool("glslangValidator")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def on_each_device(device_name, monkeypatch):
+    """Makes each driver in turn the default, here and in child processes."""
+    monkeypatch.setenv("VKRUN_DEVICE", device_name)
+
+
+@pytest.fixture
+def slang_for_hlsl(monkeypatch):
+    """Sends HLSL through Slang, also on a machine that has DXC."""
+    support.need_module("slangpy")
+    monkeypatch.setattr(dxc, "find", lambda: None)

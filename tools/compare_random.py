@@ -14,7 +14,7 @@ from pathlib import Path
 from random import Random
 
 import vkrun
-from tests.compilers.generators.judging import FAMILIES, disagreement, has_wide_types
+from tests.compilers.mlir.random_programs.judging import FAMILIES, disagreement, has_wide_types
 from vkrun.compilers.mlir.scheduling import choice, cpu
 
 _ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]

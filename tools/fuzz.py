@@ -1,78 +1,12 @@
 """Fuzz one of our parsers. Nothing but vkrun.Error may come out of them.
 
 usage, with atheris installed:
-  fuzz.py spirv|value|table|npy|case [CORPUS] [-max_total_time=S]
+  python -m tools.fuzz spirv|value|table|npy|case [CORPUS] [-max_total_time=S]
 """
 
-import functools
 import sys
-from collections.abc import Callable
 
-import numpy as np
-
-import vkrun
-from vkrun.cases import casefile
-from vkrun.runtime.launch.program import Program
-from vkrun.spirv.interface import Array, Member, Scalar, Struct
-from vkrun.spirv.passes import loop_sentinel, normalize
-from vkrun.values import formatting, npy, parsing, tables
-
-_PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
-_BLOCK = Struct(
-    "B", (Member("k", 0, Scalar("u32", 4)), Member("p", 8, Array(_PAIR, None, 8, 0))), 8
-)
-_CONTEXTS = [
-    parsing.Context("f32", (None,)),
-    parsing.Context("i8", (2, 2)),
-    parsing.Context("u64", None),
-    parsing.Context(None, None, _BLOCK),
-]
-
-
-def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
-    @functools.wraps(parse)
-    def attempt(data: bytes) -> bool:
-        try:
-            parse(data)
-        except vkrun.Error:
-            return False
-        return True
-
-    return attempt
-
-
-@accepts
-def spirv(data: bytes) -> None:
-    for entry in vkrun.reflect(data).entry_points:
-        program = Program(data, entry.name)
-        loop_sentinel.with_sentinel(program.analysis, program.entry, 1)
-        program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
-        changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
-        normalize.normalize(program.analysis, program.entry, changes)
-
-
-@accepts
-def value(data: bytes) -> None:
-    text = data.decode(errors="replace").replace("@", "")  # It must read no file.
-    context = _CONTEXTS[len(data) % len(_CONTEXTS)]._replace(max_bytes=1 << 16)
-    formatting.format_value(parsing.parse_value(text, context))
-
-
-@accepts
-def table(data: bytes) -> None:
-    dtype = np.dtype(["f4", "i2"][len(data) % 2])
-    tables.read_table(data.decode(errors="replace"), dtype, tabs=len(data) % 3 == 0)
-
-
-@accepts
-def array_file(data: bytes) -> None:
-    npy.read_npy(data)
-
-
-@accepts
-def case(data: bytes) -> None:
-    casefile.parse_cases(data.decode(errors="replace"), "fuzz", "")
-
+from tests.fuzz_targets import array_file, case, spirv, table, value
 
 if __name__ == "__main__":
     import atheris

@@ -16,7 +16,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.compilers.models import ModelWriter
+from tests.compilers.mlir.models import ModelWriter
 
 ROOT = Path(__file__).parent.parent
 KERNELS = [*sorted(ROOT.glob("shaders/*.mlir")), ROOT / "benchmarks/gallery/linalg_matmul.mlir"]

@@ -8,7 +8,7 @@ A type is NumPy's short name, such as f2 or u8. The tests try only one shape of 
 import sys
 
 import vkrun
-from tests.kernels.hlsl_intrinsics import CASES, TYPES, failures
+from tests.compilers.shaders.hlsl.intrinsics import CASES, TYPES, failures
 
 CASES_PER_KERNEL = 12  # A driver's time grows faster than the size of a kernel.
 

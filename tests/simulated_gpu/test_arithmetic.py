@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
 from tests import support
-from tests.compilers import helpers
+from tests.compilers.mlir import helpers
 from vkrun.backends.vulkan.backend import VulkanBackend
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Decoration, GlslStd450, Op

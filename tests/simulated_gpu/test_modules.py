@@ -4,7 +4,7 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.compilers import helpers
+from tests.compilers.mlir import helpers
 from tests.simulated_gpu.scripts import cli, modules, write
 from vkrun.compilers.mlir import target
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass

@@ -4,12 +4,16 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 from tests import support
 from tests.simulated_gpu.scripts import (
     SMALL_RUN,
     cli,
     write,
 )
+
+SYSTEM_LAYER = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
 
 
 def portability_driver(monkeypatch):
@@ -34,14 +38,20 @@ def test_portability_driver_under_kompute(monkeypatch):
     cli(*SMALL_RUN, "--backend", "kompute", status=3, says=["Kompute", "portability"], timeout=30)
 
 
+def api_version(manifest, section):
+    version = json.loads(manifest.read_text())[section]["api_version"]
+    return [int(part) for part in version.split(".")[:2]]
+
+
 def test_a_validation_layer_that_is_older_than_the_driver_says_so():
     drivers = [*support.ROOT.glob(".tools/conda/share/vulkan/icd.d/lvp_icd*.json")]
-    environment = dict.fromkeys(
-        ["VK_LAYER_PATH", "LD_PRELOAD", "VK_INSTANCE_LAYERS", "VK_LAYER_SETTINGS_PATH"]
-    )
-    environment["VK_ICD_FILENAMES"] = (
-        drivers[0] if drivers else support.missing("a current lavapipe")
-    )
+    driver = drivers[0] if drivers else support.missing("a current lavapipe")
+    if not SYSTEM_LAYER.exists():
+        support.missing("the system's validation layer")
+    if api_version(SYSTEM_LAYER, "layer") >= api_version(driver, "ICD"):
+        pytest.skip("the system's validation layer is as new as lavapipe")
+    unset = ["VK_LAYER_PATH", "LD_PRELOAD", "VK_INSTANCE_LAYERS", "VK_LAYER_SETTINGS_PATH"]
+    environment = {**dict.fromkeys(unset), "VK_ICD_FILENAMES": driver}
     result = support.vkrun(*SMALL_RUN, "--expect", "1:2,3,4", "--validate", env=environment)
+    support.assert_fails(result, 3, "the validation layer is too old", "VK_LAYER_PATH")
     assert len(result.stderr) < 600
-    assert result.returncode == 0 or (result.returncode == 3 and "too old" in result.stderr)

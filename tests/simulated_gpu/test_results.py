@@ -3,7 +3,7 @@
 import pytest
 
 from tests import support
-from tests.compilers.helpers import kernel
+from tests.compilers.mlir.helpers import kernel
 from tests.simulated_gpu import PROFILES
 from tests.simulated_gpu.scripts import (
     calls,

@@ -4,8 +4,8 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.compilers.helpers import kernel
-from tests.compilers.test_other_hardware import UNEVEN, declaring
+from tests.compilers.mlir.codegen.subgroups.test_emulation import UNEVEN, declaring
+from tests.compilers.mlir.helpers import kernel
 from tests.simulated_gpu.scripts import calls, modules, python, write
 from vkrun.spirv.generated_grammar import ExecutionMode, Op
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tools import fuzz
+from tests import fuzz_targets
 from vkrun.values.dtypes import NAMES, dtype_named, type_text
 from vkrun.values.formatting import file_contents, format_value
 from vkrun.values.parsing import Context, parse_value
@@ -152,14 +152,22 @@ PIECES = [
 ]
 
 
-@settings(max_examples=400)
-@given(st.lists(st.sampled_from(PIECES), max_size=14))
-def test_any_text_raises_only_our_errors(pieces):
-    data = "".join(pieces).encode()
-    assert {fuzz.value(data), fuzz.table(data), fuzz.case(b"version = 1\nargs = " + data)} <= {
-        True,
-        False,
-    }
+def case_with_expectation(data):
+    return fuzz_targets.case(b'version = 2\nkernel = "k.spv"\nexpect = ["%s"]' % data)
+
+
+@pytest.mark.parametrize("accepts", [fuzz_targets.value, fuzz_targets.table, case_with_expectation])
+def test_any_text_is_read_or_refused_with_our_error(accepts):
+    """The texts must reach both outcomes, or they would try too little of the parser."""
+    outcomes = set()
+
+    @settings(max_examples=400)
+    @given(st.lists(st.sampled_from(PIECES), max_size=14))
+    def attempt(pieces):
+        outcomes.add(accepts("".join(pieces).encode()))
+
+    attempt()
+    assert outcomes == {True, False}
 
 
 def test_booleans_take_the_type_of_the_kernel(tmp_path):

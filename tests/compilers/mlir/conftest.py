@@ -1,0 +1,45 @@
+import copy
+
+import numpy as np
+import pytest
+
+import vkrun
+from tests import support
+from tests.compilers.mlir.helpers import save
+
+
+@pytest.fixture(autouse=True)
+def needs_mlir_tools(mlir_tools):
+    """Every test in this folder compiles MLIR."""
+
+
+def assert_same_values(found, expected):
+    """All NaNs are alike, but the two zeros differ."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    if found.dtype.kind not in "biu":
+        found, expected = (np.atleast_1d(x.astype(complex)).view(float) for x in (found, expected))
+        np.testing.assert_array_equal(
+            np.signbit(found[found == 0]), np.signbit(expected[found == 0])
+        )
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.fixture
+def load(device, tmp_path):
+    """Loads MLIR text. Each call then runs on the device and on the reference, which must agree."""
+
+    def loaded(text):
+        path = save(tmp_path, text)
+        kernel, reference = vkrun.load(path, device=device), vkrun.reference(path)
+
+        def call(*arguments, **launch):
+            copies = copy.deepcopy(arguments)
+            kernel(*arguments, **launch)
+            reference(*copies, **launch)
+            for found, expected in zip(arguments, copies, strict=True):
+                assert_same_values(found, expected)
+
+        return call
+
+    support.tool("cc")
+    return loaded
