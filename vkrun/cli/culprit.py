@@ -9,7 +9,7 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, NoReferenceError, UndefinedResultError, printable
 from vkrun.cases.case import Case
 from vkrun.compilers import cached
-from vkrun.compilers.mlir import passes
+from vkrun.compilers.mlir import user_pipeline
 from vkrun.devtools.compare.differences import Run, compare_runs
 from vkrun.values.comparison import Tolerance
 
@@ -30,9 +30,11 @@ def _stages(case: Case) -> Iterator[PassStage]:
     steps = [step._replace(pipeline=None) for step in case.steps]
     yield PassStage("", 0, case._replace(steps=tuple(steps)))
     for number, step in enumerate(case.steps):
-        named = list(passes.prefixes(step.pipeline or ""))
-        if cached.has_schedule(case.path_of(step)) and not passes.applies_schedule(step.pipeline):
-            named.append(("the transform schedule", passes.with_schedule(step.pipeline)))
+        named = list(user_pipeline.prefixes(step.pipeline or ""))
+        if cached.has_schedule(case.path_of(step)) and not user_pipeline.applies_schedule(
+            step.pipeline
+        ):
+            named.append(("the transform schedule", user_pipeline.with_schedule(step.pipeline)))
         for name, prefix in named:
             steps[number] = step._replace(pipeline=prefix)
             yield PassStage(printable(name), number, case._replace(steps=tuple(steps)))

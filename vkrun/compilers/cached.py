@@ -17,7 +17,7 @@ from vkrun.compilers.mlir import tools
 from vkrun.compilers.mlir.target import CompileTarget
 
 if TYPE_CHECKING:
-    from vkrun.compilers.mlir.frontend.source import Source
+    from vkrun.compilers.mlir.source import Source
 
 _MAIN_ON_TENSORS = re.compile(r"^ *func\.func @main\(%\w+: tensor<", re.MULTILINE)
 _LIBRARIES = "xdsl", "numpy", "ml_dtypes"
@@ -78,7 +78,7 @@ def compile_reference(
 
 def is_host_program(path: files.Path) -> bool:
     def find_main(source: "Source") -> bool:
-        from vkrun.compilers.mlir.frontend import signature
+        from vkrun.compilers.mlir.analysis import signature
 
         return signature.host_main(source.module) is not None
 
@@ -105,7 +105,7 @@ def text_after(path: files.Path, pipeline: str | None) -> str:
 
 def _source(path: files.Path, *settings: Any) -> "Source":
     try:
-        from vkrun.compilers.mlir.frontend.source import Source
+        from vkrun.compilers.mlir.source import Source
     except ModuleNotFoundError as error:
         needed = "pip install 'xdsl>=0.75,<0.76'"
         raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None

@@ -84,7 +84,7 @@ def test_an_entry_point_must_be_chosen_among_several(tmp_path):
 def test_missing_tools_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("VKRUN_CACHE_DIR", str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.delitem(sys.modules, "vkrun.compilers.mlir.frontend.source", raising=False)
+        patch.delitem(sys.modules, "vkrun.compilers.mlir.source", raising=False)
         patch.setitem(sys.modules, "xdsl.ir", None)
         with pytest.raises(vkrun.UnsupportedError, match=r"pip install 'xdsl"):
             compile_text(tmp_path, kernel("", ""))

@@ -10,7 +10,7 @@ import pytest
 import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import compile_to_spirv, i32, load, save, small_integers
-from vkrun.compilers.mlir import passes
+from vkrun.compilers.mlir import user_pipeline
 from vkrun.compilers.mlir.tools import find_mlir_opt
 
 LARGER = """
@@ -47,7 +47,9 @@ def test_a_pipeline_runs_first_from_every_front_end(driver, tmp_path):
 
 def test_a_file_that_a_pass_reads_is_never_stale(driver, tmp_path):
     path, library = save(tmp_path, SLIDE), tmp_path / "library.mlir"
-    pipeline = f"transform-preload-library{{transform-library-paths={library}}},{passes.SCHEDULE}"
+    pipeline = (
+        f"transform-preload-library{{transform-library-paths={library}}},{user_pipeline.SCHEDULE}"
+    )
     results = []
     for name in "cse", "affine-loop-unroll-jam":
         steps = f"""%f = transform.structured.match ops{{["func.func"]}} in %root : (!op) -> !op
@@ -123,7 +125,7 @@ def test_diff_says_when_no_pass_is_to_blame(driver, tmp_path):
 
 
 def test_a_pipeline_splits_between_its_passes():
-    assert list(passes.prefixes("a{x='},(' y={1,2}}, m( b, n(c) ),d")) == [
+    assert list(user_pipeline.prefixes("a{x='},(' y={1,2}}, m( b, n(c) ),d")) == [
         ("a{x='},(' y={1,2}}", "builtin.module(a{x='},(' y={1,2}})"),
         ("b", "builtin.module(a{x='},(' y={1,2}}, m( b))"),
         ("c", "builtin.module(a{x='},(' y={1,2}}, m( b, n(c)))"),

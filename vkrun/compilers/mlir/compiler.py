@@ -1,35 +1,30 @@
 """The stages from a file's text to an `Executable`."""
 
 import contextlib
-from collections.abc import Sequence
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Attribute, Operation
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
 
 from vkrun.base.errors import InputError
-from vkrun.base.progress import Progress
-from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import converter, serialiser
-from vkrun.compilers.mlir.frontend import (
-    carrying,
-    cleanups,
-    composites,
-    destinations,
-    doubles_as_singles,
-    initialisation,
-    lowered,
-    recomputing,
-    results,
-    signature,
+from vkrun.compilers.mlir import ir, lowering, precompiled
+from vkrun.compilers.mlir.analysis import destinations, signature
+from vkrun.compilers.mlir.codegen import converter
+from vkrun.compilers.mlir.ir import launches
+from vkrun.compilers.mlir.partition import host
+from vkrun.compilers.mlir.passes.bufferization import (
+    memref_simplification,
+    out_params,
+    tensor_spills,
     tensors,
 )
-from vkrun.compilers.mlir.frontend.source import FOLD, Source
-from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import host, sites
-from vkrun.compilers.mlir.partition.partitioner import Partitioner
+from vkrun.compilers.mlir.passes.decomposition import composites
+from vkrun.compilers.mlir.passes.fusion import rematerialization
+from vkrun.compilers.mlir.passes.precision import f64_demotion
+from vkrun.compilers.mlir.passes.safety import zero_fill
+from vkrun.compilers.mlir.source import FOLD, Source
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.executable import Executable, HostCall, Result, encode
+from vkrun.executable import Executable
 
 _BUFFERISE = [
     "inline{default-pipeline=cse}",
@@ -50,7 +45,26 @@ _BUFFERISE = [
     "scf-forall-to-parallel",
     "lower-affine",
 ]
-_TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
+_HOST = [
+    "convert-elementwise-to-linalg",
+    "convert-tensor-to-linalg",
+    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
+    " function-boundary-type-conversion=identity-layout-map}",
+    "convert-bufferization-to-memref",
+    FOLD,
+    "cse",
+]
+_GENERALISE = ["linalg-generalize-named-ops", "scf-forall-to-parallel", "lower-affine", FOLD]
+
+
+def on_memrefs(source: Source, module: Operation) -> Operation:
+    has_tensors = any(ir.is_tensor(x) for op in module.walk() for x in (*op.results, *op.operands))
+    for function in ir.find(module, "func.func"):
+        tensors.check_dialects(function)
+    passes = [*_HOST * has_tensors, *_GENERALISE]
+    module = source.run("bufferised", ir.to_text(module), passes)
+    tensors.allow_fusing_in_contractions(module)
+    return module
 
 
 class Compiler:
@@ -58,30 +72,29 @@ class Compiler:
 
     def __init__(self, source: Source) -> None:
         self.source, self.tools, self.module = source, source.tools, source.module
-        self._lowered: lowered.Kernels = {}
-        self._progress = Progress(delay=1)
-
-    def _report(self, percent: int, stage: str) -> None:
-        self._progress.show(percent, 100, f"{stage} {self.source.file_name}")
+        self._lowered: precompiled.Kernels = {}
 
     def compile(self, target: CompileTarget, entry: str | None) -> Executable:
         converter.check_vectors(self.module)
         main = signature.host_main(self.module) if entry in (None, "main") else None
         if main and ir.name_of(main) == "llvm.func":
             return host.already_lowered(self.source, main)
-        self._lowered = lowered.find(self.source)
-        with self._progress, np.errstate(all="ignore"):  # A constant may overflow to infinity.
+        self._lowered = precompiled.find(self.source)
+        with (
+            self.source.progress,
+            np.errstate(all="ignore"),
+        ):  # A constant may overflow.
             if main:
                 return self._host_program(target, main)
             if self._lowered and not signature.has_function(self.module, entry):
-                name, code = lowered.choose(self._lowered, entry, self.tools.shown)
+                name, code = precompiled.choose(self._lowered, entry, self.tools.shown)
                 return Executable(name, modules=[code], is_spirv=True)
             return self._function(target, entry)
 
     def _function(self, target: CompileTarget, entry: str | None) -> Executable:
         names = self.source.names_of(entry)
         destinations.mark(self.module)
-        warnings = initialisation.zero_unwritten(self.module)
+        warnings = zero_fill.zero_unwritten(self.module)
         self.module = composites.split(self.source, not target.is_cpu)
         if any(ir.name_of(op).startswith("linalg.") for op in self.module.walk()):
             # Generalising also folds and deletes ops, so it runs only on files that need it.
@@ -96,26 +109,12 @@ class Compiler:
             trailing = destinations.trailing_arguments(function)
             names, types = [*names, *trailing], [*types, *trailing.values()]
             function = self._bufferise(function)
-        arguments = signature.describe(function, names, types)
-        with doubles_as_singles.where_needed(function, target):
-            partitioner = self._partitioned(target, function, names)
-            outputs = _with_sizes(outputs, types, partitioner)
-        [executable] = self._executables([partitioner])
-        return executable._replace(arguments=arguments, results=outputs, warnings=warnings)
-
-    def _partitioned(
-        self, target: CompileTarget, function: Operation, names: list[str]
-    ) -> Partitioner:
-        partitioner = Partitioner(target, function, names, self._lowered)
-        last = max(map(ir.line_of, ir.children_of(function))) + 1
-        partitioner.on_dispatch = lambda op: self._report(
-            30 + 50 * ir.line_of(op) // last, "lowering"
-        )
-        if ir.name_of(function) == "func.func":
-            partitioner.add_function()
-        else:
-            partitioner.add_kernel(launches.local_size_of(function, self.module))
-        return partitioner
+        described = signature.EntrySignature(names, types, outputs)
+        with f64_demotion.where_needed(function, target):
+            executable = lowering.lower_function(
+                self.source, function, described, target, self._lowered
+            )
+        return executable._replace(warnings=warnings)
 
     def _bufferise(self, function: Operation) -> Operation:
         """Tensors are updated in place if MLIR finds a way, and are otherwise copied."""
@@ -134,7 +133,7 @@ class Compiler:
         ):
             with contextlib.suppress(InputError):
                 in_place = self._bufferised(self.module.clone(), name, copying=False)
-                if not cleanups.carries_memrefs(in_place):
+                if not memref_simplification.carries_memrefs(in_place):
                     return in_place
             return self._bufferised(self.module, name, copying=True)
         return self._bufferised(self.module, name, copying=False)
@@ -142,92 +141,20 @@ class Compiler:
     def _bufferised(self, module: Operation, name: str, copying: bool) -> Operation:
         function = signature.choose_entry(module, name, self.tools.shown)
         first_result = len(ir.body_of(function).args)
-        targets = results.to_arguments(function, copies_first=copying)
-        carrying.through_memory(module) if copying else tensors.carry_in_place(module)
+        targets = out_params.to_arguments(function, copies_first=copying)
+        tensor_spills.through_memory(module) if copying else tensors.carry_in_place(module)
         for each in ir.find(module, "func.func"):
-            recomputing.steer(each)
-        self._report(20, "fusing")
+            rematerialization.steer(each)
+        self.source.report(20, "fusing")
         module = self.source.run("bufferised", ir.to_text(module), _BUFFERISE)
         function = signature.choose_entry(module, name, self.tools.shown)
-        cleanups.clean(function)
-        results.copy_strays(function, targets)
-        results.build_in_place(function, [each for each in targets if each >= first_result])
+        memref_simplification.simplify_function(function)
+        out_params.copy_strays(function, targets)
+        out_params.build_in_place(function, [each for each in targets if each >= first_result])
         return function
 
     def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
-        initialisation.zero_unwritten_tensors(self.module)
-        module = host.on_memrefs(self.source, composites.split(self.source, not target.is_cpu))
-        found, warnings = sites.plan(module, target, self._lowered)
-        parts = self._executables([site.partitioner for site in found])
-        calls = [
-            HostCall(
-                part._replace(arguments=site.arguments),
-                f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
-                not site.is_asynchronous,
-                target.wanted_subgroup_size,
-            )
-            for site, part in zip(found, parts, strict=True)
-        ]
-        return Executable(
-            "main",
-            modules=[code for part in parts for code in part.modules],
-            warnings=warnings,
-            notes=[text for part in parts for text in part.notes],
-            host=host.to_llvm(self.source, module, found, [*map(encode, calls)]),
-            host_result=result,
-        )
-
-    def _executables(self, partitioners: Sequence[Partitioner]) -> list[Executable]:
-        """They go through MLIR's tools together. Their arguments are left to the caller."""
-        modules: list[Operation] = []
-        for partitioner in partitioners:
-            modules += partitioner.finish(len(modules))
-        self._report(80, "serialising")
-        text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
-        self.tools.dump("legalised.mlir", text)
-        serialised = self.tools.serialise(text, _TO_SPIRV, serialiser.with_line_marks)
-        names = (f"kernel{number}" for number in range(len(modules)))
-
-        def code_of(kernel: converter.Converter | bytes) -> bytes:
-            if isinstance(kernel, bytes):
-                return kernel
-            code = serialiser.complete(
-                serialised[name := next(names)], self.source.file_name, kernel
-            )
-            self.tools.validate(name, code)
-            return code
-
-        def executable_of(each: Partitioner) -> Executable:
-            interfaces = [c.interface for c in each.kernels if not isinstance(c, bytes)]
-            sizes = [x.emulated_lanes or x.required_lanes or 0 for x in interfaces]
-            return Executable(
-                each.name,
-                modules=[*map(code_of, each.kernels)],
-                steps=each.steps,
-                notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
-                fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
-                subgroup_size=max(sizes, default=0) or None,
-                schedules=[each.schedules.get(n, ["", 1]) for n in range(len(each.kernels))],
-            )
-
-        return [*map(executable_of, partitioners)]
-
-
-def _with_sizes(
-    outputs: Sequence[Result], types: Sequence[Attribute], partitioner: Partitioner
-) -> list[Result]:
-    """Give each trailing result the expressions of its dynamic sizes."""
-    function = partitioner.function
-    sizes = (
-        partitioner.on_host(function, value) if partitioner.is_on_host(value) else None
-        for value in results.returned_sizes(function)
-    )
-    return [
-        each
-        if each.is_in_place
-        else each._replace(
-            sizes=[next(sizes) for x in ir.shape_of(types[each.argument]) if x == ir.DYNAMIC]
-        )
-        for each in outputs
-    ]
+        zero_fill.zero_unwritten_tensors(self.module)
+        module = on_memrefs(self.source, composites.split(self.source, not target.is_cpu))
+        return lowering.lower_host_program(self.source, module, result, target, self._lowered)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vkrun.base import external, files
 from vkrun.base.errors import InputError, UnsupportedError, printable
-from vkrun.compilers.mlir.passes import whole
+from vkrun.compilers.mlir.user_pipeline import whole
 
 _VERSION = 22
 _PACKAGE = f"mlir-{_VERSION}-tools"

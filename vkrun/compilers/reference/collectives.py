@@ -6,8 +6,8 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
-from vkrun.compilers.mlir.cpu.vectors import combine, fold_into
+from vkrun.compilers.mlir.host.definitions.functions import Definition, spelled
+from vkrun.compilers.mlir.host.definitions.vectors import combine, fold_into
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 
 # The positions in `ids` of host.c.

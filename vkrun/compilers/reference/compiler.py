@@ -7,18 +7,15 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu import defining
-from vkrun.compilers.mlir.cpu.definitions import Definitions, spelled
-from vkrun.compilers.mlir.frontend import (
-    composites,
-    destinations,
-    initialisation,
-    signature,
-    tensors,
-)
-from vkrun.compilers.mlir.frontend.lowered import LOWERED
-from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.mlir.analysis import destinations, signature
+from vkrun.compilers.mlir.host.definitions import replacement
+from vkrun.compilers.mlir.host.definitions.functions import Definitions, spelled
 from vkrun.compilers.mlir.ir import launches
+from vkrun.compilers.mlir.passes.bufferization import tensors
+from vkrun.compilers.mlir.passes.decomposition import composites
+from vkrun.compilers.mlir.passes.safety import zero_fill
+from vkrun.compilers.mlir.precompiled import LOWERED
+from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.reference import entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.weights import Weights
@@ -63,12 +60,12 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
     names = source.names_of(entry_name)
     destinations.mark(source.module)
-    initialisation.zero_everything(source.module)
+    zero_fill.zero_everything(source.module)
     module = composites.split(source)
     function = signature.choose_entry(module, entry_name, source.shown)
     name = ir.get(function, "sym_name")
     is_kernel = ir.name_of(function) == "gpu.func"
-    local_size = launches.local_size_of(function, module) if is_kernel else None
+    local_size = launches.local_size_of(function) if is_kernel else None
     tensors.check_dialects(function)
     for op in module.walk():
         for resource in (ir.get(op, key) for key in ("value", "initial_value")):
@@ -96,9 +93,9 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
     declared = declared or [1 << (x - 1).bit_length() for x in widths if x and 32 < x <= 128]
     definitions = Definitions()
     text, uses_subgroups = _for_the_host(flat, function, local_size, definitions)
-    if defining.needs_bufferising(flat):
+    if replacement.needs_bufferising(flat):
         bufferised = source.run("bufferised", text, _BUFFERISE)
-        defining.define(bufferised, definitions)
+        replacement.define(bufferised, definitions)
         text = "\n".join([*map(spelled, ir.children_of(bufferised)), *definitions.take()])
     lowered = source.tools.optimise("reference", text, _BUFFERISE + _TO_LLVM)
     source.require_llvm(lowered, "the reference has no definition of it")
@@ -132,7 +129,7 @@ def _for_the_host(
         elif ir.name_of(symbol) == "func.func":
             symbol.attributes["llvm.linkage"] = ir.attribute("#llvm.linkage<internal>")
     flattening.serialise(module, definitions)
-    defining.define(module, definitions)
+    replacement.define(module, definitions)
     for op in module.walk():
         if ir.name_of(op).startswith("gpu."):
             raise ir.refusal(op, "the reference has no definition of it")

@@ -4,7 +4,7 @@ from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
+from vkrun.compilers.mlir.host.definitions.functions import Definition, spelled
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 from vkrun.compilers.reference import collectives
 

@@ -13,7 +13,7 @@ from xdsl.dialects import builtin
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import spelled
+from vkrun.compilers.mlir.host.definitions.functions import spelled
 from vkrun.compilers.mlir.ir import memrefs
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 

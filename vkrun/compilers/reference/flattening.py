@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import DEFINITION_PREFIX, Definitions
+from vkrun.compilers.mlir.host.definitions.functions import DEFINITION_PREFIX, Definitions
 from vkrun.compilers.mlir.ir import memrefs
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import Definitions
+from vkrun.compilers.mlir.host.definitions.functions import Definitions
 from vkrun.compilers.mlir.ir import launches, memrefs
 from vkrun.compilers.reference import collectives, distributing
 

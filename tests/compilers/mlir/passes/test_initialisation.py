@@ -7,8 +7,8 @@ import vkrun
 from tests.compilers.mlir import helpers
 from tests.compilers.mlir.helpers import f32, indices
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import initialisation
-from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.mlir.passes.safety import zero_fill
+from vkrun.compilers.mlir.source import Source
 
 T, ROW, M = "tensor<4x6xf32>", "tensor<1x6xf32>", "memref<4x6xf32>"
 
@@ -83,7 +83,7 @@ def test_only_what_may_be_read_first_is_zeroed(name):
       return %y : {T}
     }}"""
     module = Source("f.mlir", text, None).module
-    initialisation.zero_unwritten(module)
+    zero_fill.zero_unwritten(module)
     assert len(ir.find(module, "linalg.generic")) == (name in READ)
 
 

@@ -95,11 +95,12 @@ def declared_subgroup_size(function: Operation) -> int | None:
     return size
 
 
-def local_size_of(kernel: Operation, module: Operation) -> Sequence[int]:
+def local_size_of(kernel: Operation) -> Sequence[int]:
     """The workgroup size of a `gpu.func` that is run on its own."""
     size: list[int] | None = declared_size(kernel) or ir.get(kernel, "gpu.known_block_size")
     if size:
         return size
+    module = kernel.get_toplevel_object()
     launched = {
         tuple(map(ir.constant_of, sizes_of(op).block))
         for op in ir.find(module, "gpu.launch_func")

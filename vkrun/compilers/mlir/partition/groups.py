@@ -6,11 +6,10 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
 from vkrun.compilers.mlir.codegen.linalg import tiles, tiling
 from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
-from vkrun.compilers.mlir.frontend import results
-from vkrun.compilers.mlir.frontend.lowered import Kernels
 from vkrun.compilers.mlir.linalg import fusion
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.linalg.grouping import Group, Grouper
@@ -18,6 +17,7 @@ from vkrun.compilers.mlir.linalg.nests import Nest
 from vkrun.compilers.mlir.partition import expressions, iterations
 from vkrun.compilers.mlir.partition.dispatches import Dispatcher
 from vkrun.compilers.mlir.partition.likeness import Likeness
+from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.scheduling import choice
 from vkrun.compilers.mlir.target import CompileTarget
@@ -61,7 +61,7 @@ class GroupDispatcher(Dispatcher):
             for member in group:
                 self._add_in_windows(fusion.start(member.nest))
             return
-        copies = [] if group[1:] else results.copied_arguments(group[0].nest.op)
+        copies = [] if group[1:] else destinations.copied_arguments(group[0].nest.op)
         likeness = Likeness(group, self.roots) if self.target.merges_equal_kernels else None
         if likeness and likeness.key in self._made:
             first, buffers, checks = self._made[likeness.key]

@@ -7,30 +7,17 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu import defining
-from vkrun.compilers.mlir.cpu.definitions import Definitions
-from vkrun.compilers.mlir.frontend import (
-    size_checks,
-    tensors,
-)
-from vkrun.compilers.mlir.frontend.lowered import LOWERED
-from vkrun.compilers.mlir.frontend.source import FOLD, Source
+from vkrun.compilers.mlir.host.definitions import replacement
+from vkrun.compilers.mlir.host.definitions.functions import Definitions
 from vkrun.compilers.mlir.ir.writer import FunctionWriter
 from vkrun.compilers.mlir.partition import outlining
 from vkrun.compilers.mlir.partition.outlining import TOKEN
 from vkrun.compilers.mlir.partition.sites import Site, host_functions
+from vkrun.compilers.mlir.passes.safety import size_checks
+from vkrun.compilers.mlir.precompiled import LOWERED
+from vkrun.compilers.mlir.source import Source
 from vkrun.executable import Executable
 
-_BUFFERISE = [
-    "convert-elementwise-to-linalg",
-    "convert-tensor-to-linalg",
-    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
-    " function-boundary-type-conversion=identity-layout-map}",
-    "convert-bufferization-to-memref",
-    FOLD,
-    "cse",
-]
-_GENERALISE = ["linalg-generalize-named-ops", "scf-forall-to-parallel", "lower-affine", FOLD]
 _TO_LLVM = [
     "convert-linalg-to-loops",
     "func.func(lower-vector-mask)",
@@ -60,16 +47,6 @@ def already_lowered(source: Source, main: Operation) -> Executable:
     source.require_llvm(text := ir.to_text(source.module), reason)
     result = ir.get(main, "function_type").partition("(")[0].strip()
     return Executable("main", host=text, host_result=result)
-
-
-def on_memrefs(source: Source, module: Operation) -> Operation:
-    has_tensors = any(ir.is_tensor(x) for op in module.walk() for x in (*op.results, *op.operands))
-    for function in ir.find(module, "func.func"):
-        tensors.check_dialects(function)
-    passes = [*_BUFFERISE * has_tensors, *_GENERALISE]
-    module = source.run("bufferised", ir.to_text(module), passes)
-    tensors.allow_fusing_in_contractions(module)
-    return module
 
 
 def to_llvm(
@@ -125,7 +102,7 @@ def _definitions_for(module: Operation) -> list[str]:
     """Return the functions that take the place of the ops that MLIR would get wrong."""
     is_declared = any(ir.get(op, "sym_name") == "expm1" for op in ir.children_of(module))
     needs_libm = ir.find(module, "math.expm1") and not is_declared
-    defining.define_for_a_host_program(module, definitions := Definitions())
+    replacement.replace_in_host_program(module, definitions := Definitions())
     return definitions.take() + ["func.func private @expm1(f64) -> f64"] * bool(needs_libm)
 
 

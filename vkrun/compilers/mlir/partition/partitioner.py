@@ -14,13 +14,12 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.linalg import tiles
 from vkrun.compilers.mlir.codegen.ops import slices, views
-from vkrun.compilers.mlir.frontend import mappings, tensors
-from vkrun.compilers.mlir.frontend.lowered import Kernels
-from vkrun.compilers.mlir.ir import launches
+from vkrun.compilers.mlir.ir import assertions, launches
 from vkrun.compilers.mlir.linalg import nests, splitting
-from vkrun.compilers.mlir.partition import expressions, reducing, resumable
+from vkrun.compilers.mlir.partition import expressions, mapped_loops, reducing, resumable
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.groups import GroupDispatcher
+from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, RequireInside
 
@@ -73,8 +72,8 @@ class Partitioner(GroupDispatcher):
                 resumable.split(op, budget)
         for op in list(block.ops):
             if ir.name_of(op) == "scf.parallel" and all(map(self.is_on_host, _bounds_of(op))):
-                if mappings.is_mapped(op):
-                    mappings.to_launch(op)
+                if mapped_loops.is_mapped(op):
+                    mapped_loops.to_launch(op)
                 elif op.results and reducing.can_split(op):
                     reducing.split(op)
             elif ir.name_of(op) == "linalg.generic":
@@ -240,7 +239,7 @@ class Partitioner(GroupDispatcher):
             if not all(map(self.is_on_host, op.operands)):
                 continue
             if ir.name_of(op) == "cf.assert":
-                if ir.get(op, "msg") == tensors.RESIZED:
+                if ir.get(op, "msg") == assertions.RESIZED:
                     self._require(op)
                     Rewriter.erase_op(op)
             elif op.operands or math.prod(ir.shape_of(op.results[0].type)) > _LARGEST_PRIVATE:

@@ -8,8 +8,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import mappings
 from vkrun.compilers.mlir.ir.writer import listed
+from vkrun.compilers.mlir.partition import mapped_loops
 
 
 def can_split(loop: Operation) -> bool:
@@ -20,7 +20,7 @@ def can_split(loop: Operation) -> bool:
 def split(loop: Operation) -> None:
     end: Any = ir.body_of(loop).last_op
     lowers, uppers, steps, initial = ir.segments(loop, loop.operands)
-    counts, after = mappings.counts_of(loop), loop.next_op
+    counts, after = mapped_loops.counts_of(loop), loop.next_op
     assert after is not None
     point = [
         ir.value_before(

@@ -10,8 +10,8 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import mappings
 from vkrun.compilers.mlir.ir.writer import GENERATED, listed
+from vkrun.compilers.mlir.partition import mapped_loops
 from vkrun.compilers.mlir.partition.reducing import allocate
 
 _SLACK = 3  # The driver counts a little more than a loop's own steps.
@@ -51,7 +51,7 @@ def split(op: Operation, budget: int) -> None:
 
 def _run_in_stretches(parallel: Operation, loop: Operation, length: SSAValue) -> None:
     lower, upper, step, *initial = loop.operands
-    counts, point = mappings.counts_of(parallel), ir.body_of(parallel).args
+    counts, point = mapped_loops.counts_of(parallel), ir.body_of(parallel).args
     states = [allocate(parallel, value, counts) for value in initial]
     # An empty loop still takes one launch, for the code behind it.
     last = ir.arith_before(parallel, "maxsi", upper, ir.arith_before(parallel, "addi", lower, 1))

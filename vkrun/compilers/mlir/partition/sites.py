@@ -8,11 +8,13 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import attention, cleanups, mappings, signature
-from vkrun.compilers.mlir.frontend.lowered import Kernels
+from vkrun.compilers.mlir.analysis import signature
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import outlining
+from vkrun.compilers.mlir.partition import mapped_loops, outlining
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
+from vkrun.compilers.mlir.passes.bufferization import memref_simplification
+from vkrun.compilers.mlir.passes.decomposition import attention
+from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Argument
 
@@ -118,7 +120,7 @@ def _is_tiled(op: Operation) -> bool:
     """A plain parallel loop stays on the host, where it may be what checks a kernel."""
     if ir.name_of(op) != "scf.parallel" or op.results or ir.find(op, *launches.NAMES):
         return False
-    return mappings.is_mapped(op) or any(
+    return mapped_loops.is_mapped(op) or any(
         ir.name_of(each) == "linalg.generic" or ir.get(each, attention.FOR_THE_DEVICE)
         for each in op.walk()
     )
@@ -134,7 +136,7 @@ def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kern
     function = outlining.function_for(op, name)
     ir.body_of(module).add_op(function)  # From there it finds what it calls.
     try:
-        cleanups.clean(function)
+        memref_simplification.simplify_function(function)
         launches.refuse_ids_outside_launches(function)
         names = [f"arg{each.index}" for each in ir.body_of(function).args]
         arguments = signature.describe(function, names, ir.body_of(function).arg_types)

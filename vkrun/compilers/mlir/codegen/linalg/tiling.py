@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut, extent_of
-from vkrun.compilers.mlir.frontend.size_checks import OPERANDS_DISAGREE
+from vkrun.compilers.mlir.ir.assertions import OPERANDS_DISAGREE
 from vkrun.compilers.mlir.linalg import fusion, nests
 from vkrun.compilers.mlir.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.schedule import Schedule

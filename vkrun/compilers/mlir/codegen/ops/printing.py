@@ -9,7 +9,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.core import casts, messages
 from vkrun.compilers.mlir.codegen.core.vector import Vector
-from vkrun.compilers.mlir.frontend import size_checks
+from vkrun.compilers.mlir.ir import assertions
 from vkrun.spirv.passes.printing import PRINT_AS_IS
 
 _PUNCTUATION = {"no_punctuation": "", "newline": "\n", "comma": ", ", "open": "( ", "close": " )"}
@@ -33,7 +33,7 @@ def _print(c: Converter, text: str, values: Sequence[Vector] = ()) -> None:
 
 @pattern("cf.assert")
 def assertion(c: Converter, op: Operation, condition: Vector) -> None:
-    if not (ir.get(op, size_checks.MARK) and c.indices.prover.holds(op.operands[0])):
+    if not (ir.get(op, assertions.MARK) and c.indices.prover.holds(op.operands[0])):
         c.check(condition, ir.get(op, "msg"))
 
 

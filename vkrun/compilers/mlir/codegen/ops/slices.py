@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard
 from vkrun.compilers.mlir.codegen.core.vector import Vector
-from vkrun.compilers.mlir.frontend import size_checks
+from vkrun.compilers.mlir.ir import assertions
 
 CHECKED = "vkrun.checked"  # The attribute of a slice that the host checks before any launch.
 
@@ -32,4 +32,4 @@ def guards_of(
             continue
         inside = compute("cmpi.ult", first, extent) & compute("cmpi.ult", last, extent)
         is_valid = compute("cmpi.eq", size, 0) | (compute("cmpi.sgt", size, 0) & inside)
-        yield Guard(is_valid, op, size_checks.slice_message(axis))
+        yield Guard(is_valid, op, assertions.slice_message(axis))

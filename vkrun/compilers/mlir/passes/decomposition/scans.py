@@ -3,8 +3,8 @@
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import regions
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.passes.decomposition import regions
 
 
 def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:

@@ -11,7 +11,9 @@ from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import destinations, tensors
+from vkrun.compilers.mlir.analysis import destinations
+from vkrun.compilers.mlir.ir import assertions
+from vkrun.compilers.mlir.passes.bufferization import tensors
 
 
 def through_memory(module: Operation) -> None:
@@ -81,7 +83,7 @@ def _put(op: Any, first: int, slots: dict[int, SSAValue]) -> None:
     """Store the tensors among an op's operands from `first` on, and take them from the op."""
     for position, slot in slots.items():
         tensor = op.operands[first + position]
-        tensors.assert_same_shape(tensor, slot, tensors.RESIZED, op)
+        tensors.assert_same_shape(tensor, slot, assertions.RESIZED, op)
         name = "bufferization.materialize_in_destination"
         ir.insert_before(op, ir.create(name, [tensor, slot], (), {"writable": "unit"}))
     op.operands = [value for n, value in enumerate(op.operands) if n - first not in slots]

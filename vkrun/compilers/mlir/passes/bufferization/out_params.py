@@ -9,10 +9,10 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import destinations, tensors
+from vkrun.compilers.mlir.analysis import destinations
+from vkrun.compilers.mlir.passes.bufferization import tensors
 
 _RESHAPES = "memref.expand_shape", "memref.collapse_shape"
-_WHOLE = "vkrun.whole"  # It marks a view that shows all of a result's argument.
 
 
 def to_arguments(function: Operation, copies_first: bool) -> list[int]:
@@ -65,12 +65,6 @@ def to_arguments(function: Operation, copies_first: bool) -> list[int]:
     return [target.index for target in returned]
 
 
-def returned_sizes(function: Operation) -> list[SSAValue]:
-    """Return the dynamic sizes that `to_arguments` has made a function return."""
-    terminator: Any = ir.body_of(function).last_op
-    return [value for value in terminator.operands if not ir.is_array(value)]
-
-
 def copy_strays(function: Operation, targets: list[int]) -> None:
     """Copy each result that bufferisation has left in a temporary into its target argument."""
     body = ir.body_of(function)
@@ -103,22 +97,10 @@ def build_in_place(function: Operation, targets: Sequence[int]) -> None:
             and _is_last_to_write(copy)
         ):
             view = (_reinterpreted if is_static else _sliced)(target, source.op)
-            view.attributes[_WHOLE] = ir.attribute("unit")
+            view.attributes[destinations.WHOLE_VIEW] = ir.attribute("unit")
             ir.insert_before(source.op, view)
             Rewriter.replace_op(source.op, [], view.results)
             Rewriter.erase_op(copy)
-
-
-def copied_arguments(op: Operation) -> list[int]:
-    """If an op copies all of one argument to another, return their two positions."""
-    if ir.name_of(op) != "memref.copy":
-        return []
-    ends = [
-        x.op.operands[0] if isinstance(x, OpResult) and _WHOLE in x.op.attributes else x
-        for x in op.operands
-    ]
-    positions = [x.index for x in ends if isinstance(x, BlockArgument) and x.block is op.parent]
-    return positions if len(positions) == 2 else []
 
 
 def _reinterpreted(target: SSAValue, allocation: Operation) -> Operation:

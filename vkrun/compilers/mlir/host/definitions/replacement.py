@@ -6,8 +6,12 @@ from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu import accesses, numbers, vectors
-from vkrun.compilers.mlir.cpu.definitions import DEFINITION_PREFIX, Definition, Definitions
+from vkrun.compilers.mlir.host.definitions import accesses, numbers, vectors
+from vkrun.compilers.mlir.host.definitions.functions import (
+    DEFINITION_PREFIX,
+    Definition,
+    Definitions,
+)
 
 _NOT_LOWERED = "vector.multi_reduction", "vector.scan"
 
@@ -45,7 +49,7 @@ def define(module: Operation, definitions: Definitions) -> None:
                     definitions.replace(op, definition)
 
 
-def define_for_a_host_program(module: Operation, definitions: Definitions) -> None:
+def replace_in_host_program(module: Operation, definitions: Definitions) -> None:
     """Replace only the ops that need it. MLIR's own code for the others is faster."""
     for op in ir.find(module, "vector.mask"):
         _unmask(op)

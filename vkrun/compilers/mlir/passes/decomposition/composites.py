@@ -7,18 +7,18 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import (
+from vkrun.compilers.mlir.ir import foreign_syntax
+from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
+from vkrun.compilers.mlir.passes.decomposition import (
     attention,
-    foreign_syntax,
     gathers,
-    packing,
-    padding,
+    packs,
+    pads,
     regions,
     scans,
-    size_checks,
 )
-from vkrun.compilers.mlir.frontend.source import Source
-from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
+from vkrun.compilers.mlir.passes.safety import size_checks
+from vkrun.compilers.mlir.source import Source
 
 # Each takes a writer, the op and its operands, and writes what the op means.
 _Writers = dict[str, Callable[..., Sequence[Term]]]
@@ -27,9 +27,9 @@ _WRITERS: _Writers = {
     "tensor.reshape": gathers.reshape,
     "tensor.gather": gathers.gather,
     "tensor.scatter": gathers.scatter,
-    "tensor.pad": padding.pad,
-    "linalg.pack": packing.pack,
-    "linalg.unpack": packing.unpack,
+    "tensor.pad": pads.pad,
+    "linalg.pack": packs.pack,
+    "linalg.unpack": packs.unpack,
     foreign_syntax.SCAN: scans.scan,
 }
 # Only the transform dialect can split a softmax.
@@ -55,11 +55,11 @@ def split(source: Source, for_a_gpu: bool = False) -> Operation:
     }
     size_checks.add(module)
     for op in ir.find(module, "tensor.concat"):
-        padding.allow_empty_parts(op)
+        pads.allow_empty_parts(op)
     for op in ir.find(module, "tensor.pad"):
         op.properties.pop("nofold", None)  # Those that must not be folded are written out below.
     found = ir.find(module, *writers)
-    if found := [op for op in found if ir.name_of(op) != "tensor.pad" or padding.may_crop(op)]:
+    if found := [op for op in found if ir.name_of(op) != "tensor.pad" or pads.may_crop(op)]:
         _write_out(source, found, writers)
     if ir.find(module, "linalg.softmax"):
         both = ir.to_text(module) + _SPLIT_SOFTMAX

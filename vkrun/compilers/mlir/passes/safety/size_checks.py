@@ -11,10 +11,8 @@ from xdsl.ir import Operation, SSAValue
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.ir import assertions
 
-# The attribute of such an assertion. A kernel may leave it out where the host can prove it.
-MARK = "vkrun.size_check"
-OPERANDS_DISAGREE = "the operands of an op disagree on a size"
 _PARALLEL = "linalg.", "tensor.", "gpu.", "scf.forall", "scf.parallel"
 _EQUAL, _AT_LEAST, _BELOW_UNSIGNED = 0, 5, 6  # Among the predicates of arith.cmpi.
 
@@ -42,7 +40,9 @@ def check_slice(op: Operation) -> None:
         is_empty = _compare(op, _EQUAL, size, 0)
         for end in first, last:
             sides = [is_empty, _compare(op, _BELOW_UNSIGNED, end, extent)]
-            _assert(op, ir.value_before(op, "arith.ori", sides, "i1"), slice_message(axis))
+            _assert(
+                op, ir.value_before(op, "arith.ori", sides, "i1"), assertions.slice_message(axis)
+            )
 
 
 def check_operands(op: Operation) -> None:
@@ -52,11 +52,9 @@ def check_operands(op: Operation) -> None:
         for axis, loop in enumerate(ir.dimensions_of(map_)):
             if loop is not None:
                 size = _size_of(op, operand, axis)
-                _assert_equal(op, size, extents.setdefault(loop, size), OPERANDS_DISAGREE)
-
-
-def slice_message(axis: int) -> str:
-    return f"a slice leaves dimension {axis} of its source"
+                _assert_equal(
+                    op, size, extents.setdefault(loop, size), assertions.OPERANDS_DISAGREE
+                )
 
 
 def _check_allocation(op: Operation) -> None:
@@ -262,5 +260,5 @@ def _assert_equal(place: Operation, a: Size, b: Size, message: str) -> None:
 
 
 def _assert(place: Operation, condition: SSAValue, message: str) -> None:
-    attributes = {"msg": builtin.StringAttr(message), MARK: builtin.UnitAttr()}
+    attributes = {"msg": builtin.StringAttr(message), assertions.MARK: builtin.UnitAttr()}
     ir.insert_before(place, ir.create("cf.assert", [condition], (), attributes))

@@ -11,7 +11,7 @@ _CONTROL = "scf.for", "scf.while", "scf.if", "scf.index_switch"
 _EQUAL = 0  # Among the predicates of arith.cmpi.
 
 
-def clean(function: Operation) -> None:
+def simplify_function(function: Operation) -> None:
     """The result is only for our own code generator, which reads no layout from a view's type."""
     while _drop_casts(function) | any([*map(_forward, reversed(ir.find(function, *_CONTROL)))]):
         pass

@@ -9,8 +9,8 @@ from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import regions
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
+from vkrun.compilers.mlir.passes.decomposition import regions
 
 
 def may_crop(op: Operation) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.cpu.definitions import Definition, spelled
+from vkrun.compilers.mlir.host.definitions.functions import Definition, spelled
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 

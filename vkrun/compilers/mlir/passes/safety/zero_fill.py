@@ -14,8 +14,9 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue, Use
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import coverage, destinations, foreign_syntax
-from vkrun.compilers.mlir.frontend.coverage import Box
+from vkrun.compilers.mlir.analysis import coverage, destinations
+from vkrun.compilers.mlir.analysis.coverage import Box
+from vkrun.compilers.mlir.ir import foreign_syntax
 from vkrun.compilers.mlir.ir.writer import listed
 
 _EMPTY_TENSORS = "tensor.empty", "bufferization.alloc_tensor"

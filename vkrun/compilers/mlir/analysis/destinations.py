@@ -12,12 +12,13 @@ from xdsl.dialects import builtin
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue, Use
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend import foreign_syntax
+from vkrun.compilers.mlir.ir import foreign_syntax
 from vkrun.executable import Result
 
 # Attributes of a function. They record what it was as written, since passes change its ops.
 _DESTINATIONS = "vkrun.destinations"  # The positions of its destinations and memrefs.
 _UPDATES = "vkrun.updates"  # For each result, the argument that it is a new version of, or -1.
+WHOLE_VIEW = "vkrun.whole"  # It marks a view that shows all of a result's argument.
 # The operand that an op updates to give its result.
 _UPDATED_OPERAND = {
     "tensor.cast": 0,
@@ -87,6 +88,24 @@ def trailing_arguments(function: Operation) -> dict[str, Any]:
         for number, (value, result) in enumerate(zip(values, results_of(function), strict=True))
         if not result.is_in_place
     }
+
+
+def returned_sizes(function: Operation) -> list[SSAValue]:
+    """Return the dynamic sizes of its trailing arguments, which a bufferised function returns."""
+    terminator: Any = ir.body_of(function).last_op
+    return [value for value in terminator.operands if not ir.is_array(value)]
+
+
+def copied_arguments(op: Operation) -> list[int]:
+    """If an op copies all of one argument to another, return their two positions."""
+    if ir.name_of(op) != "memref.copy":
+        return []
+    ends = [
+        x.op.operands[0] if isinstance(x, OpResult) and WHOLE_VIEW in x.op.attributes else x
+        for x in op.operands
+    ]
+    positions = [x.index for x in ends if isinstance(x, BlockArgument) and x.block is op.parent]
+    return positions if len(positions) == 2 else []
 
 
 def outs_of(op: Operation) -> range:

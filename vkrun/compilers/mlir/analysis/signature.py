@@ -2,17 +2,25 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import builtin
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 
 from vkrun.base.errors import InputError, quoted
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import memrefs
-from vkrun.executable import Argument
+from vkrun.executable import Argument, Result
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
+
+
+class EntrySignature(NamedTuple):
+    """The arguments of a call: those of the entry point, then one for each trailing result."""
+
+    names: list[str]
+    types: list[Attribute]  # As written, so a tensor is still a tensor.
+    results: list[Result]  # Where each result goes. Their sizes are left empty.
 
 
 def host_main(module: Operation) -> Operation | None:

@@ -6,9 +6,9 @@ from xdsl.dialects import builtin
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend.destinations import origin_of
+from vkrun.compilers.mlir.analysis.destinations import origin_of
+from vkrun.compilers.mlir.ir import assertions
 
-RESIZED = "a tensor cannot change its size in a loop or a branch"
 # The dialects that may work on tensors.
 _DIALECTS = {
     *("arith", "bufferization", "builtin", "cf", "func", "linalg", "math", "scf", "tensor", "ub"),
@@ -34,7 +34,7 @@ def carry_in_place(module: Operation) -> None:
         terminator: Any = body.last_op
         for new, old in zip(terminator.operands, body.args[1:], strict=True):
             if ir.is_tensor(new) and origin_of(new) is not old:
-                assert_same_shape(new, old, RESIZED, terminator)
+                assert_same_shape(new, old, assertions.RESIZED, terminator)
         terminator.operands = [
             materialised(new, old, terminator) if isinstance(new.type, builtin.TensorType) else new
             for new, old in zip(terminator.operands, body.args[1:], strict=True)

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from vkrun.base.errors import InputError, quoted
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.frontend.source import Source
+from vkrun.compilers.mlir.source import Source
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.origin import with_generator_of

@@ -9,14 +9,11 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, about
-from vkrun.compilers.mlir import ir, passes
-from vkrun.compilers.mlir.frontend import (
-    branches,
-    destinations,
-    foreign_syntax,
-    repairs,
-    signature,
-)
+from vkrun.base.progress import Progress
+from vkrun.compilers.mlir import ir, user_pipeline
+from vkrun.compilers.mlir.analysis import destinations, signature
+from vkrun.compilers.mlir.ir import foreign_syntax
+from vkrun.compilers.mlir.passes.workarounds import kernel_branches, repairs
 from vkrun.compilers.mlir.tools import Tools
 
 # Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
@@ -45,6 +42,7 @@ class Source:
         self.file_name = files.shown(os.path.basename(path))
         self.tools = Tools(path, dump_folder, allows_other_dialects=foreign_syntax.is_in(text))
         self.shown = self.tools.shown
+        self.progress = Progress(delay=1)
         foreign_syntax.refuse_others(text, self.shown)
         self.as_written = repairs.without_floor_divisions(
             foreign_syntax.in_generic_form(ir.without_locations(text))
@@ -56,11 +54,11 @@ class Source:
         if pipeline is not None:
             with about("the pipeline"):
                 self.text = self._transform("pipeline", pipeline)
-        self.has_schedule = self._holds_a_schedule and not passes.applies_schedule(pipeline)
+        self.has_schedule = self._holds_a_schedule and not user_pipeline.applies_schedule(pipeline)
         if self.has_schedule and follows_schedule:
             with about(_ABOUT_THE_SCHEDULE):
-                self._transform("schedule", passes.SCHEDULE)
-        if branches.move_out_of_kernels(self.module):
+                self._transform("schedule", user_pipeline.SCHEDULE)
+        if kernel_branches.move_out_of_kernels(self.module):
             self.module = self.run("structured", ir.to_text(self.module), _PARSE)
         repairs.repair(self.module)
 
@@ -78,6 +76,10 @@ class Source:
         before, self.module = self.module, self._parsed(text)
         destinations.carry_over(before, self.module)
         return text
+
+    def report(self, percent: int, stage: str) -> None:
+        """Show how far the compilation of this file has come."""
+        self.progress.show(percent, 100, f"{stage} {self.file_name}")
 
     def run(self, stage: str, text: str, passes: Sequence[str]) -> Operation:
         return ir.parse(self.tools.optimise(stage, text, passes), self.shown)

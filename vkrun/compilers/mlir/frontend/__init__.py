@@ -1,1 +1,0 @@
-"""Reading a function: its entry point, its signature, and its tensors."""

@@ -1,0 +1,117 @@
+"""The stages after the passes: from bufferised IR to the kernels and steps of an `Executable`."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Operation
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.analysis import destinations
+from vkrun.compilers.mlir.analysis.signature import EntrySignature, describe
+from vkrun.compilers.mlir.codegen import converter, serialiser
+from vkrun.compilers.mlir.ir import launches
+from vkrun.compilers.mlir.partition import host, sites
+from vkrun.compilers.mlir.partition.partitioner import Partitioner
+from vkrun.compilers.mlir.precompiled import Kernels
+from vkrun.compilers.mlir.source import Source
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.executable import Executable, HostCall, Result, encode
+
+_TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
+
+
+def lower_function(
+    source: Source,
+    function: Operation,
+    signature: EntrySignature,
+    target: CompileTarget,
+    precompiled: Kernels,
+) -> Executable:
+    """Return the `Executable` of a bufferised `func.func`, or of a `gpu.func` on its own."""
+    arguments = describe(function, signature.names, signature.types)
+    partitioner = Partitioner(target, function, signature.names, precompiled)
+    last = max(map(ir.line_of, ir.children_of(function))) + 1
+    partitioner.on_dispatch = lambda op: source.report(30 + 50 * ir.line_of(op) // last, "lowering")
+    if ir.name_of(function) == "func.func":
+        partitioner.add_function()
+    else:
+        partitioner.add_kernel(launches.local_size_of(function))
+    results = _with_sizes(signature, partitioner)
+    [executable] = _executables(source, [partitioner])
+    return executable._replace(arguments=arguments, results=results)
+
+
+def lower_host_program(
+    source: Source, module: Operation, result: str, target: CompileTarget, precompiled: Kernels
+) -> Executable:
+    """Return the `Executable` of a bufferised program. `result` is the type that `@main` gives."""
+    found, warnings = sites.plan(module, target, precompiled)
+    parts = _executables(source, [site.partitioner for site in found])
+    calls = [
+        HostCall(
+            part._replace(arguments=site.arguments),
+            f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
+            not site.is_asynchronous,
+            target.wanted_subgroup_size,
+        )
+        for site, part in zip(found, parts, strict=True)
+    ]
+    return Executable(
+        "main",
+        modules=[code for part in parts for code in part.modules],
+        warnings=warnings,
+        notes=[text for part in parts for text in part.notes],
+        host=host.to_llvm(source, module, found, [*map(encode, calls)]),
+        host_result=result,
+    )
+
+
+def _executables(source: Source, partitioners: Sequence[Partitioner]) -> list[Executable]:
+    """Return an `Executable` without arguments for each. They go through MLIR's tools together."""
+    modules: list[Operation] = []
+    for partitioner in partitioners:
+        modules += partitioner.finish(len(modules))
+    source.report(80, "serialising")
+    text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
+    source.tools.dump("legalised.mlir", text)
+    serialised = source.tools.serialise(text, _TO_SPIRV, serialiser.with_line_marks)
+    names = (f"kernel{number}" for number in range(len(modules)))
+
+    def code_of(kernel: converter.Converter | bytes) -> bytes:
+        if isinstance(kernel, bytes):
+            return kernel
+        code = serialiser.complete(serialised[name := next(names)], source.file_name, kernel)
+        source.tools.validate(name, code)
+        return code
+
+    def executable_of(each: Partitioner) -> Executable:
+        interfaces = [c.interface for c in each.kernels if not isinstance(c, bytes)]
+        sizes = [x.emulated_lanes or x.required_lanes or 0 for x in interfaces]
+        return Executable(
+            each.name,
+            modules=[*map(code_of, each.kernels)],
+            steps=each.steps,
+            notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
+            fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
+            subgroup_size=max(sizes, default=0) or None,
+            schedules=[each.schedules.get(n, ["", 1]) for n in range(len(each.kernels))],
+        )
+
+    return [*map(executable_of, partitioners)]
+
+
+def _with_sizes(signature: EntrySignature, partitioner: Partitioner) -> list[Result]:
+    """Give each trailing result the expressions of its dynamic sizes."""
+    function, types = partitioner.function, signature.types
+    sizes = (
+        partitioner.on_host(function, value) if partitioner.is_on_host(value) else None
+        for value in destinations.returned_sizes(function)
+    )
+    return [
+        each
+        if each.is_in_place
+        else each._replace(
+            sizes=[next(sizes) for x in ir.shape_of(types[each.argument]) if x == ir.DYNAMIC]
+        )
+        for each in signature.results
+    ]

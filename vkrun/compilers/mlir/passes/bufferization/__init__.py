@@ -1,0 +1,1 @@
+"""Passes on either side of MLIR's bufferisation, which turns tensors into memrefs."""

@@ -1,0 +1,1 @@
+"""Passes that write out the ops that later stages do not know, in terms of simpler ones."""

@@ -1,0 +1,1 @@
+"""Passes that prepare tensors for MLIR's elementwise fusion, and so decide what it fuses."""

@@ -1,0 +1,1 @@
+"""Passes that decide the precision of floats."""

@@ -1,0 +1,1 @@
+"""Passes that turn undefined behaviour into a defined result, a failed call or an error."""

@@ -1,0 +1,1 @@
+"""Passes that respell the inputs that MLIR 22 gets wrong, as others that mean the same."""
