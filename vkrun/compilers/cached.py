@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MAIN_ON_TENSORS = re.compile(r"^ *func\.func @main\(%\w+: tensor<", re.MULTILINE)
 _LIBRARIES = "xdsl", "numpy", "ml_dtypes"
-_OWN_FOLDERS = "base", "compilers", "spirv"  # With `executable`, all that a compiler may import.
+_OWN_FOLDERS = "base", "compilers", "executable", "spirv"  # All that a compiler may import.
 
 
 def read(path: files.Path) -> tuple[str, weights.Weights]:
@@ -158,9 +158,11 @@ def _code_versions() -> list[tuple[str, int, int]]:
 
 
 def _code_files() -> Iterator[str]:
-    yield executable.__file__
+
     for top in _OWN_FOLDERS:
-        for folder, _, names in os.walk(os.path.join(os.path.dirname(executable.__file__), top)):
+        for folder, _, names in os.walk(
+            os.path.join(os.path.dirname(os.path.dirname(executable.__file__)), top)
+        ):
             yield from (
                 os.path.join(folder, name) for name in names if name.endswith((".py", ".c"))
             )
