@@ -21,7 +21,7 @@ FORMS = [
 ]
 READ = """
 import resource, sys, time
-from vkrun.values.parsing import Context, parse_value
+from vkrun.values.parser import Context, parse_value
 
 start = time.perf_counter()
 size = parse_value(f"@{sys.argv[1]}", Context("f32")).array.size

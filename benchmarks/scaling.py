@@ -20,7 +20,7 @@ from harness import building
 from harness.results import duration, size_name
 
 import vkrun
-from vkrun.values.parsing import Context, parse_value
+from vkrun.values.parser import Context, parse_value
 
 SCALES = (1, 10, 100)
 MOST_GROWTH = 30

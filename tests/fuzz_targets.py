@@ -10,17 +10,17 @@ from vkrun.cases import casefile
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
 from vkrun.spirv.passes import loop_sentinel, normalize
-from vkrun.values import formatting, npy, parsing, tables
+from vkrun.values import formatter, npy, parser, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
 _BLOCK = Struct(
     "B", (Member("k", 0, Scalar("u32", 4)), Member("p", 8, Array(_PAIR, None, 8, 0))), 8
 )
 _CONTEXTS = [
-    parsing.Context("f32", (None,)),
-    parsing.Context("i8", (2, 2)),
-    parsing.Context("u64", None),
-    parsing.Context(None, None, _BLOCK),
+    parser.Context("f32", (None,)),
+    parser.Context("i8", (2, 2)),
+    parser.Context("u64", None),
+    parser.Context(None, None, _BLOCK),
 ]
 
 
@@ -50,7 +50,7 @@ def spirv(data: bytes) -> None:
 def value(data: bytes) -> None:
     text = data.decode(errors="replace").replace("@", "")  # It must read no file.
     context = _CONTEXTS[len(data) % len(_CONTEXTS)]._replace(max_bytes=1 << 16)
-    formatting.format_value(parsing.parse_value(text, context))
+    formatter.format_value(parser.parse_value(text, context))
 
 
 @accepts

@@ -90,7 +90,7 @@ def build_pipelines(path):
         has_sized_subgroups=has.max_sized_subgroups > 0,
         max_storage_buffers=has.max_storage_buffers,
     )._replace(subgroup_sizes=has.subgroup_sizes, max_sized_subgroups=has.max_sized_subgroups)
-    for code in cached.compile_file(path, cached.read(path)[0], wanted, None, None).modules:
+    for code in cached.compile_file(path, cached.read(path)[0], wanted).modules:
         program = Program(code)
         entry = program.entry
         code = normalize(program.analysis, entry, [Adjustment()] * len(entry.bindings))

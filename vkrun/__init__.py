@@ -17,9 +17,9 @@ from vkrun.base.errors import (
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.api.loading import load, loads, reference
-    from vkrun.api.reflecting import reflect
-    from vkrun.api.sweeping import sweep
+    from vkrun.api.loader import load, loads, reference
+    from vkrun.api.reflection import reflect
+    from vkrun.api.sweep import sweep
     from vkrun.backends.selection import devices
     from vkrun.devtools.timing.measurements import bench
     from vkrun.runtime.arguments.memref import MemRef
@@ -53,11 +53,11 @@ _HOMES = {
     "MemRef": "runtime.arguments.memref",
     "devices": "backends.selection",
     "bench": "devtools.timing.measurements",
-    "sweep": "api.sweeping",
-    "load": "api.loading",
-    "loads": "api.loading",
-    "reference": "api.loading",
-    "reflect": "api.reflecting",
+    "sweep": "api.sweep",
+    "load": "api.loader",
+    "loads": "api.loader",
+    "reference": "api.loader",
+    "reflect": "api.reflection",
 }
 
 

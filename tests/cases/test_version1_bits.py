@@ -11,8 +11,8 @@ import pytest
 import vkrun
 from tests import support
 from vkrun.api.cases import prepare_case
+from vkrun.cases.case_saver import CaseSaver
 from vkrun.cases.casefile import read_cases
-from vkrun.cases.saving import CaseSaver
 
 FOLDER = Path(__file__).with_name("version1_bits")
 NAMES = ["types", "names", "palette", "records", "capture/main"]

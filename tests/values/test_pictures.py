@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests import support
-from vkrun.values.formatting import check_savable, file_contents
-from vkrun.values.parsing import Context, parse_value
+from vkrun.values.formatter import check_savable, file_contents
+from vkrun.values.parser import Context, parse_value
 from vkrun.values.value import Value
 
 RED_AND_BLUE = np.uint8([[[255, 0, 0], [0, 0, 255]]])

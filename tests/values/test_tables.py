@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from vkrun.values import tables
-from vkrun.values.parsing import Context, parse_value
+from vkrun.values.parser import Context, parse_value
 
 CLEAN = np.array([[1.5, -2, 3], [4000.25, 5, 6]], np.float32)
 

@@ -1,64 +1,50 @@
-"""Loading the kernels of a case."""
+"""Preparing a case to run, on a device or on the CPU reference."""
 
-import os
+import dataclasses
 from typing import TYPE_CHECKING
 
-from vkrun.api.loading import load_reference, load_with_settings
-from vkrun.api.settings import LoadSettings
+from vkrun.api.loader import load_kernel, load_reference
 from vkrun.base.errors import InputError, NoReferenceError
-from vkrun.compilers import languages
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.runtime.device.plain_device import PlainDevice
-from vkrun.runtime.kernels.launchable import Launchable, Runnable
-from vkrun.runtime.launch.program import Spec
+from vkrun.runtime.kernels.launchable import Runnable
 
 if TYPE_CHECKING:
-    from vkrun.cases.case import Case, Step
-    from vkrun.cases.running import ReadyCase
+    from vkrun.cases.case import Case
+    from vkrun.cases.prepared import ReadyCase
+
+_MAX_REFERENCE_BYTES = 1 << 32
 
 
-def flags_of(case: "Case", step: "Step") -> CompileFlags:
-    folders = [os.path.join(case.folder, each) for each in step.include_dirs]
-    return languages.flags_from(step.defines, folders, step.target_env)
+def prepare_case(case: "Case", device: PlainDevice) -> "ReadyCase":
+    """Return a case with its kernels loaded on `device`, and its values parsed.
 
+    Tuning happens here, so that no timeout of a launch counts the search.
+    """
+    from vkrun.cases.prepared import ReadyCase
 
-def prepare_case(
-    case: "Case",
-    device: PlainDevice,
-    dump_ir: str | None = None,
-    source_lines: bool = False,
-    tune: bool | float = False,
-) -> "ReadyCase":
-    from vkrun.cases import migration
-    from vkrun.cases.naming import split_prefix
-    from vkrun.cases.running import ReadyCase
+    def load(path: str, options: Options) -> Runnable:
+        return load_kernel(path, device, options)
 
-    def load_kernel(step: "Step", path: str, spec: Spec) -> Launchable:
-        samplers = dict(map(split_prefix, step.samplers))
-        settings = step.entry, spec, flags_of(case, step), samplers, step.subgroup_size
-        lowering = step.fast_math, step.pipeline, dump_ir, source_lines, tune
-        stored = migration.keeps_split_defaults(case)
-        return load_with_settings(
-            path, device, LoadSettings(*settings, *lowering, keeps_split_defaults=stored)
-        )
-
-    ready = ReadyCase(case, load_kernel, device._target.max_storage_bytes)
-    for each in ready.steps if tune else ():  # Now, so that no timeout counts the search.
-        each.kernel._tune(each.arguments)  # type: ignore[attr-defined]
+    ready = ReadyCase(case, load, device._target.max_storage_bytes)
+    for each in ready.steps:
+        if each.step.options.tune:
+            each.kernel._tune(each.arguments)  # type: ignore[attr-defined]
     return ready
 
 
-def prepare_reference(case: "Case", subgroup_size: int | None, dump_ir: str | None) -> "ReadyCase":
-    from vkrun.cases.running import ReadyCase
+def prepare_reference(case: "Case", subgroup_size: int | None) -> "ReadyCase":
+    """Return a case with its kernels compiled for the CPU reference, and its values parsed.
 
-    def load_kernel(step: "Step", path: str, spec: Spec) -> Runnable:
-        size = step.subgroup_size or subgroup_size
-        settings = LoadSettings(
-            step.entry, subgroup_size=size, pipeline=step.pipeline, dump_ir=dump_ir
-        )
+    `subgroup_size` is for the steps that ask for none of their own.
+    """
+    from vkrun.cases.prepared import ReadyCase
+
+    def load(path: str, options: Options) -> Runnable:
+        size = options.subgroup_size or subgroup_size
         try:
-            return load_reference(path, settings)
+            return load_reference(path, dataclasses.replace(options, subgroup_size=size))
         except InputError as error:
             raise NoReferenceError(str(error)) from None
 
-    return ReadyCase(case, load_kernel, max_bytes=1 << 32)
+    return ReadyCase(case, load, _MAX_REFERENCE_BYTES)

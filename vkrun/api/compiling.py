@@ -1,14 +1,15 @@
 """From a source to SPIR-V or an `Executable`, for a device or for none."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vkrun.api.settings import NO_FLAGS, LoadSettings, Source
+from vkrun.api.sources import Source
 from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.launch.loop_guard import LOOP_BUDGET
 from vkrun.runtime.launch.program import checked_subgroup_size
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 
 def compile_mlir(
-    path: files.Path, device: PlainDevice | None, entry: str | None = None, **settings: Any
+    path: files.Path, device: PlainDevice | None, options: Options = DEFAULT_OPTIONS
 ) -> "Executable":
     """With no device, every type is taken to be native."""
-    compile_, weights = compiler_of(path, device, LoadSettings(entry, **settings))
+    compile_, weights = compiler_of(path, device, options)
     executable = compile_()
     return executable._replace(host=executable.host and weights.appended_to(executable.host))
 
@@ -30,7 +31,7 @@ def compile_mlir(
 def compiler_of(
     path: files.Path,
     device: PlainDevice | None,
-    settings: LoadSettings,
+    options: Options,
     makes_assumptions: bool = False,
 ) -> tuple[Callable[..., "Executable"], "Weights"]:
     """It takes changes to the target. The file is read now, since it may change later."""
@@ -39,8 +40,9 @@ def compiler_of(
     from vkrun.compilers import cached
     from vkrun.compilers.mlir import target
 
+    refuse_shader_options(options, "MLIR")
     (text, weights), wanted = cached.read(path), target.ANY_DEVICE
-    size = checked_subgroup_size(settings.subgroup_size)
+    size = checked_subgroup_size(options.subgroup_size)
     if device is not None:
         has, quirks = device._target, device._engine.selection.quirks
         wanted = target.of(
@@ -53,7 +55,7 @@ def compiler_of(
             quirks.is_dependable or has.max_sized_subgroups > 0,
             has.max_storage_buffers,
         )._replace(
-            loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not settings.is_exported else None,
+            loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not options.is_exported else None,
             has_scalar_code=not quirks.lacks_scalar_code,
             misnumbers_subgroups=quirks.misnumbers_subgroups,
             has_accurate_sine=quirks.has_accurate_sine,
@@ -61,17 +63,15 @@ def compiler_of(
             max_sized_subgroups=has.max_sized_subgroups,
         )
     wanted = wanted._replace(
-        fast_math=bool(settings.fast_math),
+        fast_math=bool(options.fast_math),
         wanted_subgroup_size=size,
         makes_assumptions=makes_assumptions,
-        merges_equal_kernels=not (settings.source_lines or (device and device._checks)),
+        merges_equal_kernels=not (options.source_lines or (device and device._checks)),
     )
 
     def compile_(**changes: Any) -> "Executable":
-        chosen, folder = wanted._replace(**changes), None if changes else settings.dump_ir
-        executable = cached.compile_file(
-            path, text, chosen, settings.entry, folder, settings.pipeline
-        )
+        chosen = dataclasses.replace(options, dump_ir=None) if changes else options
+        executable = cached.compile_file(path, text, wanted._replace(**changes), chosen)
         for message in executable.warnings if "ranks" not in changes else ():
             warnings.warn(message, KernelWarning, stacklevel=4)
         return executable
@@ -86,20 +86,17 @@ def is_host_program(path: files.Path) -> bool:
     return cached.is_host_program(path)
 
 
-def modules_of(
-    source: Source, entry: str | None = None, flags: CompileFlags = NO_FLAGS
-) -> list[bytes]:
+def modules_of(source: Source, options: Options) -> list[bytes]:
     """The SPIR-V of a source. An MLIR function has a module for each of its kernels."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        shaders.refuse_flags(flags, "MLIR")
-        return [*compile_mlir(source, None, entry).modules]
-    return [code_of(source, LoadSettings(entry, flags=flags))]
+        return [*compile_mlir(source, None, options).modules]
+    return [code_of(source, options)]
 
 
-def code_of(source: Source, settings: LoadSettings) -> bytes:
+def code_of(source: Source, options: Options) -> bytes:
     if isinstance(source, (str, os.PathLike)):
-        return shaders.read_spirv(source, settings.source_lines, settings.flags, settings.entry)
-    shaders.refuse_flags(settings.flags, "SPIR-V")
+        return shaders.read_spirv(source, options)
+    refuse_shader_options(options, "SPIR-V")
     try:
         return memoryview(source).tobytes()
     except TypeError:

@@ -1,10 +1,12 @@
 """A run, as the command line or a case file spells it. Nothing here is parsed or loaded yet."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkrun.base.errors import InputError
+from vkrun.compilers.options import DEFAULT_OPTIONS, Options
 
 CASE_SUFFIX = ".vkrun.toml"
 VERSION = 2
@@ -14,23 +16,27 @@ class Step(NamedTuple):
     """One launch, and what to expect after it."""
 
     kernel: str
-    entry: str | None = None
+    options: Options = DEFAULT_OPTIONS  # Without `spec` and `samplers`, which are still text.
+    spec: tuple[str, ...] = ()
+    samplers: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     grid: tuple[int, ...] | None = None
     threads: tuple[int, ...] | None = None
     push: tuple[str, ...] = ()
-    spec: tuple[str, ...] = ()
     expect: tuple[str, ...] = ()
     rtol: float | None = None
     atol: float | None = None
     ulp: int | None = None
-    fast_math: bool = False
-    defines: tuple[str, ...] = ()
-    include_dirs: tuple[str, ...] = ()
-    target_env: str | None = None
-    samplers: tuple[str, ...] = ()
-    subgroup_size: int | None = None
-    pipeline: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Return its own fields and its options in one flat table, as flags and files name them."""
+        own = self._asdict()
+        return vars(own.pop("options")) | own
+
+    def updated(self, **settings: Any) -> "Step":
+        """Return a copy with other values for some of its `settings`."""
+        own = {key: settings.pop(key) for key in self._fields if key in settings}
+        return self._replace(options=dataclasses.replace(self.options, **settings), **own)
 
 
 class Case(NamedTuple):
@@ -48,6 +54,15 @@ class Case(NamedTuple):
     def path_of(self, step: Step) -> str:
         """A kernel from standard input stays the object that holds its source."""
         return os.path.join(self.folder, step.kernel) if self.folder else step.kernel
+
+    def options_of(self, step: Step) -> Options:
+        """Return the options of a step, with its include folders joined to the case's folder."""
+        folders = tuple(os.path.join(self.folder, each) for each in step.options.include_dirs)
+        return dataclasses.replace(step.options, include_dirs=folders)
+
+    def with_settings(self, **settings: Any) -> "Case":
+        """Return a copy in which every step has these settings."""
+        return self._replace(steps=tuple(step.updated(**settings) for step in self.steps))
 
 
 def members_of(texts: Iterable[str]) -> tuple[str, ...]:

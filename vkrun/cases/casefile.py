@@ -197,7 +197,7 @@ def _case(values: _Table, folder: str) -> Case:
             settings = _merged(defaults, _read(table, _STEP_KEYS))
             if "kernel" not in settings:
                 raise InputError("no kernel is given")
-            steps.append(Step(**settings))
+            steps.append(Step(settings["kernel"]).updated(**settings))
     steps[-1] = steps[-1]._replace(expect=steps[-1].expect + final)
     if not any(step.expect for step in steps):
         raise InputError("the case expects nothing, so it could never fail: give it an `expect`")
@@ -208,17 +208,17 @@ def _case(values: _Table, folder: str) -> Case:
 
 def overridden(step: Step, given: _Table) -> Step:
     """With flags from the command line. Constants are replaced one by one."""
-    settings = _merged(step._asdict(), given)
+    settings = _merged(step.settings(), given)
     for key in given.keys() & {"push", "spec", "defines"}:
         replaced = set(map(_name, given[key]))
         settings[key] = (
-            *(text for text in getattr(step, key) if _name(text) not in replaced),
+            *(text for text in step.settings()[key] if _name(text) not in replaced),
             *given[key],
         )
     for key in given.keys() & {"include_dirs"}:
-        settings[key] = (*map(os.path.abspath, given[key]), *step.include_dirs)
+        settings[key] = (*map(os.path.abspath, given[key]), *step.options.include_dirs)
     settings["samplers"] = step.samplers + given.get("samplers", ())
-    return Step(**settings)
+    return Step(step.kernel).updated(**settings)
 
 
 def _name(assignment: str) -> str:
@@ -230,8 +230,10 @@ def format_case(case: Case) -> bytes:
     import tomli_w
 
     (step,) = case.steps
-    table = {"version": VERSION} | _changed(step, Step._fields)
-    table |= _changed(case, ["seed", "reinterpret", "allow_unwritten"])
+    table = {"version": VERSION} | _changed(step.settings(), Step("").settings(), _STEP_KEYS)
+    table |= _changed(
+        case._asdict(), Case._field_defaults, ["seed", "reinterpret", "allow_unwritten"]
+    )
     if case.buffers:
         table["buffers"] = dict(case.buffers)
     return tomli_w.dumps(table).encode(errors="replace")
@@ -244,9 +246,8 @@ def format_incomplete(reason: str) -> bytes:
     return tomli_w.dumps({"version": VERSION, "incomplete": reason}).encode(errors="replace")
 
 
-def _changed(record: Step | Case, keys: Iterable[str]) -> _Table:
-    defaults = record._field_defaults
-    return {key: getattr(record, key) for key in keys if getattr(record, key) != defaults.get(key)}
+def _changed(values: _Table, defaults: _Table, keys: Iterable[str]) -> _Table:
+    return {key: values[key] for key in keys if values[key] != defaults[key]}
 
 
 def find_case_files(paths: Iterable[str]) -> list[str]:

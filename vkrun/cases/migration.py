@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.cases import paths
+from vkrun.cases.argument_names import split_prefix
 from vkrun.cases.case import Case, Step
-from vkrun.cases.naming import split_prefix
 from vkrun.executable import Result
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.element_types import DeclaredTypes
@@ -19,7 +19,7 @@ from vkrun.runtime.launch.program import Program
 from vkrun.values import npy, pictures
 from vkrun.values.dtypes import name_of
 from vkrun.values.file_formats import FORMATS, Format
-from vkrun.values.parsing import Context, split_type
+from vkrun.values.parser import Context, split_type
 from vkrun.values.value import Value
 
 _ONLY_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")

@@ -35,9 +35,9 @@ def moved(case: Case, folder: str) -> Case:
         return tuple(with_paths_changed(text, relative).strip() for text in texts)
 
     def move(step: Step) -> Step:
-        return step._replace(
+        return step.updated(
             kernel=relative(step.kernel),
-            include_dirs=tuple(map(relative, step.include_dirs)),
+            include_dirs=tuple(map(relative, step.options.include_dirs)),
             args=values(step.args),
             push=values(step.push),
             expect=values(step.expect),

@@ -10,16 +10,16 @@ from vkrun.api.cases import prepare_case
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, about, printable
 from vkrun.base.progress import Progress
 from vkrun.cases import casefile
+from vkrun.cases.argument_names import assignments
 from vkrun.cases.case import Case
-from vkrun.cases.naming import assignments
-from vkrun.cli import console, options
+from vkrun.cli import console, flags
 from vkrun.cli.outputs import Outputs
 from vkrun.devtools.process.isolation import isolated, on_the_device
 from vkrun.devtools.timing import measurements
 from vkrun.devtools.timing.dispatch_times import DispatchTime, dispatch_times
 from vkrun.devtools.timing.equal_work import WorkDone
 from vkrun.devtools.timing.measurements import Measurement, Trial
-from vkrun.values.formatting import strict
+from vkrun.values.formatter import strict
 
 _EXAMPLES = """\
 examples:
@@ -38,21 +38,21 @@ class _Attempt(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
-    options.add_launch_flags(parser)
-    options.add_tuning_flags(parser)
+    parser.epilog = f"{flags.VALUES_HELP}\n\n{_EXAMPLES}"
+    flags.add_launch_flags(parser)
+    flags.add_tuning_flags(parser)
     add = parser.add_argument_group("timing").add_argument
-    add("--flops", type=options.positive, metavar="N", help="operations in one launch, for GFLOP/s")
+    add("--flops", type=flags.positive, metavar="N", help="operations in one launch, for GFLOP/s")
     add(
         "--repeats",
-        type=options.count,
+        type=flags.count,
         metavar="N",
         help="timed launches (default: half a second of them, from 5 to 1,000)",
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
-    case = options.case_from(arguments)
+    case = flags.case_from(arguments)
     choices = {
         name: text.split(",") for name, text in assignments(arguments.spec, "--spec").items()
     }
@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
     sweeps = len(combinations) > 1
     if sweeps and arguments.out:
         raise InputError("--out cannot be used with a sweep")
-    device = isolated(functools.partial(options.describe_device, arguments))
+    device = isolated(functools.partial(flags.describe_device, arguments))
     if device["backend"] == "kompute":
         device["backend"] = "vulkan"  # Kompute has no timestamps, so `auto` will move.
     attempts = []
@@ -112,8 +112,8 @@ def _swept_defines(arguments: argparse.Namespace) -> dict[str, list[str]]:
 def _attempt(
     case: Case, arguments: argparse.Namespace, sweeps: bool, choice: dict[str, str]
 ) -> _Attempt:
-    device = options.open_device(arguments)
-    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
+    device = flags.open_device(arguments)
+    ready = prepare_case(case, device)
     ready.require_work()
     outputs = Outputs(arguments.out, ready)
     for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
@@ -152,7 +152,7 @@ def _attempt_isolated(
     case = case._replace(steps=tuple(casefile.overridden(step, given) for step in case.steps))
     attempt = functools.partial(_attempt, case, arguments, sweeps, choice)
     try:
-        return isolated(attempt, options.kernels_of(case), arguments.timeout)
+        return isolated(attempt, flags.kernels_of(case), arguments.timeout)
     except (DeviceError, UnsupportedError) as error:
         if not sweeps:
             raise

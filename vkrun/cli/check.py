@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
-from vkrun.cli import console, options, programs
+from vkrun.cli import console, flags, programs
 from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     example = "vkrun check add.comp --args 100xf32=1 100xf32=2 100xf32 --grid 2"
-    parser.epilog = f"{options.VALUES_HELP}\n\nexample:\n  {example}"
-    options.add_launch_flags(parser)
+    parser.epilog = f"{flags.VALUES_HELP}\n\nexample:\n  {example}"
+    flags.add_launch_flags(parser)
     add = parser.add_argument_group("checks").add_argument
     add(
         "--allow-unwritten",
@@ -31,21 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    case = options.case_from(arguments)
+    case = flags.case_from(arguments)
     case = case._replace(allow_unwritten=(*case.allow_unwritten, *arguments.allow_unwritten))
     return isolated(
-        functools.partial(_check, case, arguments), options.kernels_of(case), arguments.timeout
+        functools.partial(_check, case, arguments), flags.kernels_of(case), arguments.timeout
     )
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.runtime.launch.findings import report
     from vkrun.spirv.module import MalformedError
-    from vkrun.values.formatting import strict
+    from vkrun.values.formatter import strict
 
     if programs.is_chosen(arguments):
         return programs.run(case, arguments, check="nan" if arguments.nan else "1")
-    device = options.open_device(arguments, check=False)
+    device = flags.open_device(arguments, check=False)
     try:
         findings, unchecked = _findings(case, arguments, device)
     except MalformedError:
@@ -57,7 +57,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     status = 1 if findings else 3 if unchecked else 0
     if arguments.json:
         listed = [finding.to_json() for finding in findings]
-        verdict = {"ok": not status, **options.device_json(device)}
+        verdict = {"ok": not status, **flags.device_json(device)}
         console.emit_json(verdict | {"findings": strict(listed), "unchecked": unchecked})
     else:
         if findings:
@@ -79,7 +79,7 @@ def _findings(
     from vkrun.cli.outputs import Outputs
     from vkrun.devtools.sanitizer.session import CheckedCase
 
-    ready = prepare_case(case, device, arguments.dump_ir, source_lines=True)
+    ready = prepare_case(case.with_settings(source_lines=True), device)
     outputs = Outputs(arguments.out, ready)
     seeks_nans = arguments.nan or os.environ.get("VKRUN_CHECK") == "nan"
     checked = CheckedCase(ready, device._engine, seeks_nans)
@@ -94,7 +94,6 @@ def _findings(
 
 def _invalid_modules(case: Case) -> list["Finding"]:
     """For those that are too broken even to be loaded."""
-    from vkrun.api.cases import flags_of
     from vkrun.api.compiling import modules_of
     from vkrun.base import files
     from vkrun.devtools.sanitizer.validity import verdict_on
@@ -102,6 +101,6 @@ def _invalid_modules(case: Case) -> list["Finding"]:
     return [
         finding
         for step in case.steps
-        for code in modules_of(case.path_of(step), step.entry, flags_of(case, step))
+        for code in modules_of(case.path_of(step), case.options_of(step))
         for finding in verdict_on(code, files.shown(step.kernel))[0]
     ]

@@ -9,13 +9,13 @@ from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import CheckError, DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
-from vkrun.cases.running import ReadyCase
-from vkrun.cli import console, culprit, options
+from vkrun.cases.prepared import ReadyCase
+from vkrun.cli import console, flags, pass_search
 from vkrun.compilers import shaders
 from vkrun.devtools.compare.differences import Run, compare_runs, error_maps
 from vkrun.devtools.process.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance
-from vkrun.values.formatting import strict
+from vkrun.values.formatter import strict
 
 _EXAMPLES = """\
 examples:
@@ -26,9 +26,9 @@ examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
-    options.add_launch_flags(parser, several_devices=True)
-    options.add_tuning_flags(parser)
+    parser.epilog = f"{flags.VALUES_HELP}\n\n{_EXAMPLES}"
+    flags.add_launch_flags(parser, several_devices=True)
+    flags.add_tuning_flags(parser)
     parser.add_argument("other", nargs="?", help="a second kernel, to compare with the first")
     parser.add_argument(
         "--reference", action="store_true", help="compare with the same MLIR on the CPU"
@@ -42,14 +42,14 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.reference and arguments.other:
         raise InputError("--reference takes one kernel, and compares each device with the CPU")
     if arguments.plot:
-        from vkrun.devtools.compare import plotting
+        from vkrun.devtools.compare import error_plot
 
         if files.suffix_of(arguments.plot) != ".png":
             raise InputError(f"--plot draws a PNG file: name {files.shown(arguments.plot)} .png")
-        plotting.require()
-    case = options.case_from(arguments)
+        error_plot.require()
+    case = flags.case_from(arguments)
     if arguments.reference and (
-        others := [x for x in options.kernels_of(case) if not shaders.is_mlir(x)]
+        others := [x for x in flags.kernels_of(case) if not shaders.is_mlir(x)]
     ):
         raise InputError(
             f"the reference runs only .mlir files, and {files.shown(others[0])} is none"
@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
     for name, contender, device in _contenders(case, arguments):
         try:
             work = functools.partial(_run, name, contender, device, arguments)
-            runs.append(isolated(work, options.kernels_of(contender), arguments.timeout))
+            runs.append(isolated(work, flags.kernels_of(contender), arguments.timeout))
         except InputError:
             raise  # Bad input is bad on every device.
         except Error as error:
@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise faults[0](message) if faults else UnsupportedError(f"{message}: see `vkrun devices`")
     for guess in runs[0].guesses:
         console.note(guess)
-    step, stages = case.steps[-1], culprit.stages_of(case) if arguments.reference else []
+    step, stages = case.steps[-1], pass_search.stages_of(case) if arguments.reference else []
     if arguments.reference:
         stages, pairs = _with_references(runs, stages, arguments)
         runs = [*{reference.name: reference for reference, _ in pairs}.values(), *runs]
@@ -86,11 +86,11 @@ def main(arguments: argparse.Namespace) -> int:
         rows += compare_runs(expected, run, tolerance)
         if stages[1:] and not verdict and not all(row["within_tolerance"] for row in rows):
             judge = functools.partial(_reference_like, run, arguments)
-            verdict = culprit.search(stages, expected, judge, tolerance, arguments.dump_ir)
+            verdict = pass_search.search(stages, expected, judge, tolerance, arguments.dump_ir)
     differs = any(not row["within_tolerance"] for row in rows)
     status = 1 if differs else faults[0].exit_status if faults else 0
     if arguments.plot:
-        plotting.draw(arguments.plot, error_maps(pairs))
+        error_plot.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
@@ -111,7 +111,7 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
     if len(chosen) > 1:
         raise InputError("two kernels are compared on one device")
     index = (chosen or [selection.choose(present, None)])[0].index
-    other = options.case_from(arguments, arguments.other)
+    other = flags.case_from(arguments, arguments.other)
     return [
         (files.shown(arguments.kernel), case, index),
         (files.shown(arguments.other), other, index),
@@ -119,14 +119,14 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
 
 
 def _with_references(
-    runs: list[Run], stages: list[culprit.PassStage], arguments: argparse.Namespace
-) -> tuple[list[culprit.PassStage], list[tuple[Run, Run]]]:
+    runs: list[Run], stages: list[pass_search.PassStage], arguments: argparse.Namespace
+) -> tuple[list[pass_search.PassStage], list[tuple[Run, Run]]]:
     """The reference runs once, or once for each size of subgroup if that can matter.
 
     This also gives the stages, from the one that it has run on.
     """
     judge = functools.partial(_reference_like, runs[0], arguments)
-    start, first = culprit.first_that_runs(stages, judge)
+    start, first = pass_search.first_that_runs(stages, judge)
     if start:
         console.note(f"the reference can run the IR only after {stages[start].last_pass}")
     references = {first.subgroup_size: first}
@@ -141,12 +141,12 @@ def _reference_like(run: Run, arguments: argparse.Namespace, case: Case) -> Run:
 
 
 def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
+    folder = arguments.dump_ir and os.path.join(arguments.dump_ir, "reference")
     steps = [
-        step._replace(grid=grid, threads=None)
+        step.updated(grid=grid, threads=None, dump_ir=folder)
         for step, grid in zip(case.steps, like.grids, strict=True)
     ]
-    folder = arguments.dump_ir and os.path.join(arguments.dump_ir, "reference")
-    ready = prepare_reference(case._replace(steps=tuple(steps)), like.subgroup_size, folder)
+    ready = prepare_reference(case._replace(steps=tuple(steps)), like.subgroup_size)
     size = (
         like.subgroup_size
         if any(getattr(step.kernel, "uses_subgroups", False) for step in ready.steps)
@@ -157,13 +157,13 @@ def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
 
 
 def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Run:
-    device = options.open_device(arguments, index)
-    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
+    device = flags.open_device(arguments, index)
+    ready = prepare_case(case, device)
     ready.require_work()
     if not any(step.written for step in ready.steps) and not arguments.other:
         raise InputError("the kernel writes no buffer, so there is nothing to compare")
     emulated = (step.lowering.subgroup_size for step in ready.steps)
-    size = max(filter(None, emulated), default=case.steps[0].subgroup_size)
+    size = max(filter(None, emulated), default=case.steps[0].options.subgroup_size)
     run = _results(name, "", ready, size or device._target.subgroup_size, arguments)
     return run._replace(backend=device.backend)  # Only now is it known whether `auto` has moved.
 

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun.api.reflecting import reflect
+from vkrun.api.reflection import reflect_source
 from vkrun.base.errors import counted, printable, quoted
-from vkrun.cli import console, options, suggestion
+from vkrun.cli import console, flags, suggestion
 from vkrun.compilers import languages
 from vkrun.devtools.process.isolation import isolated
 from vkrun.runtime.launch.program import choose_entry
@@ -18,25 +18,24 @@ from vkrun.spirv.interface import (
     Reflection,
     Struct,
 )
-from vkrun.values.formatting import strict
+from vkrun.values.formatter import strict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  vkrun inspect add.spv --json"
-    parser.add_argument("kernel", help=options.KERNEL_HELP)
-    options.add_source_flags(parser)
+    parser.add_argument("kernel", help=flags.KERNEL_HELP)
+    flags.add_source_flags(parser)
     parser.add_argument("--entry", metavar="NAME", help="describe only this entry point")
     parser.add_argument("--json", action="store_true", help="print the description as JSON")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    kernel = options.kernel_from(arguments, arguments.kernel)
+    kernel = flags.kernel_from(arguments, arguments.kernel)
     return isolated(functools.partial(_inspect, kernel, arguments))
 
 
 def _inspect(kernel: str, arguments: argparse.Namespace) -> int:
-    flags = languages.flags_from(arguments.defines, arguments.include_dirs, arguments.target_env)
-    reflection = reflect(kernel, entry=arguments.entry, **flags._asdict())
+    reflection = reflect_source(kernel, flags.options_from(arguments))
     entries = reflection.entry_points
     if arguments.entry and not languages.is_mlir(kernel):
         entries = (choose_entry(reflection, arguments.entry),)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, about, quoted
-from vkrun.cases.naming import find_argument, split_prefix
-from vkrun.cases.running import ReadyCase
+from vkrun.cases.argument_names import find_argument, split_prefix
+from vkrun.cases.prepared import ReadyCase
 from vkrun.values.dtypes import name_of
-from vkrun.values.formatting import check_savable, file_contents
-from vkrun.values.parsing import StatedType, shaped, split_type
+from vkrun.values.formatter import check_savable, file_contents
+from vkrun.values.parser import StatedType, shaped, split_type
 from vkrun.values.value import Value
 
 

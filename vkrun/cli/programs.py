@@ -5,17 +5,25 @@ import os
 
 from vkrun.base.errors import InputError
 from vkrun.cases.case import Case, Step
-from vkrun.cli import console, options
+from vkrun.cli import console, flags
 from vkrun.compilers import shaders
 from vkrun.devtools.process.isolation import on_the_device
 
 # Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
 # environment can crash a driver that is reading it.
 FOR_NUMPY = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE"], "1")
+# The only settings that a host program takes.
+_SETTINGS = (
+    "entry",
+    "fast_math",
+    "pipeline",
+    "subgroup_size",
+    "dump_ir",
+)
 
 
 def is_chosen(arguments: argparse.Namespace) -> bool:
-    arguments.kernel = options.kernel_from(arguments, arguments.kernel)
+    arguments.kernel = flags.kernel_from(arguments, arguments.kernel)
     if not shaders.is_mlir(arguments.kernel) or arguments.entry not in (None, "main"):
         return False
     from vkrun.api.compiling import is_host_program
@@ -28,15 +36,14 @@ def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
     from vkrun.api.compiling import compile_mlir
     from vkrun.mgpu import library, runner
 
-    lowering = {
-        key: getattr(case.steps[0], key) for key in ("fast_math", "pipeline", "subgroup_size")
-    }
+    (step,) = case.steps
+    taken = {key: step.settings()[key] for key in _SETTINGS}
     if (
-        case.steps[0] != Step(arguments.kernel, arguments.entry, **lowering)
+        step != Step(step.kernel).updated(**taken)
         or arguments.out
         or getattr(arguments, "save_case", None)
         or arguments.json
-        or options.tuning_of(arguments)
+        or step.options.tune
     ):
         raise InputError(
             "a program with @main makes its own launches: it takes only the device flags, "
@@ -50,10 +57,10 @@ def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
         "VALIDATE": "1" * arguments.validate,
     }
     environment |= {f"VKRUN_{name}": value for name, value in settings.items() if value}
-    device = options.open_device(arguments)
+    device = flags.open_device(arguments)
     with on_the_device(arguments.timeout):
         mgpu_library = library.path()
-        executable = compile_mlir(arguments.kernel, device, dump_ir=arguments.dump_ir, **lowering)
+        executable = compile_mlir(arguments.kernel, device, step.options)
         for note in executable.notes if arguments.verbose else ():
             console.note(note)
         return runner.run(executable, mgpu_library, environment)

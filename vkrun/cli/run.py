@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from vkrun.base.errors import counted
 from vkrun.cases.case import Case
-from vkrun.cli import console, options, programs
+from vkrun.cli import console, flags, programs
 from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.cases.running import ReadyCase
+    from vkrun.cases.prepared import ReadyCase
     from vkrun.values.comparison import Mismatch
 
 _EXAMPLES = """\
@@ -26,16 +26,16 @@ examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{options.VALUES_HELP}\n\n{_EXAMPLES}"
-    options.add_launch_flags(parser)
-    options.add_tuning_flags(parser)
+    parser.epilog = f"{flags.VALUES_HELP}\n\n{_EXAMPLES}"
+    flags.add_launch_flags(parser)
+    flags.add_tuning_flags(parser)
     parser.add_argument("--save-case", metavar="FILE", help="write this run as a case file")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    case = options.case_from(arguments)
+    case = flags.case_from(arguments)
     return isolated(
-        functools.partial(_run, case, arguments), options.kernels_of(case), arguments.timeout
+        functools.partial(_run, case, arguments), flags.kernels_of(case), arguments.timeout
     )
 
 
@@ -49,11 +49,11 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
     gc.freeze()
     gc.enable()
-    ready = prepare_case(case, device, arguments.dump_ir, tune=options.tuning_of(arguments))
+    ready = prepare_case(case, device)
     outputs = Outputs(arguments.out, ready)
     saver = None
     if arguments.save_case:
-        from vkrun.cases.saving import CaseSaver
+        from vkrun.cases.case_saver import CaseSaver
 
         saver = CaseSaver(ready, arguments.save_case, outputs.paths)
     for step in ready.steps:
@@ -88,7 +88,7 @@ def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
     numpy_loading = threading.Thread(target=importlib.import_module, args=["numpy"])
     numpy_loading.start()
     try:
-        return options.open_device(arguments)
+        return flags.open_device(arguments)
     finally:
         numpy_loading.join()
 
@@ -97,7 +97,7 @@ def _report(
     ready: "ReadyCase", device: "Device", mismatches: list["Mismatch"], as_json: bool
 ) -> None:
     from vkrun.values.dtypes import name_of
-    from vkrun.values.formatting import format_value, strict, to_json
+    from vkrun.values.formatter import format_value, strict, to_json
 
     last = ready.steps[-1]
     written = {index: last.values[index] for index in last.written}
@@ -116,7 +116,7 @@ def _report(
             {
                 "ok": not mismatches,
                 "kernel": last.kernel.name,
-                **options.device_json(device),
+                **flags.device_json(device),
                 "grid": last.grid,
                 "outputs": outputs,
                 "mismatches": [strict(mismatch.to_json()) for mismatch in mismatches],

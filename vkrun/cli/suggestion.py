@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vkrun.api.compiling import compile_mlir
-from vkrun.api.reflecting import reflect
+from vkrun.api.reflection import reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages
+from vkrun.compilers.options import Options
 from vkrun.runtime.arguments.parameters import parameter_of
 from vkrun.runtime.kernels.resources import placeholder
 from vkrun.spirv.interface import (
@@ -51,7 +52,7 @@ def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bo
 
 
 def _for_mlir(path: str, name: str | None) -> Iterator[str]:
-    executable = compile_mlir(path, None, name)
+    executable = compile_mlir(path, None, Options(entry=name))
     if executable.host is not None:
         return
     if executable.is_spirv:

@@ -10,7 +10,7 @@ from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
 from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case
-from vkrun.cli import console, options
+from vkrun.cli import console, flags
 from vkrun.devtools.process.isolation import isolated, on_the_device
 
 
@@ -26,18 +26,18 @@ class CaseOutcome(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  vkrun test shaders/ --device swiftshader"
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a case file or a folder")
-    options.add_device_flags(parser)
+    flags.add_device_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import vkrun.cases.running  # noqa: F401 (else each child would import it afresh)
+    import vkrun.cases.prepared  # noqa: F401 (else each child would import it afresh)
 
     paths = casefile.find_case_files(arguments.paths)
     if not paths:
         raise InputError(
             f"there is no *{CASE_SUFFIX} under {', '.join(map(files.shown, arguments.paths))}"
         )
-    device = isolated(functools.partial(options.describe_device, arguments))
+    device = isolated(functools.partial(flags.describe_device, arguments))
     results, cases = [], []
     for path in paths:
         try:
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
     from vkrun.api.cases import prepare_case
 
-    ready = prepare_case(case, options.open_device(arguments))
+    ready = prepare_case(case, flags.open_device(arguments))
     with on_the_device(arguments.timeout):
         return [mismatch.report() for mismatch in ready.run()]
 
@@ -76,7 +76,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
 def _result(name: str, case: Case, arguments: argparse.Namespace) -> CaseOutcome:
     run = functools.partial(_run, case, arguments)
     try:
-        reports = isolated(run, options.kernels_of(case), arguments.timeout)
+        reports = isolated(run, flags.kernels_of(case), arguments.timeout)
     except MissingFeatureError as error:
         return CaseOutcome(name, "skipped", 0, str(error))
     except Error as error:

@@ -15,6 +15,7 @@ from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers import weights
 from vkrun.compilers.mlir import tools
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import DEFAULT_OPTIONS, Options
 
 if TYPE_CHECKING:
     from vkrun.compilers.mlir.source import Source
@@ -37,42 +38,33 @@ def read(path: files.Path) -> tuple[str, weights.Weights]:
 
 
 def compile_file(
-    path: files.Path,
-    text: str,
-    target: CompileTarget,
-    entry: str | None,
-    dump_ir: files.Path | None,
-    pipeline: str | None = None,
+    path: files.Path, text: str, target: CompileTarget, options: Options = DEFAULT_OPTIONS
 ) -> executable.Executable:
     def compile_(source: "Source") -> executable.Executable:
         from vkrun.compilers.mlir.compiler import Compiler
 
-        return Compiler(source).compile(target, entry)
+        return Compiler(source).compile(target, options.entry)
 
     compiled: executable.Executable = _cached(
-        path, text, dump_ir, compile_, entry, target, pipeline=pipeline, follows_schedule=True
+        path, text, options, compile_, target, follows_schedule=True
     )
     return compiled
 
 
-def compile_reference(
-    path: files.Path, entry: str | None, dump_ir: files.Path | None, pipeline: str | None
-) -> executable.ReferenceProgram:
+def compile_reference(path: files.Path, options: Options) -> executable.ReferenceProgram:
     """It leaves a transform schedule out, so that it can judge that too."""
     from vkrun.compilers.reference import linking
 
     def compile_(source: "Source") -> executable.ReferenceProgram:
         from vkrun.compilers.reference import compiler
 
-        return compiler.compile_reference(source, entry, blobs)
+        return compiler.compile_reference(source, options.entry, blobs)
 
     machine = [tools.version_of(x) for x in (linking.c_compiler(), tools.companion("mlir-runner"))]
     text, blobs = read(path)
     digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}
-    inputs = entry, machine, linking.processor(), digests
-    compiled: executable.ReferenceProgram = _cached(
-        path, text, dump_ir, compile_, *inputs, pipeline=pipeline
-    )
+    inputs = machine, linking.processor(), digests
+    compiled: executable.ReferenceProgram = _cached(path, text, options, compile_, *inputs)
     return compiled
 
 
@@ -85,13 +77,15 @@ def is_host_program(path: files.Path) -> bool:
     text, _ = read(path)
     if _MAIN_ON_TENSORS.search(text) and len(re.findall(r"@main\b", text)) == 1:
         return False  # That is how a model starts, and parsing one takes long.
-    return ("@main" in text or '"main"' in text) and _cached(path, text, None, find_main, "main")
+    return ("@main" in text or '"main"' in text) and _cached(
+        path, text, DEFAULT_OPTIONS, find_main, "main"
+    )
 
 
 def has_schedule(path: files.Path) -> bool:
     text, _ = read(path)
     return "__transform_main" in text and _cached(
-        path, text, None, lambda source: source.has_schedule, "schedule"
+        path, text, DEFAULT_OPTIONS, lambda source: source.has_schedule, "schedule"
     )
 
 
@@ -115,18 +109,18 @@ def _source(path: files.Path, *settings: Any) -> "Source":
 def _cached(
     path: files.Path,
     text: str,
-    dump_ir: files.Path | None,
+    options: Options,
     make: Callable[["Source"], object],
     *inputs: object,
-    pipeline: str | None = None,
     follows_schedule: bool = False,
 ) -> Any:
+    dump_ir, pipeline = options.dump_ir, options.pipeline
     source = functools.cache(lambda: _source(path, text, dump_ir, pipeline, follows_schedule))
     try:
         with collector_paused():
             # A pass may read other files, so a pipeline always runs, and its result is in the key.
             piped = None if pipeline is None else (source().text, source().has_schedule)
-            key = _key(text, piped, os.path.basename(path), *inputs)
+            key = _key(text, piped, os.path.basename(path), options.cache_key(), *inputs)
             with_path = key + ascii(files.shown(path)).encode()
             for each in (key, with_path) if dump_ir is None else ():
                 if (stored := cache.fetch("mlir", each)) is not None:

@@ -1,9 +1,4 @@
-"""What language a kernel is in, and the flags that its compiler takes."""
-
-import os
-import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+"""What language a kernel is in."""
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
@@ -15,42 +10,6 @@ _BY_SUFFIX = {".comp": "glsl", ".mlirbc": "mlir", **{f".{name}": name for name i
 _FOREIGN = {"wgsl": "WGSL", "metal": "Metal", "cl": "OpenCL C", "cu": "CUDA"}
 _FOREIGN |= {"msl": "Metal", "opencl": "OpenCL C", "cuda": "CUDA"}
 _OTHER_STAGES = "vert", "frag", "geom", "tesc", "tese", "mesh", "task", "rgen"
-
-
-class CompileFlags(NamedTuple):
-    """For GLSL, HLSL and Slang."""
-
-    defines: tuple[str, ...] = ()  # Each is NAME=VALUE.
-    include_dirs: tuple[str, ...] = ()
-    target_env: str | None = None
-
-
-def flags_from(
-    defines: Mapping[str, object] | Iterable[str] | None,
-    include_dirs: Iterable[files.Path] | None,
-    target_env: str | None,
-) -> CompileFlags:
-    """A define without a value, or of None, is 1, as in C."""
-    if isinstance(defines, str) or isinstance(include_dirs, (str, os.PathLike)):
-        raise InputError("defines takes a dict, and include_dirs a list")
-    if isinstance(defines, Mapping):
-        defines = [
-            name if value is None else f"{name}={int(value) if type(value) is bool else value}"
-            for name, value in defines.items()
-        ]
-    by_name = {}
-    for define in defines or ():
-        if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, ]*\))?(=[^\n\r\0]*(?<!\\))?", define):
-            raise InputError(f"a define is NAME or NAME=VALUE, on one line; got {quoted(define)}")
-        by_name[re.split("[=(]", define)[0]] = define if "=" in define else f"{define}=1"
-    folders = tuple(map(os.path.abspath, include_dirs or ()))
-    for folder in folders:
-        if not os.path.isdir(folder):
-            raise InputError(f"the include folder {files.shown(folder)} does not exist")
-    if target_env is not None and target_env not in TARGET_ENVS:
-        known = ", ".join(TARGET_ENVS)
-        raise InputError(f"the target is {quoted(str(target_env))}; it must be one of: {known}")
-    return CompileFlags(tuple(by_name.values()), folders, target_env)
 
 
 def inline(name: str, data: bytes, language: str) -> files.Inline:

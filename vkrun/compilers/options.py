@@ -1,12 +1,18 @@
 """The choices with which a kernel is compiled and loaded, as one record."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vkrun.base import files
+from vkrun.base.errors import InputError, quoted
+from vkrun.compilers.languages import TARGET_ENVS
 
+Defines = Mapping[str, object] | Iterable[str]
 Samplers = Mapping[Any, str] | str
+_DEFINE = r"[A-Za-z_]\w*(\([\w, ]*\))?(=[^\n\r\0]*(?<!\\))?"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,3 +48,53 @@ class Options:
     def cache_key(self) -> dict[str, object]:
         """Return the fields that can change what a compiler gives."""
         return {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.compare}
+
+
+DEFAULT_OPTIONS = Options()
+
+
+def define_texts(defines: Defines | None) -> tuple[str, ...]:
+    """Return macros as NAME=VALUE. A dict may have None for a bare name, and booleans."""
+    if isinstance(defines, str):
+        raise InputError("defines takes a dict, and include_dirs a list")
+    if not isinstance(defines, Mapping):
+        return tuple(defines or ())
+    return tuple(
+        name if value is None else f"{name}={int(value) if type(value) is bool else value}"
+        for name, value in defines.items()
+    )
+
+
+def folder_texts(include_dirs: Iterable[files.Path] | None) -> tuple[str, ...]:
+    """Return a list of folders as strings. One bare path is refused."""
+    if isinstance(include_dirs, (str, os.PathLike)):
+        raise InputError("defines takes a dict, and include_dirs a list")
+    return tuple(os.fspath(each) for each in include_dirs or ())
+
+
+def with_checked_shader_options(options: Options) -> Options:
+    """Return the options with each macro once and each include folder absolute, or refuse them.
+
+    A macro without a value becomes 1, as in C.
+    """
+    by_name = {}
+    for define in options.defines:
+        if not re.fullmatch(_DEFINE, define):
+            raise InputError(f"a define is NAME or NAME=VALUE, on one line; got {quoted(define)}")
+        by_name[re.split("[=(]", define)[0]] = define if "=" in define else f"{define}=1"
+    folders = tuple(map(os.path.abspath, options.include_dirs))
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise InputError(f"the include folder {files.shown(folder)} does not exist")
+    if options.target_env is not None and options.target_env not in TARGET_ENVS:
+        given, known = quoted(str(options.target_env)), ", ".join(TARGET_ENVS)
+        raise InputError(f"the target is {given}; it must be one of: {known}")
+    return dataclasses.replace(options, defines=tuple(by_name.values()), include_dirs=folders)
+
+
+def refuse_shader_options(options: Options, language: str) -> None:
+    """Refuse the options of the shader compilers for a kernel in another language."""
+    if options.defines or options.include_dirs or options.target_env is not None:
+        raise InputError(
+            f"-D, -I and --target-env are for GLSL, HLSL and Slang, and this kernel is {language}"
+        )

@@ -8,7 +8,7 @@ import numpy as np
 
 from vkrun.base.errors import InputError
 from vkrun.values.dtypes import Array, is_float, name_of, type_text
-from vkrun.values.formatting import format_number
+from vkrun.values.formatter import format_number
 from vkrun.values.value import Value
 
 Index = tuple[int, ...]

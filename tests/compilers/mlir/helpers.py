@@ -6,6 +6,7 @@ import pytest
 
 import vkrun
 from vkrun.api.compiling import compile_mlir
+from vkrun.compilers.options import Options
 
 DTYPES = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -39,7 +40,7 @@ def load(folder, text, device, **options):
 
 
 def compile_to_spirv(path, device, **options):
-    return compile_mlir(path, device, is_exported=True, **options).modules
+    return compile_mlir(path, device, Options(is_exported=True, **options)).modules
 
 
 def has_type(device, element):

@@ -69,7 +69,7 @@ def test_the_key_covers_all_the_code_that_a_compilation_loads(tmp_path, cache):
 import sys
 from vkrun.compilers import cached
 from vkrun.compilers.mlir import target
-cached.compile_file(sys.argv[1], cached.read(sys.argv[1])[0], target.ANY_DEVICE, None, None)
+cached.compile_file(sys.argv[1], cached.read(sys.argv[1])[0], target.ANY_DEVICE)
 names = [name for name in sys.modules if name.startswith("vkrun.")] + ["xdsl", "numpy"]
 keyed = cached._key().decode()
 print(len(names) > 30, *[n for n in names if ascii(sys.modules[n].__file__) not in keyed])"""

@@ -18,12 +18,16 @@ def case_of(example, hole=""):
 
 def case_for(kernel, *args, grid=1, **settings):
     return Case(
-        "", (Step(str(kernel), args=args, grid=np.atleast_1d(grid).tolist(), **settings),), {}
+        "",
+        (Step(str(kernel), args=args, grid=np.atleast_1d(grid).tolist()).updated(**settings),),
+        {},
     )
 
 
 def checked(device, case, seeks_nans=False):
-    run = CheckedCase(prepare_case(case, device, source_lines=True), device._engine, seeks_nans)
+    run = CheckedCase(
+        prepare_case(case.with_settings(source_lines=True), device), device._engine, seeks_nans
+    )
     run.run()
     return run
 

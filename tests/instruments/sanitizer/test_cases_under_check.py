@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import SHADERS, glsl_text, tool, vkrun
 from vkrun.api.cases import prepare_case
-from vkrun.api.reflecting import reflect
+from vkrun.api.reflection import reflect
 from vkrun.base.errors import LoopLimitError
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
@@ -39,7 +39,9 @@ GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
 
 def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
     case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
-    sanitizer = CheckedCase(prepare_case(case, device, source_lines=True), device._engine)
+    sanitizer = CheckedCase(
+        prepare_case(case.with_settings(source_lines=True), device), device._engine
+    )
     sanitizer.run()
     return [
         {"kind": each.kind, **each.details, **({"line": each.line} if each.line else {})}

@@ -1,54 +1,46 @@
 """From a kernel's file to SPIR-V, for every language but MLIR."""
 
+import dataclasses
 import re
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.compilers.languages import TARGET_ENVS, CompileFlags, is_mlir, language_of
+from vkrun.compilers.languages import TARGET_ENVS, is_mlir, language_of
+from vkrun.compilers.options import (
+    DEFAULT_OPTIONS,
+    Options,
+    refuse_shader_options,
+    with_checked_shader_options,
+)
 from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
-__all__ = ["is_mlir", "read_spirv", "refuse_flags", "validate"]
-_NO_FLAGS = CompileFlags()
+__all__ = ["is_mlir", "read_spirv", "validate"]
 
 
-def read_spirv(
-    path: files.Path,
-    source_lines: bool = False,
-    flags: CompileFlags = _NO_FLAGS,
-    entry: str | None = None,
-) -> bytes:
-    """Return the SPIR-V in a file, or a valid module compiled from the source in it.
-
-    With `source_lines`, a compiled module says which line each instruction is from.
-    """
+def read_spirv(path: files.Path, options: Options = DEFAULT_OPTIONS) -> bytes:
+    """Return the SPIR-V in a file, or a valid module compiled from the source in it."""
     language = language_of(path)
     if language is None:
-        refuse_flags(flags, "SPIR-V")
+        refuse_shader_options(options, "SPIR-V")
         return files.read_bytes(path, MAX_MODULE_BYTES)
+    options = with_checked_shader_options(options)
     text = files.read_text(path, MAX_MODULE_BYTES)
     if language == "spvasm":
-        refuse_flags(flags._replace(target_env=None), "SPIR-V")
-        return _assemble(path, text, flags.target_env)
+        refuse_shader_options(dataclasses.replace(options, target_env=None), "SPIR-V")
+        return _assemble(path, text, options.target_env)
     if not text.strip():
         raise InputError(f"{files.shown(path)} is empty")
     if language == "slang":
         from vkrun.compilers.shaders import slang
 
-        return slang.compile_slang(path, text, flags, source_lines, entry)
+        return slang.compile_slang(path, text, options)
     if language == "hlsl":
         from vkrun.compilers.shaders import hlsl
 
-        return hlsl.compile_hlsl(path, text, flags, source_lines, entry)
+        return hlsl.compile_hlsl(path, text, options)
     from vkrun.compilers.shaders import glslang
 
-    return glslang.compile_glsl(path, text, flags, source_lines)
-
-
-def refuse_flags(flags: CompileFlags, language: str) -> None:
-    if any(flags):
-        raise InputError(
-            f"-D, -I and --target-env are for GLSL, HLSL and Slang, and this kernel is {language}"
-        )
+    return glslang.compile_glsl(path, text, options)
 
 
 def _assemble(path: files.Path, text: str, target_env: str | None) -> bytes:

@@ -4,7 +4,7 @@ import os
 import re
 
 from vkrun.base import external, files
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.compilers.shaders import validation, workspace
 from vkrun.compilers.shaders.includes import COMMENT, SourceTree, alias
 from vkrun.spirv.generated_grammar import Op
@@ -20,22 +20,25 @@ _LETTER = re.compile(
 _KERNEL_NAMES = "0", "stdin", ""  # What glslang calls its standard input.
 
 
-def compile_glsl(path: files.Path, text: str, flags: CompileFlags, source_lines: bool) -> bytes:
+def compile_glsl(path: files.Path, text: str, options: Options) -> bytes:
     tool = external.require("glslangValidator", "glslang", package="glslang-tools")
-    tree = SourceTree(path, text, flags.include_dirs)
+    tree = SourceTree(path, text, options.include_dirs)
     source = _as_ascii(_with_include_extension(tree.text)).encode()
     with workspace.temporary_folder() as folder:
         tree.write_headers(folder, lambda text, _: _as_ascii(text))
         output = os.path.join(folder, "kernel.spv")
         command = [os.path.abspath(tool), "--stdin", "-S", "comp", "-o", output]
-        command += [*["-g"] * source_lines, *(f"-D{_as_ascii(each)}" for each in flags.defines)]
+        command += [
+            *["-g"] * options.source_lines,
+            *(f"-D{_as_ascii(each)}" for each in options.defines),
+        ]
 
-        def run(*options: str) -> tuple[int, str]:
-            result = external.run([*command, *options], source, folder)
+        def run(*flags: str) -> tuple[int, str]:
+            result = external.run([*command, *flags], source, folder)
             return result.returncode, workspace.report_of("glslang", result)
 
         # By default the oldest target that will do, since Kompute stops at Vulkan 1.1.
-        for target in [flags.target_env] if flags.target_env else ["vulkan1.1", "vulkan1.3"]:
+        for target in [options.target_env] if options.target_env else ["vulkan1.1", "vulkan1.3"]:
             status, report = run("--target-env", target)
             if not (status and re.search(_NEEDS_LATER_SPIRV, report)):
                 break
@@ -48,7 +51,7 @@ def compile_glsl(path: files.Path, text: str, flags: CompileFlags, source_lines:
             return report.partition("SPIRV-Tools Validation Errors")[2]
 
         validation.require_valid(code, path, "glslang", validate_again)
-    if not (source_lines or b"`" in code):
+    if not (options.source_lines or b"`" in code):
         return code
     module = parse(code)
     restored = (

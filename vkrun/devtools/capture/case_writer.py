@@ -13,6 +13,7 @@ from vkrun.base import files
 from vkrun.base.errors import Error, IncompleteError, InputError, quoted
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case, Step
+from vkrun.compilers.options import Options
 from vkrun.devtools.capture.snapshot import Snapshot, has_other_addresses
 from vkrun.runtime.arguments.memref import element_of
 from vkrun.runtime.device.engine import Engine
@@ -121,13 +122,12 @@ class _Capture:
         kernel = blob(program.analysis.module.to_bytes(), ".spv")
         step = Step(
             kernel,
-            program.name,
-            tuple(args),
-            launch.grid,
+            Options(entry=program.name, subgroup_size=program.subgroup_size),
+            args=tuple(args),
+            grid=launch.grid,
             push=tuple(push),
             expect=tuple(expect),
             samplers=samplers,
-            subgroup_size=program.subgroup_size,
         )
         # The launch may have been given untyped bytes, which need not fill whole elements.
         text = casefile.format_case(Case("", (step,), buffers, reinterpret=True))

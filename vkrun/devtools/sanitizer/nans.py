@@ -14,7 +14,7 @@ from vkrun.spirv.analysis.accesses import Located, SourceLine
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, op_name
 from vkrun.spirv.words import Register, Truth, Word
-from vkrun.values.formatting import format_number
+from vkrun.values.formatter import format_number
 
 _BY_LANE = Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FRem, Op.FMod, Op.VectorTimesScalar
 _ACROSS_LANES = (

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vkrun.backends import host
-from vkrun.cases.naming import find_argument
-from vkrun.cases.running import ReadyCase
+from vkrun.cases.argument_names import find_argument
+from vkrun.cases.prepared import ReadyCase
 from vkrun.devtools.sanitizer.launches import Outcome, Sanitizer, own_name
 from vkrun.devtools.sanitizer.unwritten import Coverage, is_appended_to
 from vkrun.runtime.arguments.parameters import parameters_for

@@ -80,6 +80,6 @@ def test_there_is_room_for_the_sanitizer(device_name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("limit", [5, 27])
 def test_no_kernel_binds_more_than_the_target_allows(tmp_path, limit):
     path = helpers.save(tmp_path, text := chain("tensor<4xf32>"))
-    compiled = cached.compile_file(path, text, ANY_DEVICE._replace(max_buffers=limit), None, None)
+    compiled = cached.compile_file(path, text, ANY_DEVICE._replace(max_buffers=limit))
     dispatches = [each for each in steps_in(compiled.steps) if isinstance(each, Dispatch)]
     assert max(len(each.buffers) for each in dispatches) == limit

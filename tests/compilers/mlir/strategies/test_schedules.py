@@ -9,8 +9,8 @@ import vkrun
 from tests.compilers.mlir.helpers import DTYPES, load, random, save, small_integers
 from tests.compilers.mlir.models import ModelWriter
 from vkrun.api.compiling import compile_mlir, compiler_of
-from vkrun.api.settings import LoadSettings
 from vkrun.compilers.mlir.scheduling import cpu
+from vkrun.compilers.options import Options
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
 
@@ -28,7 +28,7 @@ def family(request, device, monkeypatch):
 
 def each_schedule(path, device, count=None):
     """The default, and some of those that `tune` would try."""
-    compile_, _ = compiler_of(path, device, LoadSettings())
+    compile_, _ = compiler_of(path, device, Options())
     counts = [n for _, n in compile_().schedules]
     count = count or (1 if device._engine.selection.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts))):

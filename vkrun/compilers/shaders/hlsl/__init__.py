@@ -5,7 +5,7 @@ Both are made to give one language: that of `dxc -enable-16bit-types -fvk-use-dx
 
 from vkrun.base import files
 from vkrun.base.errors import UnsupportedError
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.compilers.shaders import slang_process
 from vkrun.compilers.shaders.hlsl import dxc
 
@@ -17,13 +17,11 @@ def find() -> str | None:
     return dxc.find() or slang_process.find()
 
 
-def compile_hlsl(
-    path: files.Path, text: str, flags: CompileFlags, source_lines: bool, entry: str | None
-) -> bytes:
+def compile_hlsl(path: files.Path, text: str, options: Options) -> bytes:
     if compiler := dxc.find():
-        return dxc.compile_with(compiler, path, text, flags, source_lines, entry)
+        return dxc.compile_with(compiler, path, text, options)
     if compiler := slang_process.find():
         from vkrun.compilers.shaders.hlsl import through_slang
 
-        return through_slang.compile_with(compiler, path, text, flags, source_lines, entry)
+        return through_slang.compile_with(compiler, path, text, options)
     raise UnsupportedError(f"HLSL needs a compiler: {HOW_TO_GET}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from vkrun.base import external, files
 from vkrun.base.errors import UnsupportedError
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.compilers.shaders import validation, workspace
 from vkrun.compilers.shaders.hlsl import language
 from vkrun.compilers.shaders.includes import COMMENT, SourceTree
@@ -27,32 +27,25 @@ def find() -> str | None:
     return program and os.path.abspath(program)
 
 
-def compile_with(
-    compiler: str,
-    path: files.Path,
-    text: str,
-    flags: CompileFlags,
-    source_lines: bool,
-    entry: str | None,
-) -> bytes:
-    texts = SourceTree(path, text, flags.include_dirs).texts
+def compile_with(compiler: str, path: files.Path, text: str, options: Options) -> bytes:
+    texts = SourceTree(path, text, options.include_dirs).texts
     code = re.sub(COMMENT, " ", "\n".join(texts), flags=re.DOTALL)
-    entry, wave_size = language.choose_entry(path, code, entry)
-    has_half, defines = language.split_half_macro(flags)
+    entry, wave_size = language.choose_entry(path, code, options.entry)
+    has_half, defines = language.split_half_macro(options)
     for word in sorted(set(re.findall(r"\bmin1\w+", code))):
         if (wider := language.with_full_precision(word)) != word:
             defines.append(f"{word}={wider}")
-    options = [*_OPTIONS, "-E", entry, *["-enable-16bit-types"] * has_half]
-    options.append(f"-fspv-target-env={min(flags.target_env or 'vulkan1.1', _LATEST_TARGET)}")
-    options += ["-fspv-debug=line"] * source_lines
-    options += [*(f"-D{x}" for x in defines), *(f"-I{x}" for x in flags.include_dirs)]
+    flags = [*_OPTIONS, "-E", entry, *["-enable-16bit-types"] * has_half]
+    flags.append(f"-fspv-target-env={min(options.target_env or 'vulkan1.1', _LATEST_TARGET)}")
+    flags += ["-fspv-debug=line"] * options.source_lines
+    flags += [*(f"-D{x}" for x in defines), *(f"-I{x}" for x in options.include_dirs)]
     with workspace.temporary_folder() as folder:
         output, source = os.path.join(folder, "kernel.spv"), os.path.abspath(path)
         if isinstance(path, files.Inline):
             source = workspace.write(folder, "source.hlsl", text)
 
         def compile_shifted(shifts: Sequence[str]) -> Module:
-            result = external.run([compiler, *options, *shifts, "-Fo", output, source], b"", folder)
+            result = external.run([compiler, *flags, *shifts, "-Fo", output, source], b"", folder)
             report = workspace.report_of("DXC", result)
             if "SPIR-V CodeGen not available" in report:
                 raise UnsupportedError(

@@ -4,7 +4,7 @@ import re
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable, quoted
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Capability, Op
 from vkrun.spirv.module import Module, names_of
@@ -16,10 +16,10 @@ _WAVE_SIZES = "4", "8", "16", "32", "64", "128"
 _MINIMUM_PRECISION = re.compile(r"min(?:16|12|10)(?=(?:float|int|uint)(?:[1-4](?:x[1-4])?)?$)")
 
 
-def split_half_macro(flags: CompileFlags) -> tuple[bool, list[str]]:
+def split_half_macro(options: Options) -> tuple[bool, list[str]]:
     """Return whether `half` has 16 bits, and the defines other than the one that says so."""
-    others = [each for each in flags.defines if not each.startswith(f"{HALF_MACRO}=")]
-    return f"{HALF_MACRO}=0" not in flags.defines, others
+    others = [each for each in options.defines if not each.startswith(f"{HALF_MACRO}=")]
+    return f"{HALF_MACRO}=0" not in options.defines, others
 
 
 def with_full_precision(word: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.compilers.languages import CompileFlags
+from vkrun.compilers.options import Options
 from vkrun.compilers.shaders import library, repairs, slang_process, workspace
 from vkrun.compilers.shaders.hlsl import bindings, dialect, language, matrices
 from vkrun.compilers.shaders.hlsl.tokens import Token, as_source, preprocess
@@ -36,25 +36,18 @@ _TRUNCATION = re.compile(
 )
 
 
-def compile_with(
-    compiler: str,
-    path: files.Path,
-    text: str,
-    flags: CompileFlags,
-    source_lines: bool,
-    entry: str | None,
-) -> bytes:
-    tree = SourceTree(path, text, flags.include_dirs)
-    has_half, defines = language.split_half_macro(flags)
+def compile_with(compiler: str, path: files.Path, text: str, options: Options) -> bytes:
+    tree = SourceTree(path, text, options.include_dirs)
+    has_half, defines = language.split_half_macro(options)
     defines = [*_MACROS, *[f"{language.HALF_MACRO}=1"] * has_half, *defines]
     with slang_process.started(compiler) as slang:
         tokens = preprocess(slang, path, tree, defines)
         words = " ".join(token.text for token in tokens)
-        entry, wave_size = language.choose_entry(path, words, entry)
-        target = flags.target_env or slang_process.default_target(words)
-        options = [*_OPTIONS, *["-g1"] * source_lines]
+        entry, wave_size = language.choose_entry(path, words, options.entry)
+        target = options.target_env or slang_process.default_target(words)
+        flags = [*_OPTIONS, *["-g1"] * options.source_lines]
         try:
-            module = _compile(slang, tokens, has_half, options, entry, target)
+            module = _compile(slang, tokens, has_half, flags, entry, target)
         except InputError as error:
             raise workspace.compile_error(path, tree.restore_report(str(error))) from None
         except RecursionError:
@@ -68,7 +61,7 @@ def _compile(
     slang: SlangProcess,
     tokens: list[Token],
     has_half: bool,
-    options: Sequence[str],
+    flags: Sequence[str],
     entry: str,
     target_env: str,
 ) -> Module:
@@ -77,13 +70,13 @@ def _compile(
     layout, tokens = matrices.take_matrix_layout(dialect.respell(tokens, has_half))
     tokens = [*matrices.with_integer_matrices_by_columns(tokens, layout)]
     source = workspace.write(slang.folder, "source.slang", library.IMPORT + as_source(tokens))
-    options = [*options, f"-matrix-layout-{layout}-major", source, "-entry", entry]
+    flags = [*flags, f"-matrix-layout-{layout}-major", source, "-entry", entry]
     parts = library.parts_for_hlsl(token.text for token in tokens)
 
     def compile_with_parts(*more: str) -> tuple[Module | None, str]:
         parts.extend(more)
         library.write(slang.folder, parts)
-        return slang.compile([*options, "-stage", "compute"], target_env)
+        return slang.compile([*flags, "-stage", "compute"], target_env)
 
     # These parts slow down or cloud the choice of overloads, so they come only on demand.
     module, report = compile_with_parts()

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cases import paths
-from vkrun.cases.case import Case, Step, is_case_file
+from vkrun.cases.case import Case, is_case_file
 from vkrun.compilers import languages
+from vkrun.compilers.options import Options
 
 # The names that --dump-ir gives its files.
 _DUMPED = "[0-9][0-9]*-*.mlir", "[0-9][0-9]*-*.spv", "before.mlir", "after.mlir"
@@ -58,16 +59,14 @@ def refuse_overwriting(
             )
 
 
-def sources_of(step: Step, folder: str = "") -> Iterator[tuple[str, str]]:
-    """Yield the role and the path of each file that compiling a step's kernel may read."""
+def sources_of(kernel: str, options: Options) -> Iterator[tuple[str, str]]:
+    """Yield the role and the path of each file that compiling a kernel may read."""
     from vkrun.compilers import dependencies
 
-    kernel = os.path.join(folder, step.kernel) if folder else step.kernel
     yield "kernel", kernel
-    yield from (("input", path) for path in dependencies.files_of_pipeline(step.pipeline or ""))
+    yield from (("input", path) for path in dependencies.files_of_pipeline(options.pipeline or ""))
     if not languages.is_mlir(kernel):
-        include_dirs = [os.path.join(folder, each) for each in step.include_dirs]
-        for path in dependencies.possible_headers(kernel, step.defines, include_dirs):
+        for path in dependencies.possible_headers(kernel, options.defines, options.include_dirs):
             yield "header", path
 
 
@@ -82,4 +81,4 @@ def _files_of_run(case: Case, kernel: str) -> Iterator[tuple[str, str]]:
     for each in cases:
         yield from ((role, path) for path, role in paths.data_files(each).items())
         for step in each.steps:
-            yield from sources_of(step, each.folder)
+            yield from sources_of(each.path_of(step), each.options_of(step))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vkrun.api.loading import load
-from vkrun.api.settings import Source
+from vkrun.api.loader import load
+from vkrun.api.sources import Source
 from vkrun.base.errors import InputError
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.launchable import Grid, Launchable, Push

@@ -8,8 +8,8 @@ from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cases import casefile, paths
 from vkrun.cases.case import CASE_SUFFIX, Case, is_case_file
-from vkrun.cases.running import ReadyCase
-from vkrun.values.formatting import MAX_SHOWN, file_contents, format_value
+from vkrun.cases.prepared import ReadyCase
+from vkrun.values.formatter import MAX_SHOWN, file_contents, format_value
 
 _OPEN_FILES = "/dev/stdin", "/dev/fd/", "/proc/self/fd/"  # These mean other files in each process.
 

@@ -1,5 +1,6 @@
 """A case made ready on a device: its kernels loaded, and all its text parsed before any launch."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -9,9 +10,7 @@ import numpy as np
 
 from vkrun.base.errors import InputError, about, counted, printable, quoted
 from vkrun.cases import grids, migration
-from vkrun.cases.block_pointers import Way, take_pointers
-from vkrun.cases.case import Case, Step
-from vkrun.cases.naming import (
+from vkrun.cases.argument_names import (
     assignments,
     find_argument,
     in_order,
@@ -19,6 +18,9 @@ from vkrun.cases.naming import (
     with_results,
     without_dropped,
 )
+from vkrun.cases.block_pointers import Way, take_pointers
+from vkrun.cases.case import Case, Step
+from vkrun.compilers.options import Options
 from vkrun.executable import Dispatch, Executable
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import label, parameters_for
@@ -33,12 +35,11 @@ from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
-from vkrun.values.parsing import Context, can_stand_for, parse_value, shaped, split_type
+from vkrun.values.parser import Context, can_stand_for, parse_value, shaped, split_type
 from vkrun.values.value import Value
 
 _REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
-# It is given a step, the path of its kernel, and its specialization constants.
-Loader = Callable[[Step, str, dict[str, Any]], Runnable]
+Loader = Callable[[str, Options], Runnable]  # Loads the kernel at a path.
 
 
 class Expectation(NamedTuple):
@@ -328,6 +329,16 @@ def constants(texts: Sequence[str], flag: str) -> dict[str, Any]:
     return values
 
 
+def _options_of(case: Case, step: Step) -> Options:
+    """Return all the options of a step, with those that were text parsed."""
+    return dataclasses.replace(
+        case.options_of(step),
+        spec=constants(step.spec, "--spec"),
+        samplers=dict(map(split_prefix, step.samplers)),
+        keeps_split_defaults=migration.keeps_split_defaults(case),
+    )
+
+
 class ReadyCase:
     """The launches of a case, and the buffers that they share."""
 
@@ -342,11 +353,7 @@ class ReadyCase:
             with about(f"launch {number}" if len(case.steps) > 1 else None):
                 key = step._replace(args=(), grid=None, threads=None, push=(), expect=())
                 if key not in kernels:
-                    path, spec = (
-                        case.path_of(step),
-                        constants(step.spec, "--spec"),
-                    )
-                    kernels[key] = load(step, path, spec)
+                    kernels[key] = load(case.path_of(step), _options_of(case, step))
                 self.steps.append(ReadyStep(self, step, kernels[key]))
 
     def run(self) -> list[Mismatch]:

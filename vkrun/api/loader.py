@@ -1,5 +1,6 @@
 """From a source to something callable, on a device or on the CPU."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from vkrun.api.compiling import code_of, compiler_of
 from vkrun.api.device import default_device
-from vkrun.api.settings import LoadSettings, Samplers, Source, name_of
+from vkrun.api.sources import Source, name_of
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError, about
 from vkrun.compilers import languages, shaders
+from vkrun.compilers.options import Options, Samplers, define_texts, folder_texts
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Launchable, Runnable
@@ -44,13 +46,23 @@ def load(
     "linear,repeat", by name. With `tune`, the first call searches the schedules of linalg ops: for
     a minute, or for that many seconds.
     """
-    flags = languages.flags_from(defines, include_dirs, target_env)
     if not isinstance(pipeline, str | None):
         raise InputError('pipeline= takes a string, such as "builtin.module(cse)"')
     if not (isinstance(tune, int | float) and tune >= 0):
         raise InputError(f"tune= takes True, or a number of seconds; got {tune!r}")
-    settings = LoadSettings(entry, spec, flags, samplers, subgroup_size, fast_math, pipeline)
-    return load_with_settings(source, device, settings._replace(tune=tune))
+    options = Options(
+        entry=entry,
+        spec=spec,
+        fast_math=bool(fast_math),
+        defines=define_texts(defines),
+        include_dirs=folder_texts(include_dirs),
+        target_env=target_env,
+        samplers=samplers,
+        subgroup_size=subgroup_size,
+        pipeline=pipeline,
+        tune=tune,
+    )
+    return load_kernel(source, device, options)
 
 
 def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
@@ -61,26 +73,26 @@ def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launc
     return load(languages.inline("<string>", data, language), **options)
 
 
-def load_with_settings(
-    source: Source, device: PlainDevice | None, settings: LoadSettings
-) -> Launchable:
+def load_kernel(source: Source, device: PlainDevice | None, options: Options) -> Launchable:
     if device is not None and not isinstance(device, PlainDevice):
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        return _load_mlir(source, device or default_device(), settings)
-    if settings.fast_math or settings.tune or settings.pipeline is not None:
-        what = "fast math" if settings.fast_math else "tuning" if settings.tune else "a pipeline"
+        return _load_mlir(source, device or default_device(), options)
+    if options.fast_math or options.tune or options.pipeline is not None:
+        what = "fast math" if options.fast_math else "tuning" if options.tune else "a pipeline"
         raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
     checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
-    code = code_of(source, settings._replace(source_lines=settings.source_lines or checks))
+    code = code_of(
+        source, dataclasses.replace(options, source_lines=options.source_lines or checks)
+    )
     with about(name_of(source)), collector_paused():
         program = Program(
             code,
-            settings.entry,
-            settings.spec,
-            settings.samplers,
-            settings.subgroup_size,
-            unifies_defaults=not settings.keeps_split_defaults,
+            options.entry,
+            options.spec,
+            options.samplers,
+            options.subgroup_size,
+            unifies_defaults=not options.keeps_split_defaults,
         )
     if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
         None,
@@ -90,16 +102,17 @@ def load_with_settings(
     return Kernel(program, device or default_device())
 
 
-def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) -> Launchable:
+def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launchable:
     from vkrun.runtime.functions.compiled_function import CompiledFunction
     from vkrun.runtime.functions.temporaries import upload_weights
 
-    shaders.refuse_flags(settings.flags, "MLIR")
-    compile_, weights = compiler_of(path, device, settings, makes_assumptions=True)
+    compile_, weights = compiler_of(path, device, options, makes_assumptions=True)
     executable = compile_()
     if executable.is_spirv:
-        return load_with_settings(executable.modules[0], device, settings._replace(pipeline=None))
-    if settings.spec or settings.samplers:
+        return load_kernel(
+            executable.modules[0], device, dataclasses.replace(options, pipeline=None)
+        )
+    if options.spec or options.samplers:
         raise InputError("a kernel from MLIR has no specialization constants and no samplers")
     if executable.host is not None:
         raise InputError(
@@ -110,15 +123,13 @@ def _load_mlir(path: files.Path, device: PlainDevice, settings: LoadSettings) ->
 
     def function_of(executable: "Executable") -> CompiledFunction:
         cautious = functools.partial(compile_, fuses=False, makes_assumptions=False)
-        return CompiledFunction(
-            executable, device, cautious, settings.subgroup_size, path, uploaded
-        )
+        return CompiledFunction(executable, device, cautious, options.subgroup_size, path, uploaded)
 
-    if not settings.tune:
+    if not options.tune:
         return function_of(executable)
     from vkrun.devtools.timing import tuning
 
-    seconds = tuning.DEFAULT_SECONDS if settings.tune is True else settings.tune
+    seconds = tuning.DEFAULT_SECONDS if options.tune is True else options.tune
     default = function_of(executable)
     return tuning.TunedFunction(default, lambda ranks: function_of(compile_(ranks=ranks)), seconds)
 
@@ -130,10 +141,10 @@ def reference(
 
     `subgroup_size` defaults to the one that the kernel declares, or else to 32.
     """
-    return load_reference(path, LoadSettings(entry, subgroup_size=subgroup_size))
+    return load_reference(path, Options(entry=entry, subgroup_size=subgroup_size))
 
 
-def load_reference(path: files.Path, settings: LoadSettings) -> Runnable:
+def load_reference(path: files.Path, options: Options) -> Runnable:
     from vkrun.compilers import cached
 
     if not (isinstance(path, (str, os.PathLike)) and shaders.is_mlir(path)):
@@ -143,8 +154,6 @@ def load_reference(path: files.Path, settings: LoadSettings) -> Runnable:
     if sys.platform == "linux":
         from vkrun.runtime.functions.reference import Reference
 
-        program = cached.compile_reference(
-            path, settings.entry, settings.dump_ir, settings.pipeline
-        )
-        return Reference(program, checked_subgroup_size(settings.subgroup_size))
+        program = cached.compile_reference(path, options)
+        return Reference(program, checked_subgroup_size(options.subgroup_size))
     raise UnsupportedError("the reference runs only on Linux")

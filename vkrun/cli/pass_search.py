@@ -27,16 +27,15 @@ def stages_of(case: Case) -> list[PassStage]:
 
 
 def _stages(case: Case) -> Iterator[PassStage]:
-    steps = [step._replace(pipeline=None) for step in case.steps]
+    steps = [step.updated(pipeline=None) for step in case.steps]
     yield PassStage("", 0, case._replace(steps=tuple(steps)))
     for number, step in enumerate(case.steps):
-        named = list(user_pipeline.prefixes(step.pipeline or ""))
-        if cached.has_schedule(case.path_of(step)) and not user_pipeline.applies_schedule(
-            step.pipeline
-        ):
-            named.append(("the transform schedule", user_pipeline.with_schedule(step.pipeline)))
+        pipeline = step.options.pipeline
+        named = list(user_pipeline.prefixes(pipeline or ""))
+        if cached.has_schedule(case.path_of(step)) and not user_pipeline.applies_schedule(pipeline):
+            named.append(("the transform schedule", user_pipeline.with_schedule(pipeline)))
         for name, prefix in named:
-            steps[number] = step._replace(pipeline=prefix)
+            steps[number] = step.updated(pipeline=prefix)
             yield PassStage(printable(name), number, case._replace(steps=tuple(steps)))
 
 
@@ -87,7 +86,7 @@ def _blame(span: Sequence[PassStage], cause: str, folder: str | None) -> dict[st
     files.make_directory(folder)
     paths = {name: os.path.join(folder, f"{name}.mlir") for name in ("before", "after")}
     for path, (*_, case) in zip(paths.values(), (span[0], span[-1]), strict=True):
-        text = cached.text_after(case.path_of(case.steps[step]), case.steps[step].pipeline)
+        text = cached.text_after(case.path_of(case.steps[step]), case.steps[step].options.pipeline)
         files.write_atomically(path, text.encode())
     lines = [f"{cause} first after {names[-1]}"]
     if names[1:]:

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests import fuzz_targets
 from vkrun.values.dtypes import NAMES, dtype_named, type_text
-from vkrun.values.formatting import file_contents, format_value
-from vkrun.values.parsing import Context, parse_value
+from vkrun.values.formatter import file_contents, format_value
+from vkrun.values.parser import Context, parse_value
 from vkrun.values.value import Value
 
 FLOATS = Context("f32", (None,))

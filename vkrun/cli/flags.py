@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.cases.case import Case, Step, is_case_file, members_of
-from vkrun.cli import console, overwriting
+from vkrun.cli import console, overwrite_guard
 from vkrun.compilers import languages
+from vkrun.compilers.options import Options
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
@@ -75,12 +76,7 @@ def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> 
 
 
 def add_mlir_flags(add: Callable[..., object]) -> None:
-    add(
-        "--fast-math",
-        action="store_true",
-        default=None,
-        help="let MLIR's floats depart from IEEE 754",
-    )
+    add("--fast-math", action="store_true", help="let MLIR's floats depart from IEEE 754")
     add("--pipeline", metavar="PASSES", help="MLIR passes to run first, as mlir-opt takes them")
     add("--dump-ir", metavar="DIR", help="keep each stage of lowering MLIR")
 
@@ -89,11 +85,6 @@ def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tuning").add_argument
     add("--tune", action="store_true", help="search the schedules of linalg ops, and keep the best")
     add("--tune-seconds", type=_seconds, metavar="S", help="--tune, for this long (default: 60)")
-
-
-def tuning_of(arguments: argparse.Namespace) -> bool | float:
-    seconds: float | None = getattr(arguments, "tune_seconds", None)
-    return seconds or bool(getattr(arguments, "tune", False))
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -154,24 +145,36 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
     add_device_flags(parser, several_devices)
 
 
+def _settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings of a step that were given as flags. A flag is named as its setting is."""
+    given: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key in Step("").settings().keys() - {"kernel"}
+        if (value := getattr(arguments, key, None)) is not False and value not in (None, [])
+    }
+    if "push" in given:
+        given["push"] = members_of(given["push"])
+    if seconds := getattr(arguments, "tune_seconds", None):
+        given["tune"] = seconds
+    return given
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    """Return the options that the flags give, for a command that takes no case file."""
+    return Step("").updated(**_settings_from(arguments)).options
+
+
 def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
     """From the flags, or from a case file, whose settings the flags then replace.
 
     This also refuses output flags that would overwrite a file of the case.
     """
     kernel = kernel_from(arguments, kernel or arguments.kernel)
-    values = {key: getattr(arguments, key) for key in Step._fields[1:]}
-    given: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in values.items()
-        if value not in (None, [])
-    }
-    if "push" in given:
-        given["push"] = members_of(given["push"])
+    given = _settings_from(arguments)
     if not is_case_file(kernel):
         if arguments.case:
             raise InputError("--case is for a case file")
-        case = Case(os.path.basename(kernel), (Step(kernel, **given),), {})
+        case = Case(os.path.basename(kernel), (Step(kernel).updated(**given),), {})
     else:
         from vkrun.cases import casefile
 
@@ -182,7 +185,7 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
         case = _chosen(casefile.read_cases(kernel), arguments.case)
         steps = (_without_replaced(case, step, given) for step in case.steps)
         case = case._replace(steps=tuple(casefile.overridden(step, given) for step in steps))
-    overwriting.check_outputs(arguments, case, kernel)
+    overwrite_guard.check_outputs(arguments, case, kernel)
     seed = case.seed if arguments.seed is None else arguments.seed
     return case._replace(seed=seed, reinterpret=case.reinterpret or arguments.reinterpret)
 
@@ -191,12 +194,11 @@ def _without_replaced(case: Case, step: Step, given: dict[str, Any]) -> Step:
     """A constant has a name and an id, and only the module tells which belong together."""
     if not (step.spec and given.get("spec")) or languages.is_mlir(step.kernel):
         return step
-    from vkrun.api.cases import flags_of
-    from vkrun.api.reflecting import reflect
+    from vkrun.api.reflection import reflect_source
     from vkrun.cases import casefile
 
     merged = casefile.overridden(step, given)
-    module = reflect(case.path_of(step), entry=merged.entry, **flags_of(case, merged)._asdict())
+    module = reflect_source(case.path_of(step), case.options_of(merged))
     ids = {constant.name: str(constant.id) for constant in module.spec_constants}
 
     def id_of(text: str) -> str:

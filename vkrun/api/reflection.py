@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from vkrun.api.compiling import modules_of
-from vkrun.api.settings import Source, name_of
+from vkrun.api.sources import Source, name_of
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, about
-from vkrun.compilers import languages
+from vkrun.compilers.options import Options, define_texts, folder_texts
 from vkrun.spirv.analysis import reflect as reflection
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
@@ -24,7 +24,18 @@ def reflect(
     target_env: str | None = None,
 ) -> Reflection:
     """The interface of a module. It needs no device. `entry` says what to compile of a source."""
-    modules = modules_of(source, entry, languages.flags_from(defines, include_dirs, target_env))
+    options = Options(
+        entry=entry,
+        defines=define_texts(defines),
+        include_dirs=folder_texts(include_dirs),
+        target_env=target_env,
+    )
+    return reflect_source(source, options)
+
+
+def reflect_source(source: Source, options: Options) -> Reflection:
+    """Return the interface of a source, merged over all of its modules."""
+    modules = modules_of(source, options)
     with about(name_of(source)), collector_paused():
         found = [reflection.reflect(_as_loaded(Analysis(parse(code)))) for code in modules]
     return Reflection(
