@@ -22,7 +22,7 @@ from tests import simulated_gpu, support
 from vkrun.backends.vulkan import api
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.compilers.shaders.hlsl import dxc
-from vkrun.devtools.sanitizer.races import RaceCheck
+from vkrun.instruments.sanitizer.checks.races import RaceCheck
 
 settings.register_profile(
     "seeded",

@@ -7,9 +7,10 @@ import numpy as np
 
 import vkrun
 from vkrun.cases import casefile
+from vkrun.instruments.loop_limit import sentinel
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
-from vkrun.spirv.passes import loop_sentinel, normalize
+from vkrun.spirv.passes import normalize
 from vkrun.values import formatter, npy, parser, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
@@ -40,7 +41,7 @@ def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
 def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
-        loop_sentinel.with_sentinel(program.analysis, program.entry, 1)
+        sentinel.with_sentinel(program.analysis, program.entry, 1)
         program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
         changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
         normalize.normalize(program.analysis, program.entry, changes)

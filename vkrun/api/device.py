@@ -32,10 +32,10 @@ class Device(PlainDevice):
 
             case_writer.attach(self._engine, folder)
         if checks != "0":
-            from vkrun.devtools.sanitizer import launches
+            from vkrun.devtools.check import checker
 
             self._checks = True
-            launches.attach(self._engine, seeks_nans=checks == "nan")
+            checker.attach(self._engine, seeks_nans=checks == "nan")
 
 
 _defaults: dict[tuple[object, ...], Device] = {}

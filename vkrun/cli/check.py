@@ -12,7 +12,7 @@ from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.runtime.launch.findings import Finding
+    from vkrun.instruments.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.runtime.launch.findings import report
+    from vkrun.instruments.findings import report
     from vkrun.spirv.module import MalformedError
     from vkrun.values.formatter import strict
 
@@ -77,7 +77,7 @@ def _findings(
     """Return the findings, and what could not be checked."""
     from vkrun.api.cases import prepare_case
     from vkrun.cli.outputs import Outputs
-    from vkrun.devtools.sanitizer.session import CheckedCase
+    from vkrun.devtools.check.checked_case import CheckedCase
 
     ready = prepare_case(case.with_settings(source_lines=True), device)
     outputs = Outputs(arguments.out, ready)
@@ -96,7 +96,7 @@ def _invalid_modules(case: Case) -> list["Finding"]:
     """For those that are too broken even to be loaded."""
     from vkrun.api.compiling import modules_of
     from vkrun.base import files
-    from vkrun.devtools.sanitizer.validity import verdict_on
+    from vkrun.devtools.check.validity import verdict_on
 
     return [
         finding

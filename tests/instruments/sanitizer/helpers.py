@@ -5,7 +5,7 @@ import numpy as np
 from tests.instruments.sanitizer.kernels import A, glsl
 from vkrun.api.cases import prepare_case
 from vkrun.cases.case import Case, Step
-from vkrun.devtools.sanitizer.session import CheckedCase
+from vkrun.devtools.check.checked_case import CheckedCase
 
 
 def case_of(example, hole=""):

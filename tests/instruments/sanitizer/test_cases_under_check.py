@@ -11,7 +11,7 @@ from vkrun.api.reflection import reflect
 from vkrun.base.errors import LoopLimitError
 from vkrun.cases import casefile
 from vkrun.cases.case import Case, Step
-from vkrun.devtools.sanitizer.session import CheckedCase
+from vkrun.devtools.check.checked_case import CheckedCase
 
 GLSL = """layout(binding = 0) buffer A {{ int a[]; }};
 layout(binding = 1) buffer O {{ int o[]; }};

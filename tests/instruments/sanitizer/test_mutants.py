@@ -7,7 +7,7 @@ from tests.instruments.sanitizer.helpers import case_of
 from tests.instruments.sanitizer.kernels import BUGS, CORRECT
 from vkrun.api.cases import prepare_case
 from vkrun.cases import casefile
-from vkrun.devtools.sanitizer.session import CheckedCase
+from vkrun.devtools.check.checked_case import CheckedCase
 from vkrun.spirv.analysis.accesses import located
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import vkrun
 from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
-from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.locals import LocalCheck
-from vkrun.devtools.sanitizer.nans import NanCheck
-from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
-from vkrun.devtools.sanitizer.races import RaceCheck
-from vkrun.devtools.sanitizer.shadows import Shadows, Sharing
+from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
+from vkrun.instruments.sanitizer.checks.local_variables import LocalCheck
+from vkrun.instruments.sanitizer.checks.nans import NanCheck
+from vkrun.instruments.sanitizer.checks.races import RaceCheck
+from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.shadow.memory import Shadows, Sharing
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array
 from vkrun.spirv.passes import normalize

@@ -67,7 +67,7 @@ class LoopGuard:
         return kinds.count("storage") >= self._most_buffers
 
     def _with_sentinel(self, program: Program, by_address: bool) -> Program | None:
-        from vkrun.spirv.passes.loop_sentinel import has_loops, with_sentinel
+        from vkrun.instruments.loop_limit.sentinel import has_loops, with_sentinel
 
         if not has_loops(program.analysis, program.entry):
             return None
@@ -86,7 +86,7 @@ class LoopGuard:
     def _buffer(self) -> Span:
         """It is device memory where there is such a thing, so that launches can be queued."""
         if self._span is None:
-            from vkrun.spirv.passes.loop_sentinel import COUNT
+            from vkrun.instruments.loop_limit.sentinel import COUNT
 
             self._span = Span(None, host.address_of(self._words), 8)
             if self._backend:

@@ -13,19 +13,18 @@ from vkrun.backends.protocol import Backend
 from vkrun.backends.target import Triple
 from vkrun.base.errors import CheckError, IncompleteError, printable
 from vkrun.base.integers import wrap
-from vkrun.runtime.arguments.memref import Span
-from vkrun.runtime.launch.findings import Finding, report
-from vkrun.runtime.launch.interception import Launch
-from vkrun.runtime.launch.program import Program
-from vkrun.spirv.passes.printing import (
+from vkrun.instruments.findings import Finding, report
+from vkrun.instruments.printf.rewrite import (
     COUNT_WORD,
-    FAIL,
     FAILED_WORD,
     FIRST_RECORD_WORD,
-    PRINT_LINE,
     PrintSite,
     with_printing,
 )
+from vkrun.runtime.arguments.memref import Span
+from vkrun.runtime.launch.interception import Launch
+from vkrun.runtime.launch.program import Program
+from vkrun.spirv.messages import FAIL, PRINT_LINE
 
 LOG_BYTES, _ASSERTION_LOG_BYTES = 4 << 20, 16 << 10
 # A vector's length may stand before or after the precision.

@@ -103,7 +103,7 @@ class Program:
     @functools.cached_property
     def only_asserts(self) -> bool:
         """Whether all that it can say is that an assertion has failed."""
-        from vkrun.spirv.passes.printing import FAIL
+        from vkrun.spirv.messages import FAIL
 
         module = self.analysis.module
         sets = {x.result for x in module.find(Op.ExtInstImport) if x.name in _PRINTING_SETS}

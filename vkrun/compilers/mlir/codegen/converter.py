@@ -20,7 +20,7 @@ from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier
 from vkrun.compilers.mlir.codegen.indices.lowering import Indices
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Expression
-from vkrun.spirv.passes.printing import FAIL
+from vkrun.spirv.messages import FAIL
 
 MOST_LANES = 65_536
 _MEETINGS = {

@@ -22,9 +22,9 @@ from vkrun.spirv.generated_grammar import (
     Op,
     StorageClass,
 )
+from vkrun.spirv.messages import OWN_SET
 from vkrun.spirv.module import Instruction, Module, encode_string, make
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.printing import OWN_SET
 from vkrun.spirv.requests import Requests
 
 _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.

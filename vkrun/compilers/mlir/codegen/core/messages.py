@@ -21,7 +21,7 @@ def say(
     text: str,
     values: Sequence[Vector] = (),
 ) -> None:
-    """Emit one of the instructions of `spirv.passes.printing`."""
+    """Emit one of the instructions of `spirv.messages`."""
     for value in values:
         _store(builder, value, ARGUMENT_MARK)
     _store(builder, index(builder, len(interface.messages)), MESSAGE_MARK)

@@ -10,7 +10,7 @@ from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.core import casts, messages
 from vkrun.compilers.mlir.codegen.core.vector import Vector
 from vkrun.compilers.mlir.ir import assertions
-from vkrun.spirv.passes.printing import PRINT_AS_IS
+from vkrun.spirv.messages import PRINT_AS_IS
 
 _PUNCTUATION = {"no_punctuation": "", "newline": "\n", "comma": ", ", "open": "( ", "close": " )"}
 _MOST_ARGUMENTS = 256  # A longer vector is printed in parts.

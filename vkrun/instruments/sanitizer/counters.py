@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from vkrun.base.errors import counted
-from vkrun.devtools.sanitizer.check import Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.check import Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Register, Truth, Word
 

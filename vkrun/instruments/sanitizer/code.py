@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from vkrun.instruments.builder import Instrumenter
 from vkrun.spirv.analysis.accesses import Access, Located, located
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import BuiltIn, Op
 from vkrun.spirv.interface import Binding, EntryPoint
 from vkrun.spirv.module import Instruction, Module
-from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.spirv.words import Register, Truth, Word
 
 # Nothing may stand in front of these in a block.

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from vkrun.devtools.capture.snapshot import has_other_addresses
-from vkrun.devtools.sanitizer.check import Inspection
-from vkrun.devtools.sanitizer.code import ROW, CheckedCode
-from vkrun.devtools.sanitizer.extents import extent_of, layout_of_root
+from vkrun.instruments.sanitizer.check import Inspection
+from vkrun.instruments.sanitizer.code import ROW, CheckedCode
+from vkrun.instruments.sanitizer.extents import extent_of, layout_of_root
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.launch.interception import Launch

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Visit
-from vkrun.devtools.sanitizer.extents import extent_of
-from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import ROW, CheckedCode, Visit
+from vkrun.instruments.sanitizer.counters import Tallies
+from vkrun.instruments.sanitizer.extents import extent_of
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.analysis.pointers import CHAINS

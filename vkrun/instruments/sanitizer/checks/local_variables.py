@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterator
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode, Visit
-from vkrun.devtools.sanitizer.definitions import Definedness
-from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.checks.definedness import Definedness
+from vkrun.instruments.sanitizer.code import CheckedCode, Visit
+from vkrun.instruments.sanitizer.counters import Tallies
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction

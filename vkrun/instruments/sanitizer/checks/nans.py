@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.counters import Tallies
 from vkrun.spirv.analysis.accesses import Located, SourceLine
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, op_name

@@ -4,6 +4,7 @@ Some versions of lavapipe allow an invocation 65,535 iterations for all its loop
 that every loop ends after one iteration, which a last loop of three iterations can notice.
 """
 
+from vkrun.instruments.builder import Instrumenter
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import (
     AddressingModel,
@@ -17,7 +18,6 @@ from vkrun.spirv.generated_grammar import (
 )
 from vkrun.spirv.interface import EntryPoint
 from vkrun.spirv.module import Module
-from vkrun.spirv.passes.instrument import Instrumenter
 from vkrun.spirv.words import Truth, Word
 
 # The words of the one buffer that is added. The count comes from there, so it cannot be unrolled.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.code import CheckedCode
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.flow import ControlFlow
 from vkrun.spirv.analysis.usage import ESCAPES

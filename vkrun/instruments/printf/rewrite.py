@@ -2,17 +2,14 @@
 
 from typing import NamedTuple
 
+from vkrun.instruments.builder import SCRAP_WORD, Instrumenter
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import BuiltIn, Op
 from vkrun.spirv.interface import EntryPoint, Scalar
+from vkrun.spirv.messages import FAIL, MESSAGE_SETS, OWN_SET
 from vkrun.spirv.module import Instruction, Module
-from vkrun.spirv.passes.instrument import SCRAP_WORD, Instrumenter
 from vkrun.spirv.words import Word
 
-PRINTF_SET = "NonSemantic.DebugPrintf"
-# For lowered MLIR, whose text need not end a line, and which has assertions. Captures store it.
-OWN_SET = "NonSemantic.vkrun.Messages"
-PRINT_LINE, PRINT_AS_IS, FAIL = 1, 2, 3  # The first is the instruction of PRINTF_SET.
 COUNT_WORD = 1  # The count is of words, and goes on past the end of the log.
 FAILED_WORD, FIRST_RECORD_WORD = 2, 3  # A failure leaves its site there, even if the log is full.
 
@@ -31,9 +28,7 @@ def with_printing(
 ) -> tuple[Module, list[PrintSite]]:
     """A record is the number of its site from 1, the invocation's x, y and z, and the arguments."""
     code, module, sites = Instrumenter(analysis, entry), analysis.module, list[PrintSite]()
-    sets = {
-        each.result for each in module.find(Op.ExtInstImport) if each.name in (PRINTF_SET, OWN_SET)
-    }
+    sets = {each.result for each in module.find(Op.ExtInstImport) if each.name in MESSAGE_SETS}
     reached = {each.result for each in analysis.usage(entry.function).instructions()}
 
     line = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkrun.base.errors import counted
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import Usage
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op

@@ -4,10 +4,10 @@ An earlier access is excused if its invocation has since released and written an
 later one's workgroup has read an atomic and then acquired. Which atomic is not followed.
 """
 
-from vkrun.devtools.sanitizer.check import Inspection
-from vkrun.devtools.sanitizer.clocks import Clock
-from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, WORKGROUP, orders
+from vkrun.instruments.sanitizer.check import Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, WORKGROUP, orders
+from vkrun.instruments.sanitizer.shadow.clocks import Clock
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import Register, Truth, Word

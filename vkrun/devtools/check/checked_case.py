@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from vkrun.backends import host
 from vkrun.cases.argument_names import find_argument
 from vkrun.cases.prepared import ReadyCase
-from vkrun.devtools.sanitizer.launches import Outcome, Sanitizer, own_name
-from vkrun.devtools.sanitizer.unwritten import Coverage, is_appended_to
+from vkrun.devtools.check.checker import Outcome, Sanitizer, own_name
+from vkrun.devtools.check.unwritten import Coverage, is_appended_to
+from vkrun.instruments.findings import Finding
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.device.engine import Engine
-from vkrun.runtime.launch.findings import Finding
 from vkrun.runtime.launch.interception import Launch, Link
 from vkrun.values.value import Value
 

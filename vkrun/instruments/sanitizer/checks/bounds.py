@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Iterator
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode, Visit
-from vkrun.devtools.sanitizer.extents import extent_of
-from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode, Visit
+from vkrun.instruments.sanitizer.counters import Tallies
+from vkrun.instruments.sanitizer.extents import extent_of
 from vkrun.spirv.analysis.accesses import MASKED, MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.passes.confine import runtime_length

@@ -11,24 +11,24 @@ from vkrun.backends import host
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import CheckError, LoopLimitError, UncheckedError, counted
 from vkrun.base.integers import round_up
-from vkrun.devtools.sanitizer.addresses import AddressCheck
-from vkrun.devtools.sanitizer.barriers import BarrierCheck
-from vkrun.devtools.sanitizer.check import Check, Inspection, Namer
-from vkrun.devtools.sanitizer.code import ROW, CheckedCode
-from vkrun.devtools.sanitizer.locals import LocalCheck
-from vkrun.devtools.sanitizer.loop_limit import LoopCheck
-from vkrun.devtools.sanitizer.nans import NanCheck
-from vkrun.devtools.sanitizer.out_of_bounds import BoundsCheck
-from vkrun.devtools.sanitizer.races import RaceCheck
-from vkrun.devtools.sanitizer.shadows import Shadows, Sharing, groups_of, sharing_of
-from vkrun.devtools.sanitizer.texels import TexelCheck
-from vkrun.devtools.sanitizer.validity import verdict_on
+from vkrun.devtools.check.validity import verdict_on
+from vkrun.instruments.findings import Finding, report
+from vkrun.instruments.loop_limit.check import LoopCheck
+from vkrun.instruments.sanitizer.check import Check, Inspection, Namer
+from vkrun.instruments.sanitizer.checks.addresses import AddressCheck
+from vkrun.instruments.sanitizer.checks.barriers import BarrierCheck
+from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
+from vkrun.instruments.sanitizer.checks.local_variables import LocalCheck
+from vkrun.instruments.sanitizer.checks.nans import NanCheck
+from vkrun.instruments.sanitizer.checks.races import RaceCheck
+from vkrun.instruments.sanitizer.checks.texels import TexelCheck
+from vkrun.instruments.sanitizer.code import ROW, CheckedCode
+from vkrun.instruments.sanitizer.shadow.memory import Shadows, Sharing, groups_of, sharing_of
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.parameters import label, parameters_for
 from vkrun.runtime.device import buffer
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.checks import usable_size
-from vkrun.runtime.launch.findings import Finding, report
 from vkrun.runtime.launch.interception import Launch, Link
 from vkrun.runtime.launch.program import Program
 from vkrun.values.dtypes import Array

@@ -1,6 +1,6 @@
 """What a barrier, a fence or an atomic orders, by its scopes and its memory semantics."""
 
-from vkrun.devtools.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.code import CheckedCode
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode, Visit
-from vkrun.devtools.sanitizer.tallies import Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode, Visit
+from vkrun.instruments.sanitizer.counters import Tallies
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.generated_grammar import Op

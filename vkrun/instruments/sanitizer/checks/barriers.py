@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.ordering import is_workgroup_barrier
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.ordering import is_workgroup_barrier
 from vkrun.spirv.analysis.accesses import Located, SourceLine
 from vkrun.spirv.analysis.flow import ControlFlow
 from vkrun.spirv.generated_grammar import Op

@@ -9,9 +9,9 @@ import numpy as np
 from vkrun.base import files
 from vkrun.base.errors import printable, quoted
 from vkrun.compilers.shaders.glslang import source_file
-from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Probe
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.code import ROW, CheckedCode, Probe
 from vkrun.runtime.arguments.memref import Span
-from vkrun.runtime.launch.findings import Finding
 from vkrun.runtime.launch.interception import Launch
 from vkrun.spirv.analysis.accesses import Access, SourceLine
 from vkrun.values.dtypes import Array

@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from vkrun.base.errors import counted, printable
-from vkrun.devtools.sanitizer.check import Check, Inspection
-from vkrun.devtools.sanitizer.clocks import Clock
-from vkrun.devtools.sanitizer.code import ROW, CheckedCode, Visit
-from vkrun.devtools.sanitizer.extents import (
+from vkrun.instruments.findings import Finding
+from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.code import ROW, CheckedCode, Visit
+from vkrun.instruments.sanitizer.counters import Failure, Tallies
+from vkrun.instruments.sanitizer.extents import (
     MOST_SCALARS,
     Extent,
     extent_of,
     index_at,
     layout_of_root,
 )
-from vkrun.devtools.sanitizer.handoffs import RELEASE_BITS, Handoffs, has_handoffs
-from vkrun.devtools.sanitizer.ordering import DOMAINS, ordering_the_log
-from vkrun.devtools.sanitizer.shadows import CONFLICTS, Shadow, Shadows
-from vkrun.devtools.sanitizer.tallies import Failure, Tallies
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.sanitizer.ordering import DOMAINS, ordering_the_log
+from vkrun.instruments.sanitizer.shadow.clocks import Clock
+from vkrun.instruments.sanitizer.shadow.memory import CONFLICTS, Shadow, Shadows
+from vkrun.instruments.sanitizer.shadow.release_acquire import RELEASE_BITS, Handoffs, has_handoffs
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Truth, Word

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.base.integers import round_up
-from vkrun.devtools.sanitizer.check import Inspection
-from vkrun.devtools.sanitizer.code import CheckedCode
-from vkrun.devtools.sanitizer.ordering import (
+from vkrun.instruments.sanitizer.check import Inspection
+from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.ordering import (
     DOMAINS,
     RELEASE,
     SUBGROUP,

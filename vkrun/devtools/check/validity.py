@@ -2,7 +2,7 @@
 
 from vkrun.base import external
 from vkrun.compilers.shaders import validation
-from vkrun.runtime.launch.findings import Finding
+from vkrun.instruments.findings import Finding
 
 
 def verdict_on(code: bytes, title: str) -> tuple[list[Finding], list[str]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vkrun.devtools.sanitizer.code import CheckedCode, Visit
+from vkrun.instruments.sanitizer.code import CheckedCode, Visit
 from vkrun.spirv.analysis.accesses import MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import Array, Scalar, Struct, Type

@@ -1,0 +1,1 @@
+"""Running the launches of a device, or of a case, under the sanitizer."""

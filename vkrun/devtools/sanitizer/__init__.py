@@ -1,1 +1,0 @@
-"""Launches that run with checks added, which look for what a driver forgives."""

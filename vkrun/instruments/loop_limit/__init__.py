@@ -1,0 +1,1 @@
+"""All that deals with a driver which silently stops long loops."""

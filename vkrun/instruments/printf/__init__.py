@@ -1,0 +1,1 @@
+"""The instrument that makes `printf` and assertions work on every driver."""

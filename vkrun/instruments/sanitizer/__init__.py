@@ -1,0 +1,1 @@
+"""The instrument that finds the faults which a driver forgives."""

@@ -1,0 +1,1 @@
+"""The checks, each of which looks for one kind of fault."""

@@ -1,0 +1,1 @@
+"""Shadow memory, and the clocks that tell whether two accesses to it are ordered."""
