@@ -15,7 +15,7 @@ from random import Random
 
 import vkrun
 from tests.compilers.mlir.random_programs.judging import FAMILIES, disagreement, has_wide_types
-from vkrun.compilers.mlir.scheduling import choice, cpu
+from vkrun.compilers.mlir.strategies import cpu, schedules
 
 _ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]
 _SEEDS_PER_FILE = 100
@@ -33,13 +33,13 @@ def failure(family, seeds, wide, device, folder):
 
 def shuffle_schedules(seed):
     """Give each kernel any of its candidates, for a CPU or for a GPU, with large tiles too."""
-    random, candidates = Random(seed), choice.candidates
+    random, candidates = Random(seed), schedules.candidates
     cpu._COMPILING = 0
 
     def any_one(group, target):
         return [random.choice(candidates(group, target._replace(is_cpu=random.random() < 0.5)))]
 
-    choice.candidates = any_one
+    schedules.candidates = any_one
 
 
 def main():

@@ -13,7 +13,7 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import save, small_integers
 from tests.compilers.mlir.models import ModelWriter
-from vkrun.compilers.mlir.scheduling import choice
+from vkrun.compilers.mlir.strategies import schedules
 from vkrun.devtools.timing import tuning
 
 pytestmark = pytest.mark.usefixtures("mlir_tools")
@@ -24,7 +24,7 @@ X, WEIGHTS = small_integers(0, (8, 12), "f4"), small_integers(1, (16, 12), "f4")
 @pytest.fixture
 def path(tmp_path, monkeypatch, driver):
     monkeypatch.setenv("VKRUN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(choice, "_MOST_CANDIDATES", 3)
+    monkeypatch.setattr(schedules, "_MOST_CANDIDATES", 3)
     w = ModelWriter()
     return save(tmp_path, w.text(w.linear(w.argument(X.shape), w.argument(WEIGHTS.shape))))
 
@@ -47,7 +47,7 @@ def test_the_winner_is_used_and_kept(path, monkeypatch):
 
 
 def test_a_candidate_with_a_wrong_result_never_wins(path, monkeypatch):
-    default, candidates = schedules_after_a_call(vkrun.load(path)), choice.candidates
+    default, candidates = schedules_after_a_call(vkrun.load(path)), schedules.candidates
 
     def with_a_wrong_one(group, target):
         """It takes 64 invocations for one subgroup, so most terms are lost."""
@@ -64,7 +64,7 @@ def test_a_candidate_with_a_wrong_result_never_wins(path, monkeypatch):
             ),
         ]
 
-    monkeypatch.setattr(choice, "candidates", with_a_wrong_one)
+    monkeypatch.setattr(schedules, "candidates", with_a_wrong_one)
     monkeypatch.setattr(tuning, "_is_faster", lambda *graphs: True)
     path.write_text(path.read_text() + "\n")
     with pytest.warns(vkrun.KernelWarning, match="changes its result"):

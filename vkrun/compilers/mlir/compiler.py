@@ -10,8 +10,8 @@ from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir, lowering, precompiled
 from vkrun.compilers.mlir.analysis import destinations, signature
 from vkrun.compilers.mlir.codegen import converter
+from vkrun.compilers.mlir.host import program
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import host
 from vkrun.compilers.mlir.passes.bufferization import (
     memref_simplification,
     out_params,
@@ -78,7 +78,7 @@ class Compiler:
         converter.check_vectors(self.module)
         main = signature.host_main(self.module) if entry in (None, "main") else None
         if main and ir.name_of(main) == "llvm.func":
-            return host.already_lowered(self.source, main)
+            return program.already_lowered(self.source, main)
         self._lowered = precompiled.find(self.source)
         with (
             self.source.progress,

@@ -9,8 +9,8 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.analysis.signature import EntrySignature, describe
 from vkrun.compilers.mlir.codegen import converter, serialiser
+from vkrun.compilers.mlir.host import program, sites
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import host, sites
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.source import Source
@@ -61,7 +61,7 @@ def lower_host_program(
         modules=[code for part in parts for code in part.modules],
         warnings=warnings,
         notes=[text for part in parts for text in part.notes],
-        host=host.to_llvm(source, module, found, [*map(encode, calls)]),
+        host=program.to_llvm(source, module, found, [*map(encode, calls)]),
         host_result=result,
     )
 

@@ -9,7 +9,7 @@ import vkrun
 from tests.compilers.mlir.helpers import DTYPES, load, random, save, small_integers
 from tests.compilers.mlir.models import ModelWriter
 from vkrun.api.compiling import compile_mlir, compiler_of
-from vkrun.compilers.mlir.scheduling import cpu
+from vkrun.compilers.mlir.strategies import cpu
 from vkrun.compilers.options import Options
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse

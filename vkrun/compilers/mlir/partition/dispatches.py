@@ -12,11 +12,11 @@ from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.interface import MOST_INVOCATIONS
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
 from vkrun.compilers.mlir.codegen.linalg import tiling
+from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP
 from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
 from vkrun.compilers.mlir.precompiled import Kernels
-from vkrun.compilers.mlir.schedule import WORKGROUP
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Dispatch, Expression, HostStep, Require
 from vkrun.spirv.analysis.facts import Analysis

@@ -10,16 +10,16 @@ from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
 from vkrun.compilers.mlir.codegen.linalg import tiles, tiling
 from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
-from vkrun.compilers.mlir.linalg import fusion
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.grouping import Group, Grouper
-from vkrun.compilers.mlir.linalg.nests import Nest
+from vkrun.compilers.mlir.dispatch.linalg import fusion
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.groups import Group, Grouper
+from vkrun.compilers.mlir.dispatch.linalg.nests import Nest
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.partition import expressions, iterations
 from vkrun.compilers.mlir.partition.dispatches import Dispatcher
 from vkrun.compilers.mlir.partition.likeness import Likeness
 from vkrun.compilers.mlir.precompiled import Kernels
-from vkrun.compilers.mlir.schedule import Schedule
-from vkrun.compilers.mlir.scheduling import choice
+from vkrun.compilers.mlir.strategies import schedules
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable import Dispatch, Expression, HostStep, Loop, Require
 
@@ -88,12 +88,12 @@ class GroupDispatcher(Dispatcher):
         """Whether a group's loops may be too long for the driver, with no other version to run."""
         if self.target.loop_budget is None:
             return False
-        fits = self._is_within_budget(group, choice.candidates(group, self.target)[0])
+        fits = self._is_within_budget(group, schedules.candidates(group, self.target)[0])
         return fits != 1 and (fits == 0 or not self.target.makes_assumptions)
 
     def _add_in_windows(self, group: Group) -> None:
         """Add one nest, with a loop on the host for each of its own long loops."""
-        [member], schedule = group, choice.candidates(group, self.target)[0]
+        [member], schedule = group, schedules.candidates(group, self.target)[0]
         assert self.target.loop_budget is not None
         is_short = self._is_within_budget(group, schedule) == 1
         windows = iterations.windows(member, schedule, self._extent, self.target.loop_budget)
@@ -105,7 +105,7 @@ class GroupDispatcher(Dispatcher):
         self.steps[:0] = outer
 
     def _new_kernel(self, group: Group, lines: list[int]) -> Dispatch:
-        everything = choice.candidates(group, self.target)
+        everything = schedules.candidates(group, self.target)
         candidates = [each for each in everything if self._is_within_budget(group, each) != 0]
         rank = self.target.ranks[len(self.kernels)] if self.target.ranks else 0
         if (fits := self._is_within_budget(group, candidates[rank])) != 1:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.partition.expressions import folded
-from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.executable import Expression
 
 ExtentOf = Callable[[GroupMember, int], Expression]

@@ -6,8 +6,8 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.ops import slices
-from vkrun.compilers.mlir.linalg import fusion
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg import fusion
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.partition.captures import Root
 
 _NAME_THEIR_LINE = "cf.assert", "func.call", "memref.subview"

@@ -14,9 +14,15 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.linalg import tiles
 from vkrun.compilers.mlir.codegen.ops import slices, views
+from vkrun.compilers.mlir.dispatch.linalg import nests
+from vkrun.compilers.mlir.dispatch.rewrites import (
+    buffer_limit,
+    mapped_loops,
+    parallel_reductions,
+    resumable_loops,
+)
 from vkrun.compilers.mlir.ir import assertions, launches
-from vkrun.compilers.mlir.linalg import nests, splitting
-from vkrun.compilers.mlir.partition import expressions, mapped_loops, reducing, resumable
+from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.groups import GroupDispatcher
 from vkrun.compilers.mlir.precompiled import Kernels
@@ -69,15 +75,15 @@ class Partitioner(GroupDispatcher):
     def _add_block(self, block: Block) -> None:
         if budget := self.target.loop_budget:
             for op in list(block.ops):
-                resumable.split(op, budget)
+                resumable_loops.split(op, budget)
         for op in list(block.ops):
             if ir.name_of(op) == "scf.parallel" and all(map(self.is_on_host, _bounds_of(op))):
                 if mapped_loops.is_mapped(op):
                     mapped_loops.to_launch(op)
-                elif op.results and reducing.can_split(op):
-                    reducing.split(op)
+                elif op.results and parallel_reductions.can_split(op):
+                    parallel_reductions.split(op)
             elif ir.name_of(op) == "linalg.generic":
-                splitting.fit(op, self.target.max_buffers)
+                buffer_limit.fit(op, self.target.max_buffers)
         for op in list(block.ops)[:-1]:
             name = ir.name_of(op)
             if name in _NEEDLESS:

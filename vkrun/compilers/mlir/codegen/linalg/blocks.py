@@ -17,8 +17,8 @@ from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, addresses_of, extent
 from vkrun.compilers.mlir.codegen.matrices import matrix_types
 from vkrun.compilers.mlir.codegen.matrices.matrix_types import MatrixPlace, MatrixShape
 from vkrun.compilers.mlir.codegen.subgroups import collectives
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _PADDING = 8  # After each line of a block, so that its columns lie in different banks.

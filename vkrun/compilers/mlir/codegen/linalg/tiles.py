@@ -16,10 +16,10 @@ from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
 from vkrun.compilers.mlir.codegen.ops import reductions
 from vkrun.compilers.mlir.codegen.subgroups import collectives
-from vkrun.compilers.mlir.linalg import fusion
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess
-from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg import fusion
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _AFFINE = {

@@ -9,10 +9,10 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut, extent_of
+from vkrun.compilers.mlir.dispatch.linalg import fusion, nests
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.ir.assertions import OPERANDS_DISAGREE
-from vkrun.compilers.mlir.linalg import fusion, nests
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 _MOST_OPS_IN_AN_ENDING = 400  # What follows a contraction is a loop, in which so many ops stand.

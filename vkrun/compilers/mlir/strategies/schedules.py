@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule import WORKGROUP, Schedule
-from vkrun.compilers.mlir.scheduling import cpu, gpu
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP, Schedule
+from vkrun.compilers.mlir.strategies import cpu, gpu
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _LONG = 128  # A reduction of this many terms may be worth sharing.

@@ -9,8 +9,9 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.analysis import signature
+from vkrun.compilers.mlir.dispatch.rewrites import mapped_loops
+from vkrun.compilers.mlir.host import outlining
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import mapped_loops, outlining
 from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.passes.bufferization import memref_simplification
 from vkrun.compilers.mlir.passes.decomposition import attention

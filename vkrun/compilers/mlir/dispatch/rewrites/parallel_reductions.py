@@ -8,8 +8,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch.rewrites import mapped_loops
 from vkrun.compilers.mlir.ir.writer import listed
-from vkrun.compilers.mlir.partition import mapped_loops
 
 
 def can_split(loop: Operation) -> bool:

@@ -7,12 +7,12 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.host import outlining
 from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions
+from vkrun.compilers.mlir.host.outlining import TOKEN
+from vkrun.compilers.mlir.host.sites import Site, host_functions
 from vkrun.compilers.mlir.ir.writer import FunctionWriter
-from vkrun.compilers.mlir.partition import outlining
-from vkrun.compilers.mlir.partition.outlining import TOKEN
-from vkrun.compilers.mlir.partition.sites import Site, host_functions
 from vkrun.compilers.mlir.passes.safety import size_checks
 from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source

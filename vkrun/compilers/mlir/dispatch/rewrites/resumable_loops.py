@@ -10,9 +10,9 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch.rewrites import mapped_loops
+from vkrun.compilers.mlir.dispatch.rewrites.parallel_reductions import allocate
 from vkrun.compilers.mlir.ir.writer import GENERATED, listed
-from vkrun.compilers.mlir.partition import mapped_loops
-from vkrun.compilers.mlir.partition.reducing import allocate
 
 _SLACK = 3  # The driver counts a little more than a loop's own steps.
 

@@ -14,8 +14,8 @@ from xdsl.ir import BlockArgument, OpResult, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineExpr
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess, only_adds_or_drops_ones
-from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess, only_adds_or_drops_ones
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 
 
 class GroupMember(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.schedule import WORKGROUP, Blocking, Schedule
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP, Blocking, Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _THREADS = 8, 16  # Every device allows 128 invocations in a workgroup.

@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.nests import NestAccess
-from vkrun.compilers.mlir.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 # About how many cycles these take on lavapipe.

@@ -10,8 +10,8 @@ from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.linalg import nests
-from vkrun.compilers.mlir.linalg.nests import Nest, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg import nests
+from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
 
 _PURE = "arith.", "math.", "index.", "linalg.index", "memref.load", "memref.dim"
 _PARALLEL = "#linalg.iterator_type<parallel>"

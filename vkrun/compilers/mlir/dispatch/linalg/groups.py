@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from vkrun.compilers.mlir.linalg import fusion
-from vkrun.compilers.mlir.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.linalg.nests import Nest
+from vkrun.compilers.mlir.dispatch.linalg import fusion
+from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.nests import Nest
 
 Group = list[GroupMember]
 _MOST_OPEN = 8  # Earlier groups take no more nests, so that the time grows linearly.
