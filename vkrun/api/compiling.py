@@ -32,9 +32,11 @@ def compiler_of(
     path: files.Path,
     device: PlainDevice | None,
     options: Options,
-    makes_assumptions: bool = False,
 ) -> tuple[Callable[..., "Executable"], "Weights"]:
-    """It takes changes to the target. The file is read now, since it may change later."""
+    """Return a compile function, whose keywords override options, and the file's weights.
+
+    The file is read now, since it may change later.
+    """
     import warnings
 
     from vkrun.compilers import cached
@@ -62,17 +64,13 @@ def compiler_of(
             subgroup_sizes=has.subgroup_sizes,
             max_sized_subgroups=has.max_sized_subgroups,
         )
-    wanted = wanted._replace(
-        fast_math=bool(options.fast_math),
-        wanted_subgroup_size=size,
-        makes_assumptions=makes_assumptions,
-        merges_equal_kernels=not (options.source_lines or (device and device._checks)),
-    )
+    has_lines = bool(options.source_lines or (device and device._checks))
+    options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
 
     def compile_(**changes: Any) -> "Executable":
-        chosen = dataclasses.replace(options, dump_ir=None) if changes else options
-        executable = cached.compile_file(path, text, wanted._replace(**changes), chosen)
-        for message in executable.warnings if "ranks" not in changes else ():
+        chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
+        executable = cached.compile_file(path, text, wanted, chosen)
+        for message in executable.warnings if "schedule_indices" not in changes else ():
             warnings.warn(message, KernelWarning, stacklevel=4)
         return executable
 

@@ -106,7 +106,9 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
     from vkrun.runtime.functions.compiled_function import CompiledFunction
     from vkrun.runtime.functions.temporaries import upload_weights
 
-    compile_, weights = compiler_of(path, device, options, makes_assumptions=True)
+    compile_, weights = compiler_of(
+        path, device, dataclasses.replace(options, makes_assumptions=True)
+    )
     executable = compile_()
     if executable.is_spirv:
         return load_kernel(
@@ -122,7 +124,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
     uploaded = upload_weights(executable, device, weights.data_of)
 
     def function_of(executable: "Executable") -> CompiledFunction:
-        cautious = functools.partial(compile_, fuses=False, makes_assumptions=False)
+        cautious = functools.partial(compile_, fuses_arguments=False, makes_assumptions=False)
         return CompiledFunction(executable, device, cautious, options.subgroup_size, path, uploaded)
 
     if not options.tune:
@@ -131,7 +133,9 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
 
     seconds = tuning.DEFAULT_SECONDS if options.tune is True else options.tune
     default = function_of(executable)
-    return tuning.TunedFunction(default, lambda ranks: function_of(compile_(ranks=ranks)), seconds)
+    return tuning.TunedFunction(
+        default, lambda ranks: function_of(compile_(schedule_indices=ranks)), seconds
+    )
 
 
 def reference(

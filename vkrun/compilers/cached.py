@@ -43,7 +43,7 @@ def compile_file(
     def compile_(source: "Source") -> executable.Executable:
         from vkrun.compilers.mlir.compiler import Compiler
 
-        return Compiler(source).compile(target, options.entry)
+        return Compiler(source).compile(target, options)
 
     compiled: executable.Executable = _cached(
         path, text, options, compile_, target, follows_schedule=True

@@ -37,6 +37,11 @@ class Options:
     fast_math: bool = False  # Whether every op has all the `fastmath` flags.
     pipeline: str | None = None  # The user's passes, which run first.
     is_exported: bool = False  # Whether others will launch the modules, and not vkrun's own steps.
+    fuses_arguments: bool = True  # Whether kernels may count on memref arguments not overlapping.
+    # Whether kernels may count on bounds that the host checks at each call. That takes a host that
+    # can run other kernels for a call which breaks them.
+    makes_assumptions: bool = False
+    schedule_indices: tuple[int, ...] = ()  # For each module, which of its candidates it has.
     dump_ir: files.Path | None = dataclasses.field(default=None, compare=False)
     tune: bool | float = dataclasses.field(default=False, compare=False)  # True, or seconds.
 

@@ -24,6 +24,7 @@ from vkrun.compilers.mlir.passes.precision import f64_demotion
 from vkrun.compilers.mlir.passes.safety import zero_fill
 from vkrun.compilers.mlir.source import FOLD, Source
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Executable
 
 _BUFFERISE = [
@@ -74,7 +75,8 @@ class Compiler:
         self.source, self.tools, self.module = source, source.tools, source.module
         self._lowered: precompiled.Kernels = {}
 
-    def compile(self, target: CompileTarget, entry: str | None) -> Executable:
+    def compile(self, target: CompileTarget, options: Options) -> Executable:
+        entry = options.entry
         converter.check_vectors(self.module)
         main = signature.host_main(self.module) if entry in (None, "main") else None
         if main and ir.name_of(main) == "llvm.func":
@@ -85,13 +87,14 @@ class Compiler:
             np.errstate(all="ignore"),
         ):  # A constant may overflow.
             if main:
-                return self._host_program(target, main)
+                return self._host_program(target, options, main)
             if self._lowered and not signature.has_function(self.module, entry):
                 name, code = precompiled.choose(self._lowered, entry, self.tools.shown)
                 return Executable(name, modules=[code], is_spirv=True)
-            return self._function(target, entry)
+            return self._function(target, options)
 
-    def _function(self, target: CompileTarget, entry: str | None) -> Executable:
+    def _function(self, target: CompileTarget, options: Options) -> Executable:
+        entry = options.entry
         names = self.source.names_of(entry)
         destinations.mark(self.module)
         warnings = zero_fill.zero_unwritten(self.module)
@@ -110,9 +113,9 @@ class Compiler:
             names, types = [*names, *trailing], [*types, *trailing.values()]
             function = self._bufferise(function)
         described = signature.EntrySignature(names, types, outputs)
-        with f64_demotion.where_needed(function, target):
+        with f64_demotion.where_needed(function, target, options):
             executable = lowering.lower_function(
-                self.source, function, described, target, self._lowered
+                self.source, function, described, target, options, self._lowered
             )
         return executable._replace(warnings=warnings)
 
@@ -153,8 +156,10 @@ class Compiler:
         out_params.build_in_place(function, [each for each in targets if each >= first_result])
         return function
 
-    def _host_program(self, target: CompileTarget, main: Operation) -> Executable:
+    def _host_program(self, target: CompileTarget, options: Options, main: Operation) -> Executable:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
         zero_fill.zero_unwritten_tensors(self.module)
         module = on_memrefs(self.source, composites.split(self.source, not target.is_cpu))
-        return lowering.lower_host_program(self.source, module, result, target, self._lowered)
+        return lowering.lower_host_program(
+            self.source, module, result, target, options, self._lowered
+        )

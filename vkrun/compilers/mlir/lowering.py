@@ -15,6 +15,7 @@ from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Executable, HostCall, Result, encode
 
 _TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
@@ -25,11 +26,12 @@ def lower_function(
     function: Operation,
     signature: EntrySignature,
     target: CompileTarget,
+    options: Options,
     precompiled: Kernels,
 ) -> Executable:
     """Return the `Executable` of a bufferised `func.func`, or of a `gpu.func` on its own."""
     arguments = describe(function, signature.names, signature.types)
-    partitioner = Partitioner(target, function, signature.names, precompiled)
+    partitioner = Partitioner(target, options, function, signature.names, precompiled)
     last = max(map(ir.line_of, ir.children_of(function))) + 1
     partitioner.on_dispatch = lambda op: source.report(30 + 50 * ir.line_of(op) // last, "lowering")
     if ir.name_of(function) == "func.func":
@@ -42,17 +44,22 @@ def lower_function(
 
 
 def lower_host_program(
-    source: Source, module: Operation, result: str, target: CompileTarget, precompiled: Kernels
+    source: Source,
+    module: Operation,
+    result: str,
+    target: CompileTarget,
+    options: Options,
+    precompiled: Kernels,
 ) -> Executable:
     """Return the `Executable` of a bufferised program. `result` is the type that `@main` gives."""
-    found, warnings = sites.plan(module, target, precompiled)
+    found, warnings = sites.plan(module, target, options, precompiled)
     parts = _executables(source, [site.partitioner for site in found])
     calls = [
         HostCall(
             part._replace(arguments=site.arguments),
             f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
             not site.is_asynchronous,
-            target.wanted_subgroup_size,
+            options.subgroup_size,
         )
         for site, part in zip(found, parts, strict=True)
     ]

@@ -37,19 +37,12 @@ class CompileTarget(NamedTuple):
     cooperative_matrices: tuple[tuple[object, ...], ...] | None  # None allows any.
     float_modes: tuple[str, ...] = ()  # Each is an execution mode and a width, as in `FLOAT_MODES`.
     hides_extensions: bool = False  # Whether the driver must not see that an i64 was an i32.
-    fast_math: bool = False  # Whether every op has all the `fastmath` flags.
-    wanted_subgroup_size: int | None = None  # The user's, which is emulated if it is another.
-    fuses: bool = True  # Whether linalg ops on different memrefs may share a kernel.
-    # Whether kernels may count on bounds that the host checks at each call. That takes a host
-    # that can have the function compiled again, should a call not keep to them.
-    makes_assumptions: bool = False
     is_cpu: bool = False  # Whether the lanes of a subgroup are those of a processor's register.
     has_whole_subgroups: bool = (
         False  # Whether `subgroup_size` invocations are surely one subgroup.
     )
     has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
     has_accurate_sine: bool = False  # Whether the driver reduces all but huge angles itself.
-    merges_equal_kernels: bool = True  # The sanitizer needs each with its own lines and names.
     misnumbers_subgroups: bool = False  # Whether it does so where one would span two rows.
     subgroup_sizes: tuple[int, ...] = ()  # Those that a kernel can require from the driver.
     max_sized_subgroups: int = 0  # How many subgroups the workgroup of such a kernel may have.
@@ -58,7 +51,6 @@ class CompileTarget(NamedTuple):
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
     # How many iterations an invocation may spend in vkrun's own loops, if the driver stops loops.
     loop_budget: int | None = None
-    ranks: tuple[int, ...] = ()  # For each module, which of its candidate schedules it has.
 
     @property
     def is_a_device(self) -> bool:

@@ -33,7 +33,7 @@ def each_schedule(path, device, count=None):
     count = count or (1 if device._engine.selection.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts))):
         ranks = tuple(-step % n for n in counts)
-        executable = compile_(ranks=ranks) if step else compile_()
+        executable = compile_(schedule_indices=ranks) if step else compile_()
         yield vkrun.runtime.functions.compiled_function.CompiledFunction(executable, device, None)
 
 

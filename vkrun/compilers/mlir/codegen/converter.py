@@ -19,6 +19,7 @@ from vkrun.compilers.mlir.codegen.indices import pairs
 from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier
 from vkrun.compilers.mlir.codegen.indices.lowering import Indices
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Expression
 from vkrun.spirv.messages import FAIL
 
@@ -92,8 +93,10 @@ def _may_touch_memory(op: Operation) -> bool:
 class Converter(Builder):
     """Lowers one kernel."""
 
-    def __init__(self, target: CompileTarget, op: Operation, interface: Interface) -> None:
-        super().__init__(target, op)
+    def __init__(
+        self, target: CompileTarget, options: Options, op: Operation, interface: Interface
+    ) -> None:
+        super().__init__(target, options, op)
         self.interface = interface
         self.values: dict[SSAValue, Any] = {}
         self.globals: dict[object, Any] = {}
@@ -109,7 +112,7 @@ class Converter(Builder):
 
     def convert(self, op: Operation) -> None:
         outer, self.op = (self.op, self.is_fast), op
-        self.is_fast = self.target.fast_math or ir.get(op, "fastmath") == "fast"
+        self.is_fast = self.options.fast_math or ir.get(op, "fastmath") == "fast"
         lower = _PATTERNS.get(ir.name_of(op))
         if lower is None:
             raise self.refusal("it has no lowering inside a Vulkan kernel")

@@ -27,11 +27,13 @@ from vkrun.compilers.mlir.codegen.ops import (
 )
 from vkrun.compilers.mlir.codegen.subgroups import collectives, warps
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Expression
 
 
 def generate(
     target: CompileTarget,
+    options: Options,
     op: Operation,
     name: str,
     local_size: Sequence[Expression],
@@ -42,7 +44,7 @@ def generate(
     while c is None or c.interface.stale:
         interface = Interface(name, local_size, c.interface if c else None)
         lanes = interface.required_lanes or target.subgroup_size
-        c = Converter(target._replace(subgroup_size=lanes), op, interface)
+        c = Converter(target._replace(subgroup_size=lanes), options, op, interface)
         try:
             body(c)
         except StaleKernelError:

@@ -145,7 +145,7 @@ def _set_float_modes(module: Module, builder: ModuleBuilder, kernel: Converter) 
     target, chosen = kernel.target, set()
     widths = {str(each.width) for each in module.find(Op.TypeFloat)}
     converts = any(any(module.find(opcode)) for opcode in (Op.ConvertSToF, Op.ConvertUToF))
-    rounds = kernel.has_exact_floats or (converts and not target.fast_math)
+    rounds = kernel.has_exact_floats or (converts and not kernel.options.fast_math)
     for mode, width in map(str.split, target.float_modes):
         if rounds if mode == "RoundingModeRTE" else kernel.has_exact_floats and width in widths:
             builder.add_execution_mode(getattr(ExecutionMode, mode), int(width))

@@ -1,5 +1,6 @@
 """The ops of a program with `@main` that go to the device."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from vkrun.compilers.mlir.passes.bufferization import memref_simplification
 from vkrun.compilers.mlir.passes.decomposition import attention
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Argument
 
 
@@ -62,7 +64,7 @@ def _refuse_effects_in_order(op: Operation) -> None:
 
 
 def plan(
-    module: Operation, target: CompileTarget, lowered: Kernels
+    module: Operation, target: CompileTarget, options: Options, lowered: Kernels
 ) -> tuple[list[Site], list[str]]:
     """The ops for the device, and a warning for each that must stay on the host."""
     sites, warnings = [], []
@@ -70,7 +72,11 @@ def plan(
         if ir.name_of(op) == "gpu.launch_func" and tuple(ir.get(op, "kernel")) in lowered:
             _box_scalars(op)
         try:
-            sites.append(_site(op, module, target._replace(fuses=False), lowered))
+            sites.append(
+                _site(
+                    op, module, target, dataclasses.replace(options, fuses_arguments=False), lowered
+                )
+            )
         except (InputError, UnsupportedError) as error:
             if not _is_optional(op):
                 raise
@@ -127,7 +133,9 @@ def _is_tiled(op: Operation) -> bool:
     )
 
 
-def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kernels) -> Site:
+def _site(
+    op: Operation, module: Operation, target: CompileTarget, options: Options, lowered: Kernels
+) -> Site:
     holder: Any = op
     while ir.name_of(holder) != "func.func":
         holder = holder.parent_op()
@@ -141,7 +149,7 @@ def _site(op: Operation, module: Operation, target: CompileTarget, lowered: Kern
         launches.refuse_ids_outside_launches(function)
         names = [f"arg{each.index}" for each in ir.body_of(function).args]
         arguments = signature.describe(function, names, ir.body_of(function).arg_types)
-        partitioner = Partitioner(target, function, names, lowered)
+        partitioner = Partitioner(target, options, function, names, lowered)
         partitioner.add_function()
     finally:
         ir.detach(function)

@@ -24,6 +24,7 @@ from vkrun.compilers.mlir.codegen.ops import views
 from vkrun.compilers.mlir.ir import memrefs
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Expression
 
 _ONLY_FROM_ARGUMENTS = "its sizes and bounds must follow from integer arguments and shapes alone"
@@ -46,12 +47,12 @@ def _pushed(c: Converter, name: str, type_: str, source: Expression) -> Vector:
 class Captures:
     """The roots of one function, and how a kernel or the host gets any value from them."""
 
-    def __init__(self, target: CompileTarget, function: Operation) -> None:
-        self.target = target
+    def __init__(self, target: CompileTarget, options: Options, function: Operation) -> None:
+        self.target, self.options = target, options
         self.roots: dict[SSAValue, Root] = {}
         self._expressions: dict[SSAValue, Expression] = {}
         # The sizes of views are worked out like a kernel's, and then read back as expressions.
-        self.host = Converter(target, function, Interface("", ()))
+        self.host = Converter(target, options, function, Interface("", ()))
 
     def bring(self, c: Converter, values: Iterable[SSAValue]) -> None:
         """Make values from outside a kernel available in it."""

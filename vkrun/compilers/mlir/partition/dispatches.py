@@ -18,6 +18,7 @@ from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Dispatch, Expression, HostStep, Require
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.reflect import reflect
@@ -31,9 +32,14 @@ class Dispatcher(Captures):
     """The kernels of one function, and its steps so far."""
 
     def __init__(
-        self, target: CompileTarget, function: Operation, names: Sequence[str], lowered: Kernels
+        self,
+        target: CompileTarget,
+        options: Options,
+        function: Operation,
+        names: Sequence[str],
+        lowered: Kernels,
     ) -> None:
-        super().__init__(target, function)
+        super().__init__(target, options, function)
         self.function, self.name = function, ir.get(function, "sym_name")
         self.kernels: list[Converter | bytes] = []  # One that was SPIR-V already is its bytes.
         self.steps: list[HostStep] = []
@@ -89,7 +95,7 @@ class Dispatcher(Captures):
         body: Callable[[Converter], None],
         lines: Sequence[int] = (),
     ) -> Dispatch:
-        c = kernels.generate(self.target, op, self.name, local_size, body)
+        c = kernels.generate(self.target, self.options, op, self.name, local_size, body)
         limits = list(c.indices.bounds.limits.values())
         nodes = c.indices.bounds.nodes[: max((limit.node + 1 for limit in limits), default=0)]
         spec = [*c.interface.run_time_sizes.values()]
@@ -178,7 +184,7 @@ class Dispatcher(Captures):
     ) -> None:
         """Argument i is set 0 binding i, as MLIR's conversion has it."""
         module, given = reflect(Analysis(parse(code))), launches.arguments_of(op)
-        [entry], size = module.entry_points, self.target.wanted_subgroup_size
+        [entry], size = module.entry_points, self.options.subgroup_size
         if size not in (None, self.target.subgroup_size):
             reason = f"the device has no subgroups of {size}, and SPIR-V cannot be emulated"
             raise MissingFeatureError(f"{ir.where(op)}: {reason}")

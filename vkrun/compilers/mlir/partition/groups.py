@@ -21,6 +21,7 @@ from vkrun.compilers.mlir.partition.likeness import Likeness
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.strategies import schedules
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Dispatch, Expression, HostStep, Loop, Require
 
 
@@ -28,14 +29,20 @@ class GroupDispatcher(Dispatcher):
     """It holds nests back until it is known which others they can share a kernel with."""
 
     def __init__(
-        self, target: CompileTarget, function: Operation, names: Sequence[str], lowered: Kernels
+        self,
+        target: CompileTarget,
+        options: Options,
+        function: Operation,
+        names: Sequence[str],
+        lowered: Kernels,
     ) -> None:
-        super().__init__(target, function, names, lowered)
+        super().__init__(target, options, function, names, lowered)
         self.fused_apart: set[tuple[int, int]] = set()
         self.schedules: dict[int, list[Any]] = {}  # By module, as in `Executable.schedules`.
         self.on_dispatch: Callable[[Operation], None] = lambda op: None
         self._grouper = Grouper(
-            lambda group: target.fuses or not self._arguments_apart(group), target.max_buffers
+            lambda group: options.fuses_arguments or not self._arguments_apart(group),
+            target.max_buffers,
         )
         self._made: dict[object, tuple[Dispatch, list[SSAValue], list[HostStep]]] = {}
 
@@ -62,7 +69,7 @@ class GroupDispatcher(Dispatcher):
                 self._add_in_windows(fusion.start(member.nest))
             return
         copies = [] if group[1:] else destinations.copied_arguments(group[0].nest.op)
-        likeness = Likeness(group, self.roots) if self.target.merges_equal_kernels else None
+        likeness = Likeness(group, self.roots) if not self.options.source_lines else None
         if likeness and likeness.key in self._made:
             first, buffers, checks = self._made[likeness.key]
             self.steps += checks
@@ -89,7 +96,7 @@ class GroupDispatcher(Dispatcher):
         if self.target.loop_budget is None:
             return False
         fits = self._is_within_budget(group, schedules.candidates(group, self.target)[0])
-        return fits != 1 and (fits == 0 or not self.target.makes_assumptions)
+        return fits != 1 and (fits == 0 or not self.options.makes_assumptions)
 
     def _add_in_windows(self, group: Group) -> None:
         """Add one nest, with a loop on the host for each of its own long loops."""
@@ -107,7 +114,9 @@ class GroupDispatcher(Dispatcher):
     def _new_kernel(self, group: Group, lines: list[int]) -> Dispatch:
         everything = schedules.candidates(group, self.target)
         candidates = [each for each in everything if self._is_within_budget(group, each) != 0]
-        rank = self.target.ranks[len(self.kernels)] if self.target.ranks else 0
+        rank = (
+            self.options.schedule_indices[len(self.kernels)] if self.options.schedule_indices else 0
+        )
         if (fits := self._is_within_budget(group, candidates[rank])) != 1:
             self.steps.append(Require("cmpi.ne", [fits, 0], "", is_assumption=True))
         return self._emit(group, candidates, rank, lines, {})

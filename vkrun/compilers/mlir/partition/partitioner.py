@@ -27,6 +27,7 @@ from vkrun.compilers.mlir.partition.captures import Root
 from vkrun.compilers.mlir.partition.groups import GroupDispatcher
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, RequireInside
 
 _LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
@@ -64,9 +65,14 @@ class Partitioner(GroupDispatcher):
     """Walks over a function, and turns each stretch of it into a kernel or a host step."""
 
     def __init__(
-        self, target: CompileTarget, function: Operation, names: Sequence[str], lowered: Kernels
+        self,
+        target: CompileTarget,
+        options: Options,
+        function: Operation,
+        names: Sequence[str],
+        lowered: Kernels,
     ) -> None:
-        super().__init__(target, function, names, lowered)
+        super().__init__(target, options, function, names, lowered)
         self._serial: list[Operation] = []
 
     def add_function(self) -> None:

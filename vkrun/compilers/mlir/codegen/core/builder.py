@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from vkrun.base.errors import InputError, MissingFeatureError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 
 # The capabilities with which a device has each type natively.
 NATIVE_WITH = {
@@ -60,10 +61,10 @@ def parts_of(value: SSAValue, width: int) -> list[Lane]:
 class Builder:
     """Appends to a block, and never emits the same pure op twice where the first is in scope."""
 
-    def __init__(self, target: CompileTarget, op: Operation) -> None:
-        self.target = target
+    def __init__(self, target: CompileTarget, options: Options, op: Operation) -> None:
+        self.target, self.options = target, options
         self.op = op  # The user's op that is being lowered.
-        self.is_fast = target.fast_math  # Whether that op may depart from IEEE 754.
+        self.is_fast = options.fast_math  # Whether that op may depart from IEEE 754.
         self.has_exact_floats = False
         self.prologue = Block()  # Constants and variables, which every block may use.
         self.block = Block()

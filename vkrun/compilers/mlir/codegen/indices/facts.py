@@ -83,7 +83,7 @@ class IndexFacts:
         if bounds.is_always_in(node, allowed):
             return True
         is_hopeless = known.from_data and not intervals.contains(allowed, bounds.usual[node])
-        if bounds.is_constant(node) or is_hopeless or not self.builder.target.makes_assumptions:
+        if bounds.is_constant(node) or is_hopeless or not self.builder.options.makes_assumptions:
             return False
         bounds.add_limit(Limit(node, *allowed, "", is_assumption=True))
         return True

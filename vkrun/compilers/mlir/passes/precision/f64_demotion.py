@@ -12,14 +12,15 @@ from xdsl.rewriter import Rewriter
 from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
 
 
 @contextlib.contextmanager
-def where_needed(function: Operation, target: CompileTarget) -> Iterator[None]:
+def where_needed(function: Operation, target: CompileTarget, options: Options) -> Iterator[None]:
     """Around the lowering of a function, so that a refusal can name the way out."""
     _fold_constants(function)
     is_lacking = "Float64" not in target.capabilities
-    if is_lacking and target.fast_math and _can_narrow(function):
+    if is_lacking and options.fast_math and _can_narrow(function):
         _narrow(function)
     try:
         yield
