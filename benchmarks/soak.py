@@ -80,7 +80,7 @@ def loading(device: vkrun.Device) -> Step:
 
 
 def watch(work: Callable[[vkrun.Device], Step], backend: str, count: int) -> list[int]:
-    """Resident bytes at each checkpoint."""
+    """DeviceArray bytes at each checkpoint."""
     resident = []
     with vkrun.Device(backend=backend) as device:
         step = work(device)
@@ -112,7 +112,7 @@ def validation_report(count: int, leak: bool) -> str:
                 for number in range(count):
                     step(number)
             if leak:
-                device._engine.planner.launcher.device.create("Fence")
+                device.engine.backends.launcher.device.create("Fence")
     except vkrun.Error as error:
         return str(error)
     return ""

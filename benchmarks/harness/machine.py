@@ -21,7 +21,7 @@ def forget_settings() -> None:
 
 def _largest_buffer(device: vkrun.Device) -> int:
     """A power of two, for whole rows of the grid. SwiftShader cannot allocate its own limit."""
-    size = 1 << device._target.max_storage_bytes.bit_length() - 1
+    size = 1 << device.engine.target.max_storage_bytes.bit_length() - 1
     while size:
         try:
             return device.buffer(size).nbytes

@@ -21,12 +21,12 @@ def test_large_arrays_are_imported_unless_staging_is_forced(
 ):
     monkeypatch.setenv("VKRUN_MEMORY", memory)
     with vkrun.Device(device_name, backend="vulkan") as device:
-        if device._engine.info.kind != "cpu":
+        if device.engine.info.kind != "cpu":
             pytest.skip("other devices choose for themselves")
         add, c = vkrun.load(compiled(ADD), device=device), page_aligned(0)
         add(page_aligned(1), page_aligned(2), c, threads=COUNT)
         assert (c == 3).all()
-        plans = device._engine.planner.plans._kept.values()
+        plans = device.engine.queue.planner.plans._kept.values()
         assert [plan.scratch_bytes for plan, _ in plans] == [scratch]
 
 
@@ -51,8 +51,8 @@ def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatc
     monkeypatch.setattr(commands, "_TO_DEVICE", api.new("MemoryBarrier"))
     with vkrun.Device(device_name, backend="vulkan") as device:
         first, second = device.buffer(256), device.buffer(256)
-        with device._engine.using_backend("copies") as backend:
-            backend.copy(second._storage, 0, first._storage, 0, 256)
+        with device.engine.context.using_backend("copies") as backend:
+            backend.copy(second.span.storage, 0, first.span.storage, 0, 256)
             backend.finish()
     assert "SYNC-HAZARD" in validation_log.take()
 
@@ -60,7 +60,7 @@ def test_a_missing_barrier_would_be_seen(device_name, validation_log, monkeypatc
 def test_a_leaked_object_would_be_seen(driver, validation_log):
     validation_log or missing("the validation layer")
     device = vkrun.Device(backend="vulkan", validate=True)
-    device._engine.planner.launcher.device.create("Fence")
+    device.engine.backends.launcher.device.create("Fence")
     with pytest.raises(vkrun.InputError, match=r"(?s)validation layer reports.*VkFence"):
         device.close()
     assert "VkFence" in validation_log.take()

@@ -26,7 +26,7 @@ def counting(form):
 
 
 def failing_where_loops_are_cut(device):
-    if loop_limit(device._engine) is None:
+    if loop_limit(device.engine) is None:
         return contextlib.nullcontext()
     return pytest.raises(LoopLimitError, match=r"after 65,535 iterations.*mesa-lavapipe")
 
@@ -54,7 +54,7 @@ def test_a_queued_loop_fails_the_next_wait(vulkan, recorded):
 
 
 def test_a_kernel_that_binds_the_most_buffers_is_watched_too(device):
-    count = min(device._target.max_storage_buffers, 32)
+    count = min(device.engine.target.max_storage_buffers, 32)
     others = "".join(
         f"layout(binding = {n}) buffer B{n} {{ uint b{n}; }};" for n in range(1, count)
     )

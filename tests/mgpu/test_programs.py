@@ -71,7 +71,7 @@ def check(path, **env):
 @pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*.mlir")), ids=lambda path: path.stem)
 def test_on_vulkan(device_name, path, validation_log):
     with Device(device_name, backend="vulkan") as device:
-        lacks_f16 = "Float16" not in device._target.capabilities
+        lacks_f16 = "Float16" not in device.engine.target.capabilities
     env = {"VKRUN_DEVICE": device_name, "VKRUN_BACKEND": "vulkan"}
     if path.stem == "f16" and lacks_f16:
         assert_fails(execute(lowered("f16"), **env), 3, "shaderFloat16")

@@ -137,6 +137,6 @@ def test_a_module_is_compiled_once(add, vulkan):
         )
         launch(mgpu.mgpuModuleGetFunction(module, "main"), *(x.ctypes.data, 16) * 3)
         mgpu.mgpuModuleUnload(module)
-    assert [len(variants) for variants in vulkan._engine.planner.pipelines._variants.values()] == [
-        1
-    ]
+    assert [
+        len(variants) for variants in vulkan.engine.queue.planner.pipelines._variants.values()
+    ] == [1]

@@ -57,7 +57,7 @@ def run(tmp_path, monkeypatch):
         VulkanBackend, "compile", lambda self, x: compile_(self, x._replace(code=as_on_amd(x.code)))
     )
     with vkrun.Device("lavapipe", backend="vulkan") as device:
-        chosen = device._engine.selection
+        chosen = device.engine.selection
         chosen.quirks = chosen.quirks._replace(runs_on_the_cpu=False, has_accurate_sine=False)
 
         def run(op, element, *operands, **options):

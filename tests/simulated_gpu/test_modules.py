@@ -48,7 +48,10 @@ def descriptor_uses(module):
 @pytest.mark.device
 def test_every_pass_keeps_non_uniform(simulate):
     """Without the mark, AMD takes one lane's descriptor for the whole subgroup."""
-    if "StorageImageArrayNonUniformIndexing" not in vkrun.Device("lavapipe")._target.capabilities:
+    if (
+        "StorageImageArrayNonUniformIndexing"
+        not in vkrun.Device("lavapipe").engine.target.capabilities
+    ):
         pytest.skip("this lavapipe cannot choose a descriptor for each lane")
     simulate("amd")
     extensions = "EXT_nonuniform_qualifier EXT_shader_atomic_float"

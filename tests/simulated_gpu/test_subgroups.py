@@ -54,13 +54,13 @@ def test_a_size_that_the_driver_cannot_promise_is_emulated(simulate, backend, la
 @pytest.mark.device
 def test_lanes_meet_again_after_a_branch(simulate):
     """A current lavapipe has the mode for it. Without one, the subgroups must be emulated."""
-    has_mode = "shaderMaximalReconvergence" in vkrun.Device("lavapipe")._target.features
+    has_mode = "shaderMaximalReconvergence" in vkrun.Device("lavapipe").engine.target.features
     simulate("nvidia")
     write("uneven.mlir", UNEVEN)
     python("""
         x = np.arange(160, dtype="i4")
         vkrun.load("uneven.mlir")(found := x.copy(), grid=1)
-        lanes = vkrun.Device()._target.subgroup_size
+        lanes = vkrun.Device().engine.target.subgroup_size
         vkrun.reference("uneven.mlir", subgroup_size=lanes)(x, grid=1)
         assert (found == x).all()
     """)

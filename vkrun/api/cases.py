@@ -26,7 +26,7 @@ def prepare_case(case: "Case", device: PlainDevice) -> "ReadyCase":
     def load(path: str, options: Options) -> Runnable:
         return load_kernel(path, device, options)
 
-    ready = ReadyCase(case, load, device._target.max_storage_bytes)
+    ready = ReadyCase(case, load, device.engine.target.max_storage_bytes)
     for each in ready.steps:
         if each.step.options.tune:
             each.kernel._tune(each.arguments)  # type: ignore[attr-defined]

@@ -46,7 +46,7 @@ def compiler_of(
     (text, weights), wanted = cached.read(path), target.ANY_DEVICE
     size = checked_subgroup_size(options.subgroup_size)
     if device is not None:
-        has, quirks = device._target, device._engine.selection.quirks
+        has, quirks = device.engine.target, device.engine.quirks
         wanted = target.of(
             has.capabilities,
             has.features,
@@ -64,7 +64,7 @@ def compiler_of(
             subgroup_sizes=has.subgroup_sizes,
             max_sized_subgroups=has.max_sized_subgroups,
         )
-    has_lines = bool(options.source_lines or (device and device._checks))
+    has_lines = bool(options.source_lines or (device and device.engine.is_checked))
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
 
     def compile_(**changes: Any) -> "Executable":

@@ -26,16 +26,16 @@ class Device(PlainDevice):
     ) -> None:
         given = str(int(check)) if isinstance(check, int) else check
         checks = selection.setting("VKRUN_CHECK", ("0", "1", "nan"), given) or "0"
-        super().__init__(device, backend=backend, validate=validate)
+        super().__init__(selection.Selection(device, backend, validate))
         if folder := os.environ.get("VKRUN_CAPTURE"):
             from vkrun.devtools.capture import case_writer
 
-            case_writer.attach(self._engine, folder)
+            case_writer.attach(self.engine, folder)
         if checks != "0":
             from vkrun.devtools.check import checker
 
-            self._checks = True
-            checker.attach(self._engine, seeks_nans=checks == "nan")
+            self.engine.is_checked = True
+            checker.attach(self.engine, seeks_nans=checks == "nan")
 
 
 _defaults: dict[tuple[object, ...], Device] = {}
@@ -50,6 +50,6 @@ def default_device() -> Device:
         *map(os.environ.get, ("VKRUN_DEVICE", "VKRUN_BACKEND", "VKRUN_MEMORY", "VKRUN_CHECK")),
     )
     with _default_locks.setdefault(process, allocate_lock()):
-        if key not in _defaults or not _defaults[key]._engine.is_usable:
+        if key not in _defaults or not _defaults[key].engine.is_usable:
             _defaults[key] = Device()
         return _defaults[key]

@@ -81,7 +81,9 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
     if options.fast_math or options.tune or options.pipeline is not None:
         what = "fast math" if options.fast_math else "tuning" if options.tune else "a pipeline"
         raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
-    checks = device._checks if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
+    checks = (
+        device.engine.is_checked if device else os.environ.get("VKRUN_CHECK", "") not in ("", "0")
+    )
     code = code_of(
         source, dataclasses.replace(options, source_lines=options.source_lines or checks)
     )
@@ -121,7 +123,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its other functions, or a gpu.func, as the entry point"
         )
-    uploaded = upload_weights(executable, device, weights.data_of)
+    uploaded = upload_weights(executable, device.engine, weights.data_of)
 
     def function_of(executable: "Executable") -> CompiledFunction:
         cautious = functools.partial(compile_, fuses_arguments=False, makes_assumptions=False)

@@ -25,13 +25,13 @@ def take_pointers(
 ) -> tuple[str, list[BlockPointer]]:
     """The text with a 0 for each pointer that is given a value, and those pointers."""
     found: list[BlockPointer] = []
-    if not (isinstance(kernel, Kernel) and kernel._program.uses_addresses and '"' in text):
+    if not (isinstance(kernel, Kernel) and kernel.program.uses_addresses and '"' in text):
         return text, found
 
     def without_pointers(inner: Type, value: Any, way: Way) -> Any:
         if isinstance(inner, Scalar) and inner.pointee and isinstance(value, str):
             name = ".".join(map(str, way))
-            target = target_of(kernel._program.analysis, name, Member(name, 0, inner))
+            target = target_of(kernel.program.analysis, name, Member(name, 0, inner))
             found.append(BlockPointer(parameter_of(target), way, value))
             return 0
         if isinstance(inner, Array) and isinstance(value, list):

@@ -25,9 +25,9 @@ from vkrun.executable import Dispatch, Executable
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import label, parameters_for
 from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.kernels.complete_call import placeholder
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
-from vkrun.runtime.kernels.resources import placeholder
 from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Binding, Type
@@ -57,7 +57,7 @@ class ReadyStep:
         if isinstance(kernel, MlirFunction):
             step = migration.with_shared_results(owner.case, step, kernel._signature.results)
         elif isinstance(kernel, Kernel):
-            owner.needs_version_1 |= migration.has_split_defaults(kernel._program)
+            owner.needs_version_1 |= migration.has_split_defaults(kernel.program)
         self.step = step
         self.kernel = kernel
         self._owner = owner
@@ -199,7 +199,7 @@ class ReadyStep:
             return value.array  # The launch checks its format.
         if self._is_scalar(index) and value.array.dtype.kind in "iu":
             return value.array  # The call converts an integer of any width.
-        from_mlir = not isinstance(self.kernel, Kernel) or self.kernel._program.from_mlir
+        from_mlir = not isinstance(self.kernel, Kernel) or self.kernel.program.from_mlir
         declared = DeclaredTypes.of(parameter, from_mlir)
         is_taken = declared.take(name_of(value.array.dtype))
         # An MLIR function needs the shape of an array, so that keeps its type if it can.
@@ -278,7 +278,7 @@ class ReadyStep:
         kernel: Any = self.kernel
         if not isinstance(kernel, MlirFunction):
             pairs = enumerate(self.parameters)
-            return kernel._program, {n: x.binding for n, x in pairs if x.binding}
+            return kernel.program, {n: x.binding for n, x in pairs if x.binding}
         [dispatch] = [step for step in self.lowering.steps if isinstance(step, Dispatch)]
         [program] = self.kernel._programs  # type: ignore[attr-defined]
         return program, dict(zip(dispatch.buffers, program.entry.bindings, strict=True))

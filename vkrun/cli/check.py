@@ -82,7 +82,7 @@ def _findings(
     ready = prepare_case(case.with_settings(source_lines=True), device)
     outputs = Outputs(arguments.out, ready)
     seeks_nans = arguments.nan or os.environ.get("VKRUN_CHECK") == "nan"
-    checked = CheckedCase(ready, device._engine, seeks_nans)
+    checked = CheckedCase(ready, device.engine, seeks_nans)
     with on_the_device(arguments.timeout):
         checked.run()
     for note in dict.fromkeys(filter(None, (step.guess for step in ready.steps))):

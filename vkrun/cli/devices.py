@@ -91,7 +91,7 @@ def _describe(info: selection.DeviceInfo) -> dict[str, Any]:
 
 def _probe(index: int) -> dict[str, Any]:
     device = Device(index, backend="vulkan")
-    target = device._target
+    target = device.engine.target
     return {
         "types": [name for capability, name in _TYPES.items() if capability in target.capabilities],
         "subgroup_size": target.subgroup_size,
@@ -100,7 +100,7 @@ def _probe(index: int) -> dict[str, Any]:
         "max_storage_bytes": target.max_storage_bytes,
         "max_grid": target.max_grid,
         "cooperative_matrices": [str(matrix) for matrix in target.cooperative_matrices],
-        "loop_limit": loop_probe.loop_limit(device._engine),
+        "loop_limit": loop_probe.loop_limit(device.engine),
     }
 
 

@@ -164,7 +164,7 @@ def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Ru
         raise InputError("the kernel writes no buffer, so there is nothing to compare")
     emulated = (step.lowering.subgroup_size for step in ready.steps)
     size = max(filter(None, emulated), default=case.steps[0].options.subgroup_size)
-    run = _results(name, "", ready, size or device._target.subgroup_size, arguments)
+    run = _results(name, "", ready, size or device.engine.target.subgroup_size, arguments)
     return run._replace(backend=device.backend)  # Only now is it known whether `auto` has moved.
 
 

@@ -13,7 +13,7 @@ from vkrun.base.errors import printable
 from vkrun.compilers import languages
 from vkrun.compilers.options import Options
 from vkrun.runtime.arguments.parameters import parameter_of
-from vkrun.runtime.kernels.resources import placeholder
+from vkrun.runtime.kernels.complete_call import placeholder
 from vkrun.spirv.interface import (
     NO_SET,
     Binding,

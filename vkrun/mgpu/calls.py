@@ -16,20 +16,13 @@ from vkrun.base.errors import (
 from vkrun.executable import Argument, HostCall, decode
 from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments.memref import MemRef, Span
-from vkrun.runtime.arguments.spans import Resident
+from vkrun.runtime.arguments.spans import DeviceArray
 from vkrun.runtime.functions.compiled_function import CompiledFunction
 from vkrun.runtime.functions.unrolling import SizeError
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
 _functions: dict[tuple[int, Device], CompiledFunction] = {}
 _cut_short: set[tuple[int, Device]] = set()  # Those whose loops the driver has stopped.
-
-
-class _DeviceMemory(Resident):
-    """A part of an allocation of mgpuMemAlloc."""
-
-    def __init__(self, span: Span) -> None:
-        self._span, self.shape = span, (span.size,)
 
 
 def run(code: int, size: int, words: int) -> int:
@@ -41,8 +34,8 @@ def run(code: int, size: int, words: int) -> int:
         return 0
     numbers = _numbers_at(words)
     arguments = [_argument(each, numbers) for each in call.executable.arguments]
-    is_on_device = any(isinstance(each, Resident) for each in arguments)
-    may_undo = call.fallback and not is_on_device and device._engine.selection.quirks.may_stop_loops
+    is_on_device = any(isinstance(each, DeviceArray) for each in arguments)
+    may_undo = call.fallback and not is_on_device and device.engine.quirks.may_stop_loops
     if may_undo:
         devices.synchronize()  # A cut in an earlier launch must not pass for one in this op.
     try:
@@ -64,7 +57,7 @@ def run(code: int, size: int, words: int) -> int:
         warnings.warn(f"{call.fallback} stays on the host: {error}", KernelWarning, stacklevel=1)
         return 0
     if is_on_device or not any(isinstance(each, MemRef) for each in arguments):
-        devices.queueing.add(device._engine)
+        devices.queueing.add(device.engine)
     if call.waits:
         devices.synchronize()
     return 1
@@ -101,5 +94,5 @@ def _argument(declared: Argument, numbers: Iterator[int]) -> object:
     size = next(numbers)
     allocation, start = memory.locate(first, size, f"the memref {declared.name}")
     if allocation:
-        return _DeviceMemory(Span(allocation.storage, start, size))
+        return DeviceArray(Span(allocation.storage, start, size), (size,))
     return MemRef(start, size)

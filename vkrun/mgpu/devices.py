@@ -49,22 +49,22 @@ def current() -> Device:
 
 def synchronize() -> None:
     for engine in tuple(queueing) if queueing else ():
-        if engine.has_queued_work():
-            engine.synchronize()
+        if engine.context.has_queued_work():
+            engine.context.synchronize()
 
 
 def prepare_for_exit() -> None:
     """Finish work before the drivers' destructors. The host's run later, and may still launch."""
     for number, device in tuple(opened.items()):
-        if device._engine.lock.is_inherited:
+        if device.engine.context.lock.is_inherited:
             continue
-        if device._engine.has_queued_work():
-            device._engine.synchronize()
-        chosen = device._engine.selection
+        if device.engine.context.has_queued_work():
+            device.engine.context.synchronize()
+        chosen = device.engine.selection
         # A layer may have run some of its destructors already, and closing it would then hang.
         if chosen.quirks.must_unload_before_exit and not chosen.has_layers:
             device.close()
-            queueing.discard(device._engine)
+            queueing.discard(device.engine)
             del opened[number]
 
 
@@ -73,7 +73,7 @@ def _open(number: int) -> Device:
         if number not in opened:
             device = Device(_index_of(number) if number else None)
             if selection.setting("VKRUN_TIMING", ("0", "1")) == "1":
-                device._engine.intercept(_time)
+                device.engine.queue.intercept(_time)
             opened[number] = device
             for action in after_opening:
                 action()

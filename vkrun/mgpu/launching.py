@@ -8,7 +8,7 @@ from vkrun.backends.protocol import Pointer
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, UnsupportedError, counted
 from vkrun.mgpu import devices, memory, modules, streams
-from vkrun.runtime.arguments.memref import ON_DEVICE, Form, Span, host_form
+from vkrun.runtime.arguments.memref import ON_DEVICE, Span, SpanKey, host_span_key
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.launch.checks import TooSmallError
 from vkrun.runtime.launch.program import Program
@@ -46,15 +46,15 @@ def mgpuLaunchKernel(
         raise _other_convention(target.program, count) from None
     device = devices.current()
     setting = device, memory.heap.changes, block_x, block_y, block_z
-    last_words, last_setting, program, forms, pointers = target.last_launch
+    last_words, last_setting, program, span_keys, pointers = target.last_launch
     if words != last_words or setting != last_setting:
-        forms, pointers = _arguments(target, words)
+        span_keys, pointers = _arguments(target, words)
         if setting != last_setting:
             program = _get_ready(target, device, (block_x, block_y, block_z))
-        target.last_launch = words, setting, program, forms, pointers
+        target.last_launch = words, setting, program, span_keys, pointers
     try:
-        key = program, forms, (grid_x, grid_y, grid_z)
-        device._engine.launch(key, pointers, b"", None)
+        key = program, span_keys, (grid_x, grid_y, grid_z)
+        device.engine.queue.launch(key, pointers, b"", None)
     except TooSmallError as error:
         raise InputError(
             f"{error}. A subview is the likely cause: MLIR passes its base pointer without the "
@@ -98,13 +98,13 @@ def mgpuLaunchClusterKernel(*arguments: int) -> None:
 
 def _arguments(
     function: modules.ModuleFunction, words: list[int]
-) -> tuple[tuple[Form, ...], list[Pointer]]:
+) -> tuple[tuple[SpanKey, ...], list[Pointer]]:
     addresses, sizes = words[::2], words[1::2]
     # Under the other conventions a second pointer stands where the size belongs.
     for address, size in zip(addresses, sizes, strict=True):
         if size > 0xFFFF and (size >= _LIKE_AN_ADDRESS or 0 <= size - address < 4096):
             raise _other_convention(function.program, len(words))
-    forms: list[Form] = []
+    span_keys: list[SpanKey] = []
     pointers = []
     for pair, what in function.memrefs:
         if pair >= len(sizes):
@@ -114,12 +114,12 @@ def _arguments(
             )
         allocation, start = memory.locate(addresses[pair], sizes[pair], what)
         if allocation:
-            forms.append(Span(allocation.storage, start, sizes[pair]))
+            span_keys.append(Span(allocation.storage, start, sizes[pair]))
             pointers.append(ON_DEVICE)
         else:
-            forms.append(host_form(sizes[pair], "", False))
+            span_keys.append(host_span_key(sizes[pair], "", False))
             pointers.append(_cast(CHAR_POINTER, start))
-    return tuple(forms), pointers
+    return tuple(span_keys), pointers
 
 
 def _other_convention(program: Program, count: int) -> InputError:
@@ -135,5 +135,5 @@ def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) 
     if (device, block) not in function.kernels:
         function.kernels.setdefault((device, block), Kernel(program, device))
     if not function.memrefs:  # With no host memory to wait for, its launches are queued.
-        devices.queueing.add(device._engine)
+        devices.queueing.add(device.engine)
     return program

@@ -9,7 +9,6 @@ from vkrun.backends.protocol import Storage
 from vkrun.base.errors import InputError
 from vkrun.base.integers import round_up
 from vkrun.mgpu import devices, streams
-from vkrun.runtime.device import buffer
 from vkrun.runtime.device.engine import Engine
 
 # Memory that the host cannot see gets made-up addresses from here on. None is used twice, so that
@@ -43,9 +42,9 @@ _registered: Counter[int] = Counter()
 
 def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
     streams.check(stream)
-    engine = devices.current()._engine
-    storage = buffer.allocate(
-        engine, size, engine.selection.target.max_allocation_bytes, bool(host_shared)
+    engine = devices.current().engine
+    storage = engine.memory.allocate(
+        size, engine.selection.target.max_allocation_bytes, bool(host_shared)
     )
     with heap.lock:
         address = host.address_of(storage.pointer) if host_shared else heap.next_address
@@ -65,7 +64,7 @@ def mgpuMemFree(pointer: int, stream: int) -> None:
                 raise InputError(f"{pointer:#x} is stale, or is not a pointer from mgpuMemAlloc")
             _, engine, storage = heap.allocations.pop(index)
             heap.changes += 1
-        engine.free(storage)
+        engine.memory.free(storage)
 
 
 def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:
@@ -97,16 +96,16 @@ def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:
     target, to = locate(to, size, "the destination")
     source, origin = locate(origin, size, "the source")
     if source and target and source.engine is target.engine:
-        with target.engine.using_backend() as backend:
+        with target.engine.context.using_backend() as backend:
             backend.copy(target.storage, to, source.storage, origin, size)
         return
     data = host.pointer_to(origin)
     if source:
         data = host.ffi.new("char[]", size) if target else host.pointer_to(to)
-        with source.engine.using_backend() as backend:
+        with source.engine.context.using_backend() as backend:
             backend.read(data, source.storage, origin, size)
     if target:
-        with target.engine.using_backend() as backend:
+        with target.engine.context.using_backend() as backend:
             backend.write(target.storage, to, data, size)
     elif not source:
         host.ffi.memmove(host.pointer_to(to), data, size)
@@ -128,7 +127,7 @@ def fill(to: int, pattern: bytes, count: int, wait: bool = False) -> None:
         return
     target, to = locate(to, size, "the destination")
     if target:
-        with target.engine.using_backend() as backend:
+        with target.engine.context.using_backend() as backend:
             backend.fill(target.storage, to, size, pattern)
             if wait:
                 backend.finish()

@@ -86,7 +86,7 @@ def _open(config: pytest.Config, choice: _Setup) -> "Device":
     from vkrun.api.device import Device
 
     opened = config.stash.setdefault(_DEVICES, {})
-    if choice not in opened or not opened[choice]._engine.is_usable:
+    if choice not in opened or not opened[choice].engine.is_usable:
         try:
             opened[choice] = Device(choice.device, backend=choice.backend)
         except Error as error:

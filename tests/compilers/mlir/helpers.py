@@ -46,7 +46,7 @@ def compile_to_spirv(path, device, **options):
 def has_type(device, element):
     """Only the 64-bit types are never emulated."""
     needed = {"i64": "Int64", "f64": "Float64"}.get(element)
-    return needed is None or needed in device._target.capabilities
+    return needed is None or needed in device.engine.target.capabilities
 
 
 def need_type(device, element):

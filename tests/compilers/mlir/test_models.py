@@ -52,7 +52,7 @@ def test_a_model_matches_numpy_and_needs_no_more_for_more_layers(device, tmp_pat
         found.append((len(function._executable.modules), function._own_memory.nbytes))
     # At once there live the residual, the hidden layer, and either its input or its output.
     assert found[0][1] == found[1][1] <= 4 * TOKENS * (2 * WIDTH + HIDDEN) + 512
-    assert device._checks or found[0][0] == found[1][0] == 4
+    assert device.engine.is_checked or found[0][0] == found[1][0] == 4
 
 
 def test_the_reference_has_the_weights_too(tmp_path):
@@ -145,7 +145,7 @@ def test_only_weights_may_pass_the_limit_on_source(driver, tmp_path, monkeypatch
 
 
 def test_weights_past_the_largest_buffer_are_refused_with_both_sizes(device, tmp_path, monkeypatch):
-    selection = device._engine.selection
+    selection = device.engine.selection
     monkeypatch.setattr(selection, "target", selection.target._replace(max_storage_bytes=4096))
     with pytest.raises(vkrun.UnsupportedError, match=r'"weights.0" have 6,000 bytes; .* is 4,096'):
         load(tmp_path, adding(random(30, 50)), device)

@@ -26,7 +26,7 @@ def case_for(kernel, *args, grid=1, **settings):
 
 def checked(device, case, seeks_nans=False):
     run = CheckedCase(
-        prepare_case(case.with_settings(source_lines=True), device), device._engine, seeks_nans
+        prepare_case(case.with_settings(source_lines=True), device), device.engine, seeks_nans
     )
     run.run()
     return run

@@ -20,7 +20,7 @@ from vkrun.devtools.check import checker
 
 
 def need(device, capability):
-    if capability not in device._target.capabilities:
+    if capability not in device.engine.target.capabilities:
         pytest.skip(f"{device.name} lacks {capability}")
 
 
@@ -90,7 +90,7 @@ def test_arguments_that_overlap_can_race(device_name):
 
 @pytest.mark.parametrize("index", [0, 39])
 def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
-    words = device._target.max_workgroup_bytes // 4
+    words = device.engine.target.max_workgroup_bytes // 4
     monkeypatch.setattr(checker, "_SLABS_BYTES", 7 * 16 * words)
     body = f"""
         s[{words} - 1 - t] = int(i);  // here

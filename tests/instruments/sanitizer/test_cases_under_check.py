@@ -40,7 +40,7 @@ GALLERY = sorted(SHADERS.glob("*.vkrun.toml"))
 def findings(device, path, args=("8xi32=iota", "8xi32"), grid=1, **settings):
     case = Case("", (Step(str(path), args=args, grid=(grid,)),), {}, **settings)
     sanitizer = CheckedCase(
-        prepare_case(case.with_settings(source_lines=True), device), device._engine
+        prepare_case(case.with_settings(source_lines=True), device), device.engine
     )
     sanitizer.run()
     return [
@@ -138,7 +138,7 @@ def test_the_command(driver, kernel):
 def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")
     case = casefile.read_cases(path)[0]
-    sanitizer = CheckedCase(prepare_case(case, device), device._engine)
+    sanitizer = CheckedCase(prepare_case(case, device), device.engine)
     sanitizer.run()
     # A device without 16-bit storage gets f16 as parts of words.
     notes = [note for note in sanitizer.unchecked if "parts of words" not in note]

@@ -64,19 +64,19 @@ def mutants(program, name):
 
 
 def assert_all_found(device, case, name, record_property):
-    ready, engine = prepare_case(case, device), device._engine
+    ready, engine = prepare_case(case, device), device.engine
     kernel = ready.steps[0].kernel
-    [original] = getattr(kernel, "_programs", None) or [kernel._program]
+    [original] = getattr(kernel, "_programs", None) or [kernel.program]
     found = {}
     for title, mutant in mutants(original, name):
 
         def swap(launch, proceed, mutant=mutant):
             return proceed(launch._replace(program=mutant))
 
-        engine.intercept(swap)
+        engine.queue.intercept(swap)
         run = CheckedCase(ready, engine)
         run.run()
-        engine.stop_intercepting(swap)
+        engine.queue.stop_intercepting(swap)
         found[title] = {each.kind for each in run.findings} - {"mismatch", "unwritten", "invalid"}
     record_property("mutants", len(found))
     assert found and [title for title, kinds in found.items() if not kinds] == []

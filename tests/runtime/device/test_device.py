@@ -62,12 +62,12 @@ def test_dropped_buffers_do_not_disturb_queued_work(vulkan):
     for step in range(100):
         add(total, vulkan.buffer(np.full(64, step, np.float32)), total, grid=1)
     assert (total.numpy() == 4950).all()
-    assert len(vulkan._engine.lifetimes.storages) == 1
+    assert len(vulkan.engine.memory.storages) == 1
 
 
 def test_many_buffers_share_few_allocations(vulkan):
     buffers = [vulkan.buffer(1000) for _ in range(5000)]
-    assert len({buffer._storage.block for buffer in buffers}) < 16
+    assert len({buffer.span.storage.block for buffer in buffers}) < 16
     buffers[0].write(bytes([1]) * 1000)
     assert not buffers[1].numpy().any()
 
@@ -115,7 +115,7 @@ def test_arrays_of_buffers(vulkan, size):
         void main() {{ o[gl_WorkGroupID.x] = parts[gl_WorkGroupID.x].v[1]; }}""",
         extensions="EXT_nonuniform_qualifier",
     )
-    if not size and "RuntimeDescriptorArray" not in vulkan._target.capabilities:
+    if not size and "RuntimeDescriptorArray" not in vulkan.engine.target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="runtimeDescriptorArray"):
             vkrun.load(code, device=vulkan)
         return
@@ -131,7 +131,7 @@ def test_arrays_of_buffers(vulkan, size):
 
 def test_a_feature_is_enabled_or_named(vulkan):
     code, h = glsl(HALF, extensions=HALF_EXTENSIONS), np.array([3, 0, 0], np.float16)
-    if "Float16" not in vulkan._target.capabilities:
+    if "Float16" not in vulkan.engine.target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="shaderFloat16"):
             vkrun.load(code, device=vulkan)
         return
@@ -184,7 +184,7 @@ def test_auto_leaves_kompute_for_good_and_an_explicit_choice_refuses(driver, nee
 def test_the_cache_of_plans_is_bounded(driver, backend, monkeypatch):
     need_module("kp")
     with vkrun.Device(backend=backend) as device:
-        plans = device._engine.planner.plans
+        plans = device.engine.queue.planner.plans
         add, arrays = (
             vkrun.load(compiled(ADD), device=device),
             [np.ones(n, np.float32) for n in range(1, 8)],
@@ -200,7 +200,7 @@ def test_the_cache_of_plans_is_bounded(driver, backend, monkeypatch):
 
 
 def count_plans_built(device, monkeypatch):
-    launcher, built = device._engine.planner.launcher, []
+    launcher, built = device.engine.backends.launcher, []
     prepare = launcher.prepare
     monkeypatch.setattr(launcher, "prepare", lambda *given: built.append(1) or prepare(*given))
     return built
@@ -220,7 +220,7 @@ def test_a_loop_that_is_just_too_long_for_the_cache_rebuilds_few_plans(vulkan, m
     buffers = [vulkan.buffer(np.ones(4, np.float32)) for _ in range(130)]
     for x in buffers[:125]:
         add(x, x, x, grid=1)
-    monkeypatch.setattr(plan_cache, "MAX_BYTES", vulkan._engine.planner.plans._bytes)
+    monkeypatch.setattr(plan_cache, "MAX_BYTES", vulkan.engine.queue.planner.plans._bytes)
     for x in buffers[125:] + buffers * 5:
         add(x, x, x, grid=1)
     assert 0 < len(built) - 130 < 5 * 130 / 3
@@ -234,7 +234,7 @@ def test_a_dropped_buffer_takes_only_its_own_plans_along(vulkan, monkeypatch):
         add(kept, kept, kept, grid=1)
         add(kept, kept, vulkan.buffer(16), grid=1)
     vulkan.synchronize()  # A buffer that is dropped while the device is busy is freed later.
-    assert (len(built), len(vulkan._engine.planner.plans)) == (6, 1)
+    assert (len(built), len(vulkan.engine.queue.planner.plans)) == (6, 1)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -245,15 +245,15 @@ def test_objects_can_be_dropped_in_any_order(driver, order):
         vkrun.load(compiled(SCALE), device=device),
         device.buffer(np.ones(4, np.float32)),
     ]
-    engine = device._engine
+    engine = device.engine
     objects[1](objects[2], grid=1, push={"factor": 2})
     result = objects[2].numpy()
     objects[1](objects[2], grid=1, push={"factor": 2})
     del device
     for index in order:
-        assert not engine.lock.is_closed
+        assert not engine.context.lock.is_closed
         objects[index] = None
-    assert engine.lock.is_closed
+    assert engine.context.lock.is_closed
     assert result.tolist() == [2] * 4
 
 
@@ -273,13 +273,13 @@ def test_kernels_outlive_kompute_s_manager(driver, monkeypatch):
     need_module("kp")
     monkeypatch.setattr(kompute, "_OBJECTS_PER_MANAGER", 6)
     with vkrun.Device(backend="kompute") as device:
-        first = device._engine.planner.launcher.manager
+        first = device.engine.backends.launcher.manager
         add, scale = (vkrun.load(compiled(path), device=device) for path in (ADD, SCALE))
         x = np.ones(4, np.float32)
         for factor in range(1, 6):
             add(x, x, x, grid=1)
             scale(x, grid=1, push={"factor": factor})
-        assert device._engine.planner.launcher.manager is not first
+        assert device.engine.backends.launcher.manager is not first
         del first
     assert (x == 32 * 120).all()
 
@@ -298,7 +298,7 @@ def test_float_atomics_need_their_exact_feature(device, place, feature):
     )
     feature, a = f"shader{feature}Float32Atomics", np.full(1, 4, np.float32)
     assert vkrun.reflect(code).entry_points[0].features == {feature}
-    if feature in device._target.features:
+    if feature in device.engine.target.features:
         vkrun.load(code, device=device)(a, grid=1)
         assert (a[0], device.backend) == (5, "vulkan")
     else:

@@ -76,7 +76,7 @@ def counts(monkeypatch):
 
 def has_submitted(counts, device, times):
     """A GPU may get more submits, for the sake of its watchdog."""
-    if device._engine.selection.quirks.is_dependable:
+    if device.engine.quirks.is_dependable:
         return counts["QueueSubmit"] == times
     return counts["QueueSubmit"] >= times
 
@@ -107,7 +107,7 @@ def test_with_buffers_it_is_queued_and_can_be_recorded(counts, vulkan, load):
     steps(x, y, 100, 3)
     with vulkan.record() as graph:
         steps(x, y, 2, 5)
-    assert has_submitted(counts, vulkan, 1) and vulkan._engine.has_queued_work()
+    assert has_submitted(counts, vulkan, 1) and vulkan.engine.context.has_queued_work()
     graph()
     graph()
     on_the_host(expected, 1, 100, 3)

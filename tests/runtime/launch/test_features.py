@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 def loaded(device, feature, body, extensions=""):
     """The kernel, if the device has the feature. Otherwise the device must refuse it by name."""
     code = support.glsl(body, 1, extensions)
-    if feature in device._target.features:
+    if feature in device.engine.target.features:
         return vkrun.load(code, device=device)
     with pytest.raises(vkrun.UnsupportedError, match=f"{feature}|shader_clock"):
         vkrun.load(code, device=device)
@@ -38,7 +38,9 @@ def test_a_clock(device, feature, extension, clock):
 def test_an_atomic_exchange_in_an_image_of_floats(device):
     body = """layout(binding = 0, r32f) uniform image2D picture;
         void main() { imageAtomicExchange(picture, ivec2(1, 0), 2.5); }"""
-    assert ("shaderImageFloat32Atomics" in device._target.features) == ("llvmpipe" in device.name)
+    assert ("shaderImageFloat32Atomics" in device.engine.target.features) == (
+        "llvmpipe" in device.name
+    )
     loaded(device, "shaderImageFloat32Atomics", body)(picture := np.ones((1, 2), "f4"), grid=1)
     assert picture.tolist() == [[1, 2.5]]
 

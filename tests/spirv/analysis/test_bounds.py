@@ -130,7 +130,7 @@ def test_a_proven_launch_does_not_excuse_a_larger_grid(each_device, count):
     for threads in count, count + 1024, count:
         kernel(whole[4:][:count], threads=threads)
     assert (whole[4:][:count] == 3).all() and whole.sum() == 3 * count
-    planner = each_device._engine.planner
+    planner = each_device.engine.queue.planner
     expected = {planner.launcher.gains_from_proofs, False}
     assert {all(key.stays_in_bounds) for key in planner.plans._kept} == expected
 

@@ -29,7 +29,7 @@ _LEAST_FILE_BYTES = 4096  # What even a small file takes on a disk.
 
 def attach(engine: Engine, folder: str) -> None:
     capture = _capture_into(os.path.abspath(folder))
-    engine.intercept(functools.partial(capture.intercept, engine))
+    engine.queue.intercept(functools.partial(capture.intercept, engine))
 
 
 class _Capture:
@@ -49,7 +49,7 @@ class _Capture:
     def intercept(self, engine: Engine, launch: Launch, proceed: Link) -> bool:
         if 0 in launch.grid or not any(each.written for each in launch.program.parameters):
             return proceed(launch)
-        engine.check(launch)  # A bad pointer must be refused before it is read.
+        engine.queue.check(launch)  # A bad pointer must be refused before it is read.
         with self._lock:
             before = Snapshot(engine, launch)
             path = self._next_path(launch.program.name)

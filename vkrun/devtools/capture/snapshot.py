@@ -19,7 +19,7 @@ class Snapshot:
         self.regions = [bytearray(group.size) for group in self.groups]
         for group, region in zip(self.groups, self.regions, strict=True):
             if group.storage:
-                with engine.using_backend() as backend:
+                with engine.context.using_backend() as backend:
                     backend.read(
                         host.ffi.from_buffer(region), group.storage, group.start, group.size
                     )

@@ -26,14 +26,14 @@ class CheckedCase:
 
     def run(self) -> None:
         mismatches = []
-        self._engine.intercept(self._intercept)
+        self._engine.queue.intercept(self._intercept)
         try:
             for step in self._ready.steps:
                 self._step = step
                 step.launch()
                 mismatches += step.verify()
         finally:
-            self._engine.stop_intercepting(self._intercept)
+            self._engine.queue.stop_intercepting(self._intercept)
         if not self.findings:  # These would mostly be consequences of what has been found.
             self.findings += self._coverage.findings()
             self.findings += [Finding("mismatch", m.report(), m.to_json()) for m in mismatches]

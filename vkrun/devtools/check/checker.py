@@ -26,7 +26,6 @@ from vkrun.instruments.sanitizer.code import ROW, CheckedCode
 from vkrun.instruments.sanitizer.shadow.memory import Shadows, Sharing, groups_of, sharing_of
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.parameters import label, parameters_for
-from vkrun.runtime.device import buffer
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.checks import usable_size
 from vkrun.runtime.launch.interception import Launch, Link
@@ -70,7 +69,7 @@ def attach(engine: Engine, seeks_nans: bool) -> None:
             raise UncheckedError(f"not all was checked: {'; '.join(unchecked)}")
         return True
 
-    engine.intercept(intercept)
+    engine.queue.intercept(intercept)
 
 
 def own_name(launch: Launch, index: int) -> tuple[int, str]:
@@ -94,7 +93,7 @@ class Sanitizer:
         invalid, notes = self._verdicts[program]
         if invalid:
             return Outcome(invalid, [], {})
-        engine.check(launch)
+        engine.queue.check(launch)
         if 0 in launch.grid:
             return Outcome([], notes, {})
         others = self._other_buffers() if program.uses_addresses else {}
@@ -127,8 +126,8 @@ class Sanitizer:
 
     def _other_buffers(self) -> dict[int, Span]:
         """All the memory on the device, in the order of its addresses."""
-        with self._engine.using_backend() as backend:
-            storages = {backend.address_of(each): each for each in self._engine.lifetimes.storages}
+        with self._engine.context.using_backend() as backend:
+            storages = {backend.address_of(each): each for each in self._engine.memory.storages}
         return {address: Span(x, 0, x.size) for address, x in sorted(storages.items()) if x.size}
 
     def _twin(self, launch: Launch, sharing: Sharing, other_buffers: int) -> _Twin:
@@ -141,7 +140,7 @@ class Sanitizer:
             with collector_paused():
                 code = CheckedCode(program.analysis, program.entry, counts)
                 # The driver that cannot take them runs on the CPU, whose atomics are in order.
-                code.needs_fences = not engine.selection.quirks.waits_at_fences
+                code.needs_fences = not engine.quirks.waits_at_fences
                 shadows = Shadows(code, sharing)
                 subgroup_size = program.subgroup_size or engine.selection.target.subgroup_size
                 # The first three come first, since they say where an access goes and if it counts.
@@ -151,13 +150,13 @@ class Sanitizer:
                     BarrierCheck(code),
                     LocalCheck(code),
                 )
-                if engine.selection.quirks.may_stop_loops:
+                if engine.quirks.may_stop_loops:
                     checks.append(LoopCheck(code, engine.info.name))
                 if self._seeks_nans:
                     checks.append(NanCheck(code))
                 checked = program.derived(code.run(checks))
             checked.prints = program.prints
-            weakref.finalize(program, engine.forget, checked).atexit = False
+            weakref.finalize(program, engine.queue.forget, checked).atexit = False
             twins[key] = _Twin(checked, code, checks, shadows)
         return twins[key]
 
@@ -174,14 +173,14 @@ class Sanitizer:
         if not inspection.launch.program.uses_addresses:
             yield
             return
-        spare = buffer.allocate(self._engine, _SPARE_BYTES, _SPARE_BYTES)
+        spare = self._engine.memory.allocate(_SPARE_BYTES, _SPARE_BYTES)
         try:
-            with self._engine.using_backend() as backend:
+            with self._engine.context.using_backend() as backend:
                 high, low = divmod(backend.address_of(spare), 1 << 32)
             inspection.settings |= {"spare high": high, "spare low": low}
             yield
         finally:
-            self._engine.free(spare)
+            self._engine.memory.free(spare)
 
     @staticmethod
     def _run_batches(

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from vkrun.backends import host
-from vkrun.backends.protocol import Storage
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.arguments.spans import BufferView, packed, view_of
 from vkrun.runtime.device import buffer
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.kernels.complete_call import CompleteCall
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
 from vkrun.runtime.launch.placement import group_overlaps
@@ -33,7 +33,7 @@ class DeviceCopies:
         self.device = device
         self._calls = calls
         self._filled = {
-            number: kernel._full_call(arguments, options.get("push"))
+            number: CompleteCall(kernel.engine, kernel.program, arguments, options.get("push"))
             for number, (kernel, arguments, options) in enumerate(calls)
             if isinstance(kernel, Kernel)
         }
@@ -60,7 +60,7 @@ class DeviceCopies:
                 written.append(parameter.written)
                 spans.append(Span(None, host.address_of(view), view.nbytes, form))
         keys = list(self._hosts)
-        self._changing: list[tuple[Storage, Storage, object]] = []
+        self._changing: list[tuple[buffer.Buffer, buffer.Buffer]] = []
         for members, _, start, size in group_overlaps(spans, written):
             data = host.ffi.buffer(host.pointer_to(start), size)
             whole = device.buffer(data)
@@ -71,13 +71,14 @@ class DeviceCopies:
                 )
             if any(written[position] for position, _ in members):
                 original = device.buffer(data)
-                self._changing.append((whole._storage, original._storage, original))
+                self._changing.append((whole, original))
         # A block holds their addresses already, so the kernel works on these themselves.
         for pointed in (each for call in self._filled.values() for each in call.kept):
-            original = device.buffer(pointed._storage.size)
-            with device._engine.using_backend() as backend:
-                backend.copy(original._storage, 0, pointed._storage, 0, pointed._storage.size)
-            self._changing.append((pointed._storage, original._storage, original))
+            whole = buffer.whole_storage(pointed)
+            original = device.buffer(whole.nbytes)
+            with device.engine.context.using_backend() as backend:
+                backend.copy(original.span.storage, 0, whole.span.storage, 0, whole.nbytes)
+            self._changing.append((whole, original))
 
     def launch(self) -> None:
         for number, (kernel, _, options) in enumerate(self._calls):
@@ -94,16 +95,16 @@ class DeviceCopies:
     @staticmethod
     def _host_view(argument: Any, parameter: Any) -> tuple[memoryview, str]:
         if isinstance(argument, buffer.Buffer):
-            argument = argument.numpy() if argument._span.format else argument.numpy().data
+            argument = argument.numpy() if argument.span.format else argument.numpy().data
         elif isinstance(argument, MemRef):
             argument = host.ffi.buffer(host.pointer_to(argument.pointer), argument.size)
         view, form = view_of(packed(argument, parameter, "an argument"), "an argument")
         return view if view.c_contiguous else np.ascontiguousarray(view).data, form
 
     def restore(self) -> None:
-        with self.device._engine.using_backend() as backend:
-            for changed, original, _ in self._changing:
-                backend.copy(changed, 0, original, 0, changed.size)
+        with self.device.engine.context.using_backend() as backend:
+            for changed, original in self._changing:
+                backend.copy(changed.span.storage, 0, original.span.storage, 0, changed.nbytes)
 
     def read(self, index: int) -> Any:
         """The contents now of an argument of the first call."""

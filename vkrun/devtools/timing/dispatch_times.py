@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vkrun.devtools.timing.copies import DeviceCopies
 from vkrun.executable import Dispatch
-from vkrun.runtime.device.graph import Graph
+from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.functions.compiled_function import CompiledFunction
 
 _ROUNDS = 5
@@ -22,8 +22,8 @@ class DispatchTime(NamedTuple):
     schedule: str
 
 
-def timed(function: CompiledFunction, launch: Callable[[], None]) -> Graph:
-    with Graph(function.device, timed=True) as graph:
+def timed(function: CompiledFunction, launch: Callable[[], None]) -> TimedGraph:
+    with TimedGraph(function.device.engine) as graph:
         launch()
     return graph
 
@@ -35,7 +35,7 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     function = function._version_for(copies.arguments[0])
     steps: dict[int, Dispatch] = {}
     counts: dict[int, int] = {}
-    graphs: list[tuple[int, Graph]] = []
+    graphs: list[tuple[int, TimedGraph]] = []
     for step, launch in function._launches(copies.arguments[0]):
         if len(graphs) < _MOST_TIMED or id(step) not in steps:
             graphs.append((id(step), timed(function, launch)))
@@ -43,7 +43,7 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     rounds = []
     for _ in range(_ROUNDS):
         copies.restore()
-        rounds.append([graph._measure() for _, graph in graphs])
+        rounds.append([graph.measure() for _, graph in graphs])
     seconds: dict[int, list[float]] = {key: [] for key in steps}
     for (key, _), samples in zip(graphs, zip(*rounds, strict=True), strict=True):
         seconds[key].append(statistics.median(samples))

@@ -16,7 +16,7 @@ from vkrun.devtools.timing.equal_work import WorkDone, shortfall
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.arguments.spans import BufferView
 from vkrun.runtime.device.buffer import Buffer
-from vkrun.runtime.device.graph import Graph
+from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.launchable import Grid, Launchable, Push
 from vkrun.runtime.launch.checks import as_triple
@@ -175,12 +175,12 @@ def measure(
     if all(_is_empty(options) for _, _, options in calls):
         raise InputError("there is nothing to time: the grid is empty")
     copies = DeviceCopies(device, calls)
-    with Graph(copies.device, timed=True) as graph:
+    with TimedGraph(copies.device.engine) as graph:
         copies.launch()
 
     def once() -> float:
         copies.restore()
-        return graph._measure()
+        return graph.measure()
 
     for _ in range(_WARM_UPS):
         once()

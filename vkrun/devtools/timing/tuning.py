@@ -15,7 +15,7 @@ from vkrun.base.progress import Progress
 from vkrun.devtools.compare.differences import agrees_roughly
 from vkrun.devtools.timing.copies import DeviceCopies
 from vkrun.devtools.timing.dispatch_times import timed
-from vkrun.runtime.device.graph import Graph
+from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.functions.compiled_function import CompiledFunction
 from vkrun.runtime.functions.mlir_function import MlirFunction
 
@@ -57,13 +57,13 @@ class TunedFunction:
         sizes = default._signature.variables(arguments)
         modules = [cache.digest(code) for code in default._executable.modules]
         # A search that had less time may have missed the best.
-        selection = default.device._engine.selection
+        selection = default.device.engine.selection
         device = selection.info._replace(index=0), selection.driver_version
         facts = device, modules, default._executable.schedules, self._seconds
         key = ascii((facts, [size for name, size in sizes.items() if "." in name])).encode()
         if (stored := cache.fetch("tuning", key)) is not None:
             ranks: Ranks = tuple(json.loads(stored))
-        elif default.device._engine.recorders.current:
+        elif default.device.engine.queue.recorders.current:
             raise InputError("a function cannot be tuned while recording: call it once before")
         else:
             with contextlib.redirect_stdout(None), Progress() as progress:  # Kernels may print.
@@ -119,13 +119,13 @@ class _Search:
         function(*self._copies.arguments[0])
         return [self._copies.read(n) for n, each in enumerate(function.parameters) if each.written]
 
-    def _graphs_of(self, function: CompiledFunction) -> dict[int, Graph]:
+    def _graphs_of(self, function: CompiledFunction) -> dict[int, TimedGraph]:
         """One dispatch of each module stands for all."""
         launches = {step.module: x for step, x in function._launches(self._copies.arguments[0])}
         return {n: timed(function, x) for n, x in launches.items() if self._counts[n] > 1}
 
 
-def _is_faster(candidate: Graph, best: Graph) -> bool:
+def _is_faster(candidate: TimedGraph, best: TimedGraph) -> bool:
     """They take turns, so that whatever else the machine does slows both."""
-    new, old = np.array([(candidate._measure(), best._measure()) for _ in range(_TURNS)]).T
+    new, old = np.array([(candidate.measure(), best.measure()) for _ in range(_TURNS)]).T
     return bool(new.min() < old.min() * (1 - _LEAST_GAIN) and np.median(new) < np.median(old))

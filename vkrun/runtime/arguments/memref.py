@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 # A span whose host address is left out, so that launches on different arrays have equal forms.
 # The address travels beside it, as a pointer.
-Form = Span
+SpanKey = Span
 # This stands in for the pointer of device memory. It is true, since a false pointer means null.
 ON_DEVICE: Pointer = True
 
@@ -64,19 +64,19 @@ def format_of(exporter: type, format: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)  # Finding a record is quicker than making one for each call.
-def host_form(size: int, format: str, read_only: bool, exporter: type = bytes) -> Form:
+def host_span_key(size: int, format: str, read_only: bool, exporter: type = bytes) -> SpanKey:
     return Span(None, 0, size, format_of(exporter, format), read_only)
 
 
-def split(spans: Sequence[Span]) -> tuple[tuple[Form, ...], list[Pointer]]:
-    forms = [s if s.storage else s._replace(start=0) for s in spans]
-    return tuple(forms), [ON_DEVICE if s.storage else host.pointer_to(s.start) for s in spans]
+def split(spans: Sequence[Span]) -> tuple[tuple[SpanKey, ...], list[Pointer]]:
+    span_keys = [s if s.storage else s._replace(start=0) for s in spans]
+    return tuple(span_keys), [ON_DEVICE if s.storage else host.pointer_to(s.start) for s in spans]
 
 
-def join(forms: Sequence[Form], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
+def join(span_keys: Sequence[SpanKey], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
     return tuple(
         form if form.storage else form._replace(start=host.address_of(pointer))
-        for form, pointer in zip(forms, pointers, strict=True)
+        for form, pointer in zip(span_keys, pointers, strict=True)
     )
 
 

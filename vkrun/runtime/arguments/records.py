@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vkrun.base.errors import InputError, printable
 from vkrun.runtime.arguments.parameters import Parameter, label
-from vkrun.runtime.arguments.spans import Resident, dtype_of, view_of
+from vkrun.runtime.arguments.spans import DeviceArray, dtype_of, view_of
 from vkrun.spirv.interface import Array, Scalar, Struct, Type, scalar_bytes
 
 _MOST_FIELDS = 4096  # Any fault in a longer record shows in these.
@@ -58,7 +58,7 @@ def check_layouts(
 
 def type_and_shape(argument: Any) -> tuple[Any, tuple[int, ...]] | None:
     """Return NumPy's type and the shape of an array, or None for untyped bytes."""
-    if isinstance(argument, Resident) and not argument._span.format:
+    if isinstance(argument, DeviceArray) and not argument.span.format:
         return None
     dtype = getattr(argument, "dtype", None)
     if hasattr(dtype, "names"):

@@ -16,29 +16,27 @@ class StridedOverlapError(InputError):
     """A strided argument needs a copy, which cannot show what is written through another."""
 
 
-class Resident:
+class DeviceArray:
     """Memory that is on a device already: a whole buffer, or a view of one."""
 
-    _span: Span
-    shape: tuple[int, ...]
+    def __init__(self, span: Span, shape: tuple[int, ...]) -> None:
+        self.span, self.shape = span, shape
 
 
-class BufferView(Resident):
+class BufferView(DeviceArray):
     """`size` bytes of a buffer from `offset` on, with a type and a shape of their own."""
 
     def __init__(
         self,
-        buffer: Resident,
+        buffer: DeviceArray,
         offset: int,
         size: int,
         form: str = "",
         shape: tuple[int, ...] | None = None,
     ) -> None:
+        span = buffer.span._replace(start=buffer.span.start + offset, size=size, format=form)
+        super().__init__(span, (size,) if shape is None else shape)
         self.buffer, self.offset = buffer, offset
-        self._span = buffer._span._replace(
-            start=buffer._span.start + offset, size=size, format=form
-        )
-        self.shape = (size,) if shape is None else shape
 
 
 class Description(NamedTuple):
@@ -52,8 +50,8 @@ class Description(NamedTuple):
 def describe(argument: object, what: str = "the argument") -> Description:
     if isinstance(argument, MemRef):
         return Description(None, None, argument.size)
-    if isinstance(argument, Resident):
-        size, form = argument._span.size, argument._span.format
+    if isinstance(argument, DeviceArray):
+        size, form = argument.span.size, argument.span.format
         return Description(element_of(form, what), argument.shape if form else None, size)
     view, form = view_of(argument, what)
     element = element_of(form, what)
@@ -103,8 +101,8 @@ def as_spans(
     spans: dict[int, Span] = {}
     views: dict[int, tuple[memoryview, str]] = {}
     for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
-        if isinstance(argument, Resident):
-            spans[index] = argument._span
+        if isinstance(argument, DeviceArray):
+            spans[index] = argument.span
         elif isinstance(argument, MemRef):
             spans[index] = Span(None, argument.pointer, argument.size)
         else:

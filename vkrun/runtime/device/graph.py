@@ -3,83 +3,94 @@
 import weakref
 from typing import NoReturn, Self
 
-from vkrun.backends.protocol import Recording
 from vkrun.base.errors import InputError
-from vkrun.runtime.device.engine import Engine, EngineOwner
-from vkrun.runtime.device.recorders import Recorder
+from vkrun.runtime.device.engine import Engine
+from vkrun.runtime.launch.recorders import Recorder
 
 
 class Graph:
-    """Made by `Device.record`. A call queues all that was recorded, with one submit."""
+    """Launches that `Device.record` has recorded. A call queues them all, with one submit."""
 
-    def __init__(self, device: EngineOwner, timed: bool = False) -> None:
-        self._engine = device._engine
-        self._device = device  # A device closes when nothing refers to it any more.
-        self._timed = timed
+    _is_timed = False  # Whether the recording has timestamps.
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._lease = engine, engine.lease()
+        self._recorders = engine.queue.recorders
         self._recorder: Recorder | None = None
-        self._recording: Recording | None = None  # It is set once the `with` block has ended well.
+        self._is_complete = False  # Whether the `with` block has ended without an exception.
 
     def __enter__(self) -> Self:
-        engine = self._engine
-        if engine.recorders.current or self._recording:
+        engine, recorders = self._engine, self._recorders
+        if recorders.current or self._is_complete:
             raise InputError("a recording cannot be nested in another, or made twice")
         try:
-            with engine.using_backend("recording") as backend:
-                self._recorder = recorder = Recorder(backend.record(self._timed))
-                engine.lifetimes.recordings.add(recorder)
+            with engine.context.using_backend("recording") as backend:
+                self._recorder = recorder = Recorder(backend.record(self._is_timed))
+                recorders.alive.add(recorder)
                 weakref.finalize(self, _discard, engine, recorder).atexit = False
-                engine.recorders.start(recorder)
-                engine.planner.recent.clear()  # A recent launch would run, and not be recorded.
+                recorders.start(recorder)
+                engine.queue.planner.recent.clear()  # A repeat would run, and not be recorded.
         except BaseException:  # No __exit__ follows a failure here, or an interrupt.
-            engine.recorders.stop(self._recorder)
+            recorders.stop(self._recorder)
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._engine.recorders.stop(self._recorder)
+        self._recorders.stop(self._recorder)
         if kind is None and self._recorder:
-            with self._engine.locked():
+            with self._engine.context.locked():
                 self._recorder.recording.end()
-            self._recording = self._recorder.recording
+            self._is_complete = True
 
     def __call__(self) -> None:
-        recording = self._finished()
-        if self._engine.chain.interceptors and self._recorder:
-            for step in self._recorder.steps:
+        """Queue the recorded launches."""
+        recorder, engine = self._complete_recorder(), self._engine
+        if engine.queue.chain.interceptors:
+            for step in recorder.steps:
                 step()
             return
-        with self._engine.locked():
-            recording.replay()
-        if logs := self._recorder and self._recorder.logs:
-            self._engine.synchronize()
-            for log in logs:
+        with engine.context.locked():
+            recorder.recording.replay()
+        if recorder.logs:
+            engine.context.synchronize()
+            for log in recorder.logs:
                 log.show()
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Graph cannot be copied or pickled")
 
-    def _measure(self) -> float:
-        recording = self._finished()
-        with self._engine.locked():
-            seconds = recording.measure()
-        for log in self._recorder.logs if self._recorder else ():
-            log.show(prints=False)  # A launch whose assertion fails has no meaningful time.
-        return seconds
-
-    def _finished(self) -> Recording:
-        if self._recording is None or self._engine.recorders.current:
+    def _complete_recorder(self) -> Recorder:
+        if not (self._recorder and self._is_complete) or self._recorders.current:
             raise InputError(
                 "a graph runs only after its `with` block has ended well, and not inside another"
             )
-        return self._recording
+        return self._recorder
+
+
+class TimedGraph(Graph):
+    """A graph with timestamps around its launches, for the tools that time kernels."""
+
+    _is_timed = True
+
+    def measure(self) -> float:
+        """Run the launches, wait, and return the seconds that the device took."""
+        recorder = self._complete_recorder()
+        with self._engine.context.locked():
+            seconds = recorder.recording.measure()
+        for log in recorder.logs:
+            log.show(prints=False)  # A launch whose assertion fails has no meaningful time.
+        return seconds
 
 
 def _discard(engine: Engine, recorder: Recorder) -> None:
+    """Free the recording of a graph that has been dropped."""
+
     def action() -> None:
-        engine.recorders.stop(recorder)  # It is still open if an interrupt cut __exit__ short.
-        engine.lifetimes.recordings.discard(recorder)
+        recorders = engine.queue.recorders
+        recorders.stop(recorder)  # It is still open if an interrupt cut __exit__ short.
+        recorders.alive.discard(recorder)
         recorder.close()
 
-    engine.lifetimes.release(action)
+    engine.context.lock.defer(action)
     for log in recorder.logs:
-        engine.free(log.storage)
+        engine.memory.free(log.storage)

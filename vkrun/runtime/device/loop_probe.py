@@ -16,8 +16,10 @@ from vkrun.spirv.module import Module, encode_string, make
 def loop_limit(engine: Engine) -> int | None:
     words, probe = host.ffi.new("uint32_t[]", [2 * LIMIT, 0]), Program(_probe())
     with contextlib.suppress(LoopLimitError):
-        engine.execute(Launch(probe, (Span(None, host.address_of(words), 8),), (1, 1, 1), b""))
-    engine.forget(probe)
+        engine.queue.execute(
+            Launch(probe, (Span(None, host.address_of(words), 8),), (1, 1, 1), b"")
+        )
+    engine.queue.forget(probe)
     return LIMIT if words[1] < 2 * LIMIT - 1 else None
 
 

@@ -1,11 +1,10 @@
 """A Vulkan device, as programs see it."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
-from vkrun.backends.target import Target
-from vkrun.runtime.device.buffer import Buffer, empty
+from vkrun.backends.selection import Selection
+from vkrun.runtime.device.buffer import Buffer, empty, new_buffer
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.device.graph import Graph
 
@@ -13,54 +12,50 @@ from vkrun.runtime.device.graph import Graph
 class PlainDevice:
     """An open device with no tool attached. `vkrun.Device` adds those that are asked for."""
 
-    _checks = False  # Whether the sanitizer sees its launches, which then need their lines.
-
-    def __init__(
-        self, device: int | str | None = None, *, backend: str | None = None, validate: bool = False
-    ) -> None:
-        self._engine = Engine(device, backend, validate)
-        weakref.finalize(self, self._engine.abandon)
+    def __init__(self, selection: Selection) -> None:
+        self.engine = Engine(selection)  # For vkrun's own code.
+        self._lease = self.engine.lease()
 
     @property
     def name(self) -> str:
-        return self._engine.info.name
+        """The name that the driver gives the device."""
+        return self.engine.info.name
 
     @property
     def backend(self) -> str:
-        """The one in use now: "kompute" or "vulkan"."""
-        return self._engine.planner.launcher.name
-
-    @property
-    def _pinned_to_kompute(self) -> bool:
-        return self._engine.selection.is_pinned_to_kompute
-
-    @property
-    def _target(self) -> Target:
-        """What a kernel may ask of this device."""
-        engine = self._engine
-        return (
-            engine.planner.launcher.target if self._pinned_to_kompute else engine.selection.target
-        )
+        """The backend in use now: "kompute" or "vulkan"."""
+        return self.engine.backends.launcher.name
 
     def buffer(self, source: object) -> Buffer:
-        """Device memory with a copy of an array, or with `source` zero bytes."""
-        return Buffer(self, source)
+        """Return new device memory.
+
+        Args:
+            source: An array to copy, whose shape and type the buffer takes, or a number of bytes,
+                which are all zero.
+        """
+        return new_buffer(self.engine, source)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float64") -> Buffer:
-        """Return device memory for an array of this shape and NumPy type."""
-        return empty(self, shape, dtype)
+        """Return new device memory for an array, as `numpy.empty` does on the host.
+
+        Args:
+            shape: The length of each axis.
+            dtype: The type of the elements, in any form that NumPy takes.
+        """
+        return empty(self.engine, shape, dtype)
 
     def record(self) -> Graph:
-        """Inside `with device.record() as graph`, this thread's launches are recorded, not run."""
-        return Graph(self)
+        """Return a graph. Inside `with` it, this thread's launches are recorded and not run."""
+        return Graph(self.engine)
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
-        self._engine.synchronize()
+        self.engine.context.synchronize()
 
     def close(self) -> None:
-        self._engine.close()
-        self._engine.selection.raise_messages()
+        """Wait for submitted work, and free all that is on the device."""
+        self.engine.close()
+        self.engine.selection.raise_messages()
 
     def __enter__(self) -> Self:
         return self

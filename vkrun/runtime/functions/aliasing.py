@@ -11,8 +11,9 @@ import numpy as np
 
 from vkrun.backends import host
 from vkrun.runtime.arguments.memref import MemRef
-from vkrun.runtime.arguments.spans import BufferView, Resident, dtype_of, view_of
-from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.arguments.spans import BufferView, DeviceArray, dtype_of, view_of
+from vkrun.runtime.device.buffer import new_buffer
+from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.unrolling import UnrolledDispatch
 from vkrun.runtime.launch.program import Program
 
@@ -55,11 +56,11 @@ def resolve(
     return [each for time, each in enumerate(dispatches) if time not in dropped], copied
 
 
-def copy_of(value: object, device: PlainDevice) -> object:
+def copy_of(value: object, engine: Engine) -> object:
     """Return a copy of an array. One on the device is made there, in order with the launches."""
-    if isinstance(value, Resident):
-        span, copy = value._span, device.buffer(value._span.size)
-        device._engine.copy(copy._span, span, (copy, value))
+    if isinstance(value, DeviceArray):
+        span, copy = value.span, new_buffer(engine, value.span.size)
+        engine.queue.copy(copy.span, span, (copy, value))
         return BufferView(copy, 0, span.size, span.format, value.shape)
     if isinstance(value, MemRef):
         return _on_host(value).tobytes()
@@ -71,19 +72,19 @@ def copy_of(value: object, device: PlainDevice) -> object:
 
 def overlap(a: object, b: object) -> bool:
     """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
-    if isinstance(a, Resident) and isinstance(b, Resident):
-        one, other = a._span, b._span
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        one, other = a.span, b.span
         end = min(one.start + one.size, other.start + other.size)
         return one.storage is other.storage and max(one.start, other.start) < end
-    if isinstance(a, Resident) or isinstance(b, Resident):
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
         return False
     return bool(np.shares_memory(_on_host(a), _on_host(b)))
 
 
 def are_identical(a: object, b: object) -> bool:
     """Whether two arrays that overlap are the same contiguous bytes."""
-    if isinstance(a, Resident) and isinstance(b, Resident):
-        return a._span[:3] == b._span[:3]
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return a.span[:3] == b.span[:3]
     places = {(x.ctypes.data, x.nbytes, x.flags.c_contiguous) for x in map(_on_host, (a, b))}
     return len(places) == 1 and places.pop()[2]
 

@@ -26,7 +26,6 @@ from vkrun.spirv.analysis.facts import Analysis
 
 # A longer sequence is run in parts, which bounds the memory that its recorded commands take.
 _MAX_DISPATCHES_PER_SUBMIT = 4096
-_MOST_FOR_KOMPUTE = 1 << 20  # The bytes of the arguments of a function that chooses its own grids.
 
 
 class CompiledFunction(MlirFunction):
@@ -94,7 +93,7 @@ class CompiledFunction(MlirFunction):
         self.reads_yz = takes_grid and self._programs[0].entry.reads_yz
         self._limits_depend_on_grid = takes_grid and any(each.limits for each in dispatches)
         self._lock = threading.Lock()  # Calls share the temporaries.
-        self._own_memory = TemporaryMemory(device, weights or {})
+        self._own_memory = TemporaryMemory(device.engine, weights or {})
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
         self._dispatches: list[UnrolledDispatch] | None = []  # None if an assumption is broken.
@@ -139,7 +138,7 @@ class CompiledFunction(MlirFunction):
                 return
             memory = self._memory_of(arguments)
             for each in self._rounds:
-                if not each.run_together(self.device._engine, memory):
+                if not each.run_together(self.device.engine, memory):
                     for dispatch in each.dispatches:
                         self._launch(dispatch, memory, grid, threads)
 
@@ -175,8 +174,11 @@ class CompiledFunction(MlirFunction):
     def _program(self, code: bytes | Analysis, spec: Sequence[int] = ()) -> Program:
         program = Program(code, spec=dict(enumerate(spec)))
         program.origin = self._origin
-        program.widens_accesses = self.device._engine.selection.quirks.splits_vectors
-        if program.uses_subgroups and self._required_size in self.device._target.subgroup_sizes:
+        program.widens_accesses = self.device.engine.quirks.splits_vectors
+        if (
+            program.uses_subgroups
+            and self._required_size in self.device.engine.target.subgroup_sizes
+        ):
             program.subgroup_size = self._required_size
         return program
 
@@ -202,7 +204,7 @@ class CompiledFunction(MlirFunction):
 
     def _plan(self, aliases: list[aliasing.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
-            return self._kernel(dispatch.module, dispatch.spec)._program
+            return self._kernel(dispatch.module, dispatch.spec).program
 
         dispatches, copied = aliasing.resolve(aliases, self._dispatches or [], program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
@@ -212,13 +214,12 @@ class CompiledFunction(MlirFunction):
         self._aliases, self._copied = aliases, copied
 
     def _leave_kompute_if_slow(self, arguments: Sequence[object]) -> None:
-        """It would copy every argument in and out, and for each dispatch again."""
-        if self.local_size or self.device._engine.backend or self.device._pinned_to_kompute:
-            return
-        pairs = zip(arguments, self._executable.arguments, strict=True)
-        if sum(describe(x).nbytes for x, declared in pairs if declared.shape) > _MOST_FOR_KOMPUTE:
-            with self.device._engine.using_backend():
-                pass
+        engine = self.device.engine
+        if self.local_size is None and engine.backends.backend is None:
+            pairs = zip(arguments, self._executable.arguments, strict=True)
+            nbytes = sum(describe(x).nbytes for x, declared in pairs if declared.shape)
+            with engine.context.locked():
+                engine.backends.leave_kompute_if_slow(nbytes)
 
     def _memory_of(self, arguments: Sequence[object]) -> dict[int | Temporary, object]:
         """Return what each buffer of the dispatches is in this call, and plan them if need be."""
@@ -231,7 +232,7 @@ class CompiledFunction(MlirFunction):
             self._plan(aliases)
         memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._temporaries}
         for number in self._copied:
-            memory[number] = aliasing.copy_of(arguments[number], self.device)
+            memory[number] = aliasing.copy_of(arguments[number], self.device.engine)
         for number in self._in_words:
             memory[number] = signature.as_integers(memory[number], self._labels[number])
         return memory

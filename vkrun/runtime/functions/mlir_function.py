@@ -1,12 +1,13 @@
 """How an MLIR function is called, on a device and on the reference alike."""
 
 import abc
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from vkrun.base.errors import UnsupportedError
-from vkrun.runtime.device.buffer import Buffer
+from vkrun.runtime.device.buffer import Buffer, empty
 from vkrun.runtime.functions.signature import FunctionType, Signature
 from vkrun.runtime.kernels.launchable import Grid, Push
 
@@ -52,7 +53,8 @@ class MlirFunction(abc.ABC):
         inputs, outputs = self.signature
         arrays = [x for x, type_ in zip(arguments, inputs, strict=True) if type_.shape is not None]
         buffers = [each for each in arrays if isinstance(each, Buffer)]
-        allocate = buffers[0]._device.empty if buffers and len(buffers) == len(arrays) else np.zeros
+        is_on_device = buffers and len(buffers) == len(arrays)
+        allocate = functools.partial(empty, buffers[0].engine) if is_on_device else np.zeros
         shapes, complete = self._result_shapes(arguments), list(arguments)
         for result, output in zip(signature.results, outputs, strict=True):
             if result.is_in_place:

@@ -20,8 +20,8 @@ from vkrun.base.errors import InputError, UndefinedResultError, UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.executable import ReferenceProgram
 from vkrun.runtime.arguments.memref import Span
-from vkrun.runtime.arguments.spans import Resident, as_spans
-from vkrun.runtime.device.buffer import Buffer
+from vkrun.runtime.arguments.spans import DeviceArray, as_spans
+from vkrun.runtime.device.buffer import Buffer, whole_storage
 from vkrun.runtime.functions import signature
 from vkrun.runtime.functions.mlir_function import MlirFunction
 from vkrun.runtime.kernels.launchable import Grid
@@ -105,8 +105,8 @@ class Reference(MlirFunction):
         """Run the program, and return the dynamic sizes of its results, by their arguments."""
         variables = self._signature.variables(arguments)
         # Each is copied whole, since views of one buffer may overlap.
-        wholes = {x._storage: x._root for x in arguments if isinstance(x, Buffer)}
-        copies = {storage: _bytes_of(whole) for storage, whole in wholes.items()}
+        wholes = {x.span.storage: whole_storage(x) for x in arguments if isinstance(x, Buffer)}
+        copies = {storage: whole.numpy() for storage, whole in wholes.items()}
         values = [
             self._on_host(number, _view_in(copies, x) if isinstance(x, Buffer) else x, variables)
             for number, x in enumerate(arguments)
@@ -128,7 +128,7 @@ class Reference(MlirFunction):
 
     def _on_host(self, number: int, value: object, variables: dict[str, Any]) -> object:
         argument, what = self._program.arguments[number], self._signature.labels[number]
-        if isinstance(value, Resident):
+        if isinstance(value, DeviceArray):
             raise InputError(f"{what} is on a device, and the reference cannot read it")
         if argument.is_tensor and isinstance(value, np.ndarray):  # A result may overlap it.
             return value if self.parameters[number].written else value.copy()
@@ -262,12 +262,8 @@ class Reference(MlirFunction):
         return f"<vkrun reference of {quoted(self.name)}>"
 
 
-def _bytes_of(buffer: Buffer) -> _Bytes:
-    return buffer.numpy().reshape(-1).view(np.uint8)
-
-
 def _view_in(copies: dict[Any, _Bytes], buffer: Buffer) -> NDArray[Any]:
-    data = copies[buffer._storage][buffer._span.start :][: buffer.nbytes]
+    data = copies[buffer.span.storage][buffer.span.start :][: buffer.nbytes]
     return np.ndarray(buffer.shape, buffer.dtype, data)
 
 

@@ -50,7 +50,7 @@ class Round:
 
     def run_together(self, engine: Engine, memory: Mapping[int | Temporary, object]) -> bool:
         """False if the dispatches must be launched one by one."""
-        if not (self._is_worth_it and engine.can_launch_together):
+        if not (self._is_worth_it and engine.queue.can_launch_together):
             return False
         if not self._logs:
             self._add_logs(engine)
@@ -58,11 +58,11 @@ class Round:
         try:
             with as_spans(values, self._parameters, self._labels) as spans:
                 spans += tuple(log.span for log in self._logs)
-                has_run = engine.launch_together(self._uses, *split(spans), self._work)
+                has_run = engine.queue.launch_together(self._uses, *split(spans), self._work)
         except StridedOverlapError:  # It may be that no one dispatch binds both of them.
             return False
         if self._logs:
-            engine.synchronize()
+            engine.context.synchronize()
             _show_first_failure(self._logs)
         return has_run
 
@@ -71,8 +71,8 @@ class Round:
         uses, logs = list(self._uses), list["PrintLog"]()
         for number, (program, arguments) in enumerate(uses):
             if program.prints:
-                log = engine.log_for(program)
-                weakref.finalize(self, engine.free, log.storage).atexit = False
+                log = engine.queue.log_for(program)
+                weakref.finalize(self, engine.memory.free, log.storage).atexit = False
                 uses[number] = KernelUse(log.twin, (*arguments, len(self._buffers) + len(logs)))
                 logs.append(log)
         if logs:

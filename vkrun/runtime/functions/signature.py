@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError, counted, quoted
 from vkrun.executable import Argument, Result
 from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.parameters import Parameter, label
-from vkrun.runtime.arguments.spans import BufferView, Resident, describe, view_of
+from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, view_of
 from vkrun.spirv.interface import scalar_bytes
 
 _STORED_AS = {"index": "i32", "i1": "u8"}
@@ -152,8 +152,8 @@ def fingerprint(value: object, argument: Argument) -> object:
     if argument.shape is None:
         is_number = isinstance(value, int | float | np.generic)
         return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
-    if isinstance(value, Resident):
-        return value.shape, value._span.format
+    if isinstance(value, DeviceArray):
+        return value.shape, value.span.format
     if isinstance(value, MemRef):
         return value.size
     return (
@@ -208,7 +208,7 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
 
 def as_integers(value: object, what: str) -> object:
     """The same memory, for a kernel that keeps floats in a buffer of integer words."""
-    if isinstance(value, Resident | MemRef):
-        return BufferView(value, 0, value._span.size) if isinstance(value, Resident) else value
+    if isinstance(value, DeviceArray | MemRef):
+        return BufferView(value, 0, value.span.size) if isinstance(value, DeviceArray) else value
     view, form = view_of(value, what)
     return np.asarray(view).view(f"u{view.itemsize}") if form else value

@@ -9,41 +9,43 @@ from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.base.integers import round_up
 from vkrun.executable import Allocate, Executable, evaluate, steps_in
 from vkrun.runtime.arguments.spans import BufferView
-from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.device.buffer import new_buffer
+from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
 
 _LARGEST_ELEMENT = 16  # A kernel may bind a temporary as an array of vectors.
 UploadedWeights = Mapping[tuple[str, int], object]  # By their names and sizes.
 
 
-def _memory_on(device: PlainDevice, source: Any) -> object:
+def _memory_on(engine: Engine, source: Any) -> object:
     """Kompute has no device memory, so an explicit choice of it keeps everything on the host."""
-    return memoryview(bytearray(source)) if device._pinned_to_kompute else device.buffer(source)
+    is_on_host = engine.backends.is_pinned_to_kompute
+    return memoryview(bytearray(source)) if is_on_host else new_buffer(engine, source)
 
 
 def upload_weights(
-    executable: Executable, device: PlainDevice, data_of: Callable[[str, int], memoryview]
+    executable: Executable, engine: Engine, data_of: Callable[[str, int], memoryview]
 ) -> UploadedWeights:
     needed = dict.fromkeys(
         (step.contents, evaluate(step.nbytes, {}))
         for step in steps_in(executable.steps)
         if isinstance(step, Allocate) and isinstance(step.contents, str)
     )
-    limit = device._target.max_storage_bytes
+    limit = engine.target.max_storage_bytes
     for name, nbytes in needed:
         if nbytes > limit:
             raise UnsupportedError(
-                f"the weights {quoted(name)} have {nbytes:,} bytes; the limit of {device.name} "
-                f"for one buffer is {limit:,}"
+                f"the weights {quoted(name)} have {nbytes:,} bytes; the limit of "
+                f"{engine.info.name} for one buffer is {limit:,}"
             )
-    return {each: _memory_on(device, data_of(*each)) for each in needed}
+    return {each: _memory_on(engine, data_of(*each)) for each in needed}
 
 
 class TemporaryMemory:
     """It keeps what it has allocated for the next call, if that needs the same."""
 
-    def __init__(self, device: PlainDevice, weights: UploadedWeights) -> None:
-        self._device, self._weights = device, weights
+    def __init__(self, engine: Engine, weights: UploadedWeights) -> None:
+        self._engine, self._weights = engine, weights
         self._constants: dict[Temporary, object] = {}
         self._arenas: list[Any] = []
 
@@ -61,12 +63,12 @@ class TemporaryMemory:
                     memory[each] = self._constant(each)
                 elif isinstance(each, Temporary):
                     lifetimes[each] = range(lifetimes.get(each, [time])[0], time + 1)
-        target = self._device._target
+        target = self._engine.target
         alignment = max(target.offset_alignment, _LARGEST_ELEMENT)
         layouts = _pack(lifetimes, alignment, target.max_storage_bytes)
         sizes = [max(x + _room_for(each) for each, x in layout.items()) for layout in layouts]
         if sizes != [arena.nbytes for arena in self._arenas]:
-            self._arenas = [_memory_on(self._device, size) for size in sizes]
+            self._arenas = [_memory_on(self._engine, size) for size in sizes]
         for arena, layout in zip(self._arenas, layouts, strict=True):
             for each, start in layout.items():
                 if isinstance(arena, memoryview):
@@ -79,7 +81,7 @@ class TemporaryMemory:
         if isinstance(constant.contents, str):
             return self._weights[constant.contents, constant.nbytes]
         if constant not in self._constants:
-            self._constants[constant] = _memory_on(self._device, constant.contents)
+            self._constants[constant] = _memory_on(self._engine, constant.contents)
         return self._constants[constant]
 
 

@@ -9,14 +9,14 @@ from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
 from vkrun.runtime.arguments import records
-from vkrun.runtime.arguments.memref import ON_DEVICE, Form, host_form, split
+from vkrun.runtime.arguments.memref import ON_DEVICE, SpanKey, element_of, host_span_key, split
 from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
 from vkrun.runtime.arguments.spans import as_spans
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.complete_call import CompleteCall, check_layouts, flattened
 from vkrun.runtime.kernels.launchable import Grid, Push
 from vkrun.runtime.kernels.push import PushPacker
-from vkrun.runtime.kernels.resources import FullCall
 from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Struct
@@ -28,11 +28,10 @@ class Kernel:
     """A program on a device. Calling it launches it."""
 
     def __init__(self, program: Program, device: PlainDevice) -> None:
-        self._program = program
         self.device = device
-        self._engine = device._engine
-        self._engine.admit(program)
-        self._launch = self._engine.launch
+        self.program, self.engine = program, device.engine  # For vkrun's own code.
+        self.engine.queue.admit(program)
+        self._launch = self.engine.queue.launch
         self._has_records = any(map(records.is_structured, program.parameters))
         self._last_layouts: list[object] | None = None  # Those of the last call that passed.
         # Whether arguments may be left out, or may need more than being looked at.
@@ -42,27 +41,27 @@ class Kernel:
         self._has_resources = program.uses_addresses or any(x.image for x in program.entry.bindings)
         self._pack = PushPacker(program)
         self._needs_push = program.entry.push_constants is not None
-        weakref.finalize(self, self._engine.forget, program).atexit = False
+        weakref.finalize(self, self.engine.queue.forget, program).atexit = False
 
     @property
     def name(self) -> str:
-        return self._program.name
+        return self.program.name
 
     @property
     def parameters(self) -> Sequence[Parameter]:
-        return self._program.parameters
+        return self.program.parameters
 
     @property
     def push_constants(self) -> Struct | None:
-        return self._program.entry.push_constants
+        return self.program.entry.push_constants
 
     @property
     def local_size(self) -> Triple:
-        return self._program.entry.local_size
+        return self.program.entry.local_size
 
     @property
     def reads_yz(self) -> bool:
-        return self._program.entry.reads_yz
+        return self.program.entry.reads_yz
 
     def __call__(
         self,
@@ -78,25 +77,27 @@ class Kernel:
             return self._launch_filled(arguments, grid, push)
         push = self._pack(push) if self._needs_push or push is not None else b""
         if self._has_records and (layouts := [*map(_layout_of, arguments)]) != self._last_layouts:
-            self._check_layouts(self._flattened(arguments))
+            check_layouts(self.program, flattened(self.program, arguments))
             self._last_layouts = layouts
-        forms: list[Form] = []
+        span_keys: list[SpanKey] = []
         pointers = []  # Each pins its object, so that no other thread can resize that meanwhile.
         try:
             for argument in arguments:
                 if type(argument) is Buffer:
-                    forms.append(argument._span)
+                    span_keys.append(argument.span)
                     pointers.append(ON_DEVICE)
                 else:
                     view = memoryview(argument)
                     exporter: Any = type(argument)
-                    forms.append(host_form(view.nbytes, view.format, view.readonly, exporter))
+                    span_keys.append(
+                        host_span_key(view.nbytes, view.format, view.readonly, exporter)
+                    )
                     pointers.append(_from_buffer(CHAR_POINTER, view))
             hash(grid)
         except (TypeError, ValueError, BufferError):
             pass  # Some argument is not plain, contiguous memory, so it takes the general path.
         else:
-            key = self._program, tuple(forms), grid
+            key = self.program, tuple(span_keys), grid
             try:
                 return self._launch(key, pointers, push, (self, arguments))
             except BaseException:
@@ -107,25 +108,16 @@ class Kernel:
 
     def _grid_from(self, grid: object, threads: object) -> Any:
         if isinstance(grid, Buffer) and threads is None:
-            if recorder := self._engine.recorders.current:
+            if recorder := self.engine.queue.recorders.current:
                 recorder.owners.append(grid)
-            return grid._as_grid()
-        return checks.chosen_grid(self._program.title, grid, threads, self.local_size)
+            return _indirect_grid(grid)
+        return checks.chosen_grid(self.program.title, grid, threads, self.local_size)
 
     def _has_gaps(self, arguments: Sequence[object]) -> bool:
         return len(arguments) < len(self.parameters) or any(each is None for each in arguments)
 
-    def _check_layouts(self, arguments: Sequence[object]) -> None:
-        parameters = parameters_for(self.name, self.parameters, len(arguments))
-        records.check_layouts(self._program.title, parameters, arguments, self._program.from_mlir)
-
-    def _full_call(self, arguments: Sequence[object], push: Push | None) -> FullCall:
-        call = FullCall(self.device, self._program, self._flattened(arguments), push)
-        self._check_layouts(call.arguments)
-        return call
-
     def _launch_filled(self, arguments: Sequence[object], grid: Any, push: Push | None) -> None:
-        call = self._full_call(arguments, push)
+        call = CompleteCall(self.engine, self.program, arguments, push)
         packed = self._pack(call.push) if self._needs_push or push is not None else b""
         self._launch_any(call.arguments, grid, packed, call.kept)
         call.finish()
@@ -134,41 +126,29 @@ class Kernel:
         self, arguments: Sequence[object], grid: Any, push: bytes, kept: object = None
     ) -> None:
         grid = grid if isinstance(grid, IndirectGrid) else checks.as_triple(grid, "grid")
-        arguments = self._flattened(arguments)
+        arguments = flattened(self.program, arguments)
         parameters = parameters_for(self.name, self.parameters, len(arguments))
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
-            forms, pointers = split(spans)
-            self._launch((self._program, forms, grid), pointers, push, (self, arguments, kept))
-
-    def _flattened(self, arguments: Sequence[object]) -> Sequence[object]:
-        """An array of buffers may come as one list."""
-        bindings = [each for each in self._program.entry.bindings if each.kind != "sampler"]
-        if len(arguments) != len(bindings):
-            bindings = [each for each in bindings if each.is_used]
-        if len(arguments) != len(bindings):
-            return arguments
-        flat: list[object] = []
-        for argument, binding in zip(arguments, bindings, strict=True):
-            if binding.array_size == 1 or not isinstance(argument, (list, tuple)):
-                flat.append(argument)
-            elif binding.array_size in (None, len(argument)):
-                flat += argument
-            else:
-                raise InputError(
-                    f"set {binding.set} binding {binding.binding} of {self._program.title} is an "
-                    f"array of {binding.array_size} buffers, but got {len(argument)}"
-                )
-        return flat
+            span_keys, pointers = split(spans)
+            self._launch((self.program, span_keys, grid), pointers, push, (self, arguments, kept))
 
     def __repr__(self) -> str:
-        return f"<vkrun {self._program.title} on {self.device.name}>"
+        return f"<vkrun {self.program.title} on {self.device.name}>"
+
+
+def _indirect_grid(buffer: Buffer) -> IndirectGrid:
+    span = buffer.span
+    is_integer = element_of(span.format, "the grid") in (None, "u32", "i32")
+    if not (span.storage and span.size == 12 and span.start % 4 == 0 and is_integer):
+        raise InputError(f"a Buffer for a grid holds three u32s; this is {buffer!r}")
+    return IndirectGrid(span.storage, span.start)
 
 
 def _layout_of(argument: Any) -> object:
     """Equal layouts pass the same checks. One that cannot be told quickly equals no other."""
     try:
-        return argument._span.format if type(argument) is Buffer else argument.dtype, argument.shape
+        return argument.span.format if type(argument) is Buffer else argument.dtype, argument.shape
     except AttributeError:
         return object()
 

@@ -8,9 +8,9 @@ from vkrun.base.errors import InputError, counted, quoted
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import Parameter, label, parameter_of
-from vkrun.runtime.arguments.spans import Resident, describe, view_of
-from vkrun.runtime.device.buffer import Buffer
-from vkrun.runtime.device.engine import EngineOwner
+from vkrun.runtime.arguments.spans import DeviceArray, describe, view_of
+from vkrun.runtime.device.buffer import Buffer, new_buffer
+from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.analysis.addresses import target_of
 from vkrun.spirv.interface import Array, Member, Scalar, Type
@@ -28,8 +28,8 @@ class _Upload(NamedTuple):
 class NestedPointers:
     """Those of one call."""
 
-    def __init__(self, device: EngineOwner, program: Program) -> None:
-        self._device, self._program = device, program
+    def __init__(self, engine: Engine, program: Program) -> None:
+        self._engine, self._program = engine, program
         self._uploads: dict[int, _Upload] = {}  # By the identity of the array.
         self.buffers: list[Buffer] = []  # All whose addresses it has given out.
 
@@ -80,7 +80,7 @@ class NestedPointers:
             f"the pointer {quoted(name)}",
             target_of(self._program.analysis, name, pointer),
         )
-        form = value._span.format if isinstance(value, Resident) else view_of(value, what)[1]
+        form = value.span.format if isinstance(value, DeviceArray) else view_of(value, what)[1]
         parameter = parameter_of(target)
         declared = DeclaredTypes.of(parameter, self._program.from_mlir)
         declared.check(form, what, f"{title} declares {target.block}")
@@ -90,13 +90,13 @@ class NestedPointers:
                 f"{what} has {counted(size, 'byte')}; {title} needs {target.min_size:,}"
             )
         if isinstance(value, Buffer):
-            if value._engine is not self._device._engine:
+            if value.engine is not self._engine:
                 raise InputError(f"{what} is a Buffer of another device")
             return value
-        if self._device._engine.recorders.current:
+        if self._engine.queue.recorders.current:
             raise InputError("a pointer to host memory cannot be recorded: use device.buffer()")
         earlier = self._uploads.get(id(value))
-        buffer = earlier.buffer if earlier else Buffer(self._device, value)
+        buffer = earlier.buffer if earlier else new_buffer(self._engine, value)
         may_change = target.written or bool(earlier and earlier.may_change)
         self._uploads[id(value)] = _Upload(what, value, buffer, may_change)
         return buffer

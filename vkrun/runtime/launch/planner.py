@@ -21,13 +21,13 @@ class _PlanKey(NamedTuple):
     """All that a plan depends on. Host addresses count only by how they overlap and align."""
 
     uses: tuple[KernelUse, ...]
-    forms: tuple[object, ...]  # Each span, without its storage and its start.
+    span_keys: tuple[object, ...]  # Each span, without its storage and its start.
     groups: tuple[Group, ...]
     stays_in_bounds: tuple[bool, ...]  # For each use.
 
 
 class Planner:
-    """Owns one launcher, and everything that is cached for it."""
+    """Owns everything that is cached for one launcher."""
 
     def __init__(
         self, launcher: Launcher, loop_guard: LoopGuard | None, make_room: Callable[[], None]
@@ -46,9 +46,9 @@ class Planner:
         checks.check_grids(sequence, launcher.target, launcher.title)
         checks.check_pointers(sequence)
         groups = _groups_of(sequence)
-        forms = tuple([span[2:] for span in spans])
+        span_keys = tuple([span[2:] for span in spans])
         shapes = tuple([group if group.storage else self._shape(group) for group in groups])
-        key = _PlanKey(uses, forms, shapes, self._proofs(sequence))
+        key = _PlanKey(uses, span_keys, shapes, self._proofs(sequence))
         plan = self.plans.get(key) if own_plans is None else own_plans.get(key)
         if plan is None:
             for use in uses:
@@ -72,7 +72,6 @@ class Planner:
     def close(self) -> None:
         self.plans.clear()
         self.pipelines.close()
-        self.launcher.close()
 
     def _shape(self, group: Group) -> Group:
         """A group of host memory, with no more of its address than a plan depends on."""

@@ -6,14 +6,14 @@ from typing import Any
 
 from vkrun.backends.host import address_of
 from vkrun.backends.protocol import Plan, Pointer
-from vkrun.runtime.arguments.memref import Form
+from vkrun.runtime.arguments.memref import SpanKey
 
 _MAX_HOST_ARGUMENTS = 32  # Past this, comparing each pair costs more than checking afresh.
 # The shared entries are divided among the plans, but each plan may keep a few of its own.
 _SHARED_ENTRIES, _ENTRIES_PER_PLAN = 4096, 8
 
 # What is launched, the forms of its arguments, and its grid or grids as the caller gave them.
-Key = tuple[Any, tuple[Form, ...], Any]
+Key = tuple[Any, tuple[SpanKey, ...], Any]
 Ready = tuple[Plan, Any]  # A plan, and the first grid as three numbers.
 _Layout = tuple[int, ...]
 
@@ -51,8 +51,8 @@ class Recent:
         return family.launches.get(family.layout(pointers)) if family and all(pointers) else None
 
     def add(self, key: Key, pointers: Sequence[Pointer], ready: Ready) -> None:
-        (_, forms, _), (plan, _) = key, ready
-        sizes = {index: form.size for index, form in enumerate(forms) if form.storage is None}
+        (_, span_keys, _), (plan, _) = key, ready
+        sizes = {index: form.size for index, form in enumerate(span_keys) if form.storage is None}
         if len(sizes) > _MAX_HOST_ARGUMENTS:
             return
         entries = self._entries.setdefault(plan, set())

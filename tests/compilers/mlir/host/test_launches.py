@@ -164,7 +164,7 @@ def test_linalg_on_tensors_runs_on_the_device_or_warns(run, device, tmp_path, el
 
 
 def test_linalg_past_a_limit_of_the_device_stays_on_the_host(run, device):
-    count = device._target.max_storage_bytes + 64
+    count = device.engine.target.max_storage_bytes + 64
     view = "memref<2xi8, strided<[?]>>"
     body = f"""
         %far = arith.constant {count} : index

@@ -56,7 +56,7 @@ def disagreement(batch, device, folder):
     path = save(folder, batch.text)
     try:
         size = batch.subgroup_size
-        reference = vkrun.reference(path, subgroup_size=size or device._target.subgroup_size)
+        reference = vkrun.reference(path, subgroup_size=size or device.engine.target.subgroup_size)
         kernel = vkrun.load(path, device=device, subgroup_size=size)
         results = zip(batch.results, reference._program.results, strict=True)
         untied = [room for room, result in results if not result.is_in_place]

@@ -18,7 +18,7 @@ from vkrun.spirv.parsing import parse
 @pytest.fixture(params=["cpu", "gpu"])
 def family(request, device, monkeypatch):
     """The device, with the schedules of either kind of device."""
-    selection = device._engine.selection
+    selection = device.engine.selection
     quirks = selection.quirks._replace(runs_on_the_cpu=request.param == "cpu")
     monkeypatch.setattr(selection, "quirks", quirks)
     if not quirks.lacks_scalar_code:  # The other drivers take seconds to compile a large tile.
@@ -30,7 +30,7 @@ def each_schedule(path, device, count=None):
     """The default, and some of those that `tune` would try."""
     compile_, _ = compiler_of(path, device, Options())
     counts = [n for _, n in compile_().schedules]
-    count = count or (1 if device._engine.selection.quirks.lacks_scalar_code else 2)
+    count = count or (1 if device.engine.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts))):
         ranks = tuple(-step % n for n in counts)
         executable = compile_(schedule_indices=ranks) if step else compile_()
@@ -95,13 +95,13 @@ def test_a_convolution_is_exact_with_each_schedule(family, tmp_path, groups, str
 
 
 def test_gpus_get_workgroup_memory_and_the_matrices_that_they_have(device, tmp_path, monkeypatch):
-    selection = device._engine.selection
+    selection = device.engine.selection
     monkeypatch.setattr(selection, "quirks", selection.quirks._replace(runs_on_the_cpu=False))
     path = save(tmp_path, product("mk,kn->mn", dict.fromkeys("mkn", 64), "f16"))
     [code] = compile_mlir(path, device).modules
     [entry] = vkrun.reflect(code).entry_points
     assert entry.workgroup_bytes > 0
-    assert bool(entry.cooperative_matrices) == bool(device._target.cooperative_matrices)
+    assert bool(entry.cooperative_matrices) == bool(device.engine.target.cooperative_matrices)
 
 
 def softmax(x):
@@ -126,7 +126,11 @@ def test_a_row_is_reduced_in_one_subgroup_with_no_barrier(family, tmp_path, op):
     text = w.text(w.softmax(rows) if op == "softmax" else w.layernorm(rows, statistics="f32"))
     [code] = compile_mlir(save(tmp_path, text), family).modules
     assert not any(parse(code).find(Op.ControlBarrier))
-    assert vkrun.reflect(code).entry_points[0].local_size == (family._target.subgroup_size, 1, 1)
+    assert vkrun.reflect(code).entry_points[0].local_size == (
+        family.engine.target.subgroup_size,
+        1,
+        1,
+    )
 
 
 def test_an_expensive_producer_is_not_recomputed_inside_a_matmul(device, tmp_path):

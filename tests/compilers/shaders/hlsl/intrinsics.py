@@ -253,7 +253,7 @@ CASES = [
 
 def need_type(device, name):
     optional = f"{'Float' if name[0] == 'f' else 'Int'}{8 * int(name[1])}"
-    if name[1] != "4" and optional not in device._target.capabilities:
+    if name[1] != "4" and optional not in device.engine.target.capabilities:
         pytest.skip(f"the device has no {optional}")
 
 

@@ -113,7 +113,7 @@ def test_a_wave_size_is_honoured_or_refused(device):
     source = """
         RWBuffer<uint> y;
         [WaveSize(N)] [numthreads(8, 1, 1)] void main() { y[0] = WaveGetLaneCount(); }"""
-    y, native = np.zeros(1, "u4"), device._target.subgroup_size
+    y, native = np.zeros(1, "u4"), device.engine.target.subgroup_size
     vkrun.loads(source, language="hlsl", defines={"N": native}, device=device)(y, grid=1)
     assert y[0] == native
     with pytest.raises(vkrun.UnsupportedError, match="128"):

@@ -42,7 +42,7 @@ def test_atomics_lose_no_update(device, tmp_path, element):
             f"memref.atomic_rmw {kind} %x, %totals[%c{n}] : ({element}, {memref}) -> {element}"
         )
     text = kernel(f"%values: {memref}, %totals: {memref}", "\n".join(lines), "16, 1, 1")
-    if element == "i64" and "Int64Atomics" not in device._target.capabilities:
+    if element == "i64" and "Int64Atomics" not in device.engine.target.capabilities:
         with pytest.raises(vkrun.UnsupportedError, match="Int64Atomics"):
             load(tmp_path, text, device)
         return
@@ -122,7 +122,7 @@ def test_all_reduce(device, tmp_path, threads, count):
 
 
 def test_subgroup_ops(device, tmp_path):
-    size = device._target.subgroup_size
+    size = device.engine.target.subgroup_size
     x = np.random.default_rng(0).permutation(2 * size).astype(np.float32).reshape(2, size)
     lane = np.arange(size)
     shuffle = (
@@ -184,11 +184,11 @@ def product(operand, total, threads=8, size=8):
 @pytest.mark.parametrize(("operand", "total"), [("f16", "f32"), ("si8", "i32")])
 def test_cooperative_matrices(device, tmp_path, operand, total):
     element = operand.lstrip("s")
-    if (8, 8, 8, element, element, total, total) not in device._target.cooperative_matrices:
+    if (8, 8, 8, element, element, total, total) not in device.engine.target.cooperative_matrices:
         pytest.skip(f"{device.name} has no such cooperative matrices")
     a, b = np.random.default_rng(0).integers(-9, 9, (2, 8, 8))
     c = np.ones((8, 8), DTYPES[total])
-    function = load(tmp_path, product(operand, total, device._target.subgroup_size), device)
+    function = load(tmp_path, product(operand, total, device.engine.target.subgroup_size), device)
     function(a.astype(DTYPES[element]), b.astype(DTYPES[element]), c, grid=1)
     assert_array_equal(c, -(a @ b.T + 1))
 
@@ -215,7 +215,7 @@ def test_invocations_leave_a_loop_at_different_times(device, tmp_path):
 @pytest.mark.parametrize("transpose", ["", ", transpose"])
 def test_a_matrix_may_lie_at_any_offset_and_stride(device, tmp_path, column, stride, transpose):
     """One that Vulkan would call misaligned goes through workgroup memory."""
-    if (8, 8, 8, "f16", "f16", "f32", "f32") not in device._target.cooperative_matrices:
+    if (8, 8, 8, "f16", "f16", "f32", "f32") not in device.engine.target.cooperative_matrices:
         pytest.skip(f"{device.name} has no such cooperative matrix")
     memref, matrix = f"memref<16x{stride}xf32>", '!gpu.mma_matrix<8x8xf32, "COp">'
     body = f"""%c8 = arith.constant 8 : index

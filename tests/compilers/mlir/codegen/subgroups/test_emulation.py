@@ -171,7 +171,7 @@ def test_verbose_says_how_a_product_is_taken(device, tmp_path):
     path = save(tmp_path, product(16, 16, 16, "f16", "f32"))
     flags = "--args", "=1", "=1", "_", "--grid", 1, "--expect", "c:32", "--device", device.name
     result = support.vkrun(path, *flags, "-v")
-    has_tiles = (8, 8, 8, "f16", "f16", "f32", "f32") in device._target.cooperative_matrices
+    has_tiles = (8, 8, 8, "f16", "f16", "f32", "f32") in device.engine.target.cooperative_matrices
     how = "tiled from cooperative matrices of 8x8x8" if has_tiles else "plain arithmetic"
     assert result.returncode == 0 and f"16x16x16 product of f16 is {how}" in result.stderr
 

@@ -32,6 +32,7 @@ class Recorders:
 
     def __init__(self) -> None:
         self._by_thread: dict[int, Recorder] = {}
+        self.alive: set[Recorder] = set()  # Every one that has not been closed.
 
     def __bool__(self) -> bool:
         return bool(self._by_thread)

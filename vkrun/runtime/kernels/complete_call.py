@@ -4,10 +4,12 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vkrun.base.errors import InputError
+from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
-from vkrun.runtime.arguments.spans import Resident, view_of
-from vkrun.runtime.device.buffer import Buffer
-from vkrun.runtime.device.engine import EngineOwner
+from vkrun.runtime.arguments.spans import DeviceArray, view_of
+from vkrun.runtime.device.buffer import new_buffer
+from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.kernels.nested_pointers import NestedPointers
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Binding, ImageType
@@ -15,15 +17,16 @@ from vkrun.spirv.interface import Binding, ImageType
 _NO_MEMORY = bytearray()  # The argument for a pointer whose address the caller gives.
 
 
-class FullCall:
+class CompleteCall:
     """A call with one argument for each parameter, pointers included."""
 
     def __init__(
-        self, device: EngineOwner, program: Program, arguments: Sequence[Any], push: Any
+        self, engine: Engine, program: Program, arguments: Sequence[Any], push: Any
     ) -> None:
-        self._device = device
+        self._engine = engine
+        arguments = flattened(program, arguments)
         self._afterwards: list[Callable[[], None]] = []
-        self._nested = NestedPointers(device, program)
+        self._nested = NestedPointers(engine, program)
         self.kept = self._nested.buffers
         bound = [each for each in program.parameters if not each.is_pointer]
         if len(arguments) == sum(each.is_used for each in bound) < len(bound):
@@ -47,6 +50,7 @@ class FullCall:
         if isinstance(self.push, dict) and program.entry.push_constants and program.uses_addresses:
             self.push = self._nested.addressed(program.entry.push_constants, self.push)
         self._nested.refuse_overlaps(self.arguments, [*parameters, *pointers])
+        check_layouts(program, self.arguments)
 
     def finish(self) -> None:
         for action in self._afterwards:
@@ -57,11 +61,13 @@ class FullCall:
         binding = parameter.binding
         assert binding is not None
         if argument is None and not parameter.is_used:
-            is_recorded = self._device._engine.recorders.current
+            is_recorded = self._engine.queue.recorders.current
             return (
-                Buffer(self._device, placeholder(binding)) if is_recorded else placeholder(binding)
+                new_buffer(self._engine, placeholder(binding))
+                if is_recorded
+                else placeholder(binding)
             )
-        if binding.image and not isinstance(argument, Resident):
+        if binding.image and not isinstance(argument, DeviceArray):
             return self._with_alpha(argument, binding, binding.image, what)
         if binding.block and isinstance(argument, Mapping):
             return self._nested.addressed(binding.block, argument)
@@ -87,6 +93,33 @@ class FullCall:
         if binding.written:
             self._afterwards.append(lambda: np.copyto(colours, whole[..., :3]))
         return whole
+
+
+def flattened(program: Program, arguments: Sequence[object]) -> Sequence[object]:
+    """Return the arguments, with the items of each array of buffers that came as one list."""
+    bindings = [each for each in program.entry.bindings if each.kind != "sampler"]
+    if len(arguments) != len(bindings):
+        bindings = [each for each in bindings if each.is_used]
+    if len(arguments) != len(bindings):
+        return arguments
+    flat: list[object] = []
+    for argument, binding in zip(arguments, bindings, strict=True):
+        if binding.array_size == 1 or not isinstance(argument, (list, tuple)):
+            flat.append(argument)
+        elif binding.array_size in (None, len(argument)):
+            flat += argument
+        else:
+            raise InputError(
+                f"set {binding.set} binding {binding.binding} of {program.title} is an "
+                f"array of {binding.array_size} buffers, but got {len(argument)}"
+            )
+    return flat
+
+
+def check_layouts(program: Program, arguments: Sequence[object]) -> None:
+    """Raise if the records of an argument do not match the struct that the kernel declares."""
+    parameters = parameters_for(program.name, program.parameters, len(arguments))
+    records.check_layouts(program.title, parameters, arguments, program.from_mlir)
 
 
 def placeholder(binding: Binding, edge: int = 1) -> Any:
