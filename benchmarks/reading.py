@@ -21,10 +21,10 @@ FORMS = [
 ]
 READ = """
 import resource, sys, time
-from vkrun.values.parser import Context, parse_value
+from vkrun.values.parser import ValueContext, parse_value
 
 start = time.perf_counter()
-size = parse_value(f"@{sys.argv[1]}", Context("f32")).array.size
+size = parse_value(f"@{sys.argv[1]}", ValueContext("f32")).array.size
 print(size, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

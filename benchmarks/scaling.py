@@ -20,7 +20,7 @@ from harness import building
 from harness.results import duration, size_name
 
 import vkrun
-from vkrun.values.parser import Context, parse_value
+from vkrun.values.parser import ValueContext, parse_value
 
 SCALES = (1, 10, 100)
 MOST_GROWTH = 30
@@ -90,7 +90,7 @@ def numbers(scale: int) -> np.ndarray:
 
 
 def parsing(text: str, size: int, expected: np.ndarray) -> Case:
-    context = Context(element="f32")
+    context = ValueContext(element="f32")
     return size, lambda: parse_value(text, context), lambda v: np.array_equal(v.array, expected)
 
 

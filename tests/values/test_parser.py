@@ -14,10 +14,10 @@ import vkrun
 from tests import fuzz_targets
 from vkrun.values.dtypes import NAMES, dtype_named, type_text
 from vkrun.values.formatter import file_contents, format_value
-from vkrun.values.parser import Context, parse_value
+from vkrun.values.parser import ValueContext, parse_value
 from vkrun.values.value import Value
 
-FLOATS = Context("f32", (None,))
+FLOATS = ValueContext("f32", (None,))
 CLEAN = np.array([[1.5, -2, 3], [4000.25, 5, 6]], np.float32)
 
 
@@ -81,10 +81,10 @@ def test_a_huge_shape_is_refused_before_it_is_allocated():
 
 def test_random_values_are_fixed_for_good():
     assert (
-        format_value(parse_value("3xf32=random", Context(seed=(0, 0))))
+        format_value(parse_value("3xf32=random", ValueContext(seed=(0, 0))))
         == "3xf32=0.15071726,0.19554272,0.16532539"
     )
-    assert format_value(parse_value("3xi8=random", Context(seed=(7, 1)))) == "3xi8=22,35,79"
+    assert format_value(parse_value("3xi8=random", ValueContext(seed=(7, 1)))) == "3xi8=22,35,79"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_random_values_are_fixed_for_good():
 def test_npy_files(tmp_path, saved):
     np.save(tmp_path / "a.npy", saved)
     for text in "@{}", "f64=@{}":
-        array = parse_value(text.format(tmp_path / "a.npy"), Context("f32")).array
+        array = parse_value(text.format(tmp_path / "a.npy"), ValueContext("f32")).array
         assert array.flags.c_contiguous and array.dtype.isnative and array.shape == saved.shape
         assert_array_equal(array.astype("f8"), saved.astype("f8"))
 

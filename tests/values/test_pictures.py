@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests import support
 from vkrun.values.formatter import check_savable, file_contents
-from vkrun.values.parser import Context, parse_value
+from vkrun.values.parser import ValueContext, parse_value
 from vkrun.values.value import Value
 
 RED_AND_BLUE = np.uint8([[[255, 0, 0], [0, 0, 255]]])
@@ -27,7 +27,7 @@ def pillow(tmp_path, monkeypatch):
 
 
 def read(text, element=None, **context):
-    return parse_value(text, Context(element, **context)).array
+    return parse_value(text, ValueContext(element, **context)).array
 
 
 def write_png(name, width, height, depth, colour_type, rows):

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from vkrun.values import tables
-from vkrun.values.parser import Context, parse_value
+from vkrun.values.parser import ValueContext, parse_value
 
 CLEAN = np.array([[1.5, -2, 3], [4000.25, 5, 6]], np.float32)
 
@@ -18,7 +18,7 @@ def read(request, tmp_path, monkeypatch):
 
     def read_file(content, name="a.csv", element="f32"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return parse_value(f"@{tmp_path / name}", Context(element, (None,))).array
+        return parse_value(f"@{tmp_path / name}", ValueContext(element, (None,))).array
 
     return read_file
 

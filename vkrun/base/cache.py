@@ -14,6 +14,7 @@ _DIGEST_BYTES = 32
 
 
 def fetch(section: str, key: bytes) -> bytes | None:
+    """Return the data stored under `key`, or None if it is missing or damaged."""
     if not os.path.isdir(_folder(section)):
         return None
     path = os.path.join(_folder(section), digest(key).hex())
@@ -28,6 +29,7 @@ def fetch(section: str, key: bytes) -> bytes | None:
 
 
 def store(section: str, key: bytes, data: bytes) -> None:
+    """Store data under `key` if the disk allows it, and evict old entries to make room."""
     if _DIGEST_BYTES + len(data) > MAX_BYTES:
         return
     folder = _folder(section)

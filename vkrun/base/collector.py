@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For building many objects that all stay alive, which it would scan in vain."""
+    """Pause the collector while building many objects that stay alive, which it scans in vain."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -36,7 +36,7 @@ class UndefinedResultError(InputError):
 
 
 class UnsupportedError(Error):
-    """This machine cannot do it: no driver, a missing feature or tool, or past a device limit."""
+    """A limit of this machine: no driver, a missing feature or tool, or a limit of the device."""
 
     exit_status = 3
 
@@ -68,11 +68,11 @@ class DeviceError(Error):
 
 
 class KernelWarning(UserWarning):
-    """Something that its author may not have meant, and that cannot change the result."""
+    """A warning of something that a kernel's author may not have meant. The result stands."""
 
 
 def as_error(failure: BaseException) -> Error:
-    """For the front ends that must end with a message and a status, whatever went wrong."""
+    """Return any exception as a vkrun error, so that a front end has a message and a status."""
     if isinstance(failure, Error):
         return failure
     if isinstance(failure, MemoryError):
@@ -84,7 +84,7 @@ def as_error(failure: BaseException) -> Error:
 
 @contextlib.contextmanager
 def about(what: str | None) -> Iterator[None]:
-    """Say in front of an error what it is about."""
+    """Put `what` in front of the message of any vkrun error that the block raises."""
     try:
         yield
     except Error as error:
@@ -94,7 +94,7 @@ def about(what: str | None) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped, for names that come from a file."""
+    """Return the text with control characters escaped, for names that come from a file."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -9,11 +9,12 @@ from vkrun.base.errors import UnsupportedError
 
 
 def find(*names: str) -> str | None:
-    """The first of these programs that is on PATH."""
+    """Return the path of the first of these programs that is on PATH."""
     return next(filter(None, map(shutil.which, names)), None)
 
 
 def require(*names: str, package: str) -> str:
+    """Return what `find` does, or raise an error that names the Debian package to install."""
     path = find(*names)
     if path is None:
         raise UnsupportedError(f"{names[0]} is not on PATH: install it (Debian: {package})")
@@ -23,7 +24,7 @@ def require(*names: str, package: str) -> str:
 def run(
     command: Sequence[str | os.PathLike[str]], stdin: bytes = b"", folder: str | None = None
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run to the end and capture the output. The caller judges the exit status."""
+    """Run a program to its end and capture its output. The caller judges the exit status."""
     try:
         return subprocess.run(command, input=stdin, capture_output=True, check=False, cwd=folder)
     except OSError as error:

@@ -15,7 +15,7 @@ _PART_BYTES = 1 << 20
 
 
 class Inline(str):
-    """A name that stands for data in memory wherever a path is read."""
+    """A path that stands for data in memory, such as standard input, wherever a file is read."""
 
     data: bytes
     suffix: str
@@ -45,11 +45,12 @@ def identity_of(path: Path) -> tuple[int, int] | None:
 
 
 def shown(path: Path) -> str:
+    """Return a path as messages show it."""
     return printable(os.fspath(path))
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
-    """The whole file, which may be a pipe. A file over `limit` bytes is refused unread."""
+    """Return all of a file, which may be a pipe. A file over `limit` bytes is refused unread."""
     if isinstance(path, Inline):
         if len(path.data) > (limit or len(path.data)):
             raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
@@ -71,7 +72,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
 def read_growing(
     path: Path, first: int, limit_for: Callable[[bytes | bytearray], int]
 ) -> bytes | bytearray:
-    """As `read_bytes`, for a file whose limit depends on its `first` bytes."""
+    """Return all of a file, whose size limit `limit_for` works out from its `first` bytes."""
     if isinstance(path, Inline):
         return read_bytes(path, limit_for(path.data[:first]))
     try:
@@ -84,6 +85,7 @@ def read_growing(
 def read_stream(
     file: BinaryIO, name: str, first: int, limit_for: Callable[[bytes | bytearray], int]
 ) -> bytearray:
+    """Return all of an open file, under a size limit as in `read_growing`."""
     data = bytearray(file.read(first))
     limit = limit_for(data)
     size = os.fstat(file.fileno()).st_size
@@ -95,10 +97,10 @@ def read_stream(
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """UTF-8, or UTF-16 with a byte order mark; without the mark, and with Unix line ends."""
+    """Return the text of a file in UTF-8 or marked UTF-16, without the mark, with Unix newlines."""
     data = read_bytes(path, limit)
     wide = data.startswith(WIDE_MARKS)
-    # A stray byte of a legacy encoding is harmless in a comment or a title, and an error elsewhere.
+    # A byte of a legacy encoding is harmless in a comment or a title, and an error elsewhere.
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError(f"{shown(path)} is not text: save it as UTF-8")
@@ -117,7 +119,7 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
 
 
 def write_all_atomically(contents: dict[Path, bytes | memoryview]) -> None:
-    """Write every file aside first: a full disk then leaves all of them as they were."""
+    """Replace several files. All are written aside first, so a full disk changes none of them."""
     staged: dict[str, tuple[Path, str]] = {}
     path: Path = ""
     try:

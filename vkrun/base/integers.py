@@ -47,12 +47,13 @@ OPERATIONS = _SIGNED.keys() | UNSIGNED.keys()
 
 
 def wrap(value: int, bits: int) -> int:
-    """The signed value with these low bits. A single bit is 0 or 1."""
+    """Return the signed value that has these low bits. A single bit is 0 or 1."""
     half = 1 << (bits - 1)
     return value & 1 if bits == 1 else (value + half) % (2 * half) - half
 
 
 def evaluate(name: str, operands: list[int], bits: int) -> int:
+    """Return the result of the operation `name` on integers of this many bits."""
     if name in UNSIGNED:
         return wrap(UNSIGNED[name](*(value % (1 << bits) for value in operands)), bits)
     return wrap(_SIGNED[name](*operands), bits)

@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Callable
 
+from vkrun.base.integers import truncating_division
+
 Interval = tuple[int, int]  # Both ends are included.
 
 
 def _corners(function: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval]:
-    """For an operation that never turns back along either operand."""
+    """Return the interval form of an operation that is monotonic in each operand."""
 
     def bound(a: Interval, b: Interval) -> Interval:
         values = [function(x, y) for x in a for y in b]
@@ -17,6 +19,8 @@ def _corners(function: Callable[[int, int], int]) -> Callable[[Interval, Interva
 
 
 def _quotient(function: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval]:
+    """Return the interval form of a division, whose divisor may change sign."""
+
     def bound(a: Interval, b: Interval) -> Interval:
         size = max(map(abs, a))
         return _corners(function)(a, b) if min(b) > 0 or max(b) < 0 else (-size, size)
@@ -56,13 +60,13 @@ OPERATIONS: dict[str, Callable[[Interval, Interval], Interval]] = {
     "max": _corners(max),
     "floordiv": _quotient(operator.floordiv),
     "ceildiv": _quotient(lambda a, b: -(-a // b)),
-    "div": _quotient(lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)),
+    "div": _quotient(truncating_division),
     "mod": _modulo,
     "rem": _remainder,
     "and": _common_bits,
     "or": _any_bits,
     "either": lambda a, b: (min(*a, *b), max(*a, *b)),
-    # That of a loop from `a` up to `b`, which it does not reach. Any will do if it makes no step.
+    # The counter of a loop from `a` up to `b`, exclusive. Any bounds will do if it never runs.
     "counter": lambda a, b: (a[0], max(a[0], b[1] - 1)),
 }
 

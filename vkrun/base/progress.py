@@ -9,10 +9,10 @@ _WIDTH, _MOST_COLUMNS = 24, 44
 
 
 class Progress:
-    """A bar on standard error if that is a terminal. Leaving a `with` takes it away."""
+    """A progress bar on standard error, if that is a terminal. Leaving a `with` erases it."""
 
     def __init__(self, delay: float = 0) -> None:
-        """Work that ends within `delay` seconds shows nothing."""
+        """Start the clock. Work that ends within `delay` seconds shows nothing."""
         self._has_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._start, self._is_shown = time.monotonic() + delay, False
 

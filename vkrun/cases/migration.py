@@ -19,7 +19,7 @@ from vkrun.runtime.launch.program import Program
 from vkrun.values import npy, pictures
 from vkrun.values.dtypes import name_of
 from vkrun.values.file_formats import FORMATS, Format
-from vkrun.values.parser import Context, split_type
+from vkrun.values.parser import ValueContext, split_type
 from vkrun.values.value import Value
 
 _ONLY_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")
@@ -85,7 +85,7 @@ def means_bytes(case: Case, value: Value, parameter: Parameter, declared: Declar
     return bool(has_split_rows) or not declared.take(element)
 
 
-def context_for_files(case: Case, text: str, context: Context) -> Context:
+def context_for_files(case: Case, text: str, context: ValueContext) -> ValueContext:
     """Return the context in which a value's file is read as version 1 read it.
 
     There, a file of any unknown name was raw bytes unless it held only numbers, and a picture with

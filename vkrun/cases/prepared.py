@@ -35,7 +35,7 @@ from vkrun.spirv.packing import unpack
 from vkrun.values.comparison import Mismatch, Tolerance, compare_values
 from vkrun.values.dtypes import convert, name_of, type_text
 from vkrun.values.numbers import parse_constant
-from vkrun.values.parser import Context, can_stand_for, parse_value, shaped, split_type
+from vkrun.values.parser import ValueContext, can_stand_for, fit_to_shape, parse_value, split_type
 from vkrun.values.value import Value
 
 _REFERENCE = re.compile(r"\$([\w-]+)(?:\[([0-9]{1,19}):([0-9]{1,19})\])?")
@@ -62,7 +62,7 @@ class ReadyStep:
         self.kernel = kernel
         self._owner = owner
         self.tolerance = Tolerance(step.rtol, step.atol, step.ulp)
-        self.tolerance.for_type("f32")
+        self.tolerance.validate()
         texts = self._texts()
         self.labels = [label(index, parameter) for index, parameter in enumerate(self.parameters)]
         self.values: list[Value] = []
@@ -133,7 +133,7 @@ class ReadyStep:
                 self._pushed[key] = take(None, member.type, self._pushed[key], (key,))
         return texts
 
-    def _context(self, index: int) -> Context:
+    def _context(self, index: int) -> ValueContext:
         parameter, case = self.parameters[index], self._owner.case
         block, shape = parameter.binding.block if parameter.binding else None, parameter.shape
         if block and shape and None in shape:
@@ -145,7 +145,7 @@ class ReadyStep:
         if image:  # A sampled image of one channel would show as red.
             is_sampled = parameter.binding and "sample" in parameter.binding.kind
             channels = image.format.channels if image.format else 4 if is_sampled else None
-        return Context(
+        return ValueContext(
             parameter.element, shape, block, case.folder, (case.seed, index), limit, channels
         )
 
@@ -173,7 +173,7 @@ class ReadyStep:
                 return Value(value.raw, block) if mixed and fits else value
             if value.array.nbytes % stated.dtype.itemsize:
                 raise InputError(f"its bytes are no whole number of {name_of(stated.dtype)}")
-            return Value(shaped(value.raw.view(stated.dtype), stated, self._context(index)))
+            return Value(fit_to_shape(value.raw.view(stated.dtype), stated, self._context(index)))
 
     def _earlier_value(self, key: str) -> Value:
         """Return the value that `%ARG` stands for: the very memory of that argument."""
@@ -298,7 +298,7 @@ class ReadyStep:
 
 
 def _expected(
-    actual: Value, text: str, context: Context, owner: "ReadyCase"
+    actual: Value, text: str, context: ValueContext, owner: "ReadyCase"
 ) -> tuple[Value, Value]:
     """Both sides, with one type and shape."""
     array = actual.array
@@ -344,7 +344,7 @@ class ReadyCase:
 
     def __init__(self, case: Case, load: Loader, max_bytes: int) -> None:
         self.case = case
-        self.context = Context(folder=case.folder, max_bytes=max_bytes)
+        self.context = ValueContext(folder=case.folder, max_bytes=max_bytes)
         self.needs_version_1 = False  # Whether a later version would read its values otherwise.
         self._shared: dict[str, Value] = {}
         self.steps: list[ReadyStep] = []
@@ -364,7 +364,7 @@ class ReadyCase:
             mismatches += [found._replace(what=prefix + found.what) for found in step.verify()]
         return mismatches
 
-    def parse(self, text: str, context: Context) -> Value:
+    def parse(self, text: str, context: ValueContext) -> Value:
         """Return a value of this case, as the version of its file means it."""
         migrated = migration.context_for_files(self.case, text, context)
         self.needs_version_1 |= migrated != context
@@ -374,7 +374,7 @@ class ReadyCase:
         if all(step.grid and 0 in step.grid for step in self.steps):
             raise InputError("the grid is empty, so nothing would run")
 
-    def shared(self, reference: str, context: Context) -> Value:
+    def shared(self, reference: str, context: ValueContext) -> Value:
         """`$NAME` or `$NAME[START:STOP]`. The first use gives an untyped buffer its type."""
         match = _REFERENCE.fullmatch(reference)
         names = list(self.case.buffers)

@@ -19,7 +19,7 @@ from vkrun.devtools.timing import measurements
 from vkrun.devtools.timing.dispatch_times import DispatchTime, dispatch_times
 from vkrun.devtools.timing.equal_work import WorkDone
 from vkrun.devtools.timing.measurements import Measurement, Trial
-from vkrun.values.formatter import strict
+from vkrun.values.formatter import strict_json
 
 _EXAMPLES = """\
 examples:
@@ -86,7 +86,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         report = {"ok": not status, **device, "results": [_as_json(t) for t in trials]}
         listed = {"dispatches": [each._asdict() for each in dispatches]} if dispatches else {}
-        console.emit_json(strict(report | listed))
+        console.emit_json(strict_json(report | listed))
     elif lines := _chart(trials, sweeps):
         console.emit("\n".join([*lines, *_table(dispatches)]))
     return status

@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _check(case: Case, arguments: argparse.Namespace) -> int:
     from vkrun.instruments.findings import report
     from vkrun.spirv.module import MalformedError
-    from vkrun.values.formatter import strict
+    from vkrun.values.formatter import strict_json
 
     if programs.is_chosen(arguments):
         return programs.run(case, arguments, check="nan" if arguments.nan else "1")
@@ -58,7 +58,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
     if arguments.json:
         listed = [finding.to_json() for finding in findings]
         verdict = {"ok": not status, **flags.device_json(device)}
-        console.emit_json(verdict | {"findings": strict(listed), "unchecked": unchecked})
+        console.emit_json(verdict | {"findings": strict_json(listed), "unchecked": unchecked})
     else:
         if findings:
             console.emit(report(findings))

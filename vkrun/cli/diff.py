@@ -10,12 +10,13 @@ from vkrun.base import files
 from vkrun.base.errors import CheckError, DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
 from vkrun.cases.prepared import ReadyCase
-from vkrun.cli import console, flags, pass_search
+from vkrun.cli import console, flags
 from vkrun.compilers import shaders
-from vkrun.devtools.compare.differences import Run, compare_runs, error_maps
+from vkrun.devtools.compare import pass_search
+from vkrun.devtools.compare.runs import Run, compare_runs, error_maps
 from vkrun.devtools.process.isolation import isolated, on_the_device
 from vkrun.values.comparison import Tolerance
-from vkrun.values.formatter import strict
+from vkrun.values.formatter import strict_json
 
 _EXAMPLES = """\
 examples:
@@ -73,9 +74,9 @@ def main(arguments: argparse.Namespace) -> int:
     if len(runs) + arguments.reference < 2:
         message = f"a comparison needs two results, not {len(runs) + arguments.reference}"
         raise faults[0](message) if faults else UnsupportedError(f"{message}: see `vkrun devices`")
-    for guess in runs[0].guesses:
+    for guess in runs[0].grid_notes:
         console.note(guess)
-    step, stages = case.steps[-1], pass_search.stages_of(case) if arguments.reference else []
+    step, stages = case.steps[-1], [*pass_search.stages_of(case)] if arguments.reference else []
     if arguments.reference:
         stages, pairs = _with_references(runs, stages, arguments)
         runs = [*{reference.name: reference for reference, _ in pairs}.values(), *runs]
@@ -84,20 +85,29 @@ def main(arguments: argparse.Namespace) -> int:
     tolerance, rows, verdict = Tolerance(step.rtol, step.atol, step.ulp), [], None
     for expected, run in pairs:
         rows += compare_runs(expected, run, tolerance)
-        if stages[1:] and not verdict and not all(row["within_tolerance"] for row in rows):
+        if stages[1:] and not verdict and not all(row.within_tolerance for row in rows):
             judge = functools.partial(_reference_like, run, arguments)
-            verdict = pass_search.search(stages, expected, judge, tolerance, arguments.dump_ir)
-    differs = any(not row["within_tolerance"] for row in rows)
+            verdict = pass_search.find_faulty_pass(
+                stages, expected, judge, tolerance, arguments.dump_ir
+            )
+    differs = any(not row.within_tolerance for row in rows)
     status = 1 if differs else faults[0].exit_status if faults else 0
     if arguments.plot:
         error_plot.draw(arguments.plot, error_maps(pairs))
     if arguments.json:
         ran = [{"name": run.name, "backend": run.backend} for run in runs]
         failed = [{"name": name, "error": str(error)} for name, error in failures.items()]
-        summary = {"ok": not status, "runs": ran, "failures": failed, "comparisons": strict(rows)}
+        summary = {
+            "ok": not status,
+            "runs": ran,
+            "failures": failed,
+            "comparisons": strict_json([row._asdict() for row in rows]),
+        }
         console.emit_json(summary | ({"culprit": verdict} if verdict else {}))
     else:
-        console.emit("\n".join(row["report"] for row in (*rows, verdict) if row))
+        console.emit(
+            "\n".join([row.report for row in rows] + ([verdict["report"]] if verdict else []))
+        )
     return status
 
 

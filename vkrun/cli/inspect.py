@@ -18,7 +18,7 @@ from vkrun.spirv.interface import (
     Reflection,
     Struct,
 )
-from vkrun.values.formatter import strict
+from vkrun.values.formatter import strict_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def _inspect(kernel: str, arguments: argparse.Namespace) -> int:
     if arguments.entry and not languages.is_mlir(kernel):
         entries = (choose_entry(reflection, arguments.entry),)
     if arguments.json:
-        console.emit_json(strict(_as_json(reflection, entries)))
+        console.emit_json(strict_json(_as_json(reflection, entries)))
         return 0
     lines = [
         *_module_lines(reflection),

@@ -9,7 +9,7 @@ from vkrun.cases.argument_names import find_argument, split_prefix
 from vkrun.cases.prepared import ReadyCase
 from vkrun.values.dtypes import name_of
 from vkrun.values.formatter import check_savable, file_contents
-from vkrun.values.parser import StatedType, shaped, split_type
+from vkrun.values.parser import StatedType, fit_to_shape, split_type
 from vkrun.values.value import Value
 
 
@@ -53,4 +53,4 @@ def _described(value: Value, stated: StatedType, ready: ReadyCase) -> Value:
             f"the type in front is {name_of(stated.dtype)}, but the buffer holds "
             f"{name_of(value.array.dtype)}: give that type, since --out converts nothing"
         )
-    return Value(shaped(value.array, stated, ready.context))
+    return Value(fit_to_shape(value.array, stated, ready.context))

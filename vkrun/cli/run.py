@@ -97,7 +97,7 @@ def _report(
     ready: "ReadyCase", device: "Device", mismatches: list["Mismatch"], as_json: bool
 ) -> None:
     from vkrun.values.dtypes import name_of
-    from vkrun.values.formatter import format_value, strict, to_json
+    from vkrun.values.formatter import format_value, strict_json, to_json
 
     last = ready.steps[-1]
     written = {index: last.values[index] for index in last.written}
@@ -119,7 +119,7 @@ def _report(
                 **flags.device_json(device),
                 "grid": last.grid,
                 "outputs": outputs,
-                "mismatches": [strict(mismatch.to_json()) for mismatch in mismatches],
+                "mismatches": [strict_json(mismatch.to_json()) for mismatch in mismatches],
             }
         )
     else:

@@ -13,7 +13,7 @@ _OTHER_STAGES = "vert", "frag", "geom", "tesc", "tese", "mesh", "task", "rgen"
 
 
 def inline(name: str, data: bytes, language: str) -> files.Inline:
-    """Source that is in no file. SPIR-V is known by its first word, whatever the language."""
+    """Return a path for source that is in no file. SPIR-V is known by its first word."""
     _refuse_foreign(name, language)
     if language not in LANGUAGES:
         raise InputError(f"{quoted(str(language))} is not one of: {', '.join(LANGUAGES)}")
@@ -26,7 +26,7 @@ def is_mlir(path: files.Path) -> bool:
 
 
 def language_of(path: files.Path) -> str | None:
-    """None for binary SPIR-V."""
+    """Return the language of a kernel by its suffix, or None for binary SPIR-V."""
     suffix, shown = files.suffix_of(path), files.shown(path)
     _refuse_foreign(shown, suffix[1:])
     if suffix == ".toml":

@@ -23,13 +23,14 @@ _EXAMPLES = 5
 
 
 class Tolerance(NamedTuple):
-    """Giving any of the three replaces the defaults. Integers are always compared exactly."""
+    """The error allowed in floats. Any field replaces all the defaults. Integers must be equal."""
 
     rtol: float | None = None
     atol: float | None = None
     ulp: int | None = None
 
-    def for_type(self, name: str) -> tuple[float, float, int]:
+    def validate(self) -> None:
+        """Refuse an amount that is no number, is negative, or is too large."""
         for key, amount in self._asdict().items():
             is_number = isinstance(amount, (int, float, np.number)) and not isinstance(amount, bool)
             if amount is not None and not (
@@ -38,6 +39,10 @@ class Tolerance(NamedTuple):
                 raise InputError(
                     f"{key} must be a finite number that is not negative; got {amount!r}"
                 )
+
+    def for_type(self, name: str) -> tuple[float, float, int]:
+        """Return the relative, absolute and ULP tolerance for an element type, such as "f32"."""
+        self.validate()
         if name not in DEFAULT_TOLERANCES:
             return 0, 0, 0
         if self == (None, None, None):
@@ -45,7 +50,7 @@ class Tolerance(NamedTuple):
         return self.rtol or 0, self.atol or 0, int(self.ulp or 0)
 
 
-class Worst(NamedTuple):
+class WorstError(NamedTuple):
     """The largest error of one kind, and where it is."""
 
     error: float
@@ -59,10 +64,11 @@ class Mismatch(NamedTuple):
     differing: int
     total: int
     examples: list[tuple[Index, str, str]]  # Where, what was found, and what was expected.
-    worst: dict[str, Worst]  # By "absolute", "relative" and "ulp".
+    worst: dict[str, WorstError]  # By "absolute", "relative" and "ulp".
     allowed: str
 
     def report(self, found: str = "got", expected: str = "expected") -> str:
+        """Return the text for a user, in which `found` and `expected` name the two sides."""
         lines = [
             f"{self.what}: {self.differing:,} of {self.total:,} elements differ ({self.allowed})"
         ]
@@ -99,7 +105,10 @@ def compare_values(
 
 
 def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> Mismatch | None:
-    """NaN equals NaN, and an infinity equals only itself."""
+    """Return the elements that are outside the tolerance, or None if there are none.
+
+    NaN equals NaN, and an infinity equals only itself.
+    """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise InputError(
             f"{what} is {type_text(actual)}, but is compared with {type_text(expected)}"
@@ -111,7 +120,7 @@ def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
             (flat[0] != flat[1]) & ((flat[0] == flat[0]) | (flat[1] == flat[1]))
         )
         a, b = flat[0][positions], flat[1][positions]
-        errors = errors_between(a, b)
+        errors = _errors_between(a, b)
         close = errors["absolute"] <= atol + rtol * np.abs(b.astype(np.float64))
         close = (close | (errors.get("ulp", math.inf) <= ulp)) & np.isfinite(errors["absolute"])
     failing = np.flatnonzero(~close)
@@ -134,31 +143,31 @@ def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
         failing.size,
         actual.size,
         [(index(i), format_number(a[i]), format_number(b[i])) for i in failing[:_EXAMPLES]],
-        {kind: Worst(float(errors[kind][i]), index(i)) for kind, i in worst.items()},
+        {kind: WorstError(float(errors[kind][i]), index(i)) for kind, i in worst.items()},
         ", ".join(limits) or "exact",
     )
 
 
-def errors_between(actual: Array, expected: Array) -> dict[str, Array]:
-    """The errors of flat arrays that have no equal pair. An infinity gives an infinite error."""
+def _errors_between(actual: Array, expected: Array) -> dict[str, Array]:
+    """Return each kind of error for flat arrays with no equal pair. An infinity's is infinite."""
     wide = actual.astype(np.float64), expected.astype(np.float64)
     if not is_float(actual.dtype):
         absolute = _distance(actual, expected)
         return {"absolute": absolute, "relative": absolute / np.abs(wide[1])}
     absolute = np.minimum(np.abs(wide[0] - wide[1]), np.finfo(np.float64).max)
-    ulps = _distance(_ordered(actual), _ordered(expected))
+    ulps = _distance(_ulp_positions(actual), _ulp_positions(expected))
     errors = {"absolute": absolute, "relative": absolute / np.abs(wide[1]), "ulp": ulps}
     finite = np.isfinite(wide[0]) & np.isfinite(wide[1])
     return {kind: np.where(finite, amounts, math.inf) for kind, amounts in errors.items()}
 
 
 def _distance(a: Array, b: Array) -> Array:
-    """The difference is taken in integers, since 64 bits do not fit in a float."""
+    """Return |a - b| for integers. It subtracts as integers, since a float cannot hold 64 bits."""
     difference: Array = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
     return difference.astype(np.float64)
 
 
-def _ordered(floats: Array) -> Array:
-    """Integers that count the representable values up and down from zero."""
+def _ulp_positions(floats: Array) -> Array:
+    """Return each float's signed distance from zero, counted in representable values."""
     bits = floats.view(f"i{floats.itemsize}")
     return np.where(bits < 0, -(bits & np.iinfo(bits.dtype).max), bits)

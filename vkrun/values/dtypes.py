@@ -14,7 +14,7 @@ _LONG_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "ui": "
 
 
 def dtype_named(text: str) -> DType:
-    """Takes any letter case, and NumPy's and MLIR's names too."""
+    """Return the type for a name such as "f32", in any letter case, or as NumPy or MLIR has it."""
     name = text.lower()
     prefix = name.rstrip("0123456789")
     name = _LONG_PREFIXES.get(prefix, prefix) + name[len(prefix) :]
@@ -40,11 +40,12 @@ def is_float(dtype: DType) -> bool:
 
 
 def type_text(array: Array) -> str:
+    """Return an array's shape and element type, as in 2x3xf32."""
     return "x".join([*map(str, array.shape), name_of(array.dtype)])
 
 
 def convert(array: Array, dtype: DType) -> Array:
-    """A value that does not fit is an error."""
+    """Return the array in another type, rounding floats. A value that does not fit is refused."""
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):

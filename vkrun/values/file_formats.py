@@ -1,4 +1,4 @@
-"""Which format a file of values has. Its name decides, and never by default for raw bytes."""
+"""Choosing the format of a file of values. Its name decides, and raw bytes are never a default."""
 
 import enum
 import re

@@ -19,7 +19,7 @@ _SHOWN_AT_EACH_END = 8
 
 
 def format_number(number: Any) -> str:
-    """The shortest text that gives this NumPy scalar back."""
+    """Return the shortest text that reads back as this NumPy scalar."""
     if name_of(number.dtype) != "bf16":
         return str(number).removesuffix(".0")
     with np.errstate(over="ignore"):
@@ -28,6 +28,7 @@ def format_number(number: Any) -> str:
 
 
 def format_value(value: Value) -> str:
+    """Return a value in the syntax of `--args`. A long one is abridged to its two ends."""
     if value.layout is not None:
         if sum(field.size for _, field in value.fields()) <= MAX_SHOWN:
             return json.dumps(to_json(value), separators=(",", ":"))
@@ -44,24 +45,25 @@ def format_value(value: Value) -> str:
 
 
 def to_json(value: Value) -> Any:
-    """Strict JSON: NaN and the infinities become strings."""
+    """Return a value as lists and dicts for strict JSON."""
     if value.layout is not None:
         from vkrun.spirv.packing import unpack
 
-        return strict(unpack(value.layout, value.array.data))
+        return strict_json(unpack(value.layout, value.array.data))
     array = value.array
     if not is_float(array.dtype):
         return array.tolist()
     with np.errstate(invalid="ignore"):  # Converting a signalling NaN would warn.
         wide = array.astype(np.float64)
-    return wide.tolist() if np.isfinite(wide).all() else strict(wide.tolist())
+    return wide.tolist() if np.isfinite(wide).all() else strict_json(wide.tolist())
 
 
-def strict(item: Any) -> Any:
+def strict_json(item: Any) -> Any:
+    """Return nested data with NaN and the infinities as strings, since JSON has no such numbers."""
     if isinstance(item, dict):
-        return {key: strict(value) for key, value in item.items()}
+        return {key: strict_json(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
-        return [strict(value) for value in item]
+        return [strict_json(value) for value in item]
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 

@@ -11,10 +11,11 @@ from vkrun.base.errors import InputError
 from vkrun.values.dtypes import NAMES, Array, dtype_named, name_of
 
 MAGIC = b"\x93NUMPY"
+_HEADER_ERRORS = ValueError, TypeError, LookupError, SyntaxError, OverflowError, tokenize.TokenError
 
 
 def read_npy(data: bytes) -> Array:
-    """In C order and the native byte order."""
+    """Return the array in an .npy file, in C order and the native byte order."""
     stream = io.BytesIO(data)
     try:
         with warnings.catch_warnings():
@@ -23,14 +24,7 @@ def read_npy(data: bytes) -> Array:
                 shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
             else:
                 shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        SyntaxError,
-        tokenize.TokenError,
-        OverflowError,
-    ) as error:
+    except _HEADER_ERRORS as error:
         raise InputError(f"not a valid .npy file: {str(error)[:100]!r}") from None
     if dtype.hasobject:
         raise InputError(

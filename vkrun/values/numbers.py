@@ -30,7 +30,7 @@ class NumberError(InputError):
 
 
 def parse_number(token: str) -> int | float:
-    """Whole numbers stay exact, however they are written."""
+    """Return the number that a token spells. A whole number stays exact, however it is written."""
     text = token.strip().lower().replace("\N{MINUS SIGN}", "-")
     try:
         if len(text) > _MAX_NUMBER_CHARACTERS:
@@ -63,31 +63,31 @@ def is_number(token: str) -> bool:
 
 
 def to_array(tokens: Sequence[str], dtype: DType) -> Array:
-    """A NumberError has the position of the token at fault."""
+    """Return the tokens as a flat array, or raise a NumberError with the position of a bad one."""
     try:
         if not is_float(dtype):
-            return _integers([int(token) for token in tokens], dtype)
+            return _integer_array([int(token) for token in tokens], dtype)
         values = np.array([float(token) for token in tokens], np.float64)
         if not np.isinf(values).any():
             return convert(values, dtype)
     except (ValueError, InputError):
         pass  # The slow way reads more spellings, and finds the fault.
-    numbers = [_fitting(token, position, dtype) for position, token in enumerate(tokens)]
+    numbers = [_parse_in_range(token, position, dtype) for position, token in enumerate(tokens)]
     return (
         convert(np.array(numbers, np.float64), dtype)
         if is_float(dtype)
-        else _integers(numbers, dtype)
+        else _integer_array(numbers, dtype)
     )
 
 
-def _integers(numbers: Sequence[int | float], dtype: DType) -> Array:
+def _integer_array(numbers: Sequence[int | float], dtype: DType) -> Array:
     limits = np.iinfo(dtype)
     if numbers and not limits.min <= min(numbers) <= max(numbers) <= limits.max:
         raise ValueError
     return np.array(numbers, dtype)
 
 
-def _fitting(token: str, position: int, dtype: DType) -> int | float:
+def _parse_in_range(token: str, position: int, dtype: DType) -> int | float:
     try:
         number = parse_number(token)
     except NumberError as error:
@@ -105,7 +105,7 @@ def _fitting(token: str, position: int, dtype: DType) -> int | float:
 
 
 def split_literal(text: str) -> tuple[list[str], tuple[int, ...]]:
-    """The numbers of `1,2`, `1 2`, `[[1,2],[3,4]]` or `[1 2][3 4]`, and the shape they make."""
+    """Return the tokens and the shape of `1,2`, `1 2`, `[[1,2],[3,4]]` or `[1 2][3 4]`."""
     if len(text) > MAX_LITERAL_CHARACTERS:
         raise InputError(
             f"a literal is longer than the limit of {MAX_LITERAL_CHARACTERS:,} characters"
@@ -144,7 +144,7 @@ def split_literal(text: str) -> tuple[list[str], tuple[int, ...]]:
 
 
 def parse_json(text: str) -> Any:
-    """Numbers may also be strings, as "nan" and "inf" must be in strict JSON."""
+    """Return JSON as Python data. A string is read as a number, since "nan" and "inf" need one."""
 
     def numbers(item: Any) -> Any:
         if isinstance(item, dict):
@@ -156,7 +156,10 @@ def parse_json(text: str) -> Any:
     try:
         return numbers(
             json.loads(
-                text, parse_float=parse_number, parse_int=_exact, object_pairs_hook=_without_repeats
+                text,
+                parse_float=parse_number,
+                parse_int=_int_or_float,
+                object_pairs_hook=_without_repeats,
             )
         )
     except json.JSONDecodeError as error:
@@ -186,7 +189,7 @@ def parse_json_array(text: str, dtype: DType) -> Array:
     return array.reshape(items.shape)
 
 
-def _exact(token: str) -> int | float:
+def _int_or_float(token: str) -> int | float:
     """Return the number, as an integer if it is written as one."""
     return int(token) if _WHOLE.fullmatch(token) else parse_number(token)
 
@@ -201,10 +204,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_constant(text: str) -> Any:
-    """The V of `--push NAME=V` or `--spec NAME=V`: a number, a list or a JSON object."""
+    """Return the V of `--push NAME=V` or `--spec NAME=V`: a number, a list or a JSON object."""
     if "{" in text:
         return parse_json(text)
     tokens, shape = split_literal(text)
     if not tokens:
         raise InputError("a value is missing")
-    return np.array(list(map(_exact, tokens)), object).reshape(shape).tolist()
+    return np.array(list(map(_int_or_float, tokens)), object).reshape(shape).tolist()

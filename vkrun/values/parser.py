@@ -32,7 +32,7 @@ _TYPE = re.compile(r"((?:(?:[0-9]{1,20}|\?)x)*)([a-wyz][a-z]*[0-9]+)", re.IGNORE
 _RANDOM_INTEGERS = 100
 
 
-class Context(NamedTuple):
+class ValueContext(NamedTuple):
     """What the kernel and the command line say about a value."""
 
     element: str | None = None
@@ -53,7 +53,7 @@ class StatedType(NamedTuple):
 
 
 def split_type(text: str) -> tuple[StatedType | None, str | None]:
-    """The type in front, if any, and what follows it, if anything."""
+    """Return the type in front of a value and the text after it. Either is None if absent."""
     text = text.strip()
     if text.startswith(("@", "{", "[", "$")):
         return None, text
@@ -77,7 +77,8 @@ def split_type(text: str) -> tuple[StatedType | None, str | None]:
     return StatedType(shape, dtype_named(match[2])), body.strip() if equals else None
 
 
-def parse_value(text: str, context: Context) -> Value:
+def parse_value(text: str, context: ValueContext) -> Value:
+    """Return the value that a text spells. `context` supplies the type and shape that it omits."""
     stated, body = split_type(text)
     if body is None or body.lower() in ("_", "iota", "random"):
         return _generate(stated, (body or "_").lower(), context)
@@ -85,47 +86,48 @@ def parse_value(text: str, context: Context) -> Value:
         path = os.path.join(context.folder, os.path.expanduser(body[1:]))
         return _read_file(path, stated, context)
     if body.startswith("{") or (stated is None and context.element is None and context.block):
-        return _block(parse_constant(body), stated, context)
+        return _packed_block(parse_constant(body), stated, context)
     if files.suffix_of(body) in FORMATS:
         raise InputError(f"a file needs an @ in front, as in @{files.shown(body[:80])}")
     tokens, shape = split_literal(body)
-    array = to_array(tokens, _dtype(stated, context)).reshape(shape)
+    array = to_array(tokens, _element_type(stated, context)).reshape(shape)
     if not tokens and not (stated or body):
         raise InputError("the value is empty")
     target = stated.shape if stated else context.shape
     if not shape and target is not None and None not in target:
-        return Value(np.full(_checked(target, array.dtype, context), array, array.dtype))
-    return Value(shaped(array, stated, context))
+        return Value(np.full(_checked_shape(target, array.dtype, context), array, array.dtype))
+    return Value(fit_to_shape(array, stated, context))
 
 
-def shaped(array: Array, stated: StatedType | None, context: Context) -> Array:
-    """The array in the stated shape, which it must fill, or else in the kernel's shape."""
-    _checked(array.shape, array.dtype, context)
+def fit_to_shape(array: Array, stated: StatedType | None, context: ValueContext) -> Array:
+    """Return the array in the stated shape, which it must fill, or else in the kernel's shape."""
+    _checked_shape(array.shape, array.dtype, context)
     if stated and stated.shape:
         wanted = "x".join("?" if size is None else str(size) for size in stated.shape)
-        fitted = _fitted(array.size, stated.shape)
+        fitted = _resolved_shape(array.size, stated.shape)
         if fitted is None:
             raise InputError(f"{counted(array.size, 'value')} cannot fill the shape {wanted}")
         if not can_stand_for(array.shape, fitted):
             raise InputError(
                 f"the values have the shape {'x'.join(map(str, array.shape))}, not {wanted}"
             )
-        return array.reshape(_checked(fitted, array.dtype, context))
+        return array.reshape(_checked_shape(fitted, array.dtype, context))
     if array.ndim <= 1 and context.shape is not None:
-        fitted = _fitted(array.size, context.shape)
+        fitted = _resolved_shape(array.size, context.shape)
         if fitted is not None:
             return array.reshape(fitted)
     return array
 
 
 def can_stand_for(given: tuple[int, ...], needed: tuple[int, ...]) -> bool:
-    """Whether one shape may be given for another: a flat list or a table of its rows may."""
+    """Return whether one shape may be given for another, as a flat list or a table of rows may."""
     a, b = ([size for size in shape if size != 1] for shape in (given, needed))
     is_flat = min(len(a), len(b)) <= 1
     return math.prod(a) == math.prod(b) and (is_flat or a == b or (len(a) == 2 and a[1] == b[-1]))
 
 
-def _fitted(count: int, shape: Shape) -> tuple[int, ...] | None:
+def _resolved_shape(count: int, shape: Shape) -> tuple[int, ...] | None:
+    """Return the shape with its one dynamic size chosen to hold `count` elements, if any does."""
     known = math.prod(size for size in shape if size is not None)
     if shape.count(None) > 1:
         return None
@@ -133,7 +135,7 @@ def _fitted(count: int, shape: Shape) -> tuple[int, ...] | None:
     return fitted if math.prod(fitted) == count else None
 
 
-def _dtype(stated: StatedType | None, context: Context) -> DType:
+def _element_type(stated: StatedType | None, context: ValueContext) -> DType:
     if stated:
         return stated.dtype
     if context.element is None:
@@ -141,7 +143,8 @@ def _dtype(stated: StatedType | None, context: Context) -> DType:
     return dtype_named(context.element)
 
 
-def _checked(shape: Shape, dtype: DType, context: Context) -> tuple[int, ...]:
+def _checked_shape(shape: Shape, dtype: DType, context: ValueContext) -> tuple[int, ...]:
+    """Return the shape, or refuse it if such an array would be too large for a buffer."""
     sizes = tuple(size or 0 for size in shape)
     size = math.prod(size or 1 for size in sizes) * dtype.itemsize
     if size > context.max_bytes:
@@ -151,18 +154,21 @@ def _checked(shape: Shape, dtype: DType, context: Context) -> tuple[int, ...]:
     return sizes
 
 
-def _generate(stated: StatedType | None, kind: str, context: Context) -> Value:
+def _generate(stated: StatedType | None, kind: str, context: ValueContext) -> Value:
+    """Return zeros, a count from zero or random numbers, for the kind "_", "iota" or "random"."""
     shape = stated.shape if stated else context.shape
     block = context.block
-    if shape is None and block and kind == "_" and not _is_open_ended(block):
-        return Value(np.zeros(_checked((block.size,), np.dtype("u1"), context), np.uint8), block)
+    if shape is None and block and kind == "_" and not _has_runtime_array(block):
+        return Value(
+            np.zeros(_checked_shape((block.size,), np.dtype("u1"), context), np.uint8), block
+        )
     if shape is None or None in shape:
         example = f"1024x{context.element or 'f32'}{'' if kind == '_' else '=' + kind}"
         raise InputError(
             f"the kernel does not fix its size as a plain array: give one, as in {example}"
         )
-    dtype = _dtype(stated, context)
-    sizes = _checked(shape, dtype, context)
+    dtype = _element_type(stated, context)
+    sizes = _checked_shape(shape, dtype, context)
     if kind == "_":
         return Value(np.zeros(sizes, dtype))
     if kind == "iota":
@@ -174,28 +180,28 @@ def _generate(stated: StatedType | None, kind: str, context: Context) -> Value:
     )
 
 
-def _is_open_ended(block: Struct) -> bool:
+def _has_runtime_array(block: Struct) -> bool:
     return bool(block.members) and getattr(block.members[-1].type, "length", 0) is None
 
 
-def _block(members: object, stated: StatedType | None, context: Context) -> Value:
+def _packed_block(members: object, stated: StatedType | None, context: ValueContext) -> Value:
     block = context.block
     if block is None or stated:
         raise InputError("named members are for a struct block, and take no type in front")
-    _checked((block.size,), np.dtype("u1"), context)
+    _checked_shape((block.size,), np.dtype("u1"), context)
     if len(block.members) == 1 and not (isinstance(members, dict) and list(members) == block.keys):
         members = [members]  # The only member need not be named.
     return Value(np.frombuffer(bytearray(pack(block, members, "block")), np.uint8), block)
 
 
-def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
+def _read_file(path: str, stated: StatedType | None, context: ValueContext) -> Value:
     widest = context.max_bytes * (8 // stated.dtype.itemsize if stated else 1) + (1 << 16)
     format_, data = FORMATS.get(files.suffix_of(path)), b""
     if format_ in (Format.TABLE, Format.JSON):
         text = files.read_text(path, MAX_LITERAL_CHARACTERS)
     else:
         if os.path.isfile(path) and os.path.getsize(path) > widest:
-            _checked((os.path.getsize(path),), np.dtype("u1"), context)
+            _checked_shape((os.path.getsize(path),), np.dtype("u1"), context)
         text, data = "", files.read_bytes(path, widest)
     with about(files.shown(path)):
         match context.file_format or format_to_read(path, data, stated and stated.dtype):
@@ -204,9 +210,9 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
                 return _from_table(text, files.suffix_of(path) == ".tsv", stated, context)
             case Format.JSON:
                 if "{" in text or (stated is None and context.element is None):
-                    return _block(parse_json(text), stated, context)
-                array = parse_json_array(text, _dtype(stated, context))
-                return Value(shaped(array, stated, context))
+                    return _packed_block(parse_json(text), stated, context)
+                array = parse_json_array(text, _element_type(stated, context))
+                return Value(fit_to_shape(array, stated, context))
             case Format.PICTURE:
                 return _from_picture(data, stated, context)
             case Format.NPY:
@@ -215,17 +221,19 @@ def _read_file(path: str, stated: StatedType | None, context: Context) -> Value:
                 return _from_raw_bytes(data, stated, context)
 
 
-def _from_table(text: str, tabs: bool, stated: StatedType | None, context: Context) -> Value:
+def _from_table(text: str, tabs: bool, stated: StatedType | None, context: ValueContext) -> Value:
     from vkrun.values.tables import read_table
 
-    array = read_table(text, _dtype(stated, context), tabs, sized=bool(stated and stated.shape))
+    array = read_table(
+        text, _element_type(stated, context), tabs, sized=bool(stated and stated.shape)
+    )
     if not array.size and not stated:
         raise InputError("it holds no numbers")
-    return Value(shaped(array, stated, context))
+    return Value(fit_to_shape(array, stated, context))
 
 
-def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> Value:
-    """Where floats are wanted, pixels run from 0 to 1. Otherwise they are the file's samples."""
+def _from_picture(data: bytes, stated: StatedType | None, context: ValueContext) -> Value:
+    """Return a picture's pixels: from 0 to 1 where floats are wanted, and else as stored."""
     wanted = stated.dtype if stated else dtype_named(context.element) if context.element else None
     floats = wanted if wanted is not None and is_float(wanted) else None
     # A shape in front may ask for channels, as a kernel's format does.
@@ -233,21 +241,23 @@ def _from_picture(data: bytes, stated: StatedType | None, context: Context) -> V
     picture = read_picture(
         data,
         stated.shape[2] if stated and has_channels else context.channels,
-        lambda count, own: _checked((count,), floats or (stated.dtype if stated else own), context),
+        lambda count, own: _checked_shape(
+            (count,), floats or (stated.dtype if stated else own), context
+        ),
     )
     if floats is not None:
-        return Value(shaped(picture.scaled(floats), stated, context))
+        return Value(fit_to_shape(picture.scaled(floats), stated, context))
     if stated:
-        return Value(shaped(convert(picture.pixels, stated.dtype), stated, context))
+        return Value(fit_to_shape(convert(picture.pixels, stated.dtype), stated, context))
     if picture.white not in (None, 255, 65535):
         raise InputError(
             f"its samples run to {picture.white:,}, which is the full scale of no type: put f32= "
             f"in front to have them from 0 to 1, or {name_of(picture.pixels.dtype)}= as they are"
         )
-    return Value(shaped(picture.pixels, stated, context))
+    return Value(fit_to_shape(picture.pixels, stated, context))
 
 
-def _from_npy(data: bytes, stated: StatedType | None, context: Context) -> Value:
+def _from_npy(data: bytes, stated: StatedType | None, context: ValueContext) -> Value:
     array, records = npy.read_npy(data), None
     if array.dtype.names:
         records, array = array, array.reshape(-1).view(np.uint8)
@@ -257,17 +267,17 @@ def _from_npy(data: bytes, stated: StatedType | None, context: Context) -> Value
     return _block_or_array(array, stated, context)._replace(records=records)
 
 
-def _from_raw_bytes(data: bytes, stated: StatedType | None, context: Context) -> Value:
+def _from_raw_bytes(data: bytes, stated: StatedType | None, context: ValueContext) -> Value:
     dtype = stated.dtype if stated else dtype_named(context.element or "u8")
     if len(data) % dtype.itemsize:
         raise InputError(f"its {len(data):,} bytes are no whole number of {name_of(dtype)}")
     return _block_or_array(np.frombuffer(bytearray(data), dtype), stated, context)
 
 
-def _block_or_array(array: Array, stated: StatedType | None, context: Context) -> Value:
+def _block_or_array(array: Array, stated: StatedType | None, context: ValueContext) -> Value:
     """Return bytes for a block of mixed types as that block, and anything else as an array."""
     block = context.block
     is_block = not stated and not context.element and array.dtype == np.uint8
     if block and is_block and array.size >= block.size:
         return Value(array.reshape(-1), block)
-    return Value(shaped(array, stated, context))
+    return Value(fit_to_shape(array, stated, context))

@@ -54,7 +54,7 @@ def _pillow() -> Any:
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     """Turn Pillow's errors into ours. Its warning of a large picture gives way to our own limit."""
     pillow = _pillow()
     try:
@@ -77,7 +77,7 @@ def read_picture(
     and their type before anything is decoded, so that it can refuse a picture that is too large.
     """
     pillow = _pillow()
-    with _reading():
+    with _translated_errors():
         stored = pillow.open(io.BytesIO(data), formats=sorted({*FORMATS.values()}))
         numbers, count = [], 0
         # The further pictures of a camera's JPEG are previews, as are the thumbnails of a TIFF.
@@ -232,5 +232,5 @@ def _in_8_bits(pixels: Array) -> Array:
 
 
 def has_palette(data: bytes) -> bool:
-    with _reading():
+    with _translated_errors():
         return bool(_pillow().open(io.BytesIO(data)).mode == "P")

@@ -88,7 +88,7 @@ def read_table(text: str, dtype: DType, tabs: bool, sized: bool = False) -> Arra
 
 
 class _BlockReader:
-    """Reads the blocks of one table, and holds each row against the first."""
+    """A reader of the blocks of one table, which checks each row's width against the first's."""
 
     def __init__(
         self, dtype: DType, separator: str | None, mark: DecimalMark | None, first: Row
@@ -109,7 +109,7 @@ class _BlockReader:
         return self._cell_by_cell(list(block.rows(self._separator)))
 
     def _cell_by_cell(self, rows: list[Row]) -> Array:
-        """This is slower than NumPy, but reads more spellings, and names the line of a fault."""
+        """Parse rows without NumPy: slower, but it takes more spellings, and names a bad line."""
         ragged = next((row for row in rows if len(row[1]) != self._width), None)
         self.is_rectangular &= ragged is None
         if ragged and self._separator:

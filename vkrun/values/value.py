@@ -19,13 +19,14 @@ class Value(NamedTuple):
 
     @property
     def raw(self) -> Array:
+        """The same memory, as flat bytes."""
         return self.array.reshape(-1).view(np.uint8)
 
     def copy(self) -> "Value":
         return Value(self.array.copy(), self.layout)
 
     def fields(self) -> Iterator[tuple[str, Array]]:
-        """Each scalar member of a block as a view, with an axis for each array that it is in."""
+        """Yield a path and a view for each scalar member, with an axis for each array around it."""
         if self.layout is None:
             yield "", self.array
         else:

@@ -18,7 +18,7 @@ def require() -> None:
 
 
 def draw(path: str, pairs: dict[str, tuple[Array, Array]]) -> None:
-    """The absolute error of each pair, worst first. Red marks a one-sided NaN or infinity."""
+    """Save a plot of each pair's absolute error, worst first. Red is a lone NaN or infinity."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 

@@ -22,7 +22,7 @@ Serve = Callable[[Any, int], None]  # Takes the work and a file for its answer, 
 
 
 def run(serve: Serve, work: object) -> tuple[int, bytes]:
-    """The child's exit status, which is negative for a signal, and what it wrote."""
+    """Call `serve` in a child. Return its exit status, negative for a signal, and what it wrote."""
     for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -63,7 +63,7 @@ if sys.platform == "linux":
             os.close(held)
 
     def _end_group_at_close_of(pipe: int) -> None:
-        """The kernel sends the signal, so this works even while a driver holds up Python."""
+        """Have the OS kill our group when the pipe closes, even while a driver holds up Python."""
         import fcntl
 
         fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
@@ -112,7 +112,7 @@ def _as_spawned(serve: Serve, work: object, path: str, show_warning: Any) -> Non
 
 
 def _lead_a_group() -> None:
-    """So that the compilers and runners that the child starts can be ended with it.
+    """Start a process group, so that the programs that the child starts can be ended with it.
 
     It is a session too, since a group in the background is stopped when it reads the terminal.
     """
@@ -121,7 +121,7 @@ def _lead_a_group() -> None:
 
 
 def _interrupt(child: int, has_ended: Callable[[], bool]) -> None:
-    """Outside the driver, the child removes its temporary files first."""
+    """Send the child Ctrl-C, and give it a moment to remove its temporary files."""
     if sys.platform != "win32":  # There, Ctrl-C has reached the child already.
         with contextlib.suppress(OSError):
             os.killpg(child, signal.SIGINT)

@@ -18,18 +18,19 @@ _answer_file: int | None = None  # In the child, the file that its parent will r
 
 
 def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float | None = None) -> T:
-    """The result of `work`, or its error. `kernels` and `timeout` are for explaining a fault.
+    """Call `work` in a child process, and return its result or raise its error.
 
-    `work` must be picklable, since only Linux can fork.
+    `kernels` and `timeout` only serve to explain a fault. `work` must be picklable, since only
+    Linux can fork.
     """
     status, answer = children.run(_serve, work)
     if answer.startswith(_TIMED_OUT):
         raise DeviceError(f"the kernel did not finish within the timeout of {timeout:g} s")
     if status in children.INTERRUPTED:
         raise KeyboardInterrupt
-    result, error = pickle.loads(answer) if answer and not status else (None, _crash(status))
+    result, error = pickle.loads(answer) if answer and not status else (None, _crash_error(status))
     if isinstance(error, DeviceError):
-        raise DeviceError(f"{error}{_verdict(kernels)}")
+        raise DeviceError(f"{error}{_validation_hint(kernels)}")
     if error:
         raise error
     return result  # type: ignore[return-value]
@@ -37,7 +38,7 @@ def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float 
 
 @contextlib.contextmanager
 def on_the_device(timeout: float | None) -> Iterator[None]:
-    """In the child. Python does nothing while in a driver, so these two end the process from C."""
+    """Let the timeout and Ctrl-C end the child from C, since Python cannot run inside a driver."""
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     if timeout and _answer_file is not None:
         faulthandler.dump_traceback_later(timeout, file=_answer_file, exit=True)
@@ -69,12 +70,13 @@ def _serve(work: Callable[[], Any], answer_file: int) -> None:
         os._exit(status)  # The system takes the device down faster than we could.
 
 
-def _crash(status: int) -> DeviceError:
+def _crash_error(status: int) -> DeviceError:
     cause = signal.strsignal(-status) if status < 0 else f"it exited with status {status}"
     return DeviceError(f"the driver crashed ({cause})")
 
 
-def _verdict(kernels: Sequence[str]) -> str:
+def _validation_hint(kernels: Sequence[str]) -> str:
+    """Return what spirv-val has against any of the kernels, which may explain a crash."""
     from vkrun.compilers import shaders
 
     for path in dict.fromkeys(kernels):

@@ -1,4 +1,4 @@
-"""`diff --reference` for a file with passes of the user's: which of them changes the result."""
+"""Finding which of the user's MLIR passes changes a result, for `diff --reference`."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ from vkrun.base.errors import InputError, NoReferenceError, UndefinedResultError
 from vkrun.cases.case import Case
 from vkrun.compilers import cached
 from vkrun.compilers.mlir import user_pipeline
-from vkrun.devtools.compare.differences import Run, compare_runs
+from vkrun.devtools.compare.runs import Run, compare_runs
 from vkrun.values.comparison import Tolerance
 
 
@@ -22,11 +22,8 @@ class PassStage(NamedTuple):
     case: Case
 
 
-def stages_of(case: Case) -> list[PassStage]:
-    return list(_stages(case))
-
-
-def _stages(case: Case) -> Iterator[PassStage]:
+def stages_of(case: Case) -> Iterator[PassStage]:
+    """Yield the case with none of the user's passes, and then with one more each time."""
     steps = [step.updated(pipeline=None) for step in case.steps]
     yield PassStage("", 0, case._replace(steps=tuple(steps)))
     for number, step in enumerate(case.steps):
@@ -40,7 +37,10 @@ def _stages(case: Case) -> Iterator[PassStage]:
 
 
 def first_that_runs(stages: Sequence[PassStage], run: Callable[[Case], Run]) -> tuple[int, Run]:
-    """The first passes may be needed to bring another dialect down to one that has a reference."""
+    """Return the number and the run of the first stage that the reference can compile.
+
+    The first passes may be needed to lower another dialect to one that has a reference.
+    """
     refusals = []
     for number, stage in enumerate(stages):
         try:
@@ -50,25 +50,28 @@ def first_that_runs(stages: Sequence[PassStage], run: Callable[[Case], Run]) -> 
     raise refusals[0]
 
 
-def search(
+def find_faulty_pass(
     stages: Sequence[PassStage],
     expected: Run,
     run: Callable[[Case], Run],
     tolerance: Tolerance,
     folder: str | None,
 ) -> dict[str, Any]:
-    """The first of the stages gives what is expected. The result has its own report."""
+    """Run each stage until one differs from `expected`, which is the result of the first.
+
+    Return the "culprit" object of `diff --json`: the passes at fault, and a report for the user.
+    """
     good = 0
     for number, stage in enumerate(stages[1:], 1):
         try:
             rows = compare_runs(expected, run(stage.case), tolerance)
-            cause = "" if all(row["within_tolerance"] for row in rows) else "the result differs"
+            cause = "" if all(row.within_tolerance for row in rows) else "the result differs"
         except UndefinedResultError as error:
             cause = f"{error}; that is so"
         except InputError:
             continue  # The reference cannot run this stage, but may run a later one.
         if cause:
-            return _blame(stages[good : number + 1], cause, folder)
+            return _report_on(stages[good : number + 1], cause, folder)
         good = number
     ours = "vkrun's lowering or the driver"
     if unjudged := [stage.last_pass for stage in stages[good + 1 :]]:
@@ -80,7 +83,8 @@ def search(
     }
 
 
-def _blame(span: Sequence[PassStage], cause: str, folder: str | None) -> dict[str, Any]:
+def _report_on(span: Sequence[PassStage], cause: str, folder: str | None) -> dict[str, Any]:
+    """Save the IR at both ends of the stages in which the result changed, and name the passes."""
     names, step = [stage.last_pass for stage in span[1:]], span[-1].step
     folder = folder or tempfile.mkdtemp(prefix="vkrun-diff-")
     files.make_directory(folder)
