@@ -10,29 +10,31 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
+from vkrun.executable import programs
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.launch.loop_guard import LOOP_BUDGET
 from vkrun.runtime.launch.program import checked_subgroup_size
 
 if TYPE_CHECKING:
     from vkrun.compilers.weights import Weights
-    from vkrun.executable import Executable
 
 
 def compile_mlir(
     path: files.Path, device: PlainDevice | None, options: Options = DEFAULT_OPTIONS
-) -> "Executable":
+) -> programs.Compiled:
     """With no device, every type is taken to be native."""
     compile_, weights = compiler_of(path, device, options)
-    executable = compile_()
-    return executable._replace(host=executable.host and weights.appended_to(executable.host))
+    compiled = compile_()
+    if isinstance(compiled, programs.HostProgram):
+        return compiled._replace(text=weights.appended_to(compiled.text))
+    return compiled
 
 
 def compiler_of(
     path: files.Path,
     device: PlainDevice | None,
     options: Options,
-) -> tuple[Callable[..., "Executable"], "Weights"]:
+) -> tuple[Callable[..., programs.Compiled], "Weights"]:
     """Return a compile function, whose keywords override options, and the file's weights.
 
     The file is read now, since it may change later.
@@ -67,10 +69,12 @@ def compiler_of(
     has_lines = bool(options.source_lines or (device and device.engine.is_checked))
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
 
-    def compile_(**changes: Any) -> "Executable":
+    def compile_(**changes: Any) -> programs.Compiled:
         chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
         executable = cached.compile_file(path, text, wanted, chosen)
-        for message in executable.warnings if "schedule_indices" not in changes else ():
+        for message in (
+            getattr(executable, "warnings", ()) if "schedule_indices" not in changes else ()
+        ):
             warnings.warn(message, KernelWarning, stacklevel=4)
         return executable
 
@@ -87,7 +91,7 @@ def is_host_program(path: files.Path) -> bool:
 def modules_of(source: Source, options: Options) -> list[bytes]:
     """The SPIR-V of a source. An MLIR function has a module for each of its kernels."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        return [*compile_mlir(source, None, options).modules]
+        return [*programs.modules_of(compile_mlir(source, None, options))]
     return [code_of(source, options)]
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vkrun.api.compiling import code_of, compiler_of
 from vkrun.api.device import default_device
@@ -15,13 +15,12 @@ from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError, about
 from vkrun.compilers import languages, shaders
 from vkrun.compilers.options import Options, Samplers, define_texts, folder_texts
+from vkrun.executable.function import Executable
+from vkrun.executable.programs import Compiled, HostProgram, SpirvModule
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Launchable, Runnable
 from vkrun.runtime.launch.program import Program, Spec, checked_subgroup_size
-
-if TYPE_CHECKING:
-    from vkrun.executable import Executable
 
 
 def load(
@@ -106,28 +105,27 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
 
 def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launchable:
     from vkrun.runtime.functions.compiled_function import CompiledFunction
-    from vkrun.runtime.functions.temporaries import upload_weights
+    from vkrun.runtime.functions.globals import GlobalLoader
 
     compile_, weights = compiler_of(
         path, device, dataclasses.replace(options, makes_assumptions=True)
     )
     executable = compile_()
-    if executable.is_spirv:
-        return load_kernel(
-            executable.modules[0], device, dataclasses.replace(options, pipeline=None)
-        )
+    if isinstance(executable, SpirvModule):
+        return load_kernel(executable.code, device, dataclasses.replace(options, pipeline=None))
     if options.spec or options.samplers:
         raise InputError("a kernel from MLIR has no specialization constants and no samplers")
-    if executable.host is not None:
+    if isinstance(executable, HostProgram):
         raise InputError(
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its other functions, or a gpu.func, as the entry point"
         )
-    uploaded = upload_weights(executable, device.engine, weights.data_of)
+    loader = GlobalLoader(device.engine, weights.data_of)
 
-    def function_of(executable: "Executable") -> CompiledFunction:
+    def function_of(executable: Compiled) -> CompiledFunction:
+        assert isinstance(executable, Executable)
         cautious = functools.partial(compile_, fuses_arguments=False, makes_assumptions=False)
-        return CompiledFunction(executable, device, cautious, options.subgroup_size, path, uploaded)
+        return CompiledFunction(executable, device, cautious, options.subgroup_size, path, loader)
 
     if not options.tune:
         return function_of(executable)

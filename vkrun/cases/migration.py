@@ -11,7 +11,7 @@ from vkrun.base import files
 from vkrun.cases import paths
 from vkrun.cases.argument_names import split_prefix
 from vkrun.cases.case import Case, Step
-from vkrun.executable import Result
+from vkrun.executable.function import Result
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import Parameter

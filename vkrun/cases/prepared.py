@@ -21,7 +21,8 @@ from vkrun.cases.argument_names import (
 from vkrun.cases.block_pointers import Way, take_pointers
 from vkrun.cases.case import Case, Step
 from vkrun.compilers.options import Options
-from vkrun.executable import Dispatch, Executable
+from vkrun.executable.function import Executable
+from vkrun.executable.steps import Dispatch
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import label, parameters_for
 from vkrun.runtime.functions.mlir_function import MlirFunction

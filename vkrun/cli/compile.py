@@ -12,6 +12,7 @@ from vkrun.base.errors import InputError
 from vkrun.cli import console, flags, overwrite_guard
 from vkrun.compilers import languages, shaders
 from vkrun.devtools.process.isolation import isolated
+from vkrun.executable.programs import modules_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def _compile(arguments: argparse.Namespace) -> int:
     overwrite_guard.refuse_overwriting(dumped, overwrite_guard.sources_of(path, options))
     if shaders.is_mlir(path):
         device = None if arguments.device is None else Device(arguments.device)
-        modules = compile_mlir(path, device, options).modules
+        modules = modules_of(compile_mlir(path, device, options))
     elif languages.language_of(path) is None:
         raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
     elif arguments.device or arguments.dump_ir or arguments.fast_math or arguments.pipeline:

@@ -8,6 +8,7 @@ from vkrun.cases.case import Case, Step
 from vkrun.cli import console, flags
 from vkrun.compilers import shaders
 from vkrun.devtools.process.isolation import on_the_device
+from vkrun.executable.programs import HostProgram
 
 # Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
 # environment can crash a driver that is reading it.
@@ -60,7 +61,8 @@ def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
     device = flags.open_device(arguments)
     with on_the_device(arguments.timeout):
         mgpu_library = library.path()
-        executable = compile_mlir(arguments.kernel, device, step.options)
-        for note in executable.notes if arguments.verbose else ():
+        program = compile_mlir(arguments.kernel, device, step.options)
+        assert isinstance(program, HostProgram)
+        for note in program.notes if arguments.verbose else ():
             console.note(note)
-        return runner.run(executable, mgpu_library, environment)
+        return runner.run(program, mgpu_library, environment)

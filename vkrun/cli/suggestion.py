@@ -12,6 +12,7 @@ from vkrun.api.reflection import reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages
 from vkrun.compilers.options import Options
+from vkrun.executable.programs import HostProgram, SpirvModule
 from vkrun.runtime.arguments.parameters import parameter_of
 from vkrun.runtime.kernels.complete_call import placeholder
 from vkrun.spirv.interface import (
@@ -53,12 +54,12 @@ def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bo
 
 def _for_mlir(path: str, name: str | None) -> Iterator[str]:
     executable = compile_mlir(path, None, Options(entry=name))
-    if executable.host is not None:
+    if isinstance(executable, HostProgram):
         return
-    if executable.is_spirv:
-        yield from _for_kernel(reflect(executable.modules[0]).entry_points[0])
-    trailing = [each.argument for each in executable.results if not each.is_in_place]
-    inputs = executable.arguments[: min(trailing, default=None)]
+    if isinstance(executable, SpirvModule):
+        yield from _for_kernel(reflect(executable.code).entry_points[0])
+        return
+    inputs = executable.signature.arguments[: executable.signature.input_count]
     yield from ["--args"] * bool(inputs)
     for _, element, shape, _ in inputs:
         sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]

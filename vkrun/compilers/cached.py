@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from vkrun import executable
+import vkrun
 from vkrun.base import cache, external, files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError
@@ -16,6 +16,9 @@ from vkrun.compilers import weights
 from vkrun.compilers.mlir import tools
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options
+from vkrun.executable import encoding
+from vkrun.executable.function import Executable
+from vkrun.executable.programs import Compiled, HostProgram, ReferenceProgram
 
 if TYPE_CHECKING:
     from vkrun.compilers.mlir.source import Source
@@ -39,23 +42,21 @@ def read(path: files.Path) -> tuple[str, weights.Weights]:
 
 def compile_file(
     path: files.Path, text: str, target: CompileTarget, options: Options = DEFAULT_OPTIONS
-) -> executable.Executable:
-    def compile_(source: "Source") -> executable.Executable:
+) -> Compiled:
+    def compile_(source: "Source") -> Compiled:
         from vkrun.compilers.mlir.compiler import Compiler
 
         return Compiler(source).compile(target, options)
 
-    compiled: executable.Executable = _cached(
-        path, text, options, compile_, target, follows_schedule=True
-    )
+    compiled: Compiled = _cached(path, text, options, compile_, target, follows_schedule=True)
     return compiled
 
 
-def compile_reference(path: files.Path, options: Options) -> executable.ReferenceProgram:
+def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:
     """It leaves a transform schedule out, so that it can judge that too."""
     from vkrun.compilers.reference import linking
 
-    def compile_(source: "Source") -> executable.ReferenceProgram:
+    def compile_(source: "Source") -> ReferenceProgram:
         from vkrun.compilers.reference import compiler
 
         return compiler.compile_reference(source, options.entry, blobs)
@@ -64,7 +65,7 @@ def compile_reference(path: files.Path, options: Options) -> executable.Referenc
     text, blobs = read(path)
     digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}
     inputs = machine, linking.processor(), digests
-    compiled: executable.ReferenceProgram = _cached(path, text, options, compile_, *inputs)
+    compiled: ReferenceProgram = _cached(path, text, options, compile_, *inputs)
     return compiled
 
 
@@ -110,7 +111,7 @@ def _cached(
     path: files.Path,
     text: str,
     options: Options,
-    make: Callable[["Source"], object],
+    make: Callable[["Source"], encoding.Storable | bool],
     *inputs: object,
     follows_schedule: bool = False,
 ) -> Any:
@@ -124,17 +125,20 @@ def _cached(
             with_path = key + ascii(files.shown(path)).encode()
             for each in (key, with_path) if dump_ir is None else ():
                 if (stored := cache.fetch("mlir", each)) is not None:
-                    return executable.decode(stored)
+                    return stored == b"\1" if len(stored) == 1 else encoding.decode(stored)
             result = make(source())
     except RecursionError:
         raise InputError(f"{files.shown(path)} nests its ops or its calls too deeply") from None
-    cache.store("mlir", with_path if _may_name_its_path(result) else key, executable.encode(result))
+    data = bytes([result]) if isinstance(result, bool) else encoding.encode(result)
+    cache.store("mlir", with_path if _may_name_its_path(result) else key, data)
     return result
 
 
 def _may_name_its_path(result: object) -> bool:
     """Return whether a result holds messages. Any other serves equal files in every folder."""
-    return isinstance(result, executable.Executable) and bool(result.warnings or result.host)
+    return isinstance(result, HostProgram) or (
+        isinstance(result, Executable) and bool(result.warnings)
+    )
 
 
 def _key(*inputs: object) -> bytes:
@@ -154,9 +158,7 @@ def _code_versions() -> list[tuple[str, int, int]]:
 def _code_files() -> Iterator[str]:
 
     for top in _OWN_FOLDERS:
-        for folder, _, names in os.walk(
-            os.path.join(os.path.dirname(os.path.dirname(executable.__file__)), top)
-        ):
+        for folder, _, names in os.walk(os.path.join(vkrun.__path__[0], top)):
             yield from (
                 os.path.join(folder, name) for name in names if name.endswith((".py", ".c"))
             )

@@ -186,19 +186,16 @@ def to_text(size: Size) -> str:
 class Scope:
     """The values of the variables in one call, and of each expression evaluated so far."""
 
-    def __init__(self, variables: Mapping[Variable, int]) -> None:
-        self._variables = variables
-        self._values: dict[Size, int] = dict(iter(variables.items()))
-
-    def extended(self, variables: Mapping[Variable, int]) -> "Scope":
-        """Return a scope that also has these variables."""
-        return Scope({**self._variables, **variables})
+    def __init__(self, variables: Mapping[Variable, int], outer: "Scope | None" = None) -> None:
+        """Give some variables values. Those of `outer` hold too, and must be others."""
+        self.values: dict[Size, int] = outer.values.copy() if outer else {}
+        self.values.update(variables.items())
 
     def evaluate(self, size: Size) -> int:
         """Return the value of a size. Raise KeyError for a variable that has none."""
         if isinstance(size, int):
             return size
-        values, waiting = self._values, [size]
+        values, waiting = self.values, [size]
         while size not in values:
             node = waiting[-1]
             if node in values:
@@ -220,6 +217,6 @@ class Scope:
         if node.operator != "arith.select":
             return node.operands
         condition, if_true, if_false = node.operands
-        if condition not in self._values:
+        if condition not in self.values:
             return (condition,)
-        return (if_true if self._values[condition] else if_false,)
+        return (if_true if self.values[condition] else if_false,)

@@ -13,7 +13,9 @@ from vkrun.base.errors import (
     LoopLimitError,
     UnsupportedError,
 )
-from vkrun.executable import Argument, HostCall, decode
+from vkrun.executable.encoding import decode
+from vkrun.executable.function import Argument
+from vkrun.executable.programs import HostCall
 from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.spans import DeviceArray
@@ -28,12 +30,14 @@ _cut_short: set[tuple[int, Device]] = set()  # Those whose loops the driver has 
 def run(code: int, size: int, words: int) -> int:
     """It gives 0 if the op is left to the host."""
     if code not in _calls:
-        _calls[code] = decode(host.ffi.unpack(host.pointer_to(code), size))
+        decoded = decode(host.ffi.unpack(host.pointer_to(code), size))
+        assert isinstance(decoded, HostCall)
+        _calls[code] = decoded
     call, device = _calls[code], devices.current()
     if (code, device) in _cut_short:
         return 0
     numbers = _numbers_at(words)
-    arguments = [_argument(each, numbers) for each in call.executable.arguments]
+    arguments = [_argument(each, numbers) for each in call.executable.signature.arguments]
     is_on_device = any(isinstance(each, DeviceArray) for each in arguments)
     may_undo = call.fallback and not is_on_device and device.engine.quirks.may_stop_loops
     if may_undo:

@@ -10,29 +10,29 @@ from pathlib import Path
 
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError, printable
 from vkrun.compilers.mlir import tools
-from vkrun.executable import Executable
+from vkrun.executable.programs import HostProgram
 
 _UNDEFINED = re.compile(rb"JIT session error: Symbols not found: \[ (.*) \]")
 
 
-def run(executable: Executable, mgpu_library: str, environment: Mapping[str, str]) -> int:
+def run(program: HostProgram, mgpu_library: str, environment: Mapping[str, str]) -> int:
     """Run `@main` in the whole of `environment`, and give mlir-runner's exit status."""
     runner = Path(tools.companion("mlir-runner")).resolve()
     libraries = [mgpu_library]
     # The first two are for vector.print and printMemrefF32.
-    needs_threads = "mlirAsyncRuntime" in (executable.host or "")
+    needs_threads = "mlirAsyncRuntime" in program.text
     for name in ("c_runner_utils", "runner_utils", *["async_runtime"] * needs_threads):
         found = sorted(runner.parent.parent.glob(f"lib*/libmlir_{name}.[sd]*"))
         libraries += map(str, found[:1])
     options = [
-        f"--entry-point-result={executable.host_result}",
+        f"--entry-point-result={program.result_type}",
         f"--shared-libs={','.join(libraries)}",
         *["-O0"] * needs_threads,  # With no level at all, LLVM does not lower coroutines.
     ]
     try:
         # A pipe would take the program's standard input, and a signal could leave a named file.
         with tempfile.TemporaryFile() as file:
-            file.write((executable.host or "").encode())
+            file.write(program.text.encode())
             file.seek(0)
             process = subprocess.Popen(
                 [runner, f"/dev/fd/{file.fileno()}", *options],

@@ -25,7 +25,8 @@ from vkrun.compilers.mlir.passes.safety import zero_fill
 from vkrun.compilers.mlir.source import FOLD, Source
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Executable
+from vkrun.executable.function import Executable
+from vkrun.executable.programs import Compiled, HostProgram, SpirvModule
 
 _BUFFERISE = [
     "inline{default-pipeline=cse}",
@@ -75,7 +76,7 @@ class Compiler:
         self.source, self.tools, self.module = source, source.tools, source.module
         self._lowered: precompiled.Kernels = {}
 
-    def compile(self, target: CompileTarget, options: Options) -> Executable:
+    def compile(self, target: CompileTarget, options: Options) -> Compiled:
         entry = options.entry
         converter.check_vectors(self.module)
         main = signature.host_main(self.module) if entry in (None, "main") else None
@@ -89,8 +90,8 @@ class Compiler:
             if main:
                 return self._host_program(target, options, main)
             if self._lowered and not signature.has_function(self.module, entry):
-                name, code = precompiled.choose(self._lowered, entry, self.tools.shown)
-                return Executable(name, modules=[code], is_spirv=True)
+                _, code = precompiled.choose(self._lowered, entry, self.tools.shown)
+                return SpirvModule(code)
             return self._function(target, options)
 
     def _function(self, target: CompileTarget, options: Options) -> Executable:
@@ -156,7 +157,9 @@ class Compiler:
         out_params.build_in_place(function, [each for each in targets if each >= first_result])
         return function
 
-    def _host_program(self, target: CompileTarget, options: Options, main: Operation) -> Executable:
+    def _host_program(
+        self, target: CompileTarget, options: Options, main: Operation
+    ) -> HostProgram:
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
         zero_fill.zero_unwritten_tensors(self.module)
         module = on_memrefs(self.source, composites.split(self.source, not target.is_cpu))

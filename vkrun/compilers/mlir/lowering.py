@@ -16,7 +16,9 @@ from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Executable, HostCall, Result, encode
+from vkrun.executable.encoding import encode
+from vkrun.executable.function import Executable, Result, Signature
+from vkrun.executable.programs import HostCall, HostProgram
 
 _TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
 
@@ -40,7 +42,7 @@ def lower_function(
         partitioner.add_kernel(launches.local_size_of(function))
     results = _with_sizes(signature, partitioner)
     [executable] = _executables(source, [partitioner])
-    return executable._replace(arguments=arguments, results=results)
+    return executable._replace(signature=Signature(arguments, results))
 
 
 def lower_host_program(
@@ -50,26 +52,25 @@ def lower_host_program(
     target: CompileTarget,
     options: Options,
     precompiled: Kernels,
-) -> Executable:
-    """Return the `Executable` of a bufferised program. `result` is the type that `@main` gives."""
+) -> HostProgram:
+    """Compile a bufferised program. `result` is the type that `@main` gives."""
     found, warnings = sites.plan(module, target, options, precompiled)
     parts = _executables(source, [site.partitioner for site in found])
     calls = [
         HostCall(
-            part._replace(arguments=site.arguments),
+            part._replace(signature=Signature(site.arguments)),
             f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
             not site.is_asynchronous,
             options.subgroup_size,
         )
         for site, part in zip(found, parts, strict=True)
     ]
-    return Executable(
-        "main",
+    return HostProgram(
+        program.to_llvm(source, module, found, [*map(encode, calls)]),
+        result,
         modules=[code for part in parts for code in part.modules],
         warnings=warnings,
         notes=[text for part in parts for text in part.notes],
-        host=program.to_llvm(source, module, found, [*map(encode, calls)]),
-        host_result=result,
     )
 
 
@@ -99,9 +100,10 @@ def _executables(source: Source, partitioners: Sequence[Partitioner]) -> list[Ex
             modules=[*map(code_of, each.kernels)],
             steps=each.steps,
             notes=[*dict.fromkeys(text for x in interfaces for text in x.notes)],
-            fused_apart=[[*pair] for pair in sorted(each.fused_apart)],
+            globals=each.globals,
+            no_alias_pairs=sorted(each.fused_apart),
             subgroup_size=max(sizes, default=0) or None,
-            schedules=[each.schedules.get(n, ["", 1]) for n in range(len(each.kernels))],
+            schedules=[each.schedules.get(n, ("", 1)) for n in range(len(each.kernels))],
         )
 
     return [*map(executable_of, partitioners)]

@@ -19,7 +19,8 @@ from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.reference import entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.weights import Weights
-from vkrun.executable import ReferenceProgram
+from vkrun.executable.function import Signature
+from vkrun.executable.programs import ReferenceProgram
 
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
 _BUFFERISE = [
@@ -101,9 +102,8 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
     source.require_llvm(lowered, "the reference has no definition of it")
     return ReferenceProgram(
         name,
-        arguments,
+        Signature(arguments, results),
         linking.link(source.tools, weights.appended_to(lowered)),
-        results,
         sorted(written),
         [len(entry.dimensions_of(type_)) for type_ in inputs + added],
         lanes,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vkrun.devtools.timing.copies import DeviceCopies
-from vkrun.executable import Dispatch
+from vkrun.executable.steps import Dispatch
 from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.functions.compiled_function import CompiledFunction
 

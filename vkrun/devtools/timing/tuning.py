@@ -60,7 +60,7 @@ class TunedFunction:
         selection = default.device.engine.selection
         device = selection.info._replace(index=0), selection.driver_version
         facts = device, modules, default._executable.schedules, self._seconds
-        key = ascii((facts, [size for name, size in sizes.items() if "." in name])).encode()
+        key = ascii((facts, [size for name, size in sizes.items() if "." in name.name])).encode()
         if (stored := cache.fetch("tuning", key)) is not None:
             ranks: Ranks = tuple(json.loads(stored))
         elif default.device.engine.queue.recorders.current:

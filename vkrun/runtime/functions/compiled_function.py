@@ -8,15 +8,18 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
-from vkrun.executable import Dispatch, Executable, Result, evaluate, steps_in
+from vkrun.executable.function import Executable, Result
+from vkrun.executable.sizes import Scope, Variable
+from vkrun.executable.steps import Dispatch, steps_in
 from vkrun.runtime.arguments.spans import describe
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.functions import aliasing, signature
+from vkrun.runtime.functions.globals import GlobalLoader
 from vkrun.runtime.functions.mlir_function import MlirFunction
 from vkrun.runtime.functions.ranges import BrokenAssumptionError
 from vkrun.runtime.functions.rounds import Round
-from vkrun.runtime.functions.temporaries import TemporaryMemory, UploadedWeights
+from vkrun.runtime.functions.temporaries import TemporaryMemory
 from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch, unroll
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Grid
@@ -35,10 +38,10 @@ class CompiledFunction(MlirFunction):
         self,
         executable: Executable,
         device: PlainDevice,
-        cautious: Callable[[], Executable],
+        cautious: Callable[[], Any],
         subgroup_size: int | None = None,
         origin: files.Path | None = None,
-        weights: UploadedWeights | None = None,
+        loader: GlobalLoader | None = None,
     ) -> None:
         """`cautious` compiles it again, with no fusion across arguments and no assumptions.
 
@@ -46,7 +49,9 @@ class CompiledFunction(MlirFunction):
         """
         self.name = executable.name
         self.device = device
-        self._executable, declared = executable, executable.arguments
+        self._executable, declared = executable, executable.signature.arguments
+        loader = loader or GlobalLoader(device.engine)
+        self._globals = loader.load(executable)
         self._required_size, self._origin = subgroup_size, origin
         self._programs = [self._program(code) for code in executable.modules]
         self._kernels: dict[tuple[int, tuple[int, ...]], Kernel] = {}
@@ -64,9 +69,7 @@ class CompiledFunction(MlirFunction):
         ]
         written = {buffer for buffer, use in uses if use.written}
         read = {buffer for buffer, use in uses if use.read}
-        self._signature = signature.Signature(
-            self.name, declared, executable.results, written, read
-        )
+        self._signature = signature.Signature(self.name, executable.signature, written, read)
         self.parameters, self._labels = self._signature.parameters, self._signature.labels
         # Bufferisation takes each tensor to have memory of its own.
         self._kept_apart = [
@@ -82,18 +85,18 @@ class CompiledFunction(MlirFunction):
         }
         self._fused_apart = [
             (a, b)
-            for a, b in executable.fused_apart
+            for a, b in executable.no_alias_pairs
             if not (declared[a].is_tensor or declared[b].is_tensor)
         ]
         self._cautious = functools.cache(
-            lambda: CompiledFunction(cautious(), device, cautious, subgroup_size, origin, weights)
+            lambda: CompiledFunction(cautious(), device, cautious, subgroup_size, origin, loader)
         )
         takes_grid = any(dispatch.grid is None for dispatch in dispatches)
         self.local_size = self._programs[0].entry.local_size if takes_grid else None
         self.reads_yz = takes_grid and self._programs[0].entry.reads_yz
         self._limits_depend_on_grid = takes_grid and any(each.limits for each in dispatches)
         self._lock = threading.Lock()  # Calls share the temporaries.
-        self._own_memory = TemporaryMemory(device.engine, weights or {})
+        self._own_memory = TemporaryMemory(device.engine)
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
         self._dispatches: list[UnrolledDispatch] | None = []  # None if an assumption is broken.
@@ -103,7 +106,7 @@ class CompiledFunction(MlirFunction):
 
     def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
         variables, found = self._signature.variables(inputs), {}
-        for result in self._executable.results:
+        for result in self._executable.signature.results:
             if (sizes := self._sizes_of(result, variables)) is None:
                 raise InputError(
                     f"the shape of {self._labels[result.argument]} of {quoted(self.name)} does not "
@@ -112,16 +115,16 @@ class CompiledFunction(MlirFunction):
             found[result.argument] = [max(size, 0) for size in sizes]  # The call will say why.
         return found
 
-    def _sizes_of(self, result: Result, variables: dict[str, Any]) -> list[int] | None:
+    def _sizes_of(self, result: Result, variables: dict[Variable, Any]) -> list[int] | None:
         """Return a result's dynamic sizes, or None if they are not known before it has run."""
         try:
-            sizes = [evaluate(each, variables) for each in result.sizes if each is not None]
+            sizes = [Scope(variables).evaluate(each) for each in result.sizes if each is not None]
         except (KeyError, ZeroDivisionError):
             return None
         return sizes if len(sizes) == len(result.sizes) else None
 
     def _run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
-        key = list(map(signature.fingerprint, arguments, self._executable.arguments))
+        key = list(map(signature.fingerprint, arguments, self._executable.signature.arguments))
         groups = None
         if self._limits_depend_on_grid and self.local_size:
             title = self._programs[0].title
@@ -160,7 +163,7 @@ class CompiledFunction(MlirFunction):
         threads: Grid | None = None,
     ) -> None:
         kernel, bound = (
-            self._kernel(dispatch.module, dispatch.spec),
+            self._kernel(dispatch.step.module, dispatch.spec),
             map(memory.get, dispatch.buffers),
         )
         kernel(*bound, grid=dispatch.grid or grid, threads=threads, push=dispatch.push or None)
@@ -193,18 +196,18 @@ class CompiledFunction(MlirFunction):
         self, arguments: Sequence[object], groups: tuple[int, int, int] | None
     ) -> list[UnrolledDispatch] | None:
         variables = self._signature.variables(arguments)
-        for result in self._executable.results:
+        for result in self._executable.signature.results:
             if (sizes := self._sizes_of(result, variables)) and min(sizes) >= 0:
                 shape = self._signature.result_shape(result, sizes)
                 self._signature.check_room(result, shape, variables)
         try:
-            return unroll(self._executable, variables, groups)
+            return unroll(self.name, self._executable.steps, Scope(variables), groups)
         except BrokenAssumptionError:
             return None
 
     def _plan(self, aliases: list[aliasing.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
-            return self._kernel(dispatch.module, dispatch.spec).program
+            return self._kernel(dispatch.step.module, dispatch.spec).program
 
         dispatches, copied = aliasing.resolve(aliases, self._dispatches or [], program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
@@ -216,7 +219,7 @@ class CompiledFunction(MlirFunction):
     def _leave_kompute_if_slow(self, arguments: Sequence[object]) -> None:
         engine = self.device.engine
         if self.local_size is None and engine.backends.backend is None:
-            pairs = zip(arguments, self._executable.arguments, strict=True)
+            pairs = zip(arguments, self._executable.signature.arguments, strict=True)
             nbytes = sum(describe(x).nbytes for x, declared in pairs if declared.shape)
             with engine.context.locked():
                 engine.backends.leave_kompute_if_slow(nbytes)
@@ -230,7 +233,8 @@ class CompiledFunction(MlirFunction):
         ]
         if aliases != self._aliases:
             self._plan(aliases)
-        memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._temporaries}
+        memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._globals}
+        memory |= self._temporaries
         for number in self._copied:
             memory[number] = aliasing.copy_of(arguments[number], self.device.engine)
         for number in self._in_words:

@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from vkrun.backends import host
 from vkrun.base.errors import InputError, UndefinedResultError, UnsupportedError, printable, quoted
 from vkrun.base.integers import round_up
-from vkrun.executable import ReferenceProgram
+from vkrun.executable.programs import ReferenceProgram
+from vkrun.executable.sizes import Variable, dimension
+from vkrun.executable.sizes import argument as scalar
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.spans import DeviceArray, as_spans
 from vkrun.runtime.device.buffer import Buffer, whole_storage
@@ -60,16 +62,15 @@ class Reference(MlirFunction):
         )
         self._signature = signature.Signature(
             program.name,
-            program.arguments,
-            program.results,
+            program.signature,
             program.written,
-            range(len(program.arguments)),
+            range(len(program.signature.arguments)),
         )
         self.parameters = self._signature.parameters
         self._subgroup_size = subgroup_size or program.subgroup_size or DEFAULT_SUBGROUP_SIZE
         self._inputs = self._signature.input_count
         # The argument of each slot.
-        self._slots = [*range(self._inputs), *(each.argument for each in program.results)]
+        self._slots = [*range(self._inputs), *(each.argument for each in program.signature.results)]
         with (
             _explained("store the program"),
             open(os.memfd_create("vkrun-reference"), "wb") as file,
@@ -82,11 +83,11 @@ class Reference(MlirFunction):
 
     def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
         """Only a run tells them, so this makes one whose results are thrown away."""
-        trailing = [each for each in self._program.results if not each.is_in_place]
+        trailing = [each for each in self._program.signature.results if not each.is_in_place]
         types = self.signature.results
         rooms = [
             np.zeros(self._signature.result_shape(result, itertools.repeat(0)), type_.dtype)
-            for result, type_ in zip(self._program.results, types, strict=True)
+            for result, type_ in zip(self._program.signature.results, types, strict=True)
             if result in trailing
         ]
         return self._execute((*inputs, *rooms), (0, 0, 0), is_trial=True)
@@ -115,7 +116,7 @@ class Reference(MlirFunction):
             sizes, changes = self._evaluate(self._pieces(spans), grid, variables)
             if is_trial:
                 return sizes
-            for result in self._program.results:
+            for result in self._program.signature.results:
                 shape = self._signature.result_shape(result, sizes[result.argument])
                 if sizes[result.argument]:
                     self._signature.check_room(result, shape, variables)
@@ -126,8 +127,8 @@ class Reference(MlirFunction):
                 buffer.write(value)
         return sizes
 
-    def _on_host(self, number: int, value: object, variables: dict[str, Any]) -> object:
-        argument, what = self._program.arguments[number], self._signature.labels[number]
+    def _on_host(self, number: int, value: object, variables: dict[Variable, Any]) -> object:
+        argument, what = self._program.signature.arguments[number], self._signature.labels[number]
         if isinstance(value, DeviceArray):
             raise InputError(f"{what} is on a device, and the reference cannot read it")
         if argument.is_tensor and isinstance(value, np.ndarray):  # A result may overlap it.
@@ -135,7 +136,7 @@ class Reference(MlirFunction):
         if argument.shape is not None:
             return value
         element = {"index": "i32", "i1": "i8"}.get(argument.element, argument.element)
-        return pack_scalar(Scalar(element, scalar_bytes(element)), variables[str(number)], what)
+        return pack_scalar(Scalar(element, scalar_bytes(element)), variables[scalar(number)], what)
 
     def _pieces(self, spans: Sequence[Span]) -> list[_Piece]:
         """Memrefs keep their overlaps. A tensor is a value, so it gets memory of its own."""
@@ -145,7 +146,7 @@ class Reference(MlirFunction):
                 raise InputError(f"{label} of {quoted(self.name)} is a null pointer")
         for number in self._slots[self._inputs :]:
             self._require_writable(number, spans[number])
-        apart = [n for n in range(self._inputs) if program.arguments[n].is_tensor]
+        apart = [n for n in range(self._inputs) if program.signature.arguments[n].is_tensor]
         shared = [slot for slot in range(len(self._slots)) if slot not in apart]
         for slot in apart:
             pieces.append(
@@ -172,7 +173,10 @@ class Reference(MlirFunction):
 
     def _conversion(self, number: int) -> tuple[bool, int, int] | None:
         """On the CPU an index has 64 bits, and a vector is padded to a power of two of lanes."""
-        element, lanes = self._program.arguments[number].element, self._program.lanes[number]
+        element, lanes = (
+            self._program.signature.arguments[number].element,
+            self._program.lanes[number],
+        )
         if element != "index" and lanes.bit_count() == 1:
             return None
         return element == "index", lanes, 4 if element == "index" else scalar_bytes(element)
@@ -180,7 +184,9 @@ class Reference(MlirFunction):
     def _widened(self, piece: _Piece) -> _Bytes:
         number, data = piece.argument, piece.data
         if (conversion := self._conversion(number)) is None:
-            elements = {self._program.arguments[self._slots[x]].element for x in piece.offsets}
+            elements = {
+                self._program.signature.arguments[self._slots[x]].element for x in piece.offsets
+            }
             # Any byte but 0 is true, where LLVM would read only its lowest bit.
             return np.minimum(data, 1) if elements == {"i1"} else data
         is_index, lanes, item = conversion
@@ -202,7 +208,7 @@ class Reference(MlirFunction):
         return narrow.reshape(-1).view(np.uint8)
 
     def _evaluate(
-        self, pieces: list[_Piece], grid: Sequence[int], variables: dict[str, Any]
+        self, pieces: list[_Piece], grid: Sequence[int], variables: dict[Variable, Any]
     ) -> tuple[dict[int, list[int]], list[tuple[_Bytes, _Bytes]]]:
         """Return the results' dynamic sizes, and each piece that has changed with its new bytes.
 
@@ -234,13 +240,15 @@ class Reference(MlirFunction):
         numbers, sizes = iter(arena[24 : 8 * len(table)].view(np.int64).tolist()), {}
         for number, shape in zip(self._slots, shapes, strict=True):
             _, *found = itertools.islice(numbers, 1 + len(shape))
-            declared = self._program.arguments[number].shape or ()
+            declared = self._program.signature.arguments[number].shape or ()
             sizes[number] = [x for x, size in zip(found, declared, strict=False) if size is None]
         return sizes, changed
 
-    def _sizes(self, number: int, variables: dict[str, Any]) -> list[int]:
+    def _sizes(self, number: int, variables: dict[Variable, Any]) -> list[int]:
         """One for each dimension of the type. The program reads only those that are dynamic."""
-        return [variables.get(f"{number}.{axis}", 0) for axis in range(self._program.ranks[number])]
+        return [
+            variables.get(dimension(number, axis), 0) for axis in range(self._program.ranks[number])
+        ]
 
     def _start(self, arena: int, guards: list[int]) -> None:
         command = [f"/proc/self/fd/{self._file}", *map(str, [self._subgroup_size, *guards])]

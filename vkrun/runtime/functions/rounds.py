@@ -39,10 +39,15 @@ class Round:
             if each.grid:
                 work.append((stages.setdefault(use, len(stages)), each.grid, each.push))
         self._buffers, self._uses, self._work = list(positions), tuple(stages), tuple(work)
+        given = dict(enumerate(zip(signature.parameters, signature.labels, strict=True)))
         self._parameters = [
-            signature.parameters[x] if type(x) is int else _TEMPORARY for x in positions
+            signature.parameters[x] if type(x) is int and x in given else _TEMPORARY
+            for x in positions
         ]
-        self._labels = [signature.labels[x] if type(x) is int else "a temporary" for x in positions]
+        self._labels = [
+            signature.labels[x] if type(x) is int and x in given else "a temporary"
+            for x in positions
+        ]
         self._logs: list[PrintLog] = []
         speaking = [use.program for use in stages if use.program.prints]
         # Printed lines are ordered by dispatch, which a log for the whole round would not show.

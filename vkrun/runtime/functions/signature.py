@@ -8,7 +8,10 @@ import numpy as np
 
 from vkrun.base import integers
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.executable import Argument, Result
+from vkrun.executable.function import Argument, Result
+from vkrun.executable.function import Signature as Declared
+from vkrun.executable.sizes import Variable, dimension
+from vkrun.executable.sizes import argument as scalar
 from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, view_of
@@ -54,13 +57,13 @@ class Signature:
     def __init__(
         self,
         name: str,
-        arguments: Sequence[Argument],
-        results: Sequence[Result],
+        declared: Declared,
         written: Container[int],
         read: Container[int],
     ) -> None:
+        arguments, results = declared
         self._name, self._arguments, self.results = quoted(name), arguments, results
-        self.input_count = len(arguments) - sum(not each.is_in_place for each in results)
+        self.input_count = declared.input_count
         self.parameters: Sequence[Parameter] = [
             Parameter(
                 argument.name,
@@ -106,16 +109,16 @@ class Signature:
             values = (*values[:number], value, *values[number + 1 :])
         return values
 
-    def variables(self, values: Sequence[object]) -> dict[str, Any]:
+    def variables(self, values: Sequence[object]) -> dict[Variable, Any]:
         """The value of each scalar and the size of each dimension, by their names in steps."""
-        variables: dict[str, Any] = {}
+        variables: dict[Variable, Any] = {}
         for number, value in enumerate(values):
             argument, what = self._arguments[number], self.labels[number]
             if argument.shape is None:
-                variables[str(number)] = scalar_of(value, argument.element, what)
+                variables[scalar(number)] = scalar_of(value, argument.element, what)
                 continue
             for axis, size in enumerate(sizes_of(value, argument, what)):
-                variables[f"{number}.{axis}"] = size
+                variables[dimension(number, axis)] = size
         return variables
 
     def result_shape(self, result: Result, sizes: Iterable[int]) -> tuple[int, ...]:
@@ -123,10 +126,12 @@ class Signature:
         dynamic, declared = iter(sizes), self._arguments[result.argument].shape or []
         return tuple(next(dynamic) if size is None else size for size in declared)
 
-    def check_room(self, result: Result, shape: Sequence[int], variables: dict[str, Any]) -> None:
+    def check_room(
+        self, result: Result, shape: Sequence[int], variables: dict[Variable, Any]
+    ) -> None:
         """Refuse an argument that has another shape than the result that it is to receive."""
         number = result.argument
-        given = [variables[f"{number}.{axis}"] for axis in range(len(shape))]
+        given = [variables[dimension(number, axis)] for axis in range(len(shape))]
         if given != [*shape]:
             element = self._arguments[number].element
             raise InputError(

@@ -2,51 +2,30 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vkrun.base.errors import InputError, UnsupportedError, quoted
+from vkrun.base.errors import InputError
 from vkrun.base.integers import round_up
-from vkrun.executable import Allocate, Executable, evaluate, steps_in
 from vkrun.runtime.arguments.spans import BufferView
 from vkrun.runtime.device.buffer import new_buffer
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
 
 _LARGEST_ELEMENT = 16  # A kernel may bind a temporary as an array of vectors.
-UploadedWeights = Mapping[tuple[str, int], object]  # By their names and sizes.
 
 
-def _memory_on(engine: Engine, source: Any) -> object:
+def memory_on(engine: Engine, source: Any) -> object:
     """Kompute has no device memory, so an explicit choice of it keeps everything on the host."""
     is_on_host = engine.backends.is_pinned_to_kompute
     return memoryview(bytearray(source)) if is_on_host else new_buffer(engine, source)
 
 
-def upload_weights(
-    executable: Executable, engine: Engine, data_of: Callable[[str, int], memoryview]
-) -> UploadedWeights:
-    needed = dict.fromkeys(
-        (step.contents, evaluate(step.nbytes, {}))
-        for step in steps_in(executable.steps)
-        if isinstance(step, Allocate) and isinstance(step.contents, str)
-    )
-    limit = engine.target.max_storage_bytes
-    for name, nbytes in needed:
-        if nbytes > limit:
-            raise UnsupportedError(
-                f"the weights {quoted(name)} have {nbytes:,} bytes; the limit of "
-                f"{engine.info.name} for one buffer is {limit:,}"
-            )
-    return {each: _memory_on(engine, data_of(*each)) for each in needed}
-
-
 class TemporaryMemory:
     """It keeps what it has allocated for the next call, if that needs the same."""
 
-    def __init__(self, engine: Engine, weights: UploadedWeights) -> None:
-        self._engine, self._weights = engine, weights
-        self._constants: dict[Temporary, object] = {}
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._arenas: list[Any] = []
 
     @property
@@ -59,16 +38,14 @@ class TemporaryMemory:
         memory: dict[Temporary, object] = {}
         for time, dispatch in enumerate(dispatches):
             for each in dispatch.buffers:
-                if isinstance(each, Temporary) and each.contents:
-                    memory[each] = self._constant(each)
-                elif isinstance(each, Temporary):
+                if isinstance(each, Temporary):
                     lifetimes[each] = range(lifetimes.get(each, [time])[0], time + 1)
         target = self._engine.target
         alignment = max(target.offset_alignment, _LARGEST_ELEMENT)
         layouts = _pack(lifetimes, alignment, target.max_storage_bytes)
         sizes = [max(x + _room_for(each) for each, x in layout.items()) for layout in layouts]
         if sizes != [arena.nbytes for arena in self._arenas]:
-            self._arenas = [_memory_on(self._engine, size) for size in sizes]
+            self._arenas = [memory_on(self._engine, size) for size in sizes]
         for arena, layout in zip(self._arenas, layouts, strict=True):
             for each, start in layout.items():
                 if isinstance(arena, memoryview):
@@ -76,13 +53,6 @@ class TemporaryMemory:
                 else:
                     memory[each] = BufferView(arena, start, _room_for(each))
         return memory
-
-    def _constant(self, constant: Temporary) -> object:
-        if isinstance(constant.contents, str):
-            return self._weights[constant.contents, constant.nbytes]
-        if constant not in self._constants:
-            self._constants[constant] = _memory_on(self._engine, constant.contents)
-        return self._constants[constant]
 
 
 def _room_for(temporary: Temporary) -> int:

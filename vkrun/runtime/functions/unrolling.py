@@ -1,21 +1,21 @@
 """Working out, for one call, every launch that an executable makes."""
 
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from vkrun.backends.target import Triple
 from vkrun.base import integers
 from vkrun.base.errors import InputError, quoted
-from vkrun.executable import (
+from vkrun.executable.sizes import GRID, Scope
+from vkrun.executable.steps import (
     Allocate,
     Dispatch,
-    Executable,
     HostStep,
+    If,
     Loop,
     Require,
     RequireInside,
-    evaluate,
     push_format,
 )
 from vkrun.runtime.functions import ranges
@@ -27,80 +27,97 @@ class SizeError(InputError):
 
 
 class Temporary(NamedTuple):
-    """A buffer of the executable's own, at the size that it has in this call."""
+    """A temporary buffer, at the size that it has in this call."""
 
     number: int
     nbytes: int
-    contents: bytes | str | None
 
 
 class UnrolledDispatch(NamedTuple):
     """A dispatch whose expressions have all become numbers."""
 
-    module: int
-    buffers: tuple[int | Temporary, ...]  # An integer is the position of an argument.
+    step: Dispatch
+    buffers: tuple[int | Temporary, ...]  # An integer is the number of an argument or a global.
     grid: Triple | None  # None leaves it to the caller.
     push: bytes
     spec: tuple[int, ...]
-    step: Dispatch
 
 
 def unroll(
-    executable: Executable, variables: dict[str, Any], callers_grid: Triple | None
+    name: str, steps: Sequence[HostStep], scope: Scope, callers_grid: Triple | None = None
 ) -> list[UnrolledDispatch]:
-    """This runs nothing, so a size that is refused leaves the arguments as they were."""
-    name, dispatches = quoted(executable.name), []
-    temporaries: dict[int, Temporary] = {}
+    """Return the dispatches that some steps make, after checking all that they require.
+
+    This launches nothing, so a size that is refused leaves the arguments as they were.
+    """
+    unroller = _Unroller(quoted(name), callers_grid)
     try:
-        for step in _flattened(executable.steps, variables, name):
-            if isinstance(step, Allocate):
-                nbytes = evaluate(step.nbytes, variables)
-                temporaries[step.buffer] = Temporary(step.buffer, nbytes, step.contents)
-                continue
-            sizes = tuple(evaluate(size, variables) for size in step.grid or ())
-            if 0 not in sizes:
-                values = [evaluate(source, variables) for _, source in step.push]
-                push = struct.pack(push_format(type_ for type_, _ in step.push), *values)
-                buffers = tuple(temporaries.get(number, number) for number in step.buffers)
-                grid = as_triple(sizes, "grid") if sizes else None
-                if step.limits and (groups := grid or callers_grid) and all(groups):
-                    ranges.check_limits(step, groups, variables, name)
-                spec = tuple(evaluate(each, variables) for each in step.spec)
-                dispatches.append(UnrolledDispatch(step.module, buffers, grid, push, spec, step))
+        unroller.run(steps, scope)
     except (ZeroDivisionError, struct.error) as error:
-        raise InputError(f"{name} cannot work out a size: {error}") from None
-    return dispatches
+        raise InputError(f"{quoted(name)} cannot work out a size: {error}") from None
+    return unroller.dispatches
 
 
-def _flattened(
-    steps: Sequence[HostStep], variables: dict[str, Any], name: str
-) -> Iterator[Allocate | Dispatch]:
-    for step in steps:
-        if isinstance(step, Loop):
-            lower, upper, stride = (evaluate(bound, variables) for bound in step.bounds)
-            if stride < 1:
-                raise InputError(f"a loop in {name} has the step {stride}")
-            for variables[step.variable] in range(lower, upper, stride):
-                yield from _flattened(step.steps, variables, name)
-        elif isinstance(step, Require):
-            sides = [evaluate(side, variables) for side in step.sides]
-            if not integers.evaluate(step.comparison, sides, 64):
-                if step.is_assumption:
-                    raise ranges.BrokenAssumptionError
-                raise SizeError(f"{name}, {step.message.format(*sides)}")
-        elif isinstance(step, RequireInside):
-            extents = [evaluate(extent, variables) for extent in step.extents]
-            if all(extents):
-                _require_inside(step, extents, evaluate(step.size, variables), name)
-        else:
-            yield step
+class _Unroller:
+    """Interprets steps, and collects their dispatches."""
 
+    def __init__(self, name: str, callers_grid: Triple | None) -> None:
+        self.dispatches: list[UnrolledDispatch] = []
+        self._name, self._callers_grid = name, callers_grid
+        self._temporaries: dict[int, Temporary] = {}
 
-def _require_inside(step: RequireInside, extents: list[int], size: int, name: str) -> None:
-    low, high = ranges.reach_of(step.position, extents, size)
-    if high >= size:
-        raise SizeError(
-            f"{name}, {step.subject} is {size:,}, but the other sizes make it {high + 1:,}"
-        )
-    if low < 0:
-        raise SizeError(f"{name}, {step.subject} is indexed at {low:,}")
+    def run(self, steps: Sequence[HostStep], scope: Scope) -> None:
+        for step in steps:
+            match step:
+                case Dispatch():
+                    self._dispatch(step, scope)
+                case Allocate(buffer, nbytes):
+                    self._temporaries[buffer] = Temporary(buffer, scope.evaluate(nbytes))
+                case Require():
+                    self._require(step, scope)
+                case RequireInside():
+                    self._require_inside(step, scope)
+                case If(condition, then, otherwise):
+                    self.run(then if scope.evaluate(condition) else otherwise, scope)
+                case Loop():
+                    self._loop(step, scope)
+
+    def _dispatch(self, step: Dispatch, scope: Scope) -> None:
+        counts = [*map(scope.evaluate, step.grid or ())]
+        if 0 in counts:
+            return
+        values = [scope.evaluate(each.value) for each in step.push]
+        push = struct.pack(push_format(each.type for each in step.push), *values)
+        buffers = tuple(self._temporaries.get(number, number) for number in step.buffers)
+        grid = as_triple(counts, "grid") if counts else None
+        if step.limits and (groups := grid or self._callers_grid) and all(groups):
+            with_grid = Scope(dict(zip(GRID, groups, strict=True)), scope)
+            ranges.check_limits(step, with_grid, self._name)
+        spec = tuple(map(scope.evaluate, step.spec))
+        self.dispatches.append(UnrolledDispatch(step, buffers, grid, push, spec))
+
+    def _loop(self, loop: Loop, scope: Scope) -> None:
+        start, stop, stride = map(scope.evaluate, (loop.start, loop.stop, loop.stride))
+        if stride < 1:
+            raise InputError(f"a loop in {self._name} has the step {stride}")
+        for counter in range(start, stop, stride):
+            self.run(loop.steps, Scope({loop.variable: counter}, scope))
+
+    def _require(self, step: Require, scope: Scope) -> None:
+        sides = [scope.evaluate(step.left), scope.evaluate(step.right)]
+        if integers.evaluate(step.comparison, sides, 64):
+            return
+        if step.is_assumption:
+            raise ranges.BrokenAssumptionError
+        raise SizeError(f"{self._name}, {step.message.format(*sides)}")
+
+    def _require_inside(self, step: RequireInside, scope: Scope) -> None:
+        extents = [*map(scope.evaluate, step.extents)]
+        if not all(extents):
+            return
+        size, subject = scope.evaluate(step.size), f"{self._name}, {step.subject}"
+        low, high = ranges.reach_of(step.position, extents, size)
+        if high >= size:
+            raise SizeError(f"{subject} is {size:,}, but the other sizes make it {high + 1:,}")
+        if low < 0:
+            raise SizeError(f"{subject} is indexed at {low:,}")

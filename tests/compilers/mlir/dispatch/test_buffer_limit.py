@@ -8,7 +8,7 @@ import vkrun
 from tests.compilers.mlir import helpers
 from vkrun.compilers import cached
 from vkrun.compilers.mlir.target import ANY_DEVICE
-from vkrun.executable import Dispatch, steps_in
+from vkrun.executable.steps import Dispatch, steps_in
 
 COUNT = 40
 

@@ -13,7 +13,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue, Use
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import foreign_syntax
-from vkrun.executable import Result
+from vkrun.executable.function import Result
 
 # Attributes of a function. They record what it was as written, since passes change its ops.
 _DESTINATIONS = "vkrun.destinations"  # The positions of its destinations and memrefs.

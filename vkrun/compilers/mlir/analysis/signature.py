@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation
 from vkrun.base.errors import InputError, quoted
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import memrefs
-from vkrun.executable import Argument, Result
+from vkrun.executable.function import Argument, Result
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
 

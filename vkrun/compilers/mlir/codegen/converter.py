@@ -20,7 +20,7 @@ from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier
 from vkrun.compilers.mlir.codegen.indices.lowering import Indices
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Expression
+from vkrun.executable.sizes import Size
 from vkrun.spirv.messages import FAIL
 
 MOST_LANES = 65_536
@@ -287,7 +287,7 @@ class Converter(Builder):
         value = self.pure("spirv.Load", [pointer], loaded)
         return Vector.of(self, Part(value, axis or 0, width), "index")
 
-    def from_host(self, number: Expression, name: str) -> Vector:
+    def from_host(self, number: Size, name: str) -> Vector:
         """An index that the host works out for each launch."""
         if isinstance(number, int):
             return Vector.of(self, number, "index")

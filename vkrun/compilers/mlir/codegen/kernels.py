@@ -28,7 +28,7 @@ from vkrun.compilers.mlir.codegen.ops import (
 from vkrun.compilers.mlir.codegen.subgroups import collectives, warps
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Expression
+from vkrun.executable.sizes import Size
 
 
 def generate(
@@ -36,7 +36,7 @@ def generate(
     options: Options,
     op: Operation,
     name: str,
-    local_size: Sequence[Expression],
+    local_size: Sequence[Size],
     body: Callable[[Converter], None],
 ) -> Converter:
     """`body` runs again whenever an access rules out a declaration that earlier code relied on."""

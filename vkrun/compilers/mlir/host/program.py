@@ -16,7 +16,7 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter
 from vkrun.compilers.mlir.passes.safety import size_checks
 from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source
-from vkrun.executable import Executable
+from vkrun.executable.programs import HostProgram
 
 _TO_LLVM = [
     "convert-linalg-to-loops",
@@ -41,12 +41,12 @@ _FILL_HELPERS = "fillResource", "fillI32Buffer", "fillF32Buffer"
 _FROM_LIBC = {"write": "(i32, !llvm.ptr, i64) -> i64", "exit": "(i32) -> ()"}
 
 
-def already_lowered(source: Source, main: Operation) -> Executable:
+def already_lowered(source: Source, main: Operation) -> HostProgram:
     """A program in the LLVM dialect makes the mgpu calls itself."""
     reason = "@main is in the LLVM dialect, so all else must be lowered too"
     source.require_llvm(text := ir.to_text(source.module), reason)
     result = ir.get(main, "function_type").partition("(")[0].strip()
-    return Executable("main", host=text, host_result=result)
+    return HostProgram(text, result)
 
 
 def to_llvm(

@@ -19,7 +19,7 @@ from vkrun.compilers.mlir.passes.decomposition import attention
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Argument
+from vkrun.executable.function import Argument
 
 
 class Site(NamedTuple):

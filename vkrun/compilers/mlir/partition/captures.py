@@ -25,10 +25,10 @@ from vkrun.compilers.mlir.ir import memrefs
 from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Expression
+from vkrun.executable.sizes import Size, apply, variable
 
 _ONLY_FROM_ARGUMENTS = "its sizes and bounds must follow from integer arguments and shapes alone"
-_ON_DEVICE = "unknown to the host"
+_ON_DEVICE = variable("unknown to the host")
 
 
 class Root(NamedTuple):
@@ -36,11 +36,11 @@ class Root(NamedTuple):
 
     name: str
     buffer: int | None  # The number of its buffer. A scalar has one if it is passed in memory.
-    values: Sequence[Expression] = ()  # A memref's dynamic sizes, or a scalar itself.
+    values: Sequence[Size] = ()  # A memref's dynamic sizes, or a scalar itself.
     is_wide: bool = False  # Whether it is an index in memory, whose high words follow its low ones.
 
 
-def _pushed(c: Converter, name: str, type_: str, source: Expression) -> Vector:
+def _pushed(c: Converter, name: str, type_: str, source: Size) -> Vector:
     return Vector.of(c, Part(c.interface.push_constant(name, type_, source)), type_)
 
 
@@ -50,7 +50,7 @@ class Captures:
     def __init__(self, target: CompileTarget, options: Options, function: Operation) -> None:
         self.target, self.options = target, options
         self.roots: dict[SSAValue, Root] = {}
-        self._expressions: dict[SSAValue, Expression] = {}
+        self._expressions: dict[SSAValue, Size] = {}
         # The sizes of views are worked out like a kernel's, and then read back as expressions.
         self.host = Converter(target, options, function, Interface("", ()))
 
@@ -103,7 +103,7 @@ class Captures:
             memory.write(c, self.buffer(c, value), addresses, words.reshape([-1]))
 
     @staticmethod
-    def pushed_size(c: Converter, name: str, source: Expression) -> Vector:
+    def pushed_size(c: Converter, name: str, source: Size) -> Vector:
         """Return a size that the host works out and passes as a push constant."""
         return c.indices.size(_pushed(c, name, "i32", source).labelled("index"))
 
@@ -123,7 +123,7 @@ class Captures:
         wide = f"{'f' if ir.is_float(element) else 'i'}{max(ir.bits_of(c.carrier(element)), 32)}"
         return casts.convert(_pushed(c, root.name, wide, root.values[0]), element)
 
-    def on_host(self, op: Operation, value: SSAValue) -> Expression:
+    def on_host(self, op: Operation, value: SSAValue) -> Size:
         try:
             return self._expression_of(value)
         except expressions.NotOnHostError:
@@ -136,7 +136,7 @@ class Captures:
             return False
         return True
 
-    def _expression_of(self, value: SSAValue) -> Expression:
+    def _expression_of(self, value: SSAValue) -> Size:
         if value not in self._expressions:
             if value in self.roots and self.roots[value].buffer is None:
                 [found] = self.roots[value].values
@@ -161,19 +161,19 @@ class Captures:
             return index(self.host, source)
         return index(self.host, Part(self.host.interface.push_constant("", "i32", source)))
 
-    def expression(self, op: Operation, size: Vector) -> Expression:
+    def expression(self, op: Operation, size: Vector) -> Size:
         """A value of `self.host` as something that the host can work out at each call."""
         try:
             return self._read_back(size)
         except expressions.NotOnHostError:
             raise ir.refusal(op, _ONLY_FROM_ARGUMENTS) from None
 
-    def _read_back(self, size: Vector) -> Expression:
+    def _read_back(self, size: Vector) -> Size:
         if isinstance(size.lane, int):
             return size.lane
         passed = {each.value: each.source for each in self.host.interface.push_constants}
 
-        def read_back(value: SSAValue) -> Expression:
+        def read_back(value: SSAValue) -> Size:
             if passed.get(value) == _ON_DEVICE:
                 raise expressions.NotOnHostError
             if value in passed:
@@ -186,6 +186,6 @@ class Captures:
                 name = f"cmpi.{PREDICATES['cmpi'][ir.get(value.op, 'predicate')]}"
             if name not in integers.OPERATIONS:
                 raise expressions.NotOnHostError
-            return [name, *map(read_back, value.op.operands)]
+            return apply(name, *map(read_back, value.op.operands))
 
         return read_back(self.host.scalar(size.lane, size.carrier))

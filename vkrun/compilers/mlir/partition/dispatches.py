@@ -14,12 +14,13 @@ from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
 from vkrun.compilers.mlir.codegen.linalg import tiling
 from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition import expressions
 from vkrun.compilers.mlir.partition.captures import Captures, Root
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Dispatch, Expression, HostStep, Require
+from vkrun.executable.function import Global
+from vkrun.executable.sizes import Size, apply, argument, dimension, product
+from vkrun.executable.steps import Dispatch, HostStep, PushConstant, Require
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.reflect import reflect
 from vkrun.spirv.parsing import parse
@@ -43,6 +44,7 @@ class Dispatcher(Captures):
         self.function, self.name = function, ir.get(function, "sym_name")
         self.kernels: list[Converter | bytes] = []  # One that was SPIR-V already is its bytes.
         self.steps: list[HostStep] = []
+        self.globals: list[Global] = []
         self.arguments = ir.body_of(function).args[: len(names)]
         self._lowered = lowered
         # Each dispatch, and what stands in it for the values that its kernel was made with.
@@ -50,9 +52,9 @@ class Dispatcher(Captures):
         for number, (name, value) in enumerate(zip(names, self.arguments, strict=True)):
             if str(value.type) != ir.element_of(value.type):
                 axes = [axis for axis, n in enumerate(ir.shape_of(value.type)) if n == ir.DYNAMIC]
-                self.roots[value] = Root(name, number, [f"{number}.{axis}" for axis in axes])
+                self.roots[value] = Root(name, number, [dimension(number, axis) for axis in axes])
             else:
-                self.roots[value] = Root(name, None, [str(number)])
+                self.roots[value] = Root(name, None, [argument(number)])
 
     def add_kernel(self, local_size: Sequence[int]) -> None:
         """The function is a `gpu.func` on its own, whose caller gives the grid."""
@@ -83,24 +85,27 @@ class Dispatcher(Captures):
         for dispatch, stand_ins in self._dispatches:
             if not isinstance(c := self.kernels[dispatch.module], bytes):
                 roots: Any = (self.roots[stand_ins.get(x, x)] for x in bindings[dispatch.module])
+                assert isinstance(dispatch.buffers, list) and isinstance(dispatch.push, list)
                 dispatch.buffers.extend(root.buffer for root in roots)
-                dispatch.push.extend([x.type, x.source] for x in c.interface.push_constants)
+                dispatch.push.extend(
+                    PushConstant(x.type, x.source) for x in c.interface.push_constants
+                )
         return modules
 
     def dispatch(
         self,
         op: Operation,
-        local_size: Sequence[Expression],
-        grid: list[Expression] | None,
+        local_size: Sequence[Size],
+        grid: list[Size] | None,
         body: Callable[[Converter], None],
         lines: Sequence[int] = (),
     ) -> Dispatch:
         c = kernels.generate(self.target, self.options, op, self.name, local_size, body)
         limits = list(c.indices.bounds.limits.values())
-        nodes = c.indices.bounds.nodes[: max((limit.node + 1 for limit in limits), default=0)]
+        nodes = c.indices.bounds.nodes[: max((limit.bound + 1 for limit in limits), default=0)]
         spec = [*c.interface.run_time_sizes.values()]
         lines = lines or [ir.line_of(op)]
-        return self._add(c, Dispatch(len(self.kernels), [], [], grid, nodes, limits, spec, lines))
+        return self._add(c, Dispatch(len(self.kernels), [], grid, [], spec, nodes, limits, lines))
 
     def _add(self, kernel: Converter | bytes, dispatch: Dispatch) -> Dispatch:
         self.kernels.append(kernel)
@@ -112,18 +117,19 @@ class Dispatcher(Captures):
         self._dispatches.append((dispatch, stand_ins))
         self.steps.append(dispatch)
 
-    def grid_for(self, op: Operation, counts: Sequence[Vector], per_group: int) -> list[Expression]:
-        total = expressions.product([self.expression(op, count) for count in counts])
+    def grid_for(self, op: Operation, counts: Sequence[Vector], per_group: int) -> list[Size]:
+        total = product([self.expression(op, count) for count in counts])
         if not isinstance(total, int) or total > _MOST_POINTS:
             message = "it takes {0:,} invocations; the limit is {1:,}"
             self._demand(op, "cmpi.sle", [total, _MOST_POINTS], message)
-        groups = ["arith.ceildivsi", total, per_group]
-        sizes = ["arith.minsi", groups, _MOST_GROUPS], ["arith.ceildivsi", groups, _MOST_GROUPS]
-        return [*map(expressions.folded, sizes), 1]
+        groups = apply("arith.ceildivsi", total, per_group)
+        return [*(apply(x, groups, _MOST_GROUPS) for x in ("arith.minsi", "arith.ceildivsi")), 1]
 
-    def _demand(self, op: Operation, comparison: str, sides: list[Expression], said: str) -> None:
-        if expressions.folded([comparison, *sides]) != 1:
-            self.steps.append(Require(comparison, sides, f"line {ir.line_of(op)}: {said}"))
+    def _demand(self, op: Operation, comparison: str, sides: list[Size], said: str) -> None:
+        if apply(comparison, *sides) != 1:
+            self.steps.append(
+                Require(comparison, sides[0], sides[1], f"line {ir.line_of(op)}: {said}")
+            )
 
     def add_launch(self, op: Operation) -> None:
         grid, block, cluster, shared = (
@@ -151,9 +157,7 @@ class Dispatcher(Captures):
 
         self.dispatch(op, self._local_size(op, kernel, block), grid, body)
 
-    def _local_size(
-        self, op: Operation, kernel: Operation, block: list[Expression]
-    ) -> Sequence[Expression]:
+    def _local_size(self, op: Operation, kernel: Operation, block: list[Size]) -> Sequence[Size]:
         declared = launches.declared_size(kernel)
         if all(isinstance(size, int) for size in block):
             return launches.launched_size(op, block)
@@ -165,23 +169,19 @@ class Dispatcher(Captures):
                 )
             self._demand(op, "cmpi.sgt", [size, 0], said)
         said = "its workgroups have {0:,} invocations; the limit is {1:,}"
-        self._demand(op, "cmpi.sle", [expressions.product(block), MOST_INVOCATIONS], said)
+        self._demand(op, "cmpi.sle", [product(block), MOST_INVOCATIONS], said)
         return declared or block
 
-    def _check_cluster(
-        self, op: Operation, grid: list[Expression], cluster: list[Expression]
-    ) -> None:
+    def _check_cluster(self, op: Operation, grid: list[Size], cluster: list[Size]) -> None:
         for axis, groups, size in zip("xyz", grid, cluster, strict=True):
             if size != 1:
                 self._demand(
                     op, "cmpi.sgt", [size, 0], f"a cluster has {{0:,}} blocks along {axis}"
                 )
                 said = f"along {axis}, its grid is no whole number of clusters"
-                self._demand(op, "cmpi.eq", [["arith.remsi", groups, size], 0], said)
+                self._demand(op, "cmpi.eq", [apply("arith.remsi", groups, size), 0], said)
 
-    def _add_lowered(
-        self, op: Operation, code: bytes, grid: list[Expression], block: list[Expression]
-    ) -> None:
+    def _add_lowered(self, op: Operation, code: bytes, grid: list[Size], block: list[Size]) -> None:
         """Argument i is set 0 binding i, as MLIR's conversion has it."""
         module, given = reflect(Analysis(parse(code))), launches.arguments_of(op)
         [entry], size = module.entry_points, self.options.subgroup_size
@@ -199,9 +199,7 @@ class Dispatcher(Captures):
             )
             self._demand(op, "cmpi.eq", [wanted, own], said)
         buffers = [self._whole_buffer(op, given[each.binding]) for each in entry.bindings]
-        self._add(
-            code, Dispatch(len(self.kernels), buffers, [], grid, [], [], [], [ir.line_of(op)])
-        )
+        self._add(code, Dispatch(len(self.kernels), buffers, grid, lines=[ir.line_of(op)]))
 
     def _whole_buffer(self, op: Operation, value: SSAValue) -> int:
         casts = "memref.cast", "memref.reinterpret_cast"

@@ -1,7 +1,6 @@
 """The dispatches of linalg ops: which share one, with what schedule, and which kernel it runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
@@ -15,14 +14,15 @@ from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.groups import Group, Grouper
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
-from vkrun.compilers.mlir.partition import expressions, iterations
+from vkrun.compilers.mlir.partition import iterations
 from vkrun.compilers.mlir.partition.dispatches import Dispatcher
 from vkrun.compilers.mlir.partition.likeness import Likeness
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.strategies import schedules
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Dispatch, Expression, HostStep, Loop, Require
+from vkrun.executable.sizes import Size, apply, variable
+from vkrun.executable.steps import Dispatch, HostStep, Loop, Require
 
 
 class GroupDispatcher(Dispatcher):
@@ -38,7 +38,7 @@ class GroupDispatcher(Dispatcher):
     ) -> None:
         super().__init__(target, options, function, names, lowered)
         self.fused_apart: set[tuple[int, int]] = set()
-        self.schedules: dict[int, list[Any]] = {}  # By module, as in `Executable.schedules`.
+        self.schedules: dict[int, tuple[str, int]] = {}  # By module, as in `Executable.schedules`.
         self.on_dispatch: Callable[[Operation], None] = lambda op: None
         self._grouper = Grouper(
             lambda group: options.fuses_arguments or not self._arguments_apart(group),
@@ -81,15 +81,15 @@ class GroupDispatcher(Dispatcher):
         if likeness:
             self._made[likeness.key] = dispatch, likeness.buffers, self.steps[start:-1]
 
-    def _extent(self, member: GroupMember, loop: int) -> Expression:
+    def _extent(self, member: GroupMember, loop: int) -> Size:
         return self.expression(member.nest.op, tiles.extent_of(self.host, member.nest, loop))
 
-    def _is_within_budget(self, group: Group, schedule: Schedule) -> Expression:
+    def _is_within_budget(self, group: Group, schedule: Schedule) -> Size:
         """Return 1 or 0, or else the condition that each call's sizes must meet."""
         if self.target.loop_budget is None or schedule.blocking:
             return 1
         count = iterations.count(group, schedule, self._extent)
-        return expressions.folded(["cmpi.sle", count, self.target.loop_budget])
+        return apply("cmpi.sle", count, self.target.loop_budget)
 
     def _may_pass_the_loop_budget(self, group: Group) -> bool:
         """Whether a group's loops may be too long for the driver, with no other version to run."""
@@ -108,7 +108,7 @@ class GroupDispatcher(Dispatcher):
         outer, self.steps = self.steps, []
         self._emit(group, [schedule], 0, _lines_of(group), named)
         for name, window in reversed(named.items()):
-            self.steps = [Loop(name, [0, window.extent, window.length], self.steps)]
+            self.steps = [Loop(variable(name), 0, window.extent, window.length, self.steps)]
         self.steps[:0] = outer
 
     def _new_kernel(self, group: Group, lines: list[int]) -> Dispatch:
@@ -118,7 +118,7 @@ class GroupDispatcher(Dispatcher):
             self.options.schedule_indices[len(self.kernels)] if self.options.schedule_indices else 0
         )
         if (fits := self._is_within_budget(group, candidates[rank])) != 1:
-            self.steps.append(Require("cmpi.ne", [fits, 0], "", is_assumption=True))
+            self.steps.append(Require("cmpi.ne", fits, 0, "", is_assumption=True))
         return self._emit(group, candidates, rank, lines, {})
 
     def _emit(
@@ -131,13 +131,13 @@ class GroupDispatcher(Dispatcher):
     ) -> Dispatch:
         """Make a group's kernel. `windows` has each window by the variable of its host loop."""
         chosen = candidates[rank]
-        self.schedules[len(self.kernels)] = [str(chosen), len(candidates)]
+        self.schedules[len(self.kernels)] = str(chosen), len(candidates)
 
         def body(c: Converter) -> None:
             for name, (loop, extent, length) in windows.items():
-                end = ["arith.minsi", ["arith.addi", name, length], extent]
+                end = apply("arith.minsi", variable(name) + length, extent)
                 c.loop_windows[group[0].nest.op, loop] = (
-                    self.pushed_size(c, f"{name}_start", name),
+                    self.pushed_size(c, f"{name}_start", variable(name)),
                     self.pushed_size(c, f"{name}_end", end),
                 )
             used = [value for each in group for value in ir.free_values(each.nest.op)]

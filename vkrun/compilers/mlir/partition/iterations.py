@@ -11,10 +11,9 @@ from typing import NamedTuple
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
-from vkrun.compilers.mlir.partition.expressions import folded
-from vkrun.executable import Expression
+from vkrun.executable.sizes import Size, apply
 
-ExtentOf = Callable[[GroupMember, int], Expression]
+ExtentOf = Callable[[GroupMember, int], Size]
 _SLACK = 3  # The driver counts a little more than a loop's own steps.
 _STEPS_OF_A_REMAINDER = 200  # The most that the loop in one `arith.remf` takes.
 
@@ -23,27 +22,27 @@ class Window(NamedTuple):
     """The part of one loop of a nest that one launch runs."""
 
     loop: int
-    extent: Expression
-    length: Expression
+    extent: Size
+    length: Size
 
 
 class _SerialLoop(NamedTuple):
     """One loop that an invocation runs."""
 
     loop: int
-    extent: Expression
+    extent: Size
     stride: int  # How far one iteration gets.
     slack: int  # The iterations that it may take beside those.
 
 
-def count(group: Sequence[GroupMember], schedule: Schedule, extent_of: ExtentOf) -> Expression:
+def count(group: Sequence[GroupMember], schedule: Schedule, extent_of: ExtentOf) -> Size:
     """Return an upper bound on the iterations of one invocation."""
-    total: Expression = 0
+    total: Size = 0
     for member in group:
-        cost: Expression = _cost_of_a_step(member, schedule)
+        cost: Size = _cost_of_a_step(member, schedule)
         for each in _loops_from_inside(member, schedule, extent_of):
-            cost = _cost(["arith.ceildivsi", each.extent, each.stride], cost, each)
-        total = folded(["arith.addi", total, cost])
+            cost = _cost(apply("arith.ceildivsi", each.extent, each.stride), cost, each)
+        total = total + cost
     return total
 
 
@@ -54,18 +53,20 @@ def windows(
 
     A loop that is cut leaves one step to each loop around it, so the steps keep their order.
     """
-    cost: Expression = _cost_of_a_step(member, schedule)
+    cost: Size = _cost_of_a_step(member, schedule)
     found = []
     for each in _loops_from_inside(member, schedule, extent_of):
-        needed = ["arith.ceildivsi", each.extent, each.stride]
-        trips = ["arith.maxsi", ["arith.minsi", needed, ["arith.divsi", budget, cost]], 1]
-        found.append(Window(each.loop, each.extent, folded(["arith.muli", trips, each.stride])))
+        needed = apply("arith.ceildivsi", each.extent, each.stride)
+        trips = apply(
+            "arith.maxsi", apply("arith.minsi", needed, apply("arith.divsi", budget, cost)), 1
+        )
+        found.append(Window(each.loop, each.extent, trips * each.stride))
         cost = _cost(trips, cost, each)
     return found[::-1]
 
 
-def _cost(trips: Expression, inner: Expression, loop: _SerialLoop) -> Expression:
-    return folded(["arith.addi", ["arith.muli", trips, inner], loop.slack])
+def _cost(trips: Size, inner: Size, loop: _SerialLoop) -> Size:
+    return trips * inner + loop.slack
 
 
 def _cost_of_a_step(member: GroupMember, schedule: Schedule) -> int:

@@ -53,7 +53,7 @@ class Likeness:
     def _add_value(self, value: SSAValue) -> None:
         if value not in self._numbers:
             if root := self._roots.get(value):
-                self._facts += repr(root.values), root.buffer is None, root.is_wide
+                self._facts += tuple(root.values), root.buffer is None, root.is_wide
                 self.buffers += [value] * (root.buffer is not None)
                 self._define([value])
             elif isinstance(value, OpResult):

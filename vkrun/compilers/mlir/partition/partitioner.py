@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import UnitAttr
@@ -28,7 +28,9 @@ from vkrun.compilers.mlir.partition.groups import GroupDispatcher
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable import Allocate, Expression, HostStep, Loop, Require, RequireInside
+from vkrun.executable.function import Global, Part, Resource
+from vkrun.executable.sizes import Size, apply, variable
+from vkrun.executable.steps import Allocate, HostStep, If, Loop, Require, RequireInside
 
 _LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
 _PARALLEL = *launches.NAMES, "scf.parallel", *nests.NAMES
@@ -114,8 +116,8 @@ class Partitioner(GroupDispatcher):
 
     def _require(self, assertion: Operation) -> None:
         said = printable(ir.get(assertion, "msg")).replace("{", "{{").replace("}", "}}")
-        sides = [self.on_host(assertion, assertion.operands[0]), 0]
-        self.steps.append(Require("cmpi.ne", sides, f"line {ir.line_of(assertion)}: {said}"))
+        holds = self.on_host(assertion, assertion.operands[0])
+        self.steps.append(Require("cmpi.ne", holds, 0, f"line {ir.line_of(assertion)}: {said}"))
 
     def _is_for_one_invocation(self, op: Operation) -> bool:
         """Whether it is control flow that the host cannot follow, around ops that need no grid."""
@@ -129,22 +131,25 @@ class Partitioner(GroupDispatcher):
         )
 
     def _add_temporary(
-        self, value: SSAValue, sizes: list[Expression], data: bytes | str | None
+        self, value: SSAValue, sizes: list[Size], data: bytes | Resource | None
     ) -> None:
         number, element = len(self.roots), ir.element_of(value.type)
         self.roots[value] = Root("temporary" if data is None else "constant", number, sizes)
         self.bring(self.host, [value])
-        count: Expression | None = self.buffer(self.host, value).count
+        count: Size | None = self.buffer(self.host, value).count
         if count is None:
             view = self.host.values[value]
             count = self.expression(self.host.op, view.sizes[0] * view.strides[0])
-        self.steps.append(
-            Allocate(number, ["arith.muli", count, ir.dtype_of(element).itemsize], data)
-        )
+        nbytes = count * ir.dtype_of(element).itemsize
+        if data is None or not nbytes:
+            self.steps.append(Allocate(number, nbytes))
+        else:
+            assert isinstance(nbytes, int)
+            self.globals.append(Global([Part(number, nbytes)], data))
 
     def _allocate(self, op: Operation) -> None:
         self.host.op = op
-        data: bytes | str | None = None
+        data: bytes | Resource | None = None
         self.host.carrier(ir.element_of(op.results[0].type))
         if ir.name_of(op) == "memref.get_global":
             definition = ir.lookup(op, ir.get(op, "name"))
@@ -164,7 +169,7 @@ class Partitioner(GroupDispatcher):
                     op, "a dense_resource cannot hold an index, which has 32 bits here"
                 )
             else:
-                data = contents.key
+                data = Resource(contents.key)
         sizes = [self.on_host(op, size) for size in op.operands if str(size.type) == "index"]
         self._add_temporary(op.results[0], sizes, data)
 
@@ -194,7 +199,7 @@ class Partitioner(GroupDispatcher):
                     )
                 elif size != (needed := self.expression(op, extents[loop])):
                     message = subject + " is {0:,}, but the other sizes make it {1:,}"
-                    self.steps.append(Require("cmpi.eq", [size, needed], message))
+                    self.steps.append(Require("cmpi.eq", size, needed, message))
 
     def _check_slice(self, op: Operation) -> None:
         c = self.host
@@ -204,15 +209,13 @@ class Partitioner(GroupDispatcher):
         subject = f'"{root.name}"' if root else "its source"
         for axis, parts in enumerate(zip(view.sizes, *window, strict=True)):
             extent, first, size, step = (self.expression(op, x) for x in parts)
-            last = ["arith.addi", first, ["arith.muli", ["arith.subi", size, 1], step]]
+            last = first + (size - 1) * step
             message = f"line {ir.line_of(op)}: a slice reaches index {{0:,}}, but dimension {axis}"
             message += f" of {subject} is {{1:,}}"
-            ends: list[HostStep] = [
-                Require("cmpi.ult", [x, extent], message) for x in (first, last)
-            ]
+            ends: list[HostStep] = [Require("cmpi.ult", x, extent, message) for x in (first, last)]
             self._demand(op, "cmpi.sge", [size, 0], "a slice has the size {0:,}")
-            # The loop runs once, or not at all for an empty slice, which has no ends to check.
-            self.steps.append(Loop("", [0, ["cmpi.sgt", size, 0], 1], ends))
+            # An empty slice has no ends to check.
+            self.steps.append(If(apply("cmpi.sgt", size, 0), ends))
 
     def _flush(self) -> None:
         self._flush_serial()
@@ -268,25 +271,26 @@ class Partitioner(GroupDispatcher):
         elif name == "scf.parallel":
             self.add_parallel_loop(op)
         elif name == "scf.for":
-            variable, body = f"loop{len(self.roots)}", ir.body_of(op)
+            counter, body = variable(f"loop{len(self.roots)}"), ir.body_of(op)
             bits, is_signed = expressions.bits_of(body.args[0]), not ir.get(op, "unsignedCmp")
-            self.roots[body.args[0]] = Root(variable, None, [expressions.wrapped(variable, bits)])
-            bounds = [
+            self.roots[body.args[0]] = Root(
+                counter.name, None, [expressions.wrapped(counter, bits)]
+            )
+            start, stop, stride = [
                 expressions.extended(self.on_host(op, x), bits, is_signed) for x in op.operands
             ]
-            self._add_loop(variable, bounds, body)
+            steps = self._steps_of([body])
+            self.steps.append(Loop(counter, start, stop, stride, steps))
         elif name == "scf.if":
             condition = self.on_host(op, op.operands[0])
-            # Each arm is a loop that runs once or not at all.
-            for region, once in zip(
-                op.regions, ([0, condition, 1], [condition, 1, 1]), strict=True
-            ):
-                for block in region.blocks:
-                    self._add_loop("", once, block)
+            arms = [self._steps_of(region.blocks) for region in op.regions]
+            self.steps.append(If(condition, *arms))
         else:
             raise ir.refusal(op, "only scf.for and scf.if can go around a launch or a linalg op")
 
-    def _add_loop(self, variable: str, bounds: list[Expression], body: Block) -> None:
+    def _steps_of(self, blocks: Iterable[Block]) -> list[HostStep]:
         outer, self.steps = self.steps, []
-        self._add_block(body)
-        self.steps = [*outer, Loop(variable, bounds, self.steps)]
+        for block in blocks:
+            self._add_block(block)
+        inner, self.steps = self.steps, outer
+        return inner

@@ -12,7 +12,8 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from vkrun.base.intervals import Interval
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.core.builder import Builder, type_of
-from vkrun.executable import Expression, push_format
+from vkrun.executable.sizes import GRID, Size
+from vkrun.executable.steps import push_format
 
 MOST_INVOCATIONS = 1024  # In a workgroup whose size is known only at run time.
 RUN_TIME_LENGTH = (1 << 28) - 3  # `serialise.py` makes an array of this length a specialized one.
@@ -84,7 +85,7 @@ class PushConstant(NamedTuple):
 
     name: str
     type: str
-    source: Expression
+    source: Size
     value: SSAValue  # A placeholder, until it is known which ones the kernel uses.
 
 
@@ -92,16 +93,16 @@ class Interface:
     """The variables of one kernel."""
 
     def __init__(
-        self, name: str, local_size: Sequence[Expression], earlier: "Interface | None" = None
+        self, name: str, local_size: Sequence[Size], earlier: "Interface | None" = None
     ) -> None:
         """`earlier` is the interface of the last attempt at the same kernel."""
         self.name = name
         self.local_size = local_size
-        self.grid: Sequence[Expression] = "grid.0", "grid.1", "grid.2"
-        self.cluster: Sequence[Expression] = 1, 1, 1
-        self.dynamic_bytes: Expression = 0
+        self.grid: Sequence[Size] = GRID
+        self.cluster: Sequence[Size] = 1, 1, 1
+        self.dynamic_bytes: Size = 0
         # The specialization constants: axes of the local size, and "words" of dynamic memory.
-        self.run_time_sizes: dict[str, Expression] = {
+        self.run_time_sizes: dict[str, Size] = {
             axis: x for axis, x in zip("xyz", local_size, strict=False) if not isinstance(x, int)
         }
         self.subgroup_size: int | None = None  # The size that the kernel or the user states.
@@ -175,7 +176,7 @@ class Interface:
             self._built_ins[name] = _variable(self._unique(name), pointer, built_in=f'"{name}"')
         return _address_of(builder, ir.get(self._built_ins[name], "sym_name"), pointer)
 
-    def push_constant(self, name: str, type_: str, source: Expression) -> SSAValue:
+    def push_constant(self, name: str, type_: str, source: Size) -> SSAValue:
         value = self._placeholders.insert_arg(ir.attribute(type_), len(self._placeholders.args))
         self.push_constants.append(PushConstant(name, type_, source, value))
         return value

@@ -12,7 +12,7 @@ from vkrun.compilers.mlir.codegen.core.builder import Builder, Part
 from vkrun.compilers.mlir.codegen.core.interface import Interface
 from vkrun.compilers.mlir.codegen.core.vector import Vector
 from vkrun.compilers.mlir.codegen.indices.bounds import I32, IndexBounds
-from vkrun.executable import Limit
+from vkrun.executable.steps import Limit
 
 TOO_LARGE = "an index may reach {0:,}, but has 32 bits in a kernel"
 

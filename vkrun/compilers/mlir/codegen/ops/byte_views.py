@@ -12,6 +12,7 @@ from vkrun.compilers.mlir.codegen.core.interface import RUN_TIME_LENGTH
 from vkrun.compilers.mlir.codegen.core.vector import Vector, index
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.ops import views
+from vkrun.executable.sizes import apply
 
 _DYNAMIC = "dynamic"
 
@@ -24,7 +25,9 @@ def dynamic_memory(c: Converter, op: Operation) -> View:
         c.globals[_DYNAMIC] = c.interface.buffer(_DYNAMIC, _DYNAMIC, "i8", count, "Workgroup")
         c.interface.view_as_bytes(c.globals[_DYNAMIC])
         if not isinstance(size, int):
-            c.interface.run_time_sizes["words"] = ["arith.maxsi", ["arith.ceildivsi", size, 4], 1]
+            c.interface.run_time_sizes["words"] = apply(
+                "arith.maxsi", apply("arith.ceildivsi", size, 4), 1
+            )
     return View(
         c.globals[_DYNAMIC], index(c, 0), [c.from_host(size, "dynamic_bytes")], [index(c, 1)]
     )
