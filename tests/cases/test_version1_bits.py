@@ -15,13 +15,14 @@ from vkrun.cases.case_saver import CaseSaver
 from vkrun.cases.casefile import read_cases
 
 FOLDER = Path(__file__).with_name("version1_bits")
-NAMES = ["types", "names", "palette", "records", "capture/main"]
+NAMES = ["types", "names", "palette", "records", "capture/main", "wrapped"]
 
 
 @pytest.fixture
 def stored(request):
     support.need_module("PIL")
     support.tool("glslangValidator")
+    support.need_module("slangpy")
     (case,) = read_cases(FOLDER / f"{request.param}.vkrun.toml")
     return case
 
@@ -42,7 +43,12 @@ def test_what_version_1_refused_is_still_refused(device, stored, position, value
         prepare_case(stored._replace(steps=(step._replace(args=args),)), device)
 
 
-@pytest.mark.parametrize("stored", ["names"], indirect=True)
+@pytest.mark.parametrize("stored", ["padded"], indirect=True)
+def test_hlsl_keeps_its_padding_and_its_wide_half(device, stored):
+    assert prepare_case(stored, device).run() == []
+
+
+@pytest.mark.parametrize("stored", ["names", "padded", "wrapped"], indirect=True)
 def test_they_are_not_saved_as_a_version_that_would_refuse_them(device, stored, tmp_path):
     with pytest.raises(vkrun.InputError, match="only version 1"):
         CaseSaver(prepare_case(stored, device), str(tmp_path / "new.vkrun.toml"), [])

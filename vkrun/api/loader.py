@@ -93,7 +93,7 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
             options.spec,
             options.samplers,
             options.subgroup_size,
-            unifies_defaults=not options.keeps_split_defaults,
+            unifies_defaults=not options.is_for_version_1,
         )
     if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
         None,

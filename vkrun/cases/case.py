@@ -58,7 +58,8 @@ class Case(NamedTuple):
     def options_of(self, step: Step) -> Options:
         """Return the options of a step, with its include folders joined to the case's folder."""
         folders = tuple(os.path.join(self.folder, each) for each in step.options.include_dirs)
-        return dataclasses.replace(step.options, include_dirs=folders)
+        is_old = self.version == 1
+        return dataclasses.replace(step.options, include_dirs=folders, is_for_version_1=is_old)
 
     def with_settings(self, **settings: Any) -> "Case":
         """Return a copy in which every step has these settings."""

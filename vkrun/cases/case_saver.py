@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.cases import casefile, paths
+from vkrun.cases import casefile, migration, paths
 from vkrun.cases.case import CASE_SUFFIX, Case, is_case_file
 from vkrun.cases.prepared import ReadyCase
 from vkrun.values.formatter import MAX_SHOWN, file_contents, format_value
@@ -24,7 +24,7 @@ class CaseSaver:
             )
         if len(ready.steps) > 1:
             raise InputError("--save-case writes one launch, and this case has several")
-        if ready.needs_version_1:
+        if ready.needs_version_1 or migration.changes_types(ready.case, ready.steps[0].step):
             raise InputError(
                 "this case has values that only version 1 of the format reads in this way, so "
                 "--save-case cannot write it anew: copy its file instead"

@@ -1,8 +1,9 @@
-"""Making a case of version 1 mean what it meant when it was stored.
+"""The meaning that a case of version 1 had when it was stored.
 
-Some steps depend on the kernel, so they are taken once that is loaded.
+Some of it depends on the kernel, so it is settled once that is loaded.
 """
 
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from vkrun.base import files
 from vkrun.cases import paths
 from vkrun.cases.argument_names import split_prefix
 from vkrun.cases.case import Case, Step
+from vkrun.compilers import shaders
+from vkrun.compilers.languages import language_of
 from vkrun.executable.function import Result
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.element_types import DeclaredTypes
@@ -47,17 +50,12 @@ def with_shared_results(case: Case, step: Step, results: Sequence[Result]) -> St
 
 
 def keeps_its_guessed_grid(case: Case) -> bool:
-    """Whether a case without a grid gets the guess unchecked. Its results came from that."""
-    return case.version == 1
-
-
-def keeps_split_defaults(case: Case) -> bool:
-    """Whether a specialization constant with two defaults keeps each where it is used."""
+    """Return whether a case without a grid gets the guess unchecked, as its results assume."""
     return case.version == 1
 
 
 def has_split_defaults(program: Program) -> bool:
-    """Whether a kernel was loaded with two values for one specialization constant."""
+    """Return whether a kernel was loaded with two values for one specialization constant."""
     constants = program.analysis.spec_constants().values()
     return len({(x.id, str(x.value)) for x in constants}) > len({x.id for x in constants})
 
@@ -105,3 +103,12 @@ def context_for_files(case: Case, text: str, context: ValueContext) -> ValueCont
     if data.startswith(npy.MAGIC) or _ONLY_NUMBERS.fullmatch(data):
         return context
     return context._replace(file_format=Format.RAW)
+
+
+def changes_types(case: Case, step: Step) -> bool:
+    """Return whether a step's source has other layouts or types in a later version."""
+    path, options = case.path_of(step), case.options_of(step)
+    if not options.is_for_version_1 or language_of(path) not in ("hlsl", "slang"):
+        return False
+    current = dataclasses.replace(options, is_for_version_1=False)
+    return shaders.read_spirv(path, options) != shaders.read_spirv(path, current)

@@ -336,7 +336,6 @@ def _options_of(case: Case, step: Step) -> Options:
         case.options_of(step),
         spec=constants(step.spec, "--spec"),
         samplers=dict(map(split_prefix, step.samplers)),
-        keeps_split_defaults=migration.keeps_split_defaults(case),
     )
 
 

@@ -48,7 +48,7 @@ class Options:
     # For a SPIR-V module, once it is compiled.
     spec: Mapping[Any, object] | None = dataclasses.field(default=None, compare=False)
     samplers: Samplers | None = dataclasses.field(default=None, compare=False)
-    keeps_split_defaults: bool = False  # For stored cases: see `cases.migration`.
+    is_for_version_1: bool = False  # Whether it must mean what case files of that version assume.
 
     def cache_key(self) -> dict[str, object]:
         """Return the fields that can change what a compiler gives."""

@@ -1,4 +1,4 @@
-"""From a kernel's file to SPIR-V, for every language but MLIR."""
+"""The compilers from a kernel's file to SPIR-V, for every language but MLIR."""
 
 import dataclasses
 import re
@@ -30,6 +30,11 @@ def read_spirv(path: files.Path, options: Options = DEFAULT_OPTIONS) -> bytes:
         return _assemble(path, text, options.target_env)
     if not text.strip():
         raise InputError(f"{files.shown(path)} is empty")
+    if language in ("hlsl", "slang") and options.is_for_version_1:
+        from vkrun.compilers.shaders import case_version_1 as stored
+
+        compile_source = stored.compile_hlsl if language == "hlsl" else stored.compile_slang
+        return compile_source(path, text, options)
     if language == "slang":
         from vkrun.compilers.shaders import slang
 

@@ -21,6 +21,7 @@ _KERNEL_NAMES = "0", "stdin", ""  # What glslang calls its standard input.
 
 
 def compile_glsl(path: files.Path, text: str, options: Options) -> bytes:
+    """Return a valid module compiled from GLSL, or raise with the compiler's messages."""
     tool = external.require("glslangValidator", "glslang", package="glslang-tools")
     tree = SourceTree(path, text, options.include_dirs)
     source = _as_ascii(_with_include_extension(tree.text)).encode()

@@ -1,4 +1,4 @@
-"""HLSL's registers t0, u0, b0 and s0 are four places, which compilers give one binding."""
+"""Bindings for HLSL's registers. t0, u0, b0 and s0 differ, but compilers give them one binding."""
 
 from collections.abc import Sequence
 

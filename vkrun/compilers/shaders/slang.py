@@ -12,6 +12,7 @@ from vkrun.compilers.shaders.includes import SourceTree, alias
 
 
 def compile_slang(path: files.Path, text: str, options: Options) -> bytes:
+    """Return a valid module compiled from Slang, with the compiler's known faults repaired."""
     compiler = slang_process.find()
     if compiler is None:
         raise UnsupportedError(f"Slang needs {slang_process.HOW_TO_GET}")

@@ -29,7 +29,7 @@ def verdict_on(code: bytes) -> str | None:
 
 
 def is_too_new(verdict: str) -> bool:
-    """Whether a verdict says only that spirv-val is older than the module."""
+    """Return whether a verdict says only that spirv-val is older than the module."""
     return bool(_UNKNOWN_TO_IT.search(verdict))
 
 

@@ -2,6 +2,8 @@
 
 from vkrun.spirv.interface import Array, Struct, Type
 
+WRAPPER_PREFIXES = "_Array_", "_MatrixStorage_"  # How Slang starts the names of those structs.
+
 
 def without_wrappers(block: Struct) -> Struct:
     """Return the block as its source declares it. Every number stays where it is in memory."""
@@ -14,7 +16,7 @@ def _bare(layout: Type) -> Type:
     if not isinstance(layout, Struct):
         return layout
     name, layout = layout.name or "", without_wrappers(layout)
-    if layout.keys != ["data"] or not name.startswith(("_Array_", "_MatrixStorage_")):
+    if layout.keys != ["data"] or not name.startswith(WRAPPER_PREFIXES):
         return layout
     inner = layout.members[0].type
     if name.startswith("_MatrixStorage_") and "ColMajor" in name and isinstance(inner, Array):

@@ -18,6 +18,7 @@ def find() -> str | None:
 
 
 def compile_hlsl(path: files.Path, text: str, options: Options) -> bytes:
+    """Return a valid module compiled from HLSL, by the first compiler that is installed."""
     if compiler := dxc.find():
         return dxc.compile_with(compiler, path, text, options)
     if compiler := slang_process.find():

@@ -94,7 +94,7 @@ def _with_slang_names(tokens: list[Token], has_half: bool) -> Iterator[Token]:
 
 
 def _with_packed_push_constants(tokens: list[Token]) -> Iterator[Token]:
-    """DXC packs push constants like a structured buffer, and Slang like a constant buffer."""
+    """Ask for push constants that are packed like a structured buffer, as DXC has them."""
     pending = ""  # The attribute and the type of a struct that is defined where it is pushed.
     for statement in statements(tokens):
         text, pending = pending + " ".join(token.text for token in statement), ""
@@ -175,7 +175,7 @@ def _with_double_literals(tokens: list[Token]) -> Iterator[Token]:
 
 
 def _with_mutating_methods(tokens: list[Token]) -> Iterator[Token]:
-    """In Slang, a method may write its own struct only if it is marked."""
+    """Mark the methods that write their own struct, which Slang allows only with that mark."""
     members, mutating, starts = {"this"}, set[str](), set[int]()
     for index, token in enumerate(tokens):
         if token.text != "struct":
@@ -203,7 +203,7 @@ def _with_mutating_methods(tokens: list[Token]) -> Iterator[Token]:
 
 
 def _writes(method: Sequence[Token], members: set[str], mutating: set[str]) -> bool:
-    """Whether a method assigns to a member of its struct, or calls a method that does."""
+    """Return whether a method assigns to a member of its struct, or calls a method that does."""
     for index in range(max(outermost(method)), len(method)):
         text, before = method[index].text, text_at(method, index - 1)
         if before != "." and (text in members or text in mutating):
@@ -215,7 +215,7 @@ def _writes(method: Sequence[Token], members: set[str], mutating: set[str]) -> b
 
 
 def _with_checked_struct_casts(tokens: list[Token]) -> Iterator[Token]:
-    """See `library/struct_casts.slang`."""
+    """Send casts to structs through `library/struct_casts.slang`, which checks them."""
     structs = {b.text for a, b in itertools.pairwise(tokens) if a.text == "struct"}
     operands = [
         range(index + 2, after_operand(tokens, index + 2))

@@ -100,7 +100,7 @@ def _compile(
 
 
 def _refuse_truncated_initializers(tokens: Sequence[Token], report: str) -> None:
-    """HLSL spreads a vector in a list over several members, where Slang would cut it to one."""
+    """Refuse a vector that HLSL spreads over the members of a list. Slang would cut it to one."""
     lists = dialect.initializer_places(tokens)
     for found in _TRUNCATION.finditer(report):
         if found[1] in lists and not found[4].endswith(f"{found[3]}>"):

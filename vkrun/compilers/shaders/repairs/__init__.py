@@ -29,7 +29,7 @@ def repair_slang(module: Module) -> Module:
 
 
 def _without_library_lines(module: Module) -> Module:
-    """Code from vkrun's library then counts as part of the line that calls it."""
+    """Drop the lines of vkrun's library, so that its code counts as the line that calls it."""
     names = {x.result for x in module.find(Op.String) if library.MODULE in x.string}
     kept = (x for x in module.instructions if not (x.opcode == Op.Line and x.file in names))
     return Module(module.version_word, module.bound, kept)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from vkrun.compilers.shaders.registers import places_of
-from vkrun.compilers.shaders.repairs.editing import move_first
+from vkrun.compilers.shaders.repairs.declarations import move_first
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction, Module, make

@@ -1,4 +1,4 @@
-"""HLSL copies an `out` or `inout` argument in and out again, where Slang passes its address."""
+"""Copies of `out` and `inout` arguments, which HLSL demands where Slang passes an address."""
 
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op, StorageClass

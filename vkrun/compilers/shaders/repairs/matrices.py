@@ -1,6 +1,6 @@
 """Matrices of integers and booleans, which SPIR-V can hold only as arrays of vectors."""
 
-from vkrun.compilers.shaders.repairs.editing import move_first
+from vkrun.compilers.shaders.repairs.declarations import move_first
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction, Module, make
