@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vkrun.api.compiling import code_of, compiler_of
+from vkrun.api.compilation import code_of, compiler_of
 from vkrun.api.device import default_device
 from vkrun.api.sources import Source, name_of
 from vkrun.base import files

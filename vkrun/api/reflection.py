@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from vkrun.api.compiling import modules_of
+from vkrun.api.compilation import modules_of
 from vkrun.api.sources import Source, name_of
 from vkrun.base import files
 from vkrun.base.collector import collector_paused

@@ -94,7 +94,7 @@ def _findings(
 
 def _invalid_modules(case: Case) -> list["Finding"]:
     """For those that are too broken even to be loaded."""
-    from vkrun.api.compiling import modules_of
+    from vkrun.api.compilation import modules_of
     from vkrun.base import files
     from vkrun.devtools.check.validity import verdict_on
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 
-from vkrun.api.compiling import compile_mlir
+from vkrun.api.compilation import compile_mlir
 from vkrun.api.device import Device
 from vkrun.base import files
 from vkrun.base.errors import InputError

@@ -27,14 +27,14 @@ def is_chosen(arguments: argparse.Namespace) -> bool:
     arguments.kernel = flags.kernel_from(arguments, arguments.kernel)
     if not shaders.is_mlir(arguments.kernel) or arguments.entry not in (None, "main"):
         return False
-    from vkrun.api.compiling import is_host_program
+    from vkrun.api.compilation import is_host_program
 
     return is_host_program(arguments.kernel)
 
 
 def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
     """`check` is a value for VKRUN_CHECK."""
-    from vkrun.api.compiling import compile_mlir
+    from vkrun.api.compilation import compile_mlir
     from vkrun.mgpu import library, runner
 
     (step,) = case.steps

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun.api.compiling import compile_mlir
+from vkrun.api.compilation import compile_mlir
 from vkrun.api.reflection import reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages

@@ -20,7 +20,7 @@ from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.spans import DeviceArray
 from vkrun.runtime.functions.compiled_function import CompiledFunction
-from vkrun.runtime.functions.unrolling import SizeError
+from vkrun.runtime.functions.unroller import SizeError
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
 _functions: dict[tuple[int, Device], CompiledFunction] = {}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import vkrun
-from vkrun.api.compiling import compile_mlir
+from vkrun.api.compilation import compile_mlir
 from vkrun.compilers.options import Options
 
 DTYPES = {

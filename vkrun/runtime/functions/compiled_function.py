@@ -14,13 +14,13 @@ from vkrun.executable.steps import Dispatch, steps_in
 from vkrun.runtime.arguments.spans import describe
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
-from vkrun.runtime.functions import aliasing, signature
+from vkrun.runtime.functions import aliases, signature
+from vkrun.runtime.functions.batches import Round
 from vkrun.runtime.functions.globals import GlobalLoader
+from vkrun.runtime.functions.index_bounds import BrokenAssumptionError
 from vkrun.runtime.functions.mlir_function import MlirFunction
-from vkrun.runtime.functions.ranges import BrokenAssumptionError
-from vkrun.runtime.functions.rounds import Round
 from vkrun.runtime.functions.temporaries import TemporaryMemory
-from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch, unroll
+from vkrun.runtime.functions.unroller import Temporary, UnrolledDispatch, unroll
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Grid
 from vkrun.runtime.launch import checks
@@ -100,7 +100,7 @@ class CompiledFunction(MlirFunction):
         self._temporaries: dict[Temporary, object] = {}
         self._planned_for: list[object] | None = None
         self._dispatches: list[UnrolledDispatch] | None = []  # None if an assumption is broken.
-        self._aliases: list[aliasing.Alias] | None = None  # Those that the rounds were made for.
+        self._aliases: list[aliases.Alias] | None = None  # Those that the rounds were made for.
         self._copied: set[int] = set()  # The inputs that must be copied because of them.
         self._rounds: list[Round] = []
 
@@ -148,7 +148,7 @@ class CompiledFunction(MlirFunction):
     def _needs_caution(self, arguments: Sequence[object]) -> bool:
         """Return whether the call that has just been planned must run as the cautious version."""
         return self._dispatches is None or any(
-            aliasing.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart
+            aliases.overlap(arguments[a], arguments[b]) for a, b in self._fused_apart
         )
 
     def _version_for(self, arguments: Sequence[object]) -> "CompiledFunction":
@@ -205,11 +205,11 @@ class CompiledFunction(MlirFunction):
         except BrokenAssumptionError:
             return None
 
-    def _plan(self, aliases: list[aliasing.Alias]) -> None:
+    def _plan(self, aliases: list[aliases.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
             return self._kernel(dispatch.step.module, dispatch.spec).program
 
-        dispatches, copied = aliasing.resolve(aliases, self._dispatches or [], program_of)
+        dispatches, copied = aliases.resolve(aliases, self._dispatches or [], program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
         rounds = [Round(part, program_of, self._signature) for part in parts]
@@ -229,26 +229,26 @@ class CompiledFunction(MlirFunction):
         aliases = [
             self._alias(arguments, a, b)
             for a, b in self._kept_apart
-            if aliasing.overlap(arguments[a], arguments[b])
+            if aliases.overlap(arguments[a], arguments[b])
         ]
         if aliases != self._aliases:
             self._plan(aliases)
         memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._globals}
         memory |= self._temporaries
         for number in self._copied:
-            memory[number] = aliasing.copy_of(arguments[number], self.device.engine)
+            memory[number] = aliases.copy_of(arguments[number], self.device.engine)
         for number in self._in_words:
             memory[number] = signature.as_integers(memory[number], self._labels[number])
         return memory
 
-    def _alias(self, arguments: Sequence[object], read: int, written: int) -> aliasing.Alias:
+    def _alias(self, arguments: Sequence[object], read: int, written: int) -> aliases.Alias:
         if self.parameters[read].written:
             raise InputError(
                 f"{self._labels[read]} shares memory with {self._labels[written]}, and both are "
                 "written: give each its own"
             )
-        is_exact = aliasing.are_identical(arguments[read], arguments[written])
-        return aliasing.Alias(read, written, is_exact)
+        is_exact = aliases.are_identical(arguments[read], arguments[written])
+        return aliases.Alias(read, written, is_exact)
 
     def __repr__(self) -> str:
         return f"<vkrun MLIR function {quoted(self.name)} on {self.device.name}>"

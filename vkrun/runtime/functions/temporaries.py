@@ -10,7 +10,7 @@ from vkrun.base.integers import round_up
 from vkrun.runtime.arguments.spans import BufferView
 from vkrun.runtime.device.buffer import new_buffer
 from vkrun.runtime.device.engine import Engine
-from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
+from vkrun.runtime.functions.unroller import Temporary, UnrolledDispatch
 
 _LARGEST_ELEMENT = 16  # A kernel may bind a temporary as an array of vectors.
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import DTYPES, load, random, save, shaped
-from vkrun.api.compiling import compile_mlir
+from vkrun.api.compilation import compile_mlir
 
 LOOPS = "(h, m, k1, k2, n)"
 SIZES = {"h": 2, "m": 5, "k1": 12, "k2": 7, "n": 70}

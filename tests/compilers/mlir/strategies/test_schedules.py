@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import vkrun
 from tests.compilers.mlir.helpers import DTYPES, load, random, save, small_integers
 from tests.compilers.mlir.models import ModelWriter
-from vkrun.api.compiling import compile_mlir, compiler_of
+from vkrun.api.compilation import compile_mlir, compiler_of
 from vkrun.compilers.mlir.strategies import cpu
 from vkrun.compilers.options import Options
 from vkrun.spirv.generated_grammar import Op

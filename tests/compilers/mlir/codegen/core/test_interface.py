@@ -14,7 +14,7 @@ from tests.compilers.mlir.helpers import (
     random,
     save,
 )
-from vkrun.api.compiling import compile_mlir
+from vkrun.api.compilation import compile_mlir
 
 
 def test_scalars_of_every_type(device, tmp_path):

@@ -18,7 +18,7 @@ from vkrun.executable.steps import (
     RequireInside,
     push_format,
 )
-from vkrun.runtime.functions import ranges
+from vkrun.runtime.functions import index_bounds
 from vkrun.runtime.launch.checks import as_triple
 
 
@@ -92,7 +92,7 @@ class _Unroller:
         grid = as_triple(counts, "grid") if counts else None
         if step.limits and (groups := grid or self._callers_grid) and all(groups):
             with_grid = Scope(dict(zip(GRID, groups, strict=True)), scope)
-            ranges.check_limits(step, with_grid, self._name)
+            index_bounds.check_limits(step, with_grid, self._name)
         spec = tuple(map(scope.evaluate, step.spec))
         self.dispatches.append(UnrolledDispatch(step, buffers, grid, push, spec))
 
@@ -108,7 +108,7 @@ class _Unroller:
         if integers.evaluate(step.comparison, sides, 64):
             return
         if step.is_assumption:
-            raise ranges.BrokenAssumptionError
+            raise index_bounds.BrokenAssumptionError
         raise SizeError(f"{self._name}, {step.message.format(*sides)}")
 
     def _require_inside(self, step: RequireInside, scope: Scope) -> None:
@@ -116,7 +116,7 @@ class _Unroller:
         if not all(extents):
             return
         size, subject = scope.evaluate(step.size), f"{self._name}, {step.subject}"
-        low, high = ranges.reach_of(step.position, extents, size)
+        low, high = index_bounds.reach_of(step.position, extents, size)
         if high >= size:
             raise SizeError(f"{subject} is {size:,}, but the other sizes make it {high + 1:,}")
         if low < 0:

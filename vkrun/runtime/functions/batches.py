@@ -10,7 +10,7 @@ from vkrun.runtime.arguments.parameters import Parameter
 from vkrun.runtime.arguments.spans import StridedOverlapError, as_spans
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.signature import Signature
-from vkrun.runtime.functions.unrolling import Temporary, UnrolledDispatch
+from vkrun.runtime.functions.unroller import Temporary, UnrolledDispatch
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.sequence import KernelUse
 

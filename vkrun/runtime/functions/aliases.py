@@ -14,7 +14,7 @@ from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.spans import BufferView, DeviceArray, dtype_of, view_of
 from vkrun.runtime.device.buffer import new_buffer
 from vkrun.runtime.device.engine import Engine
-from vkrun.runtime.functions.unrolling import UnrolledDispatch
+from vkrun.runtime.functions.unroller import UnrolledDispatch
 from vkrun.runtime.launch.program import Program
 
 
