@@ -205,16 +205,16 @@ class CompiledFunction(MlirFunction):
         except BrokenAssumptionError:
             return None
 
-    def _plan(self, aliases: list[aliases.Alias]) -> None:
+    def _plan(self, found: list[aliases.Alias]) -> None:
         def program_of(dispatch: UnrolledDispatch) -> Program:
             return self._kernel(dispatch.step.module, dispatch.spec).program
 
-        dispatches, copied = aliases.resolve(aliases, self._dispatches or [], program_of)
+        dispatches, copied = aliases.resolve(found, self._dispatches or [], program_of)
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_SUBMIT)
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_SUBMIT] for n in starts)
         rounds = [Round(part, program_of, self._signature) for part in parts]
         self._rounds, self._temporaries = rounds, self._own_memory.place(dispatches)
-        self._aliases, self._copied = aliases, copied
+        self._aliases, self._copied = found, copied
 
     def _leave_kompute_if_slow(self, arguments: Sequence[object]) -> None:
         engine = self.device.engine
@@ -226,13 +226,13 @@ class CompiledFunction(MlirFunction):
 
     def _memory_of(self, arguments: Sequence[object]) -> dict[int | Temporary, object]:
         """Return what each buffer of the dispatches is in this call, and plan them if need be."""
-        aliases = [
+        found = [
             self._alias(arguments, a, b)
             for a, b in self._kept_apart
             if aliases.overlap(arguments[a], arguments[b])
         ]
-        if aliases != self._aliases:
-            self._plan(aliases)
+        if found != self._aliases:
+            self._plan(found)
         memory: dict[Any, object] = {**dict(enumerate(arguments)), **self._globals}
         memory |= self._temporaries
         for number in self._copied:
