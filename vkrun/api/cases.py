@@ -11,34 +11,34 @@ from vkrun.runtime.kernels.launchable import Runnable
 
 if TYPE_CHECKING:
     from vkrun.cases.case import Case
-    from vkrun.cases.prepared import ReadyCase
+    from vkrun.cases.prepared_case import PreparedCase
 
 _MAX_REFERENCE_BYTES = 1 << 32
 
 
-def prepare_case(case: "Case", device: PlainDevice) -> "ReadyCase":
+def prepare_case(case: "Case", device: PlainDevice) -> "PreparedCase":
     """Return a case with its kernels loaded on `device`, and its values parsed.
 
     Tuning happens here, so that no timeout of a launch counts the search.
     """
-    from vkrun.cases.prepared import ReadyCase
+    from vkrun.cases.prepared_case import PreparedCase
 
     def load(path: str, options: Options) -> Runnable:
         return load_kernel(path, device, options)
 
-    ready = ReadyCase(case, load, device.engine.target.max_storage_bytes)
+    ready = PreparedCase(case, load, device.engine.target.max_storage_bytes)
     for each in ready.steps:
         if each.step.options.tune:
             each.kernel._tune(each.arguments)  # type: ignore[attr-defined]
     return ready
 
 
-def prepare_reference(case: "Case", subgroup_size: int | None) -> "ReadyCase":
+def prepare_reference(case: "Case", subgroup_size: int | None) -> "PreparedCase":
     """Return a case with its kernels compiled for the CPU reference, and its values parsed.
 
     `subgroup_size` is for the steps that ask for none of their own.
     """
-    from vkrun.cases.prepared import ReadyCase
+    from vkrun.cases.prepared_case import PreparedCase
 
     def load(path: str, options: Options) -> Runnable:
         size = options.subgroup_size or subgroup_size
@@ -47,4 +47,4 @@ def prepare_reference(case: "Case", subgroup_size: int | None) -> "ReadyCase":
         except InputError as error:
             raise NoReferenceError(str(error)) from None
 
-    return ReadyCase(case, load, _MAX_REFERENCE_BYTES)
+    return PreparedCase(case, load, _MAX_REFERENCE_BYTES)

@@ -9,41 +9,41 @@ from vkrun.runtime.kernels.launchable import Runnable
 from vkrun.spirv.analysis.addresses import target_of
 from vkrun.spirv.interface import Array, Member, Scalar, Struct, Type
 
-Way = tuple[str | int, ...]  # The keys and the positions that lead into a value.
+KeyPath = tuple[str | int, ...]  # The keys and the positions that lead into a value.
 
 
 class BlockPointer(NamedTuple):
-    """One such pointer. Its parameter is named for its way, as in `rows.1`."""
+    """A pointer that was given a target. Its parameter is named for its path, as in `rows.1`."""
 
     parameter: Parameter
-    way: Way
+    path: KeyPath
     text: str
 
 
 def take_pointers(
-    kernel: Runnable, layout: Type, text: str, start: Way
+    kernel: Runnable, layout: Type, text: str, start: KeyPath
 ) -> tuple[str, list[BlockPointer]]:
-    """The text with a 0 for each pointer that is given a value, and those pointers."""
+    """Return the text with 0 in place of each pointer that has a target, and those pointers."""
     found: list[BlockPointer] = []
     if not (isinstance(kernel, Kernel) and kernel.program.uses_addresses and '"' in text):
         return text, found
 
-    def without_pointers(inner: Type, value: Any, way: Way) -> Any:
+    def without_pointers(inner: Type, value: Any, path: KeyPath) -> Any:
         if isinstance(inner, Scalar) and inner.pointee and isinstance(value, str):
-            name = ".".join(map(str, way))
+            name = ".".join(map(str, path))
             target = target_of(kernel.program.analysis, name, Member(name, 0, inner))
-            found.append(BlockPointer(parameter_of(target), way, value))
+            found.append(BlockPointer(parameter_of(target), path, value))
             return 0
         if isinstance(inner, Array) and isinstance(value, list):
-            return [without_pointers(inner.element, x, (*way, n)) for n, x in enumerate(value)]
+            return [without_pointers(inner.element, x, (*path, n)) for n, x in enumerate(value)]
         if isinstance(inner, Struct) and isinstance(value, dict):
             for key, member in zip(inner.keys, inner.members, strict=True):
                 if key in value:
-                    value[key] = without_pointers(member.type, value[key], (*way, key))
+                    value[key] = without_pointers(member.type, value[key], (*path, key))
         return value
 
     try:
-        rest = without_pointers(layout, json.loads(text), start)
+        remaining = without_pointers(layout, json.loads(text), start)
     except (ValueError, RecursionError):
         return text, []  # The parser of values says what is wrong.
-    return json.dumps(rest) if found else text, found
+    return json.dumps(remaining) if found else text, found

@@ -52,7 +52,7 @@ class Case(NamedTuple):
     version: int = VERSION  # That of its file. `migration` has what an older one means.
 
     def path_of(self, step: Step) -> str:
-        """A kernel from standard input stays the object that holds its source."""
+        """Return the path of a step's kernel. One from standard input stays an `Inline`."""
         return os.path.join(self.folder, step.kernel) if self.folder else step.kernel
 
     def options_of(self, step: Step) -> Options:
@@ -66,8 +66,8 @@ class Case(NamedTuple):
         return self._replace(steps=tuple(step.updated(**settings) for step in self.steps))
 
 
-def members_of(texts: Iterable[str]) -> tuple[str, ...]:
-    """Push constants as NAME=VALUE, where one of the texts may be a whole block in JSON."""
+def push_assignments(texts: Iterable[str]) -> tuple[str, ...]:
+    """Return push constants as NAME=VALUE, splitting any text that is a whole block in JSON."""
     pairs: list[str] = []
     for text in texts:
         if not text.lstrip().startswith("{"):

@@ -1,4 +1,4 @@
-"""--save-case: a run, written down with its results as the expectations."""
+"""Saving a run as a case file, with its results as the expectations, for `--save-case`."""
 
 import itertools
 import os
@@ -8,28 +8,28 @@ from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cases import casefile, migration, paths
 from vkrun.cases.case import CASE_SUFFIX, Case, is_case_file
-from vkrun.cases.prepared import ReadyCase
+from vkrun.cases.prepared_case import PreparedCase
 from vkrun.values.formatter import MAX_SHOWN, file_contents, format_value
 
 _OPEN_FILES = "/dev/stdin", "/dev/fd/", "/proc/self/fd/"  # These mean other files in each process.
 
 
 class CaseSaver:
-    """Saves a run as a case file. It is made before the launch, so that a bad path fails early."""
+    """A case file to be written. It is made before the launch, so that a bad path fails early."""
 
-    def __init__(self, ready: ReadyCase, path: str, other_outputs: Sequence[str]) -> None:
+    def __init__(self, ready: PreparedCase, path: str, other_outputs: Sequence[str]) -> None:
         if not is_case_file(path):
             raise InputError(
                 f"the name of a case file ends in {CASE_SUFFIX}; got {files.shown(path)}"
             )
         if len(ready.steps) > 1:
             raise InputError("--save-case writes one launch, and this case has several")
-        if ready.needs_version_1 or migration.changes_types(ready.case, ready.steps[0].step):
+        if ready.values.needs_version_1 or migration.changes_types(ready.case, ready.steps[0].step):
             raise InputError(
                 "this case has values that only version 1 of the format reads in this way, so "
                 "--save-case cannot write it anew: copy its file instead"
             )
-        self._launch, self._path, step = ready.steps[0], path, ready.steps[0].step
+        self._step, self._path, step = ready.steps[0], path, ready.steps[0].step
         if isinstance(step.kernel, files.Inline):
             raise InputError("--save-case needs a kernel in a file, not on standard input")
         for source in ready.case.path_of(step), *paths.data_files(ready.case):
@@ -37,23 +37,23 @@ class CaseSaver:
                 raise InputError(
                     f"--save-case needs {files.shown(source)} in a file that can be read again"
                 )
-        if not (self._launch.written or self._launch.expectations):
+        if not (self._step.written or self._step.expectations):
             raise InputError("the kernel writes no buffer, so a case would have nothing to expect")
         files.check_writable(path)
         self._other_outputs = {os.path.realpath(each) for each in other_outputs}
-        step = step._replace(grid=step.grid if step.threads else self._launch.grid)
+        step = step._replace(grid=step.grid if step.threads else self._step.grid)
         self._case = paths.moved(ready.case._replace(steps=(step,)), os.path.dirname(path))
         self._refuse_to_lose_cases()
 
     def _refuse_to_lose_cases(self) -> None:
-        """An existing file may be replaced only by newer results of the one launch that it has."""
+        """Refuse to replace a file, unless it holds only older results of this same launch."""
         if not (os.path.isfile(self._path) and os.path.getsize(self._path)):
             return
         try:
             stored = casefile.read_cases(self._path)
         except InputError:
             stored = []
-        if [*map(_without_verdict, stored)] != [_without_verdict(self._case)]:
+        if [*map(_without_expectations, stored)] != [_without_expectations(self._case)]:
             raise InputError(
                 f"--save-case would overwrite {files.shown(self._path)}, which holds something "
                 "other than this launch: choose another name, or delete the file"
@@ -64,10 +64,10 @@ class CaseSaver:
         contents: dict[files.Path, bytes | memoryview] = {}
         (step,) = self._case.steps
         expect = list(step.expect)
-        checked = [expectation.actual for expectation in self._launch.expectations]
+        checked = [expectation.actual for expectation in self._step.expectations]
         stem = os.path.basename(self._path).removesuffix(CASE_SUFFIX)
-        for index in self._launch.written:
-            value = self._launch.values[index]
+        for index in self._step.written:
+            value = self._step.values[index]
             if any(value is other for other in checked):
                 continue
             if sum(field.size for _, field in value.fields()) <= MAX_SHOWN:
@@ -88,17 +88,17 @@ class CaseSaver:
         No other file is ever replaced, since any case may have it as an input or an expectation.
         """
 
-        def will_do(path: str) -> bool:
+        def is_usable(path: str) -> bool:
             if os.path.realpath(path) in self._other_outputs:
                 return False
             is_as_long = os.path.isfile(path) and os.path.getsize(path) == len(data)
             return not os.path.lexists(path) or (is_as_long and files.read_bytes(path) == data)
 
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        return next(filter(will_do, (os.path.join(self._case.folder, x + suffix) for x in names)))
+        return next(filter(is_usable, (os.path.join(self._case.folder, x + suffix) for x in names)))
 
 
-def _without_verdict(case: Case) -> object:
+def _without_expectations(case: Case) -> object:
     """Return what a case launches, without what it expects."""
     case = paths.moved(case, case.folder)  # This spells each path in one way.
     steps = [step._replace(expect=(), rtol=None, atol=None, ulp=None) for step in case.steps]

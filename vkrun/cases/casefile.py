@@ -10,7 +10,7 @@ from typing import Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, UnsupportedError, about, printable, quoted
-from vkrun.cases.case import CASE_SUFFIX, VERSION, Case, Step, members_of
+from vkrun.cases.case import CASE_SUFFIX, VERSION, Case, Step, push_assignments
 
 MAX_FILE_BYTES = 64 << 20
 _Table = dict[str, Any]
@@ -22,10 +22,10 @@ def _text(value: Any) -> str:
     return value
 
 
-def _spelled(value: Any) -> str:
-    """TOML's own numbers, arrays and tables, as the command line would have them."""
+def _as_flag_text(value: Any) -> str:
+    """Return a TOML number, array or table as the command line would spell it."""
     if isinstance(value, list):
-        return f"[{','.join(map(_spelled, value))}]"
+        return f"[{','.join(map(_as_flag_text, value))}]"
     if isinstance(value, dict):
         import json
 
@@ -36,13 +36,13 @@ def _spelled(value: Any) -> str:
 def _values(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise InputError('it must be a list, as in ["4xf32=1,2,3,4", "4xf32"]')
-    return tuple(map(_spelled, value))
+    return tuple(map(_as_flag_text, value))
 
 
 def _pairs(separator: str) -> Callable[[Any], tuple[str, ...]]:
     def read(value: Any) -> tuple[str, ...]:
         if isinstance(value, dict):
-            return tuple(f"{name}{separator}{_spelled(item)}" for name, item in value.items())
+            return tuple(f"{name}{separator}{_as_flag_text(item)}" for name, item in value.items())
         return (value,) if isinstance(value, str) else _values(value)
 
     return read
@@ -56,7 +56,7 @@ def _defines(value: Any) -> tuple[str, ...]:
     return _pairs("=")(value)
 
 
-def _whole(value: Any, limit: int = 1 << 62) -> int:
+def _whole_number(value: Any, limit: int = 1 << 62) -> int:
     if type(value) is not int or not 0 <= value < limit:
         raise InputError(f"it must be a whole number from 0 to {limit - 1}")
     return value
@@ -68,16 +68,16 @@ def _sizes(value: Any) -> tuple[int, ...]:
     sizes = value if isinstance(value, list) else [value]
     if not 1 <= len(sizes) <= 3:
         raise InputError("it must have one to three sizes")
-    return tuple(map(_whole, sizes))
+    return tuple(map(_whole_number, sizes))
 
 
-def _amount(value: Any) -> float:
+def _tolerance(value: Any) -> float:
     if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
         raise InputError("it must be a finite number that is not negative")
     return float(value)
 
 
-def _flag(value: Any) -> bool:
+def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError("it must be true or false")
     return value
@@ -86,7 +86,7 @@ def _flag(value: Any) -> bool:
 def _buffers(value: Any) -> dict[str, str]:
     if not isinstance(value, dict) or not all(re.fullmatch(r"[\w-]+", name) for name in value):
         raise InputError("it must be a table of plain names and their values")
-    return {name: _spelled(item) for name, item in value.items()}
+    return {name: _as_flag_text(item) for name, item in value.items()}
 
 
 def _tables(value: Any) -> list[_Table]:
@@ -102,30 +102,35 @@ _STEP_KEYS: _Readers = {
     "args": _values,
     "grid": _sizes,
     "threads": _sizes,
-    "push": lambda value: members_of(_pairs("=")(value)),
+    "push": lambda value: push_assignments(_pairs("=")(value)),
     "spec": _pairs("="),
     "expect": _pairs(":"),
-    "rtol": _amount,
-    "atol": _amount,
-    "ulp": _whole,
-    "fast_math": _flag,
+    "rtol": _tolerance,
+    "atol": _tolerance,
+    "ulp": _whole_number,
+    "fast_math": _boolean,
     "defines": _defines,
     "include_dirs": lambda value: tuple(map(_text, _values(value))),
     "target_env": _text,
     "samplers": _pairs(":"),
-    "subgroup_size": _whole,
+    "subgroup_size": _whole_number,
     "pipeline": _text,
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,
     "name": _text,
-    "seed": lambda value: _whole(value, 1 << 32),
-    "reinterpret": _flag,
+    "seed": lambda value: _whole_number(value, 1 << 32),
+    "reinterpret": _boolean,
     "allow_unwritten": _values,
     "buffers": _buffers,
     "launch": _tables,
 }
-_FILE_KEYS: _Readers = {**_CASE_KEYS, "version": _whole, "case": _tables, "incomplete": _text}
+_FILE_KEYS: _Readers = {
+    **_CASE_KEYS,
+    "version": _whole_number,
+    "case": _tables,
+    "incomplete": _text,
+}
 
 
 def read_cases(path: files.Path) -> list[Case]:
@@ -136,6 +141,7 @@ def read_cases(path: files.Path) -> list[Case]:
 
 
 def parse_cases(text: str, stem: str, folder: str) -> list[Case]:
+    """Return the cases in a file's text. `stem` names a lone case, and paths start at `folder`."""
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -181,7 +187,7 @@ def _read(table: _Table, readers: _Readers) -> _Table:
 
 
 def _merged(outer: _Table, inner: _Table) -> _Table:
-    """Inner keys override outer ones. A grid or a tolerance drops all outer keys of its kind."""
+    """Return `outer` overridden by `inner`, whose grid or tolerance replaces all of its kind."""
     for together in {"grid", "threads"}, {"rtol", "atol", "ulp"}:
         if inner.keys() & together:
             outer = {key: value for key, value in outer.items() if key not in together}
@@ -202,17 +208,17 @@ def _case(values: _Table, folder: str) -> Case:
     if not any(step.expect for step in steps):
         raise InputError("the case expects nothing, so it could never fail: give it an `expect`")
     keys = values.keys() & {"seed", "reinterpret", "allow_unwritten", "version"}
-    rest = {key: values[key] for key in keys}
-    return Case(values["name"], tuple(steps), values.get("buffers", {}), folder, **rest)
+    fields = {key: values[key] for key in keys}
+    return Case(values["name"], tuple(steps), values.get("buffers", {}), folder, **fields)
 
 
 def overridden(step: Step, given: _Table) -> Step:
-    """With flags from the command line. Constants are replaced one by one."""
+    """Return the step with the flags `given` applied. Constants are replaced one by one."""
     settings = _merged(step.settings(), given)
     for key in given.keys() & {"push", "spec", "defines"}:
-        replaced = set(map(_name, given[key]))
+        replaced = set(map(_assigned_name, given[key]))
         settings[key] = (
-            *(text for text in step.settings()[key] if _name(text) not in replaced),
+            *(text for text in step.settings()[key] if _assigned_name(text) not in replaced),
             *given[key],
         )
     for key in given.keys() & {"include_dirs"}:
@@ -221,17 +227,17 @@ def overridden(step: Step, given: _Table) -> Step:
     return Step(step.kernel).updated(**settings)
 
 
-def _name(assignment: str) -> str:
+def _assigned_name(assignment: str) -> str:
     return assignment.partition("=")[0].strip()
 
 
 def format_case(case: Case) -> bytes:
-    """A case of one launch."""
+    """Return the TOML file for a case of one launch."""
     import tomli_w
 
     (step,) = case.steps
-    table = {"version": VERSION} | _changed(step.settings(), Step("").settings(), _STEP_KEYS)
-    table |= _changed(
+    table = {"version": VERSION} | _non_default(step.settings(), Step("").settings(), _STEP_KEYS)
+    table |= _non_default(
         case._asdict(), Case._field_defaults, ["seed", "reinterpret", "allow_unwritten"]
     )
     if case.buffers:
@@ -246,7 +252,7 @@ def format_incomplete(reason: str) -> bytes:
     return tomli_w.dumps({"version": VERSION, "incomplete": reason}).encode(errors="replace")
 
 
-def _changed(values: _Table, defaults: _Table, keys: Iterable[str]) -> _Table:
+def _non_default(values: _Table, defaults: _Table, keys: Iterable[str]) -> _Table:
     return {key: values[key] for key in keys if values[key] != defaults[key]}
 
 

@@ -1,4 +1,4 @@
-"""Choosing the grid of a launch that was given none.
+"""The grid of a step: the one that it states, or else a guess.
 
 The guess is one invocation for each element of the largest written buffer. It is taken only where
 the kernel's own indices show that it leaves no element out.
@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkrun.base.errors import InputError, counted
+from vkrun.base.errors import InputError, counted, quoted
+from vkrun.cases.case import Step
 from vkrun.runtime.arguments.parameters import Parameter
+from vkrun.runtime.kernels.launchable import Runnable
+from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv import interface
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, Op
@@ -33,6 +36,27 @@ class BoundArray(NamedTuple):
     parameter: Parameter
     binding: Binding
     array: Array
+
+
+def stated_grid(step: Step, kernel: Runnable) -> tuple[int, int, int] | None:
+    """Return the grid that a step gives, or None if it needs none or one may be guessed."""
+    name, size = quoted(kernel.name), kernel.local_size
+    if step.grid is not None and step.threads is not None:
+        raise InputError("give either --grid or --threads, not both")
+    if size is None:
+        if step.grid is not None or step.threads is not None:
+            raise InputError(f"{name} has its own grid: leave out --grid and --threads")
+        return None
+    if step.threads is not None:
+        return checks.grid_for(step.threads, size)
+    if step.grid is not None:
+        return checks.as_triple(step.grid, "grid")
+    if kernel.reads_yz:
+        raise InputError(
+            f"kernel {name} reads the y or z of its position, so its grid cannot be guessed: "
+            "give --grid or --threads"
+        )
+    return None
 
 
 def for_largest_output(arrays: Sequence[BoundArray], width: int) -> tuple[int, str]:
@@ -58,14 +82,14 @@ def guess(program: Program, arrays: Sequence[BoundArray]) -> tuple[int, str]:
     groups, note = for_largest_output(arrays, width)
     reach, further = (program.bounds.reach((x, 1, 1)) for x in (groups, groups + 1))
     arrays = [each for each in arrays if each.binding.read or each.binding.written]
-    unknown, full = [], []  # A further workgroup would go past the end of a full one.
+    unknown, full = [], []  # In a full array, one more workgroup would go past the end.
     for each in arrays:
         variable = each.binding.variables[0] if len(each.binding.variables) == 1 else None
         if variable not in reach or variable not in further:
             unknown.append(each)
             continue
         for array, count in reach[variable].items():
-            if step := further[variable][array] - count:  # That of one workgroup.
+            if step := further[variable][array] - count:  # What one more workgroup adds.
                 if (array.length or _runtime_length(each)) - count >= math.ceil(step / width):
                     raise _refusal(program, groups, each, "would leave out some")
                 full.append(each.label)

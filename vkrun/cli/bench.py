@@ -116,8 +116,8 @@ def _attempt(
     ready = prepare_case(case, device)
     ready.require_work()
     outputs = Outputs(arguments.out, ready)
-    for guess in filter(None, (step.guess for step in ready.steps if not sweeps)):
-        console.note(guess)
+    for note in [] if sweeps else ready.grid_notes:
+        console.note(note)
     calls = [
         (step.kernel, step.arguments, {"grid": step.grid, "push": step.push})
         for step in ready.steps

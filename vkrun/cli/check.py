@@ -85,7 +85,7 @@ def _findings(
     checked = CheckedCase(ready, device.engine, seeks_nans)
     with on_the_device(arguments.timeout):
         checked.run()
-    for note in dict.fromkeys(filter(None, (step.guess for step in ready.steps))):
+    for note in dict.fromkeys(ready.grid_notes):
         console.note(note)
     if not checked.findings:
         outputs.save()

@@ -9,7 +9,7 @@ from vkrun.backends import selection
 from vkrun.base import files
 from vkrun.base.errors import CheckError, DeviceError, Error, InputError, UnsupportedError
 from vkrun.cases.case import Case
-from vkrun.cases.prepared import ReadyCase
+from vkrun.cases.prepared_case import PreparedCase
 from vkrun.cli import console, flags
 from vkrun.compilers import shaders
 from vkrun.devtools.compare import pass_search
@@ -181,7 +181,7 @@ def _run(name: str, case: Case, index: int, arguments: argparse.Namespace) -> Ru
 def _results(
     name: str,
     backend: str,
-    ready: ReadyCase,
+    ready: PreparedCase,
     subgroup_size: int | None,
     arguments: argparse.Namespace,
 ) -> Run:
@@ -197,16 +197,6 @@ def _results(
         )
     }
     written = {(number, index) for number, step in steps for index in step.written}
-    guesses, grids = (
-        [step.guess for _, step in steps if step.guess],
-        [step.grid for _, step in steps],
-    )
-    return Run(
-        name,
-        backend,
-        outputs,
-        set(outputs) if arguments.other else written,
-        guesses,
-        [*grids],
-        subgroup_size,
-    )
+    written = set(outputs) if arguments.other else written
+    grids: list[tuple[int, ...] | None] = [step.grid for step in ready.steps]
+    return Run(name, backend, outputs, written, ready.grid_notes, grids, subgroup_size)

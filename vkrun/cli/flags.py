@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
-from vkrun.cases.case import Case, Step, is_case_file, members_of
+from vkrun.cases.case import Case, Step, is_case_file, push_assignments
 from vkrun.cli import console, overwrite_guard
 from vkrun.compilers import languages
 from vkrun.compilers.options import Options
@@ -153,7 +153,7 @@ def _settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
         if (value := getattr(arguments, key, None)) is not False and value not in (None, [])
     }
     if "push" in given:
-        given["push"] = members_of(given["push"])
+        given["push"] = push_assignments(given["push"])
     if seconds := getattr(arguments, "tune_seconds", None):
         given["tune"] = seconds
     return given

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vkrun.base import files
 from vkrun.base.errors import InputError, about, quoted
 from vkrun.cases.argument_names import find_argument, split_prefix
-from vkrun.cases.prepared import ReadyCase
+from vkrun.cases.prepared_case import PreparedCase
 from vkrun.values.dtypes import name_of
 from vkrun.values.formatter import check_savable, file_contents
 from vkrun.values.parser import StatedType, fit_to_shape, split_type
@@ -16,7 +16,7 @@ from vkrun.values.value import Value
 class Outputs:
     """The buffers to save. It is made before the launch, so that a bad flag fails early."""
 
-    def __init__(self, texts: Sequence[str], ready: ReadyCase) -> None:
+    def __init__(self, texts: Sequence[str], ready: PreparedCase) -> None:
         step = ready.steps[-1]
         self._values: dict[str, tuple[Value, bool]] = {}  # With whether a type is in front.
         for text in texts:
@@ -46,11 +46,11 @@ class Outputs:
         files.write_all_atomically(contents)
 
 
-def _described(value: Value, stated: StatedType, ready: ReadyCase) -> Value:
+def _described(value: Value, stated: StatedType, ready: PreparedCase) -> Value:
     """Return a view of the value in the stated shape. The stated type must be the value's own."""
     if stated.dtype != value.array.dtype:
         raise InputError(
             f"the type in front is {name_of(stated.dtype)}, but the buffer holds "
             f"{name_of(value.array.dtype)}: give that type, since --out converts nothing"
         )
-    return Value(fit_to_shape(value.array, stated, ready.context))
+    return Value(fit_to_shape(value.array, stated, ready.values.context))

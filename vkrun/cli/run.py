@@ -15,7 +15,7 @@ from vkrun.devtools.process.isolation import isolated, on_the_device
 
 if TYPE_CHECKING:
     from vkrun.api.device import Device
-    from vkrun.cases.prepared import ReadyCase
+    from vkrun.cases.prepared_case import PreparedCase
     from vkrun.values.comparison import Mismatch
 
 _EXAMPLES = """\
@@ -56,9 +56,8 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         from vkrun.cases.case_saver import CaseSaver
 
         saver = CaseSaver(ready, arguments.save_case, outputs.paths)
-    for step in ready.steps:
-        if step.guess:
-            console.note(step.guess)
+    for note in ready.grid_notes:
+        console.note(note)
     with on_the_device(arguments.timeout):
         mismatches = ready.run()
         if arguments.validate:
@@ -94,7 +93,7 @@ def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
 
 
 def _report(
-    ready: "ReadyCase", device: "Device", mismatches: list["Mismatch"], as_json: bool
+    ready: "PreparedCase", device: "Device", mismatches: list["Mismatch"], as_json: bool
 ) -> None:
     from vkrun.values.dtypes import name_of
     from vkrun.values.formatter import format_value, strict_json, to_json

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import vkrun.cases.prepared  # noqa: F401 (else each child would import it afresh)
+    import vkrun.cases.prepared_case  # noqa: F401 (else each child would import it afresh)
 
     paths = casefile.find_case_files(arguments.paths)
     if not paths:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vkrun.backends import host
 from vkrun.cases.argument_names import find_argument
-from vkrun.cases.prepared import ReadyCase
+from vkrun.cases.prepared_case import PreparedCase
 from vkrun.devtools.check.checker import Outcome, Sanitizer, own_name
 from vkrun.devtools.check.unwritten import Coverage, is_appended_to
 from vkrun.instruments.findings import Finding
@@ -17,7 +17,7 @@ from vkrun.values.value import Value
 class CheckedCase:
     """Knows the user's names for the arguments, and what the whole case is meant to write."""
 
-    def __init__(self, ready: ReadyCase, engine: Engine, seeks_nans: bool = False) -> None:
+    def __init__(self, ready: PreparedCase, engine: Engine, seeks_nans: bool = False) -> None:
         self._ready, self._engine, self._step = ready, engine, ready.steps[0]
         self._sanitizer = Sanitizer(engine, seeks_nans, self._name)
         self._coverage = Coverage(list(self._allowed_unwritten()))
@@ -47,7 +47,7 @@ class CheckedCase:
             )
         for key in self._ready.case.allow_unwritten:
             if key.startswith("$"):
-                yield self._ready.shared(key, self._ready.context)
+                yield self._ready.values.shared(key)
             else:
                 yield last.values[find_argument(key, last.parameters)]
 

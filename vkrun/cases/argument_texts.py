@@ -1,0 +1,122 @@
+"""Matching the texts of a step's `args` and `push` to the parameters of its kernel."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+from vkrun.base.errors import InputError, KernelWarning
+from vkrun.cases.argument_names import assignments, find_argument, split_prefix
+from vkrun.cases.block_pointers import KeyPath, take_pointers
+from vkrun.cases.case import Step
+from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
+from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.kernels.launchable import Runnable
+from vkrun.spirv.interface import Type
+
+
+class ArgumentTexts:
+    """The parameters of one launch, and the text that was given for each.
+
+    The bindings come first, then the pointers among the push constants, and then the pointers
+    that stand inside a block or a push constant.
+    """
+
+    def __init__(self, step: Step, kernel: Runnable) -> None:
+        layout = kernel.push_constants
+        bound, texts = _match_bindings(step.args, kernel)
+        names = {str(n): key for n, key in enumerate(layout.keys)} if layout else {}
+        self.push = {names.get(k, k): x for k, x in assignments(step.push, "--push").items()}
+        pointers = [x for x in kernel.parameters if x.is_pointer and x.name in self.push]
+        self.parameters = bound + pointers
+        self.texts = [*texts, *(self.push.pop(x.name or "") for x in pointers)]
+        # By the position of a nested pointer: that of the block which holds it, or None for the
+        # push constants, and the path to it from there.
+        self.nested: dict[int, tuple[int | None, KeyPath]] = {}
+
+        def without_pointers(holder: int | None, inner: Type, text: str, path: KeyPath = ()) -> str:
+            remaining, inside = take_pointers(kernel, inner, text, path)
+            for pointer in inside:
+                self.nested[len(self.texts)] = holder, pointer.path
+                self.parameters.append(pointer.parameter)
+                self.texts.append(pointer.text)
+            return remaining
+
+        for index, (parameter, text) in enumerate(zip(bound, texts, strict=True)):
+            if text and parameter.binding and parameter.binding.block:
+                self.texts[index] = without_pointers(index, parameter.binding.block, text)
+        for key, member in zip(layout.keys, layout.members, strict=True) if layout else ():
+            if key in self.push:
+                self.push[key] = without_pointers(None, member.type, self.push[key], (key,))
+
+
+def _match_bindings(
+    args: Sequence[str], kernel: Runnable
+) -> tuple[list[Parameter], list[str | None]]:
+    """Return the parameters that are no pointers, and their texts. An unused one may have none."""
+    bound = [each for each in kernel.parameters if not each.is_pointer]
+    args = _without_dropped(args, bound)
+    if isinstance(kernel, MlirFunction):
+        args = _with_results(args, bound, kernel._signature.input_count)
+    are_named = any(split_prefix(text)[0] for text in args)
+    used = sum(each.is_used for each in bound)
+    lacks_only_the_end = not any(each.is_used for each in bound[len(args) :])
+    if not (len(args) < len(bound) and (are_named or len(args) == used or lacks_only_the_end)):
+        bound = parameters_for(kernel.name, bound, len(args))
+    return bound, _in_order(args, bound)
+
+
+def _in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str | None]:
+    """Return one text for each parameter: named ones in their places, the others in the gaps.
+
+    If there are too few, the parameters that the kernel never uses get None.
+    """
+    named: dict[int, str] = {}
+    plain = []
+    for key, value in map(split_prefix, texts):
+        if key is None:
+            plain.append(value)
+            continue
+        index = find_argument(key, parameters)
+        if index in named:
+            raise InputError(f"{label(index, parameters[index])} is given twice")
+        named[index] = value
+    gaps = [index for index in range(len(parameters)) if index not in named]
+    if len(plain) < len(gaps):
+        used = [index for index in gaps if parameters[index].is_used]
+        lacks_only_the_end = not set(gaps[len(plain) :]) & set(used)
+        gaps = gaps[: len(plain)] if lacks_only_the_end else used
+        if len(plain) > len(gaps):
+            raise InputError("some unused bindings have no value: name the arguments, as in x:1,2")
+    if len(plain) < len(gaps):
+        raise InputError(f"{label(gaps[len(plain)], parameters[gaps[len(plain)]])} has no value")
+    values = named | dict(zip(gaps, plain, strict=True))
+    return [values.get(index) for index in range(len(parameters))]
+
+
+def _with_results(texts: Sequence[str], parameters: Sequence[Parameter], inputs: int) -> list[str]:
+    """Add `_` for each result of an MLIR function that has been given no value."""
+    keys = [split_prefix(text)[0] for text in texts]
+    named = {find_argument(key, parameters) for key in keys if key is not None}
+    lacking = [index for index in range(len(parameters)) if index not in named][keys.count(None) :]
+    return [*texts, *(f"{index}:_" for index in lacking if index >= inputs)]
+
+
+def _without_dropped(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str]:
+    """Drop, with a warning, the values of bindings that an optimiser has removed as unused."""
+    places = {f"{x.binding.set}.{x.binding.binding}" for x in parameters if x.binding}
+    kept = []
+    for text in texts:
+        key = split_prefix(text)[0] or ""
+        if (
+            re.fullmatch(r"[0-9]+\.[0-9]+", key)
+            and key not in places
+            and all(x.binding for x in parameters)
+        ):
+            warnings.warn(
+                f"the kernel has no binding {key}, so its value is ignored",
+                KernelWarning,
+                stacklevel=2,
+            )
+        else:
+            kept.append(text)
+    return kept
