@@ -27,7 +27,12 @@ def prepare_vkrun(job: dict[str, Any], inputs: list[Array], expected: Array) -> 
     start = perf_counter()
     function = vkrun.load(job["source"], device=device)
     seconds = perf_counter() - start
-    return lambda: function(*inputs, output), output, seconds, lambda: function._own_memory.nbytes
+    return (
+        lambda: function(*inputs, output),
+        output,
+        seconds,
+        lambda: function.runner.planner.temporaries.nbytes,
+    )
 
 
 def prepare_numpy(job: dict[str, Any], inputs: list[Array], expected: Array) -> Prepared:

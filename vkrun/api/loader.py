@@ -1,7 +1,6 @@
 """From a source to something callable, on a device or on the CPU."""
 
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -105,6 +104,7 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
 
 def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launchable:
     from vkrun.runtime.functions.compiled_function import CompiledFunction
+    from vkrun.runtime.functions.executor import Executor
     from vkrun.runtime.functions.globals import GlobalLoader
 
     compile_, weights = compiler_of(
@@ -124,8 +124,10 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
 
     def function_of(executable: Compiled) -> CompiledFunction:
         assert isinstance(executable, Executable)
-        cautious = functools.partial(compile_, fuses_arguments=False, makes_assumptions=False)
-        return CompiledFunction(executable, device, cautious, options.subgroup_size, path, loader)
+        size = options.subgroup_size
+        return CompiledFunction(
+            Executor(executable, device, loader=loader, subgroup_size=size, origin=path)
+        )
 
     if not options.tune:
         return function_of(executable)

@@ -56,7 +56,7 @@ def _match_bindings(
     bound = [each for each in kernel.parameters if not each.is_pointer]
     args = _without_dropped(args, bound)
     if isinstance(kernel, MlirFunction):
-        args = _with_results(args, bound, kernel._signature.input_count)
+        args = _with_results(args, bound, kernel.runner.convention.input_count)
     are_named = any(split_prefix(text)[0] for text in args)
     used = sum(each.is_used for each in bound)
     lacks_only_the_end = not any(each.is_used for each in bound[len(args) :])

@@ -34,7 +34,9 @@ class PreparedStep:
 
     def __init__(self, step: Step, kernel: Runnable, case_values: CaseValues) -> None:
         if isinstance(kernel, MlirFunction):
-            step = migration.with_shared_results(case_values.case, step, kernel._signature.results)
+            step = migration.with_shared_results(
+                case_values.case, step, kernel.runner.convention.results
+            )
         elif isinstance(kernel, Kernel):
             case_values.needs_version_1 |= migration.has_split_defaults(kernel.program)
         self.step, self.kernel, self._case_values = step, kernel, case_values
@@ -63,7 +65,7 @@ class PreparedStep:
     @property
     def lowering(self) -> Executable:
         """What the MLIR compiler has made of the kernel. For any other, it is empty."""
-        return getattr(self.kernel, "_executable", Executable(""))
+        return getattr(getattr(self.kernel, "runner", None), "executable", Executable(""))
 
     def launch(self) -> None:
         self.kernel(*self.arguments, grid=self.grid, push=self.push)
@@ -128,14 +130,16 @@ class PreparedStep:
 
     def _is_dynamic_result(self, index: int) -> bool:
         kernel = self.kernel
-        is_result = isinstance(kernel, MlirFunction) and index >= kernel._signature.input_count
+        is_result = (
+            isinstance(kernel, MlirFunction) and index >= kernel.runner.convention.input_count
+        )
         return is_result and None in (self.parameters[index].shape or ())
 
     @functools.cached_property
     def _result_shapes(self) -> dict[int, tuple[int, ...]]:
         assert isinstance(self.kernel, MlirFunction)
-        inputs = range(self.kernel._signature.input_count)
-        return self.kernel._result_shapes([*map(self._argument, inputs)])
+        inputs = range(self.kernel.runner.convention.input_count)
+        return self.kernel.runner.result_shapes([*map(self._argument, inputs)])
 
     def _argument(self, index: int) -> object:
         """Return a value as the kernel is to get it: as an array, or as untyped bytes."""
@@ -170,7 +174,7 @@ class PreparedStep:
 
     def _is_scalar(self, index: int) -> bool:
         kernel = self.kernel
-        return isinstance(kernel, MlirFunction) and kernel._signature.is_scalar(index)
+        return isinstance(kernel, MlirFunction) and kernel.runner.convention.is_scalar(index)
 
     def _push(self, texts: ArgumentTexts, given: list[Any]) -> dict[str, Any] | None:
         """Return the push constants, and put each pointer's target there or in its block."""
@@ -204,11 +208,11 @@ class PreparedStep:
     def _bindings(self) -> tuple[Program, dict[int, Binding]]:
         """Return the one kernel that is launched, and the binding of each argument that has one."""
         kernel: Any = self.kernel
-        if not isinstance(kernel, MlirFunction):
+        if not self.lowering.steps:
             pairs = enumerate(self.parameters)
             return kernel.program, {n: x.binding for n, x in pairs if x.binding}
         [dispatch] = [step for step in self.lowering.steps if isinstance(step, Dispatch)]
-        [program] = self.kernel._programs  # type: ignore[attr-defined]
+        program = kernel.runner.kernels.program(dispatch.module)
         return program, dict(zip(dispatch.buffers, program.entry.bindings, strict=True))
 
     def _expectation(self, text: str) -> Expectation:

@@ -1,10 +1,15 @@
 """A compiled function: its signature, its kernels, its globals and the steps of a call."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vkrun.executable.sizes import Size
+from vkrun.executable.sizes import Scope, Size, Variable, argument, dimension
 from vkrun.executable.steps import HostStep
+from vkrun.spirv.generated_grammar import Capability, Op
+from vkrun.spirv.module import names_of
+
+_HEADER_BYTES = 20
 
 
 class Argument(NamedTuple):
@@ -29,6 +34,14 @@ class Result(NamedTuple):
         """Whether it is written to an input, which is then a destination or a memref."""
         return self.argument == self.updates
 
+    def evaluate_sizes(self, scope: Scope) -> list[int] | None:
+        """Return its dynamic sizes in one call, or None if only running the call tells them."""
+        try:
+            found = [scope.evaluate(each) for each in self.sizes if each is not None]
+        except (KeyError, ZeroDivisionError):
+            return None
+        return found if len(found) == len(self.sizes) else None
+
 
 class Signature(NamedTuple):
     """What a function takes and gives."""
@@ -40,6 +53,12 @@ class Signature(NamedTuple):
     def input_count(self) -> int:
         """How many arguments a call has if it leaves the results out."""
         return len(self.arguments) - sum(not each.is_in_place for each in self.results)
+
+    def variables_of(self, number: int) -> list[Variable]:
+        """Return the variables that an argument sets: a scalar's value, or an array's sizes."""
+        if (shape := self.arguments[number].shape) is None:
+            return [argument(number)]
+        return [dimension(number, axis) for axis in range(len(shape))]
 
 
 class Resource(NamedTuple):
@@ -78,8 +97,24 @@ class Executable(NamedTuple):
     globals: Sequence[Global] = ()
     load_steps: Sequence[HostStep] = ()  # They run once, before any call, and see no argument.
     no_alias_pairs: Sequence[tuple[int, int]] = ()  # Memrefs that `steps` take not to overlap.
+    # The steps of a call in which such a pair overlaps, or which breaks an assumption of `steps`.
+    # They share the modules and the globals. None if no call needs them.
+    fallback_steps: Sequence[HostStep] | None = None
+    features: Sequence[str] = ()  # The SPIR-V capabilities that its modules need.
     subgroup_size: int | None = None  # The size that its kernels emulate or require, if any.
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()  # The choices that the compiler has made, for `--verbose`.
     # For each module, its schedule in words, and how many it could have. Only linalg has any.
     schedules: Sequence[tuple[str, int]] = ()
+
+
+def features_of(modules: Iterable[bytes]) -> list[str]:
+    """Return the capabilities of some modules, which each declares in its first instructions."""
+    names, found = names_of(Capability), set()
+    for code in modules:
+        for offset in range(_HEADER_BYTES, len(code), 8):
+            opcode, _, number = struct.unpack_from("<HHI", code, offset)
+            if opcode != Op.Capability:
+                break
+            found.add(names.get(number, f"#{number}"))
+    return sorted(found)

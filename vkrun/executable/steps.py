@@ -27,6 +27,13 @@ class Require(NamedTuple):
     is_assumption: bool = False  # If so, the call does not fail, but runs the fallback steps.
 
 
+class Fail(NamedTuple):
+    """Fails the call. It takes the place of fallback steps that could not be compiled."""
+
+    message: str
+    is_of_device: bool = False  # Whether another device might do, so the input is not at fault.
+
+
 class RequireInside(NamedTuple):
     """Fails the call unless an index stays inside a size, at every point of some loops."""
 
@@ -104,7 +111,7 @@ class Loop(NamedTuple):
     steps: Sequence["HostStep"]
 
 
-HostStep = Allocate | Require | RequireInside | Dispatch | If | Loop
+HostStep = Allocate | Require | Fail | RequireInside | Dispatch | If | Loop
 
 
 def steps_in(steps: Iterable[HostStep]) -> Iterator[HostStep]:

@@ -20,6 +20,7 @@ from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.spans import DeviceArray
 from vkrun.runtime.functions.compiled_function import CompiledFunction
+from vkrun.runtime.functions.executor import Executor
 from vkrun.runtime.functions.unroller import SizeError
 
 _calls: dict[int, HostCall] = {}  # By the address of each one's code, which never moves.
@@ -44,9 +45,8 @@ def run(code: int, size: int, words: int) -> int:
         devices.synchronize()  # A cut in an earlier launch must not pass for one in this op.
     try:
         if (code, device) not in _functions:
-            _functions[code, device] = CompiledFunction(
-                call.executable, device, lambda: call.executable, call.subgroup_size
-            )
+            executor = Executor(call.executable, device, subgroup_size=call.subgroup_size)
+            _functions[code, device] = CompiledFunction(executor)
         if may_undo:
             _call_or_undo(_functions[code, device], arguments)
         else:

@@ -49,7 +49,9 @@ def test_a_model_matches_numpy_and_needs_no_more_for_more_layers(device, tmp_pat
         text, in_numpy = language_model(layers)
         out, tokens = run(function := load(tmp_path, text, device))
         assert_allclose(out, in_numpy(tokens), rtol=1e-3, atol=1e-3)
-        found.append((len(function._executable.modules), function._own_memory.nbytes))
+        found.append(
+            (len(function.runner.executable.modules), function.runner.planner.temporaries.nbytes)
+        )
     # At once there live the residual, the hidden layer, and either its input or its output.
     assert found[0][1] == found[1][1] <= 4 * TOKENS * (2 * WIDTH + HIDDEN) + 512
     assert device.engine.is_checked or found[0][0] == found[1][0] == 4
@@ -196,7 +198,7 @@ def test_a_reshaped_result_needs_no_temporary(device, tmp_path):
     function = load(tmp_path, w.text(flat), device)
     function(x, out := np.empty(30, np.float32))
     assert_allclose(out, (np.exp(x) / np.exp(x).sum(1, keepdims=True)).ravel(), rtol=1e-5)
-    assert function._own_memory.nbytes == 0
+    assert function.runner.planner.temporaries.nbytes == 0
 
 
 def test_erf_is_good_to_a_few_units_in_the_last_place(device, tmp_path):

@@ -86,8 +86,11 @@ def test_a_schedule_keeps_its_tiles_its_fusion_and_its_mapping(device, tmp_path,
     x, y = small_integers(0, (rows, 9), "f4"), small_integers(1, (9, 21), "f4")
     function(x, y, out := np.ones((rows, 21), "f4"))
     np.testing.assert_array_equal(out, -x @ y)
-    [grid] = [[*step.grid] for step in function._executable.steps if hasattr(step, "grid")]
-    assert (grid, function._programs[0].entry.local_size) == ([3, -(-rows // 10), 1], (7, 5, 1))
+    [grid] = [[*step.grid] for step in function.runner.executable.steps if hasattr(step, "grid")]
+    assert (grid, function.runner.kernels.program(0).entry.local_size) == (
+        [3, -(-rows // 10), 1],
+        (7, 5, 1),
+    )
 
 
 def diff(path, *flags):

@@ -10,7 +10,7 @@ import vkrun
 from tests.support import tool
 from vkrun.backends import host
 from vkrun.backends.vulkan import api
-from vkrun.runtime.functions import compiled_function
+from vkrun.runtime.functions import call_plans
 
 # Each trip of the loop is two dispatches, and no two of them commute.
 STEPS = """
@@ -137,7 +137,7 @@ def test_every_placement_gives_the_result_of_one_launch_after_another(
 
 
 def test_a_long_sequence_is_run_in_parts(counts, vulkan, load, monkeypatch):
-    monkeypatch.setattr(compiled_function, "_MAX_DISPATCHES_PER_SUBMIT", 5)
+    monkeypatch.setattr(call_plans, "_MAX_DISPATCHES_PER_BATCH", 5)
     steps, x, y = load(vulkan), np.arange(100, dtype=np.int32), np.ones(100, np.int32)
     expected = x.copy()
     steps(x, y, 1, 3)
@@ -149,7 +149,7 @@ def test_a_long_sequence_is_run_in_parts(counts, vulkan, load, monkeypatch):
 
 
 def test_a_long_queued_sequence_is_submitted_in_parts(counts, vulkan, load, monkeypatch):
-    monkeypatch.setattr(compiled_function, "_MAX_DISPATCHES_PER_SUBMIT", 200)
+    monkeypatch.setattr(call_plans, "_MAX_DISPATCHES_PER_BATCH", 200)
     steps, expected = load(vulkan), np.arange(100, dtype=np.int32)
     x, y = vulkan.buffer(expected), vulkan.buffer(np.ones(100, np.int32))
     steps(x, y, 1, 3)  # The first call also clears its temporary.

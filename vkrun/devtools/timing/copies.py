@@ -23,7 +23,7 @@ Call = tuple[Runnable, Sequence[Any], dict[str, Any]]
 
 def _all_of(function: Any, arguments: Sequence[Any]) -> list[Any]:
     """Return the arguments of an MLIR function, with room for any results that it would return."""
-    return list(function._with_results(arguments))
+    return list(function.runner.with_results(arguments))
 
 
 class DeviceCopies:
@@ -50,7 +50,7 @@ class DeviceCopies:
             for index, parameter in enumerate(
                 parameters_for(kernel.name, kernel.parameters, len(arguments))
             ):
-                if isinstance(kernel, MlirFunction) and kernel._signature.is_scalar(index):
+                if isinstance(kernel, MlirFunction) and kernel.runner.convention.is_scalar(index):
                     continue  # It becomes a push constant.
                 view, form = self._host_view(arguments[index], parameter)
                 if parameter.is_pointer and not view.nbytes:

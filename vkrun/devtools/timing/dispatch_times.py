@@ -32,11 +32,10 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     """They run in their order, so each finds its real inputs."""
     copies = DeviceCopies(function.device, [(function, arguments, {})])
     copies.launch()
-    function = function._version_for(copies.arguments[0])
     steps: dict[int, Dispatch] = {}
     counts: dict[int, int] = {}
     graphs: list[tuple[int, TimedGraph]] = []
-    for step, launch in function._launches(copies.arguments[0]):
+    for step, launch in function.runner.launchers(copies.arguments[0]):
         if len(graphs) < _MOST_TIMED or id(step) not in steps:
             graphs.append((id(step), timed(function, launch)))
         steps[id(step)], counts[id(step)] = step, counts.get(id(step), 0) + 1
@@ -47,7 +46,7 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     seconds: dict[int, list[float]] = {key: [] for key in steps}
     for (key, _), samples in zip(graphs, zip(*rounds, strict=True), strict=True):
         seconds[key].append(statistics.median(samples))
-    schedules = function._executable.schedules
+    schedules = function.runner.executable.schedules
     return [
         DispatchTime(
             step.lines,

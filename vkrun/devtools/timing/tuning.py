@@ -17,7 +17,6 @@ from vkrun.devtools.timing.copies import DeviceCopies
 from vkrun.devtools.timing.dispatch_times import timed
 from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.functions.compiled_function import CompiledFunction
-from vkrun.runtime.functions.mlir_function import MlirFunction
 
 DEFAULT_SECONDS = 60
 Ranks = tuple[int, ...]  # For each module, which of its candidate schedules it has.
@@ -25,8 +24,7 @@ _TURNS = 7
 _LEAST_GAIN = 0.03  # A smaller one may be noise.
 
 
-@MlirFunction.register  # It hands every attribute on to one, and cases treat it as one.
-class TunedFunction:
+class TunedFunction(CompiledFunction):
     """A compiled function whose first call chooses its schedules, on copies of the arguments."""
 
     def __init__(
@@ -35,31 +33,26 @@ class TunedFunction:
         compile_: Callable[[Ranks], CompiledFunction],
         seconds: float,
     ) -> None:
-        self._function, self._compile, self._seconds = default, compile_, seconds
-        self._is_tuned = all(count == 1 for _, count in default._executable.schedules)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
-
-    def __repr__(self) -> str:
-        return repr(self._function)
+        super().__init__(default.runner)
+        self._compile, self._seconds = compile_, seconds
+        self._is_tuned = all(count == 1 for _, count in default.runner.executable.schedules)
 
     def __call__(self, *arguments: object, **launch: Any) -> object:
         self._tune(arguments)
-        return self._function(*arguments, **launch)
+        return super().__call__(*arguments, **launch)
 
     def _tune(self, arguments: Sequence[object]) -> None:
         if self._is_tuned:
             return
-        default = self._function
-        default._signature.check_call(arguments, None, False)
-        arguments = default._signature.as_real(default._with_results(arguments))
-        sizes = default._signature.variables(arguments)
-        modules = [cache.digest(code) for code in default._executable.modules]
+        default = CompiledFunction(self.runner)
+        default.runner.convention.check_count(arguments)
+        arguments = default.runner.convention.as_real(default.runner.with_results(arguments))
+        sizes = default.runner.convention.variables(arguments)
+        modules = [cache.digest(code) for code in default.runner.executable.modules]
         # A search that had less time may have missed the best.
         selection = default.device.engine.selection
         device = selection.info._replace(index=0), selection.driver_version
-        facts = device, modules, default._executable.schedules, self._seconds
+        facts = device, modules, default.runner.executable.schedules, self._seconds
         key = ascii((facts, [size for name, size in sizes.items() if "." in name.name])).encode()
         if (stored := cache.fetch("tuning", key)) is not None:
             ranks: Ranks = tuple(json.loads(stored))
@@ -69,7 +62,7 @@ class TunedFunction:
             with contextlib.redirect_stdout(None), Progress() as progress:  # Kernels may print.
                 ranks = _Search(default, self._compile, arguments).run(self._seconds, progress)
             cache.store("tuning", key, json.dumps(ranks).encode())
-        self._function, self._is_tuned = self._compile(ranks) if any(ranks) else default, True
+        self.runner, self._is_tuned = (self._compile(ranks) if any(ranks) else default).runner, True
 
 
 class _Search:
@@ -82,7 +75,7 @@ class _Search:
         arguments: Sequence[object],
     ) -> None:
         self._compile, self._name = compile_, default.name
-        self._counts = [count for _, count in default._executable.schedules]
+        self._counts = [count for _, count in default.runner.executable.schedules]
         self._copies = DeviceCopies(default.device, [(default, arguments, {})])
         self._expected = self._results_of(default)
         self._best = {module: (0, graph) for module, graph in self._graphs_of(default).items()}
@@ -121,7 +114,9 @@ class _Search:
 
     def _graphs_of(self, function: CompiledFunction) -> dict[int, TimedGraph]:
         """One dispatch of each module stands for all."""
-        launches = {step.module: x for step, x in function._launches(self._copies.arguments[0])}
+        launches = {
+            step.module: x for step, x in function.runner.launchers(self._copies.arguments[0])
+        }
         return {n: timed(function, x) for n, x in launches.items() if self._counts[n] > 1}
 
 

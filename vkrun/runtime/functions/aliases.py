@@ -15,7 +15,7 @@ from vkrun.runtime.arguments.spans import BufferView, DeviceArray, dtype_of, vie
 from vkrun.runtime.device.buffer import new_buffer
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.unroller import UnrolledDispatch
-from vkrun.runtime.launch.program import Program
+from vkrun.runtime.kernels.kernel import Kernel
 
 
 class Alias(NamedTuple):
@@ -29,7 +29,7 @@ class Alias(NamedTuple):
 def resolve(
     aliases: Sequence[Alias],
     dispatches: Sequence[UnrolledDispatch],
-    program_of: Callable[[UnrolledDispatch], Program],
+    kernel_of: Callable[[UnrolledDispatch], Kernel],
 ) -> tuple[list[UnrolledDispatch], set[int]]:
     """Return the dispatches that are still needed, and the inputs that must be copied first.
 
@@ -40,7 +40,7 @@ def resolve(
         return [
             time
             for time, each in enumerate(dispatches)
-            for buffer, parameter in zip(each.buffers, program_of(each).parameters, strict=True)
+            for buffer, parameter in zip(each.buffers, kernel_of(each).parameters, strict=True)
             if buffer == argument and getattr(parameter, access)
         ]
 
@@ -71,7 +71,7 @@ def copy_of(value: object, engine: Engine) -> object:
 
 
 def overlap(a: object, b: object) -> bool:
-    """Whether two arrays, which `sizes_of` has accepted, have a byte in common."""
+    """Return whether two arrays, which `sizes_of` has accepted, have a byte in common."""
     if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
         one, other = a.span, b.span
         end = min(one.start + one.size, other.start + other.size)
@@ -82,7 +82,7 @@ def overlap(a: object, b: object) -> bool:
 
 
 def are_identical(a: object, b: object) -> bool:
-    """Whether two arrays that overlap are the same contiguous bytes."""
+    """Return whether two arrays that overlap are the same contiguous bytes."""
     if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
         return a.span[:3] == b.span[:3]
     places = {(x.ctypes.data, x.nbytes, x.flags.c_contiguous) for x in map(_on_host, (a, b))}

@@ -6,23 +6,69 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vkrun.base.errors import UnsupportedError
+from vkrun.backends.target import Triple
+from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.runtime.device.buffer import Buffer, empty
-from vkrun.runtime.functions.signature import FunctionType, Signature
+from vkrun.runtime.functions.signature import CallingConvention, FunctionType
 from vkrun.runtime.kernels.launchable import Grid, Push
 
 
-class MlirFunction(abc.ABC):
-    """A kernel or a function from MLIR. A subclass says how large its results are, and runs it."""
+class Runner(abc.ABC):
+    """What runs the calls of an MLIR function: a device, or the reference."""
+
+    convention: CallingConvention
+    local_size: Triple | None = None  # None unless the caller gives a grid.
+    reads_yz = False  # Whether the result can depend on that grid's y or z.
+
+    @abc.abstractmethod
+    def run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
+        """Run a call that has every argument."""
+
+    @abc.abstractmethod
+    def dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
+        """Return the size of each `?` of each trailing argument, by that argument's position."""
+
+    def result_shapes(self, inputs: Sequence[object]) -> dict[int, tuple[int, ...]]:
+        """Return the shape of each trailing argument, by its position."""
+        convention = self.convention
+        trailing = [each for each in convention.results if not each.is_in_place]
+        is_dynamic = any(None in (convention.arguments[x.argument].shape or ()) for x in trailing)
+        sizes = self.dynamic_sizes(convention.as_real(tuple(inputs))) if is_dynamic else {}
+        return {x.argument: convention.result_shape(x, sizes.get(x.argument, ())) for x in trailing}
+
+    def with_results(self, arguments: Sequence[object]) -> tuple[object, ...]:
+        """Return the arguments of a call, with new arrays for the results if it has none."""
+        convention = self.convention
+        if len(arguments) != convention.input_count or len(arguments) == len(convention.arguments):
+            return tuple(arguments)
+        arrays = [x for number, x in enumerate(arguments) if not convention.is_scalar(number)]
+        buffers = [each for each in arrays if isinstance(each, Buffer)]
+        is_on_device = buffers and len(buffers) == len(arrays)
+        allocate = functools.partial(empty, buffers[0].engine) if is_on_device else np.zeros
+        complete = list(arguments)
+        for number, shape in self.result_shapes(arguments).items():
+            try:
+                complete.append(allocate(shape, convention.types[number].dtype))
+            except (MemoryError, ValueError):
+                what = convention.labels[number]
+                raise UnsupportedError(f"{what} has the shape {shape}: it is too large") from None
+        return tuple(complete)
+
+
+class MlirFunction:
+    """A kernel or a function from MLIR, as a callable."""
 
     push_constants = None  # Scalars are arguments like any other.
-    local_size: tuple[int, int, int] | None
-    _signature: Signature
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner  # For vkrun's own code.
+        self.name, self.parameters = runner.convention.name, runner.convention.parameters
+        self.local_size, self.reads_yz = runner.local_size, runner.reads_yz
 
     @property
     def signature(self) -> FunctionType:
         """The names, types and shapes of its inputs and results."""
-        return self._signature.described()
+        return self.runner.convention.function_type()
 
     def __call__(
         self,
@@ -36,48 +82,16 @@ class MlirFunction(abc.ABC):
         Given room for the results after the inputs, write them there. Only a `gpu.func` takes
         `grid` (workgroups) or `threads` (invocations), and nothing takes `push`.
         """
-        has_stray_grid = self.local_size is None and (grid is not None or threads is not None)
-        self._signature.check_call(arguments, push, has_stray_grid)
-        complete = self._with_results(arguments)
-        self._run(self._signature.as_real(complete), grid, threads)
-        if len(arguments) > self._signature.input_count or not self._signature.results:
+        runner = self.runner
+        convention = runner.convention
+        convention.check_count(arguments)
+        if push:
+            raise InputError(f"{quoted(self.name)} takes its scalars as arguments, not pushed")
+        if self.local_size is None and (grid is not None or threads is not None):
+            raise InputError(f"{quoted(self.name)} chooses its own grid: leave it out")
+        complete = runner.with_results(arguments)
+        runner.run(convention.as_real(complete), grid, threads)
+        if len(arguments) > convention.input_count or not convention.results:
             return None
-        results = tuple(complete[each.argument] for each in self._signature.results)
+        results = tuple(complete[each.argument] for each in convention.results)
         return results if results[1:] else results[0]
-
-    def _with_results(self, arguments: Sequence[object]) -> tuple[object, ...]:
-        """Return the arguments of a call, with new arrays for the results if it has none."""
-        signature = self._signature
-        if len(arguments) != signature.input_count or len(arguments) == len(signature.parameters):
-            return tuple(arguments)
-        inputs, outputs = self.signature
-        arrays = [x for x, type_ in zip(arguments, inputs, strict=True) if type_.shape is not None]
-        buffers = [each for each in arrays if isinstance(each, Buffer)]
-        is_on_device = buffers and len(buffers) == len(arrays)
-        allocate = functools.partial(empty, buffers[0].engine) if is_on_device else np.zeros
-        shapes, complete = self._result_shapes(arguments), list(arguments)
-        for result, output in zip(signature.results, outputs, strict=True):
-            if result.is_in_place:
-                continue
-            shape, what = shapes[result.argument], signature.labels[result.argument]
-            try:
-                complete.append(allocate(shape, output.dtype))
-            except (MemoryError, ValueError):
-                raise UnsupportedError(f"{what} has the shape {shape}: it is too large") from None
-        return tuple(complete)
-
-    def _result_shapes(self, inputs: Sequence[object]) -> dict[int, tuple[int, ...]]:
-        """Return the shape of each trailing argument, by its position."""
-        signature = self._signature
-        trailing = [each for each in signature.results if not each.is_in_place]
-        is_dynamic = any(None in (signature.parameters[x.argument].shape or ()) for x in trailing)
-        sizes = self._dynamic_sizes(signature.as_real(tuple(inputs))) if is_dynamic else {}
-        return {x.argument: signature.result_shape(x, sizes.get(x.argument, ())) for x in trailing}
-
-    @abc.abstractmethod
-    def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
-        """Return the size of each `?` of each trailing argument, by that argument's position."""
-
-    @abc.abstractmethod
-    def _run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
-        """Run a call that has every argument."""

@@ -19,20 +19,19 @@ from vkrun.backends import host
 from vkrun.base.errors import InputError, UndefinedResultError, UnsupportedError, printable, quoted
 from vkrun.base.integers import round_up
 from vkrun.executable.programs import ReferenceProgram
-from vkrun.executable.sizes import Variable, dimension
-from vkrun.executable.sizes import argument as scalar
+from vkrun.executable.sizes import Variable, argument, dimension
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.spans import DeviceArray, as_spans
 from vkrun.runtime.device.buffer import Buffer, whole_storage
-from vkrun.runtime.functions import signature
-from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.functions.mlir_function import MlirFunction, Runner
+from vkrun.runtime.functions.signature import CallingConvention
 from vkrun.runtime.kernels.launchable import Grid
 from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.placement import group_overlaps
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack_scalar
 
-assert sys.platform == "linux"  # `api.loading` refuses any other system first.
+assert sys.platform == "linux"  # `api.loader` refuses any other system first.
 
 DEFAULT_SUBGROUP_SIZE = 32
 _Bytes = NDArray[np.uint8]
@@ -44,7 +43,7 @@ _FAULTS: dict[int, str] = {
 
 
 class _Piece(NamedTuple):
-    """Memory that the program gets in one piece, and the slots that show parts of it."""
+    """Memory that the program gets in one piece. Each input and each result is a slot in one."""
 
     data: _Bytes  # The caller's own memory.
     argument: int  # One of the arguments in it. All that need converting are alike.
@@ -55,20 +54,29 @@ class Reference(MlirFunction):
     """An MLIR kernel or function on the CPU. It is called as the one on a device is."""
 
     def __init__(self, program: ReferenceProgram, subgroup_size: int | None) -> None:
-        self.name, self.reads_yz, self._program = program.name, program.reads_yz, program
+        super().__init__(_ProcessRunner(program, subgroup_size))
         self.uses_subgroups = program.uses_subgroups
+
+    def __repr__(self) -> str:
+        return f"<vkrun reference of {quoted(self.name)}>"
+
+
+class _ProcessRunner(Runner):
+    """Runs each call of a reference program in a new process, on a copy of the arguments."""
+
+    def __init__(self, program: ReferenceProgram, subgroup_size: int | None) -> None:
+        self.name, self.reads_yz, self._program = program.name, program.reads_yz, program
         self.local_size = (
             checks.as_triple(program.local_size, "size") if program.local_size else None
         )
-        self._signature = signature.Signature(
+        self.convention = CallingConvention(
             program.name,
             program.signature,
             program.written,
             range(len(program.signature.arguments)),
         )
-        self.parameters = self._signature.parameters
         self._subgroup_size = subgroup_size or program.subgroup_size or DEFAULT_SUBGROUP_SIZE
-        self._inputs = self._signature.input_count
+        self._inputs = self.convention.input_count
         # The argument of each slot.
         self._slots = [*range(self._inputs), *(each.argument for each in program.signature.results)]
         with (
@@ -81,18 +89,19 @@ class Reference(MlirFunction):
             self._file = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
 
-    def _dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
-        """Only a run tells them, so this makes one whose results are thrown away."""
-        trailing = [each for each in self._program.signature.results if not each.is_in_place]
-        types = self.signature.results
+    def dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
+        """Return the results' sizes from a trial run, since nothing else tells them."""
+        convention = self.convention
         rooms = [
-            np.zeros(self._signature.result_shape(result, itertools.repeat(0)), type_.dtype)
-            for result, type_ in zip(self._program.signature.results, types, strict=True)
-            if result in trailing
+            np.zeros(
+                convention.result_shape(x, itertools.repeat(0)), convention.types[x.argument].dtype
+            )
+            for x in convention.results
+            if not x.is_in_place
         ]
         return self._execute((*inputs, *rooms), (0, 0, 0), is_trial=True)
 
-    def _run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
+    def run(self, arguments: tuple[object, ...], grid: Grid | None, threads: Grid | None) -> None:
         grid = grid.numpy().view("u4").tolist() if isinstance(grid, Buffer) else grid
         groups = (0, 0, 0)
         if self.local_size:
@@ -104,7 +113,7 @@ class Reference(MlirFunction):
         self, arguments: Sequence[object], grid: Sequence[int], is_trial: bool
     ) -> dict[int, list[int]]:
         """Run the program, and return the dynamic sizes of its results, by their arguments."""
-        variables = self._signature.variables(arguments)
+        variables = self.convention.variables(arguments)
         # Each is copied whole, since views of one buffer may overlap.
         wholes = {x.span.storage: whole_storage(x) for x in arguments if isinstance(x, Buffer)}
         copies = {storage: whole.numpy() for storage, whole in wholes.items()}
@@ -112,36 +121,40 @@ class Reference(MlirFunction):
             self._on_host(number, _view_in(copies, x) if isinstance(x, Buffer) else x, variables)
             for number, x in enumerate(arguments)
         ]
-        with as_spans(values, self.parameters, self._signature.labels) as spans:
+        with as_spans(values, self.convention.parameters, self.convention.labels) as spans:
             sizes, changes = self._evaluate(self._pieces(spans), grid, variables)
             if is_trial:
                 return sizes
-            for result in self._program.signature.results:
-                shape = self._signature.result_shape(result, sizes[result.argument])
+            for result in self.convention.results:
+                shape = self.convention.result_shape(result, sizes[result.argument])
                 if sizes[result.argument]:
-                    self._signature.check_room(result, shape, variables)
+                    self.convention.check_room(result, shape, variables)
             for data, after in changes:  # Only now, so that a failure leaves every argument alone.
                 data[:] = after
-        for buffer, value, parameter in zip(arguments, values, self.parameters, strict=True):
+        for buffer, value, parameter in zip(
+            arguments, values, self.convention.parameters, strict=True
+        ):
             if isinstance(buffer, Buffer) and parameter.written:
                 buffer.write(value)
         return sizes
 
     def _on_host(self, number: int, value: object, variables: dict[Variable, Any]) -> object:
-        argument, what = self._program.signature.arguments[number], self._signature.labels[number]
+        declared, what = self.convention.arguments[number], self.convention.labels[number]
         if isinstance(value, DeviceArray):
             raise InputError(f"{what} is on a device, and the reference cannot read it")
-        if argument.is_tensor and isinstance(value, np.ndarray):  # A result may overlap it.
-            return value if self.parameters[number].written else value.copy()
-        if argument.shape is not None:
+        if declared.is_tensor and isinstance(value, np.ndarray):  # A result may overlap it.
+            return value if self.convention.parameters[number].written else value.copy()
+        if declared.shape is not None:
             return value
-        element = {"index": "i32", "i1": "i8"}.get(argument.element, argument.element)
-        return pack_scalar(Scalar(element, scalar_bytes(element)), variables[scalar(number)], what)
+        element = {"index": "i32", "i1": "i8"}.get(declared.element, declared.element)
+        return pack_scalar(
+            Scalar(element, scalar_bytes(element)), variables[argument(number)], what
+        )
 
     def _pieces(self, spans: Sequence[Span]) -> list[_Piece]:
-        """Memrefs keep their overlaps. A tensor is a value, so it gets memory of its own."""
+        """Return a call's pieces of memory. Memrefs keep their overlaps; tensors are copied."""
         program, pieces = self._program, []
-        for span, label in zip(spans, self._signature.labels, strict=True):
+        for span, label in zip(spans, self.convention.labels, strict=True):
             if span.size and not span.start:
                 raise InputError(f"{label} of {quoted(self.name)} is a null pointer")
         for number in self._slots[self._inputs :]:
@@ -156,7 +169,7 @@ class Reference(MlirFunction):
             offsets = {shared[member]: offset for member, offset in group.members}
             numbers = [self._slots[slot] for slot in offsets]
             if len({self._conversion(number) for number in numbers}) > 1:
-                labels = " and ".join(self._signature.labels[number] for number in numbers)
+                labels = " and ".join(self.convention.labels[number] for number in numbers)
                 raise InputError(f"{labels} overlap, but the CPU lays their types out differently")
             data = _bytes_at(group.start, group.size)
             data.flags.writeable = not all(spans[number].read_only for number in numbers)
@@ -168,13 +181,17 @@ class Reference(MlirFunction):
             raise self._read_only(number)
 
     def _read_only(self, number: int) -> InputError:
-        what = f"{self._signature.labels[number]} is read-only, but {quoted(self.name)} writes it"
+        what = f"{self.convention.labels[number]} is read-only, but {quoted(self.name)} writes it"
         return InputError(f"{what}: pass a writable array")
 
     def _conversion(self, number: int) -> tuple[bool, int, int] | None:
-        """On the CPU an index has 64 bits, and a vector is padded to a power of two of lanes."""
+        """Return how an argument's layout differs on the CPU, or None if it does not.
+
+        There an index has 64 bits, and a vector is padded to a power of two of lanes. The result
+        has whether it holds indices, the lanes of its vectors, and the bytes of each scalar.
+        """
         element, lanes = (
-            self._program.signature.arguments[number].element,
+            self.convention.arguments[number].element,
             self._program.lanes[number],
         )
         if element != "index" and lanes.bit_count() == 1:
@@ -184,9 +201,7 @@ class Reference(MlirFunction):
     def _widened(self, piece: _Piece) -> _Bytes:
         number, data = piece.argument, piece.data
         if (conversion := self._conversion(number)) is None:
-            elements = {
-                self._program.signature.arguments[self._slots[x]].element for x in piece.offsets
-            }
+            elements = {self.convention.arguments[self._slots[x]].element for x in piece.offsets}
             # Any byte but 0 is true, where LLVM would read only its lowest bit.
             return np.minimum(data, 1) if elements == {"i1"} else data
         is_index, lanes, item = conversion
@@ -204,7 +219,7 @@ class Reference(MlirFunction):
         narrow = rows.astype(f"i{item}")
         if (misfits := rows[narrow != rows]).size:
             what = f"{quoted(self.name)} stores the index {misfits[0]:,} in"
-            raise InputError(f"{what} {self._signature.labels[number]}, where an index has 32 bits")
+            raise InputError(f"{what} {self.convention.labels[number]}, where an index has 32 bits")
         return narrow.reshape(-1).view(np.uint8)
 
     def _evaluate(
@@ -240,12 +255,12 @@ class Reference(MlirFunction):
         numbers, sizes = iter(arena[24 : 8 * len(table)].view(np.int64).tolist()), {}
         for number, shape in zip(self._slots, shapes, strict=True):
             _, *found = itertools.islice(numbers, 1 + len(shape))
-            declared = self._program.signature.arguments[number].shape or ()
+            declared = self.convention.arguments[number].shape or ()
             sizes[number] = [x for x, size in zip(found, declared, strict=False) if size is None]
         return sizes, changed
 
     def _sizes(self, number: int, variables: dict[Variable, Any]) -> list[int]:
-        """One for each dimension of the type. The program reads only those that are dynamic."""
+        """Return a size for each dimension of the type. The program reads the dynamic ones."""
         return [
             variables.get(dimension(number, axis), 0) for axis in range(self._program.ranks[number])
         ]
@@ -266,9 +281,6 @@ class Reference(MlirFunction):
                 f"{quoted(self.name)} has no defined result: {printable(cause)}"
             )
 
-    def __repr__(self) -> str:
-        return f"<vkrun reference of {quoted(self.name)}>"
-
 
 def _view_in(copies: dict[Any, _Bytes], buffer: Buffer) -> NDArray[Any]:
     data = copies[buffer.span.storage][buffer.span.start :][: buffer.nbytes]
@@ -280,7 +292,7 @@ def _bytes_at(address: int, size: int) -> _Bytes:
 
 
 def _reworded(output: str) -> str:
-    """MLIR's own checks print a heading, the fault and its place on three lines."""
+    """Return on one line what MLIR's own checks print on three: a heading, a fault, a place."""
     output = re.sub(r'loc\("(.*)":(\d+):\d+\)', r"\1:\2", output)
     lines = [line.removeprefix("^ ") for line in output.splitlines() if line]
     return ", ".join(

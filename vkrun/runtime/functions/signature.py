@@ -8,10 +8,8 @@ import numpy as np
 
 from vkrun.base import integers
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.executable.function import Argument, Result
-from vkrun.executable.function import Signature as Declared
-from vkrun.executable.sizes import Variable, dimension
-from vkrun.executable.sizes import argument as scalar
+from vkrun.executable.function import Argument, Result, Signature
+from vkrun.executable.sizes import Variable
 from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, view_of
@@ -51,19 +49,21 @@ class FunctionType(NamedTuple):
         return " -> ".join(f"({', '.join(map(str, side))})" for side in self)
 
 
-class Signature:
-    """The arguments of a compiled function, as its callers see them."""
+class CallingConvention:
+    """A function's signature as its callers see it, and the checks of their arguments."""
 
     def __init__(
-        self,
-        name: str,
-        declared: Declared,
-        written: Container[int],
-        read: Container[int],
+        self, name: str, signature: Signature, written: Container[int], read: Container[int]
     ) -> None:
-        arguments, results = declared
-        self._name, self._arguments, self.results = quoted(name), arguments, results
-        self.input_count = declared.input_count
+        """Take the positions of the arguments that the function's code writes and reads."""
+        arguments, self.name = signature.arguments, name
+        self.arguments, self.results = arguments, signature.results
+        self.input_count = signature.input_count
+        self.types = [
+            ValueType(each.name, each.element, None if each.shape is None else (*each.shape,))
+            for each in arguments
+        ]
+        self._variables = [*map(signature.variables_of, range(len(arguments)))]
         self.parameters: Sequence[Parameter] = [
             Parameter(
                 argument.name,
@@ -75,30 +75,28 @@ class Signature:
             for number, argument in enumerate(arguments)
         ]
         self.labels = [label(*each) for each in enumerate(self.parameters)]
-        self._pairs = [
+        self._complex = [
             (number, each.element)
             for number, each in enumerate(arguments)
             if (each.shape or [])[-1:] == [2] and each.element in ("f32", "f64")
         ]
 
     def is_scalar(self, number: int) -> bool:
-        return self._arguments[number].shape is None
+        """Return whether an argument is a number, and not an array."""
+        return self.arguments[number].shape is None
 
-    def check_call(self, values: Sequence[object], push: object, has_stray_grid: bool) -> None:
-        if len(values) not in (self.input_count, len(self._arguments)):
-            names = [argument.name for argument in self._arguments]
+    def check_count(self, values: Sequence[object]) -> None:
+        """Raise unless a call has the inputs, or the inputs and room for every result."""
+        if len(values) not in (self.input_count, len(self.arguments)):
+            names = [argument.name for argument in self.arguments]
             inputs, results = names[: self.input_count], names[self.input_count :]
             takes = f"{counted(len(inputs), 'argument')} ({', '.join(inputs)})"
             takes += f", or {len(names)} with room for {', '.join(results)}" * bool(results)
-            raise InputError(f"{self._name} takes {takes}, but got {len(values)}")
-        if push:
-            raise InputError(f"{self._name} takes its scalars as arguments, not pushed")
-        if has_stray_grid:
-            raise InputError(f"{self._name} chooses its own grid: leave it out")
+            raise InputError(f"{quoted(self.name)} takes {takes}, but got {len(values)}")
 
     def as_real(self, values: tuple[object, ...]) -> tuple[object, ...]:
-        """Complex numbers become pairs of floats, in the same memory."""
-        for number, element in self._pairs:
+        """Return the arguments with complex numbers as pairs of floats, in the same memory."""
+        for number, element in self._complex:
             if number >= len(values):
                 break
             value: Any = values[number]
@@ -110,20 +108,21 @@ class Signature:
         return values
 
     def variables(self, values: Sequence[object]) -> dict[Variable, Any]:
-        """The value of each scalar and the size of each dimension, by their names in steps."""
+        """Check the arguments, and return the value of each scalar and of each dimension."""
         variables: dict[Variable, Any] = {}
         for number, value in enumerate(values):
-            argument, what = self._arguments[number], self.labels[number]
-            if argument.shape is None:
-                variables[scalar(number)] = scalar_of(value, argument.element, what)
-                continue
-            for axis, size in enumerate(sizes_of(value, argument, what)):
-                variables[dimension(number, axis)] = size
+            argument, what = self.arguments[number], self.labels[number]
+            found = (
+                [scalar_of(value, argument.element, what)]
+                if argument.shape is None
+                else sizes_of(value, argument, what)
+            )
+            variables.update(zip(self._variables[number], found, strict=True))
         return variables
 
     def result_shape(self, result: Result, sizes: Iterable[int]) -> tuple[int, ...]:
         """Return the shape of a result's argument, given its dynamic sizes."""
-        dynamic, declared = iter(sizes), self._arguments[result.argument].shape or []
+        dynamic, declared = iter(sizes), self.arguments[result.argument].shape or []
         return tuple(next(dynamic) if size is None else size for size in declared)
 
     def check_room(
@@ -131,21 +130,18 @@ class Signature:
     ) -> None:
         """Refuse an argument that has another shape than the result that it is to receive."""
         number = result.argument
-        given = [variables[dimension(number, axis)] for axis in range(len(shape))]
+        given = [variables[each] for each in self._variables[number]]
         if given != [*shape]:
-            element = self._arguments[number].element
+            element = self.arguments[number].element
             raise InputError(
                 f"{self.labels[number]} has the type {_type_of(element, given)}, but for these "
-                f"inputs the result of {self._name} is {_type_of(element, shape)}"
+                f"inputs the result of {quoted(self.name)} is {_type_of(element, shape)}"
             )
 
-    def described(self) -> "FunctionType":
-        values = [
-            ValueType(each.name, each.element, None if each.shape is None else (*each.shape,))
-            for each in self._arguments
-        ]
-        results = (values[each.argument] for each in self.results)
-        return FunctionType((*values[: self.input_count],), (*results,))
+    def function_type(self) -> FunctionType:
+        """Return the types of the inputs and the results."""
+        results = (self.types[each.argument] for each in self.results)
+        return FunctionType((*self.types[: self.input_count],), (*results,))
 
 
 def _type_of(element: str, shape: Any) -> str:
@@ -153,7 +149,7 @@ def _type_of(element: str, shape: Any) -> str:
 
 
 def fingerprint(value: object, argument: Argument) -> object:
-    """A quick summary of a value. Two values with equal summaries pass the checks below alike."""
+    """Return a quick summary of a value. Values with equal ones pass the checks below alike."""
     if argument.shape is None:
         is_number = isinstance(value, int | float | np.generic)
         return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
@@ -167,7 +163,7 @@ def fingerprint(value: object, argument: Argument) -> object:
 
 
 def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
-    """The shape of an array. A flat or an untyped one takes the declared shape, if it fits."""
+    """Return an array's shape. A flat or an untyped one takes the declared shape, if it fits."""
     declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)
     element, shape, nbytes = describe(value, what)
     expected = f"the signature has {_type_of(argument.element, declared)}"
@@ -190,7 +186,7 @@ def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
 
 
 def scalar_of(value: Any, element: str, what: str) -> int | float:
-    """A number as the push constant that carries it."""
+    """Return a number as its push constant holds it. Raise if it does not fit its type."""
     if getattr(value, "size", None) == 1 and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, np.ndarray):
@@ -212,7 +208,7 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
 
 
 def as_integers(value: object, what: str) -> object:
-    """The same memory, for a kernel that keeps floats in a buffer of integer words."""
+    """Return the same memory, for a kernel that keeps floats in a buffer of integer words."""
     if isinstance(value, DeviceArray | MemRef):
         return BufferView(value, 0, value.span.size) if isinstance(value, DeviceArray) else value
     view, form = view_of(value, what)

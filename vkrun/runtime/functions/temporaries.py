@@ -1,4 +1,4 @@
-"""The memory of an executable's own: its constants, and temporaries that share storage."""
+"""The memory of a call's temporaries, which share storage where their lifetimes allow."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,14 +15,17 @@ from vkrun.runtime.functions.unroller import Temporary, UnrolledDispatch
 _LARGEST_ELEMENT = 16  # A kernel may bind a temporary as an array of vectors.
 
 
-def memory_on(engine: Engine, source: Any) -> object:
-    """Kompute has no device memory, so an explicit choice of it keeps everything on the host."""
+def memory_on(engine: Engine, source: memoryview | int) -> object:
+    """Return device memory with a copy of some bytes, or with so many zeros.
+
+    Kompute has no device memory, so an explicit choice of it keeps everything on the host.
+    """
     is_on_host = engine.backends.is_pinned_to_kompute
     return memoryview(bytearray(source)) if is_on_host else new_buffer(engine, source)
 
 
 class TemporaryMemory:
-    """It keeps what it has allocated for the next call, if that needs the same."""
+    """Arenas for temporaries. They are kept for the next call, if that needs the same sizes."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -30,10 +33,11 @@ class TemporaryMemory:
 
     @property
     def nbytes(self) -> int:
-        """Without the constants."""
+        """The size of all the arenas."""
         return sum(arena.nbytes for arena in self._arenas)
 
     def place(self, dispatches: Sequence[UnrolledDispatch]) -> dict[Temporary, object]:
+        """Return the memory of each temporary that these dispatches use."""
         lifetimes: dict[Temporary, range] = {}
         memory: dict[Temporary, object] = {}
         for time, dispatch in enumerate(dispatches):
@@ -64,7 +68,7 @@ def _room_for(temporary: Temporary) -> int:
 def _pack(
     lifetimes: Mapping[Temporary, range], alignment: int, limit: int
 ) -> list[dict[Temporary, int]]:
-    """The offsets in each arena. The largest go first, each into the first gap that fits."""
+    """Return the offsets in each arena. The largest go first, each into the first gap that fits."""
     layouts: list[dict[Temporary, int]] = []
     # For each arena and each time, the offset and the size of what is there.
     taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)

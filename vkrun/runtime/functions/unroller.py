@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from vkrun.backends.target import Triple
 from vkrun.base import integers
-from vkrun.base.errors import InputError, quoted
+from vkrun.base.errors import InputError, MissingFeatureError, quoted
 from vkrun.executable.sizes import GRID, Scope
 from vkrun.executable.steps import (
     Allocate,
     Dispatch,
+    Fail,
     HostStep,
     If,
     Loop,
@@ -75,6 +76,8 @@ class _Unroller:
                     self._temporaries[buffer] = Temporary(buffer, scope.evaluate(nbytes))
                 case Require():
                     self._require(step, scope)
+                case Fail(message, is_of_device):
+                    raise (MissingFeatureError if is_of_device else InputError)(message)
                 case RequireInside():
                     self._require_inside(step, scope)
                 case If(condition, then, otherwise):

@@ -39,6 +39,19 @@ def emulates_float_addition(program: Program, target: Target) -> bool:
     return bool(is_needed) and program.can_add_by_swapping
 
 
+def check_capabilities(title: str, needed: Sequence[str], target: Target, device: str) -> None:
+    """Raise unless the device has these SPIR-V capabilities or extensions."""
+    needs = [
+        f"{feature} (for {name})" if (feature := target.lacking.get(name)) else printable(name)
+        for name in needed
+        if name not in target.capabilities
+    ]
+    if needs:
+        raise MissingFeatureError(
+            f"{title} needs {', '.join(needs)}, which {device} does not offer"
+        )
+
+
 def check_program(program: Program, target: Target, device: str) -> None:
     entry, reflection, title = program.entry, program.reflection, program.title
     if reflection.version > target.spirv_version:
@@ -49,16 +62,7 @@ def check_program(program: Program, target: Target, device: str) -> None:
         capabilities |= {"AtomicFloat32AddEXT", "SPV_EXT_shader_atomic_float_add"}
         offered_features |= _FLOAT_ADDITION
     for declared in reflection.capabilities, reflection.extensions:
-        if missing := [name for name in declared if name not in capabilities]:
-            needs = [
-                f"{feature} (for {name})"
-                if (feature := target.lacking.get(name))
-                else printable(name)
-                for name in missing
-            ]
-            raise MissingFeatureError(
-                f"{title} needs {', '.join(needs)}, which {device} does not offer"
-            )
+        check_capabilities(title, declared, target._replace(capabilities=capabilities), device)
     if features := sorted(entry.features - offered_features):
         raise MissingFeatureError(
             f"{title} needs {', '.join(features)}, which {device} does not offer"

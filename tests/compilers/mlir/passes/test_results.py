@@ -158,7 +158,8 @@ def test_an_update_of_the_same_memory_copies_nothing(text, device, tmp_path):
     x, *rest = (f32(0, 1, 2), f32(7)) if text is UPDATE else (f32([0, 1], [2, 3]), f32([7, 8]), 1)
     update(x, *rest, x)
     assert x.tolist() == ([0, 7, 2] if text is UPDATE else [[0, 1], [7, 8]])
-    assert len(update._launches((x, *rest, x))) == 1 and not update._copied
+    assert len(update.runner.launchers((x, *rest, x))) == 1
+    assert not update.runner.plan((x, *rest, x)).copied
 
 
 def test_any_other_overlap_reads_the_input_as_it_was(both, device):

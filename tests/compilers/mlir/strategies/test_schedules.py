@@ -11,6 +11,8 @@ from tests.compilers.mlir.models import ModelWriter
 from vkrun.api.compilation import compile_mlir, compiler_of
 from vkrun.compilers.mlir.strategies import cpu
 from vkrun.compilers.options import Options
+from vkrun.runtime.functions.compiled_function import CompiledFunction
+from vkrun.runtime.functions.executor import Executor
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
 
@@ -34,7 +36,7 @@ def each_schedule(path, device, count=None):
     for step in range(min(count, max(counts))):
         ranks = tuple(-step % n for n in counts)
         executable = compile_(schedule_indices=ranks) if step else compile_()
-        yield vkrun.runtime.functions.compiled_function.CompiledFunction(executable, device, None)
+        yield CompiledFunction(Executor(executable, device))
 
 
 def product(spec, sizes, element="f32", total="f32", dynamic=""):
@@ -77,7 +79,7 @@ def test_a_contraction_is_exact_with_each_schedule(family, tmp_path, spec, sizes
     expected = np.maximum(np.einsum(spec, a, b, dtype=float) + start + bias, 0)
     for function in each_schedule(save(tmp_path, product(spec, sizes, **options)), family):
         function(a, b, bias, out := start.copy())
-        assert_array_equal(out, expected, err_msg=str(function._executable.schedules))
+        assert_array_equal(out, expected, err_msg=str(function.runner.executable.schedules))
 
 
 @pytest.mark.parametrize(("groups", "stride", "side"), [(1, 1, 14), (2, 2, 11)])
@@ -91,7 +93,7 @@ def test_a_convolution_is_exact_with_each_schedule(family, tmp_path, groups, str
     spec = f"n;g;c;y * {stride} + i;x * {stride} + j,gfcij->ngfyx"
     for function in each_schedule(save(tmp_path, w.text(w.contract(spec, *operands))), family):
         function(x, filters, out := np.empty_like(expected))
-        assert_array_equal(out, expected, err_msg=str(function._executable.schedules))
+        assert_array_equal(out, expected, err_msg=str(function.runner.executable.schedules))
 
 
 def test_gpus_get_workgroup_memory_and_the_matrices_that_they_have(device, tmp_path, monkeypatch):
@@ -116,7 +118,10 @@ def test_softmax_is_one_dispatch_with_no_temporary(family, tmp_path, shape):
     for function in each_schedule(path, family):
         function(x, out := np.empty_like(x))
         assert_allclose(out, softmax(x.astype(float)), rtol=2e-5)
-        assert (len(function._executable.modules), function._own_memory.nbytes) == (1, 0)
+        assert (
+            len(function.runner.executable.modules),
+            function.runner.planner.temporaries.nbytes,
+        ) == (1, 0)
 
 
 @pytest.mark.parametrize("op", ["softmax", "layernorm"])
@@ -146,7 +151,7 @@ def test_each_schedule_takes_the_terms_that_unrolling_leaves_once(device, tmp_pa
     text = w.text(w.contract("nk,k->n", w.argument((8, 10)), w.argument([10]), w.filled([8], 0.0)))
     for function in each_schedule(save(tmp_path, text), device, count=4):
         function(matrix, vector, out := np.empty(8, np.float32))
-        assert_array_equal(out, matrix @ vector, err_msg=str(function._executable.schedules))
+        assert_array_equal(out, matrix @ vector, err_msg=str(function.runner.executable.schedules))
 
 
 @pytest.mark.parametrize("length", [1001, 1004])
@@ -209,5 +214,5 @@ def test_a_transposition_moves_whole_vectors_on_both_sides(family, tmp_path):
     function(x, out := np.empty((520, 360), np.float32))
     assert_array_equal(out, x.T)
     assert family.backend == "vulkan"  # Kompute would copy both arrays.
-    [entry] = vkrun.reflect(function._executable.modules[0]).entry_points
+    [entry] = vkrun.reflect(function.runner.executable.modules[0]).entry_points
     assert [str(each.block).count("4xf32") for each in entry.bindings] == [1, 1]

@@ -181,9 +181,9 @@ def test_a_size_that_is_computed_in_i32_is_bounded_by_the_host(device, tmp_path)
           return
         }}"""
     function, out = vkrun.load(save(tmp_path, text), device=device), np.array(0, np.int32)
-    for n, versions in (500, 0), (50_000, 1):
+    for n, modules in (500, [0]), (50_000, [0, 1]):
         function(n, out)
-        assert (out, function._cautious.cache_info().currsize) == (4 * n * n // 1000, versions)
+        assert (out, [*function.runner.kernels.programs]) == (4 * n * n // 1000, modules)
 
 
 def test_an_index_goes_from_one_kernel_to_the_next_with_all_its_bits(load):

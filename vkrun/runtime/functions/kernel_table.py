@@ -1,0 +1,48 @@
+"""The kernels of one executable on a device, each made when it is first needed."""
+
+from collections.abc import Sequence
+
+from vkrun.base import files
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.launch.program import Program
+from vkrun.spirv.analysis.facts import Analysis
+
+
+class KernelTable:
+    """Modules by number. One that only the fallback steps use is not even parsed until they run."""
+
+    def __init__(
+        self,
+        modules: Sequence[bytes],
+        device: PlainDevice,
+        subgroup_size: int | None,
+        origin: files.Path | None,
+    ) -> None:
+        """Take the subgroup size that the user requires, and the source that findings name."""
+        self.device = device
+        self._modules, self._subgroup_size, self._origin = modules, subgroup_size, origin
+        self.programs: dict[int, Program] = {}  # Those that have been parsed.
+        self._kernels: dict[tuple[int, tuple[int, ...]], Kernel] = {}
+
+    def program(self, module: int) -> Program:
+        """Return a module's program, with the defaults of its specialization constants."""
+        if module not in self.programs:
+            self.programs[module] = self._new_program(self._modules[module], ())
+        return self.programs[module]
+
+    def kernel(self, module: int, spec: tuple[int, ...] = ()) -> Kernel:
+        """Return a module's kernel for these constants. Raise if the device cannot run it."""
+        if (module, spec) not in self._kernels:
+            program = self.program(module)
+            specialized = self._new_program(program.analysis, spec) if spec else program
+            self._kernels[module, spec] = Kernel(specialized, self.device)
+        return self._kernels[module, spec]
+
+    def _new_program(self, code: bytes | Analysis, spec: Sequence[int]) -> Program:
+        program, engine = Program(code, spec=dict(enumerate(spec))), self.device.engine
+        program.origin = self._origin
+        program.widens_accesses = engine.quirks.splits_vectors
+        if program.uses_subgroups and self._subgroup_size in engine.target.subgroup_sizes:
+            program.subgroup_size = self._subgroup_size
+        return program
