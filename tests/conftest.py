@@ -19,7 +19,7 @@ from hypothesis import HealthCheck, settings
 
 import vkrun
 from tests import simulated_gpu, support
-from vkrun.backends.vulkan import api
+from vkrun.backends.vulkan.driver import api
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.compilers.shaders.hlsl import dxc
 from vkrun.instruments.sanitizer.checks.races import RaceCheck
@@ -75,7 +75,7 @@ def layer_version():
         call = api.Commands(api.loader().vkGetInstanceProcAddr, api.NULL)
     except vkrun.Error:
         return None
-    for layer in api.listed("LayerProperties", call.EnumerateInstanceLayerProperties):
+    for layer in api.enumerate_all("LayerProperties", call.EnumerateInstanceLayerProperties):
         if api.text(layer.layerName) == LAYER:
             return (
                 layer.specVersion >> 22,

@@ -1,4 +1,4 @@
-"""Write the generated_*.py files of vkrun/backends/vulkan from Khronos's vulkan-object package.
+"""Write the generated_*.py files of vkrun/backends/vulkan/driver from Khronos's vulkan-object.
 
 usage: generate_vulkan.py [OUTPUT_ROOT]
 """
@@ -228,6 +228,6 @@ def generate(folder: Path) -> None:
 
 if __name__ == "__main__":
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent
-    output = root / "vkrun/backends/vulkan"
+    output = root / "vkrun/backends/vulkan/driver"
     output.mkdir(parents=True, exist_ok=True)
     generate(output)

@@ -69,10 +69,10 @@ def build_pipelines(path):
     """In a child. The AMD driver has no fences without a GPU, so no backend can be opened on it."""
     from vkrun.backends.descriptors import DESCRIPTOR_KINDS
     from vkrun.backends.protocol import Shader, Slot
-    from vkrun.backends.vulkan.adapter import find_adapters
-    from vkrun.backends.vulkan.device import LogicalDevice
-    from vkrun.backends.vulkan.instance import Instance
-    from vkrun.backends.vulkan.pipeline import Pipeline
+    from vkrun.backends.vulkan.driver.adapter import find_adapters
+    from vkrun.backends.vulkan.driver.device import LogicalDevice
+    from vkrun.backends.vulkan.driver.instance import Instance
+    from vkrun.backends.vulkan.resources.pipeline import Pipeline
     from vkrun.compilers import cached
     from vkrun.compilers.mlir import target
     from vkrun.runtime.launch.pipelines import subgroups_of

@@ -5,7 +5,9 @@ import pytest
 
 import vkrun
 from tests.support import ADD, assemble, compiled, missing
-from vkrun.backends.vulkan import api, commands, importing, stopwatch
+from vkrun.backends.vulkan.driver import api
+from vkrun.backends.vulkan.resources import host_import
+from vkrun.backends.vulkan.submission import commands, stopwatch
 
 COUNT = 1 << 20
 
@@ -32,13 +34,13 @@ def test_large_arrays_are_imported_unless_staging_is_forced(
 
 def test_a_failed_import_falls_back_to_a_copy(device_name, monkeypatch):
     """CPU drivers import anything, so our own side turns the second argument down."""
-    lend, b = importing.Importer.lend, page_aligned(2)
+    lend, b = host_import.Importer.import_range, page_aligned(2)
     refusals = []
 
     def choosy(self, address, size):
         return refusals.append(address) if address == b.ctypes.data else lend(self, address, size)
 
-    monkeypatch.setattr(importing.Importer, "lend", choosy)
+    monkeypatch.setattr(host_import.Importer, "import_range", choosy)
     monkeypatch.setenv("VKRUN_MEMORY", "import")
     with vkrun.Device(device_name, backend="vulkan") as device:
         c = page_aligned(0)

@@ -22,14 +22,14 @@ def pointer_to(address: int) -> Pointer:
 
 
 def address_of(memory: object) -> int:
-    """Of a cffi pointer, or of a contiguous object with the buffer protocol."""
+    """Return the address of a cffi pointer, or of a contiguous object with the buffer protocol."""
     return int(
         ffi.cast(UINTPTR, memory if isinstance(memory, ffi.CData) else ffi.from_buffer(memory))
     )
 
 
 def copier(size: int) -> Copy:
-    """The fastest way to copy this many bytes between places that do not overlap."""
+    """Return the fastest function that copies this many bytes between separate places."""
     move: Copy = ffi.memmove
     return _copy_in_parallel if size >= _LARGE_COPY_BYTES else move
 
@@ -40,29 +40,29 @@ def _copy_in_parallel(destination: Pointer, source: Pointer, size: int) -> None:
     import threading
 
     to, origin, share = address_of(destination), address_of(source), size // _COPY_THREADS
-    helpers = []
+    threads = []
     done = 0
     try:
         for _ in range(_COPY_THREADS - 1):
-            helper = threading.Thread(target=ctypes.memmove, args=(to + done, origin + done, share))
+            thread = threading.Thread(target=ctypes.memmove, args=(to + done, origin + done, share))
             try:
-                helper.start()
+                thread.start()
             except RuntimeError:  # No thread to be had, as at interpreter shutdown.
                 break
-            helpers.append(helper)
+            threads.append(thread)
             done += share
         ctypes.memmove(to + done, origin + done, size - done)
     finally:
-        for helper in helpers:
-            helper.join()
+        for thread in threads:
+            thread.join()
 
 
 class Staging:
-    """Moves host regions to and from the mapped memory that stands in for them."""
+    """Copies host regions into mapped memory before a launch, and the written parts back after."""
 
     def __init__(self) -> None:
-        self._inward: list[tuple[Copy, int, Pointer, int]] = []
-        self._outward: list[tuple[Copy, int, int, Pointer, int]] = []
+        self._loads: list[tuple[Copy, int, Pointer, int]] = []
+        self._stores: list[tuple[Copy, int, int, Pointer, int]] = []
         self._paddings: list[tuple[Pointer, bytes]] = []
         # For mapped memory that is not coherent.
         self.after_loading: list[Callable[[], None]] = []
@@ -71,16 +71,16 @@ class Staging:
     def add(self, region: Region, mapped: Pointer) -> None:
         data, padding = mapped + region.lead, region.extent - region.lead - region.size
         index = region.argument
-        self._inward.append((copier(region.size), index, data, region.size))
+        self._loads.append((copier(region.size), index, data, region.size))
         for offset, size in region.writes:
-            self._outward.append((copier(size), index, offset, data + offset, size))
+            self._stores.append((copier(size), index, offset, data + offset, size))
         ffi.memmove(data + region.size, bytes(padding), padding)
         if padding and region.writes:
             self._paddings.append((data + region.size, bytes(padding)))
 
     def load(self, pointers: Sequence[Pointer]) -> None:
         # Buffers that are only written go in too: a kernel may leave parts of them as they were.
-        for copy, index, mapped, size in self._inward:
+        for copy, index, mapped, size in self._loads:
             copy(mapped, pointers[index], size)
         for mapped, zeros in self._paddings:
             ffi.memmove(mapped, zeros, len(zeros))
@@ -90,5 +90,5 @@ class Staging:
     def store(self, pointers: Sequence[Pointer]) -> None:
         for invalidate in self.before_storing:
             invalidate()
-        for copy, index, offset, mapped, size in self._outward:
+        for copy, index, offset, mapped, size in self._stores:
             copy(pointers[index] + offset if offset else pointers[index], mapped, size)

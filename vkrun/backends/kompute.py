@@ -17,8 +17,8 @@ _GRIDS_PER_PLAN = 8
 _PLAN_BYTES = 2 << 20  # A guess at a plan's own pipelines and allocations, which are scarce too.
 _SHORT_SECONDS = 5e-3  # A launch shorter than Python's switch interval may keep the GIL.
 _SPINNING_SECONDS = 3e-4  # Getting the GIL back from a busy thread would take far longer.
-_PATIENT_SECONDS = 2  # On a GPU the watching must end, since a lost one never copies the word.
-_MOST_UNCACHED_BYTES = 1 << 20  # The host reads uncached memory very slowly.
+_MAX_POLL_SECONDS = 2  # On a GPU the polling must end, since a lost one never sets the flag.
+_MAX_UNCACHED_BYTES = 1 << 20  # The host reads uncached memory very slowly.
 _SPARE_ALLOCATIONS = 16
 _now = time.perf_counter
 _logger_methods: list[object] = []
@@ -50,14 +50,14 @@ def _import_kp() -> Any:
     return kp
 
 
-def _translated(error: Exception) -> Error:
+def _as_vkrun_error(error: Exception) -> Error:
     if isinstance(error, MemoryError) or "OutOf" in str(error):
         return OutOfMemoryError(f"the device is out of memory (Kompute: {error})")
     return DeviceError(f"Kompute failed: {error}")
 
 
 class KomputeSetup(NamedTuple):
-    """What the caller knows of the device, since `kp.Manager` crashes if there is none."""
+    """The facts about the device that Kompute is given, since it crashes if there is none."""
 
     number: int
     name: str
@@ -69,10 +69,10 @@ class KomputeSetup(NamedTuple):
 
 
 class MemoryAdvisor(Protocol):
-    """Knows of the device's memory what Kompute would not tell."""
+    """Answers the questions about the device's memory that Kompute cannot."""
 
     stages_uncached: bool
-    most_allocations: int
+    max_allocations: int
 
     def has_room(self, sizes: Sequence[int], on_device: bool) -> bool: ...
 
@@ -113,18 +113,18 @@ class KomputeLauncher:
         [stage] = stages
         if self.setup.may_decline:
             read_back = sum(size for region in regions for _, size in region.writes)
-            if self._memory.stages_uncached and read_back > _MOST_UNCACHED_BYTES:
+            if self._memory.stages_uncached and read_back > _MAX_UNCACHED_BYTES:
                 raise UnsupportedError("it reads results through uncached memory")
             self.make_room([region.extent for region in regions] or [4])
         return _KomputePlan(self, regions, stage)
 
     def make_room(self, sizes: Sequence[int]) -> None:
-        """Kompute crashes when an allocation fails, so kept launches give way before one does."""
+        """Release cached plans until tensors of these sizes fit. Kompute crashes if they do not."""
         on_device = not self.setup.uses_host_tensors
         for kept in self.plans, ():
             tensors = len(sizes) + sum(plan.tensor_count for plan in kept)
             allocations = tensors * (1 + on_device) + _SPARE_ALLOCATIONS
-            if allocations <= self._memory.most_allocations and self._memory.has_room(
+            if allocations <= self._memory.max_allocations and self._memory.has_room(
                 sizes, on_device
             ):
                 return
@@ -132,7 +132,7 @@ class KomputeLauncher:
                 plan.release()
         raise OutOfMemoryError(f"the device has no memory left for {sum(sizes):,} bytes")
 
-    def confirm(self) -> None:
+    def check_completed(self) -> None:
         """Raise unless all that was submitted has run, and make it valid to read the results.
 
         Kompute drops every status, so the device must copy a word as a receipt. Kompute's host-read
@@ -140,11 +140,11 @@ class KomputeLauncher:
         host. That is also why the receipt itself may take two tries.
         """
         if self._fetch_receipt is None:
-            self.manager.sequence().eval(self.kp.OpTensorSyncDevice([self._stamp]))
+            self.manager.sequence().eval(self.kp.OpTensorSyncDevice([self._receipt]))
             self._fetch_receipt = self.manager.sequence().record(
-                self.kp.OpTensorSyncLocal([self._stamp])
+                self.kp.OpTensorSyncLocal([self._receipt])
             )
-        receipt = self._stamp.data()
+        receipt = self._receipt.data()
         receipt[0] = 0
         for _ in range(2):
             self._fetch_receipt.eval()
@@ -153,15 +153,15 @@ class KomputeLauncher:
         self.is_lost = True
         raise DeviceError("the device was lost: it could not run the kernel")
 
-    def count_objects(self, count: int) -> None:
-        """A manager remembers all that it ever made, so it is replaced now and then."""
+    def reserve_objects(self, count: int) -> None:
+        """Count new objects. A manager never forgets one, so replace it when it has too many."""
         if self._objects > _OBJECTS_PER_MANAGER:
             for plan in self.plans:
                 plan.release()
             self._open()
         self._objects += count
 
-    def run_patiently(self, operations: list[Any]) -> None:
+    def run_without_gil(self, operations: list[Any]) -> None:
         """Run operations, and let other threads run meanwhile.
 
         Kompute holds the GIL while it waits, and cannot be asked whether it is done. So a last
@@ -170,14 +170,14 @@ class KomputeLauncher:
         sequences: list[Any] = []
         awaiting = map(self.kp.Sequence.eval_await, filter(self.kp.Sequence.is_running, sequences))
         self._objects += 1 + len(operations)
-        start, word = _now(), self._word
+        start, word = _now(), self._done_flag
         word[0] = 0
         try:
-            for operation in *operations, self._copy_word:
+            for operation in *operations, self._set_done_flag:
                 sequences.append(self.manager.sequence())
                 sequences[-1].eval_async(operation)  # Given no operation, eval_async would block.
-            patience = math.inf if self.setup.is_dependable else _PATIENT_SECONDS
-            while not word[0] and (waited := _now() - start) < patience:
+            poll_seconds = math.inf if self.setup.is_dependable else _MAX_POLL_SECONDS
+            while not word[0] and (waited := _now() - start) < poll_seconds:
                 if waited > _SPINNING_SECONDS:
                     time.sleep(waited / 32)
         finally:
@@ -186,21 +186,21 @@ class KomputeLauncher:
     def _open(self) -> None:
         import numpy as np
 
-        self._word: Any = None  # These must be dropped before the manager that they belong to.
-        self._copy_word: Any = None
-        self._stamp: Any = None
+        self._done_flag: Any = None  # These must be dropped before the manager that they belong to.
+        self._set_done_flag: Any = None
+        self._receipt: Any = None
         self._fetch_receipt = None
         try:
             self.manager = self.kp.Manager(self.setup.number)
             kind = self.kp.TensorTypes.host
             one, done = (self.manager.tensor_t(np.ones(1, np.uint32), kind) for _ in range(2))
             if not self.setup.uses_host_tensors:
-                self._stamp = self.manager.tensor_t(
+                self._receipt = self.manager.tensor_t(
                     np.ones(1, np.uint32), self.kp.TensorTypes.device
                 )
         except RuntimeError as error:
             raise UnsupportedError(f"Kompute cannot open the device: {error}") from None
-        self._word, self._copy_word = done.data(), self.kp.OpTensorCopy([one, done])
+        self._done_flag, self._set_done_flag = done.data(), self.kp.OpTensorCopy([one, done])
         self._objects = 0
 
     def close(self) -> None:
@@ -208,7 +208,7 @@ class KomputeLauncher:
 
 
 class _KomputePipeline:
-    """Only the shader. In Kompute a pipeline is part of an algorithm, which a plan owns."""
+    """A shader that is not compiled yet. Kompute does that in the algorithm that a plan owns."""
 
     def __init__(self, shader: Shader) -> None:
         self.shader = shader
@@ -233,7 +233,7 @@ class _KomputePlan:
         [(_, grid, push)] = work
         try:
             if not (self._is_short and grid == self._grid and push == self._push):
-                self._get_ready(grid, push)
+                self._build_operations(grid, push)
             self._staging.load(pointers)
             if self._upload:
                 self._upload.eval()
@@ -241,13 +241,13 @@ class _KomputePlan:
             if self._is_short:
                 (self._sequence or self._record()).eval()
             else:
-                self._launcher.run_patiently(self._operations)
+                self._launcher.run_without_gil(self._operations)
             self._is_short = _now() - start < _SHORT_SECONDS
             if self._upload:
-                self._launcher.confirm()
+                self._launcher.check_completed()
         except (RuntimeError, MemoryError) as error:
             self.release()
-            raise _translated(error) from None
+            raise _as_vkrun_error(error) from None
         self._staging.store(pointers)
 
     @property
@@ -255,6 +255,7 @@ class _KomputePlan:
         return len(self._tensors)
 
     def release(self) -> None:
+        """Drop every Kompute object. The next run makes them again."""
         self._sequence: Any = None
         self._upload: Any = None
         self._algorithms: dict[Triple, Any] = {}
@@ -286,12 +287,12 @@ class _KomputePlan:
             self._upload.record(launcher.kp.OpTensorSyncDevice(tensors))
         self._tensors = tensors
 
-    def _get_ready(self, grid: Triple, push: bytes) -> None:
+    def _build_operations(self, grid: Triple, push: bytes) -> None:
         """Build the operations of a launch that is new, or that was long the last time."""
         import numpy as np
 
         self._is_short, self._sequence = False, None
-        self._launcher.count_objects(2 if self._tensors else 3 + len(self._regions))
+        self._launcher.reserve_objects(2 if self._tensors else 3 + len(self._regions))
         kp, manager = self._launcher.kp, self._launcher.manager
         if not self._tensors:
             self._allocate()

@@ -1,4 +1,4 @@
-"""The seam between the runtime and a backend. The runtime holds one lock around every call."""
+"""The interface between the runtime and a backend. The runtime holds a lock around each call."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class IndirectGrid(NamedTuple):
     offset: int
 
     def __contains__(self, size: object) -> bool:
-        """No size is known beforehand."""
+        """Return False, as `0 in grid` must, since no size is known beforehand."""
         return False
 
 
@@ -83,7 +83,7 @@ class Storage(Protocol):
 
 
 class Region(NamedTuple):
-    """One stretch of the caller's memory, which one or more arguments show.
+    """One range of the caller's memory, which one or more overlapping arguments share.
 
     The kernel sees `lead` bytes, then the data, and then zeros, up to `extent` bytes in all.
     """
@@ -125,10 +125,10 @@ class Timing(NamedTuple):
 
 
 class Resource(Protocol):
-    """Something of a backend's that its owner must close."""
+    """An object of a backend, which its owner must close."""
 
     def close(self) -> None:
-        """Work that is queued may still use it. The backend destroys it after that."""
+        """Destroy it, once the work that is queued now has run."""
 
 
 class Plan(Resource, Protocol):
@@ -174,14 +174,14 @@ class Launcher(Resource, Protocol):
     def compile(self, shader: Shader) -> Resource: ...
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> Plan:
-        """Only a `Backend` takes more than one stage. It submits them together."""
+        """Return a plan for these stages. Only a `Backend` takes several, for one submit."""
 
 
 class Recording(Resource, Protocol):
     """Work that is recorded once, and replayed as a whole."""
 
     def add(self, plan: Any, work: Work) -> None:
-        """The plan has no host memory, and must stay open as long as the recording."""
+        """Record a plan that has no host memory. It must stay open as long as the recording."""
 
     def copy(self, to: Any, to_offset: int, origin: Any, origin_offset: int, size: int) -> None:
         """Record a copy between two storages."""
@@ -189,10 +189,10 @@ class Recording(Resource, Protocol):
     def end(self) -> None: ...
 
     def replay(self) -> None:
-        """Queue it."""
+        """Queue the recorded work."""
 
     def measure(self) -> float:
-        """Replay a timed recording, wait, and give the seconds that the device took."""
+        """Replay a timed recording, wait, and return the seconds that the device took."""
 
 
 class Backend(Launcher, Protocol):
@@ -202,24 +202,24 @@ class Backend(Launcher, Protocol):
     """
 
     def allocate(self, size: int, host_visible: bool) -> Storage:
-        """Its contents are undefined. With `host_visible`, it has a pointer."""
+        """Return storage with undefined contents. With `host_visible`, it has a pointer."""
 
     def address_of(self, memory: Any) -> int:
-        """Its device address."""
+        """Return the device address of a storage."""
 
     def free(self, memory: Any) -> None: ...
 
     def write(self, to: Any, offset: int, source: Pointer, size: int) -> None:
-        """The source may be reused on return."""
+        """Copy from the host to a storage. The source may be reused on return."""
 
     def read(self, to: Pointer, origin: Any, offset: int, size: int) -> None:
-        """The data is there on return."""
+        """Copy from a storage to the host, and wait until the data is there."""
 
     def copy(self, to: Any, to_offset: int, origin: Any, origin_offset: int, size: int) -> None:
-        """The two ranges may overlap."""
+        """Queue a copy between two ranges of storage, which may overlap."""
 
     def fill(self, to: Any, offset: int, size: int, pattern: bytes) -> None:
-        """Repeat a pattern of 1, 2 or 4 bytes."""
+        """Fill a range with a pattern of 1, 2 or 4 bytes."""
 
     def has_queued_work(self) -> bool: ...
 

@@ -1,10 +1,10 @@
-"""What is known of drivers, and cannot be asked of Vulkan."""
+"""What is known about particular drivers, and cannot be asked of Vulkan."""
 
 from typing import NamedTuple
 
 
 class Quirks(NamedTuple):
-    """The defaults describe a discrete GPU."""
+    """The peculiarities of one driver. The defaults describe a discrete GPU."""
 
     # Kernels work on mapped memory at full speed, so it needs no copy in device-local memory.
     shares_memory: bool = False
@@ -13,7 +13,7 @@ class Quirks(NamedTuple):
     # Checking each access takes up to a fifth of a simple kernel's time.
     checks_bounds_slowly: bool = False
     # A write out of bounds is dropped, even without robustBufferAccess2.
-    drops_stray_writes: bool = False
+    drops_writes_out_of_bounds: bool = False
     # It may import host memory for buffers although it says that it cannot, as SwiftShader does.
     imports_unannounced: bool = False
     # It works on imported memory through the pointer, and pins nothing, so any page will do.
@@ -52,7 +52,7 @@ _BY_KIND = {
         "shares_memory",
         "needs_no_host_barrier",
         "checks_bounds_slowly",
-        "drops_stray_writes",
+        "drops_writes_out_of_bounds",
         "imports_unannounced",
         "imports_any_page",
         "is_dependable",

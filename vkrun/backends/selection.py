@@ -1,4 +1,4 @@
-"""Which device, and which backend. Only this module names a concrete backend."""
+"""Choosing a device, and opening backends on it. Only this module names a concrete backend."""
 
 import _thread
 import contextlib
@@ -9,10 +9,10 @@ from typing import NamedTuple
 from vkrun.backends import kompute
 from vkrun.backends.protocol import Backend, Launcher
 from vkrun.backends.quirks import quirks_of
-from vkrun.backends.vulkan.adapter import KINDS, Adapter, find_adapters
 from vkrun.backends.vulkan.backend import VulkanBackend
+from vkrun.backends.vulkan.driver.adapter import KINDS, Adapter, find_adapters
+from vkrun.backends.vulkan.driver.instance import Instance
 from vkrun.backends.vulkan.headroom import Headroom
-from vkrun.backends.vulkan.instance import Instance
 from vkrun.base.errors import Error, InputError, MissingFeatureError, UnsupportedError, quoted
 from vkrun.spirv.passes import reconvergence
 
@@ -34,7 +34,7 @@ def _info_of(adapter: Adapter) -> DeviceInfo:
 
 
 def devices() -> list[DeviceInfo]:
-    """Every Vulkan device on this machine."""
+    """Return every Vulkan device on this machine."""
     instance = Instance(validate=False)
     try:
         return [_info_of(adapter) for adapter in find_adapters(instance)]
@@ -43,7 +43,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def setting(variable: str, choices: tuple[str, ...], given: str | None = None) -> str | None:
-    """A setting that must be one of some choices: `given`, or else the environment variable."""
+    """Return `given`, or else the environment variable. It must be one of the choices, or unset."""
     value = given or os.environ.get(variable) or None
     if value is not None and value not in choices:
         origin = variable.removeprefix("VKRUN_").lower() if given else variable
@@ -54,7 +54,7 @@ def setting(variable: str, choices: tuple[str, ...], given: str | None = None) -
 
 
 def choose(present: list[DeviceInfo], wanted: int | str | None) -> DeviceInfo:
-    """By index, or by a part of the device's or the driver's name."""
+    """Return the best device with this index, or with this text in its name or its driver's."""
     if wanted is None:
         wanted = os.environ.get("VKRUN_DEVICE", "")
     text = str(wanted.index if isinstance(wanted, DeviceInfo) else wanted).strip().lower()
@@ -77,7 +77,7 @@ def has_kompute() -> bool:
 
 
 class Selection:
-    """The device that was chosen, and the opening of backends on it. It owns the instance."""
+    """The chosen device, on which it opens backends. It owns the Vulkan instance."""
 
     def __init__(self, wanted: int | str | None, backend: str | None, validate: bool) -> None:
         self._choice = setting("VKRUN_BACKEND", BACKENDS, backend) or "auto"
@@ -95,7 +95,7 @@ class Selection:
             self.target = self._adapter.target  # What the device can do on its best backend.
 
     def open_kompute(self) -> Launcher | None:
-        """None if Kompute is not wanted, or if `auto` finds that it cannot be used."""
+        """Open Kompute. Return None if it is not wanted, or if `auto` finds it unusable."""
         if self._choice == "vulkan" or (self._choice == "auto" and not has_kompute()):
             return None
         try:
@@ -122,7 +122,10 @@ class Selection:
             return None
 
     def _index_for_kompute(self) -> int:
-        """Kompute does not ask for portability drivers, and aborts if it then finds no device."""
+        """Return the index of the device among those that Kompute sees.
+
+        Kompute does not ask for portability drivers, and aborts if it then finds no device.
+        """
         names: list[str] = []
         with (
             contextlib.suppress(UnsupportedError),
@@ -138,7 +141,7 @@ class Selection:
         return VulkanBackend(self._adapter, self._memory_path, mutex)
 
     def refuse_if_pinned(self, reason: str) -> None:
-        """An explicit choice of Kompute never moves to the other backend."""
+        """Raise the reason for leaving Kompute, if the user has explicitly chosen that backend."""
         if self.is_pinned_to_kompute:
             raise MissingFeatureError(
                 f"Kompute cannot be used: {reason}; choose the vulkan or auto backend"
@@ -150,7 +153,7 @@ class Selection:
 
     @contextlib.contextmanager
     def closed_on_failure(self) -> Iterator[None]:
-        """For the steps of opening a device, before anything else owns the instance."""
+        """Close the instance if the block raises, while nothing else owns it yet."""
         try:
             yield
             self.raise_messages()

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests.support import tool
 from vkrun.backends import host
-from vkrun.backends.vulkan import api
+from vkrun.backends.vulkan.driver import api
 from vkrun.runtime.functions import call_plans
 
 # Each trip of the loop is two dispatches, and no two of them commute.

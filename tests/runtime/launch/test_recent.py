@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests.support import ADD, compiled, glsl
-from vkrun.backends import kompute, pace
-from vkrun.backends.vulkan import commands, queue, waiting
+from vkrun.backends import kompute
+from vkrun.backends.vulkan.submission import commands, queue, wait_policy, waiter
 from vkrun.runtime.arguments import memref
 from vkrun.runtime.launch import placement, recent
 
@@ -102,12 +102,12 @@ def test_an_interrupted_recording_loses_no_work(vulkan, monkeypatch):
 @pytest.fixture
 def always_short(monkeypatch):
     """Under the validation layer, or on a busy machine, polling might never be chosen."""
-    settle = pace.Pace._settle
-    monkeypatch.setattr(pace.Pace, "_settle", lambda self, polls: settle(self, True))
+    choose = wait_policy.WaitPolicy._choose
+    monkeypatch.setattr(wait_policy.WaitPolicy, "_choose", lambda self, polls: choose(self, True))
 
 
 def test_short_launches_see_their_own_results(vulkan, always_short, monkeypatch):
-    monkeypatch.setattr(waiting, "_RUNS_BETWEEN_FENCES", 50)
+    monkeypatch.setattr(waiter, "_RUNS_BETWEEN_FENCES", 50)
     x, expected = word(0), 0
     for _ in range(2):  # A kernel is dropped straight after a launch.
         mix = vkrun.load(glsl(MIX), device=vulkan)
@@ -126,9 +126,9 @@ def test_a_long_launch_after_short_ones_is_waited_for(vulkan, always_short):
         assert (state == rounds).all()
 
 
-@pytest.mark.parametrize("place", ["give_way", "end"])
+@pytest.mark.parametrize("place", ["yield_core", "end"])
 def test_an_interrupted_launch_does_not_reach_the_next(vulkan, monkeypatch, place):
-    monkeypatch.setattr(pace.Pace, "try_out", lambda self, run: run(True))
+    monkeypatch.setattr(wait_policy.WaitPolicy, "run_trial", lambda self, run: run(True))
     spin = vkrun.load(glsl(SPIN, 64), device=vulkan)
 
     def launch(rounds, grid=16):
@@ -142,8 +142,8 @@ def test_an_interrupted_launch_does_not_reach_the_next(vulkan, monkeypatch, plac
 
     launch(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(waiting if place == "give_way" else commands.CommandBuffer, place, interrupt)
-        launch(30_000, 16 if place == "give_way" else 15)
+        patch.setattr(waiter if place == "yield_core" else commands.CommandBuffer, place, interrupt)
+        launch(30_000, 16 if place == "yield_core" else 15)
     assert (launch(5) == 5).all()
 
 
@@ -199,8 +199,8 @@ def test_other_threads_run_while_a_launch_is_waited_for(each_device, monkeypatch
     waits = {
         "Waiter._run",
         "Waiter._run_with_fence",
-        "Waiter.settle",
-        "KomputeLauncher.run_patiently",
+        "Waiter.wait_until_idle",
+        "KomputeLauncher.run_without_gil",
     }
     try:
         for _ in range(100):

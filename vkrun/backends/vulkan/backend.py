@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Shader, Stage, Timing, Work
-from vkrun.backends.vulkan import importing
-from vkrun.backends.vulkan.adapter import Adapter
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import Place, Slice
-from vkrun.backends.vulkan.pipeline import Pipeline
-from vkrun.backends.vulkan.plan import VulkanPlan, Workshop
-from vkrun.backends.vulkan.recording import VulkanRecording
-from vkrun.backends.vulkan.ring import StagingRing
+from vkrun.backends.vulkan.driver.adapter import Adapter
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.plans.plan import PlanResources, VulkanPlan
+from vkrun.backends.vulkan.plans.recording import VulkanRecording
+from vkrun.backends.vulkan.resources import host_import
+from vkrun.backends.vulkan.resources.memory import MemoryKind, Slice
+from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.staging_ring import StagingRing
 from vkrun.base.errors import UnsupportedError
 
 # Importing starts to beat copying here: see the `curve` row of benchmarks/launch.py.
@@ -24,12 +24,12 @@ IMPORT_THRESHOLD = 384 << 10
 class _QueuedPipeline(Pipeline):
     """A pipeline that is destroyed only after the queued work that may use it."""
 
-    def __init__(self, workshop: Workshop, shader: Shader) -> None:
-        super().__init__(workshop.device, shader)
-        self._queue = workshop.queue
+    def __init__(self, resources: PlanResources, shader: Shader) -> None:
+        super().__init__(resources.device, shader)
+        self._queue = resources.queue
 
     def close(self) -> None:
-        self._queue.afterwards(super().close)
+        self._queue.defer(super().close)
 
 
 class VulkanBackend:
@@ -39,28 +39,28 @@ class VulkanBackend:
     binds_whole = False
 
     def __init__(self, adapter: Adapter, memory_path: str | None, mutex: _thread.LockType) -> None:
-        """`memory_path` is "staged", "import", or None to choose by the kind of device.
+        """Open the device. `mutex` is the lock that the runtime holds around every call.
 
-        `mutex` is the lock that the runtime holds around every call.
+        `memory_path` is "staged", "import", or None to choose by the kind of device.
         """
-        can_import = importing.is_offered(adapter)
+        can_import = host_import.is_offered(adapter)
         if memory_path == "import" and not can_import:
             raise UnsupportedError(
-                f"VKRUN_MEMORY=import needs {importing.EXTENSION} for buffers, which "
+                f"VKRUN_MEMORY=import needs {host_import.EXTENSION} for buffers, which "
                 f"{adapter.name} does not offer"
             )
         self.title, self.target = adapter.name, adapter.target
         quirks, features = adapter.quirks, adapter.features
         self.shares_memory = quirks.shares_memory and memory_path != "staged"
         self.device = LogicalDevice(adapter)
-        self._workshop = Workshop(self.device, self.shares_memory, mutex)
-        self.queue, self.allocator = self._workshop.queue, self._workshop.allocator
+        self._resources = PlanResources(self.device, self.shares_memory, mutex)
+        self.queue, self.allocator = self._resources.queue, self._resources.allocator
         self._ring = StagingRing(self.allocator, self.queue)
         self.gains_from_proofs = quirks.checks_bounds_slowly and "pipelineRobustness" in features
         self.import_threshold = math.inf
-        # A stray write that is not dropped could land anywhere in the imported pages.
-        drops_strays = quirks.drops_stray_writes or "robustBufferAccess2" in features
-        if can_import and ((self.shares_memory and drops_strays) or memory_path == "import"):
+        # A write out of bounds that is not dropped could land anywhere in the imported pages.
+        is_confined = quirks.drops_writes_out_of_bounds or "robustBufferAccess2" in features
+        if can_import and ((self.shares_memory and is_confined) or memory_path == "import"):
             self.import_threshold = 1 if memory_path == "import" else IMPORT_THRESHOLD
 
     @property
@@ -68,10 +68,10 @@ class VulkanBackend:
         return self.queue.is_lost
 
     def compile(self, shader: Shader) -> Pipeline:
-        return _QueuedPipeline(self._workshop, shader)
+        return _QueuedPipeline(self._resources, shader)
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> VulkanPlan:
-        return VulkanPlan(self._workshop, regions, stages)
+        return VulkanPlan(self._resources, regions, stages)
 
     def record(self, timed: bool) -> VulkanRecording:
         return VulkanRecording(self.device, self.queue, timed)
@@ -80,13 +80,15 @@ class VulkanBackend:
         return plan.measure(pointers, work)
 
     def allocate(self, size: int, host_visible: bool) -> Slice:
-        return self.allocator.allocate(size, Place.SHARED if host_visible else self._workshop.place)
+        return self.allocator.allocate(
+            size, MemoryKind.SHARED if host_visible else self._resources.memory_kind
+        )
 
     def address_of(self, memory: Slice) -> int:
         return memory.block.address + memory.offset
 
     def free(self, memory: Slice) -> None:
-        self.queue.afterwards(lambda: self.allocator.free(memory))
+        self.queue.defer(lambda: self.allocator.free(memory))
 
     def write(self, to: Slice, offset: int, source: Pointer, size: int) -> None:
         if to.pointer is None:
@@ -112,7 +114,7 @@ class VulkanBackend:
         self.free(between)
 
     def fill(self, to: Slice, offset: int, size: int, pattern: bytes) -> None:
-        """Vulkan fills only whole words, so the bytes at either end are written instead."""
+        """Fill a range. Vulkan fills only whole words, so the bytes at either end are written."""
         repeated = pattern * (8 // len(pattern))
         head = min(-offset % 4, size)
         tail = (size - head) % 4

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Sequence
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.adapter import Adapter
-from vkrun.backends.vulkan.api import NULL, ffi, new
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import MAPPABLE
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.adapter import Adapter
+from vkrun.backends.vulkan.driver.api import NULL, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.memory import MAPPABLE
 
 _BUDGET = "VK_EXT_memory_budget"
 _SURE_ON_THE_HOST = 16 << 20
@@ -15,7 +15,7 @@ _PADDING = 64 << 10  # A driver may round each allocation up by this much.
 
 
 class Headroom:
-    """Kompute takes the first type of memory that has the flags which it needs."""
+    """The `MemoryAdvisor` of Kompute, which takes the first memory type with the right flags."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, types = adapter, adapter.memory_types
@@ -24,10 +24,10 @@ class Headroom:
             for wanted in (vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, MAPPABLE)
         )
         self.stages_uncached = not self._staging.flags & vk.MEMORY_PROPERTY_HOST_CACHED_BIT
-        self.most_allocations: int = adapter.properties.limits.maxMemoryAllocationCount
+        self.max_allocations: int = adapter.properties.limits.maxMemoryAllocationCount
 
     def has_room(self, sizes: Sequence[int], on_device: bool) -> bool:
-        """For tensors of these sizes. One on the device also has a staging buffer."""
+        """Return whether tensors of these sizes fit. One on the device has a staging buffer too."""
         needed = sum(sizes) + _PADDING * len(sizes)
         types = [self._staging, *[self._local] * on_device]
         if self._adapter.kind == "cpu":

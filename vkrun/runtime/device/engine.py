@@ -5,8 +5,8 @@ import os
 import weakref
 from collections.abc import Callable
 
+from vkrun.backends.flush_thread import is_flush_thread
 from vkrun.backends.selection import Selection
-from vkrun.backends.starter import is_starter_thread
 from vkrun.runtime.context.context import Context
 from vkrun.runtime.context.memory import DeviceMemory
 from vkrun.runtime.launch.queue import LaunchQueue
@@ -67,7 +67,7 @@ class Engine:
             self.selection.close()
 
     def _close_from_finalizer(self) -> None:
-        if is_starter_thread():  # It may hold the mutex.
+        if is_flush_thread():  # It may hold the mutex.
             _thread.start_new_thread(self.close, ())
         else:
             self.close()

@@ -123,7 +123,7 @@ def _check_counts(
 ) -> None:
     kinds = [parameter.binding.kind for parameter in parameters if parameter.binding]
     amounts = [
-        (f"{kind.noun}s", kinds.count(name), kind.most_bound(target))
+        (f"{kind.noun}s", kinds.count(name), kind.max_count(target))
         for name, kind in DESCRIPTOR_KINDS.items()
     ]
     _check_limits(program, amounts, device)
@@ -231,7 +231,7 @@ def _check_spans(
             raise InputError(
                 f"{what} is read-only, but {program.title} writes it: pass a writable array"
             )
-        limit = kind.most_bytes(target)
+        limit = kind.max_bytes(target)
         if size > limit:
             raise UnsupportedError(
                 f"{what} of {program.title} has {size:,} bytes; the limit of {device} for a "

@@ -96,7 +96,7 @@ class Pipelines:
         for parameter, bound in zip(use.parameters, fit.ranges, strict=True):
             binding = parameter.binding
             assert binding is not None
-            limit = DESCRIPTOR_KINDS[binding.kind].most_bytes(self._launcher.target)
+            limit = DESCRIPTOR_KINDS[binding.kind].max_bytes(self._launcher.target)
             if bound.size > limit:
                 raise UnsupportedError(
                     f"set {binding.set} binding {binding.binding} of {use.program.title} takes "

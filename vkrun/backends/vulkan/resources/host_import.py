@@ -1,12 +1,12 @@
-"""Lending the caller's own memory to the device for the length of one launch."""
+"""Importing the caller's own memory into the device, so that a launch needs no copy."""
 
 import sys
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.adapter import Adapter
-from vkrun.backends.vulkan.api import NULL, Handle, ffi, new
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import BUFFER_USAGE, MAPPABLE
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.adapter import Adapter
+from vkrun.backends.vulkan.driver.api import NULL, Handle, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.memory import BUFFER_USAGE, MAPPABLE
 
 EXTENSION = "VK_EXT_external_memory_host"
 _HOST_ALLOCATION = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -30,7 +30,7 @@ def is_offered(adapter: Adapter) -> bool:
 
 
 def _is_plain_memory(start: int, end: int) -> bool:
-    """A driver pins pages for writing, which fails or does harm on read-only ones and on files."""
+    """Return whether a range is writable and maps no file, so that a driver may pin its pages."""
     if sys.platform != "linux":
         return False  # Nothing tells us.
     with open("/proc/self/maps", "rb") as mappings:
@@ -61,18 +61,16 @@ class Importer:
         self._properties = new("MemoryHostPointerPropertiesEXT")
         self._result = ffi.new("uint64_t *")
         # Every buffer with the same usage and handle types accepts the same memory types.
-        needs, probe = (
-            new("MemoryRequirements"),
-            device.create("Buffer", pNext=external, usage=BUFFER_USAGE, size=self._page),
-        )
+        needs = new("MemoryRequirements")
+        probe = device.create("Buffer", pNext=external, usage=BUFFER_USAGE, size=self._page)
         self._call.GetBufferMemoryRequirements(self._device, probe, needs)
         device.destroy("Buffer", probe)
         coherent = (x.number for x in device.adapter.memory_types if x.flags & MAPPABLE == MAPPABLE)
         self._usable_types: int = needs.memoryTypeBits & sum(1 << number for number in coherent)
         self._pins_pages = not device.adapter.quirks.imports_any_page
 
-    def lend(self, address: int, size: int) -> tuple[Handle, int] | None:
-        """A buffer over the pages of a range, and the range's offset in it; None on failure."""
+    def import_range(self, address: int, size: int) -> tuple[Handle, int] | None:
+        """Return a buffer over a range's pages and the range's offset in it, or None on failure."""
         call, device, result = self._call, self._device, self._result
         offset = address % self._page
         pages = ffi.cast(_VOID_POINTER, address - offset)
@@ -98,7 +96,7 @@ class Importer:
             return None
         return buffer, offset
 
-    def take_back(self) -> None:
+    def release_all(self) -> None:
         while self._imports:
             buffer, memory = self._imports.pop()
             self._call.DestroyBuffer(self._device, buffer, NULL)

@@ -1,14 +1,14 @@
-"""A compiled shader."""
+"""Compiling a shader into a compute pipeline."""
 
 import contextlib
 from collections.abc import Iterator
 
 from vkrun.backends.protocol import Shader
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
-from vkrun.backends.vulkan.descriptors import SetLayout
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.watchdog import Workload
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.descriptors import SetLayout
+from vkrun.backends.vulkan.resources.workload import Workload
 from vkrun.base import cache
 
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
@@ -83,7 +83,7 @@ def _compile(device: LogicalDevice, shader: Shader, layout: Handle) -> Handle:
 
 @contextlib.contextmanager
 def _stored_cache(device: LogicalDevice, code: bytes) -> Iterator[Handle]:
-    """A pipeline cache that is kept on disk if the driver puts anything in it."""
+    """Yield a pipeline cache, which is kept on disk if the driver puts anything in it."""
     section = f"pipelines-{bytes(device.adapter.properties.pipelineCacheUUID).hex()}"
     known = cache.fetch(section, code) or b""
     handle = device.create(

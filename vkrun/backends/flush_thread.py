@@ -1,4 +1,4 @@
-"""Starting queued work while the program is busy with something else."""
+"""A background thread that submits queued work while the program is busy with something else."""
 
 import _thread
 import contextlib
@@ -12,21 +12,21 @@ _IDLE_TICKS = 200  # The thread ends after so many with nothing to do.
 _threads: set[int] = set()
 
 
-def is_starter_thread() -> bool:
-    """A finalizer that the collector runs on such a thread must not wait for the mutex."""
+def is_flush_thread() -> bool:
+    """Return whether this is a `FlushThread`, on which a finalizer must not wait for the mutex."""
     return _thread.get_ident() in _threads
 
 
-class Starter:
-    """A thread that looks now and then whether the device has run dry while steps still wait."""
+class FlushThread:
+    """A thread that checks every millisecond whether the device is idle while work is queued."""
 
-    def __init__(self, mutex: _thread.LockType, start_if_idle: Callable[[], bool]) -> None:
-        """`start_if_idle` is called under the mutex, and says whether any steps were waiting."""
-        self._mutex, self._start_if_idle = mutex, start_if_idle
+    def __init__(self, mutex: _thread.LockType, flush_if_idle: Callable[[], bool]) -> None:
+        """Take a function to call under the mutex, which returns whether any work was queued."""
+        self._mutex, self._flush_if_idle = mutex, flush_if_idle
         self.is_watching = False
 
     def watch(self) -> None:
-        """The caller holds the mutex."""
+        """Start the thread. The caller holds the mutex."""
         with contextlib.suppress(RuntimeError):  # There are no new threads at shutdown.
             _thread.start_new_thread(self._run, ())
             self.is_watching = True
@@ -45,7 +45,7 @@ class Starter:
             # A failure stays with the queue, and the program hears of it at its next call.
             with self._mutex:
                 try:
-                    idle = 0 if self._start_if_idle() else idle + 1
+                    idle = 0 if self._flush_if_idle() else idle + 1
                 except Error:
                     idle = _IDLE_TICKS
                 if idle == _IDLE_TICKS or not self.is_watching:

@@ -1,16 +1,16 @@
 """Timing on the device, with timestamp queries."""
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import check, ffi
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import check, ffi
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
 from vkrun.base.errors import UnsupportedError
 
 _WHEN_ALL_IS_DONE = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 
 
 def elapsed_seconds(start: int, stop: int, valid_bits: int, nanoseconds_per_tick: float) -> float:
-    """The counter wraps around after its valid bits."""
+    """Return the time between two timestamps, whose counter wraps around after its valid bits."""
     return (stop - start) % (1 << valid_bits) * nanoseconds_per_tick * 1e-9
 
 

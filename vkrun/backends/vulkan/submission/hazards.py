@@ -1,25 +1,12 @@
-"""Which commands must wait for earlier ones."""
+"""Tracking uses of memory, to find which commands need a barrier in front of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from vkrun.backends.vulkan.resources.memory import EVERYTHING, MemoryUse
 
 # With more accesses than this to one memory, or more memories, a barrier is cheaper than keeping
 # and comparing them all.
-_MOST_PER_MEMORY, _MOST_MEMORIES = 64, 512
-
-
-class MemoryUse(NamedTuple):
-    """Bytes that one command reads, or may write."""
-
-    memory: object  # Uses of different objects never overlap.
-    start: int
-    end: int
-    writes: bool
-    is_mapped: bool  # Whether the host can see these bytes.
-
-
-# What a kernel with device addresses uses.
-EVERYTHING = MemoryUse(None, 0, 1, writes=True, is_mapped=True)
+_MAX_PER_MEMORY, _MAX_MEMORIES = 64, 512
 
 
 class Hazards:
@@ -33,14 +20,14 @@ class Hazards:
         return bool(self._by_memory)
 
     def conflict_with(self, uses: Sequence[MemoryUse]) -> bool:
-        """Whether one of these overlaps an earlier use, and either of the two writes."""
+        """Return whether one of these overlaps an earlier use, and either of the two writes."""
         if self._by_memory and (None in self._by_memory or EVERYTHING in uses):
             return True
-        if len(self._by_memory) >= _MOST_MEMORIES:
+        if len(self._by_memory) >= _MAX_MEMORIES:
             return True
         for memory, start, end, writes, _ in uses:
             earlier = self._by_memory.get(memory, ())
-            if len(earlier) >= _MOST_PER_MEMORY:
+            if len(earlier) >= _MAX_PER_MEMORY:
                 return True
             for other in earlier:
                 if (writes or other.writes) and start < other.end and other.start < end:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from vkrun.backends.protocol import BoundRange, IndirectGrid
 from vkrun.backends.target import Triple
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.descriptors import DescriptorSet
-from vkrun.backends.vulkan.hazards import EVERYTHING, MemoryUse
-from vkrun.backends.vulkan.memory import Allocator, Slice
-from vkrun.backends.vulkan.pipeline import Pipeline
-from vkrun.backends.vulkan.textures import DeviceImage, TexelBuffer
+from vkrun.backends.vulkan.plans.textures import DeviceImage, TexelBuffer
+from vkrun.backends.vulkan.resources.descriptors import DescriptorSet
+from vkrun.backends.vulkan.resources.memory import EVERYTHING, Allocator, MemoryUse, Slice
+from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
 
 # The memory of a region, and where its extent starts in that. For an import it is only a token.
-Home = tuple[object, int]
+RegionMemory = tuple[object, int]
 
 
 class BoundStage:
@@ -27,33 +26,33 @@ class BoundStage:
         self.texture_bytes = 0
 
     def bind(
-        self, ranges: Sequence[BoundRange], homes: Sequence[Home], allocator: Allocator
+        self, ranges: Sequence[BoundRange], memories: Sequence[RegionMemory], allocator: Allocator
     ) -> None:
-        """The descriptors of imported regions still lack their buffers."""
+        """Fill the descriptors. Those of imported regions get their buffers at each run."""
         layout, descriptors = self._pipeline.set_layout, self.descriptors
         for number, (region, offset, size, written, texture, push_offset) in enumerate(ranges):
-            home, start = homes[region]
+            memory, start = memories[region]
             start += offset
-            if not isinstance(home, Slice):
+            if not isinstance(memory, Slice):
                 descriptors.buffers[number].range = size
-                self._uses.append(MemoryUse(home, start, start + size, written, is_mapped=True))
+                self._uses.append(MemoryUse(memory, start, start + size, written, is_mapped=True))
             elif texture:
                 kind = TexelBuffer if texture.dimension == "buffer" else DeviceImage
-                made = kind(layout.device, allocator, texture, layout.takers[number])
-                self._textures.append((made, home, start, written))
-                made.describe(descriptors.views + number, descriptors.images + number)
+                made = kind(layout.device, allocator, texture, layout.argument_slots[number])
+                self._textures.append((made, memory, start, written))
+                made.fill_descriptor(descriptors.views + number, descriptors.images + number)
                 self._uses.append(made.use(written))
                 self.texture_bytes += texture.nbytes
             elif push_offset is None:
-                descriptors.buffers[number] = home.block.buffer, home.offset + start, size
-                self._uses.append(home.use(start, size, written))
+                descriptors.buffers[number] = memory.block.buffer, memory.offset + start, size
+                self._uses.append(memory.use(start, size, written))
             elif size:  # For an empty one the caller has given the address.
-                address = home.block.address + home.offset + start
+                address = memory.block.address + memory.offset + start
                 self._addresses.append((push_offset, address.to_bytes(8, "little")))
 
     def load(self, commands: CommandBuffer) -> None:
-        for texture, home, start, _ in self._textures:
-            texture.load(commands, home, start)
+        for texture, memory, start, _ in self._textures:
+            texture.load(commands, memory, start)
 
     def dispatch(self, commands: CommandBuffer, grid: Triple | IndirectGrid, push: bytes) -> None:
         for offset, address in self._addresses:
@@ -61,9 +60,9 @@ class BoundStage:
         commands.dispatch(self._pipeline, self.descriptors, self._uses, grid, push)
 
     def store(self, commands: CommandBuffer) -> None:
-        for texture, home, start, written in self._textures:
+        for texture, memory, start, written in self._textures:
             if written:
-                texture.store(commands, home, start)
+                texture.store(commands, memory, start)
 
     def close(self) -> None:
         self.descriptors.close()

@@ -1,4 +1,4 @@
-"""The loader, and small helpers for calling it."""
+"""Vulkan's loader, and small helpers for calling it through cffi."""
 
 import contextlib
 import functools
@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan import generated_ffi
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver import generated_ffi
 from vkrun.base.errors import DeviceError, InputError, OutOfMemoryError, UnsupportedError
 
 ffi: Any = generated_ffi.ffi
@@ -56,6 +56,7 @@ class Commands:
 
 
 def check(result: int, action: str) -> None:
+    """Raise vkrun's error for a VkResult that is a failure. `action` says what was tried."""
     if result >= 0:
         return
     name = vk.RESULT_NAMES.get(result, result)
@@ -69,29 +70,29 @@ def check(result: int, action: str) -> None:
 
 
 def new(name: str, **fields: object) -> Any:
-    """A Vk`name` with its sType set, which keeps alive whatever its fields point to."""
+    """Return a Vk`name` with its sType set, which keeps alive whatever its fields point to."""
     if f"Vk{name}" in vk.STRUCTURE_TYPES:
         fields["sType"] = vk.STRUCTURE_TYPES[f"Vk{name}"]
-    return keeping(ffi.new(f"Vk{name} *", fields), fields)
+    return keep_alive(ffi.new(f"Vk{name} *", fields), fields)
 
 
-def keeping(data: Any, referents: object) -> Any:
-    """`data`, which from now on keeps `referents` alive."""
+def keep_alive(data: Any, referents: object) -> Any:
+    """Return `data` as an object that keeps `referents` alive."""
     # The destructor only holds the referents. One written in Python could swallow an interrupt.
     return ffi.gc(data, {0: referents}.get)
 
 
 def strings(names: list[str]) -> Any:
     texts = [ffi.new("char[]", name.encode()) for name in names]
-    return keeping(ffi.new("char *[]", texts), texts)
+    return keep_alive(ffi.new("char *[]", texts), texts)
 
 
 def text(characters: Any) -> str:
     return str(ffi.string(characters).decode(errors="replace"))
 
 
-def listed(name: str, command: Any, *arguments: object) -> Any:
-    """The array of Vk`name` that a count-then-fill command gives."""
+def enumerate_all(name: str, command: Any, *arguments: object) -> Any:
+    """Return the array of Vk`name` from a command that first counts and then fills."""
     count = ffi.new("uint32_t *")
     check(command(*arguments, count, NULL) or 0, f"list Vk{name}")
     structure_type = vk.STRUCTURE_TYPES.get(f"Vk{name}")

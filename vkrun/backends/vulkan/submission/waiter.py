@@ -2,11 +2,11 @@
 
 import functools
 
-from vkrun.backends.pace import give_way
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import FOREVER, Handle, check, ffi
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import FOREVER, Handle, check, ffi
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.wait_policy import yield_core
 
 _POLLS = range(1000)  # A poll takes about a microsecond; counting them spares reading the clock.
 _RUNS_BETWEEN_FENCES = 1024  # A driver or a layer may keep a record of each run until a fence.
@@ -18,7 +18,7 @@ class Waiter:
 
     On a driver that signals fences late, commands end by setting an event, and a repeat watches
     that instead. The results can then be read, but nothing that the commands use may be changed
-    or destroyed until `settle`.
+    or destroyed until `wait_until_idle`.
     """
 
     def __init__(self, device: LogicalDevice, queue: Handle) -> None:
@@ -28,7 +28,7 @@ class Waiter:
             device.create("Event") if device.adapter.quirks.signals_fences_late else 0
         )
         self._unfenced = 0
-        self.was_cut_short = False  # After an interrupt, a kernel may still be running.
+        self.was_interrupted = False  # After an interrupt, a kernel may still be running.
         self.is_lost = False
         fences = device.handle, 1, ffi.new("VkFence *", fence)
         self._submit = call.QueueSubmit
@@ -39,26 +39,26 @@ class Waiter:
 
     def begin(self, commands: CommandBuffer) -> None:
         """Start recording commands that may be repeated."""
-        check(self.settle(), _ACTION)
+        check(self.wait_until_idle(), _ACTION)
         commands.begin(overlapping=bool(self._event))
 
     def end(self, commands: CommandBuffer) -> None:
-        commands.publish()
+        commands.barrier_for_host()
         if self._event:
             stage = vk.PIPELINE_STAGE_ALL_COMMANDS_BIT
             self._device.call.CmdSetEvent(commands.handle, self._event, stage)
         commands.end()
 
     def run(self, commands: CommandBuffer, repeats: bool = False) -> None:
-        """With `repeats`, they are as they were last time, and use none of the caller's memory."""
-        pace = commands.pace
-        if not pace.runs_left:
-            return pace.try_out(functools.partial(self._run, commands, repeats))
-        pace.runs_left -= 1
-        return self._run(commands, repeats, pace.polls)
+        """Submit commands and wait. `repeats` says that they are unchanged and import nothing."""
+        wait_policy = commands.wait_policy
+        if not wait_policy.runs_left:
+            return wait_policy.run_trial(functools.partial(self._run, commands, repeats))
+        wait_policy.runs_left -= 1
+        return self._run(commands, repeats, wait_policy.polls)
 
     def _run(self, commands: CommandBuffer, repeats: bool, polls: bool) -> None:
-        self.was_cut_short = True
+        self.was_interrupted = True
         if not (polls and repeats and self._event and self._unfenced < _RUNS_BETWEEN_FENCES):
             return self._run_with_fence(commands, polls)
         self._unfenced += 1
@@ -66,11 +66,11 @@ class Waiter:
             self._fail(result)
         status = self._event_status
         for _ in _POLLS:
-            give_way()
+            yield_core()
             if status() == vk.EVENT_SET:
-                self.was_cut_short = False
+                self.was_interrupted = False
                 return None
-        return check(self.settle(), _ACTION)
+        return check(self.wait_until_idle(), _ACTION)
 
     def _run_with_fence(self, commands: CommandBuffer, polls: bool) -> None:
         wait = self._wait_for_fence
@@ -83,7 +83,7 @@ class Waiter:
                 )
             if not result:
                 for _ in _POLLS if polls else ():
-                    give_way()
+                    yield_core()
                     if (result := wait(0)) != vk.TIMEOUT:
                         break
                 else:
@@ -93,7 +93,7 @@ class Waiter:
             raise
         if result:
             self._fail(result)
-        self._unfenced, self.was_cut_short = 0, False
+        self._unfenced, self.was_interrupted = 0, False
 
     def _submit_in_parts(self, commands: CommandBuffer) -> int:
         """Return the driver's status. A failure after the first part loses the device.
@@ -107,12 +107,12 @@ class Waiter:
                 return vk.ERROR_DEVICE_LOST if number else int(result)
         return vk.SUCCESS
 
-    def settle(self) -> int:
-        """Wait until the driver has let go of all that was run. Gives the driver's status."""
-        if not (self._unfenced or self.was_cut_short):
+    def wait_until_idle(self) -> int:
+        """Wait until the driver has let go of all that was run, and return its status."""
+        if not (self._unfenced or self.was_interrupted):
             return vk.SUCCESS
         result: int = self._device.call.QueueWaitIdle(self._queue)
-        self._unfenced, self.was_cut_short = 0, False
+        self._unfenced, self.was_interrupted = 0, False
         self.is_lost |= result == vk.ERROR_DEVICE_LOST
         return result
 

@@ -3,8 +3,18 @@
 import os
 from typing import Any
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, Commands, check, ffi, listed, loader, new, strings, text
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import (
+    NULL,
+    Commands,
+    check,
+    enumerate_all,
+    ffi,
+    loader,
+    new,
+    strings,
+    text,
+)
 from vkrun.base.errors import InputError, UnsupportedError
 
 API_VERSION = (1, 4)
@@ -35,7 +45,9 @@ class Instance:
             self._listen()
 
     def _create(self, call: Commands) -> Any:
-        offered = listed("ExtensionProperties", call.EnumerateInstanceExtensionProperties, NULL)
+        offered = enumerate_all(
+            "ExtensionProperties", call.EnumerateInstanceExtensionProperties, NULL
+        )
         names = {text(each.extensionName) for each in offered}
         extensions = [_PORTABILITY] * (self._sees_portability and _PORTABILITY in names)
         flags = vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0

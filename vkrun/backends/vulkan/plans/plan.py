@@ -7,31 +7,31 @@ from typing import cast
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.importing import Importer
-from vkrun.backends.vulkan.memory import Allocator, Place, Slice
-from vkrun.backends.vulkan.queue import Queue
-from vkrun.backends.vulkan.stage import BoundStage, Home
-from vkrun.backends.vulkan.stopwatch import Stopwatch
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.plans.stage import BoundStage, RegionMemory
+from vkrun.backends.vulkan.resources.host_import import Importer
+from vkrun.backends.vulkan.resources.memory import Allocator, MemoryKind, Slice
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.queue import Queue
+from vkrun.backends.vulkan.submission.stopwatch import Stopwatch
 
 # Generous guesses at what a driver holds for a descriptor set, and for a command buffer.
 _SET_BYTES, _COMMANDS_BYTES = 32 << 10, 128 << 10
-_MAX_TWIN_BYTES = 512 << 20  # The newest twin does not count.
+_MAX_FALLBACK_BYTES = 512 << 20  # The newest fallback does not count.
 _Copy = tuple[Slice, int, Slice, int, int]  # The arguments of CommandBuffer.copy.
 
 
-class Workshop:
-    """What all the plans of one device share."""
+class PlanResources:
+    """The queue, the allocator and the importer that all the plans of one device share."""
 
     def __init__(self, device: LogicalDevice, shares_memory: bool, mutex: _thread.LockType) -> None:
         self.device = device
         self.shares_memory = shares_memory  # Whether kernels should work on mapped memory directly.
-        self.place = Place.SHARED if shares_memory else Place.DEVICE  # Of what kernels work on.
+        self.memory_kind = MemoryKind.SHARED if shares_memory else MemoryKind.DEVICE
         self.queue = Queue(device, mutex)
         self.allocator = Allocator(device, self.queue.reclaim)
-        # A plan whose import failed has a twin that copies instead.
-        self.twins: dict[VulkanPlan, VulkanPlan] = {}
+        # A plan whose import failed has a fallback that copies instead.
+        self.fallbacks: dict[VulkanPlan, VulkanPlan] = {}
 
     @functools.cached_property
     def importer(self) -> Importer:
@@ -45,16 +45,16 @@ class VulkanPlan:
     """
 
     def __init__(
-        self, workshop: Workshop, regions: Sequence[Region], stages: Sequence[Stage]
+        self, resources: PlanResources, regions: Sequence[Region], stages: Sequence[Stage]
     ) -> None:
-        self._workshop, self._queue = workshop, workshop.queue
+        self._resources, self._queue = resources, resources.queue
         self._regions, self._stages = regions, stages
         self._bound: list[BoundStage] = []
         self._scratch: list[Slice] = []
         self._staging = host.Staging()
         self._paddings: list[tuple[Slice, int, int, int]] = []
-        self._inward: list[_Copy] = []
-        self._outward: list[_Copy] = []
+        self._copies_in: list[_Copy] = []
+        self._copies_out: list[_Copy] = []
         self._imported: list[tuple[Region, list[tuple[Pointer, int]]]] = []
         self._commands: CommandBuffer | None = None
         self._work: Work = ()  # What `_commands` holds.
@@ -80,7 +80,7 @@ class VulkanPlan:
         elif self._imported:
             self._run_imported(commands, pointers, work)
         else:
-            waiter = self._queue.drained()
+            waiter = self._queue.idle_waiter()
             self._staging.load(pointers)
             if work == self._work:
                 waiter.run(commands, True)
@@ -94,7 +94,7 @@ class VulkanPlan:
     ) -> None:
         for padding in self._paddings:
             commands.fill(*padding)
-        for copy in self._inward:
+        for copy in self._copies_in:
             commands.copy(*copy)
         for bound in self._bound:
             bound.load(commands)
@@ -107,14 +107,14 @@ class VulkanPlan:
             stopwatch.stop(commands)
         for bound in self._bound:
             bound.store(commands)
-        for copy in self._outward:
+        for copy in self._copies_out:
             commands.copy(*copy)
 
     def measure(self, pointers: Sequence[Pointer], work: Work) -> Timing:
         """Run once with timestamps around the dispatches, and wait."""
         if self._imported:
-            return self._twin().measure(pointers, work)
-        stopwatch, commands = Stopwatch(self._workshop.device), self._queue.command_buffer()
+            return self._fallback().measure(pointers, work)
+        stopwatch, commands = Stopwatch(self._resources.device), self._queue.command_buffer()
         try:
             commands.begin()
             self.record(commands, work, stopwatch)
@@ -128,9 +128,9 @@ class VulkanPlan:
             stopwatch.close()
 
     def close(self) -> None:
-        if twin := self._workshop.twins.pop(self, None):
-            twin.close()
-        self._queue.afterwards(self._release)
+        if fallback := self._resources.fallbacks.pop(self, None):
+            fallback.close()
+        self._queue.defer(self._release)
 
     def _release(self) -> None:
         if self._commands:
@@ -138,19 +138,19 @@ class VulkanPlan:
         for bound in self._bound:
             bound.close()
         for memory in self._scratch:
-            self._workshop.allocator.free(memory)
+            self._resources.allocator.free(memory)
 
     def _bind(self) -> None:
-        homes: list[Home] = []
+        memories: list[RegionMemory] = []
         # For each imported region, the descriptors that show it, and where in it each one starts.
         showing: dict[int, list[tuple[Pointer, int]]] = {}
         for number, region in enumerate(self._regions):
             if region.storage is None and region.in_place:
                 self._imported.append((region, showing.setdefault(number, [])))
-            homes.append((object(), 0) if number in showing else self._home(region))
+            memories.append((object(), 0) if number in showing else self._memory_for(region))
         for pipeline, ranges in self._stages:
             self._bound.append(bound := BoundStage(pipeline))
-            bound.bind(ranges, homes, self._workshop.allocator)
+            bound.bind(ranges, memories, self._resources.allocator)
             for number, each in enumerate(ranges):
                 if each.region in showing:
                     showing[each.region].append((bound.descriptors.buffers + number, each.offset))
@@ -161,31 +161,31 @@ class VulkanPlan:
         for bound in self._bound:
             bound.descriptors.update()
 
-    def _home(self, region: Region) -> tuple[Slice, int]:
-        """The memory that the kernel sees for a region, and where the extent starts in it."""
+    def _memory_for(self, region: Region) -> tuple[Slice, int]:
+        """Return the memory that the kernel sees for a region, and where the extent starts."""
         origin, start = cast(Slice | None, region.storage), region.offset
         if origin is not None and region.in_place:
             return origin, start - region.lead
         if origin is None:
-            origin, start = self._allocate(region.extent, Place.STAGING), region.lead
+            origin, start = self._allocate(region.extent, MemoryKind.STAGING), region.lead
             self._staging.add(region, origin.pointer)
             if not origin.block.is_coherent:
                 self._staging.after_loading.append(functools.partial(origin.flush, origin.size))
                 if region.writes:
                     invalidate = functools.partial(origin.invalidate, origin.size)
                     self._staging.before_storing.append(invalidate)
-            if self._workshop.shares_memory:
+            if self._resources.shares_memory:
                 return origin, 0
-        home = self._allocate(region.extent, self._workshop.place)
+        memory = self._allocate(region.extent, self._resources.memory_kind)
         whole_words = (region.lead + region.size) // 4 * 4
-        self._paddings.append((home, whole_words, region.extent - whole_words, 0))
-        self._inward.append((home, region.lead, origin, start, region.size))
+        self._paddings.append((memory, whole_words, region.extent - whole_words, 0))
+        self._copies_in.append((memory, region.lead, origin, start, region.size))
         for offset, size in region.writes:
-            self._outward.append((origin, start + offset, home, region.lead + offset, size))
-        return home, 0
+            self._copies_out.append((origin, start + offset, memory, region.lead + offset, size))
+        return memory, 0
 
-    def _allocate(self, size: int, place: Place) -> Slice:
-        self._scratch.append(self._workshop.allocator.allocate(size, place))
+    def _allocate(self, size: int, kind: MemoryKind) -> Slice:
+        self._scratch.append(self._resources.allocator.allocate(size, kind))
         return self._scratch[-1]
 
     def _rerecord(self, commands: CommandBuffer, work: Work) -> None:
@@ -198,34 +198,34 @@ class VulkanPlan:
     def _run_imported(
         self, commands: CommandBuffer, pointers: Sequence[Pointer], work: Work
     ) -> None:
-        importer = self._workshop.importer
+        importer = self._resources.importer
         try:
             for region, descriptors in self._imported:
                 address = host.address_of(pointers[region.argument])
-                lent = importer.lend(address - region.lead, region.extent)
-                if lent is None:
-                    self._twin().run(pointers, work)
+                imported = importer.import_range(address - region.lead, region.extent)
+                if imported is None:
+                    self._fallback().run(pointers, work)
                     return
                 for descriptor, offset in descriptors:
-                    descriptor.buffer, descriptor.offset = lent[0], lent[1] + offset
+                    descriptor.buffer, descriptor.offset = imported[0], imported[1] + offset
             self._update_descriptors()
             commands.begin()
             self.record(commands, work)
             commands.end()
-            waiter = self._queue.drained()
+            waiter = self._queue.idle_waiter()
             self._staging.load(pointers)
             waiter.run(commands)
             self._staging.store(pointers)
         finally:
-            importer.take_back()
+            importer.release_all()
 
-    def _twin(self) -> "VulkanPlan":
-        """The same plan on copies, for when the driver turns an import down."""
-        twins = self._workshop.twins
-        if self not in twins:
-            while sum(twin.footprint for twin in twins.values()) > _MAX_TWIN_BYTES:
-                _, other = twins.popitem()
+    def _fallback(self) -> "VulkanPlan":
+        """Return the same plan on copies, for when the driver refuses an import."""
+        fallbacks = self._resources.fallbacks
+        if self not in fallbacks:
+            while sum(fallback.footprint for fallback in fallbacks.values()) > _MAX_FALLBACK_BYTES:
+                _, other = fallbacks.popitem()
                 other.close()
             regions = [r if r.storage else r._replace(in_place=False) for r in self._regions]
-            twins[self] = VulkanPlan(self._workshop, regions, self._stages)
-        return twins[self]
+            fallbacks[self] = VulkanPlan(self._resources, regions, self._stages)
+        return fallbacks[self]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from vkrun.backends.protocol import Sampling, Slot
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
-from vkrun.backends.vulkan.device import LogicalDevice
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
 
 _DESCRIPTORS_PER_POOL = 1024
 _ADDRESS_MODES = {
@@ -34,7 +34,7 @@ class SetLayout:
         self._pools: list[Handle] = []
         self.slots = slots
         # The slot of each descriptor that takes an argument. Samplers are a part of the layout.
-        self.takers = [
+        self.argument_slots = [
             x for x in slots if x.kind.vulkan_type != "SAMPLER" for _ in range(x.descriptors)
         ]
         self._samplers = {x: _sampler(device, x) for x in {slot.sampling for slot in slots} if x}
@@ -105,7 +105,7 @@ def _sampler(device: LogicalDevice, sampling: Sampling) -> Handle:
 
 
 class DescriptorSet:
-    """Fill each descriptor's entry in `buffers`, `images` or `views`, and then call `update`."""
+    """A descriptor set. Fill each entry of `buffers`, `images` or `views`, then call `update`."""
 
     def __init__(self, layout: SetLayout) -> None:
         self._layout = layout

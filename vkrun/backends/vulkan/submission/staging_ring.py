@@ -1,13 +1,13 @@
-"""Moving data between the host and memory that it cannot see."""
+"""Moving data between the host and device memory that the host cannot map."""
 
 import functools
 from collections import deque
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.memory import Allocator, Place, Slice
-from vkrun.backends.vulkan.queue import Queue
+from vkrun.backends.vulkan.resources.memory import Allocator, MemoryKind, Slice
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.queue import Queue
 
 _SLOTS, _SLOT_BYTES = 4, 2 << 20
 
@@ -21,7 +21,7 @@ class StagingRing:
         self._busy: set[Slice] = set()  # Those that queued work still uses.
 
     def upload(self, to: Slice, offset: int, source: Pointer, size: int) -> None:
-        """This only queues the last chunks."""
+        """Copy to the device in chunks, the last of which are only queued on return."""
         for done in range(0, size, _SLOT_BYTES):
             slot, part = self._free_slot(), min(size - done, _SLOT_BYTES)
             host.ffi.memmove(slot.pointer, source + done, part)
@@ -48,15 +48,17 @@ class StagingRing:
         try:
             self._queue.add(CommandBuffer.copy, *arguments)
         finally:
-            self._queue.afterwards(functools.partial(self._busy.discard, slot))
+            self._queue.defer(functools.partial(self._busy.discard, slot))
 
     def _free_slot(self, taken: list[Slice] | None = None) -> Slice:
-        """The first that is free, so that a loop of transfers repeats its commands."""
+        """Return the first free slot, so that a loop of transfers repeats its commands."""
         while True:
             for slot in self._slots:
                 if slot not in self._busy and slot not in (taken or ()):
                     return slot
             if len(self._slots) < _SLOTS:
-                self._slots.append(self._allocator.allocate_alone(_SLOT_BYTES, Place.STAGING))
+                self._slots.append(
+                    self._allocator.allocate_dedicated(_SLOT_BYTES, MemoryKind.STAGING)
+                )
             elif not self._queue.advance():
                 self._busy.clear()  # Nothing is queued, so an interrupt has left these behind.

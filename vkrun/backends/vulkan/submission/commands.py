@@ -1,20 +1,20 @@
-"""A command buffer in which everything seems to happen in order."""
+"""Recording commands, with the barriers that make them seem to run in order."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from vkrun.backends.pace import Pace
 from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Triple
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, Handle, check, ffi, new
-from vkrun.backends.vulkan.descriptors import DescriptorSet
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.hazards import Hazards, MemoryUse
-from vkrun.backends.vulkan.memory import Slice
-from vkrun.backends.vulkan.pipeline import Pipeline
-from vkrun.backends.vulkan.watchdog import SubmitBudget
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import NULL, Handle, check, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.descriptors import DescriptorSet
+from vkrun.backends.vulkan.resources.memory import MemoryUse, Slice
+from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.submission.hazards import Hazards
+from vkrun.backends.vulkan.submission.wait_policy import WaitPolicy
+from vkrun.backends.vulkan.submission.watchdog import SubmitBudget
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
 _DEVICE = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
@@ -33,7 +33,7 @@ _BEGIN_SHARED = new("CommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMU
 
 
 class CommandBuffer:
-    """A command gets a barrier in front of it only if it depends on one since the last.
+    """Records commands. One gets a barrier only if it depends on another since the last barrier.
 
     On a GPU, long work is cut into parts, each a VkCommandBuffer for a submit of its own. A barrier
     also waits for the commands of earlier submits, so the cuts change no order.
@@ -46,17 +46,17 @@ class CommandBuffer:
         self._enter_part(0)
         self._has_watchdog = not device.adapter.quirks.is_dependable
         self._budget: SubmitBudget | None = None
-        self._how = _BEGIN
+        self._begin_info = _BEGIN
         self.hazards = Hazards()
         self._has_written_for_host = False
-        self.pace = Pace()
+        self.wait_policy = WaitPolicy()
         self.length = 0  # How many commands it holds, apart from barriers.
         self._is_open = False
         self._pipeline: Pipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
     def begin(self, overlapping: bool = False, after: frozenset[MemoryUse] = frozenset()) -> None:
-        """With `overlapping`, it may be submitted again before the driver is done with it.
+        """Start recording. With `overlapping`, it may be submitted again while it still runs.
 
         `after` has the uses in earlier command buffers that no barrier has followed yet.
         """
@@ -68,8 +68,8 @@ class CommandBuffer:
         if self._has_watchdog:
             self._budget = SubmitBudget()
             self._enter_part(0)
-        self._how = _BEGIN_SHARED if overlapping else _BEGIN
-        if result := self._call.BeginCommandBuffer(self.handle, self._how):
+        self._begin_info = _BEGIN_SHARED if overlapping else _BEGIN
+        if result := self._call.BeginCommandBuffer(self.handle, self._begin_info):
             check(result, "record")
 
     def _enter_part(self, number: int) -> None:
@@ -83,31 +83,31 @@ class CommandBuffer:
         self.handle = self.submission.pCommandBuffers[0]
         self._pipeline_barrier = functools.partial(self._call.CmdPipelineBarrier, self.handle)
 
-    def _cut(self) -> None:
+    def _start_next_part(self) -> None:
         check(self._call.EndCommandBuffer(self.handle), "record")
         self._enter_part(len(self.earlier_submissions) + 1)
         self._pipeline = self._descriptors = None
-        check(self._call.BeginCommandBuffer(self.handle, self._how), "record")
+        check(self._call.BeginCommandBuffer(self.handle, self._begin_info), "record")
 
     def barrier(self) -> None:
         """Have all that follows wait for all that came before."""
         self._pipeline_barrier(_DEVICE, _DEVICE, 0, 1, _TO_DEVICE, 0, NULL, 0, NULL)
         self.hazards.clear()
 
-    def publish(self, settles: bool = True) -> None:
-        """Let the host read what it can see of the writes. With `settles`, leave no hazards."""
+    def barrier_for_host(self, clears_hazards: bool = True) -> None:
+        """Make writes to mapped memory visible to the host. With `clears_hazards`, order all."""
         if self._has_written_for_host:
             later = _DEVICE | vk.PIPELINE_STAGE_HOST_BIT
             self._pipeline_barrier(_DEVICE, later, 0, 1, _TO_HOST_TOO, 0, NULL, 0, NULL)
             self._has_written_for_host = False
             self.hazards.clear()
-        elif settles and self.hazards:
+        elif clears_hazards and self.hazards:
             self.barrier()
 
-    def wait_for(self, uses: Sequence[MemoryUse], work: int = 0) -> None:
-        """Get ready for a command with these uses of memory, and so much other work."""
+    def prepare_for(self, uses: Sequence[MemoryUse], work: int = 0) -> None:
+        """Add any barrier or cut that a command needs, given its uses of memory and its work."""
         if self._budget and self._budget.needs_another(work, uses):
-            self._cut()
+            self._start_next_part()
         if self.hazards.conflict_with(uses):
             self.barrier()
         self.hazards.add(uses)
@@ -115,8 +115,8 @@ class CommandBuffer:
         if not self._has_written_for_host:
             self._has_written_for_host = any(use.writes and use.is_mapped for use in uses)
 
-    def end(self, settles: bool = True) -> None:
-        self.publish(settles)
+    def end(self, clears_hazards: bool = True) -> None:
+        self.barrier_for_host(clears_hazards)
         if result := self._call.EndCommandBuffer(self.handle):
             check(result, "record")
         self._is_open = False
@@ -138,7 +138,7 @@ class CommandBuffer:
             sizes = cast(Slice, grid.storage)
             uses = [*uses, sizes.use(grid.offset, 12, False)]
         workload = pipeline.workload
-        self.wait_for(uses, workload.of_dispatch(grid, push, uses) if workload else 0)
+        self.prepare_for(uses, workload.of_dispatch(grid, push, uses) if workload else 0)
         call, handle = self._call, self.handle
         if descriptors is not self._descriptors:
             bound, self._pipeline, self._descriptors = self._pipeline, None, None
@@ -158,7 +158,7 @@ class CommandBuffer:
             call.CmdDispatch(handle, *grid)
 
     def reset_image(self, image: Handle, subresources: tuple[int, ...]) -> None:
-        """Drop its contents, and give it the general layout."""
+        """Drop an image's contents, and give it the general layout."""
         change = new(
             "ImageMemoryBarrier",
             srcAccessMask=_WRITES,
@@ -171,16 +171,18 @@ class CommandBuffer:
 
     def copy(self, to: Slice, to_offset: int, origin: Slice, origin_offset: int, size: int) -> None:
         if size:
-            self.wait_for([origin.use(origin_offset, size, False), to.use(to_offset, size, True)])
+            self.prepare_for(
+                [origin.use(origin_offset, size, False), to.use(to_offset, size, True)]
+            )
             part = ffi.new(
                 "VkBufferCopy *", (origin.offset + origin_offset, to.offset + to_offset, size)
             )
             self._call.CmdCopyBuffer(self.handle, origin.block.buffer, to.block.buffer, 1, part)
 
     def fill(self, to: Slice, offset: int, size: int, word: int) -> None:
-        """The offset and the size are multiples of 4."""
+        """Record a fill with one word. The offset and the size are multiples of 4."""
         if size:
-            self.wait_for([to.use(offset, size, True)])
+            self.prepare_for([to.use(offset, size, True)])
             self._call.CmdFillBuffer(self.handle, to.block.buffer, to.offset + offset, size, word)
 
     def close(self) -> None:

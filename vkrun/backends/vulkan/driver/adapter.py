@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from vkrun.backends.quirks import quirks_of
 from vkrun.backends.target import Target
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, Handle, ffi, keeping, listed, new, text
-from vkrun.backends.vulkan.generated_features import (
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import NULL, Handle, enumerate_all, ffi, keep_alive, new, text
+from vkrun.backends.vulkan.driver.generated_features import (
     CORE_FEATURES,
     EXTENSIONS,
     FEATURE_STRUCTS,
     REQUIREMENTS,
     WANTED_FEATURES,
 )
-from vkrun.backends.vulkan.instance import API_VERSION, NO_DRIVER, Instance
+from vkrun.backends.vulkan.driver.instance import API_VERSION, NO_DRIVER, Instance
 from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.interface import CooperativeMatrix
 
@@ -44,12 +44,14 @@ def find_adapters(instance: Instance) -> list["Adapter"]:
     count = ffi.new("uint32_t *")
     if instance.call.EnumeratePhysicalDevices(instance.handle, count, NULL) < 0 or not count[0]:
         raise UnsupportedError(NO_DRIVER)
-    handles = listed("PhysicalDevice", instance.call.EnumeratePhysicalDevices, instance.handle)
+    handles = enumerate_all(
+        "PhysicalDevice", instance.call.EnumeratePhysicalDevices, instance.handle
+    )
     return [Adapter(instance, index, handle) for index, handle in enumerate(handles)]
 
 
 def _what_enables(capability: str) -> str:
-    """The feature or extension to name when a device lacks a SPIR-V capability or extension."""
+    """Return the feature or extension to name when a device lacks a SPIR-V capability."""
     conditions = REQUIREMENTS[capability]
     kind, value = conditions[-1] if conditions[0][0] == "version" else conditions[0]
     names = {"subgroup": f"subgroup support for {capability}", "version": "a later Vulkan version"}
@@ -79,7 +81,7 @@ class FeatureChain:
             struct.sType, struct.pNext = structure_type, self.head
             flags = ffi.cast("VkBool32 *", memory + _CHAIN_HEADER)
             self._flags |= {name: flags + index for index, name in enumerate(names)}
-            self.head = keeping(struct, (memory, self.head))
+            self.head = keep_alive(struct, (memory, self.head))
 
     def enabled(self) -> frozenset[str]:
         return frozenset(name for name, flag in self._flags.items() if flag[0])
@@ -106,20 +108,20 @@ class Adapter:
 
     @functools.cached_property
     def offered_extensions(self) -> frozenset[str]:
-        """Those that vkrun uses and the driver lists."""
+        """The extensions that vkrun uses and the driver lists."""
         command = self.instance.call.EnumerateDeviceExtensionProperties
-        offered = listed("ExtensionProperties", command, self.handle, NULL)
+        offered = enumerate_all("ExtensionProperties", command, self.handle, NULL)
         return frozenset(text(e.extensionName) for e in offered).intersection(EXTENSIONS)
 
     @functools.cached_property
     def extensions(self) -> frozenset[str]:
-        """Those that the driver lists, and those that are core in its version."""
+        """The offered extensions, and those that are core in the Vulkan version."""
         core = {name for name, version in EXTENSIONS.items() if version and version <= self.version}
         return self.offered_extensions | core
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
-        """Those that vkrun uses and the device has."""
+        """The features that vkrun uses and the device has."""
         if self.version < (1, 1):
             raise UnsupportedError(f"{self.name} has only Vulkan 1.0; vkrun needs 1.1")
         chain = FeatureChain(self.extensions)
@@ -135,15 +137,15 @@ class Adapter:
             for n, x in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
         ]
 
-    def _most_subgroups(self, size: int) -> int:
-        """How many a workgroup may have if a pipeline requires this size; 0 if it cannot."""
+    def _max_subgroups(self, size: int) -> int:
+        """Return how many subgroups a workgroup may have if it requires this size, or else 0."""
         control = self.query("SubgroupSizeControlProperties", "VK_EXT_subgroup_size_control")
         can_require = control.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
         is_offered = can_require and control.minSubgroupSize <= size <= control.maxSubgroupSize
         return int(control.maxComputeWorkgroupSubgroups) if is_offered else 0
 
     def query(self, name: str, extension: str | None = None) -> Any:
-        """VkPhysicalDevice`name`; all zeros if the device lacks the extension that defines it."""
+        """Return VkPhysicalDevice`name`, all zeros if the device lacks the extension for it."""
         struct = new(f"PhysicalDevice{name}")
         if self.version >= (1, 1) and (extension is None or extension in self.extensions):
             chain = new("PhysicalDeviceProperties2", pNext=struct)
@@ -157,7 +159,7 @@ class Adapter:
 
     @functools.cached_property
     def target(self) -> Target:
-        """Every feature is on, since a device is opened before its kernels are known."""
+        """The target with every feature on, since a device opens before its kernels are known."""
         return self._target(self.version, self.extensions, self.features)
 
     @functools.cached_property
@@ -197,10 +199,10 @@ class Adapter:
             subgroup_sizes=tuple(
                 size
                 for size in (1 << n for n in range(8))
-                if "subgroupSizeControl" in features and self._most_subgroups(size)
+                if "subgroupSizeControl" in features and self._max_subgroups(size)
             ),
             max_sized_subgroups=("subgroupSizeControl" in features)
-            and self._most_subgroups(subgroups.subgroupSize),
+            and self._max_subgroups(subgroups.subgroupSize),
             max_grid=tuple(limits.maxComputeWorkGroupCount),
             max_local_size=tuple(limits.maxComputeWorkGroupSize),
             max_invocations=limits.maxComputeWorkGroupInvocations,
@@ -229,7 +231,7 @@ class Adapter:
     def _matrices(self) -> tuple[CooperativeMatrix, ...]:
         command = self.instance.call.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
         found = []
-        for matrix in listed("CooperativeMatrixPropertiesKHR", command, self.handle):
+        for matrix in enumerate_all("CooperativeMatrixPropertiesKHR", command, self.handle):
             kinds = matrix.AType, matrix.BType, matrix.CType, matrix.ResultType
             if matrix.scope == vk.SCOPE_SUBGROUP_KHR and all(kind in _COMPONENTS for kind in kinds):
                 names = (_COMPONENTS[kind] for kind in kinds)

@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.adapter import Adapter, FeatureChain
-from vkrun.backends.vulkan.api import NULL, Commands, Handle, check, ffi, listed, new, strings
-from vkrun.backends.vulkan.generated_features import EXTENSIONS
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.adapter import Adapter, FeatureChain
+from vkrun.backends.vulkan.driver.api import (
+    NULL,
+    Commands,
+    Handle,
+    check,
+    enumerate_all,
+    ffi,
+    new,
+    strings,
+)
+from vkrun.backends.vulkan.driver.generated_features import EXTENSIONS
 from vkrun.base.errors import UnsupportedError
 
 
@@ -15,7 +24,7 @@ class LogicalDevice:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         call = adapter.instance.call
-        families = listed(
+        families = enumerate_all(
             "QueueFamilyProperties", call.GetPhysicalDeviceQueueFamilyProperties, adapter.handle
         )
         computing = [i for i, f in enumerate(families) if f.queueFlags & vk.QUEUE_COMPUTE_BIT]
@@ -51,7 +60,7 @@ class LogicalDevice:
         self.call = Commands(call.GetDeviceProcAddr, self.handle)
 
     def create(self, kind: str, **fields: Any) -> Handle:
-        """vkCreate`kind`, from the fields of its create info."""
+        """Call vkCreate`kind` with these fields in its create info, and return the handle."""
         handle = ffi.new(f"Vk{kind} *")
         info = new(f"{kind}CreateInfo", **fields)
         check(

@@ -1,4 +1,4 @@
-"""The one queue: work in program order, submitted in batches."""
+"""The device's one queue, which takes work in program order and submits it in batches."""
 
 import _thread
 import functools
@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from vkrun.backends.pace import give_way
-from vkrun.backends.starter import Starter
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import FOREVER, NULL, check, ffi, new
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.hazards import MemoryUse
-from vkrun.backends.vulkan.waiting import Waiter
+from vkrun.backends.flush_thread import FlushThread
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import FOREVER, NULL, check, ffi, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.memory import MemoryUse
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.wait_policy import yield_core
+from vkrun.backends.vulkan.submission.waiter import Waiter
 from vkrun.base.errors import DeviceError
 
 _BATCH_LENGTH = 128  # The device works on one batch while the next is filled.
@@ -42,7 +42,7 @@ class _Batch:
         self.before: frozenset[MemoryUse] = frozenset()
         self.after: frozenset[MemoryUse] = frozenset()
         self.length = 0  # How many commands were last submitted with its fence.
-        self.afterwards: deque[Action] = deque()
+        self.deferred: deque[Action] = deque()
 
     def forget(self) -> None:
         self.steps = None
@@ -53,7 +53,7 @@ class Queue:
     """Collects steps into batches, and reuses a recorded command buffer when a batch repeats.
 
     A step for an idle device is submitted at once. Those that follow go when the batch is full,
-    when something waits for them, or when the device has run dry.
+    when something waits for them, or when the device has become idle.
     """
 
     def __init__(self, device: LogicalDevice, mutex: _thread.LockType) -> None:
@@ -69,7 +69,7 @@ class Queue:
         self.waiter = Waiter(device, self._handle)
         self._steps: list[_Call] = []
         self._further_dispatches = 0  # Those in `_steps` beyond one for each step.
-        self._after_steps: deque[Action] = deque()
+        self._deferred: deque[Action] = deque()
         self._batches: list[_Batch] = []
         self._spare: list[_Batch] = []  # The one that has been unused for longest comes first.
         self._in_flight: deque[_Batch] = deque()
@@ -77,7 +77,7 @@ class Queue:
         self._hazards: frozenset[MemoryUse] = frozenset()  # Those that submitted work has left.
         self._submitted_at = 0.0
         self._are_short = True  # Whether the commands of the last batch were worth polling for.
-        self._starter = Starter(mutex, self._start_if_idle)
+        self._flush_thread = FlushThread(mutex, self._flush_if_idle)
 
     @property
     def is_lost(self) -> bool:
@@ -87,7 +87,7 @@ class Queue:
         return CommandBuffer(self._device, self._pool)
 
     def add(self, *step: object) -> None:
-        """Queue a step. What it refers to must be destroyed through `afterwards`."""
+        """Queue a step. What it refers to must be destroyed through `defer`."""
         if len(self._steps) + self._further_dispatches >= _BATCH_LENGTH or self._failure:
             self.flush()
         self._steps.append(step)
@@ -95,8 +95,8 @@ class Queue:
             in_burst = self._in_flight and time.perf_counter() < self._submitted_at + _BURST_SECONDS
             if not in_burst and self._is_idle():
                 self.flush()
-            elif not self._starter.is_watching:
-                self._starter.watch()
+            elif not self._flush_thread.is_watching:
+                self._flush_thread.watch()
 
     def _is_idle(self) -> bool:
         if not self._in_flight:
@@ -104,7 +104,7 @@ class Queue:
         status = self._call.GetFenceStatus(self._device.handle, self._in_flight[-1].fence[0])
         return bool(status != vk.NOT_READY)
 
-    def _start_if_idle(self) -> bool:
+    def _flush_if_idle(self) -> bool:
         has_steps = bool(self._steps)
         if has_steps and self._is_idle():
             self.flush()
@@ -121,10 +121,10 @@ class Queue:
             batch = self._take_batch(self._steps)
             if batch.steps is None:
                 self._record(batch)
-            hand_over = batch.afterwards.extend, self._after_steps
-            emptying = (self._steps.clear,), (self._after_steps.clear,)
-            noting = setattr, self, "_hazards", batch.after
-            self._submit(batch, batch.commands, hand_over, noting, *emptying)
+            hand_over = batch.deferred.extend, self._deferred
+            clear_steps = (self._steps.clear,), (self._deferred.clear,)
+            keep_hazards = setattr, self, "_hazards", batch.after
+            self._submit(batch, batch.commands, hand_over, keep_hazards, *clear_steps)
         self._further_dispatches = 0
 
     def enqueue(self, commands: CommandBuffer) -> None:
@@ -134,16 +134,16 @@ class Queue:
         self._hazards = frozenset()
 
     def is_busy(self) -> bool:
-        return bool(self._steps or self._in_flight or self._failure or self.waiter.was_cut_short)
+        return bool(self._steps or self._in_flight or self._failure or self.waiter.was_interrupted)
 
-    def drained(self) -> Waiter:
-        """Wait for queued work, and give the waiter, which runs commands at once."""
+    def idle_waiter(self) -> Waiter:
+        """Wait for queued work, and return the waiter, which runs commands at once."""
         if self.is_busy():
             self.finish()
         return self.waiter
 
     def run_timed(self, commands: CommandBuffer) -> tuple[float, float]:
-        """Submit and wait, and give the seconds that each of the two took."""
+        """Submit and wait, and return the seconds that each of the two took."""
         self.finish()
         start = time.perf_counter()
         try:
@@ -154,37 +154,37 @@ class Queue:
         return submitted - start, time.perf_counter() - submitted
 
     def finish(self) -> None:
-        if self.waiter.was_cut_short:
-            self._check(self.waiter.settle())
+        if self.waiter.was_interrupted:
+            self._check(self.waiter.wait_until_idle())
         self.flush()
         while self._in_flight:
             self._retire_oldest()
         self._hazards = frozenset()  # A submit sees all that was finished before it.
 
     def advance(self) -> bool:
-        """Wait for the oldest batch. False if there is none."""
+        """Wait for the oldest batch. Return False if there is none."""
         self.flush()
         if has_any := bool(self._in_flight):
             self._retire_oldest()
         return has_any
 
-    def afterwards(self, action: Action) -> None:
-        """Destroy something, once all that is queued now has run."""
+    def defer(self, action: Action) -> None:
+        """Run an action that destroys something, once all that is queued now has run."""
         if self._steps:
-            self._after_steps.append(action)
+            self._deferred.append(action)
         elif self._in_flight:
-            self._in_flight[-1].afterwards.append(action)
+            self._in_flight[-1].deferred.append(action)
         else:
-            self._failure = self._failure or self.waiter.settle()
+            self._failure = self._failure or self.waiter.wait_until_idle()
             action()
 
     def reclaim(self) -> None:
         """Wait for queued work, if something is to be freed after it."""
-        if self._after_steps or any(batch.afterwards for batch in self._in_flight):
+        if self._deferred or any(batch.deferred for batch in self._in_flight):
             self.finish()
 
     def _take_batch(self, steps: list[_Call] | None) -> _Batch:
-        """A spare batch that holds these steps, or else an empty one."""
+        """Return a spare batch that holds these steps, or else an empty one."""
         if len(self._in_flight) >= _BATCHES_IN_FLIGHT:
             self._retire_oldest()
         for wanted in steps, None:
@@ -204,7 +204,7 @@ class Queue:
         commands.begin(after=self._hazards)
         for record, *arguments in self._steps:
             record(commands, *arguments)
-        commands.end(settles=False)
+        commands.end(clears_hazards=False)
         batch.before, batch.after = self._hazards, commands.hazards.frozen()
         batch.steps = self._steps.copy()
 
@@ -214,10 +214,11 @@ class Queue:
             *first,
             (self._spare.remove, batch),
             (self._call.ResetFences, self._device.handle, 1, batch.fence),
-            *[(submit, self._handle, 1, part, 0) for part in commands.earlier_submissions],
             (submit, self._handle, 1, commands.submission, batch.fence[0]),
             (self._in_flight.append, batch),
         ]
+        for part in commands.earlier_submissions:
+            calls.insert(-2, (submit, self._handle, 1, part, 0))
         self._check(_uninterrupted(calls))
         self._submitted_at = time.perf_counter()
 
@@ -225,21 +226,21 @@ class Queue:
         batch = self._in_flight[0]
         self._check(self._wait_for(batch))
         _uninterrupted([(self._in_flight.remove, batch), (self._spare.append, batch)])
-        _drain(batch.afterwards)
+        _drain(batch.deferred)
 
     def _wait_for(self, batch: _Batch) -> int:
         wait = functools.partial(self._call.WaitForFences, self._device.handle, 1, batch.fence, 1)
-        now, patience = time.perf_counter, _SHORT_COMMAND_SECONDS * batch.length
+        now, poll_seconds = time.perf_counter, _SHORT_COMMAND_SECONDS * batch.length
         polls, start = self._are_short and self._device.adapter.quirks.gains_from_yielding, now()
-        while polls and wait(0) == vk.TIMEOUT and now() < start + patience:
-            give_way()
+        while polls and wait(0) == vk.TIMEOUT and now() < start + poll_seconds:
+            yield_core()
         result: int = wait(FOREVER)
         # Sleeping slows short commands too, so they get some slack to count as short again.
-        self._are_short = now() < start + patience * (1 if polls else 3)
+        self._are_short = now() < start + poll_seconds * (1 if polls else 3)
         return result
 
     def _check(self, result: int) -> None:
-        """Once queued work is lost no buffer can be trusted, so the failure stays."""
+        """Raise if this or any earlier status is a failure, after which no buffer is trusted."""
         self._failure = self._failure or result
         if self._failure:
             name = vk.RESULT_NAMES.get(self._failure, self._failure)
@@ -249,12 +250,12 @@ class Queue:
         """Wait for what was submitted. The rest is dropped: nobody could see its results."""
         self._call.QueueWaitIdle(self._handle)
         self._steps.clear()
-        self._starter.is_watching = False
+        self._flush_thread.is_watching = False
         for batch in self._batches:
             batch.forget()
         for batch in (*self._in_flight, *self._batches):
-            _drain(batch.afterwards)
-        _drain(self._after_steps)
+            _drain(batch.deferred)
+        _drain(self._deferred)
         for batch in self._batches:
             self._device.destroy("Fence", batch.fence[0])
         self.waiter.close()
@@ -264,7 +265,7 @@ class Queue:
 def _uninterrupted(calls: list[_Call]) -> int:
     """Call C functions with no chance of a KeyboardInterrupt between them.
 
-    Each gives None or a Vulkan status. The first failure ends them, and is the result.
+    Each returns None or a Vulkan status. The first failure ends them, and is the result.
     """
     return next(filter(None, itertools.starmap(operator.call, calls)), vk.SUCCESS)
 

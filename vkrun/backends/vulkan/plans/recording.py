@@ -1,11 +1,11 @@
 """Launches recorded once, to be replayed with one submit, or a few if they are long."""
 
 from vkrun.backends.protocol import Work
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.memory import Slice
-from vkrun.backends.vulkan.plan import VulkanPlan
-from vkrun.backends.vulkan.queue import Queue
-from vkrun.backends.vulkan.stopwatch import Stopwatch
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.plans.plan import VulkanPlan
+from vkrun.backends.vulkan.resources.memory import Slice
+from vkrun.backends.vulkan.submission.queue import Queue
+from vkrun.backends.vulkan.submission.stopwatch import Stopwatch
 
 
 class VulkanRecording:
@@ -36,10 +36,10 @@ class VulkanRecording:
 
     def measure(self) -> float:
         assert self._stopwatch is not None
-        self._queue.drained().run(self.commands)
+        self._queue.idle_waiter().run(self.commands)
         return self._stopwatch.seconds()
 
     def close(self) -> None:
-        self._queue.afterwards(self.commands.close)
+        self._queue.defer(self.commands.close)
         if self._stopwatch:
-            self._queue.afterwards(self._stopwatch.close)
+            self._queue.defer(self._stopwatch.close)

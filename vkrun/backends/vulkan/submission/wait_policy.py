@@ -1,4 +1,4 @@
-"""Whether to poll for a launch or to sleep, which depends on the driver and on the machine."""
+"""Choosing whether to poll for a launch or to sleep, which depends on driver and machine."""
 
 import os
 import time
@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 LONGEST_POLL_SECONDS = 1e-3  # Polling for a longer launch would take a core from its kernel.
 _RUNS_PER_TRIAL, _RUNS_BETWEEN_TRIALS = 7, 2000
-give_way = getattr(os, "sched_yield", int)
+yield_core = getattr(os, "sched_yield", int)
 
 
-class Pace:
-    """Now and then it times both ways on one launch that repeats, and keeps the faster.
+class WaitPolicy:
+    """Times both ways of waiting on a launch that repeats, now and then, and keeps the faster.
 
-    The owner counts `runs_left` down, and calls `try_out` in the place of a run once that is 0.
+    The owner counts `runs_left` down, and calls `run_trial` in the place of a run once that is 0.
     """
 
     def __init__(self) -> None:
@@ -20,17 +20,17 @@ class Pace:
         self.runs_left = 0
         self._seconds: list[float] = []
 
-    def try_out(self, run: Callable[[bool], None]) -> None:
-        """`run` takes whether to poll. The runs of each way come in a row, since cores warm up."""
+    def run_trial(self, run: Callable[[bool], None]) -> None:
+        """Time one call of `run(polls)`. The runs of each way come in a row, as cores warm up."""
         seconds, start = self._seconds, time.perf_counter()
         run(len(seconds) >= _RUNS_PER_TRIAL)
         seconds.append(time.perf_counter() - start)
         sleeping, polling = sorted(seconds[:_RUNS_PER_TRIAL]), sorted(seconds[_RUNS_PER_TRIAL:])
         middle = _RUNS_PER_TRIAL // 2
         if len(sleeping) == _RUNS_PER_TRIAL and sleeping[0] > LONGEST_POLL_SECONDS:
-            self._settle(polls=False)
+            self._choose(polls=False)
         elif len(polling) == _RUNS_PER_TRIAL:
-            self._settle(polls=polling[middle] < sleeping[middle])
+            self._choose(polls=polling[middle] < sleeping[middle])
 
-    def _settle(self, polls: bool) -> None:
+    def _choose(self, polls: bool) -> None:
         self.polls, self.runs_left, self._seconds = polls, _RUNS_BETWEEN_TRIALS, []

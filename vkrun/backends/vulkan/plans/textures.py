@@ -4,20 +4,26 @@ import contextlib
 from typing import Any
 
 from vkrun.backends.protocol import Slot, Texture
-from vkrun.backends.vulkan import generated_constants as vk
-from vkrun.backends.vulkan.api import NULL, check, ffi, new
-from vkrun.backends.vulkan.commands import CommandBuffer
-from vkrun.backends.vulkan.device import LogicalDevice
-from vkrun.backends.vulkan.hazards import MemoryUse
-from vkrun.backends.vulkan.memory import Allocator, Place, Slice
-from vkrun.base.errors import MissingFeatureError, OutOfMemoryError, UnsupportedError
+from vkrun.backends.vulkan.driver import generated_constants as vk
+from vkrun.backends.vulkan.driver.api import NULL, check, new
+from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.resources.memory import (
+    Allocator,
+    MemoryKind,
+    MemoryUse,
+    Slice,
+    allocate_memory,
+)
+from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.base.errors import MissingFeatureError, UnsupportedError
 
 _COLOUR = vk.IMAGE_ASPECT_COLOR_BIT
+_GENERAL = vk.IMAGE_LAYOUT_GENERAL
 _COPIES = vk.IMAGE_USAGE_TRANSFER_SRC_BIT | vk.IMAGE_USAGE_TRANSFER_DST_BIT
 
 
 def _format_of(device: LogicalDevice, texture: Texture, slot: Slot) -> int:
-    """Refuse a format that the device cannot use in this way."""
+    """Return the VkFormat of a texture, or raise if the device cannot use it in this slot."""
     name, adapter = texture.format.vulkan_name, device.adapter
     number, properties = getattr(vk, f"FORMAT_{name}"), new("FormatProperties")
     adapter.instance.call.GetPhysicalDeviceFormatProperties(adapter.handle, number, properties)
@@ -41,17 +47,15 @@ class TexelBuffer:
     def __init__(
         self, device: LogicalDevice, allocator: Allocator, texture: Texture, slot: Slot
     ) -> None:
-        format_, most = (
-            _format_of(device, texture, slot),
-            device.adapter.properties.limits.maxTexelBufferElements,
-        )
-        if texture.extent[0] > most:
+        format_ = _format_of(device, texture, slot)
+        max_size = device.adapter.properties.limits.maxTexelBufferElements
+        if texture.extent[0] > max_size:
             raise UnsupportedError(
                 f"a texel buffer of {texture.extent[0]:,} elements is past the limit of "
-                f"{device.adapter.name}, {most:,}"
+                f"{device.adapter.name}, {max_size:,}"
             )
         with contextlib.ExitStack() as owned:
-            self._memory = memory = allocator.allocate(texture.nbytes, Place.DEVICE)
+            self._memory = memory = allocator.allocate(texture.nbytes, MemoryKind.DEVICE)
             owned.callback(allocator.free, memory)
             self._view = device.create(
                 "BufferView",
@@ -63,7 +67,7 @@ class TexelBuffer:
             owned.callback(device.destroy, "BufferView", self._view)
             self.close = owned.pop_all().close
 
-    def describe(self, views: Any, images: Any) -> None:
+    def fill_descriptor(self, views: Any, images: Any) -> None:
         views[0] = self._view
 
     def use(self, writes: bool) -> MemoryUse:
@@ -104,7 +108,7 @@ class DeviceImage:
                 **fields,
             )
             owned.callback(device.destroy, "Image", self._image)
-            self._back(owned)
+            self._bind_memory(owned)
             view_type = getattr(
                 vk, f"IMAGE_VIEW_TYPE_{texture.dimension.upper()}{'_ARRAY' * texture.arrayed}"
             )
@@ -123,8 +127,8 @@ class DeviceImage:
         adapter.instance.call.GetPhysicalDeviceImageFormatProperties(
             adapter.handle, *fields.values(), limits
         )
-        most = limits.maxExtent.width, limits.maxExtent.height, limits.maxExtent.depth
-        sizes = (*self._texture.extent, self._texture.layers), (*most, limits.maxArrayLayers)
+        max_size = limits.maxExtent.width, limits.maxExtent.height, limits.maxExtent.depth
+        sizes = (*self._texture.extent, self._texture.layers), (*max_size, limits.maxArrayLayers)
         for axis, size, limit in zip(
             ("width", "height", "depth", "number of layers"), *sizes, strict=True
         ):
@@ -133,48 +137,32 @@ class DeviceImage:
                     f"an image's {axis} is {size:,}; the limit of {adapter.name} is {limit:,}"
                 )
 
-    def _back(self, owned: contextlib.ExitStack) -> None:
-        device, needs, memory = self._device, new("MemoryRequirements"), ffi.new("VkDeviceMemory *")
+    def _bind_memory(self, owned: contextlib.ExitStack) -> None:
+        device, needs = self._device, new("MemoryRequirements")
         device.call.GetImageMemoryRequirements(device.handle, self._image, needs)
-        types = [x for x in device.adapter.memory_types if needs.memoryTypeBits >> x.number & 1]
-        chosen, action = Place.DEVICE.best_of(types), f"allocate an image of {needs.size:,} bytes"
-        if needs.size > chosen.heap_bytes:
-            raise OutOfMemoryError(f"the device has too little memory to {action}")
-        info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=chosen.number)
-        check(device.call.AllocateMemory(device.handle, info, NULL, memory), action)
-        owned.callback(device.call.FreeMemory, device.handle, memory[0], NULL)
-        check(device.call.BindImageMemory(device.handle, self._image, memory[0], 0), action)
+        action = f"allocate an image of {needs.size:,} bytes"
+        memory, _ = allocate_memory(device, needs, MemoryKind.DEVICE, action)
+        owned.callback(device.call.FreeMemory, device.handle, memory, NULL)
+        check(device.call.BindImageMemory(device.handle, self._image, memory, 0), action)
 
-    def describe(self, views: Any, images: Any) -> None:
-        images.imageView, images.imageLayout = self._view, vk.IMAGE_LAYOUT_GENERAL
+    def fill_descriptor(self, views: Any, images: Any) -> None:
+        images.imageView, images.imageLayout = self._view, _GENERAL
 
     def use(self, writes: bool) -> MemoryUse:
         return MemoryUse(self, 0, 1, writes, is_mapped=False)
 
     def load(self, commands: CommandBuffer, origin: Slice, offset: int) -> None:
-        commands.wait_for([origin.use(offset, self._texture.nbytes, False), self.use(True)])
+        commands.prepare_for([origin.use(offset, self._texture.nbytes, False), self.use(True)])
         commands.reset_image(self._image, self._range)
-        self._device.call.CmdCopyBufferToImage(
-            commands.handle,
-            origin.block.buffer,
-            self._image,
-            vk.IMAGE_LAYOUT_GENERAL,
-            1,
-            self._whole(origin, offset),
-        )
+        copy, region = self._device.call.CmdCopyBufferToImage, self._copy_region(origin, offset)
+        copy(commands.handle, origin.block.buffer, self._image, _GENERAL, 1, region)
 
     def store(self, commands: CommandBuffer, to: Slice, offset: int) -> None:
-        commands.wait_for([self.use(False), to.use(offset, self._texture.nbytes, True)])
-        self._device.call.CmdCopyImageToBuffer(
-            commands.handle,
-            self._image,
-            vk.IMAGE_LAYOUT_GENERAL,
-            to.block.buffer,
-            1,
-            self._whole(to, offset),
-        )
+        commands.prepare_for([self.use(False), to.use(offset, self._texture.nbytes, True)])
+        copy, region = self._device.call.CmdCopyImageToBuffer, self._copy_region(to, offset)
+        copy(commands.handle, self._image, _GENERAL, to.block.buffer, 1, region)
 
-    def _whole(self, memory: Slice, offset: int) -> Any:
+    def _copy_region(self, memory: Slice, offset: int) -> Any:
         layers = _COLOUR, 0, 0, self._texture.layers
         return new(
             "BufferImageCopy",

@@ -1,0 +1,1 @@
+"""The way to a Vulkan driver: the loader, the instance, and physical and logical devices."""

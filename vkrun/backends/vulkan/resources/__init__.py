@@ -1,0 +1,1 @@
+"""The Vulkan objects that a launch uses: memory, descriptor sets and pipelines."""

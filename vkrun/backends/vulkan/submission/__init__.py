@@ -1,0 +1,1 @@
+"""Recording commands, submitting them to the queue, and waiting for them."""
