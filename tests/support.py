@@ -1,6 +1,8 @@
 """What the tests share: tools, kernels from source text, and the command line."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import re
@@ -8,11 +10,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from vkrun.cli import main
 from vkrun.compilers import shaders
+from vkrun.devtools.process import children, isolation
 
 ROOT = Path(__file__).parent.parent
 SHADERS = ROOT / "shaders"
@@ -38,15 +45,17 @@ def need_module(name):
         missing(name)
 
 
-def glsl_text(body, local_size=1, extensions=""):
+def glsl_text(body, local_size=0, extensions=""):
+    """Return a whole shader. With no `local_size`, the body starts on line 2."""
     lines = ["#version 450", *(f"#extension GL_{name} : require" for name in extensions.split())]
     if local_size:
         lines.append(f"layout(local_size_x = {local_size}) in;")
-    return "\n".join([*lines, body, ""])
+    return "\n".join([*lines, textwrap.dedent(body).strip("\n"), ""])
 
 
 @functools.cache
 def glsl(body, local_size=1, extensions="", flags="--target-env vulkan1.1"):
+    """Return `glsl_text` as SPIR-V, compiled without vkrun."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernel.spv")
         command = [tool("glslangValidator"), "--stdin", "-S", "comp", *flags.split(), "-o", output]
@@ -77,14 +86,76 @@ def run(command, env=None, timeout=120, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     words = list(map(str, command))
     result = subprocess.run(words, env=merged, text=True, timeout=timeout, **options)
-    if result.stdout:  # A current layer says there where its log goes.
-        result.stdout = re.sub(r"Validation Layer Info - Logging .*\n", "", result.stdout)
+    result.stdout = result.stdout and _without_layer_notes(result.stdout)
     return result
 
 
-def vkrun(*words, **options):
-    result = run([VKRUN, *words], **options)
+def _without_layer_notes(text):
+    """Drop the line in which a current validation layer says where its log goes."""
+    return re.sub(r"Validation Layer Info - Logging .*\n", "", text)
+
+
+def vkrun(*words, cwd=".", new_process=False, **options):
+    """Run the command line, and return its status and its output as `subprocess.run` does.
+
+    It runs in this process, which saves starting Python and importing NumPy and xDSL. It gets a
+    process of its own with `new_process`, which a test of a crash needs, with --timeout, and with
+    any option of `run`.
+    """
+    words = list(map(str, words))
+    if new_process or options or "--timeout" in words:
+        result = run([VKRUN, *words], cwd=cwd, **options)
+    else:
+        with contextlib.chdir(cwd):
+            result = _in_this_process(words)
     assert "Traceback" not in result.stderr and "internal error" not in result.stderr, result.stderr
+    return result
+
+
+def _in_this_process(words):
+    def without_a_child(serve, work):  # A process that has opened Vulkan must not fork.
+        return 0, isolation.answer_of(work)
+
+    with (
+        _captured("stdout", 1) as stdout,
+        _captured("stderr", 2) as stderr,
+        mock.patch.object(children, "run", without_a_child),
+        mock.patch.object(gc, "freeze"),
+        mock.patch.dict(os.environ),
+        warnings.catch_warnings(action="default"),
+    ):
+        try:
+            status = main(words)
+        except SystemExit as exit_:  # From argparse.
+            status = exit_.code
+        gc.enable()
+        out, err = (_without_layer_notes(read()) for read in (stdout, stderr))
+    return subprocess.CompletedProcess(words, status, out, err)
+
+
+@contextlib.contextmanager
+def _captured(name, descriptor):
+    """Send a standard stream to a file, also for C code and children. Yield what reads it."""
+    with tempfile.TemporaryFile("a+", buffering=1) as file, mock.patch.object(sys, name, file):
+        original = os.dup(descriptor)
+        os.dup2(file.fileno(), descriptor)
+
+        def read():
+            file.seek(0)
+            return file.read()
+
+        try:
+            yield read
+        finally:
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def cli(*words, status=0, says=(), **options):
+    """Run `vkrun`, and assert its status and that its output holds each of `says`."""
+    result = vkrun(*words, **options)
+    text = result.stdout + result.stderr
+    assert result.returncode == status and all(word in text for word in says), text[-2000:]
     return result
 
 

@@ -74,7 +74,7 @@ def test_bad_files(text, message):
 def suite(tmp_path):
     (tmp_path / "good.vkrun.toml").write_text(GOOD, "utf-8-sig", newline="\r\n")
     (tmp_path / "wrong.vkrun.toml").write_text(GOOD.replace("2:3", "2:4"))
-    (tmp_path / "f64.comp").write_text(glsl_text(DOUBLES))
+    (tmp_path / "f64.comp").write_text(glsl_text(DOUBLES, 1))
     (tmp_path / "f64.vkrun.toml").write_text(
         'version = 1\nkernel = "f64.comp"\nargs = ["_"]\nexpect = ["0:1"]'
     )

@@ -60,7 +60,7 @@ def test_a_device_that_cannot_is_reported(two_drivers, tmp_path):
     kernel = written(
         tmp_path,
         "k.comp",
-        glsl_text("layout(binding = 0) buffer O { double o; }; void main() { o = 1; }"),
+        glsl_text("layout(binding = 0) buffer O { double o; }; void main() { o = 1; }", 1),
     )
     result = vkrun("diff", kernel, "--args", "_", "--device", "llvmpipe", "--device", "swiftshader")
     assert_fails(result, 3, "SwiftShader", "shaderFloat64", "needs two results, not 1")

@@ -12,10 +12,13 @@ from tests import support
 from tests.support import assert_fails, vkrun
 from vkrun import cli
 
-KERNEL = support.glsl_text("""
+KERNEL = support.glsl_text(
+    """
 #include "lib/common.h"
 layout(binding = 0) buffer X { float x[]; };
-void main() { x[gl_GlobalInvocationID.x] *= FACTOR; }""")
+void main() { x[gl_GlobalInvocationID.x] *= FACTOR; }""",
+    1,
+)
 CASES = """\
 version = 1
 kernel = "k.comp"

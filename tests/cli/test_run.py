@@ -90,7 +90,7 @@ def test_sources_with_a_byte_order_mark_and_crlf(tmp_path, add):
     for name, text in ("k.spvasm", assembly), ("k.GLSL", ADD.read_text()):
         (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
         assert vkrun(tmp_path / name, *ARGS).stdout == "2:4xf32=11,12,13,14\n"
-    (tmp_path / "bad.comp").write_text(glsl_text("void main() { oops; }"))
+    (tmp_path / "bad.comp").write_text(glsl_text("void main() { oops; }", 1))
     assert_fails(vkrun(tmp_path / "bad.comp"), 2, "bad.comp:3:", "oops")
 
 

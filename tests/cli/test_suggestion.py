@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import support
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -57,7 +58,7 @@ def test_for_any_interface(bindings, pushed, has_pointer):
         terms += [use.replace("NAME", f"b{number}")] * is_used
     write(
         "my kernel.comp",
-        glsl(f"""
+        glsl_text(f"""
         #extension GL_EXT_buffer_reference : require
         struct Pair {{ T a; vec2 b; }};
         {"layout(buffer_reference) buffer Floats { float at[]; };" * has_pointer}

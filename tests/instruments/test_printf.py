@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import vkrun
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "on_each_device")
 
-PRINTS = glsl(r"""
+PRINTS = glsl_text(r"""
     #extension GL_EXT_debug_printf : require
     layout(local_size_x = 4) in;
     layout(binding = 0) buffer Data { float x[]; };
@@ -46,7 +47,7 @@ def test_printf_takes_vectors_and_works_in_a_graph(device, capsys):
         layout(binding = 0) buffer Data { vec2 x; };
         void main() { debugPrintfEXT("%.1v2f 100%% %#x", x, 255u); x += 1; }
     """
-    kernel, x = vkrun.loads(glsl(body), language="glsl", device=device), device.buffer(8)
+    kernel, x = vkrun.loads(glsl_text(body), language="glsl", device=device), device.buffer(8)
     with device.record() as graph:
         kernel(x, grid=1)
     graph()
@@ -63,7 +64,7 @@ def test_output_past_the_limit_is_a_failure(capsys):
 
 
 def test_every_specifier_takes_its_argument(capsys):
-    source = glsl("""
+    source = glsl_text("""
         #extension GL_EXT_debug_printf : require
         void main() { debugPrintfEXT("%c %v2.1f %s %dl", 65, vec2(1, 2), 3, 4); }
     """)

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from tests import simulated_gpu, support
-from tests.simulated_gpu.scripts import STEP, write
+from tests.kernel_files import write
+from tests.simulated_gpu.scripts import STEP
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Programs for a simulated GPU, which each need a new process, and the layer's log of them."""
 
+import functools
 import re
 import textwrap
 from pathlib import Path
@@ -43,16 +44,8 @@ def raises(kind, call, *arguments):
     return False
 """
 SMALL_RUN = "step.comp", "--args", "3xf32=1,2,3", "3xf32", "--grid", 1
-
-
-def write(name, text):
-    Path(name).write_text(textwrap.dedent(text).lstrip())
-
-
-def cli(*words, status=0, says=(), timeout=PROMPTLY):
-    result = support.vkrun(*words, timeout=timeout)
-    support.assert_fails(result, status, *says)
-    return result
+# Only a new process sees the simulated GPU, and a timeout gets it one.
+cli = functools.partial(support.cli, timeout=PROMPTLY)
 
 
 def python(*parts, timeout=60):

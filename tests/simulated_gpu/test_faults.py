@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import support
+from tests.kernel_files import write
 from tests.simulated_gpu.scripts import (
     BACKENDS,
     PRELUDE,
@@ -15,7 +16,6 @@ from tests.simulated_gpu.scripts import (
     calls,
     cli,
     python,
-    write,
 )
 
 

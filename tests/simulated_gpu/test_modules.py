@@ -5,7 +5,8 @@ import pytest
 import vkrun
 from tests import support
 from tests.compilers.mlir import helpers
-from tests.simulated_gpu.scripts import cli, modules, write
+from tests.kernel_files import write
+from tests.simulated_gpu.scripts import cli, modules
 from vkrun.compilers.mlir import target
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op, StorageClass
 from vkrun.spirv.parsing import parse

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests import support
+from tests.kernel_files import write
 from tests.simulated_gpu.scripts import (
     SMALL_RUN,
     cli,
-    write,
 )
 
 SYSTEM_LAYER = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")

@@ -4,12 +4,12 @@ import pytest
 
 from tests import support
 from tests.compilers.mlir.helpers import kernel
+from tests.kernel_files import write
 from tests.simulated_gpu import PROFILES
 from tests.simulated_gpu.scripts import (
     calls,
     cli,
     python,
-    write,
 )
 
 

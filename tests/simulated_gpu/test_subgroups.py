@@ -6,7 +6,8 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.codegen.subgroups.test_emulation import UNEVEN, declaring
 from tests.compilers.mlir.helpers import kernel
-from tests.simulated_gpu.scripts import calls, modules, python, write
+from tests.kernel_files import write
+from tests.simulated_gpu.scripts import calls, modules, python
 from vkrun.spirv.generated_grammar import ExecutionMode, Op
 
 

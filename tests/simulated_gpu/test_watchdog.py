@@ -3,7 +3,8 @@
 import pytest
 
 from tests import support
-from tests.simulated_gpu.scripts import calls, python, write
+from tests.kernel_files import write
+from tests.simulated_gpu.scripts import calls, python
 from vkrun.spirv.analysis.effort import Effort
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.parsing import parse

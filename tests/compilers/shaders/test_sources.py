@@ -15,19 +15,20 @@ from numpy.testing import assert_array_equal
 
 import vkrun
 from tests import support
-from tests.kernel_files import ONE_INT, STORE_K, cli, glsl, write
+from tests.kernel_files import ONE_INT, STORE_K, write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
-INCLUDES_K = glsl('#include "k.h"\n' + STORE_K)
-ASKS_AND_INCLUDES_K = glsl(
+INCLUDES_K = glsl_text('#include "k.h"\n' + STORE_K)
+ASKS_AND_INCLUDES_K = glsl_text(
     '#extension GL_GOOGLE_include_directive : require\n#include "k.h"\n' + STORE_K
 )
 
 
 def test_include_needs_no_extension_line():
     """A header may include another, which is looked for beside that header."""
-    write("src/k.comp", glsl('#include "lib/outer.h"\n' + STORE_K))
+    write("src/k.comp", glsl_text('#include "lib/outer.h"\n' + STORE_K))
     write("src/lib/outer.h", '#include "inner.h"\n#define K (INNER + 1)\n')
     write("src/lib/inner.h", "#define INNER 41\n")
     cli("src/k.comp", *ONE_INT, "--expect", "y:42")
@@ -65,7 +66,7 @@ def test_defines_choose_types_and_code():
     """One file gives a different kernel for each set of defines."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(binding = 0) buffer Data { TYPE x[]; };
         void main() {
             x[gl_GlobalInvocationID.x] *= TYPE(FACTOR);
@@ -85,7 +86,7 @@ def test_defines_choose_types_and_code():
 
 def test_target_env_sets_the_spirv_version():
     """The module that runs, as a capture shows it, is the SPIR-V 1.5 of Vulkan 1.2."""
-    write("k.comp", glsl("#define K 7\n" + STORE_K))
+    write("k.comp", glsl_text("#define K 7\n" + STORE_K))
     cli(
         "k.comp",
         "--target-env",
@@ -203,8 +204,8 @@ def test_slang():
 
 def test_source_from_stdin_or_a_string():
     """GLSL needs no file, and SPIR-V on stdin needs no --language."""
-    source = glsl("#define K 9\n" + STORE_K)
-    cli("run", "-", "--language", "glsl", *ONE_INT, "--expect", "y:9", stdin=source)
+    source = glsl_text("#define K 9\n" + STORE_K)
+    cli("run", "-", "--language", "glsl", *ONE_INT, "--expect", "y:9", input=source)
     y = np.zeros(1, np.int32)
     vkrun.loads(source, language="glsl")(y, grid=1)
     assert y[0] == 9
@@ -212,7 +213,7 @@ def test_source_from_stdin_or_a_string():
     with open("k.spv", "rb") as module:
         subprocess.run(
             [support.VKRUN, "run", "-", *map(str, ONE_INT), "--expect", "y:9"],
-            stdin=module,
+            input=module,
             check=True,
         )
 
@@ -246,7 +247,7 @@ def test_other_languages_are_refused_by_name(suffix, name):
 
 def test_a_define_can_be_swept():
     """Only a comma outside brackets parts two values."""
-    write("k.comp", glsl(STORE_K))
+    write("k.comp", glsl_text(STORE_K))
     words = "bench", "k.comp", *ONE_INT, "--repeats", 1, "--expect", "y:2", "--json"
     results = json.loads(cli(*words, "-D", "K=max(1,2),3", status=1).stdout)["results"]
     assert [(x["spec"]["K"], x["outcome"]) for x in results] == [("max(1,2)", "ok"), (3, "wrong")]
@@ -280,7 +281,7 @@ def test_install_hints_name_packages_that_exist():
 
 
 def test_a_define_without_a_value_is_one():
-    cli(write("k.comp", glsl(STORE_K)), "-D", "K", *ONE_INT, "--expect", "y:1")
+    cli(write("k.comp", glsl_text(STORE_K)), "-D", "K", *ONE_INT, "--expect", "y:1")
 
 
 def test_hlsl_push_constants_as_a_plain_struct():

@@ -11,7 +11,8 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.kernel_files import STORE_K, cli, glsl, write
+from tests.kernel_files import STORE_K, write
+from tests.support import cli, glsl_text
 from vkrun.compilers import shaders
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Module, make
@@ -19,7 +20,7 @@ from vkrun.spirv.parsing import parse
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "slang_for_hlsl")
 STORES_K = "RWStructuredBuffer<int> y;\n[numthreads(1, 1, 1)] void main() { y[0] = K; }\n"
-SOURCES = {"comp": glsl('#include "a.h"\n' + STORE_K)}
+SOURCES = {"comp": glsl_text('#include "a.h"\n' + STORE_K)}
 SOURCES |= dict.fromkeys(["hlsl", "slang"], '#include "a.h"\n' + STORES_K)
 # Slang's compare-and-swap of a float is not valid SPIR-V.
 MISCOMPILED = """
@@ -72,7 +73,7 @@ def test_a_printf_format_in_glsl_may_have_any_letters(driver):
     source = (
         '#extension GL_EXT_debug_printf : require\nvoid main() { debugPrintfEXT("Δ1=%d µs", 12); }'
     )
-    Path("k.comp").write_text(glsl(source), "utf-8")
+    Path("k.comp").write_text(glsl_text(source), "utf-8")
     cli("check", "k.comp", "--grid", 1, says=["Δ1=12 µs"])
 
 
@@ -116,7 +117,7 @@ def test_an_invalid_module_from_glslang_is_refused(validator, monkeypatch):
         with_only(monkeypatch, "glslangValidator")
     head = "#extension GL_EXT_spirv_intrinsics : require\n"
     head += "spirv_instruction(id = OP) int add(int a, int b);\n"
-    path = write("k.comp", glsl(head + STORE_K.replace("K", "add(y[0], 1)")))
+    path = write("k.comp", glsl_text(head + STORE_K.replace("K", "add(y[0], 1)")))
     assert vkrun.reflect(path, defines={"OP": Op.IAdd}).entry_points
     with pytest.raises(vkrun.InputError, match=r"(?s)glslang has made an invalid module.*FAdd"):
         vkrun.reflect(path, defines={"OP": Op.FAdd})

@@ -41,7 +41,7 @@ def test_every_command_works_in_a_spawned_child(driver, words, says):
 def test_a_spawned_child_gives_its_errors_and_its_timeout(two_drivers, tmp_path):
     assert_fails(python(START, "spawn", ADD, "--args", 1, "--grid", 1), 2, "vkrun: error:")
     body = "layout(binding = 0) volatile buffer X {uint x;}; void main() { while (x < 2) x ^= 1; }"
-    (endless := tmp_path / "endless.comp").write_text(glsl_text(body))
+    (endless := tmp_path / "endless.comp").write_text(glsl_text(body, 1))
     words = endless, "--args", 0, "--grid", 1, "--device", "swiftshader", "--timeout", 1
     assert_fails(python(START, "spawn", *words), 4, "the timeout of 1 s")
 

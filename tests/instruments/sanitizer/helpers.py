@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.instruments.sanitizer.kernels import A, glsl
+from tests.instruments.sanitizer.kernels import A, write_kernel
 from vkrun.api.cases import prepare_case
 from vkrun.cases.case import Case, Step
 from vkrun.devtools.check.checked_case import CheckedCase
@@ -11,7 +11,7 @@ from vkrun.devtools.check.checked_case import CheckedCase
 def case_of(example, hole=""):
     np.save("a.npy", A)
     np.save("expected.npy", np.ravel(example.expected))
-    kernel = glsl(example.body.replace("HOLE", hole), example.declarations)
+    kernel = write_kernel(example.body.replace("HOLE", hole), example.declarations)
     args = "@a.npy", f"{np.size(example.expected)}xi32"
     return case_for(kernel, *args, grid=2, push=example.push, expect=("1:@expected.npy",))
 

@@ -43,7 +43,7 @@ class Bug(NamedTuple):
     example: Example
 
 
-def glsl(body, declarations="", element="int", name="k.comp"):
+def write_kernel(body, declarations="", element="int", name="k.comp"):
     body = textwrap.indent(textwrap.dedent(body).strip("\n"), "  ")
     return write(name, FRAME.format(element=element, declarations=declarations, body=body))
 

@@ -13,9 +13,9 @@ from tests.instruments.sanitizer.helpers import (
     case_of,
     checked,
 )
-from tests.instruments.sanitizer.kernels import BUGS, CORRECT, A, Example, glsl
-from tests.kernel_files import glsl as whole_glsl
+from tests.instruments.sanitizer.kernels import BUGS, CORRECT, A, Example, write_kernel
 from tests.kernel_files import write
+from tests.support import glsl_text
 from vkrun.devtools.check import checker
 
 
@@ -62,7 +62,9 @@ def test_bugs_of_several_kinds_in_one_run(device):
 )
 def test_narrow_neighbours_do_not_race(device, element, short, capability):
     need(device, capability)
-    kernel = glsl("s[t] = a[i]; barrier(); o[i] = s[t ^ 1];", f"shared {element} s[64];", element)
+    kernel = write_kernel(
+        "s[t] = a[i]; barrier(); o[i] = s[t ^ 1];", f"shared {element} s[64];", element
+    )
     expect = (f"1:{(np.arange(128) ^ 1).tolist()}",)
     assert_clean(
         device, case_for(kernel, f"128x{short}=iota", f"128x{short}", grid=2, expect=expect)
@@ -81,7 +83,10 @@ def test_a_wider_view_writes_all_its_bytes(device):
 
 def test_arguments_that_overlap_can_race(device_name):
     with vkrun.Device(device_name, check=True) as device:
-        kernel, x = vkrun.load(glsl("o[i] = a[i] + 1;"), device=device), np.zeros(132, np.int32)
+        kernel, x = (
+            vkrun.load(write_kernel("o[i] = a[i] + 1;"), device=device),
+            np.zeros(132, np.int32),
+        )
         kernel(x, x, grid=2)
         assert x[:128].tolist() == [1] * 128
         with pytest.raises(vkrun.CheckError, match="race"):
@@ -100,7 +105,7 @@ def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
     declaration, expect = f"shared int s[{words}];", (f"1:{(np.arange(2560) ^ 1).tolist()}",)
 
     def case(skipping):
-        kernel = glsl(body.replace("HOLE", str(skipping)), declaration)
+        kernel = write_kernel(body.replace("HOLE", str(skipping)), declaration)
         return case_for(kernel, "1xi32", "2560xi32", grid=40, expect=expect)
 
     assert_clean(device, case(40))
@@ -109,7 +114,7 @@ def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
 
 def test_what_cannot_be_checked_is_said(device, monkeypatch):
     monkeypatch.setattr(checker, "_MOST_LOG_BYTES", 64 << 10)
-    run = checked(device, case_for(glsl("o[i] = 1;"), "1xi32", "65536xi32", grid=1024))
+    run = checked(device, case_for(write_kernel("o[i] = 1;"), "1xi32", "65536xi32", grid=1024))
     assert not run.findings and "fits in the shadow" in run.unchecked[0]
 
 
@@ -136,7 +141,7 @@ IMAGES = """
     ],
 )
 def test_images(device, kind, statement):
-    kernel = write("k.comp", whole_glsl(IMAGES.replace("HOLE", statement)))
+    kernel = write("k.comp", glsl_text(IMAGES.replace("HOLE", statement)))
     case = case_for(kernel, "3x2xi32", "3x2xi32=iota", grid=(1, 3))
     assert_blames(device, case, kind) if kind else assert_clean(device, case)
 
@@ -166,7 +171,7 @@ POINTERS = """
     ],
 )
 def test_addresses(device, kind, statement, target):
-    kernel = write("k.comp", whole_glsl(POINTERS.replace("HOLE", statement)))
+    kernel = write("k.comp", glsl_text(POINTERS.replace("HOLE", statement)))
     case = case_for(kernel, json.dumps({"x": target, "spare": 0}), push=("y=4xi32",))
     assert_blames(device, case, kind) if kind else assert_clean(device, case)
 
@@ -181,7 +186,7 @@ def masked_softmax(floor):
     scores = np.zeros(64, np.float32)
     scores[[10, 11, 20]] = -np.inf
     np.save("scores.npy", scores)
-    return case_for(glsl(body, element="float"), "@scores.npy", "64xf32")
+    return case_for(write_kernel(body, element="float"), "@scores.npy", "64xf32")
 
 
 def test_the_first_nan_is_found_on_request(device):
@@ -193,6 +198,6 @@ def test_the_first_nan_is_found_on_request(device):
 
 def test_a_finding_in_a_header_names_the_header(device):
     header = write("lib/copy.h", "void copy(uint i) {\n  o[i] = a[i + 1];\n}\n")
-    kernel = glsl("copy(i);", '#include "lib/copy.h"')
+    kernel = write_kernel("copy(i);", '#include "lib/copy.h"')
     [found] = checked(device, case_for(kernel, "64xi32", "64xi32")).findings
     assert (found.file, found.line) == (str(header), 2)

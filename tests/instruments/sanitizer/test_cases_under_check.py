@@ -147,7 +147,7 @@ def test_the_gallery_is_clean(device, path):
 
 def test_a_buffer_that_ends_inside_an_element(device, tmp_path):
     (tmp_path / "k.comp").write_text(
-        glsl_text("layout(binding = 0) buffer V { vec4 v[]; }; void main() { v[0] = vec4(1); }")
+        glsl_text("layout(binding = 0) buffer V { vec4 v[]; }; void main() { v[0] = vec4(1); }", 1)
     )
     assert findings(device, tmp_path / "k.comp", ("4xf32",)) == []
     assert [found["kind"] for found in findings(device, tmp_path / "k.comp", ("3xf32",))] == [

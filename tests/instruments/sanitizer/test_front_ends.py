@@ -9,8 +9,9 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.instruments.sanitizer.kernels import A, glsl
-from tests.kernel_files import cli, write
+from tests.instruments.sanitizer.kernels import A, write_kernel
+from tests.kernel_files import write
+from tests.support import cli
 
 STORE = """
     OpCapability Shader
@@ -59,7 +60,7 @@ def test_an_invalid_module_is_a_finding(right, wrong, says):
 
 def test_the_report_shows_each_line_once():
     line = "int unset; o[i] = a[i + 1] + unset;"
-    result = cli("check", glsl(line), "--args", "64xi32", "64xi32", status=1)
+    result = cli("check", write_kernel(line), "--args", "64xi32", "64xi32", status=1)
     first, second, shown = result.stdout.splitlines()
     assert "k.comp:10: " in first and "k.comp:10: " in second and shown == f"    10 | {line}"
 
@@ -75,7 +76,7 @@ def test_a_graph_is_checked():
 
 def test_nans_in_python_and_a_bad_setting():
     with vkrun.Device(check="nan") as device, pytest.raises(vkrun.CheckError, match="sqrt of -1"):
-        kernel = vkrun.load(glsl("o[i] = sqrt(a[i]);", element="float"), device=device)
+        kernel = vkrun.load(write_kernel("o[i] = sqrt(a[i]);", element="float"), device=device)
         kernel(-np.ones(64, np.float32), np.zeros(64, np.float32), grid=1)
     with pytest.raises(vkrun.InputError, match="0, 1, nan"):
         vkrun.Device(check="yes")
@@ -90,7 +91,7 @@ def test_lowered_mlir_has_a_line_for_its_barrier():
 
 def swap(name, barrier):
     """A kernel that swaps neighbours. The CPU drivers get it right even without its barrier."""
-    return glsl(f"s[t] = a[i]; {barrier} o[i] = s[t ^ 1];", "shared int s[64];", name=name)
+    return write_kernel(f"s[t] = a[i]; {barrier} o[i] = s[t ^ 1];", "shared int s[64];", name=name)
 
 
 def python(*words, **variables):
@@ -109,7 +110,7 @@ def test_a_checking_device_raises(memory):
         assert "race" in [finding.kind for finding in caught.value.findings]
 
         total = place(A)
-        vkrun.load(glsl("o[i] += a[i];"), device=device)(place(A), total, grid=2)
+        vkrun.load(write_kernel("o[i] += a[i];"), device=device)(place(A), total, grid=2)
         assert ((total.numpy() if memory == "device" else total) == 2 * A).all()
 
 
@@ -203,8 +204,11 @@ def test_pytest_checks_fixtures_and_case_files():
 
 def test_a_check_that_skips_something_does_not_pass():
     """The copy is too large to be followed."""
-    text = support.glsl_text("""struct Row { int x[2000]; };
-    layout(binding = 0) buffer X { Row from, to; }; void main() { to = from; }""")
+    text = support.glsl_text(
+        """struct Row { int x[2000]; };
+    layout(binding = 0) buffer X { Row from, to; }; void main() { to = from; }""",
+        1,
+    )
     kernel = write("copy.comp", text)
     report = json.loads(cli("check", kernel, "--args", "_", "--json", status=3).stdout)
     assert (report["ok"], report["findings"]) == (False, [])

@@ -11,7 +11,8 @@ import pytest
 
 import vkrun
 from tests import support
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -170,7 +171,7 @@ def test_push_constants():
         assert y[0] == 3
 
 
-INCREMENT = glsl("""
+INCREMENT = glsl_text("""
     layout(binding = 0) buffer X { int x[]; };
     layout(binding = 1) readonly buffer Points { vec4 points[]; };
     void main() { x[0] += int(points[1].x); }
@@ -193,6 +194,8 @@ def test_a_capture_of_bytes_replays():
 
 
 def test_the_bytes_of_a_block_from_a_file():
-    write("k.comp", glsl("layout(binding = 0) buffer S { float a, b; }; void main() { a += b; }"))
+    write(
+        "k.comp", glsl_text("layout(binding = 0) buffer S { float a, b; }; void main() { a += b; }")
+    )
     Path("s.bin").write_bytes(TWO_FLOATS.tobytes())
     cli("k.comp", "--args", "@s.bin", "--grid", 1, "--expect", "0:3.5,2")

@@ -8,11 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.kernel_files import STORE_K, cli, glsl, write
+from tests.kernel_files import STORE_K, write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
-NESTED_PUSH = glsl("""
+NESTED_PUSH = glsl_text("""
     struct Ramp { float start; vec2 slopes; };
     layout(push_constant) uniform Push { uint n; Ramp ramp; };
     layout(binding = 0) buffer Out { float y[]; };
@@ -34,7 +35,7 @@ def test_push_array_is_not_reinterpreted():
     """Floats for a block that also holds integers are refused, never read as bits."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(push_constant) uniform Push { uint sizes[2]; float gain; };
         layout(binding = 0) buffer Out { float y[]; };
         void main() { y[0] = (sizes[0] + sizes[1]) * gain; }
@@ -51,7 +52,7 @@ def test_name_and_id_are_one_specialization_constant():
     """
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(constant_id = 0) const uint WIDTH = 8;
         layout(local_size_x_id = 0) in;
         layout(binding = 0) buffer Out { uint y[]; };
@@ -82,7 +83,7 @@ def evaluate(element, expression, items, count, struct=""):
     """An expression of `item`, for the first `count` items of an array of `element`."""
     write(
         "k.comp",
-        glsl(f"""
+        glsl_text(f"""
         {struct}
         layout(binding = 0) readonly buffer In {{ {element} items[]; }};
         layout(binding = 1) writeonly buffer Out {{ float y[]; }};
@@ -210,7 +211,7 @@ def test_bfloat16_through_dlpack():
 
 # Bindings that the kernel does not use
 
-SKIPS_A_BINDING = glsl("""
+SKIPS_A_BINDING = glsl_text("""
     layout(binding = 0) readonly buffer In { float x[]; };
     layout(binding = 1) readonly buffer Mask { float mask[]; };
     layout(binding = 2) writeonly buffer Out { float y[]; };
@@ -240,7 +241,7 @@ def test_unused_sampler_does_not_refuse_the_module():
     """A shared header may declare a texture and a sampler that this kernel never reads."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         #define K 6
         layout(binding = 1) uniform sampler2D noise;
         layout(binding = 2) uniform sampler smooth_sampler;
@@ -251,7 +252,7 @@ def test_unused_sampler_does_not_refuse_the_module():
 
 
 def test_unused_bindings_in_graphs_lists_and_at_the_end():
-    source = glsl("""
+    source = glsl_text("""
         layout(binding = 0) buffer Spare { float spare[]; };
         layout(binding = 1) buffer Rows { float at[]; } rows[2];
         layout(binding = 2) uniform sampler2DShadow shadow;

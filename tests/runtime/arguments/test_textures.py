@@ -9,7 +9,8 @@ from PIL import Image
 
 import vkrun
 from tests import support
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "on_each_device")
 
@@ -18,7 +19,7 @@ def pixels(*shape):
     return np.random.default_rng(1).integers(0, 256, shape, np.uint8)
 
 
-MIRROR = glsl("""
+MIRROR = glsl_text("""
     layout(binding = 0, rgba32f) readonly uniform image2D source;
     layout(binding = 1, rgba32f) writeonly uniform image2D target;
     void main() {
@@ -56,7 +57,7 @@ def test_deep_image_is_updated_in_place(kind):
     """Depth or layers come first, and texels that the kernel leaves alone keep their values."""
     write(
         "k.comp",
-        glsl(f"""
+        glsl_text(f"""
         layout(binding = 0, r32i) uniform {kind} cells;
         void main() {{
             ivec3 at = ivec3(gl_GlobalInvocationID);
@@ -77,7 +78,7 @@ def test_png_in_and_out():
     """An rgba8 image is read from a PNG and saved as one."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(binding = 0, rgba8) uniform image2D picture;
         void main() {
             ivec2 at = ivec2(gl_GlobalInvocationID.xy);
@@ -96,7 +97,7 @@ def test_png_without_alpha_is_sampled_as_unorm():
     """Its channels run from 0 to 1, and alpha reads as 1."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(binding = 0) uniform sampler2D photo;
         layout(binding = 1) writeonly buffer Out { vec4 y[]; };
         void main() {
@@ -112,7 +113,10 @@ def test_png_without_alpha_is_sampled_as_unorm():
 
 
 def test_a_picture_for_a_buffer_means_its_pixels():
-    write("k.comp", glsl("layout(binding = 0) buffer X { uint x[]; }; void main() { x[0] += 0; }"))
+    write(
+        "k.comp",
+        glsl_text("layout(binding = 0) buffer X { uint x[]; }; void main() { x[0] += 0; }"),
+    )
     Image.fromarray(picture := pixels(2, 2, 4)).save("a.png")
     launch = "k.comp", "--args", "@a.png", "--grid", 1
     cli(*launch, status=2, says=["holds u8", "--reinterpret"])
@@ -123,7 +127,7 @@ def test_a_picture_for_a_buffer_means_its_pixels():
 
 # Samplers
 
-LOOK_UP = glsl("""
+LOOK_UP = glsl_text("""
     layout(binding = 0) uniform sampler2D table;
     layout(binding = 1) readonly buffer In { vec2 places[]; };
     layout(binding = 2) writeonly buffer Out { float y[]; };
@@ -178,7 +182,7 @@ def test_separate_samplers_take_no_value():
     """Each has its own --sampler, and --args passes over them."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(binding = 0) uniform sampler sharp;
         layout(binding = 1) uniform texture2D table;
         layout(binding = 2) uniform sampler soft;
@@ -207,7 +211,7 @@ def test_texel_buffers():
     """A uniform one takes (N, C) in the value's format, and a storage one (N) in the module's."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         layout(binding = 0) uniform samplerBuffer pairs;
         layout(binding = 1, r32f) writeonly uniform imageBuffer products;
         void main() {
@@ -245,7 +249,7 @@ def test_every_tool_takes_images():
     cli(*launch, "--backend", "kompute", status=3, says=["Kompute"])
 
 
-FETCH = glsl("""
+FETCH = glsl_text("""
     layout(binding = 0) uniform sampler2D photo;
     layout(binding = 1) buffer Out { vec4 y; };
     void main() { y = texelFetch(photo, ivec2(0), 0); }

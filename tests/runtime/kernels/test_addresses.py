@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
 from tests.runtime.arguments.test_textures import LOOK_UP, MIRROR
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "on_each_device")
 
-AXPY = glsl("""
+AXPY = glsl_text("""
     #extension GL_EXT_buffer_reference : require
     layout(buffer_reference, buffer_reference_align = 4) buffer Floats { float at[]; };
     layout(push_constant) uniform Push { Floats x; float a; Floats y; };
@@ -57,7 +58,7 @@ def test_buffer_addresses_may_be_stored_in_a_buffer(device):
     """A kernel reaches Buffers through a table of their addresses."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         #extension GL_EXT_buffer_reference : require
         #extension GL_EXT_buffer_reference_uvec2 : require
         layout(buffer_reference, buffer_reference_align = 4) readonly buffer Floats { float at[]; };
@@ -74,7 +75,7 @@ def test_buffer_addresses_may_be_stored_in_a_buffer(device):
 
 # Indirect grids and views
 
-ADD_LENGTH = glsl("""
+ADD_LENGTH = glsl_text("""
     layout(binding = 0) buffer Data { uint x[]; };
     void main() { x[gl_GlobalInvocationID.x] += x.length(); }
 """)
@@ -126,7 +127,7 @@ def test_a_graph_keeps_its_pointers_and_its_grid_alive(device):
 def test_a_pointer_in_a_block_takes_an_array():
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         #extension GL_EXT_buffer_reference : require
         layout(buffer_reference) buffer Ints { int at[]; };
         layout(binding = 0) readonly buffer Job { Ints y; int value; };
@@ -138,7 +139,7 @@ def test_a_pointer_in_a_block_takes_an_array():
     cli("k.comp", "--args", '{"y": "2xi32", "value": 5}', "--grid", 1, "--expect", "y:0,5")
 
 
-TABLE = glsl("""
+TABLE = glsl_text("""
     #extension GL_EXT_buffer_reference : require
     layout(buffer_reference, buffer_reference_align = 4) buffer Ints { int at[]; };
     layout(push_constant) uniform Push { Ints rows[2]; };
@@ -171,7 +172,7 @@ def test_nested_pointers_on_the_command_line():
 
 
 def test_a_view_for_a_pointer_has_its_own_address(device):
-    source = glsl("""
+    source = glsl_text("""
         #extension GL_EXT_buffer_reference : require
         #extension GL_EXT_buffer_reference_uvec2 : require
         layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; };

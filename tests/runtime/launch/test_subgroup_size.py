@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import vkrun
-from tests.kernel_files import cli, glsl, write
+from tests.kernel_files import write
+from tests.support import cli, glsl_text
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "on_each_device")
 
@@ -15,7 +16,7 @@ def test_subgroup_size_is_required_or_refused():
     """The device's own size gives full subgroups; another is status 3 with the size that it has."""
     write(
         "k.comp",
-        glsl("""
+        glsl_text("""
         #extension GL_KHR_shader_subgroup_arithmetic : require
         layout(local_size_x = 128) in;
         layout(binding = 0) buffer Out { uint lanes[]; };

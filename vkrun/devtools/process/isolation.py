@@ -51,20 +51,24 @@ def on_the_device(timeout: float | None) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
+def answer_of(work: Callable[[], object]) -> bytes:
+    """Call `work`, and return its result and its error pickled, as a child sends them."""
+    try:
+        return pickle.dumps((work(), None))
+    except BrokenPipeError as failure:
+        return pickle.dumps((None, failure))
+    except Exception as failure:
+        return pickle.dumps((None, as_error(failure)))
+
+
 def _serve(work: Callable[[], Any], answer_file: int) -> None:
     global _answer_file
     _answer_file, status = answer_file, 1
     try:
         sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
-        answer: tuple[Any, Error | BrokenPipeError | None]
-        try:
-            answer = work(), None
-        except BrokenPipeError as failure:
-            answer = None, failure
-        except Exception as failure:
-            answer = None, as_error(failure)
+        answer = answer_of(work)
         with open(answer_file, "wb") as file:
-            pickle.dump(answer, file)
+            file.write(answer)
         status = 0
     finally:
         os._exit(status)  # The system takes the device down faster than we could.

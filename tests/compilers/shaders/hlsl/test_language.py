@@ -12,7 +12,8 @@ import pytest
 import vkrun
 from tests import support
 from tests.compilers.shaders.hlsl.intrinsics import need_type
-from tests.kernel_files import ONE_INT, cli, write
+from tests.kernel_files import ONE_INT, write
+from tests.support import cli
 from vkrun.compilers import shaders
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.parsing import parse
@@ -145,7 +146,7 @@ def test_precise_arithmetic_is_not_fused():
 @pytest.mark.usefixtures("slang_for_hlsl")
 def test_printf_and_standard_input():
     source = f'{MAIN} {{ printf("Δt = %d µs; // {{\\n", 12); }}'
-    cli("run", "-", "--language", "hlsl", "--grid", 1, stdin=source, says=["Δt = 12 µs; // {"])
+    cli("run", "-", "--language", "hlsl", "--grid", 1, input=source, says=["Δt = 12 µs; // {"])
 
 
 def test_without_a_compiler_the_way_out_is_named(monkeypatch):

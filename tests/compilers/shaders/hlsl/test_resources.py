@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.kernel_files import cli, write
+from tests.kernel_files import write
+from tests.support import cli
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "slang_for_hlsl")
 MAIN = "[numthreads(1, 1, 1)] void main()"
