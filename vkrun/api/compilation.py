@@ -11,18 +11,20 @@ from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
 from vkrun.executable import programs
+from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.launch.loop_guard import LOOP_BUDGET
 from vkrun.runtime.launch.program import checked_subgroup_size
 
 if TYPE_CHECKING:
+    from vkrun.compilers.mlir.target import CompileTarget
     from vkrun.compilers.weights import Weights
 
 
 def compile_mlir(
     path: files.Path, device: PlainDevice | None, options: Options = DEFAULT_OPTIONS
 ) -> programs.Compiled:
-    """With no device, every type is taken to be native."""
+    """Return what an MLIR file compiles to. With no device, every type is taken to be native."""
     compile_, weights = compiler_of(path, device, options)
     compiled = compile_()
     if isinstance(compiled, programs.HostProgram):
@@ -37,65 +39,72 @@ def compiler_of(
 ) -> tuple[Callable[..., programs.Compiled], "Weights"]:
     """Return a compile function, whose keywords override options, and the file's weights.
 
-    The file is read now, since it may change later.
+    The file is read now, since it may change later. Only a call with no keywords warns or dumps IR.
     """
     import warnings
 
     from vkrun.compilers import cached
-    from vkrun.compilers.mlir import target
+    from vkrun.compilers.mlir.target import ANY_DEVICE
 
     refuse_shader_options(options, "MLIR")
-    (text, weights), wanted = cached.read(path), target.ANY_DEVICE
+    text, weights = cached.read(path)
     size = checked_subgroup_size(options.subgroup_size)
-    if device is not None:
-        has, quirks = device.engine.target, device.engine.quirks
-        wanted = target.of(
-            has.capabilities,
-            has.features,
-            size if size and size in has.subgroup_sizes else has.subgroup_size,
-            has.cooperative_matrices,
-            quirks.miscompares_extended,
-            quirks.runs_on_the_cpu,
-            quirks.is_dependable or has.max_sized_subgroups > 0,
-            has.max_storage_buffers,
-        )._replace(
-            loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not options.is_exported else None,
-            has_scalar_code=not quirks.lacks_scalar_code,
-            misnumbers_subgroups=quirks.misnumbers_subgroups,
-            has_accurate_sine=quirks.has_accurate_sine,
-            subgroup_sizes=has.subgroup_sizes,
-            max_sized_subgroups=has.max_sized_subgroups,
-        )
     has_lines = bool(options.source_lines or (device and device.engine.is_checked))
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
+    wanted = _target_of(device.engine, options) if device else ANY_DEVICE
 
     def compile_(**changes: Any) -> programs.Compiled:
         chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
-        executable = cached.compile_file(path, text, wanted, chosen)
-        for message in (
-            getattr(executable, "warnings", ()) if "schedule_indices" not in changes else ()
-        ):
-            warnings.warn(message, KernelWarning, stacklevel=4)
-        return executable
+        compiled = cached.compile_file(path, text, wanted, chosen)
+        if not (changes or isinstance(compiled, programs.SpirvModule)):
+            for message in compiled.warnings:
+                warnings.warn(message, KernelWarning, stacklevel=4)
+        return compiled
 
     return compile_, weights
 
 
+def _target_of(engine: Engine, options: Options) -> "CompileTarget":
+    """Return all that the compiler is told of a device."""
+    from vkrun.compilers.mlir import target
+
+    size = options.subgroup_size
+    has, quirks = engine.target, engine.quirks
+    return target.of(
+        has.capabilities,
+        has.features,
+        size if size and size in has.subgroup_sizes else has.subgroup_size,
+        has.cooperative_matrices,
+        quirks.miscompares_extended,
+        quirks.runs_on_the_cpu,
+        quirks.is_dependable or has.max_sized_subgroups > 0,
+        has.max_storage_buffers,
+    )._replace(
+        loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not options.is_exported else None,
+        has_scalar_code=not quirks.lacks_scalar_code,
+        misnumbers_subgroups=quirks.misnumbers_subgroups,
+        has_accurate_sine=quirks.has_accurate_sine,
+        subgroup_sizes=has.subgroup_sizes,
+        max_sized_subgroups=has.max_sized_subgroups,
+    )
+
+
 def is_host_program(path: files.Path) -> bool:
-    """Whether an MLIR file has a `@main` that makes its own launches."""
+    """Return whether an MLIR file has a `@main` that makes its own launches."""
     from vkrun.compilers import cached
 
     return cached.is_host_program(path)
 
 
 def modules_of(source: Source, options: Options) -> list[bytes]:
-    """The SPIR-V of a source. An MLIR function has a module for each of its kernels."""
+    """Return the SPIR-V of a source. An MLIR function has a module for each of its kernels."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         return [*programs.modules_of(compile_mlir(source, None, options))]
     return [code_of(source, options)]
 
 
 def code_of(source: Source, options: Options) -> bytes:
+    """Return the one module of a source that is not MLIR: bytes, SPIR-V or a shader."""
     if isinstance(source, (str, os.PathLike)):
         return shaders.read_spirv(source, options)
     refuse_shader_options(options, "SPIR-V")

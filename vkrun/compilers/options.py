@@ -36,7 +36,8 @@ class Options:
     # For MLIR.
     fast_math: bool = False  # Whether every op has all the `fastmath` flags.
     pipeline: str | None = None  # The user's passes, which run first.
-    is_exported: bool = False  # Whether others will launch the modules, and not vkrun's own steps.
+    # Whether others will launch the modules, and not vkrun's own steps. It changes the target.
+    is_exported: bool = dataclasses.field(default=False, compare=False)
     fuses_arguments: bool = True  # Whether kernels may count on memref arguments not overlapping.
     # Whether kernels may count on bounds that the host checks at each call. That takes a host that
     # can run other kernels for a call which breaks them.

@@ -26,7 +26,7 @@ class Weights(NamedTuple):
     blobs: dict[str, memoryview]
 
     def _blob(self, spelled: str) -> tuple[memoryview, str]:
-        """It takes the name as MLIR spells it, and also gives the start of a message."""
+        """Return the blob of a name as MLIR spells it, and the start of a message about it."""
         name = _unquoted(spelled.encode())
         subject = f"{self.shown}: the dense_resource {quoted(name)}"
         if name not in self.blobs:
@@ -34,6 +34,7 @@ class Weights(NamedTuple):
         return self.blobs[name], subject
 
     def data_of(self, name: str, nbytes: int) -> memoryview:
+        """Return the bytes of a blob, which must have this size."""
         blob, subject = self._blob(name)
         try:
             data = binascii.a2b_hex(blob[_ALIGNMENT_DIGITS:])
@@ -44,7 +45,7 @@ class Weights(NamedTuple):
         return memoryview(data)
 
     def appended_to(self, text: str) -> str:
-        """The text with the blobs that it names, for MLIR's own code generator."""
+        """Return the text with the blobs that it names, for MLIR's own code generator."""
         named = set(re.findall(rf"dense_resource<({_STRING.decode()}|[\w$.]+)>", text))
         entries = (f'{x}: "0x{str(self._blob(x)[0], "ascii", "replace")}"' for x in sorted(named))
         section = f"\n{{-# dialect_resources: {{builtin: {{{', '.join(entries)}}}}} #-}}"
@@ -52,11 +53,12 @@ class Weights(NamedTuple):
 
 
 def read(path: files.Path) -> bytes | bytearray:
+    """Return the bytes of an MLIR file, which may be large only if it has weights."""
     return files.read_growing(path, MOST_IR_BYTES, limit_for)
 
 
 def limit_for(start: bytes | bytearray) -> int:
-    """A file may pass the lower limit only if it has weights, or is bytecode, which may."""
+    """Return the limit on the size of a file that starts so. Bytecode may hold weights too."""
     has_weights = _OPENING in start or (
         start.startswith(files.WIDE_MARKS) and _WIDE_OPENING in start
     )
@@ -64,7 +66,7 @@ def limit_for(start: bytes | bytearray) -> int:
 
 
 def split(path: files.Path, data: bytes | bytearray) -> tuple[str, Weights]:
-    """The text without its section of resources. Every line keeps its number."""
+    """Return the text without its resources, and the weights. Every line keeps its number."""
     name, weights = str(path), Weights(files.shown(path), {})
     if data.startswith(files.WIDE_MARKS):
         data = files.read_text(files.Inline.of(name, bytes(data), ".mlir")).encode()
@@ -77,7 +79,7 @@ def split(path: files.Path, data: bytes | bytearray) -> tuple[str, Weights]:
 
 
 def _take_blobs(data: bytes | bytearray, position: int, weights: Weights) -> tuple[int, int]:
-    """This gives the end of the section, and how many lines it has."""
+    """Add the blobs to `weights`. Return the end of the section, and how many lines it has."""
     lines = 0
     while found := _IN_SECTION.search(data, position):
         lines += len(_LINE_END.findall(data, position, found.end()))
@@ -101,7 +103,7 @@ def _unquoted(name: bytes) -> str:
 
 
 def _start_of_section(data: bytes | bytearray) -> int | None:
-    """The mark may also stand in a comment or a string."""
+    """Return where the resources start. Their mark may also stand in a comment or a string."""
     position = data.find(_OPENING)
     while position >= 0:
         line_start = max(data.rfind(end, 0, position) for end in (b"\r", b"\n")) + 1

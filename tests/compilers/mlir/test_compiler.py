@@ -68,10 +68,11 @@ def test_the_key_covers_all_the_code_that_a_compilation_loads(tmp_path, cache):
     script = """
 import sys
 from vkrun.compilers import cached
+from vkrun.compilers.cache_entries import Entry
 from vkrun.compilers.mlir import target
 cached.compile_file(sys.argv[1], cached.read(sys.argv[1])[0], target.ANY_DEVICE)
 names = [name for name in sys.modules if name.startswith("vkrun.")] + ["xdsl", "numpy"]
-keyed = cached._key().decode()
+keyed = b"".join([Entry().key, *Entry().versions]).decode()
 print(len(names) > 30, *[n for n in names if ascii(sys.modules[n].__file__) not in keyed])"""
     assert support.python(script, save(tmp_path, SCALE)).stdout == "True\n"
 
@@ -110,6 +111,27 @@ def test_a_cached_kernel_does_not_import_xdsl(tmp_path, cache):
     compile_to_spirv(path, None)
     script = "import sys, vkrun; vkrun.reflect(sys.argv[1]); print('xdsl' in sys.modules)"
     assert support.python(script, path).stdout == "False\n"
+
+
+def test_a_cached_function_runs_with_no_compiler_in_reach(tmp_path, cache, on_each_device):
+    """Overlapping arguments take the fallback steps, which must have been compiled ahead."""
+    text = """
+        func.func @f(%a: memref<8xf32>, %b: memref<8xf32>, %c: memref<8xf32>) {
+          linalg.add ins(%a, %a : memref<8xf32>, memref<8xf32>) outs(%b : memref<8xf32>)
+          linalg.mul ins(%a, %b : memref<8xf32>, memref<8xf32>) outs(%c : memref<8xf32>)
+          return
+        }"""
+    script = """
+import sys, numpy, vkrun
+if sys.argv[2] == "bare":
+    sys.modules["xdsl"] = None
+a, c = numpy.full(8, 3, "f4"), numpy.zeros(8, "f4")
+vkrun.load(sys.argv[1])(a, a if sys.argv[2] == "bare" else a.copy(), c)
+print(c[7])"""
+    path = save(tmp_path, text)
+    assert support.python(script, path, "whole").stdout == "18.0\n"
+    bare = support.python(script, path, "bare", env={"PATH": "", "VKRUN_MLIR_OPT": None})
+    assert bare.stdout == "36.0\n", bare.stderr
 
 
 def test_the_cache_survives_concurrent_writers_and_damage(tmp_path, cache, started):

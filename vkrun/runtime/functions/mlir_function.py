@@ -84,12 +84,14 @@ class MlirFunction:
         """
         runner = self.runner
         convention = runner.convention
-        convention.check_count(arguments)
+        is_complete = len(arguments) == len(convention.arguments)
+        if not is_complete:
+            convention.check_count(arguments)
         if push:
             raise InputError(f"{quoted(self.name)} takes its scalars as arguments, not pushed")
         if self.local_size is None and (grid is not None or threads is not None):
             raise InputError(f"{quoted(self.name)} chooses its own grid: leave it out")
-        complete = runner.with_results(arguments)
+        complete = arguments if is_complete else runner.with_results(arguments)
         runner.run(convention.as_real(complete), grid, threads)
         if len(arguments) > convention.input_count or not convention.results:
             return None
