@@ -8,7 +8,7 @@ import pytest
 import vkrun
 from tests.support import glsl
 from vkrun.base.errors import LoopLimitError
-from vkrun.runtime.device.loop_probe import loop_limit
+from vkrun.instruments.loop_limit.probe import measure_limit
 
 FORMS = {
     "nested": "for (uint i = 0; i < n / 100; i++) for (int j = 100; j > 0; j--) count++;",
@@ -26,7 +26,7 @@ def counting(form):
 
 
 def failing_where_loops_are_cut(device):
-    if loop_limit(device.engine) is None:
+    if measure_limit(lambda code, words: vkrun.load(code, device=device)(words, grid=1)) is None:
         return contextlib.nullcontext()
     return pytest.raises(LoopLimitError, match=r"after 65,535 iterations.*mesa-lavapipe")
 

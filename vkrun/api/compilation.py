@@ -11,9 +11,9 @@ from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
 from vkrun.executable import programs
+from vkrun.instruments.loop_limit import LOOP_BUDGET
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.device.plain_device import PlainDevice
-from vkrun.runtime.launch.loop_guard import LOOP_BUDGET
 from vkrun.runtime.launch.program import checked_subgroup_size
 
 if TYPE_CHECKING:

@@ -28,9 +28,9 @@ class Device(PlainDevice):
         checks = selection.setting("VKRUN_CHECK", ("0", "1", "nan"), given) or "0"
         super().__init__(selection.Selection(device, backend, validate))
         if folder := os.environ.get("VKRUN_CAPTURE"):
-            from vkrun.devtools.capture import case_writer
+            from vkrun.devtools.capture import interceptor
 
-            case_writer.attach(self.engine, folder)
+            interceptor.attach(self.engine, folder)
         if checks != "0":
             from vkrun.devtools.check import checker
 

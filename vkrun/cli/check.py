@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(case: Case, arguments: argparse.Namespace) -> int:
-    from vkrun.instruments.findings import report
+    from vkrun.instruments.findings import format_findings
     from vkrun.spirv.module import MalformedError
     from vkrun.values.formatter import strict_json
 
@@ -61,7 +61,7 @@ def _check(case: Case, arguments: argparse.Namespace) -> int:
         console.emit_json(verdict | {"findings": strict_json(listed), "unchecked": unchecked})
     else:
         if findings:
-            console.emit(report(findings))
+            console.emit(format_findings(findings))
         if any(finding.kind == "unwritten" for finding in findings):
             console.note(
                 "if a buffer is meant to be written only in part, pass --allow-unwritten ARG"
@@ -96,11 +96,11 @@ def _invalid_modules(case: Case) -> list["Finding"]:
     """For those that are too broken even to be loaded."""
     from vkrun.api.compilation import modules_of
     from vkrun.base import files
-    from vkrun.devtools.check.validity import verdict_on
+    from vkrun.devtools.check.validity import validate_module
 
     return [
         finding
         for step in case.steps
         for code in modules_of(case.path_of(step), case.options_of(step))
-        for finding in verdict_on(code, files.shown(step.kernel))[0]
+        for finding in validate_module(code, files.shown(step.kernel)).findings
     ]

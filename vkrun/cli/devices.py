@@ -4,7 +4,6 @@ import argparse
 import functools
 from typing import Any
 
-from vkrun.api.device import Device
 from vkrun.backends import selection
 from vkrun.base import external
 from vkrun.base.errors import Error
@@ -12,8 +11,11 @@ from vkrun.cli import console
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.compilers.shaders import hlsl, slang_process
 from vkrun.devtools.process.isolation import isolated
+from vkrun.instruments.loop_limit.probe import measure_limit
 from vkrun.mgpu import library
-from vkrun.runtime.device import loop_probe
+from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.kernels.kernel import Kernel
+from vkrun.runtime.launch.program import Program
 
 _TYPES = {
     "Float16": "f16",
@@ -90,7 +92,7 @@ def _describe(info: selection.DeviceInfo) -> dict[str, Any]:
 
 
 def _probe(index: int) -> dict[str, Any]:
-    device = Device(index, backend="vulkan")
+    device = PlainDevice(selection.Selection(index, "vulkan", False))
     target = device.engine.target
     return {
         "types": [name for capability, name in _TYPES.items() if capability in target.capabilities],
@@ -100,7 +102,7 @@ def _probe(index: int) -> dict[str, Any]:
         "max_storage_bytes": target.max_storage_bytes,
         "max_grid": target.max_grid,
         "cooperative_matrices": [str(matrix) for matrix in target.cooperative_matrices],
-        "loop_limit": loop_probe.loop_limit(device.engine),
+        "loop_limit": measure_limit(lambda code, x: Kernel(Program(code), device)(x, grid=1)),
     }
 
 

@@ -10,7 +10,6 @@ from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console, flags, suggestion
 from vkrun.compilers import languages
 from vkrun.devtools.process.isolation import isolated
-from vkrun.runtime.launch.program import choose_entry
 from vkrun.spirv.interface import (
     Array,
     Binding,
@@ -18,6 +17,7 @@ from vkrun.spirv.interface import (
     Reflection,
     Struct,
 )
+from vkrun.spirv.kernel import choose_entry
 from vkrun.values.formatter import strict_json
 
 

@@ -1,4 +1,4 @@
-"""A builder for passes that add code to one entry point, and give it a log to write to.
+"""The builder with which an instrument adds code to a kernel, and gives it a log to write to.
 
 The log is one more storage buffer of 32-bit words, bound after all the others.
 """
@@ -6,11 +6,11 @@ The log is one more storage buffer of 32-bit words, bound after all the others.
 import contextlib
 from collections.abc import Iterator
 
-from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
     BuiltIn,
     Decoration,
+    FunctionControl,
     MemoryModel,
     MemorySemantics,
     Op,
@@ -18,24 +18,23 @@ from vkrun.spirv.generated_grammar import (
     SelectionControl,
     StorageClass,
 )
-from vkrun.spirv.interface import EntryPoint
+from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Instruction, Module
 from vkrun.spirv.words import Truth, Word, as_word
 
-SCRAP_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
-_ORDERS_BUFFERS = MemorySemantics.AcquireRelease | MemorySemantics.UniformMemory
+SCRATCH_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
 _VECTORS = BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups
 
 
 class Instrumenter(ModuleBuilder):
-    """A copy of a module with a log. It can read built-ins, branch, and take values apart."""
+    """Edits a copy of a kernel that has a log. It can read built-ins, branch, and split values."""
 
-    def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
-        super().__init__(analysis.module)
-        self.analysis, self.entry = analysis, entry
-        self.needs_fences = True
+    def __init__(self, kernel: KernelModule) -> None:
+        super().__init__(kernel.analysis.module)
+        self.analysis, self.entry = kernel.analysis, kernel.entry
+        self._entry_function = function = kernel.entry.function
         self._declaration = next(
-            each for each in self.module.find(Op.EntryPoint) if each.entry_point == entry.function
+            each for each in self.module.find(Op.EntryPoint) if each.entry_point == function
         )
         self._interface = list(self._declaration.interface)
         self._built_ins = {
@@ -44,16 +43,33 @@ class Instrumenter(ModuleBuilder):
         }
         self._declare_log()
 
-    def finish_as(self, function: int) -> Module:
-        """The module, in which this function is the entry point."""
+    def finish(self) -> Module:
+        """Return the module, whose entry point has the latest function and the new variables."""
         self.entry_points[self.entry_points.index(self._declaration)] = self._declaration.replace(
             name=self.entry.name, interface=tuple(self._interface)
         )
         for section in self.entry_points, self.execution_modes:
             for position, each in enumerate(section):
                 if each.entry_point == self.entry.function:
-                    section[position] = each.replace(entry_point=function)
-        return self.finish()
+                    section[position] = each.replace(entry_point=self._entry_function)
+        return super().finish()
+
+    @contextlib.contextmanager
+    def new_entry_function(self) -> Iterator[None]:
+        """Emit a function that becomes the entry point. The `with` block emits its body."""
+        old = self.module.define(self.entry.function)
+        self._entry_function = self.emit(
+            Op.Function, old.result_type, FunctionControl.None_, old.function_type
+        )
+        self.add(Op.Label, self.new_id())
+        yield
+        self.add(Op.Return)
+        self.add(Op.FunctionEnd)
+
+    def call_kernel(self) -> None:
+        """Emit a call of the original entry point."""
+        old = self.module.define(self.entry.function)
+        self.emit(Op.FunctionCall, old.result_type, old.result)
 
     def variable(self, storage_class: int, pointee: int, *initializer: int) -> int:
         variable = super().variable(storage_class, pointee, *initializer)
@@ -77,14 +93,9 @@ class Instrumenter(ModuleBuilder):
         self.add(Op.Store, self.log_word(index), self.word(value).id)
 
     def log_atomically(self, opcode: int, index: Word | int, *value: Word | int) -> Word:
-        """Emit a relaxed atomic, and give what it finds."""
-        operands = *self._relaxed, *(self.word(each).id for each in value)
+        """Emit a relaxed atomic on a word of the log, and return the word's previous value."""
+        operands = self.log_scope, *(self.word(x).id for x in (MemorySemantics.Relaxed, *value))
         return Word(self, self.emit_uint(opcode, self.log_word(index), *operands))
-
-    def fence_log(self) -> None:
-        """Keep the atomics on the log in front of this from being seen after those behind it."""
-        if self.needs_fences:
-            self.add(Op.MemoryBarrier, self._relaxed[0], self.constant(_ORDERS_BUFFERS))
 
     def built_in(self, kind: int) -> list[Word]:
         """Emit the components of a built-in."""
@@ -99,7 +110,11 @@ class Instrumenter(ModuleBuilder):
 
     @contextlib.contextmanager
     def only_if(self, condition: Truth) -> Iterator[None]:
-        """It ends the block, so it is only for functions of our own, where no phi names that."""
+        """Make the code that the `with` block emits conditional.
+
+        This splits the current block, which would break a phi that names it. So it is only for
+        the functions that an instrument adds.
+        """
         if condition.known:
             yield
             return
@@ -149,6 +164,7 @@ class Instrumenter(ModuleBuilder):
                 yield Word(self, lane if element == self.uint else self.emit_uint(Op.Bitcast, lane))
 
     def parts(self, vector: int, count: int) -> list[Word]:
+        """Emit the components of a vector of words."""
         return [Word(self, self.emit_uint(Op.CompositeExtract, vector, n)) for n in range(count)]
 
     def _declare_log(self) -> None:
@@ -165,4 +181,4 @@ class Instrumenter(ModuleBuilder):
         self.decorate(self._log, Decoration.Binding, 0)
         model = next(self.module.find(Op.MemoryModel)).memory_model
         scope = Scope.QueueFamily if model == MemoryModel.Vulkan else Scope.Device
-        self._relaxed = self.constant(scope), self.constant(MemorySemantics.Relaxed)
+        self.log_scope = self.constant(scope)  # The id of the scope in which the log is shared.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable
 
-_MOST_SOURCE_BYTES, _MOST_COLUMNS = 64 << 20, 200
+_MAX_SOURCE_BYTES, _MAX_COLUMNS = 64 << 20, 200
 
 
 class Finding(NamedTuple):
@@ -26,8 +26,8 @@ class Finding(NamedTuple):
         return {"kind": self.kind, "message": self.message, **place, **self.details}
 
 
-def report(findings: Sequence[Finding]) -> str:
-    """The findings of each source line together, and then that line."""
+def format_findings(findings: Sequence[Finding]) -> str:
+    """Return the findings as text, sorted by source line. Each line is shown below its findings."""
     return "\n".join(_lines(findings))
 
 
@@ -36,12 +36,12 @@ def _lines(findings: Sequence[Finding]) -> Iterator[str]:
     for (file, line), group in itertools.groupby(ordered, lambda each: (each.file, each.line)):
         yield from (finding.message for finding in group)
         if file and line and (text := _source_line(file, line)):
-            yield f"{line:>6} | {printable(text[:_MOST_COLUMNS])}"
+            yield f"{line:>6} | {printable(text[:_MAX_COLUMNS])}"
 
 
 def _source_line(file: str, line: int) -> str:
-    """A module may name a file that is not here."""
+    """Return the text of a line, or "" if the file that the module names is not here."""
     with contextlib.suppress(InputError, IndexError):
         if isinstance(file, files.Inline) or os.path.isfile(file):
-            return files.read_text(file, _MOST_SOURCE_BYTES).split("\n")[line - 1].strip()
+            return files.read_text(file, _MAX_SOURCE_BYTES).split("\n")[line - 1].strip()
     return ""

@@ -10,7 +10,8 @@ from vkrun.backends import selection
 from vkrun.backends.protocol import Timing
 from vkrun.base.errors import UnsupportedError, counted
 from vkrun.runtime.device.engine import Engine
-from vkrun.runtime.launch.interception import Launch, Link
+from vkrun.runtime.launch.interception import Link
+from vkrun.runtime.launch.sequence import LaunchSequence
 
 
 class _ThreadChoice(_local):
@@ -91,8 +92,10 @@ def _index_of(number: int) -> int:
     return present[number - 1].index
 
 
-def _time(launch: Launch, proceed: Link) -> bool:
-    return proceed(launch._replace(on_timing=_print_timing))
+def _time(sequence: LaunchSequence, proceed: Link) -> bool:
+    """Run each dispatch on its own, and print its times."""
+    results = [proceed(each._replace(on_timing=_print_timing)) for each in sequence.dispatches()]
+    return all(results)
 
 
 def _print_timing(timing: Timing) -> None:

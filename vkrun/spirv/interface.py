@@ -135,6 +135,10 @@ class Binding(NamedTuple):
     def min_size(self) -> int:
         return self.block.size if self.block else 0
 
+    def usable_size(self, size: int) -> int:
+        """Return how many bytes a buffer counts as. Packed integers may stop inside a last word."""
+        return size + -size % 4 if self.scalars <= {"i32", "u32"} else size
+
     @property
     def last_array(self) -> Array | None:
         last = self.block.members[-1].type if self.block and self.block.members else None

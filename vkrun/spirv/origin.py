@@ -1,12 +1,15 @@
-"""Which compiler has made a module."""
+"""Where a module comes from: which compiler has made it, and from which files."""
 
+import os
 import re
 
+from vkrun.base import files
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Module
 
 _GENERATOR_BYTES = slice(8, 12)  # The header's third word. Its upper half names a tool.
 _MLIR_SERIALISER = 22  # In Khronos's registry of generators.
+STANDARD_INPUT_NAMES = "0", "stdin", ""  # What glslang calls the kernel that it reads from there.
 _MLIR_SOURCE = re.compile(r".*\.mlir(bc)?|<stdin>|<string>", re.IGNORECASE)
 
 
@@ -27,3 +30,10 @@ def with_generator_of(original: bytes, rewritten: bytes) -> bytes:
     code = bytearray(rewritten)
     code[_GENERATOR_BYTES] = original[_GENERATOR_BYTES]
     return bytes(code)
+
+
+def source_file(name: str, path: files.Path) -> str:
+    """Return the file that the source lines of a module call `name`, if it is made from `path`."""
+    if name in STANDARD_INPUT_NAMES:
+        return os.fspath(path)
+    return os.path.normpath(os.path.join(os.path.dirname(path), name))

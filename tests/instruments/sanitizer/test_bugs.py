@@ -16,7 +16,7 @@ from tests.instruments.sanitizer.helpers import (
 from tests.instruments.sanitizer.kernels import BUGS, CORRECT, A, Example, write_kernel
 from tests.kernel_files import write
 from tests.support import glsl_text
-from vkrun.devtools.check import checker
+from vkrun.instruments.sanitizer import instrument, layout
 
 
 def need(device, capability):
@@ -96,7 +96,7 @@ def test_arguments_that_overlap_can_race(device_name):
 @pytest.mark.parametrize("index", [0, 39])
 def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
     words = device.engine.target.max_workgroup_bytes // 4
-    monkeypatch.setattr(checker, "_SLABS_BYTES", 7 * 16 * words)
+    monkeypatch.setattr(layout, "_MAX_SLABS_BYTES", 7 * 16 * words)
     body = f"""
         s[{words} - 1 - t] = int(i);  // here
         if (w != HOLE) barrier();
@@ -113,7 +113,7 @@ def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
 
 
 def test_what_cannot_be_checked_is_said(device, monkeypatch):
-    monkeypatch.setattr(checker, "_MOST_LOG_BYTES", 64 << 10)
+    monkeypatch.setattr(instrument, "MAX_LOG_BYTES", 64 << 10)
     run = checked(device, case_for(write_kernel("o[i] = 1;"), "1xi32", "65536xi32", grid=1024))
     assert not run.findings and "fits in the shadow" in run.unchecked[0]
 

@@ -42,7 +42,7 @@ def mutants(program, name):
     def changed(target, change):
         builder = ModuleBuilder(analysis.module)
         builder.rewrite_code(lambda each: change(builder, each) if each is target else each)
-        return program.derived(builder.finish())
+        return program.rewritten(builder.finish())
 
     def drop(builder, instruction):
         return make(Op.Nop)
@@ -66,12 +66,14 @@ def mutants(program, name):
 def assert_all_found(device, case, name, record_property):
     ready, engine = prepare_case(case, device), device.engine
     kernel = ready.steps[0].kernel
-    [original] = getattr(kernel, "_programs", None) or [kernel.program]
+    is_mlir = hasattr(kernel, "runner")
+    [original] = kernel.runner.kernels.programs.values() if is_mlir else [kernel.program]
     found = {}
     for title, mutant in mutants(original, name):
 
-        def swap(launch, proceed, mutant=mutant):
-            return proceed(launch._replace(program=mutant))
+        def swap(sequence, proceed, mutant=mutant):
+            [use] = sequence.uses
+            return proceed(sequence._replace(uses=(use._replace(program=mutant),)))
 
         engine.queue.intercept(swap)
         run = CheckedCase(ready, engine)

@@ -15,8 +15,9 @@ import vkrun
 from tests.support import ADD, compiled, glsl
 from vkrun.backends import kompute
 from vkrun.backends.vulkan.submission import commands, queue, wait_policy, waiter
+from vkrun.base.overlaps import group_overlaps
 from vkrun.runtime.arguments import memref
-from vkrun.runtime.launch import placement, recent
+from vkrun.runtime.launch import recent
 
 # No two of its launches commute, so a lost, doubled or stale one changes the result.
 MIX = """
@@ -154,7 +155,7 @@ def test_launches_with_one_layout_are_placed_alike(data):
     family, placed = recent._Family(dict(enumerate(sizes)), 5, 4), {}
     for starts in itertools.product([8, 9, 12, 13, 16, 30], repeat=len(sizes)):
         spans = [memref.Span(None, at, size) for at, size in zip(starts, sizes, strict=True)]
-        groups = placement.group_overlaps(spans, written)
+        groups = group_overlaps(spans, written)
         shape = [(group.members, group.size >= 5 and group.start % 4) for group in groups]
         assert placed.setdefault(family.layout(memref.split(spans)[1]), shape) == shape
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import vkrun
 from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
 from vkrun.instruments.sanitizer.checks.local_variables import LocalCheck
 from vkrun.instruments.sanitizer.checks.nans import NanCheck
 from vkrun.instruments.sanitizer.checks.races import RaceCheck
-from vkrun.instruments.sanitizer.code import CheckedCode
 from vkrun.instruments.sanitizer.shadow.memory import Shadows, Sharing
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array

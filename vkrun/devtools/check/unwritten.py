@@ -32,7 +32,8 @@ class Coverage:
         self._exempt = {value.raw.ctypes.data for value in exempt}
         self._outputs: dict[int, _Output] = {}  # By address.
 
-    def spare(self, value: Value) -> None:
+    def exempt(self, value: Value) -> None:
+        """Never report this value, whatever is written of it."""
         self._exempt.add(value.raw.ctypes.data)
 
     def add(self, label: str, value: Value, block: Struct, written: Array) -> None:

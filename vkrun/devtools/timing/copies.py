@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vkrun.backends import host
+from vkrun.base.overlaps import group_overlaps
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.arguments.spans import BufferView, packed, view_of
@@ -15,7 +16,6 @@ from vkrun.runtime.functions.mlir_function import MlirFunction
 from vkrun.runtime.kernels.complete_call import CompleteCall
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
-from vkrun.runtime.launch.placement import group_overlaps
 from vkrun.values.dtypes import dtype_named
 
 Call = tuple[Runnable, Sequence[Any], dict[str, Any]]

@@ -1,38 +1,62 @@
-"""Loops that the driver has cut short."""
+"""The sanitizer's check that names the kernel whose own loops have reached the limit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from vkrun.base.errors import LoopLimitError
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
-from vkrun.instruments.sanitizer.counters import Tallies
-from vkrun.runtime.launch.loop_guard import LIMIT
+from vkrun.instruments.loop_limit import LIMIT
+from vkrun.instruments.protocol import Report
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
+from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.spirv.analysis.accesses import Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Register
 
+_KIND = "loop_limit"
+
 
 class LoopCheck(Check):
-    """Each invocation counts its iterations. That tells whether a cut is the kernel's own."""
+    """Has each invocation count its iterations. The findings must go through `confirm_cuts`."""
 
     def __init__(self, code: CheckedCode, device: str) -> None:
         self._device = device
-        self._count, self._tallies = Register(code), Tallies[None](code)
+        self._count, self._counters = Register(code), FailureCounters[None](code)
 
     def before(self, place: Located) -> None:
         if place.instruction.opcode == Op.LoopMerge:
             self._count.store(self._count.value + 1)
 
     def at_end(self) -> None:
-        self._tallies.add(None, None, self._count.value > LIMIT - 2)
-        self._tallies.flush()
+        self._counters.add(None, None, self._count.value > LIMIT - 2)
 
-    def read(self, inspection: Inspection) -> Iterator[Finding]:
-        if any(self._tallies.failures(inspection)):
-            yield inspection.finding(
-                "loop_limit",
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        if any(self._counters.failures(dispatch, log)):
+            yield dispatch.finding(
+                _KIND,
                 None,
                 f"its loops reached {LIMIT:,} iterations, where {self._device} silently stops "
                 "them: use a current lavapipe, or another driver",
                 limit=LIMIT,
             )
+
+
+def confirm_cuts(reports: Sequence[Report], cut: LoopLimitError | None) -> list[Report]:
+    """Return the reports of one submit, given the guard's error for it, if there was one.
+
+    Long loops are a finding only if the driver did cut them. From that dispatch on, any other
+    finding may merely follow from the cut, and is dropped. An unexplained cut is raised.
+    """
+    confirmed, is_explained = [], False
+    for report in reports:
+        if cut and (long_loops := [each for each in report.findings if each.kind == _KIND]):
+            confirmed.append(Report(long_loops))
+            is_explained = True
+        elif is_explained:
+            confirmed.append(Report())
+        else:
+            others = [each for each in report.findings if each.kind != _KIND]
+            confirmed.append(report._replace(findings=others))
+    if cut and not is_explained:
+        raise cut
+    return confirmed

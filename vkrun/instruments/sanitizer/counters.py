@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from vkrun.base.errors import counted
-from vkrun.instruments.sanitizer.check import Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.check import CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Register, Truth, Word
 
@@ -28,46 +28,53 @@ class Failure(NamedTuple):
         return f"in invocation {self.invocation} ({counted(self.times, 'time')} in all)"
 
 
-class Tallies(Generic[T]):
-    """The sites of one check. Sites with equal keys are counted together, and share a note."""
+class FailureCounters(Generic[T]):
+    """Counts the failures at each site of one check. A `T` describes a site to the decoder."""
 
     def __init__(self, code: CheckedCode) -> None:
         self._code = code
         self._sites: dict[Hashable, tuple[T, int, list[Register]]] = {}
+        code.epilogues.append(self._flush)
 
-    def add(self, key: Hashable, note: T, fails: Truth, *details: Word | int) -> None:
+    def add(self, key: Hashable, site: T, fails: Truth, *details: Word | int) -> None:
+        """Emit code that counts a failure, and saves the details of the invocation's first one.
+
+        Places with equal keys count as one site.
+        """
         if fails.known is False:
             return
         if key not in self._sites:
             registers = [Register(self._code) for _ in range(1 + len(details))]
-            self._sites[key] = note, self._code.reserve(_SHARDS * _RECORD_WORDS), registers
-        count, *kept = self._sites[key][2]
+            self._sites[key] = site, self._code.reserve(_SHARDS * _RECORD_WORDS), registers
+        count, *saved = self._sites[key][2]
         so_far = count.value
         is_first = fails & so_far.equals(0)
         count.store(so_far + fails.choose(1, 0))
-        for register, detail in zip(kept, details, strict=True):
+        for register, detail in zip(saved, details, strict=True):
             register.store(is_first.choose(detail, register.value))
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
+        """Emit code that adds the invocation's counts to the log."""
         code = self._code
         if not self._sites:
             return
         counts = [registers[0].value for _, _, registers in self._sites.values()]
         with code.only_if(functools.reduce(operator.or_, counts).differs(0)):
-            for count, (_, start, (_, *kept)) in zip(counts, self._sites.values(), strict=True):
+            for count, (_, start, (_, *saved)) in zip(counts, self._sites.values(), strict=True):
                 with code.only_if(count.differs(0)):
                     record = code.workgroup % _SHARDS * _RECORD_WORDS + start
                     with code.only_if(code.log_atomically(Op.AtomicIAdd, record, count).equals(0)):
-                        words = code.workgroup, code.lane, *(each.value for each in kept)
+                        words = code.workgroup, code.lane, *(each.value for each in saved)
                         for offset, word in enumerate(words, 1):
                             code.write_log(record + offset, word)
 
-    def failures(self, inspection: Inspection) -> Iterator[tuple[T, Failure]]:
-        for note, start, registers in self._sites.values():
-            words = inspection.log[start : start + _SHARDS * _RECORD_WORDS]
+    def failures(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[tuple[T, Failure]]:
+        """Yield each site that has failed."""
+        for site, start, registers in self._sites.values():
+            words = log[start : start + _SHARDS * _RECORD_WORDS]
             if words.any():
                 records = [each for each in words.reshape(_SHARDS, -1).tolist() if each[0]]
                 _, workgroup, lane, *details = min(records, key=lambda each: each[1:3])
                 times = sum(each[0] for each in records)
-                invocation = inspection.invocation(workgroup, lane)
-                yield note, Failure(times, invocation, workgroup, details[: len(registers) - 1])
+                invocation = dispatch.invocation_id(workgroup, lane)
+                yield site, Failure(times, invocation, workgroup, details[: len(registers) - 1])

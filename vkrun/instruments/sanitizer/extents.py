@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vkrun.instruments.sanitizer.code import CheckedCode, Visit
+from vkrun.instruments.sanitizer.checked_code import CheckedCode, VisitedAccess
 from vkrun.spirv.analysis.accesses import MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import Array, Scalar, Struct, Type
 from vkrun.spirv.words import Word
 
-MOST_SCALARS = 1024  # An access of more would take too much code to follow.
+MAX_SCALARS = 1024  # An access of more would take too much code to follow.
 
 
 class MatrixLines(NamedTuple):
@@ -32,8 +32,8 @@ class Extent(NamedTuple):
 
     @property
     def scalars(self) -> list[tuple[int, int]]:
-        """The offset and the size of each. There is one too many if there are too many."""
-        return list(itertools.islice(_scalars_in(self.layout, 0), MOST_SCALARS + 1))
+        """The offset and the size of each scalar. The list is cut after `MAX_SCALARS + 1`."""
+        return list(itertools.islice(_scalars_in(self.layout, 0), MAX_SCALARS + 1))
 
     @property
     def granule(self) -> int:
@@ -43,17 +43,18 @@ class Extent(NamedTuple):
         line = self.lines.nbytes if self.lines else 0
         return math.gcd(self.start, line, *self.strides.values(), *starts ^ ends)
 
-    def offset(self, code: CheckedCode, visit: Visit) -> Word:
+    def offset(self, code: CheckedCode, visit: VisitedAccess) -> Word:
+        """Emit its distance from the start of its variable, in bytes."""
         distances = (visit.indices[level] * stride for level, stride in self.strides.items())
         return sum(distances, code.word(self.start))
 
     def stride_of_lines(self, code: CheckedCode) -> Word:
-        """In elements of the buffer."""
+        """Emit the distance between two lines of a matrix, in elements of the buffer."""
         stride = self.lines and self.lines.stride
         return Word(code, code.as_uint(stride)) if stride else code.word(0)
 
     def reach(self, code: CheckedCode) -> Word:
-        """How many bytes lie from its start to its end."""
+        """Emit the number of bytes from its start to its end."""
         if self.lines is None:
             return code.word(self.layout.size)
         lines_before = self.stride_of_lines(code) * (self.layout.size * (self.lines.number - 1))
@@ -81,7 +82,7 @@ def extent_of(code: CheckedCode, access: Access) -> Extent:
 
 
 def index_at(layout: Type, offset: int) -> int:
-    """The index into the outermost array of the byte at this offset, or 0 if there is none."""
+    """Return the index of a byte's element in the outermost array, or 0 if there is no array."""
     while isinstance(layout, Struct):
         member = max((x for x in layout.members if x.offset <= offset), key=lambda x: x.offset)
         layout, offset = member.type, offset - member.offset

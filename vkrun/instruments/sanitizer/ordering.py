@@ -1,22 +1,32 @@
 """What a barrier, a fence or an atomic orders, by its scopes and its memory semantics."""
 
-from vkrun.instruments.sanitizer.code import CheckedCode
-from vkrun.spirv.generated_grammar import Op
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
+from vkrun.spirv.generated_grammar import MemorySemantics, Op, Scope
 from vkrun.spirv.module import Instruction
 
 # The kinds of memory that are ordered apart from each other, as bits of memory semantics.
-DOMAINS = {"buffer": 0x40, "address": 0x40, "workgroup": 0x100, "image": 0x800}
-ACQUIRE, RELEASE = 0x2 | 0x8 | 0x10, 0x4 | 0x8 | 0x10  # Any one of the bits is enough.
-_ACQUIRE_RELEASE = 0x8
-WORKGROUP, SUBGROUP, _INVOCATION = 2, 3, 4  # Scopes. All the others are wider.
+DOMAINS = {
+    "buffer": MemorySemantics.UniformMemory,
+    "address": MemorySemantics.UniformMemory,
+    "workgroup": MemorySemantics.WorkgroupMemory,
+    "image": MemorySemantics.ImageMemory,
+}
+# Any one of these bits makes an instruction acquire, or release.
+_BOTH_WAYS = MemorySemantics.AcquireRelease | MemorySemantics.SequentiallyConsistent
+ACQUIRE, RELEASE = MemorySemantics.Acquire | _BOTH_WAYS, MemorySemantics.Release | _BOTH_WAYS
+_NARROWER = {
+    Scope.Device: (Scope.Workgroup, Scope.Subgroup, Scope.Invocation),
+    Scope.Workgroup: (Scope.Subgroup, Scope.Invocation),
+    Scope.Subgroup: (Scope.Invocation,),
+}
 
 
 def is_workgroup_barrier(code: CheckedCode, instruction: Instruction) -> bool:
-    return _is_barrier(code, instruction, WORKGROUP)
+    return _is_barrier(code, instruction, Scope.Workgroup)
 
 
 def is_subgroup_barrier(code: CheckedCode, instruction: Instruction) -> bool:
-    return _is_barrier(code, instruction, SUBGROUP)
+    return _is_barrier(code, instruction, Scope.Subgroup)
 
 
 def _is_barrier(code: CheckedCode, instruction: Instruction, scope: int) -> bool:
@@ -24,22 +34,19 @@ def _is_barrier(code: CheckedCode, instruction: Instruction, scope: int) -> bool
     return is_barrier and code.analysis.constants.integer(instruction.execution) == scope
 
 
-def orders(
-    code: CheckedCode, instruction: Instruction, domain: int, way: int, at_least: int | None
-) -> bool:
-    """Whether it acquires or releases this memory, over a scope. None stands for the device."""
+def orders(code: CheckedCode, instruction: Instruction, domain: int, way: int, scope: int) -> bool:
+    """Return whether an instruction acquires or releases some memory, over at least a scope."""
     constants = code.analysis.constants
     is_swap = instruction.opcode in (Op.AtomicCompareExchange, Op.AtomicCompareExchangeWeak)
     semantics = constants.integer(instruction.equal if is_swap else instruction.semantics)
-    too_narrow = range(WORKGROUP if at_least is None else at_least + 1, _INVOCATION + 1)
-    is_wide = constants.integer(instruction.memory) not in too_narrow
+    is_wide = constants.integer(instruction.memory) not in _NARROWER[scope]
     return bool(is_wide and semantics & domain and semantics & way)
 
 
-def ordering_the_log(code: CheckedCode, barrier: Instruction) -> Instruction:
-    """The same barrier, which also keeps what the checks write to the log in order."""
+def with_log_ordered(code: CheckedCode, barrier: Instruction) -> Instruction:
+    """Return the barrier, changed so that it also orders what the checks write to the log."""
     semantics = code.analysis.constants.integer(barrier.semantics) & ~(ACQUIRE | RELEASE)
-    semantics |= _ACQUIRE_RELEASE | DOMAINS["buffer"]
-    is_narrow = code.analysis.constants.integer(barrier.memory) in (SUBGROUP, _INVOCATION)
+    semantics |= MemorySemantics.AcquireRelease | DOMAINS["buffer"]
+    is_narrow = code.analysis.constants.integer(barrier.memory) in _NARROWER[Scope.Workgroup]
     scope = barrier.execution if is_narrow else barrier.memory
     return barrier.replace(semantics=code.constant(semantics), memory=scope)

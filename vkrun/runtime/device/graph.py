@@ -45,16 +45,15 @@ class Graph:
     def __call__(self) -> None:
         """Queue the recorded launches."""
         recorder, engine = self._complete_recorder(), self._engine
-        if engine.queue.chain.interceptors:
+        if engine.queue.interceptors:
             for step in recorder.steps:
                 step()
             return
         with engine.context.locked():
-            recorder.recording.replay()
-        if recorder.logs:
-            engine.context.synchronize()
-            for log in recorder.logs:
-                log.show()
+            if recorder.logs:
+                engine.queue.planner.instruments.run(recorder.recording.replay, recorder.logs)
+            else:
+                recorder.recording.replay()
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Graph cannot be copied or pickled")
@@ -74,12 +73,9 @@ class TimedGraph(Graph):
 
     def measure(self) -> float:
         """Run the launches, wait, and return the seconds that the device took."""
-        recorder = self._complete_recorder()
-        with self._engine.context.locked():
-            seconds = recorder.recording.measure()
-        for log in recorder.logs:
-            log.show(prints=False)  # A launch whose assertion fails has no meaningful time.
-        return seconds
+        recorder, instruments = self._complete_recorder(), self._engine.queue.planner.instruments
+        with self._engine.context.locked():  # A failed assertion raises, as its time means nothing.
+            return instruments.run(recorder.recording.measure, recorder.logs, prints=False)
 
 
 def _discard(engine: Engine, recorder: Recorder) -> None:
@@ -92,5 +88,3 @@ def _discard(engine: Engine, recorder: Recorder) -> None:
         recorder.close()
 
     engine.context.lock.defer(action)
-    for log in recorder.logs:
-        engine.memory.free(log.storage)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from vkrun.backends import host
 from vkrun.base.errors import InputError, UndefinedResultError, UnsupportedError, printable, quoted
 from vkrun.base.integers import round_up
+from vkrun.base.overlaps import group_overlaps
 from vkrun.executable.programs import ReferenceProgram
 from vkrun.executable.sizes import Variable, argument, dimension
 from vkrun.runtime.arguments.memref import Span
@@ -27,7 +28,6 @@ from vkrun.runtime.functions.mlir_function import MlirFunction, Runner
 from vkrun.runtime.functions.signature import CallingConvention
 from vkrun.runtime.kernels.launchable import Grid
 from vkrun.runtime.launch import checks
-from vkrun.runtime.launch.placement import group_overlaps
 from vkrun.spirv.interface import Scalar, scalar_bytes
 from vkrun.spirv.packing import pack_scalar
 

@@ -19,6 +19,7 @@ from vkrun.runtime.kernels.launchable import Grid, Push
 from vkrun.runtime.kernels.push import PushPacker
 from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.program import Program
+from vkrun.runtime.launch.sequence import Labels
 from vkrun.spirv.interface import Struct
 
 _from_buffer = ffi.from_buffer
@@ -32,6 +33,8 @@ class Kernel:
         self.program, self.engine = program, device.engine  # For vkrun's own code.
         self.engine.queue.admit(program)
         self._launch = self.engine.queue.launch
+        self.labels: Labels | None = None  # The caller's names for the arguments, in a function.
+        self.original: Kernel | None = None  # A copy keeps the kernel, and so its pipelines, alive.
         self._has_records = any(map(records.is_structured, program.parameters))
         self._last_layouts: list[object] | None = None  # Those of the last call that passed.
         # Whether arguments may be left out, or may need more than being looked at.
@@ -99,7 +102,7 @@ class Kernel:
         else:
             key = self.program, tuple(span_keys), grid
             try:
-                return self._launch(key, pointers, push, (self, arguments))
+                return self._launch(key, pointers, push, (self, arguments), self.labels)
             except BaseException:
                 _unpin(pointers)
                 raise
@@ -131,7 +134,8 @@ class Kernel:
         labels = [label(index, parameter) for index, parameter in enumerate(parameters)]
         with as_spans(arguments, parameters, labels) as spans:
             span_keys, pointers = split(spans)
-            self._launch((self.program, span_keys, grid), pointers, push, (self, arguments, kept))
+            key = self.program, span_keys, grid
+            self._launch(key, pointers, push, (self, arguments, kept), self.labels)
 
     def __repr__(self) -> str:
         return f"<vkrun {self.program.title} on {self.device.name}>"

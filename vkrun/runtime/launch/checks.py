@@ -15,18 +15,15 @@ from vkrun.base.errors import (
     counted,
     printable,
 )
-from vkrun.base.integers import round_up
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.textures import texture_of
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.sequence import LaunchSequence
-from vkrun.spirv.interface import Binding
 from vkrun.spirv.module import malformed
 
 _FLOAT_ADDITION = frozenset(["shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"])
-_INTEGER_WORDS = {"i32", "u32"}
 
 
 class TooSmallError(InputError):
@@ -222,7 +219,7 @@ def _check_spans(
         else:
             declared = DeclaredTypes.of(parameter, program.from_mlir)
             declared.check(span.format, what, f"{program.title} declares {binding.block}")
-        if usable_size(binding, size) < binding.min_size:
+        if binding.usable_size(size) < binding.min_size:
             raise TooSmallError(
                 f"{what} has {counted(size, 'byte')}; {program.title} needs "
                 f"{binding.min_size:,} ({binding.block})"
@@ -237,8 +234,3 @@ def _check_spans(
                 f"{what} of {program.title} has {size:,} bytes; the limit of {device} for a "
                 f"{kind.noun} is {limit:,}"
             )
-
-
-def usable_size(binding: Binding, size: int) -> int:
-    """Narrow integers packed in 32-bit words may stop short of the last word's end."""
-    return round_up(size, 4) if binding.scalars <= _INTEGER_WORDS else size

@@ -1,41 +1,17 @@
-"""A chain of tools that see each launch on its way to the device."""
+"""A chain of tools that see each sequence of launches on its way to the device."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
-from vkrun.backends.protocol import Timing
-from vkrun.runtime.arguments.memref import Span
-from vkrun.runtime.launch.program import Program
+from vkrun.runtime.launch.sequence import LaunchSequence
 
-
-class Launch(NamedTuple):
-    """One dispatch of one kernel, as every front end gives it to the runtime."""
-
-    program: Program
-    spans: tuple[Span, ...]
-    grid: Any  # Three sizes. Only on its way to the device may it be an `IndirectGrid`.
-    push: bytes
-    on_timing: Callable[[Timing], None] | None = None  # If given, it is timed and waited for.
+# The remainder of the chain. It returns False if an interceptor has rejected the result.
+Link = Callable[[LaunchSequence], bool]
+Interceptor = Callable[[LaunchSequence, Link], bool]
 
 
-# The rest of the chain. It says whether the launch ran, since an interceptor may hold one back.
-Link = Callable[[Launch], bool]
-Interceptor = Callable[[Launch, Link], bool]
-
-
-class Chain:
-    """Interceptors, in the order in which they see a launch."""
-
-    def __init__(self) -> None:
-        self.interceptors: list[Interceptor] = []
-
-    def run(self, launch: Launch, last: Link) -> bool:
-        link = last
-        for interceptor in reversed(self.interceptors):
-            link = functools.partial(_call, interceptor, link)
-        return link(launch)
-
-
-def _call(interceptor: Interceptor, proceed: Link, launch: Launch) -> bool:
-    return interceptor(launch, proceed)
+def run_chain(interceptors: Sequence[Interceptor], sequence: LaunchSequence, last: Link) -> bool:
+    """Pass a sequence to the first interceptor, with a link to the others and then to `last`."""
+    if not interceptors:
+        return last(sequence)
+    return interceptors[0](sequence, functools.partial(run_chain, interceptors[1:], last=last))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vkrun.backends.protocol import BoundRange, Launcher, Region, Storage
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.base.integers import round_up
-from vkrun.runtime.arguments.memref import Span
+from vkrun.base.overlaps import OverlapGroup
 from vkrun.runtime.arguments.parameters import label
 from vkrun.runtime.arguments.textures import texture_of
 from vkrun.runtime.launch.sequence import LaunchSequence
@@ -27,13 +27,7 @@ _WORTH_A_CONSTANT = 64 << 10
 _PLAIN_ALIGNMENT = 16  # Enough for any texel, and for what a pointer usually promises.
 
 
-class Group(NamedTuple):
-    """Arguments that share memory."""
-
-    members: tuple[tuple[int, int], ...]  # The index of each, and its offset from `start`.
-    storage: Storage | None
-    start: int
-    size: int
+Group = OverlapGroup[Storage | None]
 
 
 class Fit(NamedTuple):
@@ -52,34 +46,6 @@ class _User(NamedTuple):
     binding: Binding
     offset: int  # From the start of the group.
     size: int
-
-
-def group_overlaps(spans: Sequence[Span], written: Sequence[bool]) -> list[Group]:
-    """The groups come in the order of their first arguments."""
-    clusters: list[list[int]] = []
-    space = end = 0
-    for owner, start, index in sorted([(id(s.storage), s.start, i) for i, s in enumerate(spans)]):
-        size = spans[index].size
-        if not size:
-            clusters.insert(0, [index])
-        elif owner == space and start < end:
-            clusters[-1].append(index)
-            end = max(end, start + size)
-        else:
-            clusters.append([index])
-            space, end = owner, start + size
-    groups = []
-    for cluster in clusters:
-        if len(cluster) > 1 and any(written[index] for index in cluster):
-            first = spans[cluster[0]]
-            members = tuple([(i, spans[i].start - first.start) for i in sorted(cluster)])
-            size = max([offset + spans[index].size for index, offset in members])
-            groups.append(Group(members, first.storage, first.start, size))
-        else:
-            for index in cluster:
-                span = spans[index]
-                groups.append(Group(((index, 0),), span.storage, span.start, span.size))
-    return sorted(groups)
 
 
 def place(

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from vkrun.backends.protocol import IndirectGrid, Launcher, Plan, Region, Stage
 from vkrun.base.errors import OutOfMemoryError, UnsupportedError
+from vkrun.base.overlaps import OverlapGroup, group_overlaps
 from vkrun.runtime.launch import checks
-from vkrun.runtime.launch.loop_guard import GuardedPlan, LoopGuard
+from vkrun.runtime.launch.instrumentation import PlanInstruments
 from vkrun.runtime.launch.pipelines import Pipelines
-from vkrun.runtime.launch.placement import Group, group_overlaps, place
+from vkrun.runtime.launch.placement import Group, place
 from vkrun.runtime.launch.plan_cache import PlanCache
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.recent import Recent
@@ -30,10 +31,10 @@ class Planner:
     """Owns everything that is cached for one launcher."""
 
     def __init__(
-        self, launcher: Launcher, loop_guard: LoopGuard | None, make_room: Callable[[], None]
+        self, launcher: Launcher, instruments: PlanInstruments, make_room: Callable[[], None]
     ) -> None:
         self._make_room = make_room
-        self.launcher, self.loop_guard = launcher, loop_guard
+        self.launcher, self.instruments = launcher, instruments
         self.recent = Recent(launcher.import_threshold, launcher.target.offset_alignment)
         self.plans = PlanCache(self.recent)
         self.pipelines = Pipelines(launcher)
@@ -41,21 +42,21 @@ class Planner:
     def prepare(
         self, sequence: LaunchSequence, own_plans: dict[object, Plan] | None = None
     ) -> Plan:
-        """If `own_plans` is given, the plan is kept there instead, and the caller must close it."""
-        launcher, (uses, spans, _) = self.launcher, sequence
+        """Check a sequence, and return a plan for it from the cache, building it if need be.
+
+        If `own_plans` is given, that serves as the cache, and the caller must close its plans.
+        """
+        launcher, uses, spans = self.launcher, sequence.uses, sequence.spans
         checks.check_grids(sequence, launcher.target, launcher.title)
         checks.check_pointers(sequence)
-        groups = _groups_of(sequence)
         span_keys = tuple([span[2:] for span in spans])
-        shapes = tuple([group if group.storage else self._shape(group) for group in groups])
+        shapes = tuple(
+            [group if group.storage else self._shape(group) for group in _groups_of(sequence)]
+        )
         key = _PlanKey(uses, span_keys, shapes, self._proofs(sequence))
         plan = self.plans.get(key) if own_plans is None else own_plans.get(key)
         if plan is None:
-            for use in uses:
-                self.pipelines.admit(use.program)
-            checks.check_arguments(sequence, launcher.target, launcher.title)
-            self.plans.make_room()
-            plan = self._build_guarded(sequence, groups, key.stays_in_bounds)
+            plan = self.instruments.plan(sequence, lambda x: self._build(x, key.stays_in_bounds))
             if own_plans is None:
                 storages = [span.storage for span in spans if span.storage]
                 self.plans.add(key, plan, [*(use.program for use in uses), *storages])
@@ -64,23 +65,24 @@ class Planner:
         return plan
 
     def forget(self, program: Program) -> None:
+        """Close the plans and the pipelines of a program, and those of its rewrites."""
         self.plans.forget(program)
         self.pipelines.forget(program)
-        for stand_in in self.loop_guard.forget(program) if self.loop_guard else ():
-            self.pipelines.forget(stand_in)
+        for rewritten in list(program.rewrites.values()):
+            self.forget(rewritten)
 
     def close(self) -> None:
         self.plans.clear()
         self.pipelines.close()
 
     def _shape(self, group: Group) -> Group:
-        """A group of host memory, with no more of its address than a plan depends on."""
+        """Return a group of host memory with no more of its address than a plan depends on."""
         is_imported = group.size >= self.launcher.import_threshold
         start = group.start % self.launcher.target.offset_alignment if is_imported else 0
-        return Group(group.members, None, start, group.size)
+        return OverlapGroup(group.members, None, start, group.size)
 
     def _proofs(self, sequence: LaunchSequence) -> tuple[bool, ...]:
-        """For each use, whether all its dispatches are known to stay inside their buffers."""
+        """Return for each use whether all its dispatches are known to stay inside their buffers."""
         if not self.launcher.gains_from_proofs:
             return (False,) * len(sequence.uses)
         sizes = [[span.size for span in sequence.spans_of(use)] for use in sequence.uses]
@@ -97,19 +99,13 @@ class Planner:
                 proven[stage] = proven[stage] and program.bounds.hold(grid, sizes[stage])
         return tuple(proven)
 
-    def _build_guarded(
-        self, sequence: LaunchSequence, groups: list[Group], proofs: tuple[bool, ...]
-    ) -> Plan:
-        guard = self.loop_guard
-        if not (guard and (guarded := guard.applied(sequence))):
-            return self._build(sequence, groups, proofs)
-        for use in guarded.uses:
+    def _build(self, sequence: LaunchSequence, proofs: tuple[bool, ...]) -> Plan:
+        for use in sequence.uses:
             self.pipelines.admit(use.program)
-        return GuardedPlan(self._build(guarded, _groups_of(guarded), proofs), guard)
+        checks.check_arguments(sequence, self.launcher.target, self.launcher.title)
+        self.plans.make_room()
+        groups = _groups_of(sequence)
 
-    def _build(
-        self, sequence: LaunchSequence, groups: list[Group], proofs: tuple[bool, ...]
-    ) -> Plan:
         def lay_out(allow_leads: bool) -> tuple[list[Region], list[Stage]]:
             regions, fits = place(sequence, groups, self.launcher, allow_leads)
             return regions, [

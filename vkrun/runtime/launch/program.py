@@ -5,15 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
-from vkrun.base import files
-from vkrun.base.errors import InputError, UnsupportedError, printable, quoted
+from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.runtime.arguments.parameters import parameter_of
 from vkrun.runtime.arguments.textures import chosen_samplers
 from vkrun.spirv.analysis.addresses import promised_alignment
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.reflect import reflect
-from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.interface import EntryPoint, Reflection
+from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module, malformed
 from vkrun.spirv.origin import is_from_mlir
 from vkrun.spirv.parsing import parse
@@ -26,11 +23,10 @@ if TYPE_CHECKING:
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
 T = TypeVar("T")
 _MAX_DESCRIPTORS = 1 << 16
-_PRINTING_SETS = "NonSemantic.DebugPrintf", "NonSemantic.vkrun.Messages"
 
 
-class Program:
-    """A kernel that belongs to no device. It refuses what vkrun cannot run on any."""
+class Program(KernelModule):
+    """A kernel with all that the runtime knows of it. It refuses what no device can run."""
 
     def __init__(
         self,
@@ -42,27 +38,20 @@ class Program:
         *,
         unifies_defaults: bool = False,
     ) -> None:
-        """With `unifies_defaults`, a constant that is declared twice gets one default."""
-        self.analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
+        """Load a module. With `unifies_defaults`, a constant declared twice gets one default."""
+        analysis = code if isinstance(code, Analysis) else Analysis(parse(code))
         # MLIR packs narrow integers into words, and takes its buffers to be flat.
-        binary = b"" if isinstance(code, Analysis) else code
-        self.from_mlir = is_from_mlir(self.analysis.module, binary)
+        self.from_mlir = is_from_mlir(analysis.module, b"" if isinstance(code, Analysis) else code)
         if unifies_defaults:
-            self.analysis = with_one_default(self.analysis, spec)
+            analysis = with_one_default(analysis, spec)
         if spec:
             if not isinstance(spec, Mapping):
                 raise InputError("spec takes a dict of names or ids, and their values")
-            self.analysis = Analysis(specialize(self.analysis, dict(spec.items())))
-        self.reflection = reflect(self.analysis)
-        self.entry = choose_entry(self.reflection, entry)
-        self.name = self.entry.name
-        self.origin: files.Path | None = None  # The source file that it was compiled from.
+            analysis = Analysis(specialize(analysis, dict(spec.items())))
+        super().__init__(analysis, entry)
+        self.rewrites: dict[Module, Program] = {}  # What instruments have made of it.
         self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
-        self.title = f"kernel {quoted(self.name)}"
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
-        self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
-        imports = self.analysis.module.find(Op.ExtInstImport)
-        self.prints = any(each.name in _PRINTING_SETS for each in imports)
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
         self.requests = requests_of(self.analysis.module)
         self.subgroup_size = checked_subgroup_size(subgroup_size) or self.requests.subgroup_size
@@ -81,15 +70,17 @@ class Program:
             for _ in range((binding.kind != "sampler") * (binding.array_size or 1))
         ]
 
-    def derived(self, module: Module) -> "Program":
-        """The same kernel with the same settings, from a module that a pass has added to."""
-        program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
-        program.samplers, program.origin, program.prints = self.samplers, self.origin, False
-        program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
-        return program
+    def rewritten(self, module: Module) -> "Program":
+        """Return the same kernel with the same settings, for a module that was made from it."""
+        if module not in self.rewrites:
+            program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
+            program.samplers, program.origin = self.samplers, self.origin
+            program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
+            self.rewrites[module] = program
+        return self.rewrites[module]
 
     def with_log(self, arguments: Sequence[T], log: T) -> tuple[T, ...]:
-        """The arguments of such a module, whose pass has added one last binding."""
+        """Return the arguments for a rewrite that has added one last binding, for its log."""
         end = len(arguments) - len(self.entry.pointers)
         return (*arguments[:end], log, *arguments[end:])
 
@@ -99,15 +90,6 @@ class Program:
         from vkrun.spirv.analysis.bounds import Bounds
 
         return Bounds(self.analysis, self.entry)
-
-    @functools.cached_property
-    def only_asserts(self) -> bool:
-        """Whether all that it can say is that an assertion has failed."""
-        from vkrun.spirv.messages import FAIL
-
-        module = self.analysis.module
-        sets = {x.result for x in module.find(Op.ExtInstImport) if x.name in _PRINTING_SETS}
-        return all(x.instruction == FAIL for x in module.find(Op.ExtInst) if x.set in sets)
 
     @functools.cached_property
     def address_alignment(self) -> int:
@@ -158,16 +140,3 @@ def checked_subgroup_size(size: Any) -> int | None:
     if size not in (None, *(1 << power for power in range(8))):
         raise InputError(f"the subgroup size must be a power of two up to 128; got {size!r}")
     return None if size is None else int(size)
-
-
-def choose_entry(reflection: Reflection, name: str | None) -> EntryPoint:
-    entries = reflection.entry_points
-    matches = [entry for entry in entries if name in (None, entry.name)]
-    if len(matches) == 1:
-        return matches[0]
-    known = ", ".join(printable(entry.name) for entry in entries)
-    if name is None:
-        raise InputError(
-            f"the module has several entry points ({known}): choose one with --entry or entry="
-        )
-    raise InputError(f"the module has no entry point {quoted(str(name))}; it has: {known}")

@@ -1,10 +1,10 @@
-"""Which threads record their launches instead of queueing them."""
+"""The recordings of a device, and which threads are making them."""
 
 from _thread import get_ident
 from collections.abc import Callable
-from typing import Any
 
 from vkrun.backends.protocol import Plan, Recording
+from vkrun.runtime.launch.logs import Log
 
 
 class Recorder:
@@ -14,7 +14,7 @@ class Recorder:
         self.recording = recording
         self.plans: dict[object, Plan] = {}  # They are its own, since a cache may drop a plan.
         self.checked: dict[object, Plan] = {}  # The plan of each launch that it has seen.
-        self.logs: list[Any] = []  # The `PrintLog` of each launch that prints.
+        self.logs: list[Log] = []  # Those of the launches that print or assert. Plans own them.
         # Each runs one launch or copy. That is for interceptors, which must see every launch.
         self.steps: list[Callable[[], None]] = []
         self.owners: list[object] = []  # The kernels and buffers that it uses.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
-from vkrun.instruments.sanitizer.code import ROW, CheckedCode, Visit
-from vkrun.instruments.sanitizer.counters import Tallies
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode, VisitedAccess
+from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.instruments.sanitizer.extents import extent_of
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.constants import signed
@@ -15,12 +15,12 @@ from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.words import ALL_ONES, Truth, Word
 
-_STEPS_ASIDE = CHAINS | {Op.PtrAccessChain, Op.InBoundsPtrAccessChain, Op.CopyObject}
+_DERIVING_OPS = CHAINS | {Op.PtrAccessChain, Op.InBoundsPtrAccessChain, Op.CopyObject}
 _NOWHERE = ALL_ONES  # The row of an address that is in no buffer.
 
 
 class _Halves(NamedTuple):
-    """An address. Not every device has 64-bit integers."""
+    """An address as two words, since not every device has 64-bit integers."""
 
     low: Word
     high: Word
@@ -29,37 +29,37 @@ class _Halves(NamedTuple):
         return (self.high < other.high) | (self.high.equals(other.high) & (self.low < other.low))
 
     def offset_from(self, base: "_Halves") -> tuple[Word, Truth]:
-        """The distance, and whether that is its true value."""
+        """Emit the distance from `base`, and whether that fits in one word."""
         borrow = (self.low < base.low).choose(1, 0)
         return self.low - base.low, (self.high - base.high - borrow).equals(0)
 
 
 class AddressCheck(Check):
-    """An access must stay in the argument or the Buffer that its pointer came from.
+    """Reports an access that leaves the argument or the Buffer that its pointer came from.
 
-    One that does not is sent to spare memory. The rows of the Buffers are sorted by address.
+    Such an access is sent to scratch memory. The rows of the Buffers are sorted by address.
     """
 
     def __init__(self, code: CheckedCode, search_steps: int) -> None:
         self._code, self._search_steps = code, search_steps
-        self._tallies = Tallies[Access](code)
+        self._counters = FailureCounters[Access](code)
 
-    def at_access(self, visit: Visit) -> None:
+    def at_access(self, visit: VisitedAccess) -> None:
         code, access = self._code, visit.access
         if access.space != "address":
             return
         origin = code.module.define(access.pointer)
-        while origin.opcode in _STEPS_ASIDE:
+        while origin.opcode in _DERIVING_OPS:
             base, *_ = origin.operands
             origin = code.module.define(base)
         address, reach = self._halves(access.pointer), extent_of(code, access).reach(code)
         row, offset, inside = self._find(self._halves(origin.result), address, reach)
         key = access.source, access.writes
-        self._tallies.add(key, access, visit.counts & ~inside, row, offset, *address)
-        visit.counts &= inside
+        self._counters.add(key, access, visit.is_valid & ~inside, row, offset, *address)
+        visit.is_valid &= inside
         visit.row, visit.offset = inside.choose(row, 0), offset
-        spare = code.setting("spare low"), code.setting("spare high")
-        halves = (visit.counts.choose(*pair).id for pair in zip(address, spare, strict=True))
+        scratch = code.parameter("scratch low"), code.parameter("scratch high")
+        halves = (visit.is_valid.choose(*pair).id for pair in zip(address, scratch, strict=True))
         pair = code.emit(Op.CompositeConstruct, code.declare(Op.TypeVector, code.uint, 2), *halves)
         safe = code.emit(Op.Bitcast, code.module.define(access.pointer).result_type, pair)
         code.current = access.instruction.replace_id(access.pointer, safe)
@@ -68,11 +68,11 @@ class AddressCheck(Check):
         return _Halves(*self._code.words_of(pointer, self._code.module.type_of(pointer)))
 
     def _find(self, origin: _Halves, address: _Halves, reach: Word) -> tuple[Word, Word, Truth]:
-        """The row whose memory holds `origin`, the offset of `address` there, and if that fits."""
+        """Emit the row that holds `origin`, the offset of `address` there, and if that fits."""
         code = self._code
         row, offset, inside = code.word(_NOWHERE), code.word(0), ~code.true
         for candidate, base, is_argument in self._candidates(origin):
-            size = code.of_row(candidate, ROW.size)
+            size = code.row_field(candidate, ROW.size)
             start, is_near = origin.offset_from(base)
             # A view is a part of a Buffer, so an argument that holds the origin has the last word.
             is_open = ~inside if is_argument else row.equals(_NOWHERE)
@@ -83,10 +83,11 @@ class AddressCheck(Check):
         return row, offset, inside
 
     def _candidates(self, origin: _Halves) -> Iterator[tuple[Word, _Halves, bool]]:
+        """Yield each row that may hold `origin`, its address, and whether it is an argument."""
         code = self._code
         for row, pointer in enumerate(code.entry.pointers, code.argument_count):
             low, high = (
-                code.kept(
+                code.computed_once(
                     ("pointer", row, half), functools.partial(self._pushed, pointer.binding, half)
                 )
                 for half in range(2)
@@ -95,15 +96,15 @@ class AddressCheck(Check):
         if self._search_steps:
             found = code.word(code.argument_count + len(code.entry.pointers))
             for step in reversed(range(self._search_steps)):
-                further = (found + (1 << step)).at_most(code.setting("last row"))
+                further = (found + (1 << step)).at_most(code.parameter("last row"))
                 found = origin.is_below(self._base_of(further)).choose(found, further)
             yield found, self._base_of(found), False
 
     def _base_of(self, row: Word) -> _Halves:
-        return _Halves(self._code.of_row(row, ROW.low), self._code.of_row(row, ROW.high))
+        return _Halves(self._code.row_field(row, ROW.low), self._code.row_field(row, ROW.high))
 
     def _pushed(self, offset: int, half: int) -> Word:
-        """Only the backend knows where an array will be, so the kernel's own pointer is read."""
+        """Emit half of a pushed pointer. Only the backend knows where an array will be."""
         code, block = self._code, self._code.entry.push_constants
         variables = code.module.find(Op.Variable)
         pushed = [x.result for x in variables if x.storage_class == StorageClass.PushConstant]
@@ -116,21 +117,29 @@ class AddressCheck(Check):
         place = code.emit(Op.AccessChain, pointer, variable, code.constant(number))
         return [*code.words_of(code.emit(Op.Load, kind, place), code.module.define(kind))][half]
 
-    def at_end(self) -> None:
-        self._tallies.flush()
+    def lay_out(self, dispatch: CheckedDispatch) -> None:
+        (buffers, scratch), first = (
+            dispatch.settings.address_space,
+            len(dispatch.settings.arguments),
+        )
+        for row, address in zip(dispatch.rows[first:], sorted(buffers), strict=False):
+            row[[ROW.high, ROW.low]] = divmod(address, 1 << 32)
+        high, low = divmod(scratch, 1 << 32)
+        last = len(dispatch.rows) - 1
+        dispatch.parameters |= {"last row": last, "scratch high": high, "scratch low": low}
 
-    def read(self, inspection: Inspection) -> Iterator[Finding]:
-        for access, failure in self._tallies.failures(inspection):
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        for access, failure in self._counters.failures(dispatch, log):
             row, offset, low, high = failure.details
             verb = "write" if access.writes else "read"
             argument, index, length = None, None, None
             text = f"at the address {high << 32 | low:#x}, whose pointer is in no buffer"
             if row != _NOWHERE:
-                argument, what = inspection.argument(row)
+                argument, what = dispatch.memory[row].label
                 item = extent_of(self._code, access).layout.size
-                index, length = signed(offset, 32) // item, inspection.spans[row].size // item
+                index, length = signed(offset, 32) // item, dispatch.memory[row].size // item
                 text = f"of {what}: index {index}, length {length}"
-            yield inspection.finding(
+            yield dispatch.finding(
                 "out_of_bounds",
                 access.source,
                 f"out-of-bounds {verb} {text}, {failure}",

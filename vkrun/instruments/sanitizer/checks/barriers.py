@@ -1,31 +1,46 @@
 """Barriers that only a part of a workgroup reaches."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.instruments.sanitizer.ordering import is_workgroup_barrier
 from vkrun.spirv.analysis.accesses import Located, SourceLine
 from vkrun.spirv.analysis.flow import ControlFlow
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import Register, Word
-from vkrun.values.dtypes import Array
+
+
+class _Barrier(NamedTuple):
+    """One barrier in the code."""
+
+    source: SourceLine
+    sum_word: int  # In the slab.
+    saved_word: int  # It keeps the verdict of the earlier batches.
+
+    def first_divergent(self, dispatch: CheckedDispatch, log: LogWords) -> int:
+        """Return 1 more than the first workgroup that has diverged here, or 0 if none has."""
+        first, slabs = dispatch.slabs(log)
+        uneven = np.flatnonzero(slabs[:, self.sum_word])
+        return int(log[self.saved_word]) or (first + int(uneven[0]) + 1 if uneven.size else 0)
 
 
 class BarrierCheck(Check):
-    """Each invocation has a weight, and the weights of a workgroup add up to 0.
+    """Reports a barrier that the invocations of a workgroup do not all reach together.
 
-    At a barrier it adds its weight, times a hash of the calls and the iterations that it is in, to
-    that barrier's word. So the word ends at 0 if all of them came, and came together.
+    Each invocation has a weight, and the weights of a workgroup add up to 0. At a barrier it adds
+    its weight, times a hash of the calls and the iterations that it is in, to that barrier's word.
+    So the word ends at 0 if all of them came, and came together.
     """
 
     def __init__(self, code: CheckedCode) -> None:
         self._code = code
-        self._sites: list[tuple[int, SourceLine]] = []
+        self._barriers: list[_Barrier] = []
         self._callers: dict[int, Register] = {}  # The hash at the call, by the function called.
         self._iterations: dict[int, tuple[int, set[int], Register]] = {}  # By the loop's header.
         self._function = self._block = 0
@@ -66,21 +81,26 @@ class BarrierCheck(Check):
         if instruction.opcode == Op.FunctionCall:
             self._callers[instruction.function].store((history + instruction.result).scrambled())
         else:
-            self._sites.append((word := code.reserve_in_slab(1), place.source))
-            share = code.kept("weight", self._weight) * (history * 2 + 1)
+            word = code.reserve_in_slab(1)
+            self._barriers.append(_Barrier(place.source, word, code.reserve(1)))
+            share = code.computed_once("weight", self._weight) * (history * 2 + 1)
             code.log_atomically(Op.AtomicIAdd, code.slab + word, share)
 
     def _weight(self) -> Word:
         lane = self._code.lane
         return ((lane + 1) % self._code.invocations).scrambled() - lane.scrambled()
 
-    def read_slabs(self, inspection: Inspection, slabs: Array, first: int) -> Iterator[Finding]:
-        for word, source in self._sites:
-            if (uneven := np.flatnonzero(slabs[:, word])).size:
-                workgroup = inspection.workgroup_id(first + int(uneven[0]))
-                yield inspection.finding(
+    def end_batch(self, dispatch: CheckedDispatch, log: LogWords) -> None:
+        for barrier in self._barriers:
+            log[barrier.saved_word] = barrier.first_divergent(dispatch, log)
+
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        for barrier in self._barriers:
+            if number := barrier.first_divergent(dispatch, log):
+                workgroup = dispatch.workgroup_id(number - 1)
+                yield dispatch.finding(
                     "divergent_barrier",
-                    source,
+                    barrier.source,
                     f"divergent barrier: the invocations of workgroup {workgroup} do not all "
                     "reach it together",
                     workgroup=workgroup,

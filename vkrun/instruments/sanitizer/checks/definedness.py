@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.flow import ControlFlow
 from vkrun.spirv.analysis.usage import ESCAPES
@@ -14,7 +14,7 @@ _COMPOSITES = Op.TypeArray, Op.TypeStruct, Op.TypeMatrix, Op.TypeVector
 
 
 class Definedness:
-    """The variables and pointer parameters to follow, and the loads that only copy them."""
+    """Finds the variables and pointer parameters to follow, and the loads that only copy them."""
 
     def __init__(self, code: CheckedCode) -> None:
         self._code, module = code, code.module
@@ -24,22 +24,22 @@ class Definedness:
         } | {each.result for each in module.find(Op.FunctionParameter)}
         self.copies = {x.instruction.result for x in self._local.values() if self._is_copy(x)}
         # Where a variable's missing value can go: a parameter, or the target of a copy.
-        heirs: dict[int, set[int]] = defaultdict(set)
-        doubtful: set[int] = set()
+        receivers: dict[int, set[int]] = defaultdict(set)
+        read_early: set[int] = set()
         for function in code.usage.functions:
-            doubtful.update(self._read_early(function))
+            read_early.update(self._read_early(function))
             for instruction in module.functions[function]:
-                for variable, heir in self._handed_on(instruction):
-                    heirs[variable].add(heir)
-        pending = [each for each in doubtful if self._starts_empty(each)]
+                for variable, receiver in self._handed_on(instruction):
+                    receivers[variable].add(receiver)
+        pending = [each for each in read_early if self._starts_empty(each)]
         self.followed = set(pending)
         while pending:
-            fresh = heirs[pending.pop()] - self.followed
+            fresh = receivers[pending.pop()] - self.followed
             pending += fresh
             self.followed |= fresh
 
     def parameters_of(self, call: Instruction) -> Iterator[tuple[int, int]]:
-        """Each local variable that it passes, and the parameter that takes it."""
+        """Yield each local variable that a call passes, and the parameter that takes it."""
         module = self._code.module
         body = module.functions[call.function]
         parameters = (each.result for each in body if each.opcode == Op.FunctionParameter)
@@ -50,7 +50,10 @@ class Definedness:
                 yield argument, parameter
 
     def _is_copy(self, access: Access) -> bool:
-        """Compilers copy each `out` argument, set or not, and a struct may be set only in part."""
+        """Return whether a load only copies its value, which may then be missing without a fault.
+
+        Compilers copy each `out` argument, set or not, and a struct may be set only in part.
+        """
         code, load = self._code, access.instruction
         users = code.usage.users.get(load.result, ()) if load.opcode == Op.Load else ()
         targets = [self._local.get(id(x)) if x.opcode == Op.Store else None for x in users]
@@ -60,6 +63,7 @@ class Definedness:
         return bool(ends & self._passed) or code.module.type_of(load.result).opcode in _COMPOSITES
 
     def _handed_on(self, instruction: Instruction) -> Iterator[tuple[int, int]]:
+        """Yield each variable whose value a call or a copy passes on, and what receives it."""
         if instruction.opcode == Op.FunctionCall:
             for argument, parameter in self.parameters_of(instruction):
                 yield self._code.analysis.pointers.from_root(argument).variable, parameter
@@ -74,7 +78,7 @@ class Definedness:
         return not code.usage.access(variable) & ESCAPES
 
     def _read_early(self, function: int) -> Iterator[int]:
-        """The variables that some path reads before it has stored all of them."""
+        """Yield the variables that some path reads before it has stored the whole of them."""
         flow = ControlFlow(self._code.module, function)
         first = next(iter(flow.blocks))
         surely_set: dict[int, frozenset[int]] = {first: frozenset()}

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterator
 
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import CheckedCode, VisitedAccess
 from vkrun.instruments.sanitizer.checks.definedness import Definedness
-from vkrun.instruments.sanitizer.code import CheckedCode, Visit
-from vkrun.instruments.sanitizer.counters import Tallies
+from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction
@@ -17,14 +17,14 @@ _Bits = list[Word]  # One bit for each scalar of a value, from the lowest bit of
 
 
 class LocalCheck(Check):
-    """Each variable that is followed has a bit for each of its scalars, which a store sets."""
+    """Reports a read of what nothing wrote, by keeping a bit for each scalar of a variable."""
 
     def __init__(self, code: CheckedCode) -> None:
         self._code, self._definitions = code, Definedness(code)
-        self._tallies = Tallies[Access](code)
+        self._counters = FailureCounters[Access](code)
         self._scalars = functools.cache(self._count_scalars)
         self._copied: dict[int, _Bits] = {}  # By the load that gives the value.
-        self._marks: dict[int, int] = {}
+        self._marks: dict[int, int] = {}  # The array of bits for each variable that is followed.
         for variable in sorted(self._definitions.followed):
             # An access of several bits may reach into one more word.
             words = code.constant(-(-self._size_of(variable) // 32) + 1)
@@ -55,7 +55,7 @@ class LocalCheck(Check):
                 if each.opcode == Op.Variable and each.result in self._marks:
                     self._write_whole(each.result, self._filled(each.result, 0))
 
-    def at_access(self, visit: Visit) -> None:
+    def at_access(self, visit: VisitedAccess) -> None:
         code, access, instruction = self._code, visit.access, visit.access.instruction
         if access.path.variable not in self._marks:
             return
@@ -81,10 +81,13 @@ class LocalCheck(Check):
             is_missing = functools.reduce(Word.__or__, bits, code.word(0)).equals(0)
         is_missing &= Truth(code, known=bool(count))
         index = visit.indices[0] if visit.indices else ALL_ONES
-        self._tallies.add((access.source, variable), access, visit.counts & is_missing, index)
+        self._counters.add((access.source, variable), access, visit.is_valid & is_missing, index)
 
     def _needed_lanes(self, load: Instruction, count: int) -> int:
-        """To set some lanes of a vector, a compiler loads all of them and drops those."""
+        """Return the mask of the lanes of a loaded vector that are really used.
+
+        To set some lanes of a vector, a compiler loads all of them and drops those.
+        """
         code, every, needed = self._code, (1 << count) - 1, 0
         for user in code.usage.users.get(load.result, ()):
             is_stored_back = all(
@@ -122,7 +125,7 @@ class LocalCheck(Check):
             return []
         return [pair for pair in self._definitions.parameters_of(call) if pair[1] in self._marks]
 
-    def _first_bit(self, visit: Visit) -> Word:
+    def _first_bit(self, visit: VisitedAccess) -> Word:
         first = self._code.word(0)
         for subscript, index in zip(visit.access.path.subscripts, visit.indices, strict=True):
             composite = subscript.composite
@@ -145,7 +148,7 @@ class LocalCheck(Check):
     def _spans(
         self, variable: int, first: Word, count: int
     ) -> Iterator[tuple[Word, Word, int, bool]]:
-        """For each 32 bits: their word, their shift, their mask, and if they may spill over."""
+        """For each 32 bits, yield their word, shift and mask, and whether they may spill over."""
         for done in range(0, count, 32):
             width = min(count - done, 32)
             may_spill = self._size_of(variable) > 32 and width > 1 and (first & 31).known != 0
@@ -180,14 +183,11 @@ class LocalCheck(Check):
     def _write_whole(self, variable: int, bits: _Bits) -> None:
         self._write(variable, self._code.word(0), self._size_of(variable), bits)
 
-    def at_end(self) -> None:
-        self._tallies.flush()
-
-    def read(self, inspection: Inspection) -> Iterator[Finding]:
-        for access, failure in self._tallies.failures(inspection):
-            [index], (_, what) = failure.details, inspection.memory(access, 0)
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        for access, failure in self._counters.failures(dispatch, log):
+            [index], (_, what) = failure.details, dispatch.label_of(access, 0)
             part = "it" if index == ALL_ONES else f"index {index}"
-            yield inspection.finding(
+            yield dispatch.finding(
                 "uninitialised",
                 access.source,
                 f"uninitialised read of {what}: nothing wrote {part}, {failure}",

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
-from vkrun.instruments.sanitizer.counters import Tallies
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
+from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.spirv.analysis.accesses import Located, SourceLine
+from vkrun.spirv.generated_grammar import GlslStd450 as Glsl
 from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.module import Instruction, op_name
+from vkrun.spirv.module import Instruction, names_of, op_name
 from vkrun.spirv.words import Register, Truth, Word
-from vkrun.values.formatter import format_number
 
 _BY_LANE = Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FRem, Op.FMod, Op.VectorTimesScalar
 _ACROSS_LANES = (
@@ -22,19 +22,24 @@ _ACROSS_LANES = (
     *(Op.VectorTimesMatrix, Op.MatrixTimesMatrix),
 )
 _ACROSS_INVOCATIONS = Op.GroupNonUniformFAdd, Op.GroupNonUniformFMul, Op.CooperativeMatrixMulAddKHR
-# The functions of GLSL.std.450 that can make one, by their numbers.
-_FUNCTIONS_BY_LANE = {10: "fract", 13: "sin", 14: "cos", 15: "tan", 16: "asin", 17: "acos"}
-_FUNCTIONS_BY_LANE |= {19: "sinh", 20: "cosh", 21: "tanh", 22: "asinh", 23: "acosh", 24: "atanh"}
-_FUNCTIONS_BY_LANE |= {25: "atan", 26: "pow", 27: "exp", 28: "log", 29: "exp2", 30: "log2"}
-_FUNCTIONS_BY_LANE |= {31: "sqrt", 32: "inversesqrt", 46: "mix", 49: "smoothstep", 50: "fma"}
-_FUNCTIONS = {33: "determinant", 34: "inverse", 66: "length", 67: "distance", 68: "cross"}
-_FUNCTIONS |= {69: "normalize", 71: "reflect", 72: "refract"} | _FUNCTIONS_BY_LANE
-_MOST_SHOWN = 8
+# The functions of GLSL.std.450 that can make a NaN.
+_FUNCTIONS_BY_LANE = (
+    *(Glsl.Fract, Glsl.Sin, Glsl.Cos, Glsl.Tan, Glsl.Asin, Glsl.Acos, Glsl.Atan2, Glsl.Sinh),
+    *(Glsl.Cosh, Glsl.Tanh, Glsl.Asinh, Glsl.Acosh, Glsl.Atanh, Glsl.Pow, Glsl.Exp, Glsl.Log),
+    *(Glsl.Exp2, Glsl.Log2, Glsl.Sqrt, Glsl.InverseSqrt, Glsl.FMix, Glsl.SmoothStep, Glsl.Fma),
+)
+_FUNCTIONS_ACROSS_LANES = (
+    *(Glsl.Determinant, Glsl.MatrixInverse, Glsl.Length, Glsl.Distance, Glsl.Cross),
+    *(Glsl.Normalize, Glsl.Reflect, Glsl.Refract),
+)
+_FUNCTIONS = {x: names_of(Glsl)[x].lower() for x in _FUNCTIONS_BY_LANE + _FUNCTIONS_ACROSS_LANES}
+_FUNCTIONS |= {Glsl.Atan2: "atan", Glsl.FMix: "mix", Glsl.MatrixInverse: "inverse"}  # As in GLSL.
+_MAX_SHOWN = 8
 _INFINITY = 0x7F800000
 
 
-class _Operation(NamedTuple):
-    """One site."""
+class _NanSite(NamedTuple):
+    """One operation in the code that can make a NaN."""
 
     source: SourceLine
     name: str
@@ -42,16 +47,13 @@ class _Operation(NamedTuple):
 
 
 class NanCheck(Check):
-    """It looks at bits, since a driver may take it for granted that there are no NaNs."""
+    """Reports where a NaN is first made. It compares bits, as a driver may assume there is none."""
 
     def __init__(self, code: CheckedCode) -> None:
-        self._code, self._tallies, self._has_made_one = (
-            code,
-            Tallies[_Operation](code),
-            Register(code),
-        )
+        self._code, self._counters = code, FailureCounters[_NanSite](code)
+        self._has_made_one = Register(code)
         imports = code.module.find(Op.ExtInstImport)
-        self._sets = {each.result for each in imports if each.name == "GLSL.std.450"}
+        self._sets = {each.result for each in imports if each.name == Glsl.IMPORT_NAME}
 
     def after(self, place: Located) -> None:
         code, instruction, opcode = self._code, place.instruction, place.instruction.opcode
@@ -65,7 +67,7 @@ class NanCheck(Check):
             name and code.module.type_of(instruction.result).opcode == Op.TypeCooperativeMatrixKHR
         )
         if opcode in _ACROSS_INVOCATIONS or is_matrix:
-            code.notes["computes across a subgroup, where a new NaN is not seen"] = None
+            code.note_unchecked("computes across a subgroup, where a new NaN is not seen")
         if not name or is_matrix:
             return
         results, *inputs = (
@@ -81,14 +83,14 @@ class NanCheck(Check):
         def has_nan(words: list[Word]) -> Truth:
             return functools.reduce(Truth.__or__, (word & 0x7FFFFFFF > _INFINITY for word in words))
 
-        earlier, shown = self._has_made_one.value, operands[:_MOST_SHOWN]
+        earlier, shown = self._has_made_one.value, operands[:_MAX_SHOWN]
         is_new = has_nan(results) & ~has_nan(operands) & earlier.equals(0)
         self._has_made_one.store(is_new.choose(1, earlier))
-        site = _Operation(place.source, name, len(shown))
-        self._tallies.add(site, site, is_new, *shown)
+        site = _NanSite(place.source, name, len(shown))
+        self._counters.add(site, site, is_new, *shown)
 
     def _lanes(self, value: int, kind: Instruction) -> list[Word]:
-        """Each as the bits of an f32."""
+        """Emit each number of a value as the bits of an f32."""
         code, module = self._code, self._code.module
         if kind.opcode in (Op.TypeMatrix, Op.TypeVector):
             inner, count = kind.operands
@@ -98,14 +100,11 @@ class NanCheck(Check):
             value = code.emit(Op.FConvert, code.declare(Op.TypeFloat, 32), value)
         return [Word(code, code.emit_uint(Op.Bitcast, value))]
 
-    def at_end(self) -> None:
-        self._tallies.flush()
-
-    def read(self, inspection: Inspection) -> Iterator[Finding]:
-        for (source, name, _), failure in self._tallies.failures(inspection):
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        for (source, name, _), failure in self._counters.failures(dispatch, log):
             operands = np.array(failure.details, np.uint32).view(np.float32)
-            listed = ", ".join(map(format_number, operands))
-            yield inspection.finding(
+            listed = ", ".join(str(each).removesuffix(".0") for each in operands)
+            yield dispatch.finding(
                 "nan",
                 source,
                 f"a NaN is made by {name} of {listed}, {failure}",

@@ -7,20 +7,24 @@ from collections.abc import Hashable, Iterator
 
 from vkrun.base.errors import counted, printable
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.sanitizer.check import Check, Inspection
-from vkrun.instruments.sanitizer.code import ROW, CheckedCode, Visit
-from vkrun.instruments.sanitizer.counters import Failure, Tallies
+from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
+from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode, VisitedAccess
+from vkrun.instruments.sanitizer.counters import Failure, FailureCounters
 from vkrun.instruments.sanitizer.extents import (
-    MOST_SCALARS,
+    MAX_SCALARS,
     Extent,
     extent_of,
     index_at,
     layout_of_root,
 )
-from vkrun.instruments.sanitizer.ordering import DOMAINS, ordering_the_log
+from vkrun.instruments.sanitizer.ordering import DOMAINS, with_log_ordered
 from vkrun.instruments.sanitizer.shadow.clocks import Clock
 from vkrun.instruments.sanitizer.shadow.memory import CONFLICTS, Shadow, Shadows
-from vkrun.instruments.sanitizer.shadow.release_acquire import RELEASE_BITS, Handoffs, has_handoffs
+from vkrun.instruments.sanitizer.shadow.release_acquire import (
+    RELEASE_BITS,
+    ReleaseAcquire,
+    has_release_and_acquire,
+)
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Truth, Word
@@ -28,7 +32,7 @@ from vkrun.spirv.words import Truth, Word
 _KINDS = list(CONFLICTS)
 # The second word of a write has these bits of its value's hash, and the rest of its stamp's.
 _VALUE_BITS = 0xFFFFC000
-_SPARE_CELLS, _LARGEST_CELL = 64, 16  # An access that does not count goes to a spare cell.
+_SCRATCH_CELLS, _LARGEST_CELL = 64, 16  # An access that is not valid goes to a scratch cell.
 
 
 def _site_of(access: Access) -> Hashable:
@@ -36,13 +40,17 @@ def _site_of(access: Access) -> Hashable:
 
 
 class RaceCheck(Check):
-    """Each access leaves its stamp and then looks at the others, so one of any two sees both."""
+    """Reports two conflicting accesses that nothing orders, in whichever order they ran.
+
+    Each access leaves its stamp in the shadow, and then looks at the stamps of the others. So one
+    of any two sees both.
+    """
 
     def __init__(self, code: CheckedCode, shadows: Shadows, subgroup_size: int) -> None:
         self._code, self._shadows, self._subgroup_size = code, shadows, subgroup_size
-        self._races, self._unwritten = Tallies[Access](code), Tallies[Access](code)
-        self._doubts = Tallies[None](code)
-        self._spare = code.reserve(_SPARE_CELLS * _LARGEST_CELL)
+        self._races, self._unwritten = FailureCounters[Access](code), FailureCounters[Access](code)
+        self._possible_races = FailureCounters[None](code)
+        self._scratch = code.reserve(_SCRATCH_CELLS * _LARGEST_CELL)
         # By the kind of memory and of access. A stamp has its position there, from 1 on.
         self._sites: dict[tuple[int, str], dict[Hashable, tuple[int, Access]]] = defaultdict(dict)
         for access in code.accesses:
@@ -51,36 +59,36 @@ class RaceCheck(Check):
                 sites.setdefault(_site_of(access), (len(sites) + 1, access))
                 self._note_limits(access)
         self._clocks: dict[int, Clock] = {}
-        self._handoffs: dict[int, Handoffs] = {}
+        self._pairs: dict[int, ReleaseAcquire] = {}
         for domain in dict.fromkeys(domain for domain, _ in self._sites):
             most = max(len(sites) for (own, _), sites in self._sites.items() if own == domain)
-            release_bits = RELEASE_BITS * has_handoffs(code, domain)
+            release_bits = RELEASE_BITS * has_release_and_acquire(code, domain)
             self._clocks[domain] = Clock(code, domain, most, release_bits, subgroup_size)
             if release_bits:
-                self._handoffs[domain] = Handoffs(code, self._clocks[domain])
+                self._pairs[domain] = ReleaseAcquire(code, self._clocks[domain])
 
     @property
-    def _orderings(self) -> list[Clock | Handoffs]:
-        return [*self._clocks.values(), *self._handoffs.values()]
+    def _orderings(self) -> list[Clock | ReleaseAcquire]:
+        return [*self._clocks.values(), *self._pairs.values()]
 
     def _note_limits(self, access: Access) -> None:
         if access.kind == "merge":
-            self._code.notes["stores parts of words atomically, where races are not seen"] = None
-        if access.space != "image" and len(extent_of(self._code, access).scalars) > MOST_SCALARS:
-            self._code.notes[f"copies more than {MOST_SCALARS:,} numbers at once"] = None
+            self._code.note_unchecked("stores parts of words atomically, where races are not seen")
+        if access.space != "image" and len(extent_of(self._code, access).scalars) > MAX_SCALARS:
+            self._code.note_unchecked(f"copies more than {MAX_SCALARS:,} numbers at once")
             self._code.misses_writes |= access.writes
 
     def before(self, place: Located) -> None:
         for each in self._orderings:
             each.before(place.instruction)
         if self._clocks and place.instruction.opcode == Op.ControlBarrier:
-            self._code.current = ordering_the_log(self._code, place.instruction)
+            self._code.current = with_log_ordered(self._code, place.instruction)
 
     def after(self, place: Located) -> None:
         for each in self._orderings:
             each.after(place.instruction)
 
-    def at_access(self, visit: Visit) -> None:
+    def at_access(self, visit: VisitedAccess) -> None:
         code, access = self._code, visit.access
         shadow = self._shadows.of(access)
         if shadow is None or (access.space == "image" and visit.offset is None):
@@ -88,43 +96,43 @@ class RaceCheck(Check):
         domain = DOMAINS[access.space]
         stamp = self._clocks[domain].stamp(self._sites[domain, access.kind][_site_of(access)][0])
         value = self._hash_of_value(access) if access.kind == "write" else stamp
-        for offset, counts in self._pieces(visit, shadow):
+        for offset, is_valid in self._pieces(visit, shadow):
             piece = offset // shadow.granule
             if visit.row is None:
                 cell = code.slab + shadow.start + piece * shadow.cell_words
             else:
-                counts &= piece < code.of_row(visit.row, ROW.cells)
-                cell = code.of_row(visit.row, ROW.shadow) + piece * shadow.cell_words
-            cell = counts.choose(cell, code.kept("spare cell", self._spare_cell))
+                is_valid &= piece < code.row_field(visit.row, ROW.cells)
+                cell = code.row_field(visit.row, ROW.shadow) + piece * shadow.cell_words
+            cell = is_valid.choose(cell, code.computed_once("scratch cell", self._scratch_cell))
             seen = self._exchange(access.kind, shadow, self._clocks[domain], cell, stamp, value)
-            self._judge(visit, stamp, seen, counts, offset)
+            self._count_races(visit, stamp, seen, is_valid, offset)
             if self._needs_a_value(access, shadow):
                 written = (other for kind, other, _ in seen if kind != "read")
                 is_fresh = functools.reduce(Word.__or__, written, code.word(0)).equals(0)
-                self._unwritten.add(_site_of(access), access, counts & is_fresh, offset)
+                self._unwritten.add(_site_of(access), access, is_valid & is_fresh, offset)
 
-    def _spare_cell(self) -> Word:
+    def _scratch_cell(self) -> Word:
         code = self._code
-        return (code.workgroup * 7 + code.lane) % _SPARE_CELLS * _LARGEST_CELL + self._spare
+        return (code.workgroup * 7 + code.lane) % _SCRATCH_CELLS * _LARGEST_CELL + self._scratch
 
-    def _pieces(self, visit: Visit, shadow: Shadow) -> Iterator[tuple[Word, Truth]]:
-        """The offset of each piece that the access covers, and whether that one counts."""
+    def _pieces(self, visit: VisitedAccess, shadow: Shadow) -> Iterator[tuple[Word, Truth]]:
+        """Yield the offset of each granule that the access covers, and whether that is valid."""
         code = self._code
         if visit.access.space == "image":
-            yield visit.offset or code.word(0), visit.counts
+            yield visit.offset or code.word(0), visit.is_valid
             return
         extent = extent_of(code, visit.access)
         start = visit.offset or extent.offset(code, visit)
         if extent.lines:
-            yield from self._pieces_of_matrix(extent, start, shadow.granule, visit.counts)
-        elif len(scalars := extent.scalars) <= MOST_SCALARS:
+            yield from self._pieces_of_matrix(extent, start, shadow.granule, visit.is_valid)
+        elif len(scalars := extent.scalars) <= MAX_SCALARS:
             bytes_ = (x for offset, size in scalars for x in range(offset, offset + size))
-            yield from ((start + x, visit.counts) for x in bytes_ if not x % shadow.granule)
+            yield from ((start + x, visit.is_valid) for x in bytes_ if not x % shadow.granule)
 
     def _pieces_of_matrix(
-        self, extent: Extent, start: Word, granule: int, counts: Truth
+        self, extent: Extent, start: Word, granule: int, is_valid: Truth
     ) -> Iterator[tuple[Word, Truth]]:
-        """Which lane holds which element is the driver's secret, so they are dealt out in turn."""
+        """Deal a matrix's granules to the lanes in turn. Only the driver knows the true layout."""
         assert extent.lines
         code, in_line = self._code, extent.lines.nbytes // granule
         stride, total = (
@@ -135,7 +143,7 @@ class RaceCheck(Check):
             piece = code.lane % self._subgroup_size + first
             yield (
                 start + piece // in_line * stride + piece % in_line * granule,
-                counts & (piece < total),
+                is_valid & (piece < total),
             )
 
     def _hash_of_value(self, access: Access) -> Word:
@@ -143,13 +151,13 @@ class RaceCheck(Check):
         if instruction.opcode not in (Op.Store, Op.ImageWrite, Op.CooperativeMatrixStoreKHR):
             return code.lane.scrambled()  # The value is not at hand, so it counts as its own.
         value = instruction.texel if instruction.opcode == Op.ImageWrite else instruction.object
-        words = itertools.islice(code.words_of(value, code.module.type_of(value)), MOST_SCALARS)
+        words = itertools.islice(code.words_of(value, code.module.type_of(value)), MAX_SCALARS)
         return functools.reduce(lambda mixed, word: (mixed + word).scrambled(), words, code.word(1))
 
     def _exchange(
         self, kind: str, shadow: Shadow, clock: Clock, cell: Word, stamp: Word, value: Word
     ) -> list[tuple[str, Word, Truth]]:
-        """Leave a stamp. This gives the kind of each that was there, and whether it conflicts."""
+        """Stamp a cell. Return each earlier stamp, with its kind and whether it conflicts."""
         code, seen = self._code, []
         atomic = code.log_atomically
         if kind == "write":
@@ -174,34 +182,34 @@ class RaceCheck(Check):
                 )
         return seen
 
-    def _judge(
+    def _count_races(
         self,
-        visit: Visit,
+        visit: VisitedAccess,
         stamp: Word,
         seen: list[tuple[str, Word, Truth]],
-        counts: Truth,
+        is_valid: Truth,
         offset: Word,
     ) -> None:
         code, access, domain = self._code, visit.access, DOMAINS[visit.access.space]
-        rival, its_kind, races, may_race = code.word(0), code.word(0), ~code.true, ~code.true
+        racer, its_kind, races, may_race = code.word(0), code.word(0), ~code.true, ~code.true
         for kind, other, conflicts in seen:
             if conflicts.known is not False:
                 maybe, surely = self._clocks[domain].are_unordered(stamp, other)
-                if domain in self._handoffs:
-                    conflicts &= ~self._handoffs[domain].excuse(other)
+                if domain in self._pairs:
+                    conflicts &= ~self._pairs[domain].happened_before(other)
                 surely &= conflicts
-                rival, its_kind = (
-                    surely.choose(other, rival),
+                racer, its_kind = (
+                    surely.choose(other, racer),
                     surely.choose(_KINDS.index(kind), its_kind),
                 )
                 races, may_race = races | surely, may_race | (maybe & conflicts)
         self._races.add(
-            _site_of(access), access, counts & races, rival, its_kind, offset, visit.row or 0
+            _site_of(access), access, is_valid & races, racer, its_kind, offset, visit.row or 0
         )
-        self._doubts.add(None, None, counts & may_race & ~races)
+        self._possible_races.add(None, None, is_valid & may_race & ~races)
 
     def _needs_a_value(self, access: Access, shadow: Shadow) -> bool:
-        """Whether it reads workgroup memory that starts without one."""
+        """Return whether an access reads workgroup memory that starts without one."""
         code, instruction = self._code, access.instruction
         if access.space != "workgroup" or code.misses_writes or "merge" in shadow.words:
             return False
@@ -210,35 +218,31 @@ class RaceCheck(Check):
         only_writes |= instruction.opcode == Op.AtomicExchange and is_dropped
         return not (only_writes or code.module.define(access.path.variable).initializer)
 
-    def at_end(self) -> None:
-        for tallies in self._races, self._unwritten, self._doubts:
-            tallies.flush()
-
-    def prepare(self, inspection: Inspection) -> None:
+    def lay_out(self, dispatch: CheckedDispatch) -> None:
         for each in self._orderings:
-            each.prepare(inspection)
+            each.lay_out(dispatch)
 
-    def read(self, inspection: Inspection) -> Iterator[Finding]:
-        races = list(self._races.failures(inspection))
-        yield from (self._race(inspection, *each) for each in races)
+    def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
+        races = list(self._races.failures(dispatch, log))
+        yield from (self._race(dispatch, *each) for each in races)
         raced = {access.path.variable for access, _ in races}
-        for access, failure in self._unwritten.failures(inspection):
+        for access, failure in self._unwritten.failures(dispatch, log):
             if access.path.variable not in raced:  # A read may merely have won its race.
-                index, (_, what) = (
+                index, what = (
                     self._index(access, *failure.details),
-                    inspection.memory(access, 0),
+                    dispatch.label_of(access, 0).text,
                 )
-                yield inspection.finding(
+                yield dispatch.finding(
                     "uninitialised",
                     access.source,
                     f"uninitialised read of {what}: nothing wrote index {index}, {failure}",
                     index=index,
                     invocation=failure.invocation,
                 )
-        if any(self._doubts.failures(inspection)):
-            inspection.notes.append(
-                "passes more barriers than can be counted, and may race after them"
-            )
+
+    def unchecked(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[str]:
+        if any(self._possible_races.failures(dispatch, log)):
+            yield "passes more barriers than can be counted, and may race after them"
 
     def _index(self, access: Access, offset: int) -> int:
         if access.space == "image":
@@ -247,31 +251,29 @@ class RaceCheck(Check):
             return offset // extent_of(self._code, access).layout.size
         return index_at(layout_of_root(self._code, access.path.variable), offset)
 
-    def _race(self, inspection: Inspection, access: Access, failure: Failure) -> Finding:
+    def _race(self, dispatch: CheckedDispatch, access: Access, failure: Failure) -> Finding:
         stamp, its_kind, offset, row = failure.details
         clock = self._clocks[DOMAINS[access.space]]
         _, other = [*self._sites[clock.domain, _KINDS[its_kind]].values()][
             (stamp & clock.site.mask) - 1
         ]
-        (argument, what), index = inspection.memory(access, row), self._index(access, offset)
-        rival, (file, line) = (
-            clock.author(inspection, stamp, failure.workgroup),
-            inspection.place(other.source),
-        )
-        is_near = file == inspection.place(access.source)[0]
+        (argument, what), index = dispatch.label_of(access, row), self._index(access, offset)
+        racer = clock.author(dispatch, stamp, failure.workgroup)
+        file, line = dispatch.file_and_line(other.source)
+        is_near = file == dispatch.file_and_line(access.source)[0]
         where = (
             "" if not file else f" at line {line}" if is_near else f" at {printable(file)}:{line}"
         )
-        return inspection.finding(
+        return dispatch.finding(
             "race",
             access.source,
             f"race on {what}, index {index}: nothing orders this {access.kind} in invocation "
-            f"{failure.invocation} and the {other.kind}{where} in invocation {rival} "
+            f"{failure.invocation} and the {other.kind}{where} in invocation {racer} "
             f"({counted(failure.times, 'time')} in all)",
             access=access.kind,
             argument=argument,
             variable=self._code.module.name(access.path.variable),
             index=index,
             invocation=failure.invocation,
-            other={"access": other.kind, "file": file, "line": line, "invocation": rival},
+            other={"access": other.kind, "file": file, "line": line, "invocation": racer},
         )

@@ -9,22 +9,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkrun.base.integers import round_up
-from vkrun.instruments.sanitizer.check import Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
+from vkrun.instruments.sanitizer.check import CheckedDispatch
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.instruments.sanitizer.ordering import (
     DOMAINS,
     RELEASE,
-    SUBGROUP,
-    WORKGROUP,
     is_subgroup_barrier,
     is_workgroup_barrier,
     orders,
 )
-from vkrun.spirv.generated_grammar import BuiltIn, Op
+from vkrun.spirv.generated_grammar import BuiltIn, Capability, GroupOperation, Op, Scope
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import ALL_ONES, Register, Truth, Word
 
-_GROUP_NON_UNIFORM, _GROUP_ARITHMETIC, _REDUCE = 61, 63, 0
 _SUBGROUP_COUNT_BITS = {DOMAINS["workgroup"]: 7}  # Other stamps need room for the workgroup.
 
 
@@ -43,11 +40,12 @@ class BitField(NamedTuple):
         return self.largest << self.shift
 
     def then(self, width: int) -> "BitField":
+        """Return the field that lies just above this one."""
         return BitField(self.shift + self.width, width)
 
 
 class Clock:
-    """The stamps of one kind of memory. A count that outgrows its field stays at the top."""
+    """Makes and compares the stamps for one kind of memory. A count saturates in its field."""
 
     def __init__(
         self, code: CheckedCode, domain: int, sites: int, release_bits: int, subgroup_size: int
@@ -56,7 +54,7 @@ class Clock:
         self.spans_workgroups = domain != DOMAINS["workgroup"]
         every = list(code.usage.instructions())
         self._fences = [
-            x for x in every if x.opcode == Op.MemoryBarrier and self._orders(x, SUBGROUP)
+            x for x in every if x.opcode == Op.MemoryBarrier and self._orders(x, Scope.Subgroup)
         ]
         self._has_subgroups = code.module.version >= (1, 3) and any(
             is_subgroup_barrier(code, each) for each in every
@@ -83,22 +81,29 @@ class Clock:
         return orders(self._code, instruction, self.domain, RELEASE, scope)
 
     def _needs_fences(self, every: Sequence[Instruction]) -> bool:
-        """GLSL's barrier() orders buffers only if some invocation has passed a fence before it."""
+        """Return whether fences must be followed at run time, to know what a barrier orders.
+
+        GLSL's barrier() orders buffers only if some invocation has passed a fence before it.
+        """
         barriers = (each for each in every if is_workgroup_barrier(self._code, each))
-        is_weak = any(not self._orders(each, WORKGROUP) for each in barriers)
-        return is_weak and any(self._orders(each, WORKGROUP) for each in self._fences)
+        is_weak = any(not self._orders(each, Scope.Workgroup) for each in barriers)
+        return is_weak and any(self._orders(each, Scope.Workgroup) for each in self._fences)
 
     def stamp(self, site: int) -> Word:
+        """Return the stamp for an access that the invocation makes now, at a site."""
         return self._stamp.value | site
 
     @property
     def identity(self) -> Word:
-        """The bits that say who."""
+        """The mask of the bits that tell invocations apart."""
         own = self._lane.mask | self._subgroup.mask
-        return self._code.kept(("who", self.domain), lambda: self._workgroup_bits | own)
+        return self._code.computed_once(("who", self.domain), lambda: self._workgroup_bits | own)
 
     def are_unordered(self, own: Word, other: Word) -> tuple[Truth, Truth]:
-        """Whether they may be, and whether they surely are: full counts can hide a barrier."""
+        """Emit whether two accesses may be unordered, and whether they surely are.
+
+        The two differ once a count has saturated, since that can hide a barrier.
+        """
         changed = (own ^ other) & ~(self.site.mask | self.releases.mask)
         counts = changed & ~self.identity
         may_be = other.differs(0) & (changed & self.identity > counts)
@@ -108,13 +113,13 @@ class Clock:
         code = self._code
         if instruction.opcode == Op.MemoryBarrier and instruction in self._fences:
             self._is_fenced.store(1)
-            if self._fence_words is not None and self._orders(instruction, WORKGROUP):
+            if self._fence_words is not None and self._orders(instruction, Scope.Workgroup):
                 code.log_atomically(Op.AtomicUMax, self._fence_word(), self._passed.value + 1)
 
     def after(self, instruction: Instruction) -> None:
         code = self._code
         if is_workgroup_barrier(code, instruction):
-            ticks = Truth(code, known=self._orders(instruction, WORKGROUP))
+            ticks = Truth(code, known=self._orders(instruction, Scope.Workgroup))
             if self._fence_words is not None:
                 passed = self._passed.value + 1
                 if not ticks.known:
@@ -124,26 +129,33 @@ class Clock:
             self._subgroup_barriers.store(ticks.choose(0, self._subgroup_barriers.value))
             self.restamp()
         elif self._has_subgroups and is_subgroup_barrier(code, instruction):
-            ticks = Truth(code, known=self._orders(instruction, SUBGROUP))
+            ticks = Truth(code, known=self._orders(instruction, Scope.Subgroup))
             count = self._subgroup_barriers.value
             count += (ticks | self._is_fenced.value.differs(0)).choose(1, 0)
             # Some lanes may have sat out an earlier one.
-            code.require(_GROUP_ARITHMETIC)
+            code.require(Capability.GroupNonUniformArithmetic)
             latest = code.emit_uint(
-                Op.GroupNonUniformUMax, code.constant(SUBGROUP), _REDUCE, count.id
+                Op.GroupNonUniformUMax,
+                code.constant(Scope.Subgroup),
+                GroupOperation.Reduce,
+                count.id,
             )
             self._subgroup_barriers.store(Word(code, latest))
             self._is_fenced.store(0)
             self.restamp()
 
     def _fence_word(self) -> Word:
-        """Two take turns, since a quick invocation may fence again before a slow one has looked."""
+        """Return the word of the slab in which the workgroup notes a fence.
+
+        Two take turns, since a quick invocation may fence again before a slow one has looked.
+        """
         return self._code.slab + (self._passed.value & 1) + (self._fence_words or 0)
 
     def restamp(self) -> None:
+        """Emit code that brings the invocation's stamp up to date with its counts."""
         code, inner = self._code, self._subgroup_count
         count, inner_count = self.barriers.value, self._subgroup_barriers.value
-        stamp = code.kept(("own stamp", self.domain), self._own_bits)
+        stamp = code.computed_once(("own stamp", self.domain), self._own_bits)
         stamp |= count.at_most(self._largest_count) << self._count_shift
         stamp |= inner_count.at_most(inner.largest) << inner.shift
         stamp |= self.release_count.value.at_most(self.releases.largest) << self.releases.shift
@@ -155,11 +167,11 @@ class Clock:
 
     @property
     def slot(self) -> Word:
-        """Its number in the workgroup, counted subgroup by subgroup if that matters."""
+        """The invocation's number in the workgroup, counted by subgroups if it uses them."""
         code = self._code
         if not self._has_subgroups:
             return code.lane
-        code.require(_GROUP_NON_UNIFORM)
+        code.require(Capability.GroupNonUniform)
         [subgroup], [lane] = map(
             code.built_in, (BuiltIn.SubgroupId, BuiltIn.SubgroupLocalInvocationId)
         )
@@ -176,9 +188,9 @@ class Clock:
 
     @property
     def _shift(self) -> Word:
-        """Where the workgroup starts. The count of barriers gets all the bits that it leaves."""
+        """The lowest bit of the workgroup's field. The count of barriers gets the bits below."""
         code = self._code
-        return code.setting(("shift", self.domain)) if self.spans_workgroups else code.word(31)
+        return code.parameter(("shift", self.domain)) if self.spans_workgroups else code.word(31)
 
     @property
     def _workgroup_bits(self) -> Word:
@@ -189,26 +201,26 @@ class Clock:
         return ~self._workgroup_bits >> self._count_shift
 
     def parts_of(self, stamp: Word) -> tuple[Word, Word, Word]:
-        """The workgroup, the count of barriers, and the slot."""
+        """Emit the workgroup, the count of barriers and the slot of a stamp."""
         workgroup = stamp >> self._shift if self.spans_workgroups else self._code.workgroup
         slot = (stamp & self._lane.mask) >> self._lane.shift
         slot |= (stamp & self._subgroup.mask) >> self._subgroup.shift << self._lane.width
         return workgroup, stamp >> self._count_shift & self._largest_count, slot
 
-    def prepare(self, inspection: Inspection) -> None:
-        shift = 32 - max(inspection.workgroups - 1, 1).bit_length()
-        inspection.settings["shift", self.domain] = max(shift, self._count_shift)
+    def lay_out(self, dispatch: CheckedDispatch) -> None:
+        shift = 32 - max(dispatch.workgroups - 1, 1).bit_length()
+        dispatch.parameters["shift", self.domain] = max(shift, self._count_shift)
         if self.spans_workgroups and shift < self._count_shift:
             told_apart = 1 << 32 - self._count_shift
-            inspection.notes.append(
+            dispatch.unchecked.append(
                 f"has so many workgroups that those {told_apart:,} apart look alike"
             )
 
-    def author(self, inspection: Inspection, stamp: int, own_workgroup: int) -> tuple[int, ...]:
-        """The global id of the invocation that made a stamp."""
-        shift = inspection.settings["shift", self.domain]
+    def author(self, dispatch: CheckedDispatch, stamp: int, own_workgroup: int) -> tuple[int, ...]:
+        """Return the global id of the invocation that made a stamp."""
+        shift = dispatch.parameters["shift", self.domain]
         slot = (stamp & self._lane.mask) >> self._lane.shift
         slot |= (stamp & self._subgroup.mask) >> self._subgroup.shift << self._lane.width
-        return inspection.invocation(
+        return dispatch.invocation_id(
             stamp >> shift if self.spans_workgroups else own_workgroup, slot
         )

@@ -10,17 +10,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from vkrun.devtools.capture.snapshot import has_other_addresses
-from vkrun.instruments.sanitizer.check import Inspection
-from vkrun.instruments.sanitizer.code import ROW, CheckedCode
+from vkrun.base.overlaps import OverlapGroup, group_overlaps
+from vkrun.instruments.sanitizer.check import CheckedDispatch
+from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode
 from vkrun.instruments.sanitizer.extents import extent_of, layout_of_root
-from vkrun.runtime.arguments.memref import Span
-from vkrun.runtime.arguments.parameters import parameters_for
-from vkrun.runtime.launch.interception import Launch
-from vkrun.runtime.launch.placement import Group, group_overlaps
+from vkrun.instruments.settings import DispatchSettings, KernelMemory, may_leave_arguments
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.generated_grammar import Decoration
+from vkrun.spirv.kernel import KernelModule
 
+# For each kind of access, the kinds that it can race with. A merge stores a part of a word.
 CONFLICTS = {
     "write": ("write", "read", "atomic", "atomic load", "merge"),
     "read": ("write", "atomic"),
@@ -32,39 +31,42 @@ _LARGEST_GRANULE = 16
 _SHARED = "shared"  # The key of all the buffers that another binding or an address may reach too.
 
 
-class Sharing(NamedTuple):
-    """All that the code depends on of how a launch's arguments overlap."""
+class Aliasing(NamedTuple):
+    """How the arguments of a dispatch overlap, as far as the checked code depends on that."""
 
     watched: frozenset[int]  # The arguments whose memory something writes.
-    shared: frozenset[int]
+    shared: frozenset[int]  # Those of them that another binding or an address may reach too.
     alignment: int  # Of the distances between those that overlap.
 
 
-def groups_of(launch: Launch, spans: Sequence[Span]) -> list[Group]:
-    """Those that are written. An image is a copy, so it overlaps nothing."""
-    program = launch.program
-    parameters = parameters_for(program.name, program.parameters, len(launch.spans))
-    if not has_other_addresses(launch):
-        spans = launch.spans
-    written = [each.written for each in parameters] + [True] * (len(spans) - len(parameters))
-    images = [n for n, each in enumerate(parameters) if each.binding and each.binding.image]
-    apart = [span._replace(size=0) if n in images else span for n, span in enumerate(spans)]
+def written_groups(
+    kernel: KernelModule, settings: DispatchSettings, memory: Sequence[KernelMemory]
+) -> list[OverlapGroup[object]]:
+    """Return each group of overlapping memory that the dispatch may write."""
+    memory = memory if may_leave_arguments(kernel, settings) else settings.arguments
+    written = [each.is_written for each in memory]
+    # An image is a copy, so it overlaps nothing.
+    apart = [x._replace(size=0) if x.binding and x.binding.image else x for x in memory]
     return [
-        group._replace(size=group.size or spans[group.members[0][0]].size)
+        group._replace(size=group.size or memory[group.members[0][0]].size)
         for group in group_overlaps(apart, written)
         if any(written[index] for index, _ in group.members)
     ]
 
 
-def sharing_of(launch: Launch, groups: Sequence[Group]) -> Sharing:
-    count, has_addresses = len(launch.spans), launch.program.uses_addresses
+def aliasing_of(
+    groups: Sequence[OverlapGroup[object]], argument_count: int, has_addresses: bool
+) -> Aliasing:
     members = [
-        (x, len(group.members) > 1) for group in groups for x in group.members if x[0] < count
+        (index, offset, has_addresses or len(group.members) > 1)
+        for group in groups
+        for index, offset in group.members
+        if index < argument_count
     ]
-    return Sharing(
-        frozenset(index for (index, _), _ in members),
-        frozenset(index for (index, _), overlaps in members if overlaps or has_addresses),
-        math.gcd(_LARGEST_GRANULE, *(offset for (_, offset), _ in members)),
+    return Aliasing(
+        frozenset(index for index, _, _ in members),
+        frozenset(index for index, _, is_shared in members if is_shared),
+        math.gcd(_LARGEST_GRANULE, *(offset for _, offset, _ in members)),
     )
 
 
@@ -77,8 +79,9 @@ class Shadow:
         # Workgroup memory needs its writes in any case, to tell what has been written.
         always = ("write", "atomic", "merge") if self.space == "workgroup" else ("write",)
         kept = [x for x in CONFLICTS if x in kinds and (x in always or kinds & {*CONFLICTS[x]})]
-        self.words = {kind: 2 * position for position, kind in enumerate(kept)}
-        self.cell_words, self.granule = 2 * len(kept), 1
+        self.words = {kind: 2 * position for position, kind in enumerate(kept)}  # In a cell.
+        self.cell_words = 2 * len(kept)
+        self.granule = 1  # How many bytes or texels one cell stands for.
         if self.space != "image":
             extents = [extent_of(code, access) for access in accesses]
             # An address may have been made of any number that is aligned as its scalars are.
@@ -94,16 +97,16 @@ class Shadow:
 
 
 class Shadows:
-    """Those of one instrumented module."""
+    """The shadow of each piece of memory that a checked kernel can race for."""
 
-    def __init__(self, code: CheckedCode, sharing: Sharing) -> None:
-        self._code, self._sharing = code, sharing
+    def __init__(self, code: CheckedCode, aliasing: Aliasing) -> None:
+        self._code, self._aliasing = code, aliasing
         accesses = defaultdict(list)
         for access in code.accesses:
             if (key := self._key_of(access)) is not None:
                 accesses[key].append(access)
         self._by_key = {
-            key: Shadow(code, each, sharing.alignment if key == _SHARED else _LARGEST_GRANULE)
+            key: Shadow(code, each, aliasing.alignment if key == _SHARED else _LARGEST_GRANULE)
             for key, each in accesses.items()
         }
 
@@ -124,39 +127,39 @@ class Shadows:
             is_block = code.module.has(code.module.pointee(root), Decoration.Block)
             return "blocks" if is_block else root  # Blocks are views of one memory.
         if access.space == "image" and root not in code.arguments and access.writes:
-            code.notes["writes an image that is passed to a function, where races are not seen"] = (
-                None
+            code.note_unchecked(
+                "writes an image that is passed to a function, where races are not seen"
             )
         if root not in code.arguments:
             return None
         return self._key_of_binding(code.arguments[root][1], access.space == "image")
 
     def _key_of_binding(self, arguments: range, is_image: bool) -> Hashable:
-        if self._sharing.shared.intersection(arguments) and not is_image:
+        if self._aliasing.shared.intersection(arguments) and not is_image:
             return _SHARED
-        return arguments if self._sharing.watched.intersection(arguments) else None
+        return arguments if self._aliasing.watched.intersection(arguments) else None
 
-    def lay_out(self, inspection: Inspection, groups: Sequence[Group]) -> None:
-        """Small ones come first, so that only the largest are cut if the log is full."""
+    def lay_out(self, dispatch: CheckedDispatch, groups: Sequence[OverlapGroup[object]]) -> None:
+        """Allot the shadows, small ones first, so that only the largest are cut in a full log."""
         for members, _, _, size in sorted(groups, key=lambda group: group.size):
             shadows = [self.of_row(row) for row, _ in members]
             shadow = next(filter(None, shadows), None)
             if shadow is None or not shadow.cell_words:
                 continue
             if shadow.space == "image":
-                size = _texels_in(self._code, inspection, members[0][0])
-            cells = min(needed := -(-size // shadow.granule), inspection.room // shadow.cell_words)
-            start = inspection.extend(cells * shadow.cell_words)
+                size = _texels_in(dispatch.memory[members[0][0]])
+            cells = min(needed := -(-size // shadow.granule), dispatch.room // shadow.cell_words)
+            start = dispatch.extend(cells * shadow.cell_words)
             for row, offset in members:
                 skipped = min(offset // shadow.granule, cells)
-                inspection.rows[row, ROW.shadow] = start + skipped * shadow.cell_words
-                inspection.rows[row, ROW.cells] = cells - skipped
+                dispatch.rows[row, ROW.shadow] = start + skipped * shadow.cell_words
+                dispatch.rows[row, ROW.cells] = cells - skipped
             if cells < needed:
-                _, what = inspection.argument(members[0][0])
+                what = dispatch.memory[members[0][0]].label.text
                 share = f"only {100 * cells // needed}% of {what}"
-                inspection.notes.append(f"has too much memory: {share} fits in the shadow")
+                dispatch.unchecked.append(f"has too much memory: {share} fits in the shadow")
 
 
-def _texels_in(code: CheckedCode, inspection: Inspection, row: int) -> int:
-    [image] = {binding.image for binding, rows in code.arguments.values() if row in rows}
-    return math.prod(inspection.spans[row].shape[: len(image.axes) if image else 0])
+def _texels_in(memory: KernelMemory) -> int:
+    image = memory.binding and memory.binding.image
+    return math.prod(memory.shape[: len(image.axes) if image else 0])

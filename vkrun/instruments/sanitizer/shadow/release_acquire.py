@@ -1,14 +1,15 @@
 """Release and acquire: accesses that an atomic puts in order.
 
-An earlier access is excused if its invocation has since released and written an atomic, and the
-later one's workgroup has read an atomic and then acquired. Which atomic is not followed.
+Two accesses count as ordered if the earlier one's invocation has since released and written an
+atomic, and the later one's workgroup has read an atomic and then acquired. It is not checked that
+both used the same atomic.
 """
 
-from vkrun.instruments.sanitizer.check import Inspection
-from vkrun.instruments.sanitizer.code import CheckedCode
-from vkrun.instruments.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, WORKGROUP, orders
+from vkrun.instruments.sanitizer.check import CheckedDispatch
+from vkrun.instruments.sanitizer.checked_code import CheckedCode
+from vkrun.instruments.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, orders
 from vkrun.instruments.sanitizer.shadow.clocks import Clock
-from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
+from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op, Scope
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import Register, Truth, Word
 
@@ -20,7 +21,8 @@ _FROM_THE_WORKGROUP, _FROM_THE_DEVICE = 1, 2  # What has been acquired.
 _HALF = 16  # The upper half of a count of releases has the last one that reached the whole device.
 
 
-def has_handoffs(code: CheckedCode, domain: int, scope: int | None = WORKGROUP) -> bool:
+def has_release_and_acquire(code: CheckedCode, domain: int, scope: int = Scope.Workgroup) -> bool:
+    """Return whether the kernel has all that it takes to order accesses through an atomic."""
     every = list(code.usage.instructions())
     return any(_observes(code, each) for each in every) and all(
         any(_is_fence(code, each, domain, way, scope) for each in every)
@@ -33,35 +35,33 @@ def _observes(code: CheckedCode, instruction: Instruction) -> bool:
 
 
 def _is_fence(
-    code: CheckedCode,
-    instruction: Instruction,
-    domain: int,
-    way: int,
-    scope: int | None = WORKGROUP,
+    code: CheckedCode, instruction: Instruction, domain: int, way: int, scope: int = Scope.Workgroup
 ) -> bool:
     if instruction.opcode == Op.ControlBarrier:  # Within the workgroup, the clock sees to it.
-        return domain != DOMAINS["workgroup"] and orders(code, instruction, domain, way, None)
+        return domain != DOMAINS["workgroup"] and orders(
+            code, instruction, domain, way, Scope.Device
+        )
     may_order = instruction.opcode == Op.MemoryBarrier or instruction.opcode in ATOMIC_OPS
     return may_order and orders(code, instruction, domain, way, scope)
 
 
-class Handoffs:
-    """Those of one kind of memory."""
+class ReleaseAcquire:
+    """Follows the releases and acquires of one kind of memory."""
 
     def __init__(self, code: CheckedCode, clock: Clock) -> None:
         self._code, self._clock, self._domain = code, clock, clock.domain
         self._words = _RELEASES + clock.slots
-        self._crosses_workgroups = has_handoffs(code, clock.domain, None)
+        self._crosses_workgroups = has_release_and_acquire(code, clock.domain, Scope.Device)
         self._last_wide_release = Register(code)
 
     def _words_of(self, workgroup: Word) -> Word:
-        return self._code.setting(("handoffs", self._domain)) + workgroup * self._words
+        return self._code.parameter(("releases", self._domain)) + workgroup * self._words
 
     def before(self, instruction: Instruction) -> None:
         code, clock = self._code, self._clock
         if _is_fence(code, instruction, self._domain, RELEASE):
             clock.release_count.store((clock.release_count.value + 1).at_most((1 << _HALF) - 1))
-            if _is_fence(code, instruction, self._domain, RELEASE, None):
+            if _is_fence(code, instruction, self._domain, RELEASE, Scope.Device):
                 self._last_wide_release.store(clock.release_count.value)
             clock.restamp()
         if instruction.opcode in ATOMIC_OPS - {Op.AtomicLoad}:
@@ -79,11 +79,12 @@ class Handoffs:
         if _is_fence(self._code, instruction, self._domain, ACQUIRE):
             own = self._words_of(self._code.workgroup)
             observed = self._code.log_atomically(Op.AtomicLoad, own + _OBSERVED)
-            is_wide = _is_fence(self._code, instruction, self._domain, ACQUIRE, None)
+            is_wide = _is_fence(self._code, instruction, self._domain, ACQUIRE, Scope.Device)
             reach = _FROM_THE_DEVICE if is_wide else _FROM_THE_WORKGROUP
             self._code.log_atomically(Op.AtomicUMax, own + _ACQUIRED, observed * reach)
 
-    def excuse(self, stamp: Word) -> Truth:
+    def happened_before(self, stamp: Word) -> Truth:
+        """Emit whether a release and an acquire lie between a stamp's access and this place."""
         code, releases = self._code, self._clock.releases
         workgroup, barriers, slot = self._clock.parts_of(stamp)
         theirs, own = self._words_of(workgroup), self._words_of(code.workgroup)
@@ -97,6 +98,6 @@ class Handoffs:
         is_acquired = acquired > is_near.choose(0, _FROM_THE_WORKGROUP)
         return (is_released | (by_another > barriers)) & is_in_reach & is_acquired
 
-    def prepare(self, inspection: Inspection) -> None:
-        start = inspection.extend(inspection.workgroups * self._words)
-        inspection.settings["handoffs", self._domain] = start
+    def lay_out(self, dispatch: CheckedDispatch) -> None:
+        start = dispatch.extend(dispatch.workgroups * self._words)
+        dispatch.parameters["releases", self._domain] = start

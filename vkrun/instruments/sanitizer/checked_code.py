@@ -1,4 +1,4 @@
-"""The walk that adds the checks to a module, and the log as they share it out."""
+"""The walk over a kernel that lets each check add its code, and what that code shares."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from vkrun.instruments.builder import Instrumenter
 from vkrun.spirv.analysis.accesses import Access, Located, located
-from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.generated_grammar import BuiltIn, Op
-from vkrun.spirv.interface import Binding, EntryPoint
+from vkrun.spirv.generated_grammar import BuiltIn, MemorySemantics, Op
+from vkrun.spirv.interface import Binding
+from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Instruction, Module
 from vkrun.spirv.words import Register, Truth, Word
 
@@ -21,7 +21,7 @@ _MERGES = Op.LoopMerge, Op.SelectionMerge
 
 
 class Row(NamedTuple):
-    """The words of the log that describe one argument, or one other buffer. These are offsets."""
+    """The offsets of the words in the log that describe one argument, or one other buffer."""
 
     shadow: int = 0  # Where its shadow starts.
     cells: int = 1  # How many cells of shadow it has.
@@ -34,51 +34,55 @@ ROW = Row()
 
 
 @dataclasses.dataclass
-class Visit:
+class VisitedAccess:
     """An access while its code is emitted. Each check adds what it has worked out."""
 
     access: Access
     indices: list[Word]  # They are safe to use, once the bounds check has seen them.
-    counts: Truth  # False if it is out of bounds, so that it causes no further finding.
+    is_valid: Truth  # False if it is out of bounds, so that it causes no further finding.
     row: Word | None = None  # The number of its argument's row.
     offset: Word | None = None  # In bytes, for an address. In texels, for an image.
 
 
-class Probe:
+class Hooks:
     """Adds code to a module. Each method is called at one kind of place, and may emit there."""
 
     def at_function(self, function: int) -> None:
-        """At the start of its first block."""
+        """Emit code at the start of a function's first block."""
 
     def at_block(self, label: int) -> None:
-        """At its start."""
+        """Emit code at the start of a block."""
 
-    def at_access(self, visit: Visit) -> None:
-        """In front of it."""
+    def at_access(self, visit: VisitedAccess) -> None:
+        """Emit code in front of an access to memory."""
 
     def before(self, place: Located) -> None:
-        """In front of any instruction, after `at_access`."""
+        """Emit code in front of any instruction, after `at_access`."""
 
     def after(self, place: Located) -> None:
-        """Behind an instruction that gives a result or is a barrier."""
+        """Emit code behind an instruction that has a result or is a barrier."""
 
     def at_end(self) -> None:
-        """When the invocation has returned."""
+        """Emit code for when the invocation has returned."""
 
 
 class CheckedCode(Instrumenter):
-    """An entry point under the probes.
+    """Builds the checked form of a kernel.
 
-    The log has fixed words, then the rows, then what each launch adds. Memory that each workgroup
-    needs is its slab. If the slabs of all would not fit, the workgroups run in batches.
+    The log starts with the words that `reserve` allots, and goes on with a `Row` for each argument
+    and with what each dispatch adds. A slab is the part of the log that belongs to one workgroup.
     """
 
-    def __init__(self, analysis: Analysis, entry: EntryPoint, counts: Sequence[int]) -> None:
+    def __init__(
+        self, kernel: KernelModule, counts: Sequence[int], *, needs_fences: bool = True
+    ) -> None:
         """`counts` has the number of arguments of each binding."""
-        super().__init__(analysis, entry)
-        self.module, self.usage = analysis.module, analysis.usage(entry.function)
+        super().__init__(kernel)
+        analysis, entry = kernel.analysis, kernel.entry
+        self.usage, self._needs_fences = analysis.usage(entry.function), needs_fences
         self.places = {f: list(located(analysis, self.usage, f)) for f in self.usage.functions}
         self.accesses = [a for each in self.places.values() for x in each for a in x.accesses]
+        # For each variable of a binding: the binding, and the rows of its arguments.
         self.arguments: dict[int, tuple[Binding, range]] = {
             variable: (binding, range(sum(counts[:number]), sum(counts[: number + 1])))
             for number, binding in enumerate(entry.bindings)
@@ -86,34 +90,42 @@ class CheckedCode(Instrumenter):
         }
         self.argument_count = sum(counts)
         self.invocations = math.prod(entry.local_size)
-        self.notes: dict[str, None] = {}  # What could not be checked. Each follows the title.
+        self.unchecked: list[str] = []
         self.misses_writes = False
         self.fixed_words, self.slab_words = 1, 0
-        self.settings: dict[Hashable, int] = {}  # The words that the host fills, by their names.
-        self.current: Instruction  # A probe may replace the instruction that it is called for.
+        self.parameter_words: dict[Hashable, int] = {}  # By the parameters' names.
+        self.epilogues: list[Callable[[], None]] = []  # Each emits code after every `at_end`.
+        self.current: Instruction  # A hook may replace the instruction that it is called for.
         self._prologue: list[Instruction] = []
-        self._kept: dict[Hashable, Register] = {}
+        self._computed: dict[Hashable, Register] = {}
 
     @property
     def true(self) -> Truth:
         return Truth(self, known=True)
 
+    def note_unchecked(self, text: str) -> None:
+        """Note something that cannot be checked. The text follows the kernel's title."""
+        if text not in self.unchecked:
+            self.unchecked.append(text)
+
     def reserve(self, words: int) -> int:
+        """Allot words of the log, and return the position of the first."""
         self.fixed_words += words
         return self.fixed_words - words
 
     def reserve_in_slab(self, words: int) -> int:
+        """Allot words of each workgroup's slab, and return the offset of the first."""
         self.slab_words += words
         return self.slab_words - words
 
-    def kept(self, key: Hashable, compute: Callable[[], Word]) -> Word:
-        """A value that each invocation works out once, when it starts."""
-        if key not in self._kept:
+    def computed_once(self, key: Hashable, compute: Callable[[], Word]) -> Word:
+        """Return a value that each invocation computes once, when it starts."""
+        if key not in self._computed:
             with self.in_prologue():
                 value, register = compute(), Register(self)
                 register.store(value)
-                self._kept[key] = register
-        return self._kept[key].value
+                self._computed[key] = register
+        return self._computed[key].value
 
     @contextlib.contextmanager
     def in_prologue(self) -> Iterator[None]:
@@ -121,73 +133,83 @@ class CheckedCode(Instrumenter):
         yield
         self.code = outer
 
-    def setting(self, name: Hashable) -> Word:
-        if name not in self.settings:
-            self.settings[name] = self.reserve(1)
-        return self.kept(name, lambda: self.read_log(self.settings[name]))
+    def parameter(self, name: Hashable) -> Word:
+        """Return a value that the host writes to the log for each dispatch."""
+        if name not in self.parameter_words:
+            self.parameter_words[name] = self.reserve(1)
+        return self.computed_once(name, lambda: self.read_log(self.parameter_words[name]))
 
-    def of_row(self, row: Word, field: int) -> Word:
+    def fence_log(self) -> None:
+        """Emit a fence, so that earlier atomics on the log are seen before later ones."""
+        if self._needs_fences:
+            semantics = MemorySemantics.AcquireRelease | MemorySemantics.UniformMemory
+            self.add(Op.MemoryBarrier, self.log_scope, self.constant(semantics))
+
+    def row_field(self, row: Word, field: int) -> Word:
+        """Emit a read of one word of a `Row`."""
+
         def read() -> Word:
-            return self.read_log(self.setting("rows") + row * len(ROW) + field)
+            return self.read_log(self.parameter("rows") + row * len(ROW) + field)
 
-        return read() if row.known is None else self.kept(("row", row.known, field), read)
+        return read() if row.known is None else self.computed_once(("row", row.known, field), read)
 
     @property
     def workgroup(self) -> Word:
+        """The workgroup's number in the grid."""
+
         def number() -> Word:
             x, y, z = self.built_in(BuiltIn.WorkgroupId)
             width, height, _ = self.built_in(BuiltIn.NumWorkgroups)
             return (z * height + y) * width + x
 
-        return self.kept("workgroup", number)
+        return self.computed_once("workgroup", number)
 
     @property
     def lane(self) -> Word:
         """The invocation's number in its workgroup."""
-        return self.kept("lane", lambda: self.built_in(BuiltIn.LocalInvocationIndex)[0])
+        return self.computed_once("lane", lambda: self.built_in(BuiltIn.LocalInvocationIndex)[0])
 
     @property
     def slab(self) -> Word:
-        def start() -> Word:
-            return self.setting("slabs") + self._place_in_batch() * self.setting("slab words")
+        """The position of the workgroup's slab in the log."""
 
-        return self.kept("slab", start)
+        def start() -> Word:
+            return self.parameter("slabs") + self._place_in_batch() * self.parameter("slab words")
+
+        return self.computed_once("slab", start)
 
     def _place_in_batch(self) -> Word:
-        return self.workgroup - self.setting("first workgroup")
+        return self.workgroup - self.parameter("first workgroup")
 
     def is_variable(self, root: int) -> bool:
         return self.module.define(root).opcode == Op.Variable
 
     def is_arrayed(self, variable: int) -> bool:
-        """Whether its first index chooses among several arguments."""
+        """Return whether a variable's first index chooses among several arguments."""
         if variable not in self.arguments:
             return False
         return self.analysis.descriptor_type(variable)[0] != self.module.pointee(variable)
 
-    def run(self, probes: Sequence[Probe]) -> Module:
-        """The entry point becomes a function that calls the old one."""
+    def run(self, checks: Sequence[Hooks]) -> Module:
+        """Call the hooks at every place that the kernel can reach, and return the module."""
         self.code = []
         for function, body in self.module.functions.items():
             if function in self.places:
-                self._rewrite(function, probes)
+                self._rewrite(function, checks)
             else:
                 self.code += body
-        old, main = self.module.define(self.entry.function), self.new_id()
-        self.add(Op.Function, old.result_type, main, 0, old.function_type)
-        self.add(Op.Label, self.new_id())
-        start = len(self.code)
-        in_batch = self._place_in_batch() < self.setting("batch") if self.slab_words else self.true
-        with self.only_if(in_batch):
-            self.emit(Op.FunctionCall, old.result_type, self.entry.function)
-            for probe in probes:
-                probe.at_end()
-        self.add(Op.Return)
-        self.add(Op.FunctionEnd)
+        with self.new_entry_function():
+            start, in_batch = len(self.code), self.true
+            if self.slab_words:
+                in_batch = self._place_in_batch() < self.parameter("batch")
+            with self.only_if(in_batch):
+                self.call_kernel()
+                for emit in (*(each.at_end for each in checks), *self.epilogues):
+                    emit()
         self.code[start:start] = self._prologue
-        return self.finish_as(main)
+        return self.finish()
 
-    def _rewrite(self, function: int, probes: Sequence[Probe]) -> None:
+    def _rewrite(self, function: int, checks: Sequence[Hooks]) -> None:
         places = self.places[function]
         # Debug instructions may stand among the phis and the variables too.
         label, last_leading = 0, dict[int, int]()
@@ -201,29 +223,29 @@ class CheckedCode(Instrumenter):
             self.current, opcode = place.instruction, place.instruction.opcode
             is_open &= opcode not in (Op.Label, Op.FunctionEnd)
             if is_open and opcode not in _LEADING:
-                self._visit(place, probes)
+                self._visit(place, checks)
             else:
                 self.code.append(self.current)
             is_open &= opcode not in _MERGES  # The branch must follow at once.
             if position in starts:
                 is_open = True
-                for probe in probes:
+                for check in checks:
                     if position == min(starts):
-                        probe.at_function(function)
-                    probe.at_block(starts[position])
+                        check.at_function(function)
+                    check.at_block(starts[position])
 
-    def _visit(self, place: Located, probes: Sequence[Probe]) -> None:
+    def _visit(self, place: Located, checks: Sequence[Hooks]) -> None:
         for access in place.accesses:
             indices = [
                 Word(self, self.as_uint(each.id)) if each.value is None else self.word(each.value)
                 for each in access.path.subscripts
             ]
-            visit = Visit(access, indices, self.true)
-            for probe in probes:
-                probe.at_access(visit)
-        for probe in probes:
-            probe.before(place)
+            visit = VisitedAccess(access, indices, self.true)
+            for check in checks:
+                check.at_access(visit)
+        for check in checks:
+            check.before(place)
         self.code.append(self.current)
         if place.instruction.result or place.instruction.opcode in _BARRIERS:
-            for probe in probes:
-                probe.after(place)
+            for check in checks:
+                check.after(place)

@@ -1,0 +1,72 @@
+"""The instrument that fails each launch whose loops the driver has cut short."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+
+from vkrun.base.errors import LoopLimitError, UnsupportedError
+from vkrun.instruments.loop_limit import LIMIT, sentinel
+from vkrun.instruments.protocol import NOTHING_TO_REPORT, LogLayout, Report
+from vkrun.instruments.settings import DispatchSettings
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.kernel import KernelModule
+from vkrun.spirv.module import Module
+
+
+class LoopGuard:
+    """An `Instrument` for kernels with loops, and the `LogLayout` of the one log that they share.
+
+    A kernel that was cut leaves its number there. So launches can still be queued.
+    """
+
+    nbytes, runs, is_shared = 8, 1, True
+
+    def __init__(
+        self, driver: str, max_buffers: int, address_of: Callable[[LogLayout], int | None]
+    ) -> None:
+        """`address_of` gives a log's device address, for kernels that bind `max_buffers`."""
+        self._driver, self._max_buffers, self._address_of = driver, max_buffers, address_of
+        # The rewrites of each kernel, by whether they reach the log through its address.
+        self._modules = weakref.WeakKeyDictionary[KernelModule, dict[bool, Module | None]]()
+        self._titles: dict[int, str] = {}  # By the kernels' numbers.
+        self._numbers = itertools.count(1)
+
+    def instrument(
+        self, kernel: KernelModule, settings: DispatchSettings
+    ) -> tuple[Module, LogLayout] | None:
+        kinds = [each.binding.kind for each in settings.arguments if each.binding]
+        by_address = kinds.count("storage") >= self._max_buffers
+        modules = self._modules.setdefault(kernel, {})
+        if by_address not in modules:
+            modules[by_address] = self._rewrite(kernel, by_address) if _has_loops(kernel) else None
+        return (module, self) if (module := modules[by_address]) else None
+
+    def _rewrite(self, kernel: KernelModule, by_address: bool) -> Module:
+        address = self._address_of(self) if by_address else None
+        if by_address and address is None:
+            raise UnsupportedError(
+                f"{kernel.title} leaves no buffer through which to watch its loops, which "
+                f"{self._driver} may stop early"
+            )
+        self._titles[number := next(self._numbers)] = kernel.title
+        weakref.finalize(kernel, self._titles.pop, number).atexit = False
+        return sentinel.with_sentinel(kernel, number, address)
+
+    def prepare(self, words: memoryview, run: int) -> None:
+        words[sentinel.KERNEL_WORD], words[sentinel.COUNT_WORD] = 0, sentinel.COUNT
+
+    def decode(self, words: memoryview) -> Report:
+        if not (number := words[sentinel.KERNEL_WORD]):
+            return NOTHING_TO_REPORT
+        error = LoopLimitError(
+            f"{self._titles.get(number, 'a kernel')} has no right result on {self._driver}, "
+            f"which stops an invocation's loops after {LIMIT:,} iterations in all: use another "
+            "driver, or a current lavapipe (conda-forge has one as mesa-lavapipe; name its "
+            "lvp_icd file in VK_ICD_FILENAMES)"
+        )
+        return Report(error=error)
+
+
+def _has_loops(kernel: KernelModule) -> bool:
+    reached = kernel.analysis.usage(kernel.entry.function).instructions()
+    return any(instruction.opcode == Op.LoopMerge for instruction in reached)
