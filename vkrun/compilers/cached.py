@@ -45,9 +45,9 @@ def compile_file(
     """Return what the text of a file compiles to for a target."""
 
     def compile_(source: "Source") -> Compiled:
-        from vkrun.compilers.mlir.compiler import Compiler
+        from vkrun.compilers.mlir.compiler import compile_source
 
-        return Compiler(source).compile(target, options)
+        return compile_source(source, target, options)
 
     return _cached(path, text, options, compile_, target, follows_schedule=True)
 
@@ -59,7 +59,7 @@ def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:
     def compile_(source: "Source") -> ReferenceProgram:
         from vkrun.compilers.reference import compiler
 
-        return compiler.compile_reference(source, options.entry, blobs)
+        return compiler.compile_reference(source, options, blobs)
 
     text, blobs = read(path)
     digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}

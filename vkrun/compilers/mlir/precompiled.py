@@ -22,13 +22,16 @@ Kernels = dict[tuple[str, str], bytes]  # By the name of the module, and of the 
 
 
 def find(source: Source) -> Kernels:
-    codes = {}
-    for number, op in enumerate(ir.find(source.module, *LOWERED)):
+    """Return each such kernel of a file, as a module that has only its own entry point."""
+    found = ir.find(source.module, *LOWERED)
+    texts = [_finished_text(source, op) for op in found if op.regions]
+    serialised, codes = iter(source.tools.translate(texts) if texts else ()), {}
+    for number, op in enumerate(found):
         parent = op.parent_op()
         named = parent if parent and ir.name_of(parent) == "gpu.module" else op
         # MLIR's conversion puts this prefix in front of the name of the gpu.module.
         name = ir.get(named, "sym_name", str(number)).removeprefix("__spv__")
-        codes[name] = _serialised(source, op) if op.regions else _object_of(op)
+        codes[name] = next(serialised) if op.regions else _object_of(op)
     return {
         (name, entry.name): _with_one_entry(code, entry.entry_point)
         for name, code in codes.items()
@@ -53,7 +56,8 @@ def _object_of(binary: Operation) -> bytes:
     raise ir.refusal(binary, "none of its objects is SPIR-V")
 
 
-def _serialised(source: Source, original: Operation) -> bytes:
+def _finished_text(source: Source, original: Operation) -> str:
+    """Return a `spirv.module` as text, with its ABI lowered and its version deduced if need be."""
     op = original.clone()
     has_abi = any(ir.get(each, "spirv.entry_point_abi") is not None for each in op.walk())
     if has_abi or ir.get(op, "vce_triple") is None:
@@ -62,8 +66,8 @@ def _serialised(source: Source, original: Operation) -> bytes:
             holder = holder.parent_op()
         target = holder.attributes["spirv.target_env"] if holder else ir.attribute(_ANY_TARGET)
         op.attributes["spirv.target_env"] = target
-        [op] = ir.children_of(source.run("finished", ir.to_text(ModuleOp([op])), [_FINISH]))
-    return source.tools.translate([ir.to_text(op)])[0]
+        [op] = ir.children_of(source.run_mlir_opt(ir.to_text(ModuleOp([op])), [_FINISH]))
+    return ir.to_text(op)
 
 
 def _with_one_entry(code: bytes, function: int) -> bytes:

@@ -10,16 +10,14 @@ from xdsl.rewriter import Rewriter
 from vkrun.base import files
 from vkrun.base.errors import InputError, about
 from vkrun.base.progress import Progress
-from vkrun.compilers.mlir import ir, user_pipeline
-from vkrun.compilers.mlir.analysis import destinations, signature
+from vkrun.compilers.mlir import ir, preprocessing, user_pipeline
+from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.ir import foreign_syntax
-from vkrun.compilers.mlir.passes.workarounds import kernel_branches, repairs
 from vkrun.compilers.mlir.tools import Tools
 
-# Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
-FOLD = "canonicalize{enable-patterns=none}"
-# These fold no op of arith, memref, scf or vector. `repairs` must come before any pass that does.
-_PARSE = ["lift-cf-to-scf", "lower-affine"]
+# These come with parsing. They fold no op of arith, memref, scf or vector, as others would before
+# `passes/workarounds` has run.
+TO_SCF = ["lift-cf-to-scf", "lower-affine"]
 _ABOUT_THE_SCHEDULE = (
     "the file's transform schedule (if it has been applied already, remove it with "
     "--test-transform-dialect-erase-schedule)"
@@ -29,7 +27,10 @@ _NOT_LLVM = re.compile(r'^ *(%\S+ = )?"(?!llvm\.|builtin\.module)[\w.]+"\(', re.
 
 
 class Source:
-    """The module of one file, with the inputs that MLIR 22 gets wrong respelled."""
+    """The module of one file, and the tools that compile it.
+
+    `as_written` is its text before the user's pipeline, and `text` is that after it.
+    """
 
     def __init__(
         self,
@@ -44,13 +45,13 @@ class Source:
         self.shown = self.tools.shown
         self.progress = Progress(delay=1)
         foreign_syntax.refuse_others(text, self.shown)
-        self.as_written = repairs.without_floor_divisions(
-            foreign_syntax.in_generic_form(ir.without_locations(text))
+        self.as_written = preprocessing.without_floor_divisions(
+            foreign_syntax.in_generic_form(preprocessing.without_locations(text))
         )
         if not text.strip():
             raise InputError(f"{self.shown} is empty")
         self.text = self.as_written
-        self.module = self._parsed(self.text)
+        self.module = self._parsed("parsed", self.text)
         if pipeline is not None:
             with about("the pipeline"):
                 self.text = self._transform("pipeline", pipeline)
@@ -58,22 +59,24 @@ class Source:
         if self.has_schedule and follows_schedule:
             with about(_ABOUT_THE_SCHEDULE):
                 self._transform("schedule", user_pipeline.SCHEDULE)
-        if kernel_branches.move_out_of_kernels(self.module):
-            self.module = self.run("structured", ir.to_text(self.module), _PARSE)
-        repairs.repair(self.module)
 
-    def _parsed(self, text: str) -> Operation:
+    def _parsed(self, stage: str, text: str) -> Operation:
         if "tensor.pad" in text:
-            text = repairs.with_unfoldable_pads(self.tools.optimise("generic", text, []))
-        module = self.run("parsed", text, _PARSE)
+            text = preprocessing.with_unfoldable_pads(self.tools.optimise(None, text, []))
+        module = ir.parse(self.tools.optimise(stage, text, TO_SCF), self.shown)
         names = (ir.get(op, "sym_name") for op in ir.find(module, "transform.named_sequence"))
         self._holds_a_schedule = "__transform_main" in names
-        repairs.drop_empty_abis(module)
+        for op in module.walk():
+            if ir.get(op, "spirv.entry_point_abi") == "":  # xDSL would print it without brackets.
+                del op.attributes["spirv.entry_point_abi"]
         return _payload_of(module)
 
     def _transform(self, stage: str, pipeline: str) -> str:
-        text = repairs.without_floor_divisions(self.tools.users_passes(stage, self.text, pipeline))
-        before, self.module = self.module, self._parsed(text)
+        """Run some of the user's passes, take their result as the module, and return its text."""
+        text = preprocessing.without_floor_divisions(
+            self.tools.users_passes(stage, self.text, pipeline)
+        )
+        before, self.module = self.module, self._parsed(f"{stage}-parsed", text)
         destinations.carry_over(before, self.module)
         return text
 
@@ -81,23 +84,20 @@ class Source:
         """Show how far the compilation of this file has come."""
         self.progress.show(percent, 100, f"{stage} {self.file_name}")
 
-    def run(self, stage: str, text: str, passes: Sequence[str]) -> Operation:
-        return ir.parse(self.tools.optimise(stage, text, passes), self.shown)
+    def run_mlir_opt(self, text: str, passes: Sequence[str]) -> Operation:
+        """Return the module that some of MLIR's passes make of a text."""
+        return ir.parse(self.tools.optimise(None, text, passes), self.shown)
 
     def require_llvm(self, text: str, reason: str) -> None:
+        """Refuse the first op in a text that the CPU cannot run as it is."""
         for op in ir.parse(text, self.shown).walk() if _NOT_LLVM.search(text) else ():
             is_cast = ir.name_of(op) == "builtin.unrealized_conversion_cast"  # Never the cause.
             if not (is_cast or ir.name_of(op).startswith(_RUNNABLE)):
                 raise ir.refusal(op, reason)
 
-    def names_of(self, entry: str | None) -> list[str]:
-        return signature.names_of(
-            signature.choose_entry(self.module, entry, self.shown), self.as_written
-        )
-
 
 def _payload_of(module: Operation) -> Operation:
-    """A schedule may stand in a module of its own, and so may what it works on."""
+    """Return the module without its transform schedule, and without modules that only wrap it."""
     for op in reversed(list(module.walk())):
         is_empty = ir.name_of(op) == "builtin.module" and not ir.children_of(op)
         if op.parent and (is_empty or ir.name_of(op) == "transform.named_sequence"):

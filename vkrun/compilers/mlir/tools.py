@@ -17,8 +17,16 @@ _PACKAGE = f"mlir-{_VERSION}-tools"
 _NAMES = ["mlir-opt-22", "mlir-opt", *(f"mlir-opt-{version}" for version in (24, 23, 21, 20))]
 _EXAMPLE = "'cse,func.func(affine-loop-tile{tile-size=8})'"
 _GENERIC = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--mlir-print-local-scope"]
+# The heading that --mlir-print-ir-after-failure prints. Nothing else names the pass.
+_FAILED_PASS = re.compile(r"^// -----// IR Dump After .* Failed \(([\w-]+)\)", re.MULTILINE)
 # How a spirv-val says that a module is newer than itself.
 _TOO_OLD = ("Invalid capability operand", "Unrecognized target env")
+
+
+class MlirError(InputError):
+    """One of MLIR's programs has reported an error. `failed_pass` may name the pass that did."""
+
+    failed_pass: str | None = None
 
 
 def find_mlir_opt() -> str | None:
@@ -38,7 +46,7 @@ def require_mlir_opt() -> str:
 
 
 def companion(name: str) -> str:
-    """Another of MLIR's programs, from the same installation as mlir-opt if that has it."""
+    """Return the path of another of MLIR's programs, from beside mlir-opt if it is there."""
     mlir_opt = Path(require_mlir_opt())
     suffixed = mlir_opt.with_name(mlir_opt.name.replace("mlir-opt", name))
     beside = [
@@ -49,13 +57,13 @@ def companion(name: str) -> str:
 
 
 def version_of(path: str) -> tuple[str, int, int]:
-    """Asking a program or a library for its version would load it, so its file stands for that."""
+    """Return a file's path, size and time. Asking a program for its version would load it."""
     status = os.stat(path)
     return path, status.st_size, status.st_mtime_ns
 
 
 def _refuse_if_old(program: str) -> None:
-    """It is asked only after a failure, since an older one does for some files."""
+    """Refuse a program from an older MLIR. Ask only after a failure: it does for some files."""
     found = re.search(rb"LLVM version (\d+)\S*", external.run([program, "--version"]).stdout)
     if found and int(found[1]) < _VERSION:
         raise UnsupportedError(
@@ -82,25 +90,28 @@ class Tools:
         self.shown = files.shown(path)
         self._flags = ["--mlir-disable-threading", "--mlir-print-op-on-diagnostic=false"]
         self._flags += ["--allow-unregistered-dialect"] * allows_other_dialects
-        self._dump_folder = dump_folder
+        self._dump_folder, self.is_dumping = dump_folder, dump_folder is not None
         self._dumped = 0
         if dump_folder is not None:
             files.make_directory(dump_folder)
 
     def dump(self, name: str, contents: str | bytes) -> None:
+        """With `--dump-ir`, write a file with the next number in front of its name."""
         if self._dump_folder is not None:
             self._dumped += 1
             data = contents.encode() if isinstance(contents, str) else contents
             files.write_atomically(Path(self._dump_folder, f"{self._dumped:02}-{name}"), data)
 
-    def optimise(self, stage: str, text: str, passes: Sequence[str]) -> str:
-        """Run the passes. The result is in generic form, with locations."""
-        result = self.run(self._mlir_opt(passes, *_GENERIC), text).decode(errors="replace")
-        self.dump(f"{stage}.mlir", result)
+    def optimise(self, stage: str | None, text: str, passes: Sequence[str]) -> str:
+        """Return the generic form after some of MLIR's passes, and dump it if `stage` names it."""
+        command = self._mlir_opt(passes, *_GENERIC, "--mlir-print-ir-after-failure")
+        result = self.run(command, text).decode(errors="replace")
+        if stage is not None:
+            self.dump(f"{stage}.mlir", result)
         return result
 
     def users_passes(self, stage: str, text: str, pipeline: str, is_generic: bool = True) -> str:
-        """What the passes themselves print goes to standard error."""
+        """Return the text after the user's pipeline. What that prints goes to standard error."""
         if "\0" in pipeline:
             raise InputError("the pipeline has a NUL character")
         with scratch_folder() as folder:
@@ -113,6 +124,7 @@ class Tools:
         return result
 
     def text_of(self, bytecode: bytes | bytearray) -> bytes:
+        """Return MLIR's bytecode as text."""
         return self.run(self._mlir_opt([]), bytes(bytecode))
 
     def serialise(
@@ -133,7 +145,7 @@ class Tools:
         return dict(zip(modules, self.translate([*modules.values()]), strict=True))
 
     def translate(self, modules: list[str]) -> list[bytes]:
-        """One run serves every `spirv.module`, since starting it takes longer than its work."""
+        """Serialise each `spirv.module`, in one run: starting it takes longer than its work."""
         marker = f"// {os.urandom(16).hex()}"
         translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
         translate += [f"--split-input-file={marker}", f"--output-split-marker={marker}"]
@@ -155,6 +167,7 @@ class Tools:
         return [require_mlir_opt(), pipeline, *self._flags, *flags]
 
     def run(self, command: Sequence[str], text: str | bytes) -> bytes:
+        """Return what a program prints for this input, or raise its first error."""
         result = external.run(command, text.encode() if isinstance(text, str) else text)
         if result.returncode == 0:
             return result.stdout
@@ -167,6 +180,8 @@ class Tools:
                     raise InputError(
                         f"{cause.partition('error: ')[2]}; passes look like {_EXAMPLE}"
                     )
-                raise InputError(cause if self.shown in cause else f"{self.shown}: {cause}")
+                error = MlirError(cause if self.shown in cause else f"{self.shown}: {cause}")
+                error.failed_pass = next(iter(_FAILED_PASS.findall("\n".join(lines))), None)
+                raise error
         said = f": {printable(lines[0])}" if lines else ""
         raise InputError(f"{self.shown}: {command[0]} ended with status {result.returncode}{said}")

@@ -7,15 +7,16 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.analysis import destinations, signature
+from vkrun.compilers.mlir.analysis import signature
 from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions, spelled
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.passes.bufferization import tensors
-from vkrun.compilers.mlir.passes.decomposition import composites
-from vkrun.compilers.mlir.passes.safety import zero_fill
+from vkrun.compilers.mlir.passes import pipelines
+from vkrun.compilers.mlir.passes.manager import CompilationUnit, Pipeline, run_passes
 from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source
+from vkrun.compilers.mlir.target import ANY_DEVICE
+from vkrun.compilers.options import Options
 from vkrun.compilers.reference import entry, flattening, linking
 from vkrun.compilers.reference.launching import Launches
 from vkrun.compilers.weights import Weights
@@ -23,12 +24,7 @@ from vkrun.executable.function import Signature
 from vkrun.executable.programs import ReferenceProgram
 
 # Bufferisation comes first, since many passes fold, and MLIR 22 has wrong folds on tensors.
-_BUFFERISE = [
-    "convert-elementwise-to-linalg",
-    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
-    " function-boundary-type-conversion=identity-layout-map}",
-    "convert-bufferization-to-memref",
-]
+_BUFFERISE = ["convert-elementwise-to-linalg", *pipelines.BUFFERIZE_FOR_CPU]
 _TO_LLVM = [
     "generate-runtime-verification{verbose-level=0}",
     "convert-linalg-to-loops",
@@ -51,36 +47,29 @@ _ONLY_READ = (
 )
 
 
-def compile_reference(source: Source, entry_name: str | None, weights: Weights) -> ReferenceProgram:
-    if entry_name in (None, "main") and signature.host_main(source.module):
+def compile_reference(source: Source, options: Options, weights: Weights) -> ReferenceProgram:
+    if options.entry in (None, "main") and signature.host_main(source.module):
         raise InputError(
             f"{source.shown} is a host program, which has no arguments to compare: name one of "
             "its other functions, or a gpu.func, as the entry point"
         )
     if ir.find(source.module, *LOWERED):
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
-    names = source.names_of(entry_name)
-    destinations.mark(source.module)
-    zero_fill.zero_everything(source.module)
-    module = composites.split(source)
-    function = signature.choose_entry(module, entry_name, source.shown)
+    unit = CompilationUnit(source, ANY_DEVICE._replace(is_cpu=True), options)
+    run_passes(pipelines.passes_of(Pipeline.REFERENCE), unit)
+    function, (names, types, results) = unit.entry_point(), unit.signature
     name = ir.get(function, "sym_name")
     is_kernel = ir.name_of(function) == "gpu.func"
     local_size = launches.local_size_of(function) if is_kernel else None
-    tensors.check_dialects(function)
-    for op in module.walk():
+    for op in unit.module.walk():
         for resource in (ir.get(op, key) for key in ("value", "initial_value")):
             if isinstance(resource, ir.Blob):
                 weights.data_of(resource.key, resource.nbytes)  # MLIR would read past a short one.
-    launches.refuse_ids_outside_launches(function)
-    inputs = [*ir.get(function, "function_type").inputs]
-    results, trailing = destinations.results_of(function), destinations.trailing_arguments(function)
-    targets, added = [each.argument for each in results], [*trailing.values()]
-    names += trailing
-    arguments = signature.describe(function, names, inputs + added)
-    values = ir.body_of(function).args[: len(inputs)]
-    written = {*targets, *(x.index for x in values if ir.is_memref(x) and _may_write(x))}
-    lanes = [_lanes_of(function, type_) for type_ in inputs + added]
+    arguments = signature.describe(function, names, types)
+    values = ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]
+    written = {each.argument for each in results}
+    written |= {x.index for x in values if ir.is_memref(x) and _may_write(x)}
+    lanes = [_lanes_of(function, type_) for type_ in types]
     flat = flattening.flatten(function)
     axes = [
         ir.get(op, "dimension", "x")
@@ -95,7 +84,7 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
     definitions = Definitions()
     text, uses_subgroups = _for_the_host(flat, function, local_size, definitions)
     if replacement.needs_bufferising(flat):
-        bufferised = source.run("bufferised", text, _BUFFERISE)
+        bufferised = source.run_mlir_opt(text, _BUFFERISE)
         replacement.define(bufferised, definitions)
         text = "\n".join([*map(spelled, ir.children_of(bufferised)), *definitions.take()])
     lowered = source.tools.optimise("reference", text, _BUFFERISE + _TO_LLVM)
@@ -105,7 +94,7 @@ def compile_reference(source: Source, entry_name: str | None, weights: Weights) 
         Signature(arguments, results),
         linking.link(source.tools, weights.appended_to(lowered)),
         sorted(written),
-        [len(entry.dimensions_of(type_)) for type_ in inputs + added],
+        [len(entry.dimensions_of(type_)) for type_ in types],
         lanes,
         list(local_size) if local_size else None,
         reads_yz=is_kernel and any(axis != "x" for axis in axes),

@@ -32,7 +32,8 @@ def box_of(update: Operation, loops: Sequence[Operation]) -> Box | None:
         counters = dict(itertools.chain.from_iterable(map(_counters_of, loops)))
         box, taken = [], set[SSAValue]()
         for offset, size in _extents_of(update):
-            own = [*{*_counters_in(offset), *_counters_in(size)}]
+            inputs = _dependencies(offset) | _dependencies(size)
+            own: list[SSAValue] = [x for x in inputs if isinstance(x, BlockArgument)]
             if not taken.isdisjoint(own) or not counters.keys() >= {*own}:
                 return None  # A counter that moves along two dimensions covers only a diagonal.
             if math.prod(len(counters[each]) for each in own) > _MOST_STEPS:
@@ -47,7 +48,7 @@ def box_of(update: Operation, loops: Sequence[Operation]) -> Box | None:
 
 
 def is_complete(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
-    """Whether the boxes cover the shape, alone or by lying side by side along one dimension."""
+    """Return whether the boxes cover the shape, alone or side by side along one dimension."""
     if ir.DYNAMIC in shape:
         return False
     gaps = [{n for n, size in enumerate(shape) if not _covers(box[n], size)} for box in boxes]
@@ -102,30 +103,34 @@ def _counters_of(loop: Operation) -> Iterator[tuple[SSAValue, range]]:
 def _mixed(
     op: Operation, keys: Sequence[str], operands: Sequence[Sequence[SSAValue]]
 ) -> list[list[_Index]]:
-    """Return each static list of an op, with its operands in the places of the dynamic entries."""
-    return [
-        [next(dynamic) if each == ir.DYNAMIC else each for each in ir.get(op, key)]
-        for key, dynamic in zip(keys, map(iter, operands), strict=False)
-    ]
+    return [ir.mixed(op, key, dynamic) for key, dynamic in zip(keys, operands, strict=False)]
 
 
-def _counters_in(index: _Index) -> Iterator[SSAValue]:
-    if isinstance(index, BlockArgument):
-        yield index
-    elif isinstance(index, OpResult) and ir.name_of(index.op) in integers.OPERATIONS:
-        for operand in index.op.operands:
-            yield from _counters_in(operand)
+def _dependencies(index: _Index) -> dict[SSAValue, Sequence[SSAValue]]:
+    """Return each value that integer ops compute an index from, after its own operands."""
+    found: dict[SSAValue, Sequence[SSAValue]] = {}
+    waiting = [] if isinstance(index, int) else [index]
+    while waiting:
+        op = waiting[-1].owner
+        operands: Sequence[SSAValue] = ()
+        if isinstance(op, Operation) and ir.name_of(op) in integers.OPERATIONS:
+            operands = op.operands
+        if missing := [each for each in operands if each not in found]:
+            waiting += missing
+        else:
+            found[waiting.pop()] = operands
+    return found
 
 
 def _value(index: _Index, counters: Mapping[SSAValue, int]) -> int:
-    if isinstance(index, int):
-        return index
-    if str(index.type) != "index":
-        raise _UnknownIndexError
-    if index in counters:
-        return counters[index]
-    if isinstance(constant := ir.constant_of(index), int):
-        return constant
-    if isinstance(index, OpResult) and (name := ir.name_of(index.op)) in integers.OPERATIONS:
-        return integers.evaluate(name, [_value(x, counters) for x in index.op.operands], 64)
-    raise _UnknownIndexError
+    known = dict(counters)
+    for value, operands in _dependencies(index).items():
+        if ir.spelled(value.type) != "index":
+            raise _UnknownIndexError
+        if isinstance(value, OpResult) and operands:
+            known[value] = integers.evaluate(ir.name_of(value.op), [known[x] for x in operands], 64)
+        elif isinstance(constant := ir.constant_of(value), int):
+            known[value] = constant
+        elif value not in counters:
+            raise _UnknownIndexError
+    return index if isinstance(index, int) else known[index]

@@ -5,7 +5,7 @@ destination: a tensor argument that the function uses only as the `outs` of lina
 through slices and loops. The caller has provided it to be written, so it is written in place.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from xdsl.dialects import builtin
@@ -37,8 +37,7 @@ def mark(module: Operation) -> None:
             function.attributes[_DESTINATIONS] = _array(
                 each.index
                 for each in ir.body_of(function).args
-                if ir.is_memref(each)
-                or (ir.is_tensor(each) and {*_roles_of(each, frozenset())} == {"outs"})
+                if ir.is_memref(each) or (ir.is_tensor(each) and _is_destination(each))
             )
 
 
@@ -58,8 +57,7 @@ def carry_over(before: Operation, after: Operation) -> None:
 
 def results_of(function: Operation) -> list[Result]:
     """Return where each result of a marked function goes. Their sizes are left empty."""
-    body = ir.body_of(function)
-    terminator: Any = body.last_op
+    body, terminator = ir.body_of(function), ir.terminator_of(function)
     recorded, destinations = ir.get(function, _UPDATES), ir.get(function, _DESTINATIONS, ())
     results: list[Result] = []
     for number, value in enumerate(terminator.operands):
@@ -79,8 +77,7 @@ def results_of(function: Operation) -> list[Result]:
 
 def trailing_arguments(function: Operation) -> dict[str, Any]:
     """Return the name and the type of each argument that only receives a result."""
-    terminator: Any = ir.body_of(function).last_op
-    values = terminator.operands
+    values = ir.terminator_of(function).operands
     return {
         f"result{number}" if values[1:] else "result": (
             value.type if ir.is_array(value) else builtin.MemRefType(value.type, [])
@@ -92,12 +89,11 @@ def trailing_arguments(function: Operation) -> dict[str, Any]:
 
 def returned_sizes(function: Operation) -> list[SSAValue]:
     """Return the dynamic sizes of its trailing arguments, which a bufferised function returns."""
-    terminator: Any = ir.body_of(function).last_op
-    return [value for value in terminator.operands if not ir.is_array(value)]
+    return [value for value in ir.terminator_of(function).operands if not ir.is_array(value)]
 
 
 def copied_arguments(op: Operation) -> list[int]:
-    """If an op copies all of one argument to another, return their two positions."""
+    """Return the positions of two arguments if the op copies all of one to the other, else none."""
     if ir.name_of(op) != "memref.copy":
         return []
     ends = [
@@ -133,8 +129,7 @@ def origin_of(value: SSAValue) -> SSAValue:
         elif name.startswith(("linalg.", "scf.for")) and op.operands:
             value = op.operands[value.index - len(op.results)]
         elif name == "func.call" and _has_one_block(callee := _callee(op)):
-            terminator: Any = ir.body_of(callee).last_op
-            origin = origin_of(terminator.operands[value.index])
+            origin = origin_of(ir.terminator_of(callee).operands[value.index])
             if not isinstance(origin, BlockArgument):
                 break
             value = op.operands[origin.index]
@@ -143,24 +138,30 @@ def origin_of(value: SSAValue) -> SSAValue:
     return value
 
 
-def _roles_of(tensor: SSAValue, callers: frozenset[Operation]) -> Iterator[str]:
-    """Yield "outs" or "value" for each use of a tensor's elements, through slices and loops."""
-    for use in tensor.uses:
-        op, name = use.operation, ir.name_of(use.operation)
-        if use.index in outs_of(op):
-            yield "outs"
-        elif name in ("tensor.extract_slice", "tensor.cast"):
-            yield from _roles_of(op.results[0], callers)
-        elif carried := carried_argument(use):
-            yield from _roles_of(carried, callers)
-        elif name == "func.call" and op not in callers and _has_one_block(_callee(op)):
-            yield from _roles_of(ir.body_of(_callee(op)).args[use.index], callers | {op})
-        elif name != "tensor.dim" and not _puts_back_a_slice(use):
-            yield "value"
+def _is_destination(argument: SSAValue) -> bool:
+    """Return whether a tensor is used as `outs` only, through slices, loops and calls."""
+    waiting, seen, is_written = [argument], set[SSAValue](), False
+    while waiting:
+        if (tensor := waiting.pop()) in seen:
+            continue
+        seen.add(tensor)
+        for use in tensor.uses:
+            op, name = use.operation, ir.name_of(use.operation)
+            if use.index in outs_of(op):
+                is_written = True
+            elif name in ("tensor.extract_slice", "tensor.cast"):
+                waiting.append(op.results[0])
+            elif carried := carried_argument(use):
+                waiting.append(carried)
+            elif name == "func.call" and _has_one_block(_callee(op)):
+                waiting.append(ir.body_of(_callee(op)).args[use.index])
+            elif name != "tensor.dim" and not _puts_back_a_slice(use):
+                return False
+    return is_written
 
 
 def _puts_back_a_slice(use: Use) -> bool:
-    """Whether the use inserts into a tensor an updated slice of that same tensor."""
+    """Return whether the use inserts into a tensor an updated slice of that same tensor."""
     if ir.name_of(use.operation) not in _SLICE_INSERTIONS or use.index != 1:
         return False
     tile, whole = use.operation.operands[:2]
@@ -174,7 +175,7 @@ def _puts_back_a_slice(use: Use) -> bool:
 
 
 def _is_alike(a: SSAValue, b: SSAValue) -> bool:
-    """Whether two arrays have one type, apart from the layout that bufferisation may add."""
+    """Return whether two arrays have one type, apart from the layout that bufferisation may add."""
     kinds = [
         (type(x.type), ir.shape_of(x.type), ir.lanes_of(x.type), ir.element_of(x.type))
         for x in (a, b)

@@ -22,6 +22,11 @@ class EntrySignature(NamedTuple):
     types: list[Attribute]  # As written, so a tensor is still a tensor.
     results: list[Result]  # Where each result goes. Their sizes are left empty.
 
+    def tensor_results(self) -> list[Result]:
+        """Return the results that are tensors, with those that are written in place last."""
+        found = [x for x in self.results if isinstance(self.types[x.argument], builtin.TensorType)]
+        return sorted(found, key=lambda each: each.is_in_place)
+
 
 def host_main(module: Operation) -> Operation | None:
     """A `@main` that takes nothing and gives at most a number is a program, not a function."""

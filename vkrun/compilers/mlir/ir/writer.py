@@ -81,16 +81,17 @@ class FunctionWriter:
     def constant(self, value: object, type_: str = "index") -> Term:
         return self.let(f"arith.constant {value} : {type_}", type_)
 
-    def _terms(self, *operands: Term | int) -> list[Term]:
+    def terms(self, *operands: Term | int) -> list[Term]:
+        """Return the operands, with a constant of the others' type for each number."""
         type_ = next((x.type for x in operands if isinstance(x, Term)), "index")
         return [x if isinstance(x, Term) else self.constant(x, type_) for x in operands]
 
     def arith(self, name: str, a: Term | int, b: Term | int) -> Term:
-        a, b = self._terms(a, b)
+        a, b = self.terms(a, b)
         return self.let(f"arith.{name} {a}, {b} : {a.type}", a.type)
 
     def compare(self, predicate: str, a: Term | int, b: Term | int) -> Term:
-        a, b = self._terms(a, b)
+        a, b = self.terms(a, b)
         return self.let(f"arith.cmpi {predicate}, {a}, {b} : {a.type}", "i1")
 
     def select(self, condition: Term, a: Term, b: Term) -> Term:
@@ -136,7 +137,7 @@ class FunctionWriter:
     def loops(self, shape: Sequence[Term | int]) -> Iterator[list[Term]]:
         """Write what follows for each point of a shape, in row-major order."""
         zero, one, point = self.constant(0), self.constant(1), []
-        for size in self._terms(*shape):
+        for size in self.terms(*shape):
             point.append(self.fresh("index"))
             self.lines.append(f"scf.for {point[-1]} = {zero} to {size} step {one} {{")
         yield point

@@ -6,14 +6,24 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 
-_CONTROL = "scf.for", "scf.while", "scf.if", "scf.index_switch"
-_EQUAL = 0  # Among the predicates of arith.cmpi.
+_PURE = "memref.subview", "memref.dim", "arith.constant"
+
+
+def simplify(unit: CompilationUnit) -> None:
+    simplify_function(unit.entry_point())
 
 
 def simplify_function(function: Operation) -> None:
-    """The result is only for our own code generator, which reads no layout from a view's type."""
-    while _drop_casts(function) | any([*map(_forward, reversed(ir.find(function, *_CONTROL)))]):
+    """Remove needless casts, carried values, copies and assertions.
+
+    The types of views may then disagree with their sources. So the result is only for our own code
+    generator, which reads no layout from those types.
+    """
+    while _drop_casts(function) | any(
+        [*map(_forward, reversed(ir.find(function, *ir.CONTROL_FLOW)))]
+    ):
         pass
     for op in ir.find(function, "memref.copy"):
         if _are_same(*op.operands):
@@ -23,13 +33,8 @@ def simplify_function(function: Operation) -> None:
             Rewriter.erase_op(op)
 
 
-def carries_memrefs(function: Operation) -> bool:
-    carried = (x for op in ir.find(function, *_CONTROL) for x in (*op.results, *op.operands))
-    return any(map(ir.is_memref, carried))
-
-
 def _drop_casts(function: Operation) -> bool:
-    """A cast that makes no size static tells us nothing."""
+    """Remove the casts that make no size static, and return whether there were any."""
     needless = [
         op
         for op in ir.find(function, "memref.cast")
@@ -47,7 +52,10 @@ def _drop_casts(function: Operation) -> bool:
 
 
 def _forward(op: Operation) -> bool:
-    """Use a value directly, if a loop hands it on unchanged or each arm of a branch gives it."""
+    """Use one value directly, if a loop yields it unchanged or each arm of a branch gives it.
+
+    Return whether there was such a value.
+    """
     ends: list[Any] = [block.last_op for region in op.regions for block in region.blocks]
     if ir.name_of(op) == "scf.while":
         return _forward_through_while(op, *ends)
@@ -97,20 +105,26 @@ def _drop_argument(argument: Any, value: SSAValue) -> None:
     argument.block.erase_arg(argument)
 
 
-def _are_same(*values: Any) -> bool:
-    """Whether two values are one, or come from equal ops that read no memory."""
-    a, b = values
-    if a is b or not (isinstance(a, OpResult) and isinstance(b, OpResult)):
-        return a is b
-    is_pure = ir.name_of(a.op) in ("memref.subview", "memref.dim", "arith.constant")
-    alike = (ir.name_of(a.op), a.op.properties) == (ir.name_of(b.op), b.op.properties)
-    return is_pure and alike and all(map(_are_same, a.op.operands, b.op.operands))
+def _are_same(*values: SSAValue) -> bool:
+    """Return whether two values are one, or come from equal ops that read no memory."""
+    waiting, seen = {values}, set[tuple[SSAValue, ...]]()
+    while waiting:
+        a, b = pair = waiting.pop()
+        if a is b or pair in seen:
+            continue
+        if not (isinstance(a, OpResult) and isinstance(b, OpResult) and ir.name_of(a.op) in _PURE):
+            return False
+        if (ir.name_of(a.op), a.op.properties) != (ir.name_of(b.op), b.op.properties):
+            return False
+        seen.add(pair)
+        waiting.update(zip(a.op.operands, b.op.operands, strict=False))
+    return True
 
 
 def _always_holds(condition: SSAValue) -> bool:
     if not isinstance(condition, OpResult):
         return False
     op, name = condition.op, ir.name_of(condition.op)
-    if name == "arith.cmpi" and ir.get(op, "predicate") == _EQUAL:
+    if name == "arith.cmpi" and ir.INTEGER_PREDICATES[ir.get(op, "predicate")] == "eq":
         return _are_same(*op.operands)
     return name == "arith.constant" and bool(ir.get(op, "value"))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import printable
 from vkrun.compilers.mlir import ir
@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 
 FOR_THE_DEVICE = "vkrun.for_the_device"  # An attribute, by which a host program knows these loops.
 _SCORE = "vkrun.score"  # It stands for the op's region, until that is put in its place.
-MOST_COLUMNS, MOST_COLUMNS_ON_A_GPU, _DYNAMIC_COLUMNS = 64, 32, 16  # For one invocation.
+_CPU_COLUMNS, _GPU_COLUMNS, _DYNAMIC_COLUMNS = 64, 32, 16  # The most for one invocation.
 _KNOWN = {"indexing_maps", "decomposition_config", "lowering_config", "compilation_info"}
 _KNOWN |= {"operandSegmentSizes", "op_name__"}  # MLIR adds the first, and xDSL the second.
 
@@ -29,7 +29,8 @@ class _MappedOperand(NamedTuple):
     loops: list[int]
 
 
-def fused(f: FunctionWriter, op: Operation, *operands: Term, most_columns: int) -> list[Term]:
+def attention(f: FunctionWriter, op: Operation, *operands: Term, is_cpu: bool) -> list[Term]:
+    """Verify an attention, which MLIR does not know, and write its loops."""
     for name in {*op.attributes, *op.properties} - _KNOWN:
         if "." not in name:  # The others are other dialects' annotations.
             raise ir.refusal(op, f"vkrun does not know its attribute {printable(name)}")
@@ -40,7 +41,7 @@ def fused(f: FunctionWriter, op: Operation, *operands: Term, most_columns: int) 
     if [*map(len, maps)] != ranks or any(None in each for each in maps) or ranks[3]:
         raise ir.refusal(op, "each operand needs an indexing map with a loop for each dimension")
     arrays = [_MappedOperand(*each) for each in zip(operands, maps, strict=True)]  # type: ignore[arg-type]
-    return _Attention(f, op, arrays, most_columns).write()
+    return _Attention(f, op, arrays, _CPU_COLUMNS if is_cpu else _GPU_COLUMNS).write()
 
 
 class _Attention:
@@ -95,12 +96,12 @@ class _Attention:
         shared = f"{result} = {head} shared_outs({target} = {out}) -> ({out.type})"
         f.lines.append(f"{shared if self.op.results else head} {{")
         self.at[self.column] = f.arith("muli", self.at[self.column], self.width)
-        self._store(self._converted(self._mix(), out.element), target)
+        self._store(self._converted(self._weighted_values(), out.element), target)
         f.lines.append("}")
         return [result] * len(self.op.results)
 
-    def _mix(self) -> Term:
-        """The columns of this invocation: the values, weighed by the softmax of the scores."""
+    def _weighted_values(self) -> Term:
+        """Return this invocation's columns: the values, weighted by the softmax of the scores."""
         f, real = self.f, self.real
         zero = f.constant("0.0", real)
         lowest = f.constant("0xFFF0000000000000" if real == "f64" else "0xFF800000", real)
@@ -116,16 +117,16 @@ class _Attention:
                 for x in (best, score)
             )
             values = self._read(self.value, self.column, self.width)
-            kept = f.arith("mulf", mixed, self._spread(decay, self.width))
-            mixed = self._fma(self._spread(weight, self.width), values, kept)
+            kept = f.arith("mulf", mixed, self._splat(decay, self.width))
+            mixed = self._fma(self._splat(weight, self.width), values, kept)
             return [new_best, f.arith("addf", f.arith("mulf", total, decay), weight), mixed]
 
-        initial = [lowest, zero, self._spread(zero, self.width)]
+        initial = [lowest, zero, self._splat(zero, self.width)]
         _, total, mixed = self._loops(self.tokens, 1, initial, step)
         is_masked_out = f.let(f"arith.cmpf oeq, {total}, {zero} : {real}", "i1")
         total = f.select(is_masked_out, f.constant("1.0", real), total)
         # The sums have been rounded many times, so a GPU need not correct their quotient.
-        quotient = f"arith.divf {mixed}, {self._spread(total, self.width)} fastmath<arcp>"
+        quotient = f"arith.divf {mixed}, {self._splat(total, self.width)} fastmath<arcp>"
         return f.let(f"{quotient} : {mixed.type}", mixed.type)
 
     def _score(self, lowest: Term, zero: Term) -> Term:
@@ -136,7 +137,7 @@ class _Attention:
             return [self._fma(*(self._read(x, last, width) for x in (self.query, self.key)), sums)]
 
         point = [self.at.get(loop, self.at[last]) for loop in range(max(self.at) + 1)]
-        [sums] = self._loops(self.depths, width, [self._spread(zero, width)], step)
+        [sums] = self._loops(self.depths, width, [self._splat(zero, width)], step)
         product = f.let(f"vector.reduction <add>, {sums} : {sums.type} into {real}", real)
         score = f.arith("mulf", product, self._converted(self.scale.term, real))
         if self.op.regions and self.op.regions[0].blocks:
@@ -159,7 +160,10 @@ class _Attention:
         return types[0]
 
     def _loops(self, loops: list[int], step: int, initial: Sequence[Term], body: Any) -> list[Term]:
-        """`step` is that of the innermost loop. `body` takes and gives the carried values."""
+        """Write nested loops, the innermost with this step, and return the values that they carry.
+
+        `body` takes the carried values, and gives the next.
+        """
         if not loops:
             return list(body(*initial))
 
@@ -169,8 +173,8 @@ class _Attention:
 
         return self.f.fold(self.sizes[loops[0]], 1 if loops[1:] else step, initial, inner)
 
-    def _transfer(self, array: _MappedOperand, loop: int, width: int) -> str:
-        """The attributes of a transfer along one loop."""
+    def _transfer_attributes(self, array: _MappedOperand, loop: int, width: int) -> str:
+        """Return the attributes of a transfer along one loop."""
         axes = [f"d{axis}" for axis in range(len(array.loops))]
         along = axes[array.loops.index(loop)] if loop in array.loops else 0
         fits = str(self.static.get(loop, 1) % width == 0 or along == 0).lower()
@@ -182,14 +186,14 @@ class _Attention:
         f, (term, loops) = self.f, array
         type_, padding = shaped("vector", [width], term.element), f.constant("0.0", term.element)
         place = f"{term}[{listed([self.at[each] for each in loops])}], {padding}"
-        read = f"vector.transfer_read {place} {self._transfer(array, loop, width)}"
+        read = f"vector.transfer_read {place} {self._transfer_attributes(array, loop, width)}"
         return self._converted(f.let(f"{read} : {term.type}, {type_}", type_), self.real)
 
     def _store(self, columns: Term, target: Term) -> None:
         f, loops = self.f, self.out.loops
         at, how = (
             listed([self.at[x] for x in loops]),
-            self._transfer(self.out, self.column, self.width),
+            self._transfer_attributes(self.out, self.column, self.width),
         )
         if not self.op.results:
             types = f"{columns.type}, {target.type}"
@@ -216,7 +220,7 @@ class _Attention:
         widens = ir.bits_of(element) > ir.bits_of(value.element)
         return self.f.cast("extf" if widens else "truncf", value, element)
 
-    def _spread(self, scalar: Term, width: int) -> Term:
+    def _splat(self, scalar: Term, width: int) -> Term:
         type_ = shaped("vector", [width], scalar.type)
         return self.f.let(f"vector.broadcast {scalar} : {scalar.type} to {type_}", type_)
 
@@ -224,14 +228,12 @@ class _Attention:
         return self.f.let(f"vector.fma {listed(terms)} : {terms[0].type}", terms[0].type)
 
 
-def put_score_region(op: Operation, written: Operation) -> None:
+def inline_score_region(op: Operation, written: Operation) -> None:
+    """Move an attention's region, which changes each score, into the loops written for it."""
     for place in ir.find(written, _SCORE):
         score, *point = place.operands
         for position in ir.find(op, "iree_linalg_ext.index"):
             if ir.get(position, "dim") not in range(len(point)):
                 raise ir.refusal(position, "the attention around it has no such loop")
             Rewriter.replace_op(position, [], [point[ir.get(position, "dim")]])
-        *_, end = ir.children_of(op)
-        Rewriter.inline_block(ir.body_of(op), InsertPoint.before(place), [score])
-        Rewriter.replace_op(place, [], end.operands)
-        Rewriter.erase_op(end)
+        ir.replace_with_body(place, op, [score])

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import foreign_syntax
@@ -17,7 +16,7 @@ from vkrun.compilers.mlir.passes.decomposition import (
     regions,
     scans,
 )
-from vkrun.compilers.mlir.passes.safety import size_checks
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 from vkrun.compilers.mlir.source import Source
 
 # Each takes a writer, the op and its operands, and writes what the op means.
@@ -32,59 +31,32 @@ _WRITERS: _Writers = {
     "linalg.unpack": packs.unpack,
     foreign_syntax.SCAN: scans.scan,
 }
-# Only the transform dialect can split a softmax.
-_SPLIT_SOFTMAX = """
-transform.named_sequence @__transform_main(%root: !transform.any_op) {
-  %softmax = transform.structured.match ops{["linalg.softmax"]} in %root
-    : (!transform.any_op) -> !transform.any_op
-  transform.structured.decompose_interface %softmax : (!transform.any_op) -> !transform.any_op
-  transform.yield
-}
-"""
 
 
-def split(source: Source, for_a_gpu: bool = False) -> Operation:
-    """Return the source's module without those ops, and with assertions of the sizes it states."""
-    module = source.module
-    for op in ir.find(module, "linalg.softmax", "linalg.pack", "linalg.unpack"):
+def decompose(unit: CompilationUnit) -> None:
+    """Replace each op that has a writer by the ops that it writes. Plain pads are left to MLIR."""
+    for op in ir.find(unit.module, "linalg.softmax", "linalg.pack", "linalg.unpack"):
         if not op.results:
             raise ir.refusal(op, "it can be split into simpler ops only on tensors")
-    columns = attention.MOST_COLUMNS_ON_A_GPU if for_a_gpu else attention.MOST_COLUMNS
-    writers = _WRITERS | {
-        foreign_syntax.ATTENTION: functools.partial(attention.fused, most_columns=columns)
-    }
-    size_checks.add(module)
-    for op in ir.find(module, "tensor.concat"):
-        pads.allow_empty_parts(op)
-    for op in ir.find(module, "tensor.pad"):
+    for op in ir.find(unit.module, "tensor.pad"):
         op.properties.pop("nofold", None)  # Those that must not be folded are written out below.
-    found = ir.find(module, *writers)
+    write_attention = functools.partial(attention.attention, is_cpu=unit.target.is_cpu)
+    writers = _WRITERS | {foreign_syntax.ATTENTION: write_attention}
+    found = ir.find(unit.module, *writers)
     if found := [op for op in found if ir.name_of(op) != "tensor.pad" or pads.may_crop(op)]:
-        _write_out(source, found, writers)
-    if ir.find(module, "linalg.softmax"):
-        both = ir.to_text(module) + _SPLIT_SOFTMAX
-        text = f"module attributes {{transform.with_named_sequence}} {{{both}}}"
-        module, _ = ir.children_of(source.run("decomposed", text, ["transform-interpreter"]))
-        ir.detach(module)
-    if any(ir.name_of(op).startswith("complex.") for op in module.walk()):
-        # A named op would no longer be valid with real arithmetic in its body.
-        passes = ["linalg-generalize-named-ops", "convert-complex-to-standard"]
-        module = source.run("real", ir.to_text(module), passes)
-    return module
+        _replace(unit.source, found, writers)
 
 
-def _write_out(source: Source, ops: list[Operation], writers: _Writers) -> None:
+def _replace(source: Source, ops: list[Operation], writers: _Writers) -> None:
+    """Write a function for each op, have MLIR parse them all, and inline each in its op's place."""
     texts = []
     for number, op in enumerate(ops):
         f = FunctionWriter(op, [*map(str, op.operand_types)])
         texts.append(f.text(f"f{number}", writers[ir.name_of(op)](f, op, *f.arguments)))
-    functions = ir.children_of(source.run("written", "\n".join(texts), []))
+    functions = ir.children_of(source.run_mlir_opt("\n".join(texts), []))
     for op, function in zip(ops, functions, strict=True):
         for inner in function.walk():
             inner.location = op.location
-        regions.fill_in(op, function)
-        attention.put_score_region(op, function)
-        *_, end = ir.children_of(function)
-        Rewriter.inline_block(ir.body_of(function), InsertPoint.before(op), op.operands)
-        Rewriter.replace_op(op, [], end.operands)
-        Rewriter.erase_op(end)
+        regions.replace_placeholders(op, function)
+        attention.inline_score_region(op, function)
+        ir.replace_with_body(op, function, op.operands)

@@ -47,10 +47,10 @@ def _point_of(f: FunctionWriter, number: Term, sizes: list[Term]) -> list[Term]:
     return point[::-1]
 
 
-def _addressed(
+def _address_of(
     f: FunctionWriter, indices: Term, axes: list[int], point: list[Term], large: Term
 ) -> list[Term]:
-    """Where a point of the slices lies in the large tensor. The slices may leave those axes out."""
+    """Return where a point of the slices, which may leave out `axes`, lies in the large tensor."""
     outer, rank = len(indices.shape) - 1, len(large.shape)
     inner = point[outer:]
     others = iter(x for n, x in enumerate(inner) if len(inner) < rank or n not in axes)
@@ -72,7 +72,9 @@ def gather(f: FunctionWriter, op: Operation, source: Term, indices: Term) -> lis
     origins = [(indices, axis) for axis in range(outer)]
     origins += [(source, axis) for axis in range(rank) if keeps_all or axis not in axes]
     result = _empty(f, op, lambda axis: f.size(*origins[axis]))
-    return [f.generate(result, lambda at: f.load(source, _addressed(f, indices, axes, at, source)))]
+    return [
+        f.generate(result, lambda at: f.load(source, _address_of(f, indices, axes, at, source)))
+    ]
 
 
 def scatter(
@@ -82,7 +84,7 @@ def scatter(
 
     def insert(number: Term, carried: list[Term]) -> list[Term]:
         point = _point_of(f, number, sizes)
-        at = _addressed(f, indices, ir.get(op, "scatter_dims"), point, into)
+        at = _address_of(f, indices, ir.get(op, "scatter_dims"), point, into)
         insertion = f"tensor.insert {f.load(slices, point)} into {carried[0]}[{listed(at)}]"
         return [f.let(f"{insertion} : {into.type}", into.type)]
 

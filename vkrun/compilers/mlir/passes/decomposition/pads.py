@@ -1,12 +1,10 @@
-"""Pads that may crop, and concatenations with an empty part. MLIR 22 gets both wrong.
+"""Pads that may crop, which MLIR 22 gets wrong.
 
 A negative amount of padding removes elements. MLIR lowers every pad to an insertion, which cannot
 do that, and it deletes a pad whose result has the type of its source, although that pad may shift.
 """
 
-from xdsl.dialects import builtin
 from xdsl.ir import Operation
-from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
@@ -23,10 +21,7 @@ def may_crop(op: Operation) -> bool:
 def pad(f: FunctionWriter, op: Operation, source: Term, *dynamic: Term) -> list[Term]:
     """Write a pad as a gather, in which each element comes from the source or from the region."""
     remaining = iter(dynamic)
-    lows, highs = (
-        [next(remaining) if each == ir.DYNAMIC else f.constant(each) for each in ir.get(op, key)]
-        for key in ("static_low", "static_high")
-    )
+    lows, highs = (f.terms(*ir.mixed(op, key, remaining)) for key in ("static_low", "static_high"))
     sizes = [f.size(source, axis) for axis in range(len(lows))]
     result = Term("", str(op.results[0].type))
     padded = [
@@ -53,23 +48,3 @@ def pad(f: FunctionWriter, op: Operation, source: Term, *dynamic: Term) -> list[
 
     empty = f.let(f"tensor.empty({listed(padded)}) : {result.type}", result.type)
     return [f.generate(empty, element)]
-
-
-def allow_empty_parts(op: Operation) -> None:
-    """Respell a concatenation, since MLIR refuses to insert a part at the very end of a tensor.
-
-    Parts that are surely empty are dropped. If another one may be, the end is no longer static.
-    """
-    axis, type_ = ir.get(op, "dim"), op.results[0].type
-    assert isinstance(type_, builtin.TensorType)
-    parts = [x for x in op.operands if ir.shape_of(x.type)[axis] != 0] or [op.operands[0]]
-    shape = [*type_.get_shape()]
-    if ir.shape_of(parts[-1].type)[axis] == ir.DYNAMIC:
-        shape[axis] = ir.DYNAMIC
-    loose = builtin.TensorType(type_.element_type, shape, type_.encoding)
-    joined = parts[0]
-    if parts[1:]:
-        joined = ir.value_before(op, "tensor.concat", parts, loose, op.properties)
-    if joined.type != type_:
-        joined = ir.value_before(op, "tensor.cast", [joined], type_)
-    Rewriter.replace_op(op, [], [joined])

@@ -1,9 +1,8 @@
-"""Carrying an op's own region into the code that is written in the place of that op."""
+"""Moving an op's own region into the code that is written in the place of that op."""
 
 from collections.abc import Sequence
 
 from xdsl.ir import Operation
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
@@ -17,10 +16,7 @@ def placeholder(f: FunctionWriter, arguments: Sequence[Term], type_: str) -> Ter
     return f.let(f'"{_PLACEHOLDER}"({listed(arguments)}) : ({types}) -> {type_}', type_)
 
 
-def fill_in(op: Operation, written: Operation) -> None:
+def replace_placeholders(op: Operation, written: Operation) -> None:
     """Move the op's region to the place of the placeholder, if the written code has one."""
     for place in ir.find(written, _PLACEHOLDER):
-        *_, end = ir.children_of(op)
-        Rewriter.inline_block(ir.body_of(op), InsertPoint.before(place), place.operands)
-        Rewriter.replace_op(place, [], end.operands)
-        Rewriter.erase_op(end)
+        ir.replace_with_body(place, op, place.operands)

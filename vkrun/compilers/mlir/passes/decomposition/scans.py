@@ -8,8 +8,8 @@ from vkrun.compilers.mlir.passes.decomposition import regions
 
 
 def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
-    """The second result has the last of each row, unless the rows have only one element."""
-    _check(op, operands)
+    """Write a scan. Its second result has the last of each row, unless a row has one element."""
+    _verify(op, operands)
     source, out, initial = operands
     axis, element = ir.get(op, "dimension"), source.element
     sizes = [f.size(source, n) for n in range(len(source.shape))]
@@ -59,8 +59,8 @@ def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
     return [result, f.generate(initial, last_of)]
 
 
-def _check(op: Operation, operands: tuple[Term, ...]) -> None:
-    """MLIR does not know the op, so it has verified nothing."""
+def _verify(op: Operation, operands: tuple[Term, ...]) -> None:
+    """Refuse a malformed scan. MLIR does not know the op, so it has verified nothing."""
     if len(operands) != 3 or [*op.result_types] != [*op.operand_types][1:]:
         raise ir.refusal(op, "it takes one tensor, and two outs that its results are like")
     source, out, initial = operands

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from xdsl.ir import Operation, OpResult, SSAValue, Use
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 
 _RESHAPES = "tensor.expand_shape", "tensor.collapse_shape"
 _FREE = "linalg.yield", "arith.extf", "arith.extsi", "arith.extui"
@@ -18,35 +19,41 @@ _MAY_FUSE = "arith.", "math.", "func.call"  # These become elementwise ops later
 _COPY = "vkrun.copy"  # Its number keeps `cse` from merging the copies again.
 _MOST_USERS = 4
 # Storing an element and loading it again takes about as long as this many additions.
-_STORING, _MATH_FUNCTION = 24, 12
+_STORE_COST, _MATH_COST = 24, 12
 
 
-def steer(function: Operation) -> None:
+def store_or_recompute(unit: CompilationUnit) -> None:
+    """Copy the ops that are worth recomputing, and keep those worth storing from fusion."""
+    for function in ir.find(unit.module, "func.func"):
+        _decide_in(function)
+
+
+def _decide_in(function: Operation) -> None:
     numbers = itertools.count()
-    ops = [op for op in ir.find(function, "linalg.generic") if op.results and _is_on_top(op)]
-    kept = {each for op in ops for each in _worth_storing(op)}
+    ops = [op for op in ir.find(function, "linalg.generic") if op.results and _is_unscheduled(op)]
+    stored = _worth_storing(ops)
     for op in reversed(ops):
-        if kept.isdisjoint(op.results) and _is_worth_repeating(op, kept):
+        if stored.isdisjoint(op.results) and _is_worth_recomputing(op, stored):
             for uses in list(_uses_by_op(op.results[0]).values())[1:]:
                 _copy_for(op, uses, next(numbers))
     # A reduction can then start in registers, and no two results have to share memory.
     for name in "linalg.generic", "tensor.empty":
-        for op in filter(_is_on_top, ir.find(function, name)):
+        for op in filter(_is_unscheduled, ir.find(function, name)):
             if name == "tensor.empty" or _is_fill(op):
                 for use in [x for x in op.results[0].uses if _is_destination(x, op)]:
                     _copy_for(op, [use], next(numbers))
-    for value in kept:
+    for value in stored:
         # It has an effect, so it stays, and bufferisation turns it into one that we pass over.
         user = ir.create("bufferization.dealloc_tensor", [value])
         ir.insert_before(value.owner.next_op, user)  # type: ignore[union-attr]
 
 
-def _is_on_top(op: Operation) -> bool:
-    """Inside a parallel loop or a launch, the user's own schedule decides."""
+def _is_unscheduled(op: Operation) -> bool:
+    """Return whether an op is in no parallel loop or launch, where the user's schedule decides."""
     parent = op.parent_op()
     if parent is None or ir.name_of(parent) == "func.func":
         return True
-    return ir.name_of(parent) in ("scf.for", "scf.if") and _is_on_top(parent)
+    return ir.name_of(parent) in ("scf.for", "scf.if") and _is_unscheduled(parent)
 
 
 def _is_elementwise(op: object) -> bool:
@@ -59,7 +66,7 @@ def _is_elementwise(op: object) -> bool:
 
 
 def _is_fill(op: Operation) -> bool:
-    """Broadcasting a bias counts too."""
+    """Return whether an op only fills its result, with a scalar or with a broadcast bias."""
     return _is_elementwise(op) and not _work_of(op) and not any(_whole_inputs(op))
 
 
@@ -74,12 +81,13 @@ def _inputs(op: Operation) -> list[SSAValue]:
 
 
 def _work_of(op: Operation) -> int:
+    """Return the cost of an op's body, counted in additions."""
     names = [*map(ir.name_of, ir.body_of(op).walk())]
-    return sum(_MATH_FUNCTION if x.startswith("math.") else x not in _FREE for x in names)
+    return sum(_MATH_COST if x.startswith("math.") else x not in _FREE for x in names)
 
 
 def _is_reread(op: Operation, position: int) -> bool:
-    """Whether the op reads some elements of an operand more than once."""
+    """Return whether the op reads some elements of an operand more than once."""
     maps = [ir.dimensions_of(each) for each in ir.get(op, "indexing_maps")]
     moving = {
         loop
@@ -91,31 +99,31 @@ def _is_reread(op: Operation, position: int) -> bool:
 
 
 def _whole_inputs(op: Operation) -> Iterator[SSAValue]:
-    """Those with an element for each step of the loops."""
+    """Return the inputs that have an element for each step of the loops."""
     inputs = enumerate(_inputs(op))
     return (x for n, x in inputs if ir.is_tensor(x) and not _is_reread(op, n))
 
 
-def _worth_storing(op: Operation) -> Iterator[SSAValue]:
-    if any(ir.name_of(x) in _EFFECTS or any(map(ir.is_memref, x.operands)) for x in op.walk()):
-        yield from op.results  # It would stay beside its fused copy.
-    for position, value in enumerate(_inputs(op)):
-        if ir.is_tensor(value) and _is_reread(op, position):
-            yield from _first_with_work(value)
-
-
-def _first_with_work(value: SSAValue) -> Iterator[SSAValue]:
-    """Transposing and widening cost nothing more in the op that reads their result."""
-    if isinstance(value, OpResult):
+def _worth_storing(ops: list[Operation]) -> set[SSAValue]:
+    """Return the tensors that have side effects, or that take work and are read more than once."""
+    stored, reread = set[SSAValue](), list[SSAValue]()
+    for op in ops:
+        if any(ir.name_of(x) in _EFFECTS or any(map(ir.is_memref, x.operands)) for x in op.walk()):
+            stored.update(op.results)  # The op would stay beside its fused copy.
+        reread += (x for n, x in enumerate(_inputs(op)) if ir.is_tensor(x) and _is_reread(op, n))
+    seen = set[SSAValue]()
+    while reread:  # Reshaping, transposing and widening cost their reader nothing: look past them.
+        if (value := reread.pop()) in seen or not isinstance(value, OpResult):
+            continue
+        seen.add(value)
         op = value.op
         if ir.name_of(op) in _RESHAPES:
-            yield from _first_with_work(op.operands[0])
+            reread.append(op.operands[0])
         elif _is_elementwise(op) and not _work_of(op):
-            yield from (
-                x for each in _inputs(op) if ir.is_tensor(each) for x in _first_with_work(each)
-            )
+            reread += filter(ir.is_tensor, _inputs(op))
         elif _is_elementwise(op) or (op.operands and ir.name_of(op).startswith(_MAY_FUSE)):
-            yield value
+            stored.add(value)
+    return stored
 
 
 def _uses_by_op(value: SSAValue) -> dict[Operation, list[Use]]:
@@ -125,8 +133,8 @@ def _uses_by_op(value: SSAValue) -> dict[Operation, list[Use]]:
     return uses
 
 
-def _is_worth_repeating(op: Operation, kept: set[SSAValue]) -> bool:
-    """It is if each user then loads one tensor in the place of this one, and adds little work."""
+def _is_worth_recomputing(op: Operation, stored: set[SSAValue]) -> bool:
+    """Return whether each user would load one tensor in its place, and add little work."""
     if not _is_elementwise(op) or not 1 < len(_uses_by_op(op.results[0])) <= _MOST_USERS:
         return False
     for use in op.results[0].uses:
@@ -138,9 +146,9 @@ def _is_worth_repeating(op: Operation, kept: set[SSAValue]) -> bool:
     if not _work_of(op) and _widens(op):
         return True
     work = 0
-    while (work := work + max(_work_of(op), 1)) <= _STORING:
+    while (work := work + max(_work_of(op), 1)) <= _STORE_COST:
         match list(dict.fromkeys(_whole_inputs(op))):
-            case [source] if source.has_one_use() and source not in kept:
+            case [source] if source.has_one_use() and source not in stored:
                 if not _is_elementwise(source.owner):
                     return not _could_end_a_kernel(source)
                 op = source.owner  # type: ignore[assignment]
@@ -150,22 +158,19 @@ def _is_worth_repeating(op: Operation, kept: set[SSAValue]) -> bool:
 
 
 def _widens(op: Operation) -> bool:
-    """Storing its input takes less memory."""
+    """Return whether an op widens its elements, so that storing its input takes less memory."""
     return any(ir.name_of(each).startswith("arith.ext") for each in ir.body_of(op).ops)
 
 
 def _could_end_a_kernel(value: SSAValue) -> bool:
-    """The kernel that makes such a value can go on with the op, and store that result instead."""
-    name = ir.name_of(value.op) if isinstance(value, OpResult) else ""
-    if name in _RESHAPES:
-        return _could_end_a_kernel(value.owner.operands[0])  # type: ignore[union-attr]
-    return name == "linalg.generic"
+    """Return whether a kernel makes the value, and so could go on and store its user's result."""
+    while isinstance(value, OpResult) and ir.name_of(value.op) in _RESHAPES:
+        value = value.op.operands[0]
+    return isinstance(value, OpResult) and ir.name_of(value.op) == "linalg.generic"
 
 
 def _copy_for(op: Operation, uses: list[Use], number: int) -> None:
     copy = op.clone()
-    for old, new in zip(op.walk(), copy.walk(), strict=True):
-        new.location = old.location
     copy.attributes[_COPY] = ir.attribute(str(number))
     ir.insert_before(uses[0].operation, copy)
     copy.location = op.location

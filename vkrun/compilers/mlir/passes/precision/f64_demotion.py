@@ -5,47 +5,36 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 from vkrun.compilers.mlir.target import CompileTarget
-from vkrun.compilers.options import Options
+
+
+def demote(unit: CompilationUnit) -> None:
+    """With `--fast-math` on such a device, compute and store in f32 all that is in f64."""
+    if unit.options.fast_math and _can_demote(function := unit.entry_point(), unit.target):
+        _retype(function)
 
 
 @contextlib.contextmanager
-def where_needed(function: Operation, target: CompileTarget, options: Options) -> Iterator[None]:
-    """Around the lowering of a function, so that a refusal can name the way out."""
-    _fold_constants(function)
-    is_lacking = "Float64" not in target.capabilities
-    if is_lacking and options.fast_math and _can_narrow(function):
-        _narrow(function)
+def suggesting_fast_math(function: Operation, target: CompileTarget) -> Iterator[None]:
+    """Add the way out to an error about f64, if `demote` would have avoided that error."""
     try:
         yield
     except MissingFeatureError as error:
-        if is_lacking and "Float64" in str(error) and _can_narrow(function):
+        if "Float64" in str(error) and _can_demote(function, target):
             raise MissingFeatureError(f"{error}: --fast-math computes f64 in f32 there") from None
         raise
 
 
-def _fold_constants(root: Operation) -> None:
-    """Round each constant that is only narrowed. MLIR does that only where nothing is lost."""
-    for op in ir.find(root, "arith.truncf"):
-        value, element = ir.constant_of(op.operands[0]), str(op.results[0].type)
-        if (
-            isinstance(value, float)
-            and element in ("f16", "f32")
-            and not ir.get(op, "roundingmode")
-        ):
-            attributes = {"value": _rounded(value, element)}
-            folded = ir.create("arith.constant", (), [element], attributes, (), op.location)
-            Rewriter.replace_op(op, folded)
-
-
-def _can_narrow(function: Operation) -> bool:
-    """Not if callers or the bits of a value would show it."""
+def _can_demote(function: Operation, target: CompileTarget) -> bool:
+    """Return whether the device lacks f64, and no caller or bitcast would see that it is gone."""
+    if "Float64" in target.capabilities:
+        return False
     seen: list[SSAValue] = [*ir.body_of(function).args]
     for op in ir.reached(function):
         if ir.name_of(op).endswith(("bitcast", "memref.view", "memref.get_global")):
@@ -53,29 +42,24 @@ def _can_narrow(function: Operation) -> bool:
     return all(ir.element_of(value.type) != "f64" for value in seen)
 
 
-def _narrow(function: Operation) -> None:
-    """Compute and store in f32 whatever the function has in f64."""
+def _retype(function: Operation) -> None:
+    """Change each f64 to f32, in the function and in all that it calls or launches."""
     called = [ir.lookup(x, ir.get(x, "kernel")) for x in ir.find(function, "gpu.launch_func")]
     for op in dict.fromkeys(x for root in (function, *called) for x in ir.reached(root)):
         arguments = (x for region in op.regions for block in region.blocks for x in block.args)
         for value in [*op.results, *arguments]:
             if ir.element_of(value.type) == "f64":
-                Rewriter.replace_value_with_new_type(value, _narrowed(value.type))
+                Rewriter.replace_value_with_new_type(value, _demoted(value.type))
                 if ir.name_of(op) == "arith.constant":
-                    op.properties["value"] = _constant(ir.get(op, "value"))
+                    op.properties["value"] = _demoted_constant(ir.get(op, "value"))
 
 
-def _narrowed(type_: Attribute) -> Attribute:
+def _demoted(type_: Attribute) -> Attribute:
     return ir.attribute(str(type_).replace("f64", "f32"))
 
 
-def _constant(value: Any) -> Attribute:
+def _demoted_constant(value: Any) -> Attribute:
     if isinstance(value, ir.Dense):
         digits = value.values().astype(np.float32).tobytes().hex()
-        return ir.Dense((f'"0x{digits}"', _narrowed(value.data[1])))
-    return _rounded(value, "f32")
-
-
-def _rounded(value: float, element: str) -> Attribute:
-    number = float(np.array(value).astype(ir.dtype_of(element)))
-    return builtin.FloatAttr(number, builtin.f16 if element == "f16" else builtin.f32)
+        return ir.Dense((f'"0x{digits}"', _demoted(value.data[1])))
+    return ir.rounded_float(value, "f32")

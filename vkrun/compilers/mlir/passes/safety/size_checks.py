@@ -12,41 +12,41 @@ from xdsl.ir import Operation, SSAValue
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import assertions
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 
 _PARALLEL = "linalg.", "tensor.", "gpu.", "scf.forall", "scf.parallel"
-_EQUAL, _AT_LEAST, _BELOW_UNSIGNED = 0, 5, 6  # Among the predicates of arith.cmpi.
 
 Size = SSAValue | int
 
 
-def add(module: Operation) -> None:
+def insert(unit: CompilationUnit) -> None:
     """Put assertions in front of each op whose sizes MLIR's verifier could not check."""
-    for op in ir.find(module, *_CHECKS):
+    for op in ir.find(unit.module, *_CHECKS):
         _CHECKS[ir.name_of(op)](op)
 
 
 def check_slice(op: Operation) -> None:
-    """Assert that a `memref.subview` stays inside its source. It is for code on the host."""
+    """Assert that a `memref.subview` that the host runs stays inside its source."""
     [source], *dynamic = ir.segments(op, op.operands)
     keys = "static_offsets", "static_sizes", "static_strides"
-    parts = [_mixed(ir.get(op, key), values) for key, values in zip(keys, dynamic, strict=True)]
+    parts = [_sizes(op, key, values) for key, values in zip(keys, dynamic, strict=True)]
     for axis, (first, size, step) in enumerate(zip(*parts, strict=True)):
         extent = _size_of(op, source, axis)
         if all(isinstance(each, int) for each in (first, size, step, extent)):
             continue
-        last = _total(
-            op, "addi", [first, _total(op, "muli", [_total(op, "addi", [size, -1]), step])]
+        last = _combine(
+            op, "addi", [first, _combine(op, "muli", [_combine(op, "addi", [size, -1]), step])]
         )
-        is_empty = _compare(op, _EQUAL, size, 0)
+        is_empty = ir.compare_before(op, "eq", size, 0)
         for end in first, last:
-            sides = [is_empty, _compare(op, _BELOW_UNSIGNED, end, extent)]
+            sides = [is_empty, ir.compare_before(op, "ult", end, extent)]
             _assert(
                 op, ir.value_before(op, "arith.ori", sides, "i1"), assertions.slice_message(axis)
             )
 
 
 def check_operands(op: Operation) -> None:
-    """Assert that a `linalg.generic`'s operands agree on their sizes. It is for the host too."""
+    """Assert that the operands of a `linalg.generic` that the host runs agree on their sizes."""
     extents: dict[int, Size] = {}
     for operand, map_ in zip(op.operands, ir.get(op, "indexing_maps"), strict=True):
         for axis, loop in enumerate(ir.dimensions_of(map_)):
@@ -74,13 +74,13 @@ def _check_element(op: Operation) -> None:
     while around and not ir.name_of(around).startswith(_PARALLEL):
         around = around.parent_op()
     tensor, *indices = op.operands[ir.name_of(op) == "tensor.insert" :]
-    for axis, position in enumerate(_mixed([ir.DYNAMIC] * len(indices), indices)):
+    for axis, position in enumerate(map(_folded, indices)):
         if around and not _is_lookup(op, indices[axis], around):
             continue
         size = _size_of(op, tensor, axis)
         if not (isinstance(position, int) and isinstance(size, int) and 0 <= position < size):
             message = f"an index leaves dimension {axis} of its tensor"
-            _assert(op, _compare(op, _BELOW_UNSIGNED, position, size), message)
+            _assert(op, ir.compare_before(op, "ult", position, size), message)
 
 
 def _is_lookup(op: Operation, position: SSAValue, around: Operation) -> bool:
@@ -101,11 +101,11 @@ def _is_lookup(op: Operation, position: SSAValue, around: Operation) -> bool:
 
 
 def _check_reshape(op: Operation) -> None:
-    """The sizes of the result come from memory, so the assertion follows the op."""
+    """Assert after the op that it keeps the number of elements: its sizes come from memory."""
     after, arrays = op.next_op, (op.operands[0], op.results[0])
     if after and all(map(ir.is_memref, arrays)):  # One without a rank has no sizes to compare.
         old, new = (
-            _total(
+            _combine(
                 after,
                 "muli",
                 [1, *(_size_of(after, x, n) for n in range(len(ir.shape_of(x.type))))],
@@ -123,16 +123,16 @@ def _check_cast(op: Operation) -> None:
 
 
 def _check_expansion(op: Operation) -> None:
-    sizes = _mixed(ir.get(op, "static_output_shape"), op.operands[1:])
+    sizes = _sizes(op, "static_output_shape", op.operands[1:])
     for axis, group in enumerate(ir.get(op, "reassociation")):
-        product = _total(op, "muli", [sizes[each] for each in group])
+        product = _combine(op, "muli", [sizes[each] for each in group])
         message = f"the sizes that dimension {axis} is expanded into do not multiply to its own"
         _assert_equal(op, _size_of(op, op.operands[0], axis), product, message)
     _check_stated_sizes(op, enumerate(sizes), "its output_shape")
 
 
 def _check_collapse(op: Operation) -> None:
-    """A memref's dimensions can be merged only if no gaps lie between their elements."""
+    """Assert that no gaps lie between the elements of the dimensions that a memref merges."""
     [source] = op.operands
     type_ = source.type
     assert isinstance(type_, builtin.MemRefType)
@@ -153,25 +153,25 @@ def _check_collapse(op: Operation) -> None:
         following: Size | None = None
         for axis in reversed([each for each in group if type_.get_shape()[each] != 1]):
             if following is not None:
-                excess = _total(op, "subi", [strides[axis], following])
-                gap = _total(op, "muli", [excess, _total(op, "subi", [sizes[axis], 1])])
+                excess = _combine(op, "subi", [strides[axis], following])
+                gap = _combine(op, "muli", [excess, _combine(op, "subi", [sizes[axis], 1])])
                 _assert_equal(
                     op, gap, 0, f"dimension {axis} is merged with one that it does not adjoin"
                 )
-            following = _total(op, "muli", [following or strides[axis], sizes[axis]])
+            following = _combine(op, "muli", [following or strides[axis], sizes[axis]])
 
 
 def _check_pad(op: Operation) -> None:
     [source], lows, highs = ir.segments(op, op.operands)
-    ends = _mixed(ir.get(op, "static_low"), lows), _mixed(ir.get(op, "static_high"), highs)
+    ends = _sizes(op, "static_low", lows), _sizes(op, "static_high", highs)
     for axis, amounts in enumerate(zip(*ends, strict=True)):
         is_stated = ir.shape_of(op.results[0].type)[axis] != ir.DYNAMIC
         if is_stated or not all(isinstance(each, int) and each >= 0 for each in amounts):
-            size = _total(op, "addi", [_size_of(op, source, axis), *amounts])
+            size = _combine(op, "addi", [_size_of(op, source, axis), *amounts])
             _check_stated_sizes(op, [(axis, size)], "the padding")
             if not is_stated:
                 message = f"a pad removes more than all of dimension {axis}"
-                _assert(op, _compare(op, _AT_LEAST, size, 0), message)
+                _assert(op, ir.compare_before(op, "sge", size, 0), message)
 
 
 def _check_concatenation(op: Operation) -> None:
@@ -181,7 +181,7 @@ def _check_concatenation(op: Operation) -> None:
             continue
         first, *others = sizes = [_size_of(op, each, axis) for each in op.operands]
         if axis == joined:
-            first, others = _total(op, "addi", sizes), []
+            first, others = _combine(op, "addi", sizes), []
         for size in others:
             _assert_equal(
                 op, size, first, f"the parts of a concatenation differ in dimension {axis}"
@@ -200,7 +200,7 @@ def _check_stated_sizes(op: Operation, sizes: Iterable[tuple[int, Size]], origin
 def _check_tensor_collapse(op: Operation) -> None:
     for axis, group in enumerate(ir.get(op, "reassociation")):
         if ir.shape_of(op.results[0].type)[axis] != ir.DYNAMIC:
-            product = _total(op, "muli", [_size_of(op, op.operands[0], each) for each in group])
+            product = _combine(op, "muli", [_size_of(op, op.operands[0], each) for each in group])
             _check_stated_sizes(op, [(axis, product)], "its source")
 
 
@@ -220,43 +220,36 @@ _CHECKS: dict[str, Callable[[Operation], None]] = {
 }
 
 
-def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[Size]:
-    """Return an op's list of sizes, with a number for each one that is a constant."""
-    values = (x if (number := ir.constant_of(x)) is None else number for x in dynamic)
-    return [next(values) if each == ir.DYNAMIC else each for each in static]
+def _sizes(op: Operation, key: str, dynamic: Sequence[SSAValue]) -> list[Size]:
+    """Return one of an op's lists of sizes, with a number for each one that is a constant."""
+    return ir.mixed(op, key, map(_folded, dynamic))
+
+
+def _folded(size: SSAValue) -> Size:
+    return size if (number := ir.constant_of(size)) is None else int(number)
 
 
 def _size_of(place: Operation, array: SSAValue, axis: int) -> Size:
     shape = ir.shape_of(array.type)  # It is empty for an array without a rank.
-    if shape and shape[axis] != ir.DYNAMIC:
-        return shape[axis]
-    dialect = "tensor" if str(array.type).startswith("tensor") else "memref"
-    return ir.value_before(place, f"{dialect}.dim", [array, _value(place, axis)], "index")
+    return (
+        shape[axis] if shape and shape[axis] != ir.DYNAMIC else ir.size_before(place, array, axis)
+    )
 
 
-def _value(place: Operation, size: Size) -> SSAValue:
-    return ir.index_before(place, size) if isinstance(size, int) else size
-
-
-def _total(place: Operation, name: str, sizes: Sequence[Size]) -> Size:
+def _combine(place: Operation, name: str, sizes: Sequence[Size]) -> Size:
     """Combine sizes with an op of `arith`. The result is a number if all of them are."""
 
     def combine(a: Size, b: Size) -> Size:
         if isinstance(a, int) and isinstance(b, int):
             return integers.evaluate(f"arith.{name}", [a, b], 64)
-        return ir.value_before(place, f"arith.{name}", [_value(place, x) for x in (a, b)], "index")
+        return ir.arith_before(place, name, a, b)
 
     return functools.reduce(combine, sizes)
 
 
-def _compare(place: Operation, predicate: int, a: Size, b: Size) -> SSAValue:
-    sides = [_value(place, a), _value(place, b)]
-    return ir.value_before(place, "arith.cmpi", sides, "i1", {"predicate": str(predicate)})
-
-
 def _assert_equal(place: Operation, a: Size, b: Size, message: str) -> None:
     if a != b:
-        _assert(place, _compare(place, _EQUAL, a, b), message)
+        _assert(place, ir.compare_before(place, "eq", a, b), message)
 
 
 def _assert(place: Operation, condition: SSAValue, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Kernels that are written with `cf` branches."""
+"""Kernels with `cf` branches. MLIR lifts branches to `scf` only inside a `func.func`."""
 
 from typing import Any
 
@@ -7,17 +7,20 @@ from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
+
+_PREFIX = "vkrun_branches"
 
 
-def move_out_of_kernels(module: Operation) -> bool:
-    """MLIR makes branches into `scf` only in a `func.func`, so such a kernel gets to call one."""
+def outline(unit: CompilationUnit) -> None:
+    """Move the body of each such kernel into a function, which the kernel calls."""
     kernels = [
         kernel
-        for kernel in ir.find(module, "gpu.func")
+        for kernel in ir.find(unit.module, "gpu.func")
         if any(len(region.blocks) > 1 for op in kernel.walk() for region in op.regions)
     ]
     for number, kernel in enumerate(kernels):
-        body, name = kernel.detach_region(0), f"vkrun_branches{number}"
+        body, name = kernel.detach_region(0), f"{_PREFIX}{number}"
         for end in ir.find(body, "gpu.return"):
             Rewriter.replace_op(end, ir.create("func.return", end.operands, location=end.location))
         outputs = ir.get(kernel, "function_type").outputs
@@ -32,4 +35,7 @@ def move_out_of_kernels(module: Operation) -> bool:
         block.add_op(end := ir.create("gpu.return", call.results, location=kernel.location))
         ir.insert_before(end, call)
         kernel.add_region(Region(block))
-    return bool(kernels)
+
+
+def are_outlined(module: Operation) -> bool:
+    return any(ir.get(op, "sym_name").startswith(_PREFIX) for op in ir.find(module, "func.func"))
