@@ -29,7 +29,10 @@ def prepare_case(case: "Case", device: PlainDevice) -> "PreparedCase":
     ready = PreparedCase(case, load, device.engine.target.max_storage_bytes)
     for each in ready.steps:
         if each.step.options.tune:
-            each.kernel._tune(each.arguments)  # type: ignore[attr-defined]
+            from vkrun.devtools.timing.tuning import TunedFunction
+
+            assert isinstance(each.kernel, TunedFunction)
+            each.kernel.tune(each.arguments)
     return ready
 
 

@@ -136,7 +136,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
     seconds = tuning.DEFAULT_SECONDS if options.tune is True else options.tune
     default = function_of(executable)
     return tuning.TunedFunction(
-        default, lambda ranks: function_of(compile_(schedule_indices=ranks)), seconds
+        default, lambda indices: function_of(compile_(schedule_indices=indices)), seconds
     )
 
 

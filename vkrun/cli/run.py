@@ -66,7 +66,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
         for note in (x for step in ready.steps for x in step.lowering.notes):
             console.note(note)
         for step in ready.steps:
-            for number, (schedule, _) in enumerate(step.lowering.schedules):
+            for number, schedule in enumerate(step.lowering.schedules):
                 if schedule:
                     console.note(f"kernel {number}: {schedule}")
         console.note(f"backend: {device.backend}")

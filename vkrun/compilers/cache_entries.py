@@ -11,13 +11,13 @@ import importlib.machinery
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-import vkrun
 from vkrun.base import cache, external
 from vkrun.base.errors import UnsupportedError
 from vkrun.compilers.mlir import tools
 
 Finder = Callable[[], str | None]  # Gives the path of a tool. It may raise if there is none.
 _SECTION = "mlir"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = "base", "compilers", "executable", "spirv"  # All that a compiler may import.
 
 
@@ -70,7 +70,7 @@ def _own_versions() -> list[tuple[str, int, int]]:
     return sorted(
         tools.version_of(os.path.join(folder, name))
         for top in _OWN_FOLDERS
-        for folder, _, names in os.walk(os.path.join(vkrun.__path__[0], top))
+        for folder, _, names in os.walk(os.path.join(_PACKAGE, top))
         for name in names
         if name.endswith((".py", ".c"))
     )

@@ -13,6 +13,7 @@ from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers import weights
 from vkrun.compilers.cache_entries import Entry, Finder
 from vkrun.compilers.mlir import tools
+from vkrun.compilers.mlir.strategies import registry
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options
 from vkrun.executable import encoding
@@ -49,7 +50,8 @@ def compile_file(
 
         return compile_source(source, target, options)
 
-    return _cached(path, text, options, compile_, target, follows_schedule=True)
+    outside = registry.cache_key()
+    return _cached(path, text, options, compile_, target, outside, follows_schedule=True)
 
 
 def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:

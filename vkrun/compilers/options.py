@@ -42,7 +42,8 @@ class Options:
     # Whether kernels may count on bounds that the host checks at each call. That takes a host that
     # can run other kernels for a call which breaks them.
     makes_assumptions: bool = False
-    schedule_indices: tuple[int, ...] = ()  # For each module, which of its candidates it has.
+    # Which candidate each linalg region takes, by its tuning key. The default is the first.
+    schedule_indices: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
     dump_ir: files.Path | None = dataclasses.field(default=None, compare=False)
     tune: bool | float = dataclasses.field(default=False, compare=False)  # True, or seconds.
 

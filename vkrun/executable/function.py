@@ -104,8 +104,10 @@ class Executable(NamedTuple):
     subgroup_size: int | None = None  # The size that its kernels emulate or require, if any.
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()  # The choices that the compiler has made, for `--verbose`.
-    # For each module, its schedule in words, and how many it could have. Only linalg has any.
-    schedules: Sequence[tuple[str, int]] = ()
+    schedules: Sequence[str] = ()  # That of each module, in words. Only linalg ops have any.
+    # The tuning key of each linalg region, and how many candidates it has. The key of a region that
+    # a candidate has made is that of the original, a slash, and its own fingerprint.
+    candidate_counts: Sequence[tuple[str, int]] = ()
 
 
 def features_of(modules: Iterable[bytes]) -> list[str]:

@@ -91,6 +91,7 @@ class Dispatch(NamedTuple):
     limits: Sequence[Limit] = ()
     lines: Sequence[int] = ()  # The source lines of the ops that it runs.
     copies: Sequence[int] = ()  # The two arguments, if it only copies all of one to the other.
+    tuning_key: str = ""  # That of the linalg region that it comes from, if any.
 
 
 class If(NamedTuple):

@@ -33,7 +33,7 @@ def compile_source(source: Source, target: CompileTarget, options: Options) -> C
             return _compile_function(unit, kernels)
         [result] = [*map(str, ir.get(main, "function_type").outputs)] or ["void"]
         run_passes(pipelines.passes_of(Pipeline.HOST), unit)
-        return lowering.lower_host_program(source, unit.module, result, target, options, kernels)
+        return program.lower(source, unit.module, result, target, options, kernels)
 
 
 def _compile_function(unit: CompilationUnit, kernels: precompiled.Kernels) -> Executable:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from vkrun.spirv.passes import reconvergence
 
 WIDTH = 4  # The most lanes that a SPIR-V vector has.
+MOST_INVOCATIONS = 1024  # In a workgroup whose size is known only at run time.
 # The capabilities that change what the compiler emits.
 CAPABILITIES = (
     *("Int8", "Int16", "Int64", "Float16", "Float64"),

@@ -52,7 +52,7 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
             step.lines,
             counts[key],
             counts[key] * statistics.mean(seconds[key]),
-            schedules[step.module][0],
+            schedules[step.module],
         )
         for key, step in steps.items()
     ]

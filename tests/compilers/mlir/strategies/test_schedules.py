@@ -31,11 +31,11 @@ def family(request, device, monkeypatch):
 def each_schedule(path, device, count=None):
     """The default, and some of those that `tune` would try."""
     compile_, _ = compiler_of(path, device, Options())
-    counts = [n for _, n in compile_().schedules]
+    counts = dict(compile_().candidate_counts)
     count = count or (1 if device.engine.quirks.lacks_scalar_code else 2)
-    for step in range(min(count, max(counts))):
-        ranks = tuple(-step % n for n in counts)
-        executable = compile_(schedule_indices=ranks) if step else compile_()
+    for step in range(min(count, max(counts.values()))):
+        indices = {key: -step % n for key, n in counts.items()}
+        executable = compile_(schedule_indices=indices) if step else compile_()
         yield CompiledFunction(Executor(executable, device))
 
 

@@ -11,12 +11,15 @@ from vkrun.compilers.mlir.host import outlining
 from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions
 from vkrun.compilers.mlir.host.outlining import TOKEN
-from vkrun.compilers.mlir.host.sites import Site, host_functions
+from vkrun.compilers.mlir.host.sites import Site, compile_all, host_functions
 from vkrun.compilers.mlir.ir.writer import FunctionWriter
 from vkrun.compilers.mlir.passes.safety import size_checks
-from vkrun.compilers.mlir.precompiled import LOWERED
+from vkrun.compilers.mlir.precompiled import LOWERED, Kernels
 from vkrun.compilers.mlir.source import Source
-from vkrun.executable.programs import HostProgram
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
+from vkrun.executable.encoding import encode
+from vkrun.executable.programs import HostCall, HostProgram
 
 _TO_LLVM = [
     "convert-linalg-to-loops",
@@ -49,7 +52,35 @@ def already_lowered(source: Source, main: Operation) -> HostProgram:
     return HostProgram(text, result)
 
 
-def to_llvm(
+def lower(
+    source: Source,
+    module: Operation,
+    result: str,
+    target: CompileTarget,
+    options: Options,
+    precompiled: Kernels,
+) -> HostProgram:
+    """Compile a bufferised program. `result` is the type that `@main` gives."""
+    sites, warnings = compile_all(source, module, target, options, precompiled)
+    calls = [
+        HostCall(
+            site.executable,
+            f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
+            not site.is_asynchronous,
+            options.subgroup_size,
+        )
+        for site in sites
+    ]
+    return HostProgram(
+        _to_llvm(source, module, sites, [*map(encode, calls)]),
+        result,
+        modules=[code for site in sites for code in site.executable.modules],
+        warnings=warnings,
+        notes=[note for site in sites for note in site.executable.notes],
+    )
+
+
+def _to_llvm(
     source: Source, module: Operation, sites: Sequence[Site], codes: Sequence[bytes]
 ) -> str:
     """Put a call in the place of each site. `codes` has what the runtime needs for each."""

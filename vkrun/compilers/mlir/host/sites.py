@@ -1,5 +1,6 @@
 """The ops of a program with `@main` that go to the device."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,26 +9,25 @@ from xdsl.dialects import builtin
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base.errors import InputError, UnsupportedError
-from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir import ir, lowering
 from vkrun.compilers.mlir.analysis import signature
 from vkrun.compilers.mlir.dispatch.rewrites import mapped_loops
 from vkrun.compilers.mlir.host import outlining
 from vkrun.compilers.mlir.ir import launches
-from vkrun.compilers.mlir.partition.partitioner import Partitioner
 from vkrun.compilers.mlir.passes.bufferization import memref_simplification
 from vkrun.compilers.mlir.passes.decomposition import attention
 from vkrun.compilers.mlir.precompiled import Kernels
+from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable.function import Argument
+from vkrun.executable.function import Argument, Executable, Signature
 
 
 class Site(NamedTuple):
     """An op that goes to the device, and its kernels."""
 
     op: Operation
-    arguments: list[Argument]
-    partitioner: Partitioner
+    executable: Executable
 
     @property
     def is_optional(self) -> bool:
@@ -63,25 +63,27 @@ def _refuse_effects_in_order(op: Operation) -> None:
         raise InputError("its body stores to memory, which its steps may race for")
 
 
-def plan(
-    module: Operation, target: CompileTarget, options: Options, lowered: Kernels
+def compile_all(
+    source: Source, module: Operation, target: CompileTarget, options: Options, precompiled: Kernels
 ) -> tuple[list[Site], list[str]]:
-    """The ops for the device, and a warning for each that must stay on the host."""
-    sites, warnings = [], []
+    """Return the ops that go to the device, and a warning for each that must stay on the host."""
+    # Any memrefs of a program may overlap, and a site has no fallback.
+    options = dataclasses.replace(options, fuses_arguments=False, makes_assumptions=False)
+    emitted, warnings = {}, []
     for op in [x for function in host_functions(module) for x in _device_work(function)]:
-        if ir.name_of(op) == "gpu.launch_func" and tuple(ir.get(op, "kernel")) in lowered:
+        if ir.name_of(op) == "gpu.launch_func" and tuple(ir.get(op, "kernel")) in precompiled:
             _box_scalars(op)
         try:
-            sites.append(
-                _site(
-                    op, module, target, dataclasses.replace(options, fuses_arguments=False), lowered
+            with _outlined(op, module) as (function, arguments):
+                graph = lowering.graph_of(source, function, arguments, target, options, precompiled)
+                emitted[op] = lowering.emit(
+                    source, graph, Signature(arguments), target, options, precompiled
                 )
-            )
         except (InputError, UnsupportedError) as error:
             if not _is_optional(op):
                 raise
             warnings.append(f"{ir.where(op)}: {ir.name_of(op)} stays on the host: {error}")
-    return sites, warnings
+    return [*map(Site, emitted, lowering.serialise(source, [*emitted.values()]))], warnings
 
 
 def host_functions(module: Operation) -> list[Operation]:
@@ -133,9 +135,9 @@ def _is_tiled(op: Operation) -> bool:
     )
 
 
-def _site(
-    op: Operation, module: Operation, target: CompileTarget, options: Options, lowered: Kernels
-) -> Site:
+@contextlib.contextmanager
+def _outlined(op: Operation, module: Operation) -> Iterator[tuple[Operation, list[Argument]]]:
+    """Give a function that has only a copy of the op, and its arguments."""
     holder: Any = op
     while ir.name_of(holder) != "func.func":
         holder = holder.parent_op()
@@ -148,12 +150,9 @@ def _site(
         memref_simplification.simplify_function(function)
         launches.refuse_ids_outside_launches(function)
         names = [f"arg{each.index}" for each in ir.body_of(function).args]
-        arguments = signature.describe(function, names, ir.body_of(function).arg_types)
-        partitioner = Partitioner(target, options, function, names, lowered)
-        partitioner.add_function()
+        yield function, signature.describe(function, names, ir.body_of(function).arg_types)
     finally:
         ir.detach(function)
-    return Site(op, arguments, partitioner)
 
 
 def _box_scalars(launch: Operation) -> None:

@@ -15,6 +15,7 @@ _PRIVATE = (
     *("#spirv.storage_class<Function>", "5 : i64"),
 )
 SHARED = "vkrun.shared"  # This attribute puts an allocation in workgroup memory, whatever its type.
+CHECKED = "vkrun.checked"  # The attribute of a slice that the host checks before any launch.
 # In the order of MLIR's AtomicRMWKind.
 ATOMIC_KINDS = (
     *("addf", "addi", "andi", "assign", "maximumf", "maxnumf", "maxsi", "maxui", "minimumf"),
@@ -60,6 +61,16 @@ def most_scalars(allocation: Operation) -> int | None:
             return None
         sizes.append(min(each for each in bounds if each is not None))
     return math.prod(sizes)
+
+
+def axes_kept_by(subview: Operation) -> list[int]:
+    """Return the dimensions of its source that a subview has. It may drop those of size 1."""
+    kept, wanted = [], list(ir.shape_of(subview.results[0].type))
+    for axis, size in enumerate(ir.get(subview, "static_sizes")):
+        if wanted and size == wanted[0]:
+            kept.append(axis)
+            wanted.pop(0)
+    return kept
 
 
 def is_contiguous(op: Operation, type_: Any) -> bool:

@@ -12,10 +12,10 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from vkrun.base.intervals import Interval
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.core.builder import Builder, type_of
+from vkrun.compilers.mlir.target import MOST_INVOCATIONS
 from vkrun.executable.sizes import GRID, Size
 from vkrun.executable.steps import push_format
 
-MOST_INVOCATIONS = 1024  # In a workgroup whose size is known only at run time.
 RUN_TIME_LENGTH = (1 << 28) - 3  # `serialise.py` makes an array of this length a specialized one.
 _EXTENSIONS = [
     *("SPV_KHR_storage_buffer_storage_class", "SPV_KHR_8bit_storage", "SPV_KHR_16bit_storage"),

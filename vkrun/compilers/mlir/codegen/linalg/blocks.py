@@ -17,7 +17,8 @@ from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, addresses_of, extent
 from vkrun.compilers.mlir.codegen.matrices import matrix_types
 from vkrun.compilers.mlir.codegen.matrices.matrix_types import MatrixPlace, MatrixShape
 from vkrun.compilers.mlir.codegen.subgroups import collectives
-from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg import work_space
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
@@ -27,27 +28,23 @@ _PADDING = 8  # After each line of a block, so that its columns lie in different
 class BlockedProduct:
     """Emits one group. The sides of the product are numbered: 0 is its rows, and 1 its columns."""
 
-    def __init__(self, c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
+    def __init__(self, c: Converter, group: Group, schedule: Schedule) -> None:
         assert schedule.blocking
         self.c, self.group, self.schedule, self.blocking = c, group, schedule, schedule.blocking
         [self.position] = (number for number, member in enumerate(group) if member.serial)
         self.member = member = group[self.position]
-        sides = self.blocking.rows, self.blocking.columns
-        self.sides = [[member.shared[axis] for axis in axes] for axes in sides]
-        self.batch = [x for x in member.shared if x not in self.sides[0] + self.sides[1]]
+        self.batch, *self.sides = work_space.product_loops(member, self.blocking)
         self.operands = sorted(
             member.nest.inputs, key=lambda x: self.sides[0][0] not in x.used_loops
         )
         self.indices = [index(c, 0)] * len(member.nest.extents)
         self.corner: list[Vector] = []  # The first row and column of the workgroup's block.
 
-    def grid(self) -> list[Vector]:
-        blocks = zip(self.sides, self.blocking.block, strict=True)
-        counts = [(self._volume(loops) + (size - 1)) // size for loops, size in blocks]
-        return [*(self._volume([loop]) for loop in self.batch), *counts]
-
     def emit(self) -> None:
-        tiling.each_point(self.c, tiling.workgroup_number(self.c), self.grid(), self._emit_block)
+        """Emit the code in which each workgroup finds its block and computes it."""
+        own = tiling.workgroup_number(self.c)
+        blocks = tiling.work_space_of(self.c, self.group, self.schedule)
+        tiling.each_point(self.c, own, blocks, self._emit_block)
 
     def _volume(self, loops: Sequence[int]) -> Vector:
         extents = (extent_of(self.c, self.member.nest, loop) for loop in loops)

@@ -127,7 +127,7 @@ class Tile:
         c, nest, schedule = self.c, member.nest, self.schedule
         steps = member.unrolling(schedule)
         # With no tile to fill the lanes of a vector, each takes a part of one reduction.
-        fills_lanes = len(steps) == 1 and not self.shape and not schedule.allows_a_rest
+        fills_lanes = len(steps) == 1 and not self.shape and not schedule.has_remainder_loop
         is_split = schedule.shared_by or (fills_lanes and nest.combiners)
         has_partial_results = initial and member.serial and is_split
         if not has_partial_results:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from xdsl.ir import Operation
@@ -9,8 +10,8 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
 from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut, extent_of
-from vkrun.compilers.mlir.dispatch.linalg import fusion, nests
-from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg import fusion, nests, work_space
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group, GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.ir.assertions import OPERANDS_DISAGREE
 from vkrun.compilers.mlir.target import WIDTH
@@ -44,33 +45,25 @@ def invocation_number(c: Converter) -> Vector:
     return workgroup_number(c) * c.invocations() + c.built_in("LocalInvocationId", 0)
 
 
-def _tile_counts(c: Converter, group: list[GroupMember], schedule: Schedule) -> list[Vector]:
-    nest, shared = group[0]
-    sides = zip(shared, schedule.tile, strict=True)
-    return [(extent_of(c, nest, loop) + (side - 1)) // side for loop, side in sides]
+def count_parts(c: Converter, factors: Sequence[Vector], size: int) -> Vector:
+    """Return how many parts of a size it takes to cover the product of some indices."""
+    return (math.prod(factors, start=index(c, 1)) + (size - 1)) // size
 
 
-def grid_of(c: Converter, group: list[GroupMember], schedule: Schedule) -> tuple[list[Vector], int]:
-    """The sizes of a space of work, and how many of its points a workgroup takes."""
-    counts, size = _tile_counts(c, group, schedule), schedule.workgroup
-    if schedule.across is None:
-        return counts, 1 if schedule.shared_by else size
-    spread = math.prod((counts[axis] for axis in schedule.across), start=index(c, 1))
-    counts.append((spread + (size - 1)) // size)
-    return [counts[axis] for axis in _order(schedule)], 1
+def work_space_of(c: Converter, group: Group, schedule: Schedule) -> list[Vector]:
+    """Return the sizes of the space whose points the schedule deals out to workgroups."""
+    return work_space.sizes_of(group, schedule, partial(extent_of, c), partial(count_parts, c))
 
 
-def _order(schedule: Schedule) -> list[int]:
-    """The dimensions along which workgroups differ. -1 stands for all of `across`."""
-    last = [] if schedule.sliced is None else [schedule.sliced]
-    taken = *(schedule.across or ()), *last
-    return [*(axis for axis in range(len(schedule.tile)) if axis not in taken), -1, *last]
+def emit(c: Converter, group: Group, schedule: Schedule) -> None:
+    """Emit the code in which each invocation finds its tile and computes it."""
 
-
-def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
     def in_workgroup(point: list[Vector]) -> None:
-        numbers, across = dict(zip(_order(schedule), point, strict=True)), schedule.across or ()
-        counts = _tile_counts(c, group, schedule)
+        numbers = dict(zip(schedule.workgroup_axes, point, strict=True))
+        across = schedule.across or ()
+        counts = work_space.tile_counts(
+            group, schedule, partial(extent_of, c), partial(count_parts, c)
+        )
 
         def in_invocation(inner: list[Vector]) -> None:
             numbers.update(zip(across, inner, strict=True))
@@ -79,17 +72,15 @@ def emit(c: Converter, group: list[GroupMember], schedule: Schedule) -> None:
         own = numbers[-1] * schedule.workgroup + c.built_in("LocalInvocationId", 0)
         each_point(c, own, [counts[axis] for axis in across], in_invocation)
 
-    counts, per_workgroup = grid_of(c, group, schedule)
-    own = workgroup_number(c) if per_workgroup == 1 else invocation_number(c)
+    counts = work_space_of(c, group, schedule)
+    own = workgroup_number(c) if schedule.points_per_workgroup == 1 else invocation_number(c)
     if schedule.across is None:
         each_point(c, own, counts, lambda point: _emit_tile(c, group, schedule, point))
     else:
         each_point(c, own, counts, in_workgroup)
 
 
-def _emit_tile(
-    c: Converter, group: list[GroupMember], schedule: Schedule, point: Sequence[Vector]
-) -> None:
+def _emit_tile(c: Converter, group: Group, schedule: Schedule, point: Sequence[Vector]) -> None:
     tile = _tile_at(c, group, schedule, point)
     if schedule.sliced is None:
         tile.run(
@@ -125,7 +116,7 @@ def _emit_tile(
 
 def _tile_at(
     c: Converter,
-    group: list[GroupMember],
+    group: Group,
     schedule: Schedule,
     point: Sequence[Vector],
     offset: Vector | int = 0,

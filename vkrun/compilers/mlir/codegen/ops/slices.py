@@ -7,9 +7,7 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard
 from vkrun.compilers.mlir.codegen.core.vector import Vector
-from vkrun.compilers.mlir.ir import assertions
-
-CHECKED = "vkrun.checked"  # The attribute of a slice that the host checks before any launch.
+from vkrun.compilers.mlir.ir import assertions, memrefs
 
 
 def guards_of(
@@ -21,7 +19,7 @@ def guards_of(
     steps: Sequence[Vector],
 ) -> Iterator[Guard]:
     """Yield a guard for each dimension in which a `memref.subview` is not proven to be inside."""
-    if ir.get(op, CHECKED):
+    if ir.get(op, memrefs.CHECKED):
         return
     compute, is_ordered = c.indices.compute, c.indices.prover.is_ordered
     for axis, parts in enumerate(zip(extents, offsets, sizes, steps, strict=True)):

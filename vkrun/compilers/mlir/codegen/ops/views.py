@@ -99,12 +99,7 @@ def dimension(c: Converter, op: Operation, view: View, axis: Vector) -> Vector:
 def subview(c: Converter, op: Operation, *operands: Any) -> View:
     view, offsets, sizes, steps = offsets_sizes_strides(c, op, operands)
     strides = [stride * step for stride, step in zip(view.strides, steps, strict=True)]
-    # A rank-reducing subview drops dimensions of size 1, whose strides never matter.
-    kept, wanted = [], list(ir.shape_of(op.results[0].type))
-    for axis, size in enumerate(ir.get(op, "static_sizes")):
-        if wanted and size == wanted[0]:
-            kept.append(axis)
-            wanted.pop(0)
+    kept = memrefs.axes_kept_by(op)
     guards = *view.guards, *slices.guards_of(c, op, view.sizes, offsets, sizes, steps)
     sizes, strides = [sizes[axis] for axis in kept], [strides[axis] for axis in kept]
     return View(view.buffer, view.address(offsets), sizes, strides, view.inner, guards)

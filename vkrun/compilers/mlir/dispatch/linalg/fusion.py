@@ -74,8 +74,8 @@ class GroupMember(NamedTuple):
         found: dict[int, int] = {}
         for loop, wanted in zip(reversed(self.serial), reversed(schedule.steps), strict=False):
             extent = self.nest.extents[loop]
-            leaves_a_rest = schedule.allows_a_rest and (extent or wanted) >= wanted
-            step = wanted if leaves_a_rest else math.gcd(extent or 1, wanted)
+            has_remainder = schedule.has_remainder_loop and (extent or wanted) >= wanted
+            step = wanted if has_remainder else math.gcd(extent or 1, wanted)
             found = {loop: step} | found
             if step != extent:  # Unrolling a loop around this one would change the order.
                 break
@@ -95,6 +95,9 @@ class GroupMember(NamedTuple):
         """Whether it has serial loops, and writes another element at each of their steps."""
         direct = all(loop in output.loops for output in self.nest.outputs for loop in self.serial)
         return direct and bool(self.serial)
+
+
+Group = list[GroupMember]
 
 
 def start(nest: Nest) -> list[GroupMember]:
@@ -166,7 +169,7 @@ def must_precede(group: Sequence[GroupMember], later: Sequence[GroupMember]) -> 
     return any(a is b and (writes or also) for a, writes in uses(group) for b, also in theirs)
 
 
-def assumed_apart(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAValue]]:
+def reordered_pairs(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAValue]]:
     """The pairs of different buffers whose order of accesses the group has changed."""
     for earlier, later in itertools.combinations(group, 2):
         for one, _, writes in earlier.nest.touched:

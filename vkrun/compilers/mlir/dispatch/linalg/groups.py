@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from vkrun.compilers.mlir.dispatch.linalg import fusion
-from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group, GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest
 
-Group = list[GroupMember]
 _MOST_OPEN = 8  # Earlier groups take no more nests, so that the time grows linearly.
 _MOST_BUFFERS = 16  # More gain little, even on a device that can bind them.
 

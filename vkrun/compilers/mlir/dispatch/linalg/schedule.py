@@ -35,9 +35,22 @@ class Schedule(NamedTuple):
     blocking: Blocking | None = None
 
     @property
-    def allows_a_rest(self) -> bool:
+    def has_remainder_loop(self) -> bool:
         """Whether a second loop takes the steps that unrolling leaves. Only large tiles gain."""
         return self.across is not None and len(self.steps) == 1
+
+    @property
+    def points_per_workgroup(self) -> int:
+        """How many points of its work space a workgroup takes: one for each invocation, or one."""
+        is_flat = self.across is None and not self.shared_by and not self.blocking
+        return self.workgroup if is_flat else 1
+
+    @property
+    def workgroup_axes(self) -> list[int]:
+        """The dimensions along which workgroups differ. -1 stands for all of `across` together."""
+        last = [] if self.sliced is None else [self.sliced]
+        taken = *(self.across or ()), *last
+        return [*(axis for axis in range(len(self.tile)) if axis not in taken), -1, *last]
 
     def __str__(self) -> str:
         def sizes(numbers: tuple[int, ...]) -> str:

@@ -1,0 +1,1 @@
+"""From a `DispatchGraph` to code: a kernel for each region, and the steps that launch them."""

@@ -1,0 +1,114 @@
+"""The kernel of each kind of region."""
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.codegen import bodies
+from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
+from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
+from vkrun.compilers.mlir.codegen.dispatches import stopgap as kernels
+from vkrun.compilers.mlir.codegen.dispatches.captures import Captures
+from vkrun.compilers.mlir.codegen.dispatches.stopgap import EmittedKernel, KernelSpec
+from vkrun.compilers.mlir.codegen.linalg import tiling
+from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
+from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch
+from vkrun.compilers.mlir.dispatch.regions import (
+    LaunchRegion,
+    ParallelRegion,
+    ScheduledRegion,
+    SerialRegion,
+)
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
+from vkrun.executable.sizes import GRID, Size, Variable, variable
+
+
+def emit(
+    dispatch: RegionDispatch, graph: DispatchGraph, target: CompileTarget, options: Options
+) -> EmittedKernel:
+    """Return the kernel of a dispatch. That of a linalg region has `parameters_of` as its sizes."""
+    region, roots = dispatch.region, graph.roots
+    spec = KernelSpec(graph.name, [region.op], dispatch.workgroup_size)
+    if isinstance(region, ScheduledRegion):
+        spec = spec._replace(ops=region.linalg.ops)
+        roots = {**roots, **region.linalg.fingerprint.roots}
+    elif isinstance(region, SerialRegion):
+        spec = spec._replace(ops=region.ops)
+    elif isinstance(region, LaunchRegion):
+        grid = dispatch.grid or GRID
+        spec = spec._replace(grid=grid, cluster=region.cluster, dynamic_bytes=region.dynamic_bytes)
+
+    def body(c: Converter) -> list[KernelBuffer]:
+        captures = Captures(c, roots)
+        match region:
+            case ScheduledRegion():
+                _emit_linalg(c, captures, region)
+            case ParallelRegion():
+                _emit_parallel(c, captures, region)
+            case SerialRegion():
+                _emit_serial(c, captures, region)
+            case LaunchRegion():
+                _emit_launch(c, captures, region)
+        # A function's only kernel binds every argument, so that it can be launched in its place.
+        return captures.bindings(graph.arguments if len(graph.dispatches) == 1 else ())
+
+    return kernels.emit(spec, target, options, body)
+
+
+def parameters_of(region: ScheduledRegion) -> dict[Variable, Size]:
+    """Return the values that one region gives to the variables in the sizes of its kernel."""
+    parameters = dict(region.linalg.fingerprint.parameters)
+    for loop, *ends in region.windows:
+        parameters.update(zip(_window_parameters(loop), ends, strict=True))
+    return parameters
+
+
+def _window_parameters(loop: int) -> tuple[Variable, Variable]:
+    return variable(f"window{loop}_start"), variable(f"window{loop}_end")
+
+
+def _emit_linalg(c: Converter, captures: Captures, region: ScheduledRegion) -> None:
+    group, schedule = region.linalg.group, region.schedule
+    for window in region.windows:
+        start, stop = (captures.size(x.name, x) for x in _window_parameters(window.loop))
+        c.loop_windows[region.op, window.loop] = start, stop
+    used = [value for op in region.linalg.ops for value in ir.free_values(op)]
+    captures.materialize(used)
+    written = (c.values[x.value].buffer for member in group for x in member.nest.outputs)
+    c.updated = {buffer.base or buffer for buffer in written}
+    guards = guards_among(c.values[each] for each in used)
+    if schedule.blocking:
+        c.guarded(guards, BlockedProduct(c, group, schedule).emit)
+    else:
+        c.guarded(guards, lambda: tiling.emit(c, group, schedule))
+
+
+def _emit_parallel(c: Converter, captures: Captures, region: ParallelRegion) -> None:
+    op = region.op
+    captures.materialize(ir.free_values(op))
+    bounds = [*zip(*ir.segments(op, [c.values[x] for x in op.operands])[:3], strict=True)]
+    counts = [
+        (compute("arith.maxsi", upper - lower, 0) + step - 1) // step
+        for lower, upper, step in bounds
+    ]
+
+    def at(point: list[Vector]) -> None:
+        counters = [lower + n * step for n, (lower, _, step) in zip(point, bounds, strict=True)]
+        c.run(ir.body_of(op), [*map(c.indices.counter, counters, bounds)])
+
+    tiling.each_point(c, tiling.invocation_number(c), counts, at)
+
+
+def _emit_serial(c: Converter, captures: Captures, region: SerialRegion) -> None:
+    for op in region.ops:
+        captures.materialize(ir.free_values(op))
+        c.convert(op)
+    for value in region.spilled:
+        captures.spill(value)
+
+
+def _emit_launch(c: Converter, captures: Captures, region: LaunchRegion) -> None:
+    captures.materialize(region.arguments)
+    if ir.name_of(region.kernel) == "gpu.launch":
+        bodies.run_launch(c, region.kernel)
+    else:
+        bodies.run(c, region.kernel, [c.values[each] for each in region.arguments])

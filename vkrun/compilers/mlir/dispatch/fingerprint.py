@@ -1,0 +1,95 @@
+"""Recognising groups of linalg ops that make the same kernel, as the layers of a model do."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from vkrun.base import cache
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch.linalg import fusion
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.roots import Buffer, Root, Roots, from_roots
+from vkrun.compilers.mlir.ir import memrefs
+from vkrun.executable.sizes import Size, Variable, variable
+
+_MAY_FAIL = "cf.assert", "func.call", "memref.subview"  # The kernel has their lines in messages.
+
+
+class KernelFingerprint(NamedTuple):
+    """The identity of a group's code, and the inputs in which equal groups may differ."""
+
+    digest: str  # It is the same in every process, wherever in its function the group stands.
+    # Those that the group uses, in an order that equal groups share. Their sizes are parameters.
+    roots: Roots
+    parameters: Mapping[Variable, Size]  # The value that each has for this group.
+
+
+def fingerprint_of(group: Group, roots: Roots) -> KernelFingerprint:
+    """Return the fingerprint of the group's ops, and of the ops between them and the roots."""
+    hasher = _Hasher(roots)
+    reread = fusion.overwritten_after_reading(group)
+    for nest, shared in group:
+        hasher.add_inputs_of(nest.op)
+        hasher.add_op(nest.op)
+        outputs = [(fusion.is_private(group, x.base), x.base in reread) for x in nest.outputs]
+        hasher.facts += shared, outputs
+    digest = cache.digest(ascii(hasher.facts).encode()).hex()[:32]
+    parameters = {name: size for size, name in hasher.parameters.items()}
+    return KernelFingerprint(digest, hasher.used_roots, parameters)
+
+
+class _Hasher:
+    """Lists all that a kernel's code depends on, with values numbered as they first appear."""
+
+    def __init__(self, roots: Roots) -> None:
+        self.facts: list[object] = []
+        self.used_roots: dict[SSAValue, Root] = {}
+        self.parameters: dict[Size, Variable] = {}
+        self._roots = roots
+        self._numbers: dict[SSAValue, int] = {}
+
+    def add_inputs_of(self, op: Operation) -> None:
+        for value in from_roots(ir.free_values(op), self._roots, self._numbers):
+            if value in self._roots:
+                self._add_root(value, self._roots[value])
+            elif isinstance(value, OpResult):
+                self.add_op(value.op)
+            else:
+                self._define([value])
+
+    def add_op(self, op: Operation) -> None:
+        name = ir.name_of(op)
+        # Each annotation has its dialect in its name, and changes no code.
+        settings = {key: x for key, x in op.attributes.items() if "." not in key} | op.properties
+        may_fail = name in _MAY_FAIL and not ir.get(op, memrefs.CHECKED)
+        self.facts += name, ir.line_of(op) * may_fail, [*map(self._numbers.get, op.operands)]
+        self.facts += ((key, ir.spelled(x)) for key, x in sorted(settings.items()))
+        for region in op.regions:
+            for block in region.blocks:
+                self._define(block.args)
+                for inner in block.ops:
+                    self.add_op(inner)
+            self.facts.append("end of region")
+        self._define(op.results)
+
+    def _add_root(self, value: SSAValue, root: Root) -> None:
+        if isinstance(root, Buffer):
+            root = root._replace(dynamic_sizes=[*map(self._parameter, root.dynamic_sizes)])
+            self.facts += "buffer", root.dynamic_sizes, root.is_wide
+        else:
+            root = root._replace(value=self._parameter(root.value))
+            self.facts += "scalar", root.value
+        self.used_roots[value] = root
+        self._define([value])
+
+    def _parameter(self, size: Size) -> Size:
+        if isinstance(size, int):
+            return size
+        return self.parameters.setdefault(size, variable(f"parameter{len(self.parameters)}"))
+
+    def _define(self, values: Sequence[SSAValue]) -> None:
+        for value in values:
+            self.facts.append(
+                (self._numbers.setdefault(value, len(self._numbers)), ir.spelled(value.type))
+            )

@@ -1,0 +1,263 @@
+"""Splitting a bufferised function into regions for the device and steps for the host."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch import constants, host_values, size_checks, user_launches
+from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
+from vkrun.compilers.mlir.dispatch.graph import (
+    DispatchGraph,
+    HostIf,
+    HostLoop,
+    RegionDispatch,
+    Step,
+)
+from vkrun.compilers.mlir.dispatch.linalg import nests
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.linalg.groups import Grouper
+from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP
+from vkrun.compilers.mlir.dispatch.regions import ParallelRegion, SerialRegion
+from vkrun.compilers.mlir.dispatch.rewrites import (
+    buffer_limit,
+    mapped_loops,
+    parallel_reductions,
+    resumable_loops,
+)
+from vkrun.compilers.mlir.dispatch.roots import Buffer, Root, Roots, Scalar
+from vkrun.compilers.mlir.dispatch.user_launches import KernelNames
+from vkrun.compilers.mlir.ir import assertions, launches
+from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.options import Options
+from vkrun.executable import sizes
+from vkrun.executable.function import Argument
+
+_LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
+_LONGEST_RECOMPUTED = 12  # A size that takes a longer chain of ops is passed to kernels.
+_PARALLEL = *launches.NAMES, "scf.parallel", *nests.NAMES
+_ALLOCATIONS = {"memref.alloc", "memref.alloca", "gpu.alloc", "memref.get_global"}
+_EFFECTS = "func.call", "cf.assert", "vector.print", "gpu.printf"
+# Launches run in order and temporaries outlive the call, which leaves these nothing to do.
+_NEEDLESS = {
+    "memref.dealloc",
+    "gpu.dealloc",
+    "gpu.wait",
+    "gpu.host_register",
+    "gpu.host_unregister",
+}
+
+
+def partition(
+    function: Operation,
+    arguments: Sequence[Argument],
+    target: CompileTarget,
+    options: Options,
+    precompiled: KernelNames = (),
+) -> DispatchGraph:
+    """Return the graph of a `func.func` or a `gpu.func`. It may rewrite the function's ops."""
+    values = ir.body_of(function).args[: len(arguments)]
+    roots: Roots = {x: _root_of(x, x.index, arguments[x.index]) for x in values}
+    empty = DispatchGraph(name=ir.get(function, "sym_name"), arguments=values, roots=roots)
+    graph = GraphBuilder(empty, target, options)
+    if ir.name_of(function) == "func.func":
+        _Partitioner(graph, precompiled).add_block(ir.body_of(function))
+    else:
+        user_launches.add_kernel(graph, function, len(arguments))
+    return graph.finish()
+
+
+def add_ops(graph: GraphBuilder, ops: Iterable[Operation]) -> None:
+    """Add the buffers, checks and regions of some ops. A strategy passes those that it has made."""
+    _Partitioner(graph, ()).add_ops(ops)
+
+
+def _root_of(value: SSAValue, number: int, argument: Argument) -> Root:
+    if argument.shape is None:
+        return Scalar(argument.name, sizes.argument(number))
+    axes = [axis for axis, size in enumerate(ir.shape_of(value.type)) if size == ir.DYNAMIC]
+    dynamic_sizes = [sizes.dimension(number, axis) for axis in axes]
+    return Buffer(argument.name, number, dynamic_sizes, may_alias=not argument.is_tensor)
+
+
+class _Partitioner:
+    """Walks over ops. It holds linalg ops and serial code back, until their regions are whole."""
+
+    def __init__(self, graph: GraphBuilder, precompiled: KernelNames) -> None:
+        self._graph, self._host, self._precompiled = graph, graph.host, precompiled
+        self._grouper = Grouper(self._may_fuse, graph.target.max_buffers)
+        self._serial: list[Operation] = []
+        self._depths: dict[SSAValue, int] = {}  # The longest chain of pure ops behind each value.
+
+    def add_block(self, block: Block) -> None:
+        self._rewrite(block)
+        self.add_ops([*block.ops][:-1])
+
+    def add_ops(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
+            self._add_op(op)
+        self._flush()
+
+    def _rewrite(self, block: Block) -> None:
+        """Turn the ops of a block into ops that each fit one dispatch."""
+        target = self._graph.target
+        if target.loop_budget:
+            for op in [*block.ops]:
+                resumable_loops.split(op, target.loop_budget)
+        for op in [*block.ops]:
+            if ir.name_of(op) == "scf.parallel" and self._host.knows(*_bounds_of(op)):
+                if mapped_loops.is_mapped(op):
+                    mapped_loops.to_launch(op)
+                elif op.results and parallel_reductions.can_split(op):
+                    parallel_reductions.split(op)
+            elif ir.name_of(op) == "linalg.generic":
+                buffer_limit.fit(op, target.max_buffers)
+
+    def _add_op(self, op: Operation) -> None:
+        name = ir.name_of(op)
+        if name in _NEEDLESS:
+            return
+        if name in _ALLOCATIONS or name == "memref.expand_shape":
+            self._pass_costly_sizes(op)
+        if name == "memref.get_global":
+            self._graph.add_global(op, constants.contents_of(op))
+        elif name in _ALLOCATIONS:
+            self._graph.add_temporary(op, op.results[0])
+        elif name == "cf.assert" and self._host.knows(op.operands[0]):
+            size_checks.check_assertion(self._graph, op)
+        elif name == "memref.subview":
+            size_checks.check_slice(self._graph, op)
+        elif name in nests.NAMES:
+            self._flush_serial()
+            size_checks.check_nest(self._graph, nest := nests.nest_of(op))
+            self._add_groups(self._grouper.add(nest))
+        elif ir.find(op, *_PARALLEL) and not self._is_for_one_invocation(op):
+            self._flush()
+            self._add_parallel(op)
+        elif _is_pure(op):
+            depth = 1 + max((self._depths.get(x, 0) for x in op.operands), default=0)
+            self._depths |= dict.fromkeys(op.results, depth)
+        else:
+            self._add_groups(self._grouper.finish())
+            self._serial.append(op)
+
+    def _pass_costly_sizes(self, op: Operation) -> None:
+        """Make a root of each size of a new memref that ends a long chain of ops.
+
+        In a model with dynamic shapes, each layer's sizes follow from those of the layer before.
+        Kernels that computed them again would grow from layer to layer.
+        """
+        for value in op.operands:
+            is_costly = self._depths.get(value, 0) > _LONGEST_RECOMPUTED
+            if is_costly and (size := self._host.find(value)) is not None:
+                self._graph.roots.setdefault(value, Scalar("size", size))
+
+    def _may_fuse(self, group: Group) -> bool:
+        return self._graph.options.fuses_arguments or not self._graph.no_alias_pairs(group)
+
+    def _add_groups(self, groups: Iterable[Group]) -> None:
+        self._graph.add(*map(self._graph.linalg_region, groups))
+
+    def _flush(self) -> None:
+        self._flush_serial()
+        self._add_groups(self._grouper.finish())
+
+    def _flush_serial(self) -> None:
+        """Add the region of the serial code so far, with a buffer for each result used later."""
+        ops, self._serial = self._serial, []
+        if not ops:
+            return
+        for op in ops:
+            self._hoist_from(op)
+        inside = {inner for op in ops for inner in op.walk()}
+        results = (value for op in ops for value in op.results)
+        spilled = [x for x in results if any(use.operation not in inside for use in x.uses)]
+        for value in spilled:
+            if ir.is_memref(value):
+                raise ir.refusal(value.op, "a memref cannot be chosen or carried at run time")
+            is_loaded = ir.name_of(value.op) in ("memref.load", "vector.load")  # So it has 32 bits.
+            is_wide = ir.element_of(value.type) == "index" and not is_loaded
+            self._graph.add_temporary(value.op, value, is_wide)
+        self._graph.add(RegionDispatch(SerialRegion(ops, spilled), (1, 1, 1), (1, 1, 1)))
+
+    def _hoist_from(self, serial: Operation) -> None:
+        """Leave to the host what one invocation cannot do: large allocations, and size checks."""
+        for op in ir.find(serial, "memref.alloc", "cf.assert"):
+            if not self._host.knows(*op.operands):
+                continue
+            if ir.name_of(op) == "cf.assert":
+                if ir.get(op, "msg") == assertions.RESIZED:
+                    size_checks.check_assertion(self._graph, op)
+                    Rewriter.erase_op(op)
+            elif op.operands or math.prod(ir.shape_of(op.results[0].type)) > _LARGEST_PRIVATE:
+                ir.detach(op)
+                ir.insert_before(serial, op)
+                self._graph.add_temporary(op, op.results[0])
+
+    def _is_for_one_invocation(self, op: Operation) -> bool:
+        """Return whether it is control flow that the host cannot follow, and needs no grid."""
+        name = ir.name_of(op)
+        if (name == "scf.parallel" and not op.results) or ir.find(op, *launches.NAMES):
+            return False
+        is_for_host = name in ("scf.for", "scf.if") and not op.results
+        return not (is_for_host and self._host.knows(*op.operands))
+
+    def _add_parallel(self, op: Operation) -> None:
+        """Add an op that needs a grid, or control flow around such ops."""
+        name = ir.name_of(op)
+        if name in launches.NAMES:
+            user_launches.add_launch(self._graph, op, self._precompiled)
+        elif op.results:
+            raise ir.refusal(op, "it cannot both launch kernels and have results")
+        elif name == "scf.parallel":
+            self._add_parallel_loop(op)
+        elif name == "scf.for":
+            self._add_host_loop(op)
+        elif name == "scf.if":
+            condition = self._host.size(op, op.operands[0])
+            self._graph.add(HostIf(condition, *(self._steps_of(x.blocks) for x in op.regions)))
+        else:
+            raise ir.refusal(op, "only scf.for and scf.if can go around a launch or a linalg op")
+
+    def _add_parallel_loop(self, op: Operation) -> None:
+        bounds = ir.segments(op, [self._host.size(op, each) for each in op.operands])[:3]
+        counts = [
+            sizes.apply("arith.ceildivsi", sizes.apply("arith.maxsi", upper - lower, 0), step)
+            for lower, upper, step in zip(*bounds, strict=True)
+        ]
+        self._graph.add_flat_dispatch(ParallelRegion(op), counts, WORKGROUP, WORKGROUP)
+
+    def _add_host_loop(self, op: Operation) -> None:
+        [counter], roots = ir.body_of(op).args, self._graph.roots
+        bits, is_signed = host_values.bits_of(counter), not ir.get(op, "unsignedCmp")
+        start, stop, stride = (
+            host_values.extended(self._host.size(op, each), bits, is_signed) for each in op.operands
+        )
+        variable = sizes.variable(f"loop{len(roots)}")
+        roots[counter] = Scalar(variable.name, host_values.truncated(variable, bits))
+        self._graph.add(HostLoop(variable, start, stop, stride, self._steps_of([ir.body_of(op)])))
+
+    def _steps_of(self, blocks: Iterable[Block]) -> list[Step]:
+        with self._graph.collecting() as steps:
+            for block in blocks:
+                self.add_block(block)
+        return steps
+
+
+def _bounds_of(loop: Operation) -> Sequence[SSAValue]:
+    """Return the starts, the ends and the steps of an `scf.parallel`."""
+    return loop.operands[: 3 * len(ir.body_of(loop).args)]
+
+
+def _is_pure(op: Operation) -> bool:
+    """Return whether a kernel can compute the op for itself at any later time."""
+
+    def reads_no_memory(inner: Operation) -> bool:
+        name = ir.name_of(inner)
+        if name in ("memref.dim", "arith.select") or any(map(ir.is_memref, inner.results)):
+            return not inner.regions and name != "func.call" and name not in _ALLOCATIONS
+        return not any(map(ir.is_memref, inner.operands)) and name not in _EFFECTS
+
+    return bool(op.results) and all(map(reads_no_memory, op.walk()))

@@ -1,0 +1,98 @@
+"""The kinds of region: a stretch of a function that becomes the body of one kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch.fingerprint import KernelFingerprint
+from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
+from vkrun.executable.sizes import Size
+
+
+@dataclass(frozen=True, eq=False)
+class LinalgRegion:
+    """Fused linalg ops. They say what to compute, and a strategy has yet to choose how."""
+
+    group: Group
+    fingerprint: KernelFingerprint
+    no_alias_pairs: frozenset[tuple[int, int]]  # Arguments that its fusion takes not to overlap.
+
+    @property
+    def ops(self) -> list[Operation]:
+        return [member.nest.op for member in self.group]
+
+
+class Window(NamedTuple):
+    """The steps of one loop that a dispatch runs, where it runs only some of them."""
+
+    loop: int
+    start: Size
+    stop: Size
+
+
+@dataclass(frozen=True, eq=False)
+class ScheduledRegion:
+    """Fused linalg ops, and how the invocations of one kernel share their work."""
+
+    linalg: LinalgRegion
+    schedule: Schedule
+    windows: Sequence[Window] = ()  # Only a region of one op has any.
+    assumption: Size = 1  # A call in which this is 0 cannot use the schedule.
+
+    @property
+    def op(self) -> Operation:
+        return self.linalg.ops[0]
+
+
+@dataclass(frozen=True, eq=False)
+class ParallelRegion:
+    """An `scf.parallel`, with an invocation for each of its points."""
+
+    op: Operation
+
+
+@dataclass(frozen=True, eq=False)
+class SerialRegion:
+    """Host code that touches memory, which one invocation runs."""
+
+    ops: Sequence[Operation]
+    spilled: Sequence[SSAValue]  # The results that it stores, for later regions to read.
+
+    @property
+    def op(self) -> Operation:
+        return self.ops[0]
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchRegion:
+    """A kernel that the user has written out: a `gpu.launch` or a `gpu.func`."""
+
+    op: Operation  # The launch, or a `gpu.func` that is run on its own.
+    kernel: Operation  # The op that has the body.
+    arguments: Sequence[SSAValue]  # Those of a `gpu.func`, or what a `gpu.launch` captures.
+    cluster: Sequence[Size]
+    dynamic_bytes: Size  # Of workgroup memory.
+
+
+@dataclass(frozen=True, eq=False)
+class PrecompiledRegion:
+    """A `gpu.launch_func` of a kernel that the source has as SPIR-V already."""
+
+    op: Operation
+
+
+Region = ScheduledRegion | ParallelRegion | SerialRegion | LaunchRegion | PrecompiledRegion
+
+
+def lines_of(region: Region | LinalgRegion) -> list[int]:
+    """Return the source lines of a region. An op that MLIR has fused keeps its own in the body."""
+    linalg = region.linalg if isinstance(region, ScheduledRegion) else region
+    if not isinstance(linalg, LinalgRegion):
+        return [ir.line_of(linalg.op)]
+    ops = (inner for op in linalg.ops for inner in op.walk())
+    lines = {ir.line_of(op) for op in ops if ir.name_of(op) != "linalg.yield"}
+    return sorted(lines - {0}) or [0]
