@@ -95,6 +95,12 @@ class ModuleBuilder:
         pointer = self.declare(Op.TypePointer, storage_class, pointee)
         return self.declare(Op.Variable, pointer, storage_class, *initializer)
 
+    def retype_variable(self, variable: Instruction, pointee: int) -> None:
+        """Give a global variable another type, which may have been declared after it."""
+        pointer = self.declare(Op.TypePointer, variable.storage_class, pointee)
+        self.globals.remove(variable)
+        self.globals.append(variable.replace(result_type=pointer))
+
     @property
     def uint(self) -> int:
         return self.declare(Op.TypeInt, 32, 0)

@@ -10,7 +10,7 @@ from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.analysis.signature import EntrySignature, describe
-from vkrun.compilers.mlir.codegen.dispatches import stopgap as serialiser
+from vkrun.compilers.mlir.codegen import serialiser
 from vkrun.compilers.mlir.codegen.dispatches.host_steps import Module, ModuleTable
 from vkrun.compilers.mlir.dispatch import partitioner, printer
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph

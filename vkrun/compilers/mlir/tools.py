@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vkrun.base import external, files
@@ -127,21 +127,19 @@ class Tools:
         """Return MLIR's bytecode as text."""
         return self.run(self._mlir_opt([]), bytes(bytecode))
 
-    def serialise(
-        self, text: str, passes: Sequence[str], prepare: Callable[[str], str]
-    ) -> dict[str, bytes]:
-        """Convert every `gpu.module` to SPIR-V, by name. `prepare` may change its last text."""
+    def serialise(self, text: str, passes: Sequence[str]) -> dict[str, bytes]:
+        """Convert every `gpu.module` to SPIR-V, by name."""
         last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
         modules = {}
         with scratch_folder() as folder:
             # mlir-translate takes a bare spirv.module, and only this prints one on its own.
-            printing = ["--mlir-print-ir-after=spirv-update-vce", "--mlir-print-debuginfo"]
+            printing = ["--mlir-print-ir-after=spirv-update-vce"]
             printing += [f"--mlir-print-ir-tree-dir={folder}", "--mlir-print-local-scope"]
             self.run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
             for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
-                modules[name] = prepare(dialect)
+                modules[name] = dialect
         return dict(zip(modules, self.translate([*modules.values()]), strict=True))
 
     def translate(self, modules: list[str]) -> list[bytes]:

@@ -14,9 +14,9 @@ from vkrun.runtime.launch.sequence import KernelUse
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.parsing import parse
+from vkrun.spirv.passes.memory_model import has_atomics, with_relaxed_atomics
 from vkrun.spirv.passes.normalize import normalize
 from vkrun.spirv.passes.reconvergence import with_reconvergence
-from vkrun.spirv.passes.relaxed_atomics import has_atomics, with_relaxed_atomics
 
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
 _MAX_VARIANTS_OF_CODE = 256

@@ -65,7 +65,5 @@ def _retype(analysis: Analysis, builder: ModuleBuilder, variable: Instruction) -
     wide = builder.declare(Op.TypeStruct, items)
     builder.decorate(wide, Decoration.Block)
     builder.decorate_member(wide, 0, Decoration.Offset, 0)
-    pointer = builder.declare(Op.TypePointer, StorageClass.StorageBuffer, wide)
-    builder.globals.remove(variable)
-    builder.globals.append(variable.replace(result_type=pointer))
+    builder.retype_variable(variable, wide)
     return word

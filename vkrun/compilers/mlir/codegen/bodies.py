@@ -8,14 +8,11 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.ops import views
-from vkrun.compilers.mlir.codegen.subgroups import subgroup_sizes
 from vkrun.compilers.mlir.ir import launches
 
 
 def run(c: Converter, op: Operation, arguments: Sequence[Any]) -> None:
     """Lower the body of a kernel, whose last arguments are workgroup and private memory."""
-    size = c.options.subgroup_size or launches.declared_subgroup_size(op)
-    subgroup_sizes.start(c, op, size)
     body, shared = ir.body_of(op), ir.get(op, "workgroup_attributions", 0)
     memory = [views.local(c, x, n < shared) for n, x in enumerate(body.args[len(arguments) :])]
     c.run(body, [*arguments, *memory])

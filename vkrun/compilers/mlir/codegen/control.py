@@ -8,35 +8,35 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, index
-from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier, LoopCarrier
+from vkrun.compilers.mlir.codegen.indices.carried import CarriedValues
 from vkrun.compilers.mlir.codegen.subgroups.lockstep import flow_of
 
 
 def _count(
     c: Converter,
     op: Operation,
-    key: object,
+    carried: CarriedValues,
     bounds: Sequence[Vector],
     initial: Sequence[Any],
     body: Callable[[Vector, list[Any]], Sequence[Any]],
 ) -> list[Any]:
     """Emit a counted loop of the source, whose counter and carried indices may need 64 bits."""
-    carrier, is_signed = LoopCarrier(c.indices.facts, key), not ir.get(op, "unsignedCmp")
+    is_signed = not ir.get(op, "unsignedCmp")
 
     def step(counter: Vector, held: list[Any]) -> list[Any]:
         counter = c.indices.counter(counter, bounds, is_signed)
-        return carrier.hand_on(body(counter, carrier.receive(held)))
+        return carried.send(body(counter, carried.receive(held)))
 
     ends, comparison = c.indices.loop_bounds(bounds, is_signed), f"cmpi.{'us'[is_signed]}lt"
-    return carrier.receive(flow_of(c, op).count(ends, carrier.hand_on(initial), step, comparison))
+    return carried.receive(flow_of(c, op).count(ends, carried.send(initial), step, comparison))
 
 
 @pattern("scf.for")
 def for_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
-    def body(counter: Vector, carried: list[Any]) -> list[Any]:
-        return c.run(ir.body_of(op), [counter, *carried])
+    def body(counter: Vector, values: list[Any]) -> list[Any]:
+        return c.run(ir.body_of(op), [counter, *values])
 
-    return _count(c, op, op, operands[:3], operands[3:], body)
+    return _count(c, op, c.carried(op, ir.body_of(op).args[1:]), operands[:3], operands[3:], body)
 
 
 @pattern("scf.parallel")
@@ -49,7 +49,7 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
             return _count(
                 c,
                 op,
-                (op, axis),
+                c.carried(op, [region.block.args[0] for region in reduce.regions]),
                 bounds[axis],
                 totals,
                 lambda n, so_far: along([*point, n], so_far),
@@ -63,44 +63,45 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
     """The loop carries what its first region gives: the condition, and then the results."""
-    carrier = LoopCarrier(c.indices.facts, op)
+    carried = c.carried(op, ir.body_of(op, 1).args)
 
     def tested(values: Sequence[Any]) -> list[Any]:
-        return carrier.hand_on(c.run(ir.body_of(op, 0), values))
+        condition, *results = c.run(ir.body_of(op, 0), values)
+        return [condition, *carried.send(results)]
 
     def step(held: list[Any]) -> list[Any]:
-        return tested(c.run(ir.body_of(op, 1), carrier.receive(held)[1:]))
+        return tested(c.run(ir.body_of(op, 1), carried.receive(held[1:])))
 
-    return carrier.receive(flow_of(c, op).repeat(tested(initial), lambda x: x[0], step))[1:]
+    return carried.receive(flow_of(c, op).repeat(tested(initial), lambda x: x[0], step)[1:])
 
 
 @pattern("scf.if")
 def conditional(c: Converter, op: Operation, condition: Vector) -> list[Any]:
-    carrier = Carrier(c.indices.facts, op)
+    carried = c.carried(op)
 
     def arm(region: int) -> list[Any]:
         if not op.regions[region].blocks:
             return []
         with c.indices.prover.given(op.operands[0], truth=region == 0):
-            return carrier.hand_on(c.run(ir.body_of(op, region)))
+            return carried.send(c.run(ir.body_of(op, region)))
 
-    return carrier.receive(flow_of(c, op).branch(condition, lambda: arm(0), lambda: arm(1)))
+    return carried.receive(flow_of(c, op).branch(condition, lambda: arm(0), lambda: arm(1)))
 
 
 @pattern("scf.index_switch")
 def switch(c: Converter, op: Operation, selector: Vector) -> list[Any]:
-    cases, carrier = ir.get(op, "cases"), Carrier(c.indices.facts, op)
+    cases, carried = ir.get(op, "cases"), c.carried(op)
 
     def starting_at(case: int) -> list[Any]:
         if case == len(cases):
-            return carrier.hand_on(c.run(ir.body_of(op, 0)))
+            return carried.send(c.run(ir.body_of(op, 0)))
         return flow_of(c, op).branch(
             c.indices.compute("cmpi.eq", selector, cases[case]),
-            lambda: carrier.hand_on(c.run(ir.body_of(op, case + 1))),
+            lambda: carried.send(c.run(ir.body_of(op, case + 1))),
             lambda: starting_at(case + 1),
         )
 
-    return carrier.receive(starting_at(0))
+    return carried.receive(starting_at(0))
 
 
 @pattern("scf.execute_region", "memref.alloca_scope")

@@ -11,12 +11,13 @@ from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.core import messages
+from vkrun.compilers.mlir.codegen.core import marks
 from vkrun.compilers.mlir.codegen.core.builder import Builder, Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.core.interface import Interface, KernelBuffer
+from vkrun.compilers.mlir.codegen.core.spec import BufferUses, KernelSpec, SubgroupPlan
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
 from vkrun.compilers.mlir.codegen.indices import pairs
-from vkrun.compilers.mlir.codegen.indices.loop_carried import Carrier
+from vkrun.compilers.mlir.codegen.indices.carried import CarriedValues
 from vkrun.compilers.mlir.codegen.indices.lowering import Indices
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
@@ -24,7 +25,7 @@ from vkrun.executable.sizes import Size
 from vkrun.spirv.messages import FAIL
 
 MOST_LANES = 65_536
-_MEETINGS = {
+COLLECTIVES = {
     *("gpu.shuffle", "gpu.rotate", "gpu.subgroup_broadcast", "gpu.subgroup_reduce"),
     *("gpu.subgroup_mma_compute", "gpu.subgroup_mma_store_matrix", "gpu.warp_execute_on_lane_0"),
 }
@@ -78,9 +79,9 @@ def check_vectors(root: Operation) -> None:
                     raise ir.refusal(op, "Vulkan has no scalable vectors")
 
 
-def has_collectives(op: Operation) -> bool:
+def has_subgroup_collectives(op: Operation) -> bool:
     """Whether the lanes of a subgroup work together in the op, or in anything that it runs."""
-    return not _MEETINGS.isdisjoint(map(ir.name_of, ir.reached(op)))
+    return not COLLECTIVES.isdisjoint(map(ir.name_of, ir.reached(op)))
 
 
 def _may_touch_memory(op: Operation) -> bool:
@@ -94,10 +95,18 @@ class Converter(Builder):
     """Lowers one kernel."""
 
     def __init__(
-        self, target: CompileTarget, options: Options, op: Operation, interface: Interface
+        self,
+        spec: KernelSpec,
+        target: CompileTarget,
+        options: Options,
+        uses: BufferUses,
+        subgroups: SubgroupPlan,
     ) -> None:
-        super().__init__(target, options, op)
-        self.interface = interface
+        lanes = subgroups.required_size or target.subgroup_size
+        super().__init__(target._replace(subgroup_size=lanes), options, spec.ops[0])
+        self.spec, self.subgroups, self.interface = spec, subgroups, Interface(spec, uses)
+        self.lanes = subgroups.emulated_size or lanes  # In a subgroup, as the source sees it.
+        self.notes: list[str] = []  # What `-v` tells the user of how the kernel was lowered.
         self.values: dict[SSAValue, Any] = {}
         self.globals: dict[object, Any] = {}
         self.active: Vector | None = None  # In lockstep, whether this invocation should be here.
@@ -106,7 +115,7 @@ class Converter(Builder):
         self.loop_extents: Sequence[Vector] = ()
         # By op and loop, where this launch starts and ends, if it runs only a part of that loop.
         self.loop_windows: dict[tuple[Operation, int], tuple[Vector, Vector]] = {}
-        self.indices = Indices(self, interface, self.values)
+        self.indices = Indices(self, self.interface, spec, self.lanes, self.values)
         self.updated: set[KernelBuffer] = set()  # The buffers that a group of nests writes.
         self.callers: list[Operation] = []
 
@@ -127,10 +136,9 @@ class Converter(Builder):
         guards = guards_among(operands) if ir.name_of(op) != "func.call" else []
         if guards and _may_touch_memory(op):
             self._bind(op.results, self.guarded(guards, emit))
-        elif self.active and _may_touch_memory(op) and not self.has_meetings(op):
-            carrier = Carrier(self.indices.facts, (op, "active"))
-            held = self.where(None, lambda: carrier.hand_on(emit()))
-            self._bind(op.results, carrier.receive(held))
+        elif self.active and _may_touch_memory(op) and not self.needs_lockstep(op):
+            carried = self.carried(op)
+            self._bind(op.results, carried.receive(self.where(None, lambda: carried.send(emit()))))
         else:
             self._bind(op.results, emit())
         self.op, self.is_fast = outer
@@ -147,7 +155,7 @@ class Converter(Builder):
         if not guards or ir.name_of(op) == "gpu.subgroup_mma_load_matrix":
             return emit() or ()  # No zeros can stand in for a matrix, and a load harms nothing.
         holds = functools.reduce(operator.and_, (each.condition for each in guards))
-        if not self.has_meetings(op):
+        if not self.needs_lockstep(op):
             return self.where(holds, emit)
         self.active = holds & active if active else holds
         results = emit() or ()
@@ -157,14 +165,22 @@ class Converter(Builder):
     def check(self, condition: Vector, message: str) -> None:
         lanes = condition.reshape([-1])
         holds = functools.reduce(operator.and_, (lanes[n] for n in range(lanes.shape[0])))
-        self.where(holds ^ 1, lambda: messages.say(self, self.interface, FAIL, message))
+        self.where(holds ^ 1, lambda: self.say(FAIL, message))
+
+    def say(self, instruction: int, text: str, values: Sequence[Vector] = ()) -> None:
+        """Emit one of the instructions of `spirv.messages`."""
+        arguments = [self.scalar(value.lane, value.register_type) for value in values]
+        self.mark(marks.Message(instruction, text.partition("\0")[0]), arguments)
+
+    def carried(self, op: Operation, arguments: Sequence[SSAValue] = ()) -> CarriedValues:
+        return CarriedValues(self.indices.facts, self.values, op, arguments)
 
     def in_pairs(self, name: str, operands: Sequence[Vector], element: str) -> Vector:
         return pairs.apply(name, operands, element, self.repeat)
 
-    def has_meetings(self, op: Operation) -> bool:
+    def needs_lockstep(self, op: Operation) -> bool:
         """Whether the lanes of an emulated subgroup meet in the op."""
-        return bool(self.interface.emulated_lanes) and has_collectives(op)
+        return bool(self.subgroups.emulated_size) and has_subgroup_collectives(op)
 
     def where(
         self, condition: Vector | None, emit: Callable[[], Sequence[Any] | None]
@@ -258,7 +274,7 @@ class Converter(Builder):
             if isinstance(value, Vector) and value.element == ir.WIDE:
                 flat += self._flatten(pairs.split(value))
             elif isinstance(value, Vector):
-                flat += [self.pack(x, value.carrier) for x in value.pieces(value.piece_width)]
+                flat += [self.pack(x, value.register_type) for x in value.pieces(value.piece_width)]
             elif isinstance(value, Matrix):
                 flat.append(value.value)
             else:
@@ -297,7 +313,7 @@ class Converter(Builder):
 
     def invocations(self) -> Vector:
         """How many a workgroup has."""
-        sizes = enumerate(self.interface.local_size)
+        sizes = enumerate(self.spec.local_size)
         x, y, z = (self.from_host(size, f"block_size{axis}") for axis, size in sizes)
         return x * y * z
 
@@ -307,8 +323,6 @@ class Converter(Builder):
     def acquire_release(self, orders_buffers: bool = True) -> str:
         """Return the memory semantics that order workgroup memory, and by default buffers too."""
         semantics = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_buffers
-        if self.interface.vulkan_memory_model:
-            semantics += "|MakeAvailable|MakeVisible"
         return f"#spirv.memory_semantics<{semantics}>"
 
     def barrier(self, orders_buffers: bool = True, scope: str = "Workgroup") -> None:

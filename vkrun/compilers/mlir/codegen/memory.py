@@ -1,16 +1,18 @@
 """Reading and writing any set of addresses, four lanes at a time where they are aligned."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard
-from vkrun.compilers.mlir.codegen.core import casts, folding
+from vkrun.compilers.mlir.codegen.core import casts, folding, marks
 from vkrun.compilers.mlir.codegen.core.builder import Lane, Part, Sum, parts_of, type_of
 from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, member
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
@@ -33,6 +35,23 @@ class View:
         return sum((position * stride for position, stride in pairs), self.offset)
 
 
+class _Access(NamedTuple):
+    """One load or store, of an element or of an aligned vector of them."""
+
+    address: Sum  # That of its first element.
+    item: Vector  # Its index among the elements, or among the vectors.
+    on: Vector  # Whether it takes place.
+    positions: list[list[int]]  # For each of its lanes, the lanes of the value that it serves.
+
+    @staticmethod
+    def single(c: Converter, address: Sum, on: Vector) -> "_Access":
+        return _Access(address, index(c, _lane(address)), on, [[]])
+
+    def split(self, c: Converter) -> list["_Access"]:
+        terms, first = self.address.terms, self.address.constant
+        return [_Access.single(c, Sum(terms, first + n), self.on) for n in range(WIDTH)]
+
+
 def read(
     c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
 ) -> Vector:
@@ -46,27 +65,38 @@ def read(
     accesses = _plan(c, buffer, addresses, mask)
     stored, packed = buffer.stored(c)
     lanes: list[Any] = [None] * addresses.lanes.size
-    for address, on, positions in accesses:
-        width = len(positions)
-        loaded: list[Lane] = [0] * width
-        if on.lane != 0:
-            # Reading the first element in place of an absent one needs no branch.
-            place = pointer(
-                c, buffer, on.choose(address // packed, 0), width, is_masked=on.lane != 1
-            )
-            if packed > 1 and (buffer.base or buffer) in c.updated:
-                # Another invocation may be writing the rest of the word.
-                loaded = [atomic(c, "spirv.AtomicOr", buffer, place, Vector.of(c, 0, "i32")).lane]
-            else:
-                [value] = c.emit(
-                    "spirv.Load", [place], [type_of(stored, width)], (), **_access(c, buffer)
-                )
-                loaded = parts_of(value, width)
-        for lane, sharers in zip(loaded, positions, strict=True):
+    for access in accesses:
+        loaded = _load(c, buffer, access) if access.on.lane != 0 else [0] * len(access.positions)
+        for lane, sharers in zip(loaded, access.positions, strict=True):
             for position in sharers:
                 lanes[position] = lane
     words = Vector.of(c, lanes, stored).reshape(addresses.shape)
     return decode(buffer, words >> shift_of(addresses, packed) if packed > 1 else words)
+
+
+def _load(c: Converter, buffer: KernelBuffer, access: _Access) -> Sequence[Lane]:
+    (stored, packed), width = buffer.stored(c), len(access.positions)
+    # Reading the first element in place of an absent one needs no branch.
+    item = access.on.choose(access.item // packed, 0)
+    place = pointer(c, buffer, item, width, is_masked=access.on.lane != 1)
+    if packed > 1 and (buffer.base or buffer) in c.updated:
+        # Another invocation may be writing the rest of the word.
+        return [atomic(c, "spirv.AtomicOr", buffer, place, Vector.of(c, 0, "i32")).lane]
+    [value] = c.emit("spirv.Load", [place], [type_of(stored, width)])
+
+    def load_each(_: Operation) -> list[SSAValue]:
+        return [c.pack([_load(c, buffer, each)[0] for each in access.split(c)], stored)]
+
+    if width > 1:
+        buffer.layout.splits.append(functools.partial(_split, c, place, load_each))
+    return parts_of(value, width)
+
+
+def _split(c: Converter, place: OpResult, emit: Callable[[Operation], list[SSAValue]]) -> None:
+    """Replace the one access through a pointer to a vector by accesses to its elements."""
+    [use] = place.uses
+    c.replace(use.operation, lambda: emit(use.operation))
+    Rewriter.erase_op(place.op)
 
 
 def write(
@@ -79,33 +109,39 @@ def write(
         return
     shape = np.broadcast_shapes(addresses.shape, value.shape)
     accesses = _plan(c, buffer, addresses.broadcast(shape), mask, writing=True)
-    stored, packed = buffer.stored(c)
     lanes = encode(buffer, value).broadcast(shape).lanes.ravel()
 
-    def store(address: Vector, positions: Sequence[Sequence[int]]) -> None:
-        piece = [lanes[sharers[-1]] for sharers in positions]
-        place = pointer(c, buffer, address // packed, len(piece))
-        if packed == 1:
-            c.emit("spirv.Store", [place, c.pack(piece, stored)], (), (), **_access(c, buffer))
-            return
-        shift, word = shift_of(address, packed), Vector.of(c, piece[0], "i32")
-        others = (word.constant(field_of(packed)) << shift) ^ -1
-        if buffer.storage_class == "Function":
-            old = word.with_lanes(Part(c.emit("spirv.Load", [place], ["i32"])[0]))
-            c.emit("spirv.Store", [place, c.scalar(((old & others) | (word << shift)).lane)])
-            return
-        # Other invocations may be writing the rest of the word.
-        atomic(c, "spirv.AtomicAnd", buffer, place, others)
-        atomic(c, "spirv.AtomicOr", buffer, place, word << shift)
+    def store_all(run: Sequence[_Access]) -> None:
+        for access in run:
+            _store(c, buffer, access, [lanes[sharers[-1]] for sharers in access.positions])
 
-    for on, group in itertools.groupby(accesses, lambda access: access[1].lane):
-        run = list(group)
+    for on, run in itertools.groupby(accesses, lambda access: access.on.lane):
+        c.branch(Vector.of(c, on, "i1"), functools.partial(store_all, [*run]))
 
-        def store_run(run: Sequence[_Touch] = run) -> None:
-            for address, _, positions in run:
-                store(address, positions)
 
-        c.branch(Vector.of(c, on, "i1"), store_run)
+def _store(c: Converter, buffer: KernelBuffer, access: _Access, lanes: Sequence[Lane]) -> None:
+    stored, packed = buffer.stored(c)
+    place = pointer(c, buffer, access.item // packed, len(lanes))
+
+    def store_each(whole: Operation) -> list[SSAValue]:
+        for each, lane in zip(access.split(c), parts_of(whole.operands[1], WIDTH), strict=True):
+            _store(c, buffer, each, [lane])
+        return []
+
+    if len(lanes) > 1:
+        buffer.layout.splits.append(functools.partial(_split, c, place, store_each))
+    if packed == 1:
+        c.emit("spirv.Store", [place, c.pack(lanes, stored)])
+        return
+    shift, word = shift_of(access.item, packed), Vector.of(c, lanes[0], "i32")
+    others = (word.constant(field_of(packed)) << shift) ^ -1
+    if buffer.storage_class == "Function":
+        old = word.with_lanes(Part(c.emit("spirv.Load", [place], ["i32"])[0]))
+        c.emit("spirv.Store", [place, c.scalar(((old & others) | (word << shift)).lane)])
+        return
+    # Other invocations may be writing the rest of the word.
+    atomic(c, "spirv.AtomicAnd", buffer, place, others)
+    atomic(c, "spirv.AtomicOr", buffer, place, word << shift)
 
 
 def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
@@ -115,22 +151,16 @@ def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
 
 
 def pointer(
-    c: Converter,
-    buffer: KernelBuffer,
-    item: Vector,
-    width: int = 1,
-    words: bool = False,
-    is_masked: bool = False,
-) -> SSAValue:
+    c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, is_masked: bool = False
+) -> OpResult:
     """A pointer to one element of the array that `buffer` is declared as."""
     if _in_halves(buffer):
         raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
-    path = [c.interface.address(c, buffer, width, words)]
+    path = [c.interface.address(buffer, width)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"
-    # MLIR passes this on as a decoration, which serialise.py turns into a name for the sanitizer.
-    marks = {"location": "0 : i32"} if is_masked else {}
-    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], (), **marks)[0]
+    role = {"location": f"{marks.MASKED_POINTER} : i32"} if is_masked else {}  # For the sanitizer.
+    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], (), **role)[0]
 
 
 def atomic(
@@ -142,16 +172,15 @@ def atomic(
     orders: bool = False,
 ) -> Vector:
     """Emit an atomic op, and return what it found. It is acquire-release or else relaxed."""
-    device = "QueueFamily" if c.interface.vulkan_memory_model else "Device"
-    scope = "Workgroup" if buffer.storage_class == "Workgroup" else device
+    scope = "Workgroup" if buffer.storage_class == "Workgroup" else "Device"
     relaxed = "#spirv.memory_semantics<None>"
     semantics = c.acquire_release() if orders else relaxed
     attributes = {"semantics": semantics}
     if len(values) > 1:  # A compare-and-swap that fails is tried again, so it need order nothing.
         attributes = {"equal_semantics": semantics, "unequal_semantics": relaxed}
     attributes["memory_scope"] = f"#spirv.scope<{scope}>"
-    operands = [c.scalar(value.lane, value.carrier) for value in values]
-    [old] = c.emit(name, [place, *operands], [values[0].carrier], (), **attributes)
+    operands = [c.scalar(value.lane, value.register_type) for value in values]
+    [old] = c.emit(name, [place, *operands], [values[0].register_type], (), **attributes)
     return values[0].with_lanes(Part(old))
 
 
@@ -166,7 +195,7 @@ def field_of(packed: int) -> int:
 def encode(buffer: KernelBuffer, value: Vector) -> Vector:
     """A value as the buffer's scalar type; in the low bits, where elements are packed."""
     stored, _ = buffer.stored(value.builder)
-    if stored == value.carrier and buffer.holds_carriers:
+    if stored == value.register_type and buffer.holds_register_types:
         return value.labelled(stored)
     if ir.is_float(stored):
         return value
@@ -175,18 +204,13 @@ def encode(buffer: KernelBuffer, value: Vector) -> Vector:
 
 def decode(buffer: KernelBuffer, stored: Vector) -> Vector:
     element = buffer.element
-    in_carrier = stored.element == stored.builder.carrier(element)
-    if ir.is_float(stored.element) or (in_carrier and buffer.holds_carriers):
+    in_register = stored.element == stored.builder.register_type(element)
+    if ir.is_float(stored.element) or (in_register and buffer.holds_register_types):
         return stored.labelled(element)
     if element == "i1":  # Any byte but 0 is true, as in NumPy and C. Its neighbours may lie above.
         byte = stored if stored.element == "i8" else stored & 0xFF
         return compute("cmpi.ne", byte, byte.constant(0))
     return casts.from_bits(casts.convert(stored, f"i{ir.bits_of(element)}"), element)
-
-
-# An index into the buffer's array, whether to access it, and for each of its lanes the positions
-# in the vector that use it.
-_Touch = tuple[Vector, Vector, list[list[int]]]
 
 
 def _plan(
@@ -195,7 +219,7 @@ def _plan(
     addresses: Vector,
     mask: Vector | None,
     writing: bool = False,
-) -> list[_Touch]:
+) -> list[_Access]:
     masks = mask.broadcast(addresses.shape).lanes.flat if mask else itertools.repeat(1)
     wanted = [
         (folding.as_sum(c, x), on) for x, on in zip(addresses.lanes.flat, masks, strict=False)
@@ -214,13 +238,14 @@ def _plan(
     ordered = writing and len({address for address, _ in wanted}) < len(wanted)
     if whole and fits and not ordered and buffer.layout.width != 1:
         return [
-            (_quarter(c, first), Vector.of(c, on, "i1"), quad)
+            _Access(first, _quarter(c, first), Vector.of(c, on, "i1"), quad)
             for (first, on), quad in quads.items()
         ]
-    singles: dict[object, _Touch] = {}
+    singles: dict[object, _Access] = {}
     for position, (address, on) in enumerate(wanted):
-        access: _Touch = index(c, _lane(address)), Vector.of(c, on, "i1"), [[]]
-        singles.setdefault(position if writing else (address, on), access)[2][0].append(position)
+        access = _Access.single(c, address, Vector.of(c, on, "i1"))
+        key = position if writing else (address, on)
+        singles.setdefault(key, access).positions[0].append(position)
     return list(singles.values())
 
 
@@ -233,10 +258,3 @@ def _quarter(c: Converter, first: Sum) -> Vector:
         terms = tuple((value, factor // WIDTH) for value, factor in first.terms)
         return index(c, _lane(Sum(terms, first.constant // WIDTH)))
     return compute("arith.shrsi", index(c, Sum(first.terms, 0)), 2) + first.constant // WIDTH
-
-
-def _access(c: Converter, buffer: KernelBuffer) -> dict[str, str]:
-    """Under the Vulkan memory model, a barrier orders only the accesses that are marked."""
-    if c.interface.vulkan_memory_model and buffer.storage_class != "Function":
-        return {"memory_access": "#spirv.memory_access<NonPrivatePointer>"}
-    return {}

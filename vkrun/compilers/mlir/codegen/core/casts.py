@@ -12,7 +12,7 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     """The same number in another type. `signed` says how to read or write an integer."""
     if value.element == element:
         return value
-    builder, carrier = value.builder, value.builder.carrier(element)
+    builder, register_type = value.builder, value.builder.register_type(element)
     if value.element == "i1":
         like = Vector.of(builder, 0, element)
         return value.choose(like.constant(-1 if signed else 1), 0)
@@ -24,34 +24,41 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     if element in ("f16", "bf16") and not builder.is_fast:
         value = _ready_to_round(value, element, signed)
     from_float, to_float = ir.is_float(value.element), ir.is_float(element)
-    carried = value.labelled(value.carrier) if signed or from_float else vector.zero_extended(value)
-    sign, widens = "s" if signed else "u", ir.bits_of(carrier) > ir.bits_of(value.carrier)
+    carried = (
+        value.labelled(value.register_type) if signed or from_float else vector.zero_extended(value)
+    )
+    sign, widens = (
+        "s" if signed else "u",
+        ir.bits_of(register_type) > ir.bits_of(value.register_type),
+    )
     if to_float and not from_float and not builder.is_fast:
-        carried = _exactly_to_float(carried, carrier, signed or vector.is_emulated(value))
-        if ir.bits_of(value.element) > _EXACT_BITS[carrier]:
+        carried = _exactly_to_float(carried, register_type, signed or vector.is_emulated(value))
+        if ir.bits_of(value.element) > _EXACT_BITS[register_type]:
             # Lavapipe 26 would skip the rounding, if the float went back to an integer.
-            carried *= carried.with_lanes(Part(builder.hidden(1.0, carrier)))
+            carried *= carried.with_lanes(Part(builder.hidden(1.0, register_type)))
     elif from_float != to_float:
         if any(isinstance(lane, int) for lane in carried.lanes.flat):
             carried = _hidden(carried)  # SwiftShader converts a negative constant as unsigned.
         name = f"arith.fpto{sign}i" if from_float else f"arith.{sign}itofp"
-        carried = unroll(name, [carried], carrier)
-    elif carrier != value.carrier:
+        carried = unroll(name, [carried], register_type)
+    elif register_type != value.register_type:
         extend, truncate = ("extf", "truncf") if to_float else (f"ext{sign}i", "trunci")
-        carried = unroll(f"arith.{extend if widens else truncate}", [carried], carrier)
-        if carrier == "i64" and signed and builder.target.hides_extensions:
+        carried = unroll(f"arith.{extend if widens else truncate}", [carried], register_type)
+        if register_type == "i64" and signed and builder.target.hides_extensions:
             carried = _hidden(carried)
     return narrowed(carried, element)
 
 
-def _exactly_to_float(integer: Vector, carrier: str, signed: bool) -> Vector:
-    if not signed and ir.bits_of(integer.element) == ir.bits_of(carrier):
+def _exactly_to_float(integer: Vector, register_type: str, signed: bool) -> Vector:
+    if not signed and ir.bits_of(integer.element) == ir.bits_of(register_type):
         # SwiftShader rounds twice above the sign bit. Each half of the bits converts exactly.
-        half = ir.bits_of(carrier) // 2
-        high, low = (convert(x, carrier) for x in (integer >> half, integer & (1 << half) - 1))
+        half = ir.bits_of(register_type) // 2
+        high, low = (
+            convert(x, register_type) for x in (integer >> half, integer & (1 << half) - 1)
+        )
         return high * float(1 << half) + low
     # A driver would make a `trunc` of a float that has become this integer.
-    return unroll(f"arith.{'s' if signed else 'u'}itofp", [_hidden(integer)], carrier)
+    return unroll(f"arith.{'s' if signed else 'u'}itofp", [_hidden(integer)], register_type)
 
 
 def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
@@ -60,7 +67,7 @@ def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
         value = _with_sticky_bit(value, signed)
     single = _rounded_to_odd(value) if value.element == "f64" else convert(value, "f32", signed)
     if (
-        value.builder.carrier(element) == "f16"
+        value.builder.register_type(element) == "f16"
         and "RoundingModeRTE 16" not in value.builder.target.float_modes
     ):
         return vector.from_short(vector.to_short(single.labelled("f16")), "f16").labelled("f32")
@@ -121,6 +128,6 @@ def _hidden(integer: Vector) -> Vector:
 
 def _castable(value: Vector, integer: str) -> Vector:
     """The bits of a native f16 can be had only as a native i16."""
-    if value.builder.carrier(integer) != integer:
+    if value.builder.register_type(integer) != integer:
         value.builder.require("Int16")
     return value

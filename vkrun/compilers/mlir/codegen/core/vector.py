@@ -66,8 +66,8 @@ class Vector:
         return lane
 
     @property
-    def carrier(self) -> str:
-        return self.builder.carrier(self.element)
+    def register_type(self) -> str:
+        return self.builder.register_type(self.element)
 
     @property
     def piece_width(self) -> int:
@@ -77,7 +77,7 @@ class Vector:
         return Vector(self.builder, np.asarray(lanes, dtype=object), self.element)
 
     def labelled(self, element: str) -> "Vector":
-        """The same lanes, as another type that has the same carrier."""
+        """The same lanes, as another type that has the same register type."""
         return Vector(self.builder, self.lanes, element)
 
     def constant(self, number: float) -> "Vector":
@@ -178,18 +178,21 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
         wide: Vector = builder.in_pairs(name, operands, element)
         return wide
     shape = np.broadcast_shapes(*(each.shape for each in operands))
-    carriers, carrier = [each.carrier for each in operands], builder.carrier(element)
+    register_types, register_type = (
+        [each.register_type for each in operands],
+        builder.register_type(element),
+    )
     indices = last.element == "index" or (last.element == "i32" and not shape)
     family, _, predicate = name.partition(".")
     op, attributes = name, {}
     if family in PREDICATES:
         op, attributes = f"arith.{family}", {"predicate": str(PREDICATES[family].index(predicate))}
     is_exact = ir.is_float(last.element) and not builder.is_fast
-    builder.has_exact_floats |= is_exact and name not in ("arith.select", "arith.bitcast")
+    builder.requirements.exact_floats |= is_exact and name not in ("arith.select", "arith.bitcast")
     if is_exact and name in _ROUNDING:
         op, attributes = f"spirv.{_ROUNDING[name]}", {"no_contraction": "unit"}
     # Without this mode a driver may assume that no value is NaN, infinite or -0.0.
-    mode = f"SignedZeroInfNanPreserve {ir.bits_of(carriers[-1])}"
+    mode = f"SignedZeroInfNanPreserve {ir.bits_of(register_types[-1])}"
     hides = (
         is_exact
         and (name in _ROUNDING or family == "cmpf")
@@ -208,14 +211,14 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
             if (lane := folding.fold_index(builder, name, firsts)) is not None:
                 return [lane]
             pieces = [[lane] for lane in folding.aligned_comparison(builder, name, firsts)]
-        packed = [builder.pack(*each) for each in zip(pieces, carriers, strict=True)]
+        packed = [builder.pack(*each) for each in zip(pieces, register_types, strict=True)]
         # From constants alone the driver could work out a zero, and then fold `x * 0.0`.
         is_constant = any(
             all(isinstance(x, float) for x in each) for each in zip(*pieces, strict=True)
         )
         if hides or (is_exact and is_constant):
-            packed[-1] = _hidden(builder, packed[-1], carriers[-1], width)
-        result = builder.pure(op, packed, type_of(carrier, width), **attributes)
+            packed[-1] = _hidden(builder, packed[-1], register_types[-1], width)
+        result = builder.pure(op, packed, type_of(register_type, width), **attributes)
         if indices:
             folding.note_alignment(builder, name, firsts, Part(result))
         return parts_of(result, width)
@@ -225,20 +228,22 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
     return Vector.of(builder, lanes, element).reshape(shape)
 
 
-def _hidden(builder: Builder, value: SSAValue, carrier: str, width: int) -> SSAValue:
+def _hidden(builder: Builder, value: SSAValue, register_type: str, width: int) -> SSAValue:
     """The same floats, of which the driver knows nothing, so that it has nothing to simplify."""
-    ones = builder.pack([Part(builder.hidden(1.0, carrier))] * width, carrier)
-    return builder.pure("spirv.FMul", [value, ones], type_of(carrier, width), no_contraction="unit")
+    ones = builder.pack([Part(builder.hidden(1.0, register_type))] * width, register_type)
+    return builder.pure(
+        "spirv.FMul", [value, ones], type_of(register_type, width), no_contraction="unit"
+    )
 
 
 def _extreme(name: str, a: Vector, b: Vector) -> Vector:
     """maximumf and minimumf order the two zeros, which compare equal and differ in one bit."""
-    if a.carrier == "f16":
+    if a.register_type == "f16":
         wide = [unroll("arith.extf", [each], "f32") for each in (a, b)]
         return unroll("arith.truncf", [_extreme(name, *wide)], "f16")
-    bits = [unroll("arith.bitcast", [each], f"i{ir.bits_of(a.carrier)}") for each in (a, b)]
+    bits = [unroll("arith.bitcast", [each], f"i{ir.bits_of(a.register_type)}") for each in (a, b)]
     merged = compute("arith.andi" if name == "arith.maximumf" else "arith.ori", *bits)
-    equal = unroll("arith.bitcast", [merged], a.carrier).labelled(a.element)
+    equal = unroll("arith.bitcast", [merged], a.register_type).labelled(a.element)
     return a.equals(b).choose(equal, unroll(name, [a, b], a.element))
 
 
@@ -257,22 +262,24 @@ def compute(name: str, first: Vector, *rest: Operand) -> Vector:
         return _extreme(name, *operands)
     if not is_emulated(first) or name.startswith(_EXACT):
         return unroll(name, operands, element)
-    carried = [zero_extended(x) if name in _UNSIGNED else x.labelled(x.carrier) for x in operands]
-    return narrowed(unroll(name, carried, first.carrier), element)
+    carried = [
+        zero_extended(x) if name in _UNSIGNED else x.labelled(x.register_type) for x in operands
+    ]
+    return narrowed(unroll(name, carried, first.register_type), element)
 
 
 def is_emulated(value: Vector) -> bool:
-    return value.carrier != value.element and value.element != "index"
+    return value.register_type != value.element and value.element != "index"
 
 
 def zero_extended(value: Vector) -> Vector:
-    """An integer in its carrier, with zeros above it. Emulated ones are kept sign-extended."""
-    carried = value.labelled(value.carrier)
+    """Return an integer with zeros above it. In registers, emulated ones are sign-extended."""
+    carried = value.labelled(value.register_type)
     return carried & ((1 << ir.bits_of(value.element)) - 1) if is_emulated(value) else carried
 
 
 def narrowed(carried: Vector, element: str) -> Vector:
-    """Round or wrap a value in the carrier of `element` to that type's precision."""
+    """Round or wrap a value in the register type of `element` to that type's precision."""
     if not is_emulated(carried.labelled(element)):
         return carried.labelled(element)
     if ir.is_float(element):

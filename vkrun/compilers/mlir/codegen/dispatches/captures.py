@@ -99,7 +99,7 @@ class Captures:
 
     def _scalar(self, value: SSAValue, root: Scalar) -> Vector:
         element = ir.element_of(value.type)
-        bits = max(ir.bits_of(self._c.carrier(element)), 32)
+        bits = max(ir.bits_of(self._c.register_type(element)), 32)
         pushed = self._pushed(
             root.name, f"{'f' if ir.is_float(element) else 'i'}{bits}", root.value
         )

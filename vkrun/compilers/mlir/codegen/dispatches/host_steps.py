@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.codegen.dispatches import precompiled_launches, region_kernels
-from vkrun.compilers.mlir.codegen.dispatches.stopgap import EmittedKernel
+from vkrun.compilers.mlir.codegen.kernels import EmittedKernel
 from vkrun.compilers.mlir.dispatch import regions
 from vkrun.compilers.mlir.dispatch.graph import (
     AtLoad,
@@ -92,7 +92,7 @@ class ModuleTable:
             [root.number for root in roots if isinstance(root, Buffer)],
             step.grid,
             [PushConstant(each.type, each.source) for each in kernel.push_constants],
-            kernel.spec_constants,
+            [*kernel.spec_constants.values()],
             kernel.bounds,
             kernel.limits,
             regions.lines_of(region),

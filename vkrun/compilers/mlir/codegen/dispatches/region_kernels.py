@@ -1,13 +1,12 @@
 """The kernel of each kind of region."""
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import bodies
+from vkrun.compilers.mlir.codegen import bodies, kernels
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
 from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
+from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
-from vkrun.compilers.mlir.codegen.dispatches import stopgap as kernels
 from vkrun.compilers.mlir.codegen.dispatches.captures import Captures
-from vkrun.compilers.mlir.codegen.dispatches.stopgap import EmittedKernel, KernelSpec
 from vkrun.compilers.mlir.codegen.linalg import tiling
 from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch
@@ -24,7 +23,7 @@ from vkrun.executable.sizes import GRID, Size, Variable, variable
 
 def emit(
     dispatch: RegionDispatch, graph: DispatchGraph, target: CompileTarget, options: Options
-) -> EmittedKernel:
+) -> kernels.EmittedKernel:
     """Return the kernel of a dispatch. That of a linalg region has `parameters_of` as its sizes."""
     region, roots = dispatch.region, graph.roots
     spec = KernelSpec(graph.name, [region.op], dispatch.workgroup_size)

@@ -36,7 +36,7 @@ class IndexFacts:
     """The table of one kernel's integers."""
 
     def __init__(self, builder: Builder, interface: Interface) -> None:
-        self.builder, self.interface, self.bounds = builder, interface, IndexBounds()
+        self.builder, self._interface, self.bounds = builder, interface, IndexBounds()
         self._known: dict[Vector, Known] = {}
 
     def note(self, value: Vector, known: Known) -> Vector:
@@ -54,7 +54,7 @@ class IndexFacts:
         if value not in self._known:
             lanes, bits = value.lanes.ravel().tolist(), ir.bits_of(value.element)
             pushed = lanes[0].value if len(lanes) == 1 and isinstance(lanes[0], Part) else None
-            sources = [x.source for x in self.interface.push_constants if x.value is pushed]
+            sources = [x.source for x in self._interface.push_constants if x.value is pushed]
             if all(isinstance(lane, int) for lane in lanes):
                 known = Known(self.bounds.between(min(lanes), max(lanes)))
             elif sources:

@@ -36,15 +36,27 @@ class Prover:
 
     @contextlib.contextmanager
     def given(self, condition: SSAValue, truth: bool) -> Iterator[None]:
-        self._conditions.append((condition, truth))
+        """Take a condition to have this value, and so each part of it that must have the same."""
+        joined, parts = "arith.andi" if truth else "arith.ori", [condition]
+        for part in parts:  # The list grows meanwhile.
+            if isinstance(part, OpResult) and ir.name_of(part.op) == joined:
+                parts += (x for x in part.op.operands if x not in parts)
+        outer, self._conditions = self._conditions, self._conditions + [(x, truth) for x in parts]
         yield
-        self._conditions.pop()
+        self._conditions = outer
 
     def is_ordered(self, a: Vector | int, b: Vector | int, gap: int = 0) -> bool:
         """Return whether the kernel may count on `a + gap` being at most `b`."""
-        if isinstance(b, Vector) and (known := self._facts.of(b)).operation == "mins":
-            return all(self.is_ordered(a, each, gap) for each in known.operands)
-        excess = self._difference(a, b, gap)
+        limits, seen = [b], {b}
+        for limit in limits:  # The list grows meanwhile, by the operands of each minimum.
+            if isinstance(limit, Vector) and (known := self._facts.of(limit)).operation == "mins":
+                limits += (x for x in known.operands if x not in seen)
+                seen.update(known.operands)
+            elif not self._is_not_positive(self._difference(a, limit, gap)):
+                return False
+        return True
+
+    def _is_not_positive(self, excess: Terms) -> bool:
         found = [*map(self._bound, itertools.islice(self._candidates(excess), _MOST_CANDIDATES))]
         allowed = intervals.I64[0], 0
         if any(self._bounds.is_always_in(each.node, allowed) for each in found):
@@ -103,10 +115,6 @@ class Prover:
 
     def _facts_of_condition(self, condition: SSAValue, truth: bool) -> Iterator[Terms]:
         """Yield sums that are not negative where a condition has this value."""
-        joined = "arith.andi" if truth else "arith.ori"
-        if isinstance(condition, OpResult) and ir.name_of(condition.op) == joined:
-            for each in condition.op.operands:
-                yield from self._facts_of_condition(each, truth)
         if (comparison := self._comparison(condition)) is None:
             return
         predicate, sides = comparison

@@ -19,37 +19,15 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.core import casts, folding
 from vkrun.compilers.mlir.codegen.core.builder import Builder
 from vkrun.compilers.mlir.codegen.core.interface import Interface
+from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
-from vkrun.compilers.mlir.codegen.indices import pairs
+from vkrun.compilers.mlir.codegen.indices import operations, pairs
 from vkrun.compilers.mlir.codegen.indices.bounds import I32, NATURAL
 from vkrun.compilers.mlir.codegen.indices.facts import TOO_LARGE, IndexFacts, Known, is_index
 from vkrun.compilers.mlir.codegen.indices.inequalities import Prover
 
 Pattern = Callable[..., Any]
-# By an op's name in the index dialect, its operation on intervals.
-_LOW_BITS_SUFFICE = {
-    **{name: name for name in ("add", "sub", "mul", "shl", "and", "or")},
-    "xor": "or",
-    **dict.fromkeys(["select", "broadcast", "splat", "shape_cast", "transpose"], "either"),
-    **dict.fromkeys(["from_elements", "to_elements", "interleave", "deinterleave"], "either"),
-    **dict.fromkeys(["extract_strided_slice", "insert_strided_slice"], "either"),
-    **dict.fromkeys(["shuffle", "extract", "insert"], "either"),
-}
-_SIGNED = {
-    "divs": "div",
-    "ceildivs": "ceildiv",
-    "floordivs": "floordiv",
-    "rems": "rem",
-    "shrs": "shr",
-    "mins": "min",
-    "maxs": "max",
-    "minu": "either",  # Extending the sign keeps the order of unsigned numbers too.
-    "maxu": "either",
-}
-_UNSIGNED = {"divu": "div", "ceildivu": "ceildiv", "remu": "rem", "shru": "shr"}
-_CASTS = "index_cast", "index_castu", "casts", "castu"
 _COUNTS_OF_BITS = "ctlz", "cttz", "ctpop"
-_VALUE_DIALECTS = "arith", "index", "math", "vector"
 # Their patterns take care of the indices that they are given, and of those that they give.
 _LEFT_ALONE = "scf.", "func.", "linalg.", "memref.alloca_scope", "vector.mask", "vector.create_mask"
 _IS_NEGATIVE = "the index {0} is negative, and is read without a sign"
@@ -63,16 +41,22 @@ _AXES = (
 class Indices:
     """Follows the index arithmetic of one kernel."""
 
-    def __init__(self, builder: Builder, interface: Interface, values: dict[Any, Any]) -> None:
-        self._builder, self._interface = builder, interface
+    def __init__(
+        self,
+        builder: Builder,
+        interface: Interface,
+        spec: KernelSpec,
+        lanes: int,
+        values: dict[Any, Any],
+    ) -> None:
+        self._builder, self._spec, self._lanes = builder, spec, lanes
         self.facts = IndexFacts(builder, interface)
         self.bounds = self.facts.bounds
         self.prover = Prover(self.facts, values)
 
     def lower(self, op: Operation, operands: list[Any], pattern: Pattern) -> Any:
         """Apply an op's pattern to its operands, in 64 bits if 32 may not be enough."""
-        dialect, _, name = ir.name_of(op).partition(".")
-        name = name.removesuffix("i") if dialect == "arith" else name
+        name = operations.short_name(op)
         gives_index = any(ir.element_of(x.type) == "index" for x in op.results)
         if name in ("mins", "maxs", "exts") and not gives_index:
             return self._on_integers(name, operands, pattern)
@@ -86,9 +70,9 @@ class Indices:
             return self._constant(op, pattern)
         if not operands:
             return self._id(op, name, pattern())
-        if dialect in _VALUE_DIALECTS and op.results:
+        if ir.name_of(op).startswith(operations.VALUE_DIALECTS) and op.results:
             return self._on_values(op, name, operands, pattern)
-        for value in operands if dialect == "gpu" and op.results else ():
+        for value in operands if ir.name_of(op).startswith("gpu.") and op.results else ():
             self.check_fit(value, "passed to other invocations")
         return pattern(*operands)
 
@@ -180,15 +164,14 @@ class Indices:
         return self.facts.note(pairs.split(wide)[0], known)
 
     def _id(self, op: Operation, name: str, value: Any) -> Any:
-        lanes = self._interface.emulated_lanes or self._builder.target.subgroup_size
         if name in ("lane_id", "subgroup_size"):
-            return self.facts.note(value, Known(self.bounds.between(0, lanes)))
+            return self.facts.note(value, Known(self.bounds.between(0, self._lanes)))
         if name in ("subgroup_id", "num_subgroups"):
-            return self.facts.note(value, Known(self.bounds.between(0, lanes * 1024)))
+            return self.facts.note(value, Known(self.bounds.between(0, self._lanes * 1024)))
         if name not in _AXES:
             return value
         axis = "xyz".index(ir.get(op, "dimension"))
-        size, groups = self._interface.local_size[axis], self._interface.grid[axis]
+        size, groups = self._spec.local_size[axis], self._spec.grid[axis]
         count = size if name == "thread_id" else groups
         node = self.bounds.between(count, count, NATURAL)
         if name == "global_id":
@@ -205,11 +188,11 @@ class Indices:
         result: Vector = pattern(*operands)
         if operands[0].element == "i1":
             return result
-        node = self.facts.merged(_SIGNED.get(name, "either"), operands).node
+        node = self.facts.merged(operations.SIGNED.get(name, "either"), operands).node
         return self.facts.note(result, Known(node, from_data=True))
 
     def _on_values(self, op: Operation, name: str, operands: list[Any], pattern: Pattern) -> Any:
-        if name in _CASTS:
+        if name in operations.CASTS:
             element = ir.element_of(op.results[0].type)
             cast = self._to_index if element == "index" else self._from_index
             return cast(operands[0], element, not name.endswith("u"))
@@ -224,7 +207,7 @@ class Indices:
     def _arithmetic(self, name: str, operands: list[Vector], pattern: Pattern) -> Any:
         facts, indices = self.facts, [*filter(is_index, operands)]
         fits = name not in ("shl", "shrs", "shru") or facts.assume(facts.of(operands[1]), (0, 31))
-        if name in _LOW_BITS_SUFFICE and fits:
+        if name in operations.LOW_BITS_SUFFICE and fits:
             return self._with_low_bits(name, operands, pattern)
         if name == "remu" and self._is_power_of_two(operands[1]):
             return self.compute(
@@ -233,10 +216,10 @@ class Indices:
         fits = fits and all(facts.fits(facts.of(each)) for each in indices)
         if name == "cmp":
             return pattern(*operands if fits else map(facts.widened, operands))
-        if name in _UNSIGNED and all(map(self._is_natural, indices)):
-            known = facts.merged(_UNSIGNED[name], [*map(self.size, indices)])
-        elif name in _SIGNED or name == "shl":
-            known = facts.merged(_SIGNED.get(name, name), indices)
+        if name in operations.UNSIGNED and all(map(self._is_natural, indices)):
+            known = facts.merged(operations.UNSIGNED[name], [*map(self.size, indices)])
+        elif name in operations.SIGNED or name == "shl":
+            known = facts.merged(operations.SIGNED.get(name, name), indices)
         else:
             known, fits = Known(self._node_of_others(name, indices), from_data=True), False
         known = known._replace(operation=name, operands=operands)
@@ -255,7 +238,7 @@ class Indices:
 
     def _with_low_bits(self, name: str, operands: list[Vector], pattern: Pattern) -> Any:
         """Emit an op in 32 bits, and note how to emit it in 64, should a later op need that."""
-        known = self.facts.merged(_LOW_BITS_SUFFICE[name], [*filter(is_index, operands)])
+        known = self.facts.merged(operations.LOW_BITS_SUFFICE[name], [*filter(is_index, operands)])
         known, results = known._replace(operation=name, operands=operands), pattern(*operands)
         if not isinstance(results, list):
             return self.facts.note(results, known._replace(in_64_bits=pattern))

@@ -194,7 +194,7 @@ class BlockedProduct:
                 ]
             return sums
 
-        zero = c.scalar(-0.0, initial.carrier)
+        zero = c.scalar(-0.0, initial.register_type)
         zeros = (
             [matrix_types.emit(c, "CompositeConstruct", of_sums, [zero])] * len(tops) * len(lefts)
         )

@@ -6,17 +6,13 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
-from vkrun.compilers.mlir.codegen.matrices import native_matrices, spread_matrices
-from vkrun.compilers.mlir.codegen.subgroups import emulation, subgroup_sizes
+from vkrun.compilers.mlir.codegen.matrices import emulated_matrices, native_matrices
+from vkrun.compilers.mlir.codegen.matrices.matrix_types import PREFIX
 
-_PREFIX = "gpu.subgroup_mma_"
+NAMES = [PREFIX + name for name in emulated_matrices.LOWERINGS]
 
 
-@pattern(*(_PREFIX + name for name in spread_matrices.LOWERINGS))
+@pattern(*NAMES)
 def lower(c: Converter, op: Operation, *operands: Any) -> object:
-    name = ir.name_of(op).removeprefix(_PREFIX)
-    subgroup_sizes.narrow_to_warps(c)
-    if not c.interface.emulated_lanes and native_matrices.can_lower(c, op, operands):
-        return native_matrices.LOWERINGS[name](c, op, *operands)
-    emulation.begin(c, emulation.for_matrices(c))
-    return spread_matrices.LOWERINGS[name](c, op, *operands)
+    way = emulated_matrices if c.subgroups.emulated_size else native_matrices
+    return way.LOWERINGS[ir.name_of(op).removeprefix(PREFIX)](c, op, *operands)

@@ -8,8 +8,11 @@ from xdsl.ir import SSAValue
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter, Matrix
 from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
+from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.core.vector import Vector
+from vkrun.compilers.mlir.target import CompileTarget
 
+PREFIX = "gpu.subgroup_mma_"
 _USES = {"AOp": "MatrixA", "BOp": "MatrixB", "COp": "MatrixAcc"}
 
 
@@ -38,21 +41,22 @@ def shape_of(value: SSAValue) -> MatrixShape:
     return MatrixShape(int(rows), int(columns), element, use.strip(' "'))
 
 
-def offered_by(c: Converter) -> list[tuple[MatrixShape, MatrixShape, MatrixShape]]:
+def offered_by(
+    target: CompileTarget, spec: KernelSpec
+) -> list[tuple[MatrixShape, MatrixShape, MatrixShape]]:
     """The three operands of each product that the device has, and that this kernel can use."""
-    listed: Any = c.target.cooperative_matrices or ()
-    width = c.interface.local_size[0]
+    listed: Any = target.cooperative_matrices or ()
     return [
         (MatrixShape(m, k, a, "AOp"), MatrixShape(k, n, b, "BOp"), MatrixShape(m, n, total, "COp"))
         for m, n, k, a, b, total, result in listed
-        if result == total and isinstance(width, int) and width % c.target.subgroup_size == 0
+        if result == total and spec.is_whole_subgroups(target.subgroup_size)
     ]
 
 
 def emit(
     c: Converter, name: str, shape: MatrixShape, operands: Sequence[SSAValue], **attributes: str
 ) -> Matrix:
-    c.interface.use_vulkan_memory_model()
+    c.requirements.has_matrices = True
     matrix = f"{shape.rows}x{shape.columns}x{shape.scalar}, Subgroup, {_USES[shape.use]}"
     [value] = c.emit(f"spirv.{name}", operands, [f"!spirv.coopmatrix<{matrix}>"], (), **attributes)
     return Matrix(value)
@@ -94,6 +98,4 @@ def multiply_add(c: Converter, shapes: Sequence[MatrixShape], matrices: Sequence
 
 def note(c: Converter, shapes: Sequence[MatrixShape], how: str) -> None:
     a, b, _ = shapes
-    c.interface.notes.append(
-        f"the {a.rows}x{b.columns}x{a.columns} product of {a.element} is {how}"
-    )
+    c.notes.append(f"the {a.rows}x{b.columns}x{a.columns} product of {a.element} is {how}")

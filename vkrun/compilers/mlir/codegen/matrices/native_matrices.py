@@ -9,11 +9,14 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter, Matrix
+from vkrun.compilers.mlir.codegen.core.builder import is_native
+from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.core.vector import Vector, index
 from vkrun.compilers.mlir.codegen.matrices import matrix_types
 from vkrun.compilers.mlir.codegen.matrices.matrix_types import MatrixPlace, MatrixShape, shape_of
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.subgroups import collectives
+from vkrun.compilers.mlir.target import CompileTarget
 
 _FEWEST_LANES = 8  # No device with cooperative matrices has smaller subgroups.
 _ELEMENTWISE = {
@@ -33,20 +36,19 @@ _ELEMENTWISE = {
 }
 
 
-def can_lower(c: Converter, op: Operation, operands: Sequence[Any]) -> bool:
-    name = ir.name_of(op).removeprefix("gpu.subgroup_mma_")
+def can_lower(op: Operation, spec: KernelSpec, target: CompileTarget) -> bool:
+    """Return whether the device has the cooperative matrices for an op, and for its memory."""
+    name = ir.name_of(op).removeprefix(matrix_types.PREFIX)
     if name not in LOWERINGS or ir.get(op, "opType", "addf") not in _ELEMENTWISE:
         return False
-    for view in (each for each in operands if isinstance(each, View)):
-        if view.inner or view.buffer.layout.is_viewed:
+    for memref in filter(ir.is_memref, op.operands):
+        if ir.lanes_of(memref.type) or not is_native(ir.element_of(memref.type), target):
             return False
-        if view.buffer.stored(c) != (view.buffer.element, 1):
-            return False
-    if c.target.cooperative_matrices is None:
-        return not c.interface.run_time_sizes
+    if target.cooperative_matrices is None:
+        return spec.has_static_size
     shapes = [shape_of(x) for x in (*op.operands, *op.results) if "mma_matrix" in str(x.type)]
     together = [shapes] if name == "compute" else [[each] for each in shapes]
-    offered = matrix_types.offered_by(c)
+    offered = matrix_types.offered_by(target, spec)
     return all(any(set(each) <= set(product) for product in offered) for each in together)
 
 
@@ -65,7 +67,7 @@ def _aligned(c: Converter, op: Operation, place: MatrixPlace, shape: MatrixShape
     if math.gcd(c.alignment(place.start.lane), place.stride) % needed == 0:
         return place
     lanes = _FEWEST_LANES if c.target.cooperative_matrices is None else c.target.subgroup_size
-    count = number * length * -(-c.interface.most_invocations // lanes)
+    count = number * length * -(-c.spec.most_invocations // lanes)
     buffer = c.interface.buffer(op, "matrix", place.buffer.element, count, "Workgroup")
     start = collectives.of_hardware(c, "SubgroupId") * (number * length)
     return place._replace(buffer=buffer, start=start, stride=length)
@@ -109,8 +111,8 @@ def _store(c: Converter, op: Operation, matrix: Matrix, view: View, *indices: Ve
 
 
 def _constant(c: Converter, op: Operation, value: Vector) -> Matrix:
-    shape, scalar = shape_of(op.results[0]), c.scalar(value.lane, value.carrier)
-    if shape.scalar != value.carrier:
+    shape, scalar = shape_of(op.results[0]), c.scalar(value.lane, value.register_type)
+    if shape.scalar != value.register_type:
         scalar = c.pure("spirv.Bitcast", [scalar], shape.scalar)
     return matrix_types.emit(c, "CompositeConstruct", shape, [scalar])
 

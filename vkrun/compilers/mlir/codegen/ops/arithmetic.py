@@ -27,7 +27,7 @@ _UNSIGNED_CASTS = [
 
 
 def literal(c: Converter, numbers: Any, element: str) -> Vector:
-    c.carrier(element)
+    c.register_type(element)
     array = np.asarray(numbers)
     if ir.is_float(element):
         return Vector.of(c, array.astype(float).tolist(), element)
@@ -41,7 +41,7 @@ def literal(c: Converter, numbers: Any, element: str) -> Vector:
 @pattern("arith.constant", "index.constant", "index.bool.constant")
 def constant(c: Converter, op: Operation) -> Vector:
     value, element = ir.get(op, "value"), ir.element_of(op.results[0].type)
-    c.carrier(element)
+    c.register_type(element)
     if not isinstance(value, ir.Dense | int | float):
         raise c.refusal("write its value as dense<...>")
     return literal(c, value.values() if isinstance(value, ir.Dense) else value, element)

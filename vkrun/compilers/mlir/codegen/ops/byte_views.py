@@ -8,7 +8,6 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
-from vkrun.compilers.mlir.codegen.core.interface import RUN_TIME_LENGTH
 from vkrun.compilers.mlir.codegen.core.vector import Vector, index
 from vkrun.compilers.mlir.codegen.memory import View
 from vkrun.compilers.mlir.codegen.ops import views
@@ -19,15 +18,14 @@ _DYNAMIC = "dynamic"
 
 @pattern("gpu.dynamic_shared_memory")
 def dynamic_memory(c: Converter, op: Operation) -> View:
-    size = c.interface.dynamic_bytes
+    size = c.spec.dynamic_bytes
     if _DYNAMIC not in c.globals:
-        count = size if isinstance(size, int) else 4 * RUN_TIME_LENGTH
-        c.globals[_DYNAMIC] = c.interface.buffer(_DYNAMIC, _DYNAMIC, "i8", count, "Workgroup")
-        c.interface.view_as_bytes(c.globals[_DYNAMIC])
-        if not isinstance(size, int):
-            c.interface.run_time_sizes["words"] = apply(
-                "arith.maxsi", apply("arith.ceildivsi", size, 4), 1
-            )
+        count = size if isinstance(size, int) else None
+        buffer = c.interface.buffer(op.results[0], _DYNAMIC, "i8", count, "Workgroup")
+        c.globals[_DYNAMIC] = buffer
+        if count is None:
+            words = apply("arith.maxsi", apply("arith.ceildivsi", size, 4), 1)
+            c.interface.spec_constants[f"{buffer.name}.length"] = words
     return View(
         c.globals[_DYNAMIC], index(c, 0), [c.from_host(size, "dynamic_bytes")], [index(c, 1)]
     )
@@ -39,9 +37,9 @@ def view(c: Converter, op: Operation, source: View, shift: Vector, *sizes: Vecto
     element, lanes = ir.element_of(type_), ir.lanes_of(type_)
     if element == "index" or math.prod(lanes[-1:]).bit_count() > 1 or (lanes and element == "i1"):
         raise c.refusal(f"the bytes of {type_.element_type} differ from one target to another")
-    c.carrier(element)
+    c.register_type(element)
     base = source.buffer.base or source.buffer
-    c.interface.view_as_bytes(base)
+    assert base.layout.is_viewed, "analysis/buffers.py has not traced this memref"
     start, item = source.offset + shift, ir.dtype_of(element).itemsize
     if c.alignment(start.lane) < item:
         said = f"a view of {element} must start at a multiple of {item} bytes"

@@ -25,14 +25,14 @@ def built_in(c: Converter, op: Operation) -> Vector:
 
 @pattern("gpu.block_dim")
 def workgroup_size(c: Converter, op: Operation) -> Vector:
-    return c.from_host(c.interface.local_size[_axis(op)], f"block_size{_axis(op)}")
+    return c.from_host(c.spec.local_size[_axis(op)], f"block_size{_axis(op)}")
 
 
 @pattern("gpu.cluster_id", "gpu.cluster_dim", "gpu.cluster_block_id", "gpu.cluster_dim_blocks")
 def of_cluster(c: Converter, op: Operation) -> Vector:
     """Vulkan has no clusters, but MLIR has no portable op that needs more of one than its ids."""
     name, axis = ir.name_of(op), _axis(op)
-    size = c.from_host(c.interface.cluster[axis], f"cluster_size{axis}")
+    size = c.from_host(c.spec.cluster[axis], f"cluster_size{axis}")
     if name == "gpu.cluster_dim_blocks":
         return size
     groups = c.built_in("NumWorkgroups" if name == "gpu.cluster_dim" else "WorkgroupId", axis)

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, pattern
-from vkrun.compilers.mlir.codegen.core import casts, messages
+from vkrun.compilers.mlir.codegen.core import casts
 from vkrun.compilers.mlir.codegen.core.vector import Vector
 from vkrun.compilers.mlir.ir import assertions
 from vkrun.spirv.messages import PRINT_AS_IS
@@ -28,7 +28,7 @@ def _promoted(c: Converter, value: Vector) -> Vector:
 
 
 def _print(c: Converter, text: str, values: Sequence[Vector] = ()) -> None:
-    messages.say(c, c.interface, PRINT_AS_IS, text, values)
+    c.say(PRINT_AS_IS, text, values)
 
 
 @pattern("cf.assert")

@@ -112,7 +112,7 @@ def insert(c: Converter, op: Operation, value: Vector, target: Vector, *dynamic:
 @pattern("vector.bitcast")
 def bitcast(c: Converter, op: Operation, source: Vector) -> Vector:
     element = ir.element_of(op.results[0].type)
-    c.carrier(element)
+    c.register_type(element)
     old, new = ir.bits_of(source.element), ir.bits_of(element)
     if max(old, new) % min(old, new):
         raise c.refusal(f"neither of {source.element} and {element} divides the other")

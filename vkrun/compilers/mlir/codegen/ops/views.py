@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
@@ -37,6 +37,14 @@ def mixed(c: Converter, static: Sequence[int], dynamic: Sequence[Vector]) -> lis
     return [next(remaining) if each == ir.DYNAMIC else index(c, each) for each in static]
 
 
+def key_of(memref: SSAValue) -> object:
+    """Return the key of an allocation's buffer. All uses of a workgroup global share one."""
+    if isinstance(memref, OpResult) and memrefs.is_workgroup(memref.type):
+        name = ir.get(memref.op, "name") if ir.name_of(memref.op) == "memref.get_global" else None
+        return ir.lookup(memref.op, name) if name else memref
+    return memref
+
+
 def local(
     c: Converter, value: SSAValue, shared: bool = False, sizes: Sequence[Vector] = ()
 ) -> View:
@@ -47,7 +55,7 @@ def local(
         raise c.refusal("memory inside a kernel needs a static size, or a minimum with one")
     shared |= memrefs.is_workgroup(type_)
     name, storage = ("shared", "Workgroup") if shared else ("private", "Function")
-    buffer = c.interface.buffer(value, name, ir.element_of(type_), count, storage)
+    buffer = c.interface.buffer(key_of(value), name, ir.element_of(type_), count, storage)
     return whole(c, buffer, type_, sizes)
 
 

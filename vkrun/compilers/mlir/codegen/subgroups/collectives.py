@@ -12,8 +12,9 @@ from vkrun.compilers.mlir.codegen.core import casts
 from vkrun.compilers.mlir.codegen.core.builder import Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, unroll
 from vkrun.compilers.mlir.codegen.ops import reductions
-from vkrun.compilers.mlir.codegen.subgroups import emulation, subgroup_sizes
+from vkrun.compilers.mlir.codegen.subgroups import emulation
 from vkrun.compilers.mlir.target import WIDTH
+from vkrun.spirv.generated_grammar import Capability
 
 _SUBGROUP = "#spirv.scope<Subgroup>"
 _OF_SUBGROUP = {
@@ -43,12 +44,12 @@ def of_subgroup(c: Converter, op: Operation) -> Vector:
 
 
 def _as_the_source_sees_it(c: Converter, name: str) -> Vector:
-    return emulation.built_in(c, name) if c.interface.emulated_lanes else of_hardware(c, name)
+    return emulation.built_in(c, name) if c.subgroups.emulated_size else of_hardware(c, name)
 
 
 def of_hardware(c: Converter, name: str) -> Vector:
     c.require("GroupNonUniform")
-    c.interface.capabilities.add("GroupNonUniform")
+    c.requirements.capabilities.add(Capability.GroupNonUniform)
     if name != "NumSubgroups":
         return c.built_in(name)
     # lavapipe 22.3 does not count a last subgroup that is only partly full.
@@ -69,15 +70,15 @@ def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes:
     attributes["execution_scope"] = _SUBGROUP
     lanes = []
     for piece in wide.pieces(WIDTH if lane == () else 1):
-        operands = [c.pack(piece, wide.carrier), *(c.scalar(each.lane) for each in lane)]
-        result = type_of(wide.carrier, len(piece))
+        operands = [c.pack(piece, wide.register_type), *(c.scalar(each.lane) for each in lane)]
+        result = type_of(wide.register_type, len(piece))
         [found] = c.emit(f"spirv.GroupNonUniform{name}", operands, [result], (), **attributes)
         lanes += parts_of(found, len(piece))
     return casts.convert(wide.with_lanes(lanes).reshape(value.shape), value.element)
 
 
 def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
-    if c.interface.emulated_lanes:
+    if c.subgroups.emulated_size:
         return emulation.from_lane(c, value, lane)
     c.require("GroupNonUniformShuffle")
     return _across(c, "Shuffle", value, lane)
@@ -97,7 +98,7 @@ def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
     kind = name.removeprefix("arith.")
     if kind in ("minnumf", "maxnumf", "minimumf", "maximumf"):
         return _extreme(c, kind, value)
-    c.has_exact_floats |= ir.is_float(value.element) and not c.is_fast
+    c.requirements.exact_floats |= ir.is_float(value.element) and not c.is_fast
     total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
     if kind == "addf" and not c.is_fast:
         # The instruction starts from 0.0, so it loses the sign of a sum of nothing but -0.0.
@@ -124,25 +125,20 @@ def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
 
 
 def _reduce_lanes(c: Converter, name: str, value: Vector) -> Vector:
-    return (emulation.reduce if c.interface.emulated_lanes else reduce_subgroup)(c, name, value)
+    return (emulation.reduce if c.subgroups.emulated_size else reduce_subgroup)(c, name, value)
 
 
 def require_lanes(c: Converter, width: Vector) -> None:
-    """See to it that a subgroup has as many invocations as an exchange reaches across."""
-    size = emulation.lanes_of(c)
-    if isinstance(width.lane, int):
-        subgroup_sizes.fit_exchange(c, width.lane)
-    elif c.interface.run_time_sizes and size < emulation.WARP:
-        emulation.begin(c, emulation.WARP)  # The width may well be the size of the workgroup.
-    if c.interface.most_invocations <= size:
+    """Refuse an exchange that reaches across more invocations than a subgroup has."""
+    if c.spec.most_invocations <= c.lanes:
         return
-    found = f"subgroups have {size} here: --subgroup-size gives them more"
+    found = f"subgroups have {c.lanes} here: --subgroup-size gives them more"
     if isinstance(width.lane, int):
-        if width.lane > size:
+        if width.lane > c.lanes:
             raise c.unsupported(f"spans {width.lane} invocations, and {found}")
         return
     message = f"{ir.name_of(c.op)} spans {{0}} invocations, and {found}"
-    if not c.indices.require(width, (0, size), message):
+    if not c.indices.require(width, (0, c.lanes), message):
         raise c.refusal("its width must follow from constants, arguments and gpu.subgroup_size")
 
 
@@ -173,7 +169,7 @@ def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vect
     if lane and isinstance(lane[0].lane, int):
         require_lanes(c, lane[0] + 1)
     elif lane and c.indices.is_argument(lane[0]):
-        size = emulation.lanes_of(c)
+        size = c.lanes
         message = f"it reads lane {{0}}, and subgroups have {size}: --subgroup-size gives them more"
         c.indices.require(lane[0], (0, size - 1), message)
     return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
@@ -202,7 +198,7 @@ def reduce_workgroup(c: Converter, key: object, name: str, value: Vector) -> Vec
     """Combine a scalar over the workgroup. Every invocation gets the result."""
     combine = functools.partial(compute, name)
     # lavapipe 22.3 numbers the subgroups wrongly in a workgroup of more than one dimension.
-    flat = [*c.interface.local_size[1:]] == [1, 1]
+    flat = [*c.spec.local_size[1:]] == [1, 1]
     if not flat or "GroupNonUniformArithmetic" not in c.target.capabilities:
         return _gather(c, key, value, combine)
     slots = of_hardware(c, "SubgroupId"), of_hardware(c, "NumSubgroups")
@@ -217,7 +213,7 @@ def _gather(
     slots: Sequence[Vector] = (),
 ) -> Vector:
     """Combine one value from each slot, through workgroup memory. By default a slot is a thread."""
-    size = c.interface.most_invocations
+    size = c.spec.most_invocations
     own, count = slots or (c.built_in("LocalInvocationIndex"), c.invocations())
     partials = c.interface.buffer(key, "partials", value.element, size, "Workgroup")
     first_in_slot = _is_elected(c) if slots else None

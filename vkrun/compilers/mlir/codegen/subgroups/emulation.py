@@ -3,31 +3,15 @@
 Every meeting has barriers, so the whole workgroup must come to it. `lockstep.py` sees to that.
 """
 
-import math
 from collections.abc import Callable
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core import casts
-from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, StaleKernelError
+from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
 from vkrun.compilers.mlir.codegen.ops import reductions
-
-WARP = 32  # What code means by a subgroup, if it is written for other hardware and does not say.
-
-
-def begin(c: Converter, lanes: int) -> None:
-    """Emulate at least so many lanes, unless the kernel or the user has stated how many."""
-    wanted = c.interface.subgroup_size or max(lanes, c.interface.emulated_lanes or 1)
-    if wanted != c.interface.emulated_lanes:
-        c.interface.emulated_lanes = wanted
-        c.interface.capabilities.clear()
-        raise StaleKernelError
-
-
-def lanes_of(c: Converter) -> int:
-    return c.interface.emulated_lanes or c.target.subgroup_size
 
 
 def position(c: Converter) -> Vector:
@@ -36,12 +20,12 @@ def position(c: Converter) -> Vector:
 
 def count_of(c: Converter, lanes: int) -> int:
     """The most subgroups of so many lanes that a workgroup has."""
-    return -(-c.interface.most_invocations // lanes)
+    return -(-c.spec.most_invocations // lanes)
 
 
 def built_in(c: Converter, name: str) -> Vector:
-    lanes = lanes_of(c)
-    c.interface.notes.append(f"subgroups of {lanes} are emulated through workgroup memory")
+    lanes = c.lanes
+    c.notes.append(f"subgroups of {lanes} are emulated through workgroup memory")
     if name == "SubgroupSize":
         return index(c, lanes)
     if name == "NumSubgroups":
@@ -58,12 +42,14 @@ def scratch(c: Converter, role: str, element: str, count: int) -> KernelBuffer:
     return buffer
 
 
-def _meet(c: Converter, value: Vector, take: Callable[[KernelBuffer, Vector], Vector]) -> Vector:
+def _exchange(
+    c: Converter, value: Vector, take: Callable[[KernelBuffer, Vector], Vector]
+) -> Vector:
     """`take` gets the memory with every lane's value, and where its own subgroup starts there."""
     element = value.element
     if ir.bits_of(element) < 32:
         value = casts.convert(value, "f32" if ir.is_float(element) else "i32")
-    shown = scratch(c, "lanes", value.element, c.interface.most_invocations)
+    shown = scratch(c, "lanes", value.element, c.spec.most_invocations)
     first, found = position(c) - built_in(c, "SubgroupLocalInvocationId"), []
     for lane in value.lanes.flat:
         memory.write(c, shown, position(c), value.with_lanes(lane))
@@ -79,12 +65,12 @@ def from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
         exists = compute("cmpi.ult", source, c.invocations())
         return memory.read(c, shown, exists.choose(source, position(c)))
 
-    return _meet(c, value, take)
+    return _exchange(c, value, take)
 
 
 def reduce(c: Converter, name: str, value: Vector) -> Vector:
     def take(shown: KernelBuffer, first: Vector) -> Vector:
-        count = compute("arith.minsi", c.invocations() - first, lanes_of(c))
+        count = compute("arith.minsi", c.invocations() - first, c.lanes)
         totals: list[Vector] = c.count(
             [index(c, 1), count, index(c, 1)],
             [memory.read(c, shown, first)],
@@ -94,7 +80,7 @@ def reduce(c: Converter, name: str, value: Vector) -> Vector:
 
     if c.active:
         value = c.active.choose(value, reductions.identity(name, value))
-    return _meet(c, value, take)
+    return _exchange(c, value, take)
 
 
 def anywhere(c: Converter, condition: Vector) -> Vector:
@@ -106,8 +92,3 @@ def anywhere(c: Converter, condition: Vector) -> Vector:
     found = memory.read(c, flag, zero).equals(1)
     c.barrier(orders_buffers=False)
     return found
-
-
-def for_matrices(c: Converter) -> int:
-    """A workgroup that is no whole number of warps cannot have been written for them."""
-    return math.gcd(c.interface.most_invocations, WARP)

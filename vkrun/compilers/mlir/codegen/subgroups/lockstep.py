@@ -18,7 +18,7 @@ from vkrun.compilers.mlir.codegen.subgroups import emulation
 
 def flow_of(c: Converter, op: Operation) -> "Converter | Lockstep":
     """What to build the op's control flow with."""
-    return Lockstep(c) if c.has_meetings(op) else c
+    return Lockstep(c) if c.needs_lockstep(op) else c
 
 
 class Lockstep:

@@ -55,8 +55,6 @@ def on_lane_0(c: Converter, op: Operation, lane: Vector, *operands: Any) -> Sequ
         if whole.type != part.type
     }
     outward = [_Passage(c, op, *pair) for pair in zip(end.operands, op.results, strict=True)]
-    if inward or outward:
-        emulation.begin(c, lanes)
     for number, passage in inward.items():
         passage.put(operands[number], lane)
     if inward:
@@ -67,7 +65,7 @@ def on_lane_0(c: Converter, op: Operation, lane: Vector, *operands: Any) -> Sequ
         for passage, result in zip(outward, c.run(body, given), strict=True):
             passage.put(result, None)
 
-    if any(map(c.has_meetings, body.ops)):
+    if any(map(c.needs_lockstep, body.ops)):
         lockstep.Lockstep(c).branch(lane.equals(0), alone)
     else:
         c.where(lane.equals(0), alone)

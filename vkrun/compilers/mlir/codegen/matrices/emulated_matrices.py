@@ -32,8 +32,8 @@ class _HeldRun:
     """The elements of a matrix that this lane holds."""
 
     def __init__(self, c: Converter, shape: MatrixShape) -> None:
-        lanes, size = emulation.lanes_of(c), shape.rows * shape.columns
-        holders = min(lanes, c.interface.most_invocations)
+        lanes, size = c.lanes, shape.rows * shape.columns
+        holders = min(lanes, c.spec.most_invocations)
         self.length = -(-size // holders)
         first = emulation.built_in(c, "SubgroupLocalInvocationId") * self.length
         steps = index(c, range(self.length))
@@ -104,7 +104,7 @@ def _insert(c: Converter, op: Operation, value: Vector, matrix: Vector, *indices
 def _shown(c: Converter, shape: MatrixShape, matrix: Vector) -> MatrixPlace:
     """Put a matrix in workgroup memory. Those of all the subgroups lie one after another."""
     size, run = shape.rows * shape.columns, _HeldRun(c, shape)
-    count = size * emulation.count_of(c, emulation.lanes_of(c))
+    count = size * emulation.count_of(c, c.lanes)
     buffer = emulation.scratch(c, shape.use, shape.signless, count)
     place = MatrixPlace(buffer, emulation.built_in(c, "SubgroupId") * size, shape.columns)
     memory.write(c, buffer, run.addresses(place), matrix, run.exists)
@@ -113,7 +113,8 @@ def _shown(c: Converter, shape: MatrixShape, matrix: Vector) -> MatrixPlace:
 
 def _multiply_add(c: Converter, op: Operation, *matrices: Vector) -> Vector:
     shapes = [*map(shape_of, op.operands)]
-    tiles = next((each for each in matrix_types.offered_by(c) if _divides(c, each, shapes)), None)
+    offered = matrix_types.offered_by(c.target, c.spec)
+    tiles = next((each for each in offered if _divides(c, each, shapes)), None)
     places = [_shown(c, *pair) for pair in zip(shapes, matrices[: 3 if tiles else 2], strict=False)]
     c.barrier(orders_buffers=False)
     if tiles:
@@ -130,10 +131,10 @@ def _multiply_add(c: Converter, op: Operation, *matrices: Vector) -> Vector:
 
 
 def _divides(c: Converter, tiles: Sequence[MatrixShape], shapes: Sequence[MatrixShape]) -> bool:
-    return not c.interface.run_time_sizes.keys() & set("xyz") and all(
+    return c.spec.has_static_size and all(
         tile.element == shape.element
         and shape.rows % tile.rows == shape.columns % tile.columns == 0
-        and c.carrier(shape.signless) == shape.signless
+        and c.register_type(shape.signless) == shape.signless
         for tile, shape in zip(tiles, shapes, strict=True)
     )
 
@@ -162,7 +163,7 @@ def _in_tiles(
         place(2, row, column).store(c, total)
         return []
 
-    count = index(c, down * across * emulation.count_of(c, emulation.lanes_of(c)))
+    count = index(c, down * across * emulation.count_of(c, c.lanes))
     first, stride = (collectives.of_hardware(c, name) for name in ("SubgroupId", "NumSubgroups"))
     c.count([first, count, stride], [], one_tile)
 

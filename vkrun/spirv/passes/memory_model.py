@@ -1,0 +1,93 @@
+"""Rewrites of what a kernel's barriers and atomics order."""
+
+from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.usage import WRITE
+from vkrun.spirv.builder import ModuleBuilder
+from vkrun.spirv.generated_grammar import (
+    ATOMIC_OPS,
+    Capability,
+    Decoration,
+    MemoryAccess,
+    MemoryModel,
+    MemorySemantics,
+    Op,
+    Scope,
+    StorageClass,
+)
+from vkrun.spirv.module import Instruction, Module, make
+from vkrun.spirv.parsing import parse
+
+_SWAPS = Op.AtomicCompareExchange, Op.AtomicCompareExchangeWeak
+_SHARED = StorageClass.StorageBuffer, StorageClass.Workgroup
+
+
+def has_atomics(module: Module) -> bool:
+    return any(any(module.find(opcode)) for opcode in ATOMIC_OPS)
+
+
+def with_relaxed_atomics(code: bytes) -> bytes:
+    """Return a module for a CPU's driver, which would wait at an ordered atomic as at a barrier.
+
+    A CPU's atomics keep every order without being asked.
+    """
+    relax_atomics(builder := ModuleBuilder(parse(code)))
+    return builder.finish().to_bytes()
+
+
+def relax_atomics(builder: ModuleBuilder) -> None:
+    """Take the ordering off every atomic."""
+
+    def relax(each: Instruction) -> Instruction:
+        if each.opcode not in ATOMIC_OPS:
+            return each
+        relaxed = builder.constant(MemorySemantics.Relaxed)
+        names = ["equal", "unequal"] if each.opcode in _SWAPS else ["semantics"]
+        return each.replace(**dict.fromkeys(names, relaxed))
+
+    builder.rewrite_code(relax)
+
+
+def mark_coherent(builder: ModuleBuilder, orders_atomics: bool) -> None:
+    """Decorate the buffers through which invocations may pass data to each other.
+
+    Outside Vulkan's own memory model, barriers and atomics order only Coherent accesses.
+    """
+    module = builder.module
+    analysis, [entry] = Analysis(module), module.find(Op.EntryPoint)
+    has_barrier = any(
+        analysis.constants.integer(each.semantics) & MemorySemantics.UniformMemory
+        for each in module.find(Op.ControlBarrier)
+    )
+    for variable in module.find(Op.Variable) if has_barrier or orders_atomics else ():
+        # A buffer that is only read may be another name for one that is written. That matters only
+        # between workgroups, since the invocations of one share their caches.
+        is_written = analysis.usage(entry.entry_point).access(variable.result) & WRITE
+        if variable.storage_class == StorageClass.StorageBuffer and (orders_atomics or is_written):
+            builder.decorate(variable.result, Decoration.Coherent)
+
+
+def use_vulkan_model(builder: ModuleBuilder) -> None:
+    """Move a kernel from MLIR to Vulkan's memory model, which cooperative matrices need.
+
+    There a barrier orders only the accesses that are marked, and must itself make them visible.
+    """
+    module, integer = builder.module, Analysis(builder.module).constants.integer
+
+    def visible(semantics: int) -> int:
+        both_ways = MemorySemantics.MakeAvailable | MemorySemantics.MakeVisible
+        return builder.constant(bits | both_ways) if (bits := integer(semantics)) else semantics
+
+    def upgrade(each: Instruction) -> Instruction:
+        if each.opcode in (Op.Load, Op.Store) and module.storage_class(each.pointer) in _SHARED:
+            return make(*each, MemoryAccess.NonPrivatePointer)
+        if each.opcode in ATOMIC_OPS and integer(each.memory) == Scope.Device:
+            each = each.replace(memory=builder.constant(Scope.QueueFamily))
+        if each.opcode in _SWAPS:
+            return each.replace(equal=visible(each.equal))
+        if each.opcode in ATOMIC_OPS or each.opcode == Op.ControlBarrier:
+            return each.replace(semantics=visible(each.semantics))
+        return each
+
+    builder.rewrite_code(upgrade)
+    builder.require(Capability.VulkanMemoryModel)
+    builder.set_models(memory_model=MemoryModel.Vulkan)
