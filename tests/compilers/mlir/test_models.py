@@ -147,8 +147,8 @@ def test_only_weights_may_pass_the_limit_on_source(driver, tmp_path, monkeypatch
 
 
 def test_weights_past_the_largest_buffer_are_refused_with_both_sizes(device, tmp_path, monkeypatch):
-    selection = device.engine.selection
-    monkeypatch.setattr(selection, "target", selection.target._replace(max_storage_bytes=4096))
+    engine = device.engine
+    monkeypatch.setattr(engine, "target", engine.target._replace(max_storage_bytes=4096))
     with pytest.raises(vkrun.UnsupportedError, match=r'"weights.0" have 6,000 bytes; .* is 4,096'):
         load(tmp_path, adding(random(30, 50)), device)
 

@@ -1,6 +1,7 @@
 """Compiling a parsed file: choose its pipeline, run the passes, and lower what they leave."""
 
 import numpy as np
+from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir, lowering, precompiled
 from vkrun.compilers.mlir.analysis import signature
@@ -36,12 +37,17 @@ def compile_source(source: Source, target: CompileTarget, options: Options) -> C
         return program.lower(source, unit.module, result, target, options, kernels)
 
 
-def _compile_function(unit: CompilationUnit, kernels: precompiled.Kernels) -> Executable:
+def run_device_passes(unit: CompilationUnit) -> Operation:
+    """Run the passes of a kernel or of a function, and return the entry point that they leave."""
     if ir.name_of(unit.entry_point()) == "gpu.func":
         run_passes(pipelines.passes_of(Pipeline.KERNEL), unit)
     else:
         pipelines.run_function_pipeline(unit)
-    function = unit.entry_point()
+    return unit.entry_point()
+
+
+def _compile_function(unit: CompilationUnit, kernels: precompiled.Kernels) -> Executable:
+    function = run_device_passes(unit)
     with f64_demotion.suggesting_fast_math(function, unit.target):
         executable = lowering.lower_function(
             unit.source, function, unit.signature, unit.target, unit.options, kernels

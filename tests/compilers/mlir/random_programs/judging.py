@@ -58,7 +58,7 @@ def disagreement(batch, device, folder):
         size = batch.subgroup_size
         reference = vkrun.reference(path, subgroup_size=size or device.engine.target.subgroup_size)
         kernel = vkrun.load(path, device=device, subgroup_size=size)
-        results = zip(batch.results, reference._program.results, strict=True)
+        results = zip(batch.results, reference.runner.convention.results, strict=True)
         untied = [room for room, result in results if not result.is_in_place]
         outcomes = [[*batch.arguments(), *map(np.copy, untied)] for _ in range(2)]
         kernel(*outcomes[1], grid=batch.grid)

@@ -59,7 +59,8 @@ class DataFlow:
     def __init__(self, spec: KernelSpec) -> None:
         self._spec = spec
         called = [launches.kernel_of(op) for op in spec.ops if ir.name_of(op) == "gpu.launch_func"]
-        self.ops = {op: ir.name_of(op) for root in (*spec.ops, *called) for op in ir.reached(root)}
+        roots = *spec.ops, *called, *spec.captured
+        self.ops = {op: ir.name_of(op) for root in roots for op in ir.reached(root)}
         self._constants: dict[SSAValue, int | None] = {}
 
     def find(self, *names: str) -> list[Operation]:

@@ -18,6 +18,7 @@ class KernelSpec(NamedTuple):
     ops: Sequence[Operation]
     local_size: Sequence[Size]
     grid: Sequence[Size] = GRID
+    captured: Sequence[Operation] = ()  # The ops from outside that it computes again for itself.
     cluster: Sequence[Size] = 1, 1, 1
     dynamic_bytes: Size = 0  # The size of its dynamic workgroup memory.
 

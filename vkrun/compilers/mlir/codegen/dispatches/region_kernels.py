@@ -1,5 +1,9 @@
 """The kernel of each kind of region."""
 
+from collections.abc import Sequence
+
+from xdsl.ir import Operation, OpResult, SSAValue
+
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import bodies, kernels
 from vkrun.compilers.mlir.codegen.converter import Converter, guards_among
@@ -16,6 +20,7 @@ from vkrun.compilers.mlir.dispatch.regions import (
     ScheduledRegion,
     SerialRegion,
 )
+from vkrun.compilers.mlir.dispatch.roots import Roots, from_roots
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
 from vkrun.executable.sizes import GRID, Size, Variable, variable
@@ -35,6 +40,7 @@ def emit(
     elif isinstance(region, LaunchRegion):
         grid = dispatch.grid or GRID
         spec = spec._replace(grid=grid, cluster=region.cluster, dynamic_bytes=region.dynamic_bytes)
+    spec = spec._replace(captured=_ops_behind(spec.ops, roots))
 
     def body(c: Converter) -> list[KernelBuffer]:
         captures = Captures(c, roots)
@@ -51,6 +57,14 @@ def emit(
         return captures.bindings(graph.arguments if len(graph.dispatches) == 1 else ())
 
     return kernels.emit(spec, target, options, body)
+
+
+def _ops_behind(ops: Sequence[Operation], roots: Roots) -> list[Operation]:
+    """Return the ops between the roots and these."""
+    seen: dict[SSAValue, None] = {}
+    for value in from_roots((x for op in ops for x in ir.free_values(op)), roots, seen):
+        seen[value] = None
+    return [x.op for x in seen if isinstance(x, OpResult) and x not in roots]
 
 
 def parameters_of(region: ScheduledRegion) -> dict[Variable, Size]:

@@ -52,6 +52,8 @@ def _retype(function: Operation) -> None:
                 Rewriter.replace_value_with_new_type(value, _demoted(value.type))
                 if ir.name_of(op) == "arith.constant":
                     op.properties["value"] = _demoted_constant(ir.get(op, "value"))
+        if ir.name_of(op) in ("arith.extf", "arith.truncf") and op.operand_types == op.result_types:
+            Rewriter.replace_op(op, [], op.operands)
 
 
 def _demoted(type_: Attribute) -> Attribute:
