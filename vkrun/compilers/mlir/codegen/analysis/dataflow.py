@@ -2,55 +2,17 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.base import integers
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.analysis.forwarding import forwarded, passed
 from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.indices import operations
 from vkrun.compilers.mlir.ir import launches
 
-LOOPS = "scf.for", "scf.while"
-_YIELD_RESULTS = "scf.if", "scf.index_switch", "scf.execute_region", "memref.alloca_scope"
-_Edges = list[tuple[Sequence[SSAValue], Sequence[SSAValue]]]
-
-
-def forwarded(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """Yield each value that a loop or a branch passes on unchanged, and the one that it becomes."""
-    name, blocks = ir.name_of(op), [block for region in op.regions for block in region.blocks]
-    yields = [block.last_op.operands if block.last_op else () for block in blocks]
-    edges: _Edges = []
-    if name == "scf.for":
-        edges += itertools.product([op.operands[3:], yields[0]], [blocks[0].args[1:], op.results])
-    elif name == "scf.while":
-        edges += itertools.product([op.operands, yields[1]], [blocks[0].args])
-        edges += itertools.product([yields[0][1:]], [blocks[1].args, op.results])
-    elif name in _YIELD_RESULTS:
-        edges += itertools.product(yields, [op.results])
-    return _pairs(edges)
-
-
-def _passed(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """Yield the same for the arguments and results of a call, a launch or a warp."""
-    name, edges = ir.name_of(op), _Edges()
-    if name == "func.call":
-        for block in ir.lookup(op, ir.get(op, "callee")).regions[0].blocks[:1]:
-            returned = block.last_op.operands if block.last_op else ()
-            edges += (op.operands, block.args), (returned, op.results)
-    elif name == "gpu.launch_func":
-        edges.append((launches.arguments_of(op), ir.body_of(launches.kernel_of(op)).args))
-    elif name == "gpu.launch":
-        edges.append((launches.sizes_of(op).block, ir.body_of(op).args[9:]))
-    elif name == "gpu.warp_execute_on_lane_0":
-        edges.append((op.operands[1:], ir.body_of(op).args))
-    return _pairs(edges)
-
-
-def _pairs(edges: _Edges) -> Iterator[tuple[SSAValue, SSAValue]]:
-    return (pair for sources, targets in edges for pair in zip(sources, targets, strict=False))
+_LOOPS = "scf.for", "scf.while"
 
 
 class DataFlow:
@@ -71,7 +33,7 @@ class DataFlow:
         sources: dict[SSAValue, list[SSAValue]] = {}
         for op, name in self.ops.items():
             # A loop cannot carry a memref, and what it carries is no constant.
-            for source, target in (*_passed(op), *forwarded(op)) if name not in LOOPS else ():
+            for source, target in (*passed(op), *forwarded(op)) if name not in _LOOPS else ():
                 sources.setdefault(target, []).append(source)
         return sources
 

@@ -8,8 +8,8 @@ from xdsl.ir import Operation, SSAValue
 
 from vkrun.base import intervals
 from vkrun.base.intervals import I64, Interval
-from vkrun.compilers.mlir.codegen.analysis import index_widths
 from vkrun.compilers.mlir.codegen.core.vector import Vector
+from vkrun.compilers.mlir.codegen.indices import widths
 from vkrun.compilers.mlir.codegen.indices.bounds import I32
 from vkrun.compilers.mlir.codegen.indices.facts import IndexFacts, Known
 
@@ -33,14 +33,14 @@ class CarriedValues:
         self._ranges: dict[int, Interval] = {}  # Only where an op reads the high word.
         for position, result in enumerate(op.results):
             receivers = [*arguments[position : position + 1], result]
-            if index_widths.holds_indices(result):
+            if widths.holds_indices(result):
                 self._sent[position] = []
-                if index_widths.needs_high_word(receivers):
+                if widths.needs_high_word(receivers):
                     self._ranges[position] = self._analysis.of(receivers[0])
 
     @functools.cached_property
-    def _analysis(self) -> index_widths.IndexRanges:
-        return index_widths.IndexRanges(self._op, self._range_before)
+    def _analysis(self) -> widths.IndexRanges:
+        return widths.IndexRanges(self._op, self._range_before)
 
     def _range_before(self, value: SSAValue) -> Interval:
         """Return the range of an earlier index. The host is asked to check the op's operands."""

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, OpResult, SSAValue, Use
 from vkrun.base import integers, intervals
 from vkrun.base.intervals import I64, Interval
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen.analysis.dataflow import forwarded
+from vkrun.compilers.mlir.analysis.forwarding import forwarded
 from vkrun.compilers.mlir.codegen.indices import operations
 from vkrun.compilers.mlir.codegen.indices.bounds import I32, NATURAL
 
