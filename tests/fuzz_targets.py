@@ -10,7 +10,7 @@ from vkrun.cases import casefile
 from vkrun.instruments.loop_limit import sentinel
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
-from vkrun.spirv.passes import normalize
+from vkrun.spirv.passes import normalization
 from vkrun.values import formatter, npy, parser, tables
 
 _PAIR = Struct("P", (Member("n", 0, Scalar("i8", 1)), Member("v", 4, Scalar("f16", 2))), 6)
@@ -18,10 +18,10 @@ _BLOCK = Struct(
     "B", (Member("k", 0, Scalar("u32", 4)), Member("p", 8, Array(_PAIR, None, 8, 0))), 8
 )
 _CONTEXTS = [
-    parser.Context("f32", (None,)),
-    parser.Context("i8", (2, 2)),
-    parser.Context("u64", None),
-    parser.Context(None, None, _BLOCK),
+    parser.ValueContext("f32", (None,)),
+    parser.ValueContext("i8", (2, 2)),
+    parser.ValueContext("u64", None),
+    parser.ValueContext(None, None, _BLOCK),
 ]
 
 
@@ -41,10 +41,10 @@ def accepts(parse: Callable[[bytes], object]) -> Callable[[bytes], bool]:
 def spirv(data: bytes) -> None:
     for entry in vkrun.reflect(data).entry_points:
         program = Program(data, entry.name)
-        sentinel.with_sentinel(program.analysis, program.entry, 1)
+        sentinel.with_sentinel(program, 1)
         program.bounds.hold((2, 1, 1), [64] * len(program.parameters))
-        changes = (normalize.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
-        normalize.normalize(program.analysis, program.entry, changes)
+        changes = (normalization.Adjustment(0, 1, -1, aliased=True),) * len(entry.bindings)
+        normalization.normalize(program.analysis, program.entry, changes)
 
 
 @accepts

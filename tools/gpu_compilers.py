@@ -77,7 +77,7 @@ def build_pipelines(path):
     from vkrun.compilers.mlir import target
     from vkrun.runtime.launch.pipelines import subgroups_of
     from vkrun.runtime.launch.program import Program
-    from vkrun.spirv.passes.normalize import Adjustment, normalize
+    from vkrun.spirv.passes.normalization import Adjustment, normalize
 
     [adapter] = find_adapters(Instance(validate=False))
     device, has = LogicalDevice(adapter), adapter.target

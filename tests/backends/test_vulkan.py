@@ -28,7 +28,7 @@ def test_large_arrays_are_imported_unless_staging_is_forced(
         add, c = vkrun.load(compiled(ADD), device=device), page_aligned(0)
         add(page_aligned(1), page_aligned(2), c, threads=COUNT)
         assert (c == 3).all()
-        plans = device.engine.queue.planner.plans._kept.values()
+        plans = device.engine.queue.planner.plans._entries.values()
         assert [plan.scratch_bytes for plan, _ in plans] == [scratch]
 
 

@@ -5,8 +5,8 @@ import pytest
 from tests import support
 from tests.kernel_files import write
 from tests.simulated_gpu.scripts import calls, python
-from vkrun.spirv.analysis.effort import Effort
 from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.instruction_count import InstructionCount
 from vkrun.spirv.parsing import parse
 
 # For all that the host can tell it takes every step, but it stops after the first.
@@ -97,6 +97,6 @@ def test_the_estimate_follows_loops_and_calls():
         layout(push_constant) uniform P { float scale; int rows; };
         void row() { for (int n = 0; n < 100; n++) for (int k = 0; k < x[1]; k++) x[0] *= scale; }
         void main() { for (int n = 0; n < rows; n++) row(); }"""
-    effort = Effort(Analysis(parse(support.glsl(body))))
+    effort = InstructionCount(Analysis(parse(support.glsl(body))))
     innermost = effort.instructions(bytes([0, 0, 0, 0, 200, 0, 0, 0]), 3000) / (200 * 100 * 3000)
     assert 10 < innermost < 30

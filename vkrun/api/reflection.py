@@ -8,11 +8,11 @@ from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, about
 from vkrun.compilers.options import Options, define_texts, folder_texts
-from vkrun.spirv.analysis import reflect as reflection
+from vkrun.spirv.analysis import reflection as reflection
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.specialize import with_one_default
+from vkrun.spirv.passes.specialization import with_one_default
 
 
 def reflect(

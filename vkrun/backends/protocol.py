@@ -74,12 +74,8 @@ class Shader(NamedTuple):
 class Storage(Protocol):
     """Memory on the device."""
 
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def pointer(self) -> Pointer:
-        """Where the host sees it, or None if it cannot."""
+    size: int
+    pointer: Pointer  # Where the host sees it, or None if it cannot.
 
 
 class Region(NamedTuple):
@@ -134,9 +130,7 @@ class Resource(Protocol):
 class Plan(Resource, Protocol):
     """All that launches of one shape need, kept so that repeating one allocates nothing."""
 
-    @property
-    def footprint(self) -> int:
-        """About how many bytes it holds: its scratch memory, and the driver's objects."""
+    footprint: int  # About how many bytes it holds: its scratch memory, and the driver's objects.
 
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
         """Run with a pointer for each argument. Host memory is up to date on return."""
@@ -145,27 +139,12 @@ class Plan(Resource, Protocol):
 class Launcher(Resource, Protocol):
     """Runs one dispatch at a time on host memory. Kompute can do this much."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def title(self) -> str:
-        """The name by which an error refers to it when a limit is exceeded."""
-
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def binds_whole(self) -> bool:
-        """Whether every range is its whole region, without robust buffer access."""
-
-    @property
-    def gains_from_proofs(self) -> bool:
-        """Whether a shader that is known to stay in bounds runs faster."""
-
-    @property
-    def import_threshold(self) -> float:
-        """Host regions of at least this size are better used in place."""
+    name: str
+    title: str  # The name by which an error refers to it when a limit is exceeded.
+    target: Target
+    binds_whole: bool  # Whether every range is its whole region, without robust buffer access.
+    gains_from_proofs: bool  # Whether a shader that is known to stay in bounds runs faster.
+    import_threshold: float  # Host regions of at least this size are better used in place.
 
     @property
     def is_lost(self) -> bool:

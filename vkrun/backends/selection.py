@@ -72,8 +72,7 @@ def choose(present: list[DeviceInfo], wanted: int | str | None) -> DeviceInfo:
     )
 
 
-def has_kompute() -> bool:
-    return kompute.is_installed()
+has_kompute = kompute.is_installed
 
 
 class Selection:

@@ -107,16 +107,10 @@ def _without_dropped(texts: Sequence[str], parameters: Sequence[Parameter]) -> l
     kept = []
     for text in texts:
         key = split_prefix(text)[0] or ""
-        if (
-            re.fullmatch(r"[0-9]+\.[0-9]+", key)
-            and key not in places
-            and all(x.binding for x in parameters)
-        ):
-            warnings.warn(
-                f"the kernel has no binding {key}, so its value is ignored",
-                KernelWarning,
-                stacklevel=2,
-            )
+        is_unknown_place = re.fullmatch(r"[0-9]+\.[0-9]+", key) and key not in places
+        if is_unknown_place and all(x.binding for x in parameters):
+            message = f"the kernel has no binding {key}, so its value is ignored"
+            warnings.warn(message, KernelWarning, stacklevel=2)
         else:
             kept.append(text)
     return kept

@@ -172,11 +172,8 @@ def _read(table: _Table, readers: _Readers) -> _Table:
     for key, value in table.items():
         if key not in readers:
             close = difflib.get_close_matches(key[:40], readers, n=1, cutoff=0.5)
-            hint = (
-                f"did you mean {quoted(close[0])}?"
-                if close
-                else f"the keys are: {', '.join(readers)}"
-            )
+            known = ", ".join(readers)
+            hint = f"did you mean {quoted(close[0])}?" if close else f"the keys are: {known}"
             raise InputError(f"the key {quoted(key[:40])} is unknown here; {hint}")
         with about(key):
             try:

@@ -26,7 +26,7 @@ _DIVISIONS = {
     *(Op.UDiv, Op.SDiv, Op.ShiftRightLogical, Op.ShiftRightArithmetic),
     *(Op.BitFieldUExtract, Op.ConvertFToU, Op.ConvertFToS),
 }
-_MOST_COMPONENTS = 4
+_MAX_COMPONENTS = 4
 
 
 class BoundArray(NamedTuple):
@@ -131,7 +131,7 @@ def _longest(layout: interface.Type | None) -> int:
         return max((_longest(each.type) for each in layout.members), default=0)
     if isinstance(layout, interface.Array):
         length = layout.length or 0
-        return max(length if length > _MOST_COMPONENTS else 0, _longest(layout.element))
+        return max(length if length > _MAX_COMPONENTS else 0, _longest(layout.element))
     return 0
 
 

@@ -75,12 +75,12 @@ def means_bytes(case: Case, value: Value, parameter: Parameter, declared: Declar
     element = name_of(array.dtype)
     lenient = DeclaredTypes(declared.scalars, are_members=False, may_be_packed=True)
     block = parameter.binding.block if parameter.binding and declared.are_members else None
-    if not (element == "u8" or lenient.take(element)):
+    if not (element == "u8" or lenient.accepts(element)):
         return False
-    if block and element != "u8" and records.misfit(block, array.dtype, array.shape):
+    if block and element != "u8" and records.layout_mismatch(block, array.dtype, array.shape):
         return False
     has_split_rows = block and records.split_rows(block, array.dtype, array.shape)
-    return bool(has_split_rows) or not declared.take(element)
+    return bool(has_split_rows) or not declared.accepts(element)
 
 
 def context_for_files(case: Case, text: str, context: ValueContext) -> ValueContext:

@@ -150,9 +150,9 @@ class PreparedStep:
             return value.array  # The call converts an integer of any width.
         from_mlir = not isinstance(self.kernel, Kernel) or self.kernel.program.from_mlir
         declared = DeclaredTypes.of(parameter, from_mlir)
-        is_taken = declared.take(name_of(value.array.dtype))
+        is_accepted = declared.accepts(name_of(value.array.dtype))
         # An MLIR function needs the shape of an array, so that keeps its type if it can.
-        if case.reinterpret and (parameter.binding or not is_taken):
+        if case.reinterpret and (parameter.binding or not is_accepted):
             return value.raw.data
         if migration.means_bytes(case, value, parameter, declared):
             self._case_values.needs_version_1 = True
@@ -161,7 +161,7 @@ class PreparedStep:
             return value.records
         if value.layout:
             return value.raw.data
-        if is_taken:
+        if is_accepted:
             return value.array
         wanted = parameter.element or str(parameter.binding and parameter.binding.block)
         way = "put that type in front to convert the values"

@@ -19,7 +19,7 @@ COMMANDS = {
     "bench": "time a kernel on the device, or sweep its constants",
     "test": "run case files",
     "diff": "compare a kernel's results across devices, or two kernels",
-    "check": "find races, stray indices, divergent barriers and uninitialised reads",
+    "check": "find races, out-of-bounds accesses and other faults of a kernel",
     "config": "print the paths and flags of the mgpu library",
 }
 _OVERVIEW = """\
@@ -82,7 +82,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _width() -> int:
-    """The width of the help. argparse would import shutil to find it, which is slow."""
+    """Return the width of the help. argparse would import shutil to find it, which is slow."""
     if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
         return int(columns) - 2
     try:

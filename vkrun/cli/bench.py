@@ -93,7 +93,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _swept_defines(arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """A comma inside brackets or quotes, as in vec2(1,2), parts no values."""
+    """Return the values of each -D that has several. A comma as in vec2(1,2) separates none."""
     swept = {}
     for define in arguments.defines or ():
         name, _, text = define.partition("=")
@@ -201,7 +201,7 @@ def _table(dispatches: Sequence[DispatchTime]) -> Iterator[str]:
 
 
 def _runs_of(lines: Sequence[int]) -> str:
-    """Lines that nearly follow each other are shown as a range."""
+    """Return line numbers as text, with a range for those that nearly follow each other."""
     runs: list[list[int]] = []
     for line in lines:
         if runs and line - runs[-1][-1] <= _LARGEST_GAP:

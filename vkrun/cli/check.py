@@ -1,4 +1,4 @@
-"""Find races, stray indices, divergent barriers and uninitialised reads. Exits with 1 on any."""
+"""Find races, out-of-bounds accesses, divergent barriers and uninitialised reads (status 1)."""
 
 import argparse
 import functools
@@ -93,7 +93,7 @@ def _findings(
 
 
 def _invalid_modules(case: Case) -> list["Finding"]:
-    """For those that are too broken even to be loaded."""
+    """Return spirv-val's findings, for modules that are too broken even to be loaded."""
     from vkrun.api.compilation import modules_of
     from vkrun.base import files
     from vkrun.devtools.check.validity import validate_module

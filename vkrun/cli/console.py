@@ -11,7 +11,7 @@ from vkrun.base.errors import InputError, as_error
 
 
 def emit(text: str) -> None:
-    """A reader that has gone is no failure: the run goes on to its true exit status."""
+    """Print a line of results. A closed pipe is ignored, so the exit status stays true."""
     try:
         _write(sys.stdout, text + "\n")
     except BrokenPipeError:
@@ -42,9 +42,7 @@ def _write(stream: TextIO | None, text: str) -> None:
         stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
         stream.flush()
     except OSError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), stream.fileno()
-        )  # Else the flush at exit fails too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Else the exit's flush fails.
         raise
 
 

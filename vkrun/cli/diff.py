@@ -49,28 +49,24 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(f"--plot draws a PNG file: name {files.shown(arguments.plot)} .png")
         error_plot.require()
     case = flags.case_from(arguments)
-    if arguments.reference and (
-        others := [x for x in flags.kernels_of(case) if not shaders.is_mlir(x)]
-    ):
+    others = [x for x in flags.kernels_of(case) if arguments.reference and not shaders.is_mlir(x)]
+    if others:
         raise InputError(
             f"the reference runs only .mlir files, and {files.shown(others[0])} is none"
         )
     runs, failures = [], {}
-    for name, contender, device in _contenders(case, arguments):
+    for name, its_case, device in _planned_runs(case, arguments):
         try:
-            work = functools.partial(_run, name, contender, device, arguments)
-            runs.append(isolated(work, flags.kernels_of(contender), arguments.timeout))
+            work = functools.partial(_run, name, its_case, device, arguments)
+            runs.append(isolated(work, flags.kernels_of(its_case), arguments.timeout))
         except InputError:
             raise  # Bad input is bad on every device.
         except Error as error:
             failures[name] = error
             console.note(f"{name}: {error}")
     # A device that lacks a feature is left out. One on which the kernel went wrong is a verdict.
-    faults = [
-        kind
-        for kind in (CheckError, DeviceError)
-        if any(isinstance(error, kind) for error in failures.values())
-    ]
+    errors = failures.values()
+    faults = [x for x in (CheckError, DeviceError) if any(isinstance(error, x) for error in errors)]
     if len(runs) + arguments.reference < 2:
         message = f"a comparison needs two results, not {len(runs) + arguments.reference}"
         raise faults[0](message) if faults else UnsupportedError(f"{message}: see `vkrun devices`")
@@ -111,7 +107,7 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Case, int]]:
+def _planned_runs(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Case, int]]:
     present = isolated(selection.devices)
     chosen = list(dict.fromkeys(selection.choose(present, name) for name in arguments.device or ()))
     if not arguments.other:
@@ -131,9 +127,9 @@ def _contenders(case: Case, arguments: argparse.Namespace) -> list[tuple[str, Ca
 def _with_references(
     runs: list[Run], stages: list[pass_search.PassStage], arguments: argparse.Namespace
 ) -> tuple[list[pass_search.PassStage], list[tuple[Run, Run]]]:
-    """The reference runs once, or once for each size of subgroup if that can matter.
+    """Return the stages from the first that the reference can run, and each run's reference.
 
-    This also gives the stages, from the one that it has run on.
+    The reference runs once, or once for each size of subgroup if that can matter.
     """
     judge = functools.partial(_reference_like, runs[0], arguments)
     start, first = pass_search.first_that_runs(stages, judge)
@@ -157,11 +153,8 @@ def _run_reference(like: Run, case: Case, arguments: argparse.Namespace) -> Run:
         for step, grid in zip(case.steps, like.grids, strict=True)
     ]
     ready = prepare_reference(case._replace(steps=tuple(steps)), like.subgroup_size)
-    size = (
-        like.subgroup_size
-        if any(getattr(step.kernel, "uses_subgroups", False) for step in ready.steps)
-        else None
-    )
+    uses_subgroups = any(getattr(step.kernel, "uses_subgroups", False) for step in ready.steps)
+    size = like.subgroup_size if uses_subgroups else None
     name = f"the reference with subgroups of {size}" if size else "the reference"
     return _results(name, "cpu", ready, size, arguments)
 

@@ -98,7 +98,7 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def kernel_from(arguments: argparse.Namespace, path: str) -> str:
-    """The path, or for `-` all of standard input."""
+    """Return the kernel's path, or for `-` all of standard input."""
     if path != "-":
         if arguments.language and "-" not in (arguments.kernel, getattr(arguments, "other", None)):
             raise InputError("--language is for the kernel `-`: a file's suffix tells its own")
@@ -165,7 +165,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
 
 
 def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
-    """From the flags, or from a case file, whose settings the flags then replace.
+    """Return the case that the flags give. With a case file, they override its settings.
 
     This also refuses output flags that would overwrite a file of the case.
     """
@@ -191,7 +191,7 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
 
 
 def _without_replaced(case: Case, step: Step, given: dict[str, Any]) -> Step:
-    """A constant has a name and an id, and only the module tells which belong together."""
+    """Return the step without the constants that the flags override, by name or by id."""
     if not (step.spec and given.get("spec")) or languages.is_mlir(step.kernel):
         return step
     from vkrun.api.reflection import reflect_source

@@ -10,13 +10,7 @@ from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console, flags, suggestion
 from vkrun.compilers import languages
 from vkrun.devtools.process.isolation import isolated
-from vkrun.spirv.interface import (
-    Array,
-    Binding,
-    EntryPoint,
-    Reflection,
-    Struct,
-)
+from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Struct
 from vkrun.spirv.kernel import choose_entry
 from vkrun.values.formatter import strict_json
 

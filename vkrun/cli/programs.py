@@ -14,13 +14,7 @@ from vkrun.executable.programs import HostProgram
 # environment can crash a driver that is reading it.
 FOR_NUMPY = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OPENBLAS_MAIN_FREE", "GOTOBLAS_MAIN_FREE"], "1")
 # The only settings that a host program takes.
-_SETTINGS = (
-    "entry",
-    "fast_math",
-    "pipeline",
-    "subgroup_size",
-    "dump_ir",
-)
+_SETTINGS = ("entry", "fast_math", "pipeline", "subgroup_size", "dump_ir")
 
 
 def is_chosen(arguments: argparse.Namespace) -> bool:
@@ -33,7 +27,7 @@ def is_chosen(arguments: argparse.Namespace) -> bool:
 
 
 def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
-    """`check` is a value for VKRUN_CHECK."""
+    """Compile and run a host program, and return its status. `check` sets VKRUN_CHECK."""
     from vkrun.api.compilation import compile_mlir
     from vkrun.mgpu import library, runner
 

@@ -80,7 +80,7 @@ def _run(case: Case, arguments: argparse.Namespace) -> int:
 
 
 def _open_device_beside_numpy(arguments: argparse.Namespace) -> "Device":
-    """NumPy and the driver each take long to load, so they load on two threads at once."""
+    """Open the device while another thread imports NumPy, since each takes long."""
     # Two threads that both import slow each other, so ours is imported before the other starts.
     importlib.import_module("vkrun.api.cases")
     os.environ.update(programs.FOR_NUMPY | dict(os.environ))

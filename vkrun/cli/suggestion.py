@@ -33,7 +33,7 @@ _STORED_AS = {"index": "i32", "i1": "u8"}
 
 
 def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bool) -> str:
-    """A name from the module goes into it only if that is a plain word."""
+    """Return a command that runs a kernel. It uses only those names that are plain words."""
     words = ["vkrun", flags.kernel]
     for flag, values in [
         ("--language", [flags.language]),

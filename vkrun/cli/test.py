@@ -81,11 +81,8 @@ def _result(name: str, case: Case, arguments: argparse.Namespace) -> CaseOutcome
         return CaseOutcome(name, "skipped", 0, str(error))
     except Error as error:
         return CaseOutcome(name, "error", error.exit_status, str(error))
-    return (
-        CaseOutcome(name, "failed", 1, "\n".join(reports))
-        if reports
-        else CaseOutcome(name, "passed", 0)
-    )
+    outcome, status = ("failed", 1) if reports else ("passed", 0)
+    return CaseOutcome(name, outcome, status, "\n".join(reports))
 
 
 def _show(result: CaseOutcome, arguments: argparse.Namespace) -> None:

@@ -1,11 +1,7 @@
 """MLIR's mgpu* wrappers, as in vkrun_mgpu.h. Pointers and handles are integers; failures raise."""
 
 from vkrun.mgpu.devices import mgpuSetDefaultDevice
-from vkrun.mgpu.launch import (
-    mgpuLaunchClusterKernel,
-    mgpuLaunchKernel,
-    mgpuLaunchKernelCooperative,
-)
+from vkrun.mgpu.launch import mgpuLaunchClusterKernel, mgpuLaunchKernel, mgpuLaunchKernelCooperative
 from vkrun.mgpu.memory import (
     mgpuMemAlloc,
     mgpuMemcpy,

@@ -19,7 +19,7 @@ _callbacks: list[Any] = []  # They must never be freed, since C keeps pointers t
 
 
 def install(declarations: str, table: int, fail: int, at_exit: int, embedded: int) -> None:
-    """`declarations` has a line like `void* name(void *a, size_t b)` for each slot of `table`."""
+    """Fill `table` with a callback for each line of `declarations`, like `void* name(size_t b)`."""
     slots = ffi.cast("void **", table)
     report = ffi.cast("void(*)(int, char *)", fail)
     for index, line in enumerate(declarations.splitlines()):

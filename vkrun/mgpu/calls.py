@@ -1,4 +1,4 @@
-"""The ops that a host program gives to the device, when vkrun itself has lowered that program."""
+"""Running the ops that a host program hands to the device, if vkrun has lowered it."""
 
 import struct
 import warnings
@@ -16,6 +16,7 @@ from vkrun.base.errors import (
 from vkrun.executable.encoding import decode
 from vkrun.executable.function import Argument
 from vkrun.executable.programs import HostCall
+from vkrun.instruments.loop_limit.guard import undone_if_cut
 from vkrun.mgpu import devices, memory
 from vkrun.runtime.arguments.memref import MemRef, Span
 from vkrun.runtime.arguments.spans import DeviceArray
@@ -29,7 +30,7 @@ _cut_short: set[tuple[int, Device]] = set()  # Those whose loops the driver has 
 
 
 def run(code: int, size: int, words: int) -> int:
-    """It gives 0 if the op is left to the host."""
+    """Run the op that `code` encodes. Return 1, or 0 if the host must run it instead."""
     if code not in _calls:
         decoded = decode(host.ffi.unpack(host.pointer_to(code), size))
         assert isinstance(decoded, HostCall)
@@ -47,10 +48,9 @@ def run(code: int, size: int, words: int) -> int:
         if (code, device) not in _functions:
             executor = Executor(call.executable, device, subgroup_size=call.subgroup_size)
             _functions[code, device] = CompiledFunction(executor)
-        if may_undo:
-            _call_or_undo(_functions[code, device], arguments)
-        else:
-            _functions[code, device](*arguments)
+        function = _functions[code, device]
+        with undone_if_cut(_written_memory(function, arguments) if may_undo else []):
+            function(*arguments)
     except (SizeError, IncompleteError):
         raise  # The host would go past the end of an array, or apply the op a second time.
     except (InputError, UnsupportedError) as error:
@@ -67,20 +67,12 @@ def run(code: int, size: int, words: int) -> int:
     return 1
 
 
-def _call_or_undo(function: CompiledFunction, arguments: list[object]) -> None:
-    """If the driver stops a loop early, put back what was written before the error goes on."""
-    written = [
-        host.ffi.buffer(host.pointer_to(each.pointer), each.size)
+def _written_memory(function: CompiledFunction, arguments: list[object]) -> list[memoryview]:
+    return [
+        memoryview(host.ffi.buffer(host.pointer_to(each.pointer), each.size))
         for each, parameter in zip(arguments, function.parameters, strict=True)
         if isinstance(each, MemRef) and parameter.written
     ]
-    before = [each[:] for each in written]
-    try:
-        function(*arguments)
-    except LoopLimitError:
-        for each, old in zip(written, before, strict=True):
-            each[:] = old
-        raise
 
 
 def _numbers_at(address: int) -> Iterator[int]:

@@ -82,7 +82,7 @@ def _open(number: int) -> Device:
 
 
 def _index_of(number: int) -> int:
-    """As in CUDA, 0 is the device that a program gets without asking."""
+    """Return the Vulkan index of a device number. As in CUDA, 0 is the default device."""
     present = selection.devices()
     if not 0 <= number < len(present):
         raise UnsupportedError(
@@ -99,7 +99,7 @@ def _time(sequence: LaunchSequence, proceed: Link) -> bool:
 
 
 def _print_timing(timing: Timing) -> None:
-    """The three lines of MLIR's own runtime, in order with what the host has printed."""
+    """Print the three lines of MLIR's own runtime, after what the host has printed."""
     import ctypes
 
     names = "Compute shader execution time", "Command buffer submit time", "Wait idle time"

@@ -1,4 +1,4 @@
-"""Launches with {pointer, size} pairs."""
+"""The mgpu calls that launch a kernel on {pointer, size} pairs."""
 
 import operator
 
@@ -16,7 +16,7 @@ from vkrun.runtime.launch.program import Program
 _cast, _unpack, _pointee = ffi.cast, ffi.unpack, operator.itemgetter(0)
 _PARAMETERS = ffi.typeof("uintptr_t **")
 _MAX_PARAMETERS = 1 << 16
-_LIKE_AN_ADDRESS = 1 << 40
+_MIN_ADDRESS = 1 << 40
 _CONVENTION = "gpu-to-llvm{use-bare-pointers-for-kernels=true intersperse-sizes-for-kernels=true}"
 
 
@@ -50,7 +50,7 @@ def mgpuLaunchKernel(
     if words != last_words or setting != last_setting:
         span_keys, pointers = _arguments(target, words)
         if setting != last_setting:
-            program = _get_ready(target, device, (block_x, block_y, block_z))
+            program = _load_program(target, device, (block_x, block_y, block_z))
         target.last_launch = words, setting, program, span_keys, pointers
     try:
         key = program, span_keys, (grid_x, grid_y, grid_z)
@@ -78,7 +78,7 @@ def mgpuLaunchKernelCooperative(
     params: int,
     extra: int,
 ) -> None:
-    """It comes with no count, so the kernel's last binding says how many pairs there are."""
+    """Launch a kernel. There is no count, so its last binding says how many pairs there are."""
     target = modules.functions.get(function)
     if target is None:
         raise streams.stale("function", function)
@@ -102,7 +102,7 @@ def _arguments(
     addresses, sizes = words[::2], words[1::2]
     # Under the other conventions a second pointer stands where the size belongs.
     for address, size in zip(addresses, sizes, strict=True):
-        if size > 0xFFFF and (size >= _LIKE_AN_ADDRESS or 0 <= size - address < 4096):
+        if size > 0xFFFF and (size >= _MIN_ADDRESS or 0 <= size - address < 4096):
             raise _other_convention(function.program, len(words))
     span_keys: list[SpanKey] = []
     pointers = []
@@ -129,7 +129,7 @@ def _other_convention(program: Program, count: int) -> InputError:
     )
 
 
-def _get_ready(function: modules.ModuleFunction, device: Device, block: Triple) -> Program:
+def _load_program(function: modules.ModuleFunction, device: Device, block: Triple) -> Program:
     """Return the program that runs with this block size, loaded on the device."""
     program = function.with_local_size(block)
     if (device, block) not in function.kernels:

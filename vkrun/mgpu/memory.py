@@ -68,7 +68,7 @@ def mgpuMemFree(pointer: int, stream: int) -> None:
 
 
 def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:
-    """The allocation and the offset in it; or None and the address, for host memory."""
+    """Return a pointer's allocation and its offset there, or None and a host address."""
     if size and not pointer:
         raise InputError(f"{what} is a null pointer")
     allocation = None
@@ -138,7 +138,7 @@ def fill(to: int, pattern: bytes, count: int, wait: bool = False) -> None:
 
 
 def read_descriptor(descriptor: int, rank: int) -> tuple[int, int, list[int], list[int]]:
-    """The aligned pointer, the offset, the sizes and the strides of a ranked memref."""
+    """Return the aligned pointer, the offset, the sizes and the strides of a ranked memref."""
     if not descriptor or not 0 <= rank <= 64:
         raise InputError(f"{descriptor:#x} with rank {rank} is no memref descriptor")
     _, aligned, offset, *rest = host.ffi.unpack(
@@ -148,7 +148,7 @@ def read_descriptor(descriptor: int, rank: int) -> tuple[int, int, list[int], li
 
 
 def mgpuMemHostRegisterMemRef(rank: int, descriptor: int, element_bytes: int) -> None:
-    """Every launch can use any host memory, so all that is kept is whether the calls pair up."""
+    """Count a registration, only to check that calls pair up: launches take any host memory."""
     with heap.lock:
         _registered[read_descriptor(descriptor, rank)[0]] += 1
 

@@ -1,4 +1,4 @@
-"""Modules, and their functions."""
+"""The mgpu calls that load modules, and look up their functions."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from vkrun.runtime.launch.program import Program
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import MAX_MODULE_BYTES, parse
-from vkrun.spirv.passes.specialize import local_size_ids, with_one_default
+from vkrun.spirv.passes.specialization import local_size_ids, with_one_default
 
 _FUNCTION_END = (1 << 16 | Op.FunctionEnd).to_bytes(4, "little")  # How every module ends.
 
@@ -63,7 +63,7 @@ class ModuleFunction:
 
 
 class _LoadedCode:
-    """Shared by all loads of the same bytes, so that it is reflected and compiled once."""
+    """A module's bytes, which all their loads share so that they are compiled once."""
 
     def __init__(self, code: bytes) -> None:
         self.analysis = with_one_default(Analysis(parse(code)), None)
@@ -92,7 +92,7 @@ def mgpuModuleLoad(data: int | bytes, size: int) -> int:
 
 
 def mgpuModuleLoadJIT(data: int | bytes, level: int, size: int = 0) -> int:
-    """MLIR 22 passes no size, so from C it may be any number. One that fits the module is real."""
+    """Load a module if `size` fits it. MLIR 22 passes none, so from C it may be any number."""
     size -= size % 4 == 1  # MLIR counts a terminating zero.
     with contextlib.suppress(OSError, OverflowError, InputError):
         if 0 < size <= MAX_MODULE_BYTES:
@@ -106,7 +106,7 @@ def mgpuModuleLoadJIT(data: int | bytes, level: int, size: int = 0) -> int:
 
 
 def _read_safely(address: int, size: int) -> bytes:
-    """This stops at the end of the mapped memory, where a plain read would crash."""
+    """Read host memory, stopping at the end of its mapping, where a plain read would crash."""
     with open("/proc/self/mem", "rb", buffering=0) as memory:
         memory.seek(address)
         return memory.read(size)

@@ -16,7 +16,7 @@ _UNDEFINED = re.compile(rb"JIT session error: Symbols not found: \[ (.*) \]")
 
 
 def run(program: HostProgram, mgpu_library: str, environment: Mapping[str, str]) -> int:
-    """Run `@main` in the whole of `environment`, and give mlir-runner's exit status."""
+    """Run `@main` with exactly this environment, and return mlir-runner's exit status."""
     runner = Path(tools.companion("mlir-runner")).resolve()
     libraries = [mgpu_library]
     # The first two are for vector.print and printMemrefF32.
@@ -55,7 +55,7 @@ def run(program: HostProgram, mgpu_library: str, environment: Mapping[str, str])
 
 
 def _relay_errors(process: subprocess.Popen[bytes]) -> None:
-    """Only its message tells the runner's failure to link from the program's own status 1."""
+    """Copy the runner's errors to ours, and raise if it cannot link, which no status shows."""
     for line in process.stderr or ():
         if undefined := _UNDEFINED.match(line):
             names = sorted(undefined[1].decode(errors="replace").split(", "))

@@ -53,7 +53,7 @@ mgpuEventSynchronize = mgpuStreamSynchronize
 
 
 def check(token: int) -> None:
-    """Null is the default stream."""
+    """Raise if a stream or an event is stale. Null is the default stream."""
     if token and (not _FIRST <= token <= _newest or _destroyed[token % _SLOTS] == token):
         raise stale("stream or event", token)
 

@@ -17,7 +17,7 @@ class Scalar(NamedTuple):
 
 
 def scalar_bytes(name: str) -> int:
-    """The size in a buffer of the scalar with this name."""
+    """Return the size in a buffer of the scalar with this name."""
     return 4 if name == "bool" else int(name.lstrip("bfiu")) // 8
 
 

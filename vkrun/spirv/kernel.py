@@ -5,7 +5,7 @@ import functools
 from vkrun.base import files
 from vkrun.base.errors import InputError, printable, quoted
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.reflect import reflect
+from vkrun.spirv.analysis.reflection import reflect
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.interface import EntryPoint, Reflection
 from vkrun.spirv.messages import FAIL, MESSAGE_SETS

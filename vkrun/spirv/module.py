@@ -48,7 +48,7 @@ def _bytes_of_string(words: Sequence[int]) -> bytes:
 
 
 def pairs(words: Words) -> list[tuple[int, int]]:
-    """The words of an operand that repeats in twos."""
+    """Return the words of an operand that repeats in twos."""
     return list(zip(words[::2], words[1::2], strict=False))
 
 
@@ -68,8 +68,8 @@ class Instruction(Words):
 
     __slots__ = ()
     _grammar: Sequence[_Operand] = ()
-    _least_words = 1  # The opcode and the required operands.
-    _result_words = 0  # How many of the result and its type the opcode has.
+    _min_words = 1  # The opcode and the required operands.
+    result_words = 0  # How many of the result and its type the opcode has.
     _has_fixed_length = False
     _id_positions: Words = ()
     _ends_with_ids = True
@@ -133,7 +133,6 @@ class Instruction(Words):
     indexes: Words
     structure: int
     composite: int
-    operand: int
     operand_1: int
     operand_2: int
     value: int
@@ -147,7 +146,6 @@ class Instruction(Words):
     texel: int
     image_operands: int | None
     vector_1: int
-    vector_2: int
     components: Words
     set: int
     instruction: int
@@ -166,14 +164,12 @@ class Instruction(Words):
     target_label: int
     true_label: int
     false_label: int
-    default: int
     merge_block: int
-    continue_target: int
 
     @property
     def operands(self) -> Words:
         """All the words after the result."""
-        return self[1 + self._result_words :]
+        return self[1 + self.result_words :]
 
     @property
     def incoming(self) -> list[tuple[int, int]]:
@@ -184,15 +180,15 @@ class Instruction(Words):
     def used_ids(self) -> Sequence[int]:
         """The operands that are ids. Any operand of an unknown instruction may be one."""
         ids = [self[position] for position in self._id_positions]
-        return [*ids, *self[self._least_words :]] if self._ends_with_ids else ids
+        return [*ids, *self[self._min_words :]] if self._ends_with_ids else ids
 
     @property
     def has_valid_length(self) -> bool:
-        surplus = len(self) - self._least_words
+        surplus = len(self) - self._min_words
         return surplus == 0 if self._has_fixed_length else surplus >= 0
 
     def replace(self, **operands: int | str | Words) -> Self:
-        """A copy with new values for the named operands."""
+        """Return a copy with new values for the named operands."""
         for name, value in operands.items():
             start, stop = self._place_of(name)
             words = encode_string(value) if isinstance(value, str) else value
@@ -201,9 +197,9 @@ class Instruction(Words):
         return self
 
     def replace_id(self, old: int, new: int) -> Self:
-        """A copy that uses `new` wherever this one uses `old`."""
+        """Return a copy that uses `new` wherever this one uses `old`."""
         words = list(self)
-        last_ids = range(self._least_words, len(self) if self._ends_with_ids else 0)
+        last_ids = range(self._min_words, len(self) if self._ends_with_ids else 0)
         for position in *self._id_positions, *last_ids:
             if words[position] == old:
                 words[position] = new
@@ -223,7 +219,8 @@ class Instruction(Words):
             start = stop
         raise AttributeError(f"{op_name(self.opcode)} has no operand {name}")
 
-    def _read(self, operand: _Operand) -> Any:
+    def read(self, operand: _Operand) -> Any:
+        """Return an operand whose position depends on those in front of it."""
         start, stop = self._place_of(operand.name)
         words = self[start:stop]
         if operand.quantifier == "*":
@@ -257,7 +254,7 @@ def _class_of(opcode: int) -> type[Instruction]:
     fixed = next((n for n in range(required) if grammar[n].kind == "s"), required)
     readers = {}
     for number, operand in reversed(list(enumerate(grammar))):
-        read: Any = functools.partial(Instruction._read, operand=operand)
+        read: Any = functools.partial(Instruction.read, operand=operand)
         if number < fixed:
             read = operator.itemgetter(1 + number)
         elif number == fixed and operand.quantifier == "*":
@@ -267,8 +264,8 @@ def _class_of(opcode: int) -> type[Instruction]:
         "__slots__": (),
         "opcode": opcode,
         "_grammar": grammar,
-        "_least_words": 1 + required,
-        "_result_words": sum(operand.kind in "tr" for operand in grammar),
+        "_min_words": 1 + required,
+        "result_words": sum(operand.kind in "tr" for operand in grammar),
         "_has_fixed_length": fixed == len(grammar),
         "_id_positions": tuple(1 + n for n in range(fixed) if grammar[n].kind == "i"),
         "_ends_with_ids": {operand.kind for operand in grammar[fixed:]} == {"i"},
@@ -277,7 +274,7 @@ def _class_of(opcode: int) -> type[Instruction]:
 
 
 def make(opcode: int, *words: int) -> Instruction:
-    """An instruction, from its operand words in the order of the grammar."""
+    """Return an instruction, given its operand words in the order of the grammar."""
     return _class_of(opcode)((opcode, *words))
 
 
@@ -320,7 +317,7 @@ class Module:
         return iter(self._by_opcode.get(opcode, ()))
 
     def define(self, target: int, *opcodes: int) -> Instruction:
-        """The instruction that defines an id, which must be one of `opcodes` if any are given."""
+        """Return the instruction that defines an id. It must be one of `opcodes`, if given."""
         instruction = self.definitions.get(target)
         if instruction is None:
             raise malformed(f"id %{target} is used but never defined")
@@ -331,7 +328,7 @@ class Module:
         return instruction
 
     def type_of(self, value: int, *opcodes: int) -> Instruction:
-        """The declaration of a value's type, which must be one of `opcodes` if any are given."""
+        """Return the declaration of a value's type. It must be one of `opcodes`, if given."""
         return self.define(self.define(value).result_type, *opcodes)
 
     def pointee(self, pointer: int) -> int:
@@ -347,7 +344,7 @@ class Module:
         return (target, member, decoration) in self._decorations
 
     def decoration(self, target: int, decoration: int, member: int | None = None) -> int | None:
-        """The decoration's first parameter."""
+        """Return the decoration's first parameter."""
         parameters = self._decorations.get((target, member, decoration))
         return parameters[0] if parameters else None
 
@@ -356,7 +353,7 @@ class Module:
         for instruction in self.instructions:
             opcode = instruction.opcode
             self._by_opcode.setdefault(opcode, []).append(instruction)
-            if instruction._result_words:
+            if instruction.result_words:
                 result = instruction.result
                 if not 0 < result < self.bound:
                     raise malformed(f"id %{result} is outside the header's bound of {self.bound}")

@@ -11,7 +11,7 @@ from vkrun.spirv.interface import Array, Scalar, Struct, Type
 
 
 def pack_scalar(scalar: Scalar, value: Any, what: str) -> bytes:
-    """A value that the type cannot hold is an error, apart from the rounding of a float."""
+    """Return a scalar's bytes. Floats are rounded; any other value must fit the type."""
     try:
         if isinstance(value, (str, bytes)) or getattr(value, "ndim", 0) > 0:
             raise TypeError
@@ -43,7 +43,7 @@ def _pack_bfloat16(value: float) -> bytes:
 
 
 def pack(layout: Struct, value: object, what: str) -> bytes:
-    """Structs are mappings, or sequences in member order. Arrays are sequences."""
+    """Return a block's bytes. A struct is a mapping or a sequence, and an array a sequence."""
     pieces = list(_pieces(layout, value, 0, what))
     end = max((offset + len(piece) for offset, piece in pieces), default=0)
     data = bytearray(max(layout.size, end))
@@ -97,7 +97,7 @@ def _by_key(layout: Struct, values: dict[str, object], what: str) -> list[object
 
 
 def unpack(layout: Type, data: bytes | memoryview, offset: int = 0) -> Any:
-    """The inverse of `pack`."""
+    """Return the Python value of some bytes. This is the inverse of `pack`."""
     if isinstance(layout, Scalar):
         return decode(int.from_bytes(data[offset : offset + layout.size], "little"), layout.name)
     if isinstance(layout, Struct):

@@ -1,4 +1,4 @@
-"""From the bytes of a SPIR-V binary to a module."""
+"""Parsing the bytes of a SPIR-V binary into a module."""
 
 import struct
 from collections.abc import Iterator

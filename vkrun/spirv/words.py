@@ -3,6 +3,8 @@
 What is known while the module is built is worked out at once, and emits nothing.
 """
 
+from collections.abc import Callable
+
 from vkrun.spirv.analysis.constants import UNSIGNED_OPERATIONS
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Op, StorageClass
@@ -14,74 +16,53 @@ _NEUTRAL = {Op.IMul: 1, Op.UDiv: 1, Op.BitwiseAnd: ALL_ONES} | dict.fromkeys(
 )
 
 
+def _arithmetic(opcode: int) -> Callable[["Word", "Word | int"], "Word"]:
+    def apply(left: "Word", other: "Word | int") -> "Word":
+        code, right = left.code, as_word(left.code, other)
+        if left.known is not None and right.known is not None:
+            return Word(code, known=UNSIGNED_OPERATIONS[opcode](left.known, right.known))
+        if right.known == _NEUTRAL.get(opcode, -1):
+            return left
+        return Word(code, code.emit_uint(opcode, left.id, right.id))
+
+    return apply
+
+
+def _comparison(opcode: int) -> Callable[["Word", "Word | int"], "Truth"]:
+    def compare(left: "Word", other: "Word | int") -> "Truth":
+        code, right = left.code, as_word(left.code, other)
+        if left.known is not None and right.known is not None:
+            return Truth(code, known=bool(UNSIGNED_OPERATIONS[opcode](left.known, right.known)))
+        return Truth(code, code.emit_bool(opcode, left.id, right.id))
+
+    return compare
+
+
 class Word:
     """A number: the result of an instruction, or else one that is `known`."""
 
     def __init__(self, code: ModuleBuilder, result: int = 0, known: int | None = None) -> None:
-        self._code, self._result = code, result
+        self.code, self._result = code, result
         self.known = None if known is None else known & ALL_ONES
 
     @property
     def id(self) -> int:
-        return self._result if self.known is None else self._code.constant(self.known)
+        return self._result if self.known is None else self.code.constant(self.known)
 
-    def _apply(self, opcode: int, right: "Word | int") -> "Word":
-        other = as_word(self._code, right)
-        if self.known is not None and other.known is not None:
-            return Word(self._code, known=UNSIGNED_OPERATIONS[opcode](self.known, other.known))
-        if other.known == _NEUTRAL.get(opcode, -1):
-            return self
-        return Word(self._code, self._code.emit_uint(opcode, self.id, other.id))
-
-    def _compare(self, opcode: int, right: "Word | int") -> "Truth":
-        other = as_word(self._code, right)
-        if self.known is not None and other.known is not None:
-            return Truth(
-                self._code, known=bool(UNSIGNED_OPERATIONS[opcode](self.known, other.known))
-            )
-        return Truth(self._code, self._code.emit_bool(opcode, self.id, other.id))
-
-    def __add__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.IAdd, other)
-
-    def __sub__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.ISub, other)
-
-    def __mul__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.IMul, other)
-
-    def __floordiv__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.UDiv, other)
-
-    def __mod__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.UMod, other)
-
-    def __lshift__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.ShiftLeftLogical, other)
-
-    def __rshift__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.ShiftRightLogical, other)
-
-    def __xor__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.BitwiseXor, other)
-
-    def __and__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.BitwiseAnd, other)
-
-    def __or__(self, other: "Word | int") -> "Word":
-        return self._apply(Op.BitwiseOr, other)
-
-    def __lt__(self, other: "Word | int") -> "Truth":
-        return self._compare(Op.ULessThan, other)
-
-    def __gt__(self, other: "Word | int") -> "Truth":
-        return self._compare(Op.UGreaterThan, other)
-
-    def equals(self, other: "Word | int") -> "Truth":
-        return self._compare(Op.IEqual, other)
-
-    def differs(self, other: "Word | int") -> "Truth":
-        return self._compare(Op.INotEqual, other)
+    __add__ = _arithmetic(Op.IAdd)
+    __sub__ = _arithmetic(Op.ISub)
+    __mul__ = _arithmetic(Op.IMul)
+    __floordiv__ = _arithmetic(Op.UDiv)
+    __mod__ = _arithmetic(Op.UMod)
+    __lshift__ = _arithmetic(Op.ShiftLeftLogical)
+    __rshift__ = _arithmetic(Op.ShiftRightLogical)
+    __xor__ = _arithmetic(Op.BitwiseXor)
+    __and__ = _arithmetic(Op.BitwiseAnd)
+    __or__ = _arithmetic(Op.BitwiseOr)
+    __lt__ = _comparison(Op.ULessThan)
+    __gt__ = _comparison(Op.UGreaterThan)
+    equals = _comparison(Op.IEqual)
+    differs = _comparison(Op.INotEqual)
 
     def __invert__(self) -> "Word":
         return self ^ ALL_ONES
@@ -89,8 +70,8 @@ class Word:
     def at_most(self, other: "Word | int") -> "Word":
         return (self < other).choose(self, other)
 
-    def scrambled(self) -> "Word":
-        """A hash in which every bit depends on every other. Only 0 gives 0."""
+    def hashed(self) -> "Word":
+        """Return a hash in which every bit depends on every other. Only 0 gives 0."""
         mixed = (self ^ self >> 16) * 0x9E3779B1
         mixed = (mixed ^ mixed >> 15) * 0x2C9277B5
         return mixed ^ mixed >> 16

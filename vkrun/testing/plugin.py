@@ -48,7 +48,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """The variable also reaches the devices that a test opens itself, and its child processes."""
+    """Set VKRUN_CHECK for --vk-check, which also reaches a test's own devices and children."""
     if config.getoption("vk_check") and os.environ.get("VKRUN_CHECK") != "nan":
         patch = pytest.MonkeyPatch()
         patch.setenv("VKRUN_CHECK", "1")
@@ -56,7 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _choices(config: pytest.Config) -> list[_Setup]:
-    """A device that is not there stays in the list, so that its tests fail with the reason."""
+    """Return the setups to test on. A missing device stays, so that its tests say why they fail."""
     if _CHOICES not in config.stash:
         backends = config.getoption("vk_backend") or [None]
         config.stash[_CHOICES] = [
@@ -68,7 +68,7 @@ def _choices(config: pytest.Config) -> list[_Setup]:
 
 
 def _devices(wanted: list[str] | None) -> dict[int | str | None, str]:
-    """Workers on different machines must agree on test names, so a given name is kept as it is."""
+    """Return a test id for each device. A given name is kept, so that all workers agree."""
     from vkrun.backends import selection
 
     wanted = wanted or [os.environ.get("VKRUN_DEVICE") or "all"]
@@ -102,7 +102,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def vk_device(request: pytest.FixtureRequest) -> "Device":
-    """A vkrun.Device: the test runs once for each --vk-device and --vk-backend."""
+    """Return a vkrun.Device. The test runs once for each --vk-device and --vk-backend."""
     return _open(request.config, request.param)
 
 

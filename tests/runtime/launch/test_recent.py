@@ -152,7 +152,7 @@ def test_an_interrupted_launch_does_not_reach_the_next(vulkan, monkeypatch, plac
 def test_launches_with_one_layout_are_placed_alike(data):
     sizes = data.draw(st.lists(st.integers(0, 6), min_size=1, max_size=3))
     written = [data.draw(st.booleans()) for _ in sizes]
-    family, placed = recent._Family(dict(enumerate(sizes)), 5, 4), {}
+    family, placed = recent._LaunchesOfKey(dict(enumerate(sizes)), 5, 4), {}
     for starts in itertools.product([8, 9, 12, 13, 16, 30], repeat=len(sizes)):
         spans = [memref.Span(None, at, size) for at, size in zip(starts, sizes, strict=True)]
         groups = group_overlaps(spans, written)

@@ -132,7 +132,7 @@ def test_a_proven_launch_does_not_excuse_a_larger_grid(each_device, count):
     assert (whole[4:][:count] == 3).all() and whole.sum() == 3 * count
     planner = each_device.engine.queue.planner
     expected = {planner.launcher.gains_from_proofs, False}
-    assert {all(key.stays_in_bounds) for key in planner.plans._kept} == expected
+    assert {all(key.stays_in_bounds) for key in planner.plans._entries} == expected
 
 
 def test_idle_lanes_of_a_proven_kernel_stay_inside_too(device_name):

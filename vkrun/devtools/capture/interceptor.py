@@ -37,10 +37,8 @@ def _capture(engine: Engine, writer: CaseWriter, dispatch: LaunchSequence, proce
         MemorySnapshot, settings.arguments, functools.partial(_read, engine)
     )
     with _lock:
-        record, path = (
-            DispatchRecord(program, settings, samplers, snapshot()),
-            writer.next_path(program.name),
-        )
+        record = DispatchRecord(program, settings, samplers, snapshot())
+        path = writer.next_path(program.name)
         # It is saved before it runs too, since a launch that crashes is the one most wanted.
         writer.save(path, record)
         if has_run := proceed(dispatch):

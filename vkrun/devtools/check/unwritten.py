@@ -37,7 +37,7 @@ class Coverage:
         self._exempt.add(value.raw.ctypes.data)
 
     def add(self, label: str, value: Value, block: Struct, written: Array) -> None:
-        """`written` has a flag for each byte."""
+        """Add what one launch has written of a value. `written` has a flag for each byte."""
         missing, address = _missing_bytes(written, value.raw.size, block), value.raw.ctypes.data
         earlier = self._outputs.get(address)
         if earlier and len(earlier.missing) == len(missing):
@@ -56,7 +56,7 @@ class Coverage:
 
 
 def is_appended_to(analysis: Analysis, usage: Usage, binding: Binding) -> bool:
-    """Whether an atomic counter says where it is written, so that its end may stay empty."""
+    """Return whether an atomic counter indexes the writes, so that the end may stay empty."""
     pending = [each.result for each in usage.instructions() if each.opcode in ATOMIC_OPS]
     counters = set(pending)
     while pending:
@@ -74,7 +74,7 @@ def is_appended_to(analysis: Analysis, usage: Usage, binding: Binding) -> bool:
 
 
 def _missing_bytes(written: Array, size: int, block: Struct) -> Array:
-    """1 for every byte of each scalar whose first byte is not written. Padding gets 0."""
+    """Return 1 for every byte of each scalar whose first byte is not written, and else 0."""
     bits = np.zeros(size + 8, np.uint8)
     bits[:size] = written[:size]
     missing = np.zeros_like(bits)
@@ -87,7 +87,7 @@ def _missing_bytes(written: Array, size: int, block: Struct) -> Array:
 
 
 def _ranges_of(positions: Array) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive positions."""
+    """Return the first and last of each run of consecutive positions."""
     breaks = np.flatnonzero(np.diff(positions) > 1)
     firsts, lasts = positions[np.r_[0, breaks + 1]], positions[np.r_[breaks, -1]]
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))

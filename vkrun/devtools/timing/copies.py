@@ -44,12 +44,10 @@ class DeviceCopies:
         self.traffic = 0
         self._hosts: dict[tuple[int, int], Any] = {}
         written, spans = [], []
-        for number, ((kernel, _, _), arguments) in enumerate(
-            zip(calls, self.arguments, strict=True)
-        ):
-            for index, parameter in enumerate(
-                parameters_for(kernel.name, kernel.parameters, len(arguments))
-            ):
+        for number, (kernel, _, _) in enumerate(calls):
+            arguments = self.arguments[number]
+            parameters = parameters_for(kernel.name, kernel.parameters, len(arguments))
+            for index, parameter in enumerate(parameters):
                 if isinstance(kernel, MlirFunction) and kernel.runner.convention.is_scalar(index):
                     continue  # It becomes a push constant.
                 view, form = self._host_view(arguments[index], parameter)
@@ -107,9 +105,8 @@ class DeviceCopies:
                 backend.copy(changed.span.storage, 0, original.span.storage, 0, changed.nbytes)
 
     def read(self, index: int) -> Any:
-        """The contents now of an argument of the first call."""
+        """Return the current contents of an argument of the first call."""
         copy, (view, form) = self.arguments[0][index], self._hosts[0, index]
         data = copy.buffer.numpy()[copy.offset :][: view.nbytes]
-        return data.view(dtype_named("bf16") if form == "bf16" else np.asarray(view).dtype).reshape(
-            view.shape
-        )
+        dtype = dtype_named("bf16") if form == "bf16" else np.asarray(view).dtype
+        return data.view(dtype).reshape(view.shape)

@@ -10,7 +10,7 @@ from vkrun.runtime.device.graph import TimedGraph
 from vkrun.runtime.functions.compiled_function import CompiledFunction
 
 _ROUNDS = 5
-_MOST_TIMED = 2048  # A host loop may launch many more. The rest count as those that were timed.
+_MAX_TIMED = 2048  # A host loop may launch many more. The rest count as those that were timed.
 
 
 class DispatchTime(NamedTuple):
@@ -29,14 +29,14 @@ def timed(function: CompiledFunction, launch: Callable[[], None]) -> TimedGraph:
 
 
 def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> list[DispatchTime]:
-    """They run in their order, so each finds its real inputs."""
+    """Return the time of each dispatch. They run in order, so that each has its real inputs."""
     copies = DeviceCopies(function.device, [(function, arguments, {})])
     copies.launch()
     steps: dict[int, Dispatch] = {}
     counts: dict[int, int] = {}
     graphs: list[tuple[int, TimedGraph]] = []
     for step, launch in function.runner.launchers(copies.arguments[0]):
-        if len(graphs) < _MOST_TIMED or id(step) not in steps:
+        if len(graphs) < _MAX_TIMED or id(step) not in steps:
             graphs.append((id(step), timed(function, launch)))
         steps[id(step)], counts[id(step)] = step, counts.get(id(step), 0) + 1
     rounds = []
@@ -47,12 +47,8 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     for (key, _), samples in zip(graphs, zip(*rounds, strict=True), strict=True):
         seconds[key].append(statistics.median(samples))
     schedules = function.runner.executable.schedules
+    totals = {key: counts[key] * statistics.mean(seconds[key]) for key in steps}
     return [
-        DispatchTime(
-            step.lines,
-            counts[key],
-            counts[key] * statistics.mean(seconds[key]),
-            schedules[step.module],
-        )
+        DispatchTime(step.lines, counts[key], totals[key], schedules[step.module])
         for key, step in steps.items()
     ]

@@ -1,4 +1,4 @@
-"""Keeping a sweep on a fixed grid from ranking first a workgroup that did less of the work."""
+"""Checking that each combination of a sweep on a fixed grid has done all of the work."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class WorkDone(NamedTuple):
         return cls(size, after, not all(map(agrees_roughly, after, before)), untouched)
 
     def is_part_of(self, other: "WorkDone") -> bool:
-        """Whether it differs from the other, but only in elements that it has left alone."""
+        """Return whether it differs from the other only in elements that it has left alone."""
         if [x.shape for x in self.outputs] != [x.shape for x in other.outputs]:
             return False
         completed = map(np.where, self.untouched, other.outputs, self.outputs)
@@ -39,15 +39,15 @@ class WorkDone(NamedTuple):
         return not is_equal and all(map(agrees_roughly, completed, other.outputs))
 
 
-def shortfall(work: WorkDone, everyones: Sequence[WorkDone]) -> str | None:
-    """Say why a combination cannot be ranked, if it cannot.
+def why_unranked(work: WorkDone, all_work: Sequence[WorkDone]) -> str | None:
+    """Return why a combination cannot be ranked, or None if it can.
 
     It must match one with the largest workgroups, and leave out nothing that another computes.
     """
-    most = max(each.invocations for each in everyones)
-    largest = [each for each in everyones if each.invocations == most]
+    most = max(each.invocations for each in all_work)
+    largest = [each for each in all_work if each.invocations == most]
     if work.invocations == most:
-        if not (work.has_changed and any(map(work.is_part_of, everyones))):
+        if not (work.has_changed and any(map(work.is_part_of, all_work))):
             return None
         return (
             "it leaves elements as they were that another combination computes, and the grid is "

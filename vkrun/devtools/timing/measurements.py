@@ -12,7 +12,7 @@ import numpy as np
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.devtools.compare.differences import mismatch_report
 from vkrun.devtools.timing.copies import Call, DeviceCopies
-from vkrun.devtools.timing.equal_work import WorkDone, shortfall
+from vkrun.devtools.timing.equal_work import WorkDone, why_unranked
 from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.arguments.spans import BufferView
 from vkrun.runtime.device.buffer import Buffer
@@ -24,7 +24,7 @@ from vkrun.runtime.launch.checks import as_triple
 T = TypeVar("T")
 _WARM_UPS = 2
 # Unless told how often, repeat for this long, within these counts.
-_SECONDS, _FEWEST, _MOST = 0.5, 5, 1000
+_SECONDS, _MIN_REPEATS, _MAX_REPEATS = 0.5, 5, 1000
 
 
 class Measurement(NamedTuple):
@@ -77,12 +77,8 @@ def bench(
     """Time a launch on device copies of the arguments, which are left as they are."""
     if not hasattr(kernel, "device"):
         raise InputError("bench takes a kernel from vkrun.load")
-    return measure(
-        kernel.device,
-        [(kernel, arguments, {"grid": grid, "threads": threads, "push": push})],
-        repeats,
-        flops,
-    )
+    call = kernel, arguments, {"grid": grid, "threads": threads, "push": push}
+    return measure(kernel.device, [call], repeats, flops)
 
 
 def sweep(
@@ -95,7 +91,7 @@ def sweep(
     repeats: int | None,
     flops: float | None,
 ) -> list[Trial]:
-    """The work of `vkrun.sweep`. `load` gives the kernel for one combination."""
+    """Time every combination of `spec`, and rank them. `load` gives the kernel for one."""
     expect = {} if expect is None else expect
     if not isinstance(expect, Mapping) or any(key not in range(len(arguments)) for key in expect):
         raise InputError(
@@ -153,10 +149,10 @@ def _or_skipped(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, An
 
 def ranked(trials: list[Trial], done: Sequence[WorkDone | None]) -> list[Trial]:
     """Return the fastest first. `done` has the results of those that nothing else has checked."""
-    everyones = [each for each in done if each]
+    all_work = [each for each in done if each]
     judged = [
         Trial(trial.spec, "wrong", reason=reason)
-        if work and (reason := shortfall(work, everyones))
+        if work and (reason := why_unranked(work, all_work))
         else trial
         for trial, work in zip(trials, done, strict=True)
     ]
@@ -185,8 +181,8 @@ def measure(
     for _ in range(_WARM_UPS):
         once()
     deadline = time.monotonic() + _SECONDS
-    samples = [once() for _ in range(repeats or _FEWEST)]
-    while repeats is None and len(samples) < _MOST and time.monotonic() < deadline:
+    samples = [once() for _ in range(repeats or _MIN_REPEATS)]
+    while repeats is None and len(samples) < _MAX_REPEATS and time.monotonic() < deadline:
         samples.append(once())
     copies.restore()
     return Measurement(tuple(samples), copies.traffic, flops)

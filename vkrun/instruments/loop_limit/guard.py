@@ -1,8 +1,9 @@
 """The instrument that fails each launch whose loops the driver has cut short."""
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from vkrun.base.errors import LoopLimitError, UnsupportedError
 from vkrun.instruments.loop_limit import LIMIT, sentinel
@@ -24,7 +25,7 @@ class LoopGuard:
     def __init__(
         self, driver: str, max_buffers: int, address_of: Callable[[LogLayout], int | None]
     ) -> None:
-        """`address_of` gives a log's device address, for kernels that bind `max_buffers`."""
+        """Take a function that gives a log's address, for kernels that bind `max_buffers`."""
         self._driver, self._max_buffers, self._address_of = driver, max_buffers, address_of
         # The rewrites of each kernel, by whether they reach the log through its address.
         self._modules = weakref.WeakKeyDictionary[KernelModule, dict[bool, Module | None]]()
@@ -65,6 +66,18 @@ class LoopGuard:
             "lvp_icd file in VK_ICD_FILENAMES)"
         )
         return Report(error=error)
+
+
+@contextlib.contextmanager
+def undone_if_cut(memories: Sequence[memoryview]) -> Iterator[None]:
+    """Restore these memories if the block fails for a cut loop, so that it can run elsewhere."""
+    before = [bytes(each) for each in memories]
+    try:
+        yield
+    except LoopLimitError:
+        for each, old in zip(memories, before, strict=True):
+            each[:] = old
+        raise
 
 
 def _has_loops(kernel: KernelModule) -> bool:

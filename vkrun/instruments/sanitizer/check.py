@@ -30,7 +30,7 @@ class CheckedDispatch:
         memory: list[KernelMemory],
         max_words: int,
     ) -> None:
-        """`memory` has the arguments, and then the other buffers that an address may lead to."""
+        """Start a log. `memory` has the arguments, and then the buffers that addresses reach."""
         self.kernel, self.settings, self.memory, self._code = kernel, settings, memory, code
         self.workgroups = math.prod(settings.grid)
         self.unchecked = list(code.unchecked)  # Each text follows the kernel's title.

@@ -76,7 +76,7 @@ class CheckedCode(Instrumenter):
     def __init__(
         self, kernel: KernelModule, counts: Sequence[int], *, needs_fences: bool = True
     ) -> None:
-        """`counts` has the number of arguments of each binding."""
+        """Analyse a kernel. `counts` has the number of arguments of each binding."""
         super().__init__(kernel)
         analysis, entry = kernel.analysis, kernel.entry
         self.usage, self._needs_fences = analysis.usage(entry.function), needs_fences

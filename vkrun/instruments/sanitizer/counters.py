@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from vkrun.base.errors import counted
+from vkrun.instruments.findings import Finding
 from vkrun.instruments.sanitizer.check import CheckedDispatch, LogWords
 from vkrun.instruments.sanitizer.checked_code import CheckedCode
+from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.words import Register, Truth, Word
 
@@ -26,6 +28,15 @@ class Failure(NamedTuple):
 
     def __str__(self) -> str:
         return f"in invocation {self.invocation} ({counted(self.times, 'time')} in all)"
+
+    def out_of_bounds(
+        self, dispatch: CheckedDispatch, access: Access, text: str, **details: object
+    ) -> Finding:
+        """Return the finding for an access that has failed in this way. `text` says where."""
+        verb = "write" if access.writes else "read"
+        details = {"access": verb, **details, "invocation": self.invocation}
+        message = f"out-of-bounds {verb} {text}, {self}"
+        return dispatch.finding("out_of_bounds", access.source, message, **details)
 
 
 class FailureCounters(Generic[T]):

@@ -65,10 +65,8 @@ class SanitizerLayout:
     def _write_stamps(self, log: LogWords) -> Iterator[tuple[int, LogWords, int]]:
         """Yield each shadowed buffer's row, its stamps of writes, and the bytes that one covers."""
         for row, memory in enumerate(self._dispatch.memory):
-            shadow, (start, cells, *_) = (
-                self._shadows.of_row(row),
-                self._dispatch.rows[row].tolist(),
-            )
+            shadow = self._shadows.of_row(row)
+            (start, cells, *_) = self._dispatch.rows[row].tolist()
             is_buffer = memory.binding and not memory.binding.image
             if is_buffer and cells and shadow and "write" in shadow.words:
                 step = shadow.cell_words

@@ -21,7 +21,7 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 class _DLTensor(ctypes.Structure):
-    """As in dlpack.h."""
+    """The struct of this name in dlpack.h."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -53,8 +53,8 @@ class _Versioned(ctypes.Structure):
     )
 
 
-class _Lent:
-    """What NumPy makes an array of. The capsule frees the tensor when that array is dropped."""
+class _ArrayInterface:
+    """A tensor in NumPy's array interface. Its capsule frees it when the array is dropped."""
 
     def __init__(self, capsule: object, tensor: _DLTensor, is_writable: bool) -> None:
         self._capsule = capsule
@@ -72,7 +72,7 @@ class _Lent:
 
 
 def view_of(exporter: Any, what: str) -> tuple[memoryview, str]:
-    """A view of the tensor, and the format of its elements."""
+    """Return a view of the tensor, and the format of its elements."""
     try:
         if exporter.__dlpack_device__()[0] not in _ON_THE_HOST:
             raise BufferError("it is not in CPU memory")
@@ -81,8 +81,8 @@ def view_of(exporter: Any, what: str) -> tuple[memoryview, str]:
         except TypeError:
             capsule = exporter.__dlpack__()
         managed = _opened(capsule)
-        lent = _Lent(capsule, managed.tensor, _is_writable(exporter, managed))
-        view = np.asarray(lent).data
+        interface = _ArrayInterface(capsule, managed.tensor, _is_writable(exporter, managed))
+        view = np.asarray(interface).data
     except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{what} cannot be shared through DLPack: {error}") from None
     return view, "bf16" if managed.tensor.code == _BFLOAT else view.format
@@ -98,7 +98,7 @@ def _opened(capsule: object) -> _Versioned | _Unversioned:
 
 
 def _is_writable(exporter: Any, managed: _Versioned | _Unversioned) -> bool:
-    """Under the old protocol, only if something else vouches for it."""
+    """Return whether a tensor may be written. The old protocol does not say, so NumPy must."""
     if isinstance(managed, _Versioned):
         return not managed.flags & (_READ_ONLY | _IS_A_COPY)
     own = np.zeros(1).__dlpack__()

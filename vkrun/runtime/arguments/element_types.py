@@ -1,4 +1,4 @@
-"""Which types of element a kernel reads as the numbers that the caller means."""
+"""Checking an argument's element type against the types that the kernel declares."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class DeclaredTypes(NamedTuple):
         """Whether the members differ in type. Signs do not count, since MLIR has none."""
         return self.are_members and len(set(map(_signless, self.scalars))) > 1
 
-    def take(self, element: str) -> bool:
+    def accepts(self, element: str) -> bool:
         """Return whether the kernel reads a plain array of this type as the same numbers."""
         if self.are_mixed:
             return element == "u8"  # No array of numbers fits, so this can only be its bytes.
@@ -51,9 +51,9 @@ class DeclaredTypes(NamedTuple):
         """Refuse memory whose format, as the buffer protocol spells it, would be misread."""
         elements = elements_of(form, what)
         if self.are_members and is_record(form):
-            return  # `records` holds each field against the member at its offset.
+            return  # `records` compares each field with the member at its offset.
         for element in elements:
-            if not self.take(element):
+            if not self.accepts(element):
                 way = (
                     "pass a dict or records with those members" if self.are_mixed else "convert it"
                 )

@@ -85,7 +85,7 @@ def is_record(form: str) -> bool:
 
 
 def element_of(form: str, what: str) -> str | None:
-    """The element type for a format of the buffer protocol; None for bytes and for records."""
+    """Return the element type of a buffer-protocol format, or None for bytes and records."""
     if form == "bf16":
         return form
     code = form.lstrip("@=<>!").removeprefix("Z")  # A complex number is two floats.
@@ -103,7 +103,7 @@ def element_of(form: str, what: str) -> str | None:
 
 
 def elements_of(form: str, what: str) -> list[str]:
-    """The types that must suit the kernel: a record's fields too, and "bool" apart from "u8"."""
+    """Return every element type in a format: a record's fields too, and "bool" apart from "u8"."""
     order, elements = "@", []
     # Between each pair of colons stands the name of a field.
     for code in [form] if form == "bf16" else "".join(form.split(":")[::2]):

@@ -28,7 +28,7 @@ class Parameter(NamedTuple):
 
 
 def label(index: int, parameter: Parameter) -> str:
-    """How messages name an argument."""
+    """Return the name by which messages refer to an argument."""
     details = [quoted(parameter.name)] if parameter.name else []
     if parameter.is_pointer:
         return f"the pointer {details[0]}"
@@ -38,7 +38,7 @@ def label(index: int, parameter: Parameter) -> str:
 
 
 def parameters_for(name: str, parameters: Sequence[Parameter], count: int) -> list[Parameter]:
-    """One for each of `count` arguments. An array of buffers without a size takes the rest."""
+    """Return a parameter for each of `count` arguments. An unsized array takes the surplus."""
     fitted = list(parameters)
     for index, parameter in enumerate(parameters):
         if parameter.binding and parameter.binding.array_size is None:
@@ -62,7 +62,7 @@ def parameter_of(binding: Binding) -> Parameter:
 
 
 def _dense_shape(layout: Type) -> tuple[int | None, ...] | None:
-    """The shape of an array in C order with no padding; None for any other type."""
+    """Return the shape of an array in C order with no padding; None for any other type."""
     if isinstance(layout, Scalar):
         return ()
     if not isinstance(layout, Array) or layout.stride != layout.element.size:

@@ -1,4 +1,4 @@
-"""Holding an array's own layout against the kernel's, so that no field is misread."""
+"""Comparing an array's own layout with the kernel's, so that no field is misread."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.spans import DeviceArray, dtype_of, view_of
 from vkrun.spirv.interface import Array, Scalar, Struct, Type, scalar_bytes
 
-_MOST_FIELDS = 4096  # Any fault in a longer record shows in these.
+_MAX_FIELDS = 4096  # Any fault in a longer record shows in these.
 _LONGEST_VECTOR = 4
 
 
@@ -33,7 +33,7 @@ class _Field(NamedTuple):
 
 
 def is_structured(parameter: Parameter) -> bool:
-    """Whether it is a block that is more than a list of numbers."""
+    """Return whether a parameter is a block that is more than a list of numbers."""
     binding = parameter.binding
     is_list = parameter.shape is not None and len(parameter.shape) < 2
     return bool(binding and binding.block and len(binding.variables) <= 1 and not is_list)
@@ -48,7 +48,7 @@ def check_layouts(
             assert parameter.binding and parameter.binding.block
             block = parameter.binding.block
             # MLIR's buffers are flat, and hold vectors only so that they move faster.
-            fault = misfit(block, *given) or (not from_mlir and split_rows(block, *given))
+            fault = layout_mismatch(block, *given) or (not from_mlir and split_rows(block, *given))
             if fault:
                 raise InputError(
                     f"{label(index, parameter)} {fault}; {title} declares {block}: give "
@@ -76,35 +76,37 @@ def type_and_shape(argument: Any) -> tuple[Any, tuple[int, ...]] | None:
 
 
 def _items_of(block: Struct) -> Array | None:
-    """The array that is all of the block, if there is one."""
+    """Return the array that is all of the block, if there is one."""
     only = block.members[0] if len(block.members) == 1 else None
     return only.type if only and isinstance(only.type, Array) and not only.offset else None
 
 
 @functools.lru_cache(maxsize=256)
-def misfit(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
-    """How an array differs from a block, or None if it does not."""
+def layout_mismatch(block: Struct, dtype: Any, shape: tuple[int, ...]) -> str | None:
+    """Return how an array differs from a block, or None if it does not."""
     if not dtype.names:
         last = block.members[-1] if block.members else None
         if last and isinstance(last.type, Array) and (last.type.length is None or not last.offset):
-            return _misfit_of_rows(last.type, last.offset, dtype, shape)
+            return _mismatch_of_rows(last.type, last.offset, dtype, shape)
         return None
     items, size, count = _items_of(block), dtype.itemsize or 1, math.prod(shape)
     if items and count > 1 and size % items.stride and items.stride % size:
         return f"has records of {size} bytes, where the stride is {items.stride}"
-    record = list(itertools.islice(_fields_of_dtype(dtype, "", 0), _MOST_FIELDS))
+    record = list(itertools.islice(_fields_of_dtype(dtype, "", 0), _MAX_FIELDS))
     starts = range(0, count * size, size)
     repeated = (x._replace(offset=start + x.offset) for start in starts for x in record)
-    theirs, ours = list(itertools.islice(repeated, _MOST_FIELDS)), _first_fields(block)
+    theirs, ours = list(itertools.islice(repeated, _MAX_FIELDS)), _first_fields(block)
     if not (theirs and ours):
         return None
-    end = count * size if len(theirs) < _MOST_FIELDS else theirs[-1].offset
+    end = count * size if len(theirs) < _MAX_FIELDS else theirs[-1].offset
     # A record that is as long as an item may spell out its padding, as x, y, z, w does for a vec3.
     may_fill_gaps = not items or size == items.stride
-    return _misfit_of_fields(theirs, [x for x in ours if x.offset < end], may_fill_gaps)
+    return _mismatch_of_fields(theirs, [x for x in ours if x.offset < end], may_fill_gaps)
 
 
-def _misfit_of_fields(theirs: list[_Field], ours: list[_Field], may_fill_gaps: bool) -> str | None:
+def _mismatch_of_fields(
+    theirs: list[_Field], ours: list[_Field], may_fill_gaps: bool
+) -> str | None:
     given_at, needed_at = ({x.offset: x for x in fields} for fields in (theirs, ours))
     shared = ({x.name for x in theirs} & {x.name for x in ours}) - {""}
     for needed in ours:
@@ -131,8 +133,8 @@ def _is_packed(given_at: dict[int, _Field], word: _Field) -> bool:
     return word.type in ("i32", "u32") and len(sizes) > 1 and sum(sizes) == 4
 
 
-def _misfit_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]) -> str | None:
-    """Rows that hold just the numbers of an item lack its gaps."""
+def _mismatch_of_rows(items: Array, start: int, dtype: Any, shape: tuple[int, ...]) -> str | None:
+    """Return how an array's rows lack the padding of the kernel's items, or None if they fit."""
     fields = _first_fields(items.element)
     packed = sum(scalar_bytes(field.type) for field in fields)
     if packed == items.stride or _is_bytes_for(items.element, dtype):
@@ -183,14 +185,14 @@ def _is_bytes_for(item: Type, dtype: Any) -> bool:
 
 
 def _first_fields(layout: Type) -> list[_Field]:
-    return list(itertools.islice(_fields_of(layout, "", 0), _MOST_FIELDS))
+    return list(itertools.islice(_fields_of(layout, "", 0), _MAX_FIELDS))
 
 
 def _fields_of(layout: Type, name: str, offset: int) -> Iterator[_Field]:
     if isinstance(layout, Scalar):
         yield _Field(name, offset, layout.name.replace("bool", "u32"))
     elif isinstance(layout, Array):
-        for position in range(layout.length or _MOST_FIELDS):
+        for position in range(layout.length or _MAX_FIELDS):
             yield from _fields_of(layout.element, name, offset + position * layout.stride)
     else:
         for member in layout.members:
@@ -198,7 +200,7 @@ def _fields_of(layout: Type, name: str, offset: int) -> Iterator[_Field]:
 
 
 def _fields_of_dtype(dtype: Any, name: str, offset: int) -> Iterator[_Field]:
-    """A field that has no type is left out."""
+    """Yield the scalars of a NumPy type. A field that has no type is left out."""
     if dtype.names:
         for key in sorted(dtype.names, key=lambda key: dtype.fields[key][1]):
             yield from _fields_of_dtype(dtype.fields[key][0], key, offset + dtype.fields[key][1])

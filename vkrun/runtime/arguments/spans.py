@@ -1,4 +1,4 @@
-"""Any argument as contiguous memory, for those that are not plainly that already."""
+"""Converting any argument, such as a strided array or a number, to contiguous memory."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,7 +60,7 @@ def describe(argument: object, what: str = "the argument") -> Description:
 
 
 def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
-    """A view of a host object, and the format of its elements."""
+    """Return a view of a host object, and the format of its elements."""
     if getattr(getattr(argument, "dtype", None), "name", None) == "bfloat16":
         import numpy as np
 
@@ -97,7 +97,7 @@ def dtype_of(argument: Any) -> Any:
 def as_spans(
     arguments: Sequence[object], parameters: Sequence[Parameter], labels: Sequence[str]
 ) -> Iterator[tuple[Span, ...]]:
-    """Strided arrays are gathered in C order, and scattered back if the launch succeeds."""
+    """Yield a span for each argument. Strided arrays are copied, and written back on success."""
     spans: dict[int, Span] = {}
     views: dict[int, tuple[memoryview, str]] = {}
     for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
@@ -127,7 +127,7 @@ def as_spans(
 
 
 def packed(argument: object, parameter: Parameter, what: str) -> object:
-    """Python numbers and mappings take the kernel's own types."""
+    """Return a Python number or mapping as bytes of the kernel's types, and all else as it is."""
     binding = parameter.binding
     is_number = type(argument) in (int, float, bool)
     if binding is None or binding.block is None or not (is_number or isinstance(argument, Mapping)):
@@ -144,7 +144,7 @@ def _gather(
     parameters: Sequence[Parameter],
     labels: Sequence[str],
 ) -> dict[int, tuple[Any, Any]]:
-    """Each strided array, and its contiguous copy. Equal views share one copy."""
+    """Return each strided array with its contiguous copy. Equal views share one copy."""
     import numpy as np
 
     arrays = {index: np.asarray(view) for index, (view, _) in views.items()}
@@ -153,11 +153,8 @@ def _gather(
     for index in strided:
         for other, array in arrays.items():
             changes = parameters[index].written or parameters[other].written
-            if (
-                changes
-                and shapes[other] != shapes[index]
-                and np.shares_memory(arrays[index], array)
-            ):
+            is_another_view = shapes[other] != shapes[index]
+            if changes and is_another_view and np.shares_memory(arrays[index], array):
                 raise StridedOverlapError(
                     f"{labels[index]} is strided and overlaps {labels[other]}, so no one buffer "
                     "can show both; pass a copy of one"

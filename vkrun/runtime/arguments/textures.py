@@ -52,7 +52,10 @@ def texture_of(image: ImageType, span: Span, what: str) -> Texture:
 def chosen_samplers(
     bindings: Sequence[Binding], given: Mapping[object, str] | str | None
 ) -> dict[tuple[int, int], Sampling]:
-    """By set and binding. A key is a name, a position or SET.BINDING, or None for all the rest."""
+    """Return the settings of each sampler, by set and binding.
+
+    A key of `given` is a name, a position, SET.BINDING, or None for all other samplers.
+    """
     if not (given is None or isinstance(given, (str, Mapping))):
         raise InputError('samplers takes a dict, such as {"photo": "linear,repeat"}')
     named = {None: given} if isinstance(given, str) else dict(given or {})

@@ -56,11 +56,7 @@ class CallPlanner:
     """Plans the calls of one list of steps. It keeps the last plan, which a repeat uses again."""
 
     def __init__(
-        self,
-        name: str,
-        declared: Signature,
-        steps: Sequence[HostStep],
-        kernels: KernelTable,
+        self, name: str, declared: Signature, steps: Sequence[HostStep], kernels: KernelTable
     ) -> None:
         """Look at how the kernels use each argument. Raise if the device cannot run one of them."""
         self._steps, self._kernels, self._engine = steps, kernels, kernels.device.engine

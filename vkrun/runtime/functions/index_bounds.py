@@ -12,7 +12,7 @@ from vkrun.base.intervals import Interval
 from vkrun.executable import sizes
 from vkrun.executable.steps import Between, Dispatch
 
-_MOST_POINTS = 1 << 24
+_MAX_POINTS = 1 << 24
 # Each operator of an affine expression, on intervals and on arrays.
 _AFFINE: dict[str, tuple[Callable[..., Interval], Callable[..., NDArray[np.int64]]]] = {
     "arith.addi": (intervals.OPERATIONS["add"], np.add),
@@ -54,7 +54,7 @@ def reach_of(index: sizes.Size, extents: Sequence[int], size: int) -> Interval:
         lambda operator, operands: _AFFINE[operator][0](*operands),
     )
     used = [each for each in sizes.walk([index]) if isinstance(each, sizes.Variable)]
-    if (low >= 0 and high < size) or math.prod(extent_of[x] for x in used) > _MOST_POINTS:
+    if (low >= 0 and high < size) or math.prod(extent_of[x] for x in used) > _MAX_POINTS:
         return low, high
     # Intervals overshoot where a loop appears twice, as in `i - (i floordiv 4) * 4`.
     points = dict(zip(used, np.ix_(*(np.arange(extent_of[x]) for x in used)), strict=True))

@@ -42,7 +42,7 @@ _FAULTS: dict[int, str] = {
 }
 
 
-class _Piece(NamedTuple):
+class _MemoryBlock(NamedTuple):
     """Memory that the program gets in one piece. Each input and each result is a slot in one."""
 
     data: _Bytes  # The caller's own memory.
@@ -151,19 +151,20 @@ class _ProcessRunner(Runner):
             Scalar(element, scalar_bytes(element)), variables[argument(number)], what
         )
 
-    def _pieces(self, spans: Sequence[Span]) -> list[_Piece]:
+    def _pieces(self, spans: Sequence[Span]) -> list[_MemoryBlock]:
         """Return a call's pieces of memory. Memrefs keep their overlaps; tensors are copied."""
         program, pieces = self._program, []
         for span, label in zip(spans, self.convention.labels, strict=True):
             if span.size and not span.start:
                 raise InputError(f"{label} of {quoted(self.name)} is a null pointer")
         for number in self._slots[self._inputs :]:
-            self._require_writable(number, spans[number])
+            if spans[number].read_only:
+                raise self._read_only(number)
         apart = [n for n in range(self._inputs) if program.signature.arguments[n].is_tensor]
         shared = [slot for slot in range(len(self._slots)) if slot not in apart]
         for slot in apart:
             pieces.append(
-                _Piece(_bytes_at(spans[slot].start, spans[slot].size).copy(), slot, {slot: 0})
+                _MemoryBlock(_bytes_at(spans[slot].start, spans[slot].size).copy(), slot, {slot: 0})
             )
         for group in group_overlaps([spans[self._slots[n]] for n in shared], [True] * len(shared)):
             offsets = {shared[member]: offset for member, offset in group.members}
@@ -173,12 +174,8 @@ class _ProcessRunner(Runner):
                 raise InputError(f"{labels} overlap, but the CPU lays their types out differently")
             data = _bytes_at(group.start, group.size)
             data.flags.writeable = not all(spans[number].read_only for number in numbers)
-            pieces.append(_Piece(data, numbers[0], offsets))
+            pieces.append(_MemoryBlock(data, numbers[0], offsets))
         return pieces
-
-    def _require_writable(self, number: int, span: Span) -> None:
-        if span.read_only:
-            raise self._read_only(number)
 
     def _read_only(self, number: int) -> InputError:
         what = f"{self.convention.labels[number]} is read-only, but {quoted(self.name)} writes it"
@@ -190,15 +187,13 @@ class _ProcessRunner(Runner):
         There an index has 64 bits, and a vector is padded to a power of two of lanes. The result
         has whether it holds indices, the lanes of its vectors, and the bytes of each scalar.
         """
-        element, lanes = (
-            self.convention.arguments[number].element,
-            self._program.lanes[number],
-        )
+        element = self.convention.arguments[number].element
+        lanes = self._program.lanes[number]
         if element != "index" and lanes.bit_count() == 1:
             return None
         return element == "index", lanes, 4 if element == "index" else scalar_bytes(element)
 
-    def _widened(self, piece: _Piece) -> _Bytes:
+    def _widened(self, piece: _MemoryBlock) -> _Bytes:
         number, data = piece.argument, piece.data
         if (conversion := self._conversion(number)) is None:
             elements = {self.convention.arguments[self._slots[x]].element for x in piece.offsets}
@@ -223,7 +218,7 @@ class _ProcessRunner(Runner):
         return narrow.reshape(-1).view(np.uint8)
 
     def _evaluate(
-        self, pieces: list[_Piece], grid: Sequence[int], variables: dict[Variable, Any]
+        self, pieces: list[_MemoryBlock], grid: Sequence[int], variables: dict[Variable, Any]
     ) -> tuple[dict[int, list[int]], list[tuple[_Bytes, _Bytes]]]:
         """Return the results' dynamic sizes, and each piece that has changed with its new bytes.
 

@@ -1,4 +1,4 @@
-"""The arguments that need work before a launch: left out, RGB, or given for a pointer."""
+"""Completing the arguments of a call: unused ones, RGB images and the targets of pointers."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -61,12 +61,8 @@ class CompleteCall:
         binding = parameter.binding
         assert binding is not None
         if argument is None and not parameter.is_used:
-            is_recorded = self._engine.queue.recorders.current
-            return (
-                new_buffer(self._engine, placeholder(binding))
-                if is_recorded
-                else placeholder(binding)
-            )
+            zeros, is_recorded = placeholder(binding), self._engine.queue.recorders.current
+            return new_buffer(self._engine, zeros) if is_recorded else zeros
         if binding.image and not isinstance(argument, DeviceArray):
             return self._with_alpha(argument, binding, binding.image, what)
         if binding.block and isinstance(argument, Mapping):
@@ -76,7 +72,7 @@ class CompleteCall:
     def _with_alpha(
         self, argument: object, binding: Binding, image: ImageType, what: str
     ) -> object:
-        """Devices have no images of three channels."""
+        """Return an RGB array as RGBA, since devices have no images of three channels."""
         import numpy as np
 
         view, _ = view_of(argument, what)
@@ -123,7 +119,7 @@ def check_layouts(program: Program, arguments: Sequence[object]) -> None:
 
 
 def placeholder(binding: Binding, edge: int = 1) -> Any:
-    """Zeros that can be bound to a binding. `edge` is the length of each side of an image."""
+    """Return zeros that can be bound to a binding. `edge` is each side's length for an image."""
     import numpy as np
 
     image = binding.image

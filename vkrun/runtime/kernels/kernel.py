@@ -6,11 +6,10 @@ from typing import Any
 
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import IndirectGrid
-from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.memref import ON_DEVICE, SpanKey, element_of, host_span_key, split
-from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
+from vkrun.runtime.arguments.parameters import label, parameters_for
 from vkrun.runtime.arguments.spans import as_spans
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
@@ -20,7 +19,6 @@ from vkrun.runtime.kernels.push import PushPacker
 from vkrun.runtime.launch import checks
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.sequence import Labels
-from vkrun.spirv.interface import Struct
 
 _from_buffer = ffi.from_buffer
 
@@ -29,7 +27,10 @@ class Kernel:
     """A program on a device. Calling it launches it."""
 
     def __init__(self, program: Program, device: PlainDevice) -> None:
-        self.device = device
+        self.device, self.name, self.parameters = device, program.name, program.parameters
+        entry = program.entry
+        self.push_constants, self.reads_yz = entry.push_constants, entry.reads_yz
+        self.local_size = entry.local_size
         self.program, self.engine = program, device.engine  # For vkrun's own code.
         self.engine.queue.admit(program)
         self._launch = self.engine.queue.launch
@@ -41,30 +42,10 @@ class Kernel:
         self._needs_filling = program.uses_addresses or any(
             not each.is_used or (each.binding and each.binding.image) for each in program.parameters
         )
-        self._has_resources = program.uses_addresses or any(x.image for x in program.entry.bindings)
+        self._has_resources = program.uses_addresses or any(x.image for x in entry.bindings)
         self._pack = PushPacker(program)
-        self._needs_push = program.entry.push_constants is not None
+        self._needs_push = entry.push_constants is not None
         weakref.finalize(self, self.engine.queue.forget, program).atexit = False
-
-    @property
-    def name(self) -> str:
-        return self.program.name
-
-    @property
-    def parameters(self) -> Sequence[Parameter]:
-        return self.program.parameters
-
-    @property
-    def push_constants(self) -> Struct | None:
-        return self.program.entry.push_constants
-
-    @property
-    def local_size(self) -> Triple:
-        return self.program.entry.local_size
-
-    @property
-    def reads_yz(self) -> bool:
-        return self.program.entry.reads_yz
 
     def __call__(
         self,
@@ -150,7 +131,7 @@ def _indirect_grid(buffer: Buffer) -> IndirectGrid:
 
 
 def _layout_of(argument: Any) -> object:
-    """Equal layouts pass the same checks. One that cannot be told quickly equals no other."""
+    """Return a key that is equal for arguments which pass the same checks of their layout."""
     try:
         return argument.span.format if type(argument) is Buffer else argument.dtype, argument.shape
     except AttributeError:
@@ -158,7 +139,7 @@ def _layout_of(argument: Any) -> object:
 
 
 def _unpin(pointers: list[Any]) -> None:
-    """Python crashes if it collects a view that cffi still holds, as a traceback may."""
+    """Release cffi's views. Python crashes if it collects one that cffi still holds."""
     for pointer in pointers:
         if pointer is not ON_DEVICE:
             ffi.release(pointer)

@@ -15,8 +15,8 @@ Push = Mapping[str, object] | bytes
 class Runnable(Protocol):
     """Something that is called as a kernel is."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    reads_yz: bool  # Whether the result can depend on the grid's y or z, so none can be guessed.
 
     @property
     def parameters(self) -> Sequence[Parameter]: ...
@@ -27,10 +27,6 @@ class Runnable(Protocol):
     @property
     def local_size(self) -> tuple[int, int, int] | None:
         """The workgroup size; None when the file chooses its own grids and a call takes none."""
-
-    @property
-    def reads_yz(self) -> bool:
-        """Whether the result can depend on the grid's y or z, so that no grid can be guessed."""
 
     def __call__(
         self,
@@ -44,5 +40,4 @@ class Runnable(Protocol):
 class Launchable(Runnable, Protocol):
     """A SPIR-V kernel on a device, or a function that launches some."""
 
-    @property
-    def device(self) -> PlainDevice: ...
+    device: PlainDevice

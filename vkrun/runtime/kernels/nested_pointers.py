@@ -26,7 +26,7 @@ class _Upload(NamedTuple):
 
 
 class NestedPointers:
-    """Those of one call."""
+    """Gives addresses to the nested pointers of one call, and copies their targets back."""
 
     def __init__(self, engine: Engine, program: Program) -> None:
         self._engine, self._program = engine, program
@@ -34,7 +34,7 @@ class NestedPointers:
         self.buffers: list[Buffer] = []  # All whose addresses it has given out.
 
     def addressed(self, layout: Type, value: Any, name: str = "") -> Any:
-        """The value, with an address in the place of each array or Buffer for a pointer."""
+        """Return the value with an address in the place of each array or Buffer for a pointer."""
         if isinstance(layout, Scalar):
             if not layout.pointee or isinstance(value, numbers.Integral):
                 return value
@@ -49,7 +49,7 @@ class NestedPointers:
         return {k: self.addressed(types[k], x, k) if k in types else x for k, x in value.items()}
 
     def refuse_overlaps(self, arguments: Sequence[Any], parameters: Sequence[Parameter]) -> None:
-        """Each upload is a copy of its own, which cannot show a write through another pointer."""
+        """Raise if an uploaded array overlaps another, since a copy would miss its writes."""
         if not self._uploads:
             return
         import numpy as np
@@ -76,10 +76,8 @@ class NestedPointers:
 
     def _buffer_for(self, value: Any, pointer: Member) -> Buffer:
         name, title = pointer.name or "", self._program.title
-        what, target = (
-            f"the pointer {quoted(name)}",
-            target_of(self._program.analysis, name, pointer),
-        )
+        what = f"the pointer {quoted(name)}"
+        target = target_of(self._program.analysis, name, pointer)
         form = value.span.format if isinstance(value, DeviceArray) else view_of(value, what)[1]
         parameter = parameter_of(target)
         declared = DeclaredTypes.of(parameter, self._program.from_mlir)

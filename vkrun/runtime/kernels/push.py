@@ -1,4 +1,4 @@
-"""Push constants, from what the caller gives to the bytes that the kernel reads."""
+"""Packing the push constants that the caller gives into the bytes that the kernel reads."""
 
 import struct
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from vkrun.base.errors import InputError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.memref import format_of, is_record
-from vkrun.runtime.arguments.records import misfit, type_and_shape
+from vkrun.runtime.arguments.records import layout_mismatch, type_and_shape
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Struct, Type
 from vkrun.spirv.packing import pack
@@ -49,7 +49,7 @@ class PushPacker:
         data = view.tobytes()
         self._types.check(format_of(type(push), view.format), "push", f"{what} is {self._layout}")
         given = type_and_shape(push) if is_record(view.format) else None
-        if self._layout and given and (fault := misfit(self._layout, *given)):
+        if self._layout and given and (fault := layout_mismatch(self._layout, *given)):
             raise InputError(f"push {fault}; {what} is {self._layout}: pass a dict of its members")
         needed = self._layout.size if self._layout else 0
         if not needed <= len(data) <= self._size:
@@ -58,7 +58,7 @@ class PushPacker:
 
 
 def _flat_packer(layout: Struct, size: int) -> struct.Struct | None:
-    """A quick packer for a block of plain scalars in order, or None for any other block."""
+    """Return a quick packer for a block of plain scalars in order, or None for any other block."""
     form, end = "<", 0
     for member in layout.members:
         code = _CODES.get(str(member.type)) if not isinstance(member.type, Struct) else None

@@ -1,4 +1,4 @@
-"""What a launch must satisfy: of the kernel, and of the device."""
+"""Checking a launch against the kernel's interface and the device's limits."""
 
 import math
 import operator
@@ -8,19 +8,13 @@ from typing import Any
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Target, Triple
-from vkrun.base.errors import (
-    InputError,
-    MissingFeatureError,
-    UnsupportedError,
-    counted,
-    printable,
-)
+from vkrun.base.errors import InputError, MissingFeatureError, UnsupportedError, counted, printable
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.memref import Span
 from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.textures import texture_of
 from vkrun.runtime.launch.program import Program
-from vkrun.runtime.launch.sequence import LaunchSequence
+from vkrun.runtime.launch.sequence import KernelUse, LaunchSequence
 from vkrun.spirv.module import malformed
 
 _FLOAT_ADDITION = frozenset(["shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"])
@@ -31,7 +25,7 @@ class TooSmallError(InputError):
 
 
 def emulates_float_addition(program: Program, target: Target) -> bool:
-    """Whether the kernel's atomic additions of f32 must become loops here, and can."""
+    """Return whether the kernel's atomic additions of f32 must become loops here, and can."""
     is_needed = target.emulates and program.entry.features & _FLOAT_ADDITION - target.features
     return bool(is_needed) and program.can_add_by_swapping
 
@@ -108,11 +102,8 @@ def _check_subgroup_size(program: Program, target: Target, device: str) -> None:
             f"subgroups of {size}"
         )
     most = size * target.max_sized_subgroups
-    _check_limits(
-        program,
-        [(f"invocations in subgroups of {size}", math.prod(program.entry.local_size), most)],
-        device,
-    )
+    invocations = math.prod(program.entry.local_size)
+    _check_limits(program, [(f"invocations in subgroups of {size}", invocations, most)], device)
 
 
 def _check_counts(
@@ -135,9 +126,7 @@ def _check_limits(program: Program, amounts: list[tuple[str, int, int]], device:
 
 def as_triple(value: Any, what: str) -> Triple:
     try:
-        sizes = (
-            [*map(operator.index, value)] if hasattr(value, "__len__") else [operator.index(value)]
-        )
+        sizes = [*map(operator.index, value if hasattr(value, "__len__") else [value])]
     except TypeError:
         sizes = []
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
@@ -155,10 +144,8 @@ def chosen_grid(title: str, grid: object, threads: object, local_size: Triple) -
 
 
 def grid_for(threads: object, local_size: Triple) -> Triple:
-    x, y, z = (
-        -(-n // size)
-        for n, size in zip(as_triple(threads, "thread count"), local_size, strict=True)
-    )
+    counts = as_triple(threads, "thread count")
+    x, y, z = (-(-n // size) for n, size in zip(counts, local_size, strict=True))
     return x, y, z
 
 
@@ -197,16 +184,11 @@ def check_pointers(sequence: LaunchSequence) -> None:
 
 def check_arguments(sequence: LaunchSequence, target: Target, device: str) -> None:
     for use in sequence.uses:
-        _check_spans(use.program, use.parameters, sequence.spans_of(use), target, device)
+        _check_spans(use, sequence.spans_of(use), target, device)
 
 
-def _check_spans(
-    program: Program,
-    parameters: Sequence[Parameter],
-    spans: Sequence[Span],
-    target: Target,
-    device: str,
-) -> None:
+def _check_spans(use: KernelUse, spans: Sequence[Span], target: Target, device: str) -> None:
+    program, parameters = use.program, use.parameters
     _check_counts(program, parameters, target, device)
     for index, (parameter, span) in enumerate(zip(parameters, spans, strict=True)):
         binding, what = parameter.binding, label(index, parameter)

@@ -93,27 +93,27 @@ class PlanInstruments:
 
     def _shared_log(self, layout: LogLayout) -> Log:
         if layout not in self._shared:
-            (log := Log(layout, self._backend)).prepare()
-            self._shared[layout] = log
+            self._shared[layout] = log = Log(layout, self._backend)
+            layout.prepare(log.words, 0)
         return self._shared[layout]
 
     def raise_shared(self) -> None:
         """Raise what a shared log says about the work that has ended since the last call."""
         for layout, log in self._shared.items():
             if error := layout.decode(log.words).error:
-                log.prepare()
+                layout.prepare(log.words, 0)
                 raise error
 
     def run(self, work: Callable[[], T], logs: Sequence[Log], prints: bool = True) -> T:
         """Call `work`, wait, and show what it has logged up to the first failed assertion."""
         for log in logs:
-            log.prepare()
+            log.layout.prepare(log.words, 0)
         result = work()
         if self._backend:
             self._backend.finish()
         self.raise_shared()
         for log in logs:
-            report = log.decode()
+            report = log.layout.decode(log.words)
             if prints:
                 show_output(report)
             raise_findings(report)
@@ -174,12 +174,12 @@ class InstrumentedSubmit:
         sequence = concatenate(self._instrumented)._replace(on_timing=self.dispatches[0].on_timing)
         for run in range(self._runs):
             for log in (log for logs in self._logs for log in logs if run < log.layout.runs):
-                log.prepare(run)
+                log.layout.prepare(log.words, run)
             proceed(sequence)
 
     def reports(self) -> list[Report]:
         """Return the report of each dispatch, once `run` has returned."""
-        return [merge_reports(log.decode() for log in reversed(logs)) for logs in self._logs]
+        return [merge_reports(x.layout.decode(x.words) for x in logs[::-1]) for logs in self._logs]
 
 
 def instrumented_submits(

@@ -29,12 +29,6 @@ class Log:
             self.span = Span(None, address + skipped, size)
             self.words = memoryview(host.ffi.buffer(memory))[skipped : skipped + size].cast("I")
 
-    def prepare(self, run: int = 0) -> None:
-        self.layout.prepare(self.words, run)
-
-    def decode(self) -> Report:
-        return self.layout.decode(self.words)
-
     def close(self) -> None:
         """Free its device memory. The caller holds the device's lock."""
         if self._backend:

@@ -8,14 +8,14 @@ from vkrun.backends.target import Target
 from vkrun.base.errors import UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.runtime.launch import checks
-from vkrun.runtime.launch.placement import Fit
+from vkrun.runtime.launch.placement import KernelPlacement
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.sequence import KernelUse
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.memory_model import has_atomics, with_relaxed_atomics
-from vkrun.spirv.passes.normalize import normalize
+from vkrun.spirv.passes.normalization import normalize
 from vkrun.spirv.passes.reconvergence import with_reconvergence
 
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
@@ -35,15 +35,16 @@ class Pipelines:
             checks.check_program(program, self._launcher.target, self._launcher.title)
             self._variants[program] = {}
 
-    def get(self, use: KernelUse, fit: Fit, proven: bool) -> Resource:
-        self._check_ranges(use, fit)
-        variants, key = self._variants[use.program], (fit.adjustments, len(fit.ranges), proven)
+    def get(self, use: KernelUse, placement: KernelPlacement, proven: bool) -> Resource:
+        self._check_ranges(use, placement)
+        variants = self._variants[use.program]
+        key = (placement.adjustments, len(placement.ranges), proven)
         if key not in variants:
-            if fit.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
+            if placement.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
                 raise UnsupportedError("too many variants")
             if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
                 variants.clear()  # Kompute's variants hold no driver object, so need no closing.
-            variants[key] = self._launcher.compile(self._shader(use.program, fit, proven))
+            variants[key] = self._launcher.compile(self._shader(use.program, placement, proven))
         return variants[key]
 
     def forget(self, program: Program) -> None:
@@ -54,12 +55,12 @@ class Pipelines:
         for program in list(self._variants):
             self.forget(program)
 
-    def _shader(self, program: Program, fit: Fit, proven: bool) -> Shader:
+    def _shader(self, program: Program, placement: KernelPlacement, proven: bool) -> Shader:
         entry = program.entry
-        for binding, change in zip(entry.bindings, fit.adjustments, strict=True):
+        for binding, change in zip(entry.bindings, placement.adjustments, strict=True):
             if change.shift:
                 self._check_shift(program, binding, change.shift)
-        surplus = len(fit.ranges) - len(program.parameters)
+        surplus = len(placement.ranges) - len(program.parameters)
         slots = [
             Slot(
                 DESCRIPTOR_KINDS[b.kind],
@@ -68,7 +69,7 @@ class Pipelines:
             )
             for b in entry.bindings
         ]
-        code = normalize(program.analysis, entry, fit.adjustments)
+        code = normalize(program.analysis, entry, placement.adjustments)
         if checks.emulates_float_addition(program, self._launcher.target):
             from vkrun.spirv.passes.float_atomics import without_float_additions
 
@@ -92,8 +93,8 @@ class Pipelines:
             program.uses_addresses,
         )
 
-    def _check_ranges(self, use: KernelUse, fit: Fit) -> None:
-        for parameter, bound in zip(use.parameters, fit.ranges, strict=True):
+    def _check_ranges(self, use: KernelUse, placement: KernelPlacement) -> None:
+        for parameter, bound in zip(use.parameters, placement.ranges, strict=True):
             binding = parameter.binding
             assert binding is not None
             limit = DESCRIPTOR_KINDS[binding.kind].max_bytes(self._launcher.target)
@@ -120,7 +121,10 @@ class Pipelines:
 
 
 def subgroups_of(program: Program, target: Target) -> tuple[int | None, bool]:
-    """A driver may otherwise use smaller subgroups than it reports, or not fill them."""
+    """Return the subgroup size to require, and whether to require full subgroups.
+
+    A driver may otherwise use smaller subgroups than it reports, or not fill them.
+    """
     local_size = program.entry.local_size
     if not program.uses_subgroups:
         return None, False

@@ -1,8 +1,8 @@
-"""Where each argument's bytes stand while the kernel runs.
+"""Deciding where each argument's bytes lie while the kernel runs.
 
 Arguments that overlap, with one of them written, form one region, so that the kernel sees one
 memory. A descriptor can start only at an aligned offset and cover only whole words; the module is
-adjusted for the difference.
+adjusted for the difference. The bytes that are bound in front of a region are its lead.
 """
 
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from vkrun.runtime.arguments.parameters import label
 from vkrun.runtime.arguments.textures import texture_of
 from vkrun.runtime.launch.sequence import LaunchSequence
 from vkrun.spirv.interface import NO_SET, Binding
-from vkrun.spirv.passes.confine import LAST_BOUND_ELEMENT, spare_bytes
-from vkrun.spirv.passes.normalize import Adjustment
+from vkrun.spirv.passes.index_clamping import LAST_BOUND_ELEMENT, spare_bytes
+from vkrun.spirv.passes.normalization import Adjustment
 
-# A stray index is clamped to the offset _FAR. That does not wrap around in 32 signed bits, and it
-# lies past the end of every region that has a lead, so the driver drops the access.
+# An index out of bounds is clamped to the offset _FAR. That does not wrap around in 32 signed bits,
+# and lies past the end of every region that has a lead, so the driver drops the access.
 _FAR, _LARGEST_WITH_LEAD = 3 << 29, 1 << 30
 # From this size on, compiling a buffer's length into the kernel pays for the extra pipeline.
 _WORTH_A_CONSTANT = 64 << 10
@@ -30,15 +30,15 @@ _PLAIN_ALIGNMENT = 16  # Enough for any texel, and for what a pointer usually pr
 Group = OverlapGroup[Storage | None]
 
 
-class Fit(NamedTuple):
-    """How one kernel sees the regions."""
+class KernelPlacement(NamedTuple):
+    """The ranges that one kernel binds, and the changes that its module needs for them."""
 
     ranges: list[BoundRange]  # One for each argument.
     adjustments: tuple[Adjustment, ...]  # One for each binding.
     has_lead: bool
 
 
-class _User(NamedTuple):
+class _BoundArgument(NamedTuple):
     """An argument of one kernel, inside a group."""
 
     stage: int
@@ -50,27 +50,24 @@ class _User(NamedTuple):
 
 def place(
     sequence: LaunchSequence, groups: Sequence[Group], launcher: Launcher, allow_leads: bool
-) -> tuple[list[Region], list[Fit]]:
-    """A region for each group, and a fit for each kernel of the sequence.
+) -> tuple[list[Region], list[KernelPlacement]]:
+    """Return a region for each group, and a placement for each kernel of the sequence.
 
     With `allow_leads`, large host memory at a misaligned address is used in place all the same.
     """
     alignment, whole = launcher.target.offset_alignment, launcher.binds_whole
     regions: list[Region] = []
     placed: list[dict[int, tuple[Binding, BoundRange, Adjustment]]] = [{} for _ in sequence.uses]
-    for group, users in zip(groups, _users_of(groups, sequence), strict=True):
+    for group, users in zip(groups, _arguments_of(groups, sequence), strict=True):
         region = _region(group, users, sequence, launcher, allow_leads)
-        by_stage: dict[int, list[_User]] = {}
+        by_stage: dict[int, list[_BoundArgument]] = {}
         for user in users:
             by_stage.setdefault(user.stage, []).append(user)
         for stage, position, binding, offset, size in users:
             if binding.image or binding.set == NO_SET:
                 bound = _without_descriptor(sequence, stage, position, len(regions), offset)
-                placed[stage][position] = (
-                    binding,
-                    bound,
-                    _format_to_declare(binding, bound, launcher),
-                )
+                change = _format_to_declare(binding, bound, launcher)
+                placed[stage][position] = binding, bound, change
                 continue
             shift = offset if whole else (region.lead + offset) % alignment
             seen = region.extent - shift if whole else _padded_size(binding, size)
@@ -78,29 +75,26 @@ def place(
                 len(regions), region.lead + offset - shift, shift + seen, binding.written
             )
             limit = _limit(binding, seen, region.lead, whole)
-            sharers = sum(
-                whole
-                or (
-                    x.offset < offset + seen and offset < x.offset + _padded_size(x.binding, x.size)
-                )
-                for x in by_stage[stage]
-            )
-            change = Adjustment(shift, _surplus(binding, size, seen), limit, sharers > 1)
+            ends = ((x.offset, x.offset + _padded_size(x.binding, x.size)) for x in by_stage[stage])
+            overlapping = sum(whole or (a < offset + seen and offset < b) for a, b in ends)
+            change = Adjustment(shift, _surplus(binding, size, seen), limit, overlapping > 1)
             placed[stage][position] = binding, bound, change
         regions.append(region)
-    fits = []
+    placements = []
     for use, arguments in zip(sequence.uses, placed, strict=True):
         ordered = [arguments[position] for position in range(len(arguments))]
         ranges = [bound for _, bound, _ in ordered]
         changes = _by_binding([(binding, change) for binding, _, change in ordered])
         places = [(binding.set, binding.binding) for binding in use.program.entry.bindings]
         adjustments = tuple(changes.get(place, Adjustment()) for place in places)
-        fits.append(Fit(ranges, adjustments, any(regions[each.region].lead for each in ranges)))
-    return regions, fits
+        placements.append(
+            KernelPlacement(ranges, adjustments, any(regions[each.region].lead for each in ranges))
+        )
+    return regions, placements
 
 
 def _format_to_declare(binding: Binding, bound: BoundRange, launcher: Launcher) -> Adjustment:
-    """Not every device reads a storage image whose format the kernel leaves open."""
+    """Return the format to give a storage image, if the device cannot read one without any."""
     is_open = binding.kind.startswith("storage") and binding.image and not binding.image.format
     can_read = "shaderStorageImageReadWithoutFormat" in launcher.target.features
     if bound.texture and is_open and binding.read and not can_read:
@@ -111,7 +105,7 @@ def _format_to_declare(binding: Binding, bound: BoundRange, launcher: Launcher) 
 def _without_descriptor(
     sequence: LaunchSequence, stage: int, position: int, region: int, offset: int
 ) -> BoundRange:
-    """For an image, which is copied from its range, and for a pointer."""
+    """Return the range of an image, which is copied from there, or of a pointer's target."""
     use = sequence.uses[stage]
     parameter, span = use.parameters[position], sequence.spans[use.arguments[position]]
     binding = parameter.binding
@@ -139,38 +133,37 @@ def _without_descriptor(
     )
 
 
-def _users_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_User]]:
-    users: list[list[_User]] = [[] for _ in groups]
+def _arguments_of(groups: Sequence[Group], sequence: LaunchSequence) -> list[list[_BoundArgument]]:
+    users: list[list[_BoundArgument]] = [[] for _ in groups]
     homes = {i: (n, offset) for n, group in enumerate(groups) for i, offset in group.members}
     for stage, use in enumerate(sequence.uses):
-        for position, (index, parameter) in enumerate(
-            zip(use.arguments, use.parameters, strict=True)
-        ):
+        for position, parameter in enumerate(use.parameters):
             assert parameter.binding is not None
+            index = use.arguments[position]
             (group, offset), size = homes[index], sequence.spans[index].size
-            users[group].append(_User(stage, position, parameter.binding, offset, size))
+            users[group].append(_BoundArgument(stage, position, parameter.binding, offset, size))
     return users
 
 
-def _refuse_rival_images(users: list[_User], sequence: LaunchSequence) -> None:
-    """An image is a copy, and storing it back would undo what else was written there."""
+def _refuse_overlapping_images(users: list[_BoundArgument], sequence: LaunchSequence) -> None:
+    """Raise if a written image overlaps another output, which storing it back would undo."""
     for user in users:
         if user.binding.image and user.binding.written:
-            rivals = [x for x in users if x.stage == user.stage and x.binding.written]
-            if len(rivals) > 1:
+            outputs = [x for x in users if x.stage == user.stage and x.binding.written]
+            if len(outputs) > 1:
                 parameters = sequence.uses[user.stage].parameters
-                first, second, *_ = (label(x.position, parameters[x.position]) for x in rivals)
+                first, second, *_ = (label(x.position, parameters[x.position]) for x in outputs)
                 raise InputError(f"{first} overlaps {second}, and one is an image: pass a copy")
 
 
 def _region(
     group: Group,
-    users: list[_User],
+    users: list[_BoundArgument],
     sequence: LaunchSequence,
     launcher: Launcher,
     allow_leads: bool,
 ) -> Region:
-    _refuse_rival_images(users, sequence)
+    _refuse_overlapping_images(users, sequence)
     end = max(user.offset + _padded_size(user.binding, user.size) for user in users)
     lead = group.start % launcher.target.offset_alignment
     if group.storage is None:
@@ -195,7 +188,7 @@ def _region(
 
 
 def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
-    """Where an index must stop, if robust buffer access alone would not keep it in the argument."""
+    """Return the index to clamp to, if robust buffer access would not protect other memory."""
     last = binding.last_array
     if not (whole or (lead and binding.written)):
         return None
@@ -211,14 +204,14 @@ def _limit(binding: Binding, bound: int, lead: int, whole: bool) -> int | None:
 
 
 def _padded_size(binding: Binding, size: int) -> int:
-    """Drivers drop a partial word or element, and take no empty range."""
+    """Return the size to bind. Drivers drop a partial word or element, and take no empty range."""
     if binding.stride:
         size = binding.min_size + round_up(max(size - binding.min_size, 0), binding.stride)
     return round_up(size, 4) or 4
 
 
 def _surplus(binding: Binding, size: int, bound: int) -> int:
-    """How many elements of padding a kernel that asks for its array's length would count."""
+    """Return how many elements of padding the length of the kernel's array would include."""
     if not (binding.measured and binding.stride):
         return 0
     given = -(-max(size - binding.min_size, 0) // binding.stride)
@@ -226,7 +219,7 @@ def _surplus(binding: Binding, size: int, bound: int) -> int:
 
 
 def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> dict[tuple[int, int], Adjustment]:
-    """The buffers of an array share one variable, so they must agree on their adjustment."""
+    """Return one adjustment for each binding, on which all the buffers of an array must agree."""
     merged: dict[tuple[int, int], Adjustment] = {}
     for binding, change in changes:
         first = merged.setdefault((binding.set, binding.binding), change)
@@ -241,7 +234,6 @@ def _by_binding(changes: list[tuple[Binding, Adjustment]]) -> dict[tuple[int, in
                 f"the buffers of set {binding.set} binding {binding.binding} need different "
                 "padding or offsets; pass whole, separate arrays"
             )
-        merged[binding.set, binding.binding] = first._replace(
-            aliased=first.aliased or change.aliased
-        )
+        if change.aliased:
+            merged[binding.set, binding.binding] = change
     return merged

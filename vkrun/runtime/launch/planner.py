@@ -1,4 +1,4 @@
-"""From a sequence of launches to a plan that runs it, which is built only if none is kept."""
+"""Finding the plan that runs a sequence of launches in the cache, or else building it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from vkrun.runtime.launch.pipelines import Pipelines
 from vkrun.runtime.launch.placement import Group, place
 from vkrun.runtime.launch.plan_cache import PlanCache
 from vkrun.runtime.launch.program import Program
-from vkrun.runtime.launch.recent import Recent
+from vkrun.runtime.launch.recent import RecentLaunches
 from vkrun.runtime.launch.sequence import KernelUse, LaunchSequence
 
 _BYTES_WORTH_A_PROOF = 8 << 10
@@ -28,14 +28,14 @@ class _PlanKey(NamedTuple):
 
 
 class Planner:
-    """Owns everything that is cached for one launcher."""
+    """Builds the plans of one launcher, and owns its caches of plans and pipelines."""
 
     def __init__(
         self, launcher: Launcher, instruments: PlanInstruments, make_room: Callable[[], None]
     ) -> None:
         self._make_room = make_room
         self.launcher, self.instruments = launcher, instruments
-        self.recent = Recent(launcher.import_threshold, launcher.target.offset_alignment)
+        self.recent = RecentLaunches(launcher.import_threshold, launcher.target.offset_alignment)
         self.plans = PlanCache(self.recent)
         self.pipelines = Pipelines(launcher)
 
@@ -107,10 +107,10 @@ class Planner:
         groups = _groups_of(sequence)
 
         def lay_out(allow_leads: bool) -> tuple[list[Region], list[Stage]]:
-            regions, fits = place(sequence, groups, self.launcher, allow_leads)
+            regions, placements = place(sequence, groups, self.launcher, allow_leads)
             return regions, [
-                Stage(self.pipelines.get(use, fit, proven), fit.ranges)
-                for use, fit, proven in zip(sequence.uses, fits, proofs, strict=True)
+                Stage(self.pipelines.get(use, placement, proven), placement.ranges)
+                for use, placement, proven in zip(sequence.uses, placements, proofs, strict=True)
             ]
 
         try:

@@ -14,7 +14,7 @@ from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module, malformed
 from vkrun.spirv.origin import is_from_mlir
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.specialize import specialize, with_one_default
+from vkrun.spirv.passes.specialization import specialize, with_one_default
 from vkrun.spirv.requests import requests_of
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _MAX_DESCRIPTORS = 1 << 16
 
 
 class Program(KernelModule):
-    """A kernel with all that the runtime knows of it. It refuses what no device can run."""
+    """A kernel with its samplers and parameters. Loading refuses what no device can run."""
 
     def __init__(
         self,
@@ -55,14 +55,9 @@ class Program(KernelModule):
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
         self.requests = requests_of(self.analysis.module)
         self.subgroup_size = checked_subgroup_size(subgroup_size) or self.requests.subgroup_size
-        self.uses_subgroups = (
-            self.uses_matrices
-            or bool(self.subgroup_size)
-            or any(
-                name.startswith(("GroupNonUniform", "Subgroup"))
-                for name in self.reflection.capabilities
-            )
-        )
+        capabilities = self.reflection.capabilities
+        has_subgroup_ops = any(x.startswith(("GroupNonUniform", "Subgroup")) for x in capabilities)
+        self.uses_subgroups = has_subgroup_ops or self.uses_matrices or bool(self.subgroup_size)
         self._refuse_what_cannot_run()
         self.parameters = [
             parameter_of(binding)
@@ -113,11 +108,8 @@ class Program(KernelModule):
                     f"{self.title} has a {binding.kind.replace('_', ' ')} at set {binding.set} "
                     f"binding {binding.binding}{name}; vkrun does no ray tracing"
                 )
-            if (
-                (image := binding.image)
-                and binding.is_used
-                and (image.compares_depth or image.dimension in ("other", "multisampled"))
-            ):
+            image = binding.image if binding.is_used else None
+            if image and (image.compares_depth or image.dimension in ("other", "multisampled")):
                 raise UnsupportedError(
                     f"set {binding.set} binding {binding.binding} of {self.title} is a depth "
                     "image, a multisampled one or an attachment, which only drawing can fill"

@@ -1,4 +1,4 @@
-"""Launches that have passed their checks, so that one just like them can run at once."""
+"""The fast path: a launch that repeats an earlier one finds its plan, and skips the checks."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Ready = tuple[Plan, Any]  # A plan, and the first grid as three numbers.
 _Layout = tuple[int, ...]
 
 
-class _Family:
+class _LaunchesOfKey:
     """Launches with one key. Addresses tell them apart only by how they overlap and align."""
 
     def __init__(self, sizes: dict[int, int], import_threshold: float, alignment: int) -> None:
@@ -38,17 +38,17 @@ class _Family:
         return layout
 
 
-class Recent:
-    """An index from what a caller passes to the plan that runs it."""
+class RecentLaunches:
+    """An index from the arguments of a launch to the plan that has run the same before."""
 
     def __init__(self, import_threshold: float, alignment: int) -> None:
         self._import_threshold, self._alignment = import_threshold, alignment
-        self._families: dict[Key, _Family] = {}
+        self._by_key: dict[Key, _LaunchesOfKey] = {}
         self._entries: dict[Plan, set[tuple[Key, _Layout]]] = {}
 
     def find(self, key: Key, pointers: Sequence[Pointer]) -> Ready | None:
-        family = self._families.get(key)
-        return family.launches.get(family.layout(pointers)) if family and all(pointers) else None
+        group = self._by_key.get(key)
+        return group.launches.get(group.layout(pointers)) if group and all(pointers) else None
 
     def add(self, key: Key, pointers: Sequence[Pointer], ready: Ready) -> None:
         (_, span_keys, _), (plan, _) = key, ready
@@ -60,12 +60,12 @@ class Recent:
             victim = next(iter(entries))
             self._remove(*victim)  # This comes first, so that `forget` can always find an entry.
             entries.remove(victim)
-        if key not in self._families:
-            self._families[key] = _Family(sizes, self._import_threshold, self._alignment)
-        family = self._families[key]
-        layout = family.layout(pointers)
+        if key not in self._by_key:
+            self._by_key[key] = _LaunchesOfKey(sizes, self._import_threshold, self._alignment)
+        group = self._by_key[key]
+        layout = group.layout(pointers)
         entries.add((key, layout))
-        family.launches[layout] = ready
+        group.launches[layout] = ready
 
     def forget(self, plan: Plan) -> None:
         for entry in self._entries.get(plan, ()):
@@ -73,11 +73,11 @@ class Recent:
         self._entries.pop(plan, None)
 
     def clear(self) -> None:
-        self._families.clear()
+        self._by_key.clear()
         self._entries.clear()
 
     def _remove(self, key: Key, layout: _Layout) -> None:
-        if family := self._families.get(key):
-            family.launches.pop(layout, None)
-            if not family.launches:
-                del self._families[key]
+        if group := self._by_key.get(key):
+            group.launches.pop(layout, None)
+            if not group.launches:
+                del self._by_key[key]

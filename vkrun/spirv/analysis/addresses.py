@@ -13,7 +13,7 @@ _CASTS = frozenset([Op.Bitcast, Op.ConvertPtrToU, Op.ConvertUToPtr, Op.IAdd, Op.
 
 
 def pointers_in(analysis: Analysis, variable: int, usage: Usage) -> Iterator[Binding]:
-    """The number of each is its offset in the block."""
+    """Yield a binding for each pointer in a block, numbered by the pointer's offset."""
     block = analysis.block_layout(variable).type
     assert isinstance(block, Struct)
     numbers = [n for n, member in enumerate(block.members) if getattr(member.type, "pointee", 0)]
@@ -24,7 +24,7 @@ def pointers_in(analysis: Analysis, variable: int, usage: Usage) -> Iterator[Bin
 
 
 def target_of(analysis: Analysis, name: str, pointer: Member) -> Binding:
-    """What a pointer leads to. It counts as written unless it is declared read-only."""
+    """Return what a pointer leads to. It counts as written unless it is declared read-only."""
     assert isinstance(pointer.type, Scalar)
     layout = analysis.layouts.layout(pointer.type.pointee)
     target = layout.type
@@ -49,7 +49,7 @@ def target_of(analysis: Analysis, name: str, pointer: Member) -> Binding:
 
 
 def promised_alignment(analysis: Analysis, usage: Usage) -> int:
-    """The most that any load or store takes for granted of its address."""
+    """Return the largest alignment that any load or store assumes of its address."""
     promises = [1]
     for each in usage.instructions():
         if each.opcode in (Op.Load, Op.Store):
@@ -60,7 +60,7 @@ def promised_alignment(analysis: Analysis, usage: Usage) -> int:
 
 
 def _written_members(analysis: Analysis, variable: int, usage: Usage) -> Iterator[int | None]:
-    """The members from which the address of a write may come. None stands for any other source."""
+    """Yield the members from which a write's address may come, and None for any other source."""
     module = analysis.module
     pending = [
         pointer

@@ -42,12 +42,12 @@ _Positions = dict[int | None, list[int]]  # By built-in, the largest value of ea
 class IndexedArray(NamedTuple):
     """An array, a vector or a matrix at any depth of a buffer."""
 
-    way: tuple[int | None, ...]  # The members that lead to it, with None for each outer array.
+    members: tuple[int | None, ...]  # The members that lead to it, with None for each outer array.
     length: int | None  # None if the buffer's size decides it.
 
 
 class Bounds:
-    """Says for which grids and buffer sizes an entry point needs no bounds checks."""
+    """Proves for which grids and buffer sizes an entry point needs no bounds checks."""
 
     def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
         self._module, self._constants, self._entry = analysis.module, analysis.constants, entry
@@ -62,13 +62,13 @@ class Bounds:
         # Results are kept, since a recorded or validated launch asks each time that it runs.
         self._lengths_by_grid: dict[tuple[int, ...], dict[int, int] | None] = {}
         try:  # A proof that fails for one workgroup fails for every grid.
-            self._has_a_chance = is_traceable and self._lengths((1, 1, 1)) is not None
+            self._is_provable = is_traceable and self._lengths((1, 1, 1)) is not None
         except InputError:  # A local array may have a length that only the driver works out.
-            self._has_a_chance = False
+            self._is_provable = False
 
     def hold(self, grid: tuple[int, ...], sizes: Sequence[int]) -> bool:
-        """Whether no access can leave its array. `sizes` has the bytes of each binding."""
-        if not (self._has_a_chance and all(grid)):
+        """Return whether no access can leave its array. `sizes` has the bytes of each binding."""
+        if not (self._is_provable and all(grid)):
             return False
         known = self._lengths_by_grid
         try:
@@ -99,19 +99,20 @@ class Bounds:
             for pointer, _ in self._usage.pointers_of(instruction):
                 if (path := self._pointers.trace(pointer)) is None:
                     return {}
-                way: tuple[int | None, ...] = ()
+                members: tuple[int | None, ...] = ()
                 for subscript in path.subscripts:
                     is_member = subscript.composite.opcode == Op.TypeStruct
                     if (index := self._value(subscript.id, largest)) is None:
                         reached.pop(path.variable, None)
                     elif path.variable in reached and not is_member:
-                        arrays, array = reached[path.variable], IndexedArray(way, subscript.length)
+                        arrays = reached[path.variable]
+                        array = IndexedArray(members, subscript.length)
                         arrays[array] = max(arrays.get(array, 0), index + 1)
-                    way += (index if is_member else None,)
+                    members += (index if is_member else None,)
         return reached
 
     def _lengths(self, grid: Sequence[int]) -> dict[int, int] | None:
-        """How many elements of each variable's runtime array may be reached."""
+        """Return how many elements of each variable's runtime array may be reached."""
         largest, lengths = self._largest_values(grid), dict[int, int]()
         for instruction in self._usage.instructions():
             for pointer, _ in self._usage.pointers_of(instruction):
@@ -169,7 +170,7 @@ class Bounds:
         return largest
 
     def _stores_to(self, variable: int) -> int:
-        """The number of stores to a local variable that nothing else can change; else 0."""
+        """Return the number of stores to a local variable, or 0 if anything else can change it."""
         source, users = self._module.define(variable), self._usage.users.get(variable, [])
         if source.opcode != Op.Variable or source.storage_class != StorageClass.Function:
             return 0
@@ -215,6 +216,6 @@ class Bounds:
         return bits if bits < _LIMIT and self._is_integer(self._module.define(target)) else None
 
     def _is_integer(self, instruction: Instruction) -> bool:
-        """Whether the result is an integer of at least 32 bits."""
+        """Return whether the result is an integer of at least 32 bits."""
         kind = self._module.definitions.get(instruction.result_type)
         return kind is not None and kind.opcode == Op.TypeInt and kind.width >= 32

@@ -59,7 +59,7 @@ def signed(bits: int, width: int) -> int:
 
 
 def decode(bits: int, type_name: str) -> bool | int | float:
-    """The number that the bits of a scalar stand for."""
+    """Return the number that the bits of a scalar stand for."""
     if type_name == "bool":
         return bool(bits)
     if type_name == "bf16":
@@ -85,7 +85,7 @@ class Constants:
                 self._values[instruction.result] = value
 
     def bits(self, target: int) -> int | None:
-        """The value of a scalar constant, unsigned; None for any other id."""
+        """Return the value of a scalar constant, unsigned; None for any other id."""
         value = self._values.get(target)
         return value if isinstance(value, int) else None
 

@@ -36,7 +36,7 @@ class Analysis:
         return self._usages[entry_function]
 
     def spec_constants(self) -> dict[int, SpecConstant]:
-        """Every specialization constant, by the id of the instruction that declares it."""
+        """Return every specialization constant, by the id of the instruction that declares it."""
         found = {}
         for target, instruction in self.module.definitions.items():
             if instruction.opcode in _SPEC_CONSTANT_OPS:
@@ -48,12 +48,12 @@ class Analysis:
         return found
 
     def distinct_spec_constants(self) -> list[SpecConstant]:
-        """One for each SpecId. glslang declares a local size twice, and names only one of them."""
+        """Return one constant for each SpecId. glslang declares a local size twice."""
         unnamed_first = sorted(self.spec_constants().values(), key=lambda c: (c.id, bool(c.name)))
         return list({constant.id: constant for constant in unnamed_first}.values())
 
     def descriptor_type(self, variable: int) -> tuple[int, int | None]:
-        """The type of one descriptor of a resource variable, and how many there are."""
+        """Return the type of one descriptor of a resource variable, and how many there are."""
         pointee = self.module.define(self.module.pointee(variable))
         if pointee.opcode == Op.TypeArray:
             return pointee.element_type, self.constants.integer(pointee.length)

@@ -1,4 +1,4 @@
-"""The blocks of a function, and the ways between them."""
+"""The control-flow graph of a function, and its loops."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ class ControlFlow:
                 self.successors[label] = self.successors[label] or _targets(module, instruction)
 
     def loops(self) -> dict[int, tuple[int, set[int]]]:
-        """By its header, the merge block of each loop and the blocks inside it."""
+        """Return the merge block of each loop and the blocks inside it, by its header."""
         return {
             header: (each.merge_block, self._reached(header, each.merge_block))
             for header, block in self.blocks.items()

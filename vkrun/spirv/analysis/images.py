@@ -1,10 +1,12 @@
 """What a module says of an image or a texel buffer, and what an entry point does with it."""
 
+import re
+
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import MEASURE, READ, WRITE, Usage
-from vkrun.spirv.generated_grammar import Dim, Op
+from vkrun.spirv.generated_grammar import Dim, ImageFormat, Op
 from vkrun.spirv.interface import ImageType, TexelFormat
-from vkrun.spirv.module import Instruction
+from vkrun.spirv.module import Instruction, names_of
 
 # The operand Sampled of OpTypeImage. The grammar has no names for its values.
 USED_WITH_SAMPLER, USED_AS_STORAGE = 1, 2
@@ -15,23 +17,25 @@ _DIMENSIONS = {
     Dim.Cube: "cube",
     Dim.Buffer: "buffer",
 }
-_CHANNELS = {"r": 1, "rg": 2, "rgba": 4}
-# In the order of SPIR-V's ImageFormat, from 1 on: the channels, the element, and its meaning.
-_FORMATS = """
-rgba:f32:SFLOAT rgba:f16:SFLOAT r:f32:SFLOAT rgba:u8:UNORM rgba:i8:SNORM rg:f32:SFLOAT rg:f16:SFLOAT
-r:u32:B10G11R11_UFLOAT_PACK32 r:f16:SFLOAT rgba:u16:UNORM r:u32:A2B10G10R10_UNORM_PACK32
-rg:u16:UNORM rg:u8:UNORM r:u16:UNORM r:u8:UNORM rgba:i16:SNORM rg:i16:SNORM rg:i8:SNORM r:i16:SNORM
-r:i8:SNORM rgba:i32:SINT rgba:i16:SINT rgba:i8:SINT r:i32:SINT rg:i32:SINT rg:i16:SINT rg:i8:SINT
-r:i16:SINT r:i8:SINT rgba:u32:UINT rgba:u16:UINT rgba:u8:UINT r:u32:UINT
-r:u32:A2B10G10R10_UINT_PACK32 rg:u32:UINT rg:u16:UINT rg:u8:UINT r:u16:UINT r:u8:UINT r:u64:UINT
-r:i64:SINT
-"""
-FORMATS = [
-    TexelFormat(element, _CHANNELS[channels], meaning)
-    for channels, element, meaning in (each.split(":") for each in _FORMATS.split())
-]
-_HANDS_ON = Op.Load, Op.Image, Op.SampledImage
+_PACKED_FORMATS = {
+    ImageFormat.R11fG11fB10f: "B10G11R11_UFLOAT_PACK32",
+    ImageFormat.Rgb10A2: "A2B10G10R10_UNORM_PACK32",
+    ImageFormat.Rgb10a2ui: "A2B10G10R10_UINT_PACK32",
+}
+# By the end of any other format's name: the kind of its elements, and their meaning.
+_MEANINGS = {"f": "f SFLOAT", "": "u UNORM", "Snorm": "i SNORM", "i": "i SINT", "ui": "u UINT"}
+_FORWARDING_OPS = Op.Load, Op.Image, Op.SampledImage
 _ACCESSES = {Op.ImageWrite: WRITE, Op.ImageRead: READ, Op.ImageQuerySize: MEASURE}
+
+
+def texel_format(number: int) -> TexelFormat | None:
+    """Return the layout that an ImageFormat stands for, or None if it is unknown."""
+    if number in _PACKED_FORMATS:
+        return TexelFormat("u32", 1, _PACKED_FORMATS[number])
+    if not (name := re.fullmatch(r"(\D+)(\d+)(\D*)", names_of(ImageFormat).get(number, ""))):
+        return None
+    kind, meaning = _MEANINGS[name[3]].split()
+    return TexelFormat(kind + name[2], len(name[1]), meaning)
 
 
 def image_type(analysis: Analysis, descriptor: Instruction) -> ImageType | None:
@@ -39,28 +43,19 @@ def image_type(analysis: Analysis, descriptor: Instruction) -> ImageType | None:
         descriptor = analysis.module.define(descriptor.image_type)
     if descriptor.opcode != Op.TypeImage:
         return None
-    number = descriptor.image_format
-    format_ = FORMATS[number - 1] if 0 < number <= len(FORMATS) else None
     dimension = _DIMENSIONS.get(descriptor.dim, "other")
     return ImageType(
         "multisampled" if descriptor.ms else dimension,
         bool(descriptor.arrayed),
         analysis.layouts.scalar(descriptor.sampled_type).name,
-        format_,
+        texel_format(descriptor.image_format),
         compares_depth=descriptor.depth == 1,
     )
 
 
 def storage_access(usage: Usage, variable: int) -> int:
-    """A load of the variable gives only the image, so its own uses say what is done."""
-    bits, seen, pending = 0, {variable}, [variable]
-    while pending:
-        value = pending.pop()
-        for user in usage.users.get(value, ()):
-            derived = {user.result} if user.opcode in _HANDS_ON else usage.derived(user, value)
-            if derived is None:
-                bits |= _ACCESSES.get(user.opcode, READ | WRITE)
-            else:
-                pending += derived - seen
-                seen |= derived
+    """Return the READ, WRITE and MEASURE bits of an image, from the uses of its loads."""
+    bits = 0
+    for user, _ in usage.final_uses(variable, also_through=_FORWARDING_OPS):
+        bits |= _ACCESSES.get(user.opcode, READ | WRITE)
     return bits

@@ -55,7 +55,7 @@ class Layouts:
     def layout(
         self, target: int, matrix_stride: int | None = None, row_major: bool = False, depth: int = 0
     ) -> Layout:
-        """Undecorated types, as in workgroup memory, get the standard storage layout."""
+        """Return a type's layout. An undecorated one gets the standard storage layout."""
         key = target, matrix_stride, row_major
         layout = self._known.get(key)
         if layout is None and depth <= MAX_NESTING:

@@ -39,7 +39,7 @@ class PointerPath(NamedTuple):
         return [subscript.id for subscript in self.subscripts]
 
     def is_last_member(self, level: int) -> bool:
-        """Whether the subscript at this level indexes the last member of the variable's block."""
+        """Return whether the subscript at this level indexes the block's last member."""
         block = self.subscripts[0]
         is_block = block.composite.opcode == Op.TypeStruct
         return level == 1 and is_block and block.value == len(block.composite.member_types) - 1
@@ -53,14 +53,14 @@ class Pointers:
         self._paths: dict[int, PointerPath | None] = {}
 
     def trace(self, pointer: int) -> PointerPath | None:
-        """None if the pointer is a parameter or is chosen at run time."""
+        """Return a pointer's path, or None if it is a parameter or is chosen at run time."""
         if pointer not in self._paths:
             root = self._module.define(self._walk_back(pointer)[0])
             self._paths[pointer] = self.from_root(pointer) if root.opcode == Op.Variable else None
         return self._paths[pointer]
 
     def from_root(self, pointer: int) -> PointerPath:
-        """As `trace`, but the path may start at any pointer that no chain leads to."""
+        """Return a pointer's path, which may start at any pointer that no chain leads to."""
         root, indices, chains = self._walk_back(pointer)
         subscripts = list(self._subscripts(self._module.pointee(root), indices))
         # Compilers differ in what they mark, and only the first index can choose a descriptor.

@@ -1,7 +1,7 @@
 """What an entry point calls, and what it does with its variables."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.analysis.pointers import CHAINS
@@ -56,7 +56,7 @@ class Usage:
             yield from self._module.functions[function]
 
     def pointers_of(self, instruction: Instruction) -> list[tuple[int, int]]:
-        """Each pointer through which an instruction reaches memory, and what it does there."""
+        """Return each pointer through which an instruction reaches memory, and its access."""
         if instruction.opcode == Op.ExtInst:
             if instruction.set in self._glsl_sets and instruction.instruction in _MODF_AND_FREXP:
                 _, *pointers = instruction.arguments or [0]
@@ -68,22 +68,30 @@ class Usage:
         return [(getattr(instruction, name), access) for name, access in accesses.items()]
 
     def access(self, variable: int) -> int:
-        """READ, WRITE and MEASURE bits. A pointer that cannot be followed has all, and ESCAPES."""
+        """Return a variable's access bits. A pointer that cannot be followed sets them all."""
         bits = 0
-        seen, pending = {variable}, [variable]
-        while pending:
-            pointer = pending.pop()
-            for user in self.users.get(pointer, ()):
-                derived = self.derived(user, pointer)
-                if derived is None:
-                    bits |= self._direct_access(user, pointer)
-                else:
-                    pending += derived - seen
-                    seen |= derived
+        for user, pointer in self.final_uses(variable):
+            if user.opcode not in _COMPARISONS:
+                direct = sum(access for used, access in self.pointers_of(user) if used == pointer)
+                bits |= direct or READ | WRITE | MEASURE | ESCAPES
         return bits
 
+    def final_uses(
+        self, variable: int, also_through: Container[int] = ()
+    ) -> Iterator[tuple[Instruction, int]]:
+        """Yield each instruction that consumes a value derived from a variable, and that value."""
+        seen, pending = {variable}, [variable]
+        while pending:
+            for user in self.users.get(value := pending.pop(), ()):
+                found = {user.result} if user.opcode in also_through else self.derived(user, value)
+                if found is None:
+                    yield user, value
+                else:
+                    pending += found - seen
+                    seen |= found
+
     def reads_past_x(self, variable: int, constants: Constants) -> bool:
-        """Whether anything but the first component of a built-in vector can matter."""
+        """Return whether anything but the first component of a built-in vector can matter."""
         seen, pending = {variable}, [variable]
         while pending:
             vector = pending.pop()
@@ -108,7 +116,7 @@ class Usage:
         return False
 
     def derived(self, user: Instruction, value: int) -> set[int] | None:
-        """The ids that carry `value` on from this use; None if the use consumes it."""
+        """Return the ids to which a use forwards `value`, or None if it consumes it."""
         if user.opcode in _DERIVES:
             return {user.result}
         if user.opcode == Op.FunctionCall:
@@ -121,12 +129,6 @@ class Usage:
             calls = (call for f in self._returned_by[value] for call in self.users.get(f, ()))
             return {call.result for call in calls if call.opcode == Op.FunctionCall}
         return None
-
-    def _direct_access(self, user: Instruction, pointer: int) -> int:
-        if user.opcode in _COMPARISONS:
-            return 0
-        bits = sum(access for used, access in self.pointers_of(user) if used == pointer)
-        return bits or READ | WRITE | MEASURE | ESCAPES
 
 
 def _reachable_functions(module: Module, entry: int) -> list[int]:

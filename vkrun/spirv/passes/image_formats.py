@@ -2,15 +2,15 @@
 
 from vkrun.base.errors import MissingFeatureError
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.images import FORMATS
+from vkrun.spirv.analysis.images import texel_format
 from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.analysis.usage import Usage
 from vkrun.spirv.builder import ModuleBuilder
-from vkrun.spirv.generated_grammar import Capability, Op
+from vkrun.spirv.generated_grammar import Capability, ImageFormat, Op
 from vkrun.spirv.interface import TexelFormat
-from vkrun.spirv.module import Instruction
+from vkrun.spirv.module import Instruction, names_of
 
-_HANDS_ON = CHAINS | {Op.Load, Op.CopyObject}
+_FORWARDING_OPS = CHAINS | {Op.Load, Op.CopyObject}
 
 
 def declare_formats(
@@ -18,6 +18,7 @@ def declare_formats(
 ) -> None:
     """Give each of these variables, and all that is taken from it, a type with its format."""
     module, types = analysis.module, dict[int, int]()
+    numbers = {texel_format(number): number for number in names_of(ImageFormat)}
 
     def with_format(type_: int, number: int) -> int:
         old = module.define(type_)
@@ -30,16 +31,16 @@ def declare_formats(
         return builder.declare(new.opcode, *new.operands)
 
     for variable, format_ in formats.items():
-        values = [variable]
+        values, number = [variable], numbers[format_]
         for value in values:  # The list grows meanwhile.
-            types[value] = with_format(module.define(value).result_type, FORMATS.index(format_) + 1)
+            types[value] = with_format(module.define(value).result_type, number)
             for user in usage.users.get(value, ()):
                 if user.opcode in (Op.FunctionCall, Op.Select, Op.Phi, Op.Store):
                     raise MissingFeatureError(
                         "the device cannot read an image without a format, and the kernel hands "
                         "one on: declare the format in the kernel"
                     )
-                values += [user.result] * (user.opcode in _HANDS_ON)
+                values += [user.result] * (user.opcode in _FORWARDING_OPS)
         builder.globals.remove(declaration := module.define(variable))
         builder.globals.append(declaration.replace(result_type=types[variable]))
 

@@ -1,4 +1,4 @@
-"""Making the lanes of a subgroup meet again after a branch.
+"""Making the lanes of a subgroup reconverge after a branch.
 
 Without one of these modes, Vulkan promises that only where the whole workgroup goes the same way.
 """

@@ -60,7 +60,7 @@ class SetLayout:
         return self.unused.pop()
 
     def _add_pool(self) -> None:
-        """Most pipelines need only one set, so the pools start small and double."""
+        """Add a pool of sets. Most pipelines need only one set, so pools start small and double."""
         device, most = self.device, _DESCRIPTORS_PER_POOL // (self.descriptors or 1) or 1
         count = min(1 << len(self._pools), most)
         sizes = [(kind, number * count) for kind, number in self.bindings]

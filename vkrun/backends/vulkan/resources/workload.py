@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from vkrun.backends.protocol import IndirectGrid
 from vkrun.backends.target import Triple
 from vkrun.backends.vulkan.resources.memory import MemoryUse
-from vkrun.spirv.analysis.effort import Effort
 from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.instruction_count import InstructionCount
 from vkrun.spirv.generated_grammar import ExecutionMode, Op
 from vkrun.spirv.parsing import parse
 
@@ -19,7 +19,7 @@ class Workload:
 
     def __init__(self, code: bytes) -> None:
         analysis = Analysis(parse(code))
-        self._effort = Effort(analysis)
+        self._count = InstructionCount(analysis)
         modes = analysis.module.find(Op.ExecutionMode)
         size = next(each.parameters for each in modes if each.mode == ExecutionMode.LocalSize)
         self._local_size = math.prod(size)
@@ -32,5 +32,5 @@ class Workload:
         invocations = (
             words if isinstance(grid, IndirectGrid) else math.prod(grid) * self._local_size
         )
-        each = self._effort.instructions(push, unknown_trips=math.isqrt(words) + 1)
+        each = self._count.instructions(push, unknown_trips=math.isqrt(words) + 1)
         return each * max(invocations, _MIN_INVOCATIONS)

@@ -1,7 +1,7 @@
 """Device addresses that leave the memory which they started in."""
 
-import functools
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from vkrun.instruments.findings import Finding
@@ -86,12 +86,8 @@ class AddressCheck(Check):
         """Yield each row that may hold `origin`, its address, and whether it is an argument."""
         code = self._code
         for row, pointer in enumerate(code.entry.pointers, code.argument_count):
-            low, high = (
-                code.computed_once(
-                    ("pointer", row, half), functools.partial(self._pushed, pointer.binding, half)
-                )
-                for half in range(2)
-            )
+            pushed = [partial(self._pushed, pointer.binding, half) for half in range(2)]
+            low, high = (code.computed_once(("pointer", row, n), x) for n, x in enumerate(pushed))
             yield code.word(row), _Halves(low, high), True
         if self._search_steps:
             found = code.word(code.argument_count + len(code.entry.pointers))
@@ -118,10 +114,8 @@ class AddressCheck(Check):
         return [*code.words_of(code.emit(Op.Load, kind, place), code.module.define(kind))][half]
 
     def lay_out(self, dispatch: CheckedDispatch) -> None:
-        (buffers, scratch), first = (
-            dispatch.settings.address_space,
-            len(dispatch.settings.arguments),
-        )
+        buffers, scratch = dispatch.settings.address_space
+        first = len(dispatch.settings.arguments)
         for row, address in zip(dispatch.rows[first:], sorted(buffers), strict=False):
             row[[ROW.high, ROW.low]] = divmod(address, 1 << 32)
         high, low = divmod(scratch, 1 << 32)
@@ -131,7 +125,6 @@ class AddressCheck(Check):
     def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
         for access, failure in self._counters.failures(dispatch, log):
             row, offset, low, high = failure.details
-            verb = "write" if access.writes else "read"
             argument, index, length = None, None, None
             text = f"at the address {high << 32 | low:#x}, whose pointer is in no buffer"
             if row != _NOWHERE:
@@ -139,13 +132,6 @@ class AddressCheck(Check):
                 item = extent_of(self._code, access).layout.size
                 index, length = signed(offset, 32) // item, dispatch.memory[row].size // item
                 text = f"of {what}: index {index}, length {length}"
-            yield dispatch.finding(
-                "out_of_bounds",
-                access.source,
-                f"out-of-bounds {verb} {text}, {failure}",
-                access=verb,
-                argument=argument,
-                index=index,
-                length=length,
-                invocation=failure.invocation,
+            yield failure.out_of_bounds(
+                dispatch, access, text, argument=argument, index=index, length=length
             )

@@ -77,9 +77,9 @@ class BarrierCheck(Check):
         history = self._callers[self._function].value
         for _, blocks, count in self._iterations.values():
             if self._block in blocks:
-                history = (history + count.value).scrambled()
+                history = (history + count.value).hashed()
         if instruction.opcode == Op.FunctionCall:
-            self._callers[instruction.function].store((history + instruction.result).scrambled())
+            self._callers[instruction.function].store((history + instruction.result).hashed())
         else:
             word = code.reserve_in_slab(1)
             self._barriers.append(_Barrier(place.source, word, code.reserve(1)))
@@ -88,7 +88,7 @@ class BarrierCheck(Check):
 
     def _weight(self) -> Word:
         lane = self._code.lane
-        return ((lane + 1) % self._code.invocations).scrambled() - lane.scrambled()
+        return ((lane + 1) % self._code.invocations).hashed() - lane.hashed()
 
     def end_batch(self, dispatch: CheckedDispatch, log: LogWords) -> None:
         for barrier in self._barriers:

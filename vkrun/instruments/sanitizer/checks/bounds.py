@@ -10,7 +10,7 @@ from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.instruments.sanitizer.extents import extent_of
 from vkrun.spirv.analysis.accesses import MASKED, MATRIX_ACCESSES, Access
 from vkrun.spirv.generated_grammar import Op
-from vkrun.spirv.passes.confine import runtime_length
+from vkrun.spirv.passes.index_clamping import runtime_length
 from vkrun.spirv.words import Truth, Word
 
 
@@ -101,14 +101,7 @@ class BoundsCheck(Check):
             if access.space == "address":
                 argument, what = None, "an array behind a pointer"
             shown = f"{index} ({index - (1 << 32)} if signed)" if index >= 1 << 31 else str(index)
-            verb = "write" if access.writes else "read"
-            yield dispatch.finding(
-                "out_of_bounds",
-                access.source,
-                f"out-of-bounds {verb} of {what}: index {shown}, length {length}, {failure}",
-                access=verb,
-                argument=argument,
-                index=index,
-                length=length,
-                invocation=failure.invocation,
+            text = f"of {what}: index {shown}, length {length}"
+            yield failure.out_of_bounds(
+                dispatch, access, text, argument=argument, index=index, length=length
             )

@@ -29,7 +29,7 @@ class Definedness:
         for function in code.usage.functions:
             read_early.update(self._read_early(function))
             for instruction in module.functions[function]:
-                for variable, receiver in self._handed_on(instruction):
+                for variable, receiver in self._forwarded(instruction):
                     receivers[variable].add(receiver)
         pending = [each for each in read_early if self._starts_empty(each)]
         self.followed = set(pending)
@@ -62,7 +62,7 @@ class Definedness:
         ends = {each.path.variable for each in (access, *targets) if each}
         return bool(ends & self._passed) or code.module.type_of(load.result).opcode in _COMPOSITES
 
-    def _handed_on(self, instruction: Instruction) -> Iterator[tuple[int, int]]:
+    def _forwarded(self, instruction: Instruction) -> Iterator[tuple[int, int]]:
         """Yield each variable whose value a call or a copy passes on, and what receives it."""
         if instruction.opcode == Op.FunctionCall:
             for argument, parameter in self.parameters_of(instruction):
@@ -88,7 +88,7 @@ class Definedness:
             known = set(surely_set[label])
             for instruction in flow.blocks[label]:
                 if instruction.opcode == Op.FunctionCall:
-                    passed = (x for x, _ in self._handed_on(instruction))
+                    passed = (x for x, _ in self._forwarded(instruction))
                     yield from (variable for variable in passed if variable not in known)
                 elif access := self._local.get(id(instruction)):
                     if access.kind != "write" and access.path.variable not in known:

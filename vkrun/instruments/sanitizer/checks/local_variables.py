@@ -1,6 +1,7 @@
 """Reads of a local variable or array that nothing wrote."""
 
 import functools
+import operator
 from collections.abc import Iterator
 
 from vkrun.instruments.findings import Finding
@@ -59,11 +60,9 @@ class LocalCheck(Check):
         code, access, instruction = self._code, visit.access, visit.access.instruction
         if access.path.variable not in self._marks:
             return
-        variable, first, count = (
-            access.path.variable,
-            self._first_bit(visit),
-            self._size_of(access.pointer),
-        )
+        variable = access.path.variable
+        first = self._first_bit(visit)
+        count = self._size_of(access.pointer)
         if access.kind == "write":
             copied = (
                 self._copied.get(instruction.object) if instruction.opcode == Op.Store else None
@@ -78,7 +77,7 @@ class LocalCheck(Check):
             needed = self._needed_lanes(instruction, count)
             is_missing = (bits[0] & needed).differs(needed)
         else:  # Passing on an array or a struct of which a part is set is common, and harmless.
-            is_missing = functools.reduce(Word.__or__, bits, code.word(0)).equals(0)
+            is_missing = functools.reduce(operator.or_, bits, code.word(0)).equals(0)
         is_missing &= Truth(code, known=bool(count))
         index = visit.indices[0] if visit.indices else ALL_ONES
         self._counters.add((access.source, variable), access, visit.is_valid & is_missing, index)
@@ -148,7 +147,7 @@ class LocalCheck(Check):
     def _spans(
         self, variable: int, first: Word, count: int
     ) -> Iterator[tuple[Word, Word, int, bool]]:
-        """For each 32 bits, yield their word, shift and mask, and whether they may spill over."""
+        """Yield the word, shift and mask of each 32 bits, and whether they may spill over."""
         for done in range(0, count, 32):
             width = min(count - done, 32)
             may_spill = self._size_of(variable) > 32 and width > 1 and (first & 31).known != 0

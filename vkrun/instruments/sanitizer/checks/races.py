@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
@@ -108,7 +109,7 @@ class RaceCheck(Check):
             self._count_races(visit, stamp, seen, is_valid, offset)
             if self._needs_a_value(access, shadow):
                 written = (other for kind, other, _ in seen if kind != "read")
-                is_fresh = functools.reduce(Word.__or__, written, code.word(0)).equals(0)
+                is_fresh = functools.reduce(operator.or_, written, code.word(0)).equals(0)
                 self._unwritten.add(_site_of(access), access, is_valid & is_fresh, offset)
 
     def _scratch_cell(self) -> Word:
@@ -135,10 +136,8 @@ class RaceCheck(Check):
         """Deal a matrix's granules to the lanes in turn. Only the driver knows the true layout."""
         assert extent.lines
         code, in_line = self._code, extent.lines.nbytes // granule
-        stride, total = (
-            extent.stride_of_lines(code) * extent.layout.size,
-            in_line * extent.lines.number,
-        )
+        stride = extent.stride_of_lines(code) * extent.layout.size
+        total = in_line * extent.lines.number
         for first in range(0, total, self._subgroup_size):
             piece = code.lane % self._subgroup_size + first
             yield (
@@ -149,10 +148,10 @@ class RaceCheck(Check):
     def _hash_of_value(self, access: Access) -> Word:
         code, instruction = self._code, access.instruction
         if instruction.opcode not in (Op.Store, Op.ImageWrite, Op.CooperativeMatrixStoreKHR):
-            return code.lane.scrambled()  # The value is not at hand, so it counts as its own.
+            return code.lane.hashed()  # The value is not at hand, so it counts as its own.
         value = instruction.texel if instruction.opcode == Op.ImageWrite else instruction.object
         words = itertools.islice(code.words_of(value, code.module.type_of(value)), MAX_SCALARS)
-        return functools.reduce(lambda mixed, word: (mixed + word).scrambled(), words, code.word(1))
+        return functools.reduce(lambda mixed, word: (mixed + word).hashed(), words, code.word(1))
 
     def _exchange(
         self, kind: str, shadow: Shadow, clock: Clock, cell: Word, stamp: Word, value: Word
@@ -162,10 +161,10 @@ class RaceCheck(Check):
         atomic = code.log_atomically
         if kind == "write":
             last = atomic(Op.AtomicExchange, cell, stamp)
-            own = value & _VALUE_BITS | stamp.scrambled() & ~_VALUE_BITS
+            own = value & _VALUE_BITS | stamp.hashed() & ~_VALUE_BITS
             theirs = atomic(Op.AtomicExchange, cell + 1, own)
             # Writes at the same instant may swap the two words in different orders.
-            is_theirs = ((theirs ^ last.scrambled()) & ~_VALUE_BITS).equals(0)
+            is_theirs = ((theirs ^ last.hashed()) & ~_VALUE_BITS).equals(0)
             seen.append((kind, last, is_theirs & ((theirs ^ own) & _VALUE_BITS).differs(0)))
         elif kind in shadow.words:
             seen.append((kind, atomic(Op.AtomicUMax, cell + shadow.words[kind], stamp), ~code.true))
@@ -198,10 +197,8 @@ class RaceCheck(Check):
                 if domain in self._pairs:
                     conflicts &= ~self._pairs[domain].happened_before(other)
                 surely &= conflicts
-                racer, its_kind = (
-                    surely.choose(other, racer),
-                    surely.choose(_KINDS.index(kind), its_kind),
-                )
+                racer = surely.choose(other, racer)
+                its_kind = surely.choose(_KINDS.index(kind), its_kind)
                 races, may_race = races | surely, may_race | (maybe & conflicts)
         self._races.add(
             _site_of(access), access, is_valid & races, racer, its_kind, offset, visit.row or 0
@@ -228,10 +225,8 @@ class RaceCheck(Check):
         raced = {access.path.variable for access, _ in races}
         for access, failure in self._unwritten.failures(dispatch, log):
             if access.path.variable not in raced:  # A read may merely have won its race.
-                index, what = (
-                    self._index(access, *failure.details),
-                    dispatch.label_of(access, 0).text,
-                )
+                index = self._index(access, *failure.details)
+                what = dispatch.label_of(access, 0).text
                 yield dispatch.finding(
                     "uninitialised",
                     access.source,
@@ -258,7 +253,7 @@ class RaceCheck(Check):
             (stamp & clock.site.mask) - 1
         ]
         (argument, what), index = dispatch.label_of(access, row), self._index(access, offset)
-        racer = clock.author(dispatch, stamp, failure.workgroup)
+        racer = clock.invocation_of(dispatch, stamp, failure.workgroup)
         file, line = dispatch.file_and_line(other.source)
         is_near = file == dispatch.file_and_line(access.source)[0]
         where = (

@@ -31,13 +31,9 @@ class TexelCheck(Check):
         if access.pointer and user.opcode != Op.ImageTexelPointer:
             code.note_unchecked("has accesses through a pointer that is chosen at run time")
             return
-        kind = (
-            module.define(module.pointee(user.image))
-            if access.pointer
-            else module.type_of(user.image)
-        )
-        image = user.image
+        image, kind = user.image, module.type_of(user.image)
         if access.pointer:
+            kind = module.define(kind.type)
             image = code.as_uniform_as(access.path, code.emit(Op.Load, kind.result, image))
         sizes, inside, texel = self._sizes(image, kind), code.true, code.word(0)
         coordinates = self._coordinates(user)[: len(sizes)]
@@ -78,14 +74,7 @@ class TexelCheck(Check):
             row, *words = failure.details
             index, size = [signed(word, 32) for word in words[:axes]], words[axes:]
             argument, what = dispatch.label_of(access, row)
-            verb = "write" if access.writes else "read"
-            yield dispatch.finding(
-                "out_of_bounds",
-                access.source,
-                f"out-of-bounds {verb} of {what}: texel {index}, size {size}, {failure}",
-                access=verb,
-                argument=argument,
-                index=index,
-                length=size,
-                invocation=failure.invocation,
+            text = f"of {what}: texel {index}, size {size}"
+            yield failure.out_of_bounds(
+                dispatch, access, text, argument=argument, index=index, length=size
             )

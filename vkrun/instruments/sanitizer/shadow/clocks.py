@@ -134,12 +134,8 @@ class Clock:
             count += (ticks | self._is_fenced.value.differs(0)).choose(1, 0)
             # Some lanes may have sat out an earlier one.
             code.require(Capability.GroupNonUniformArithmetic)
-            latest = code.emit_uint(
-                Op.GroupNonUniformUMax,
-                code.constant(Scope.Subgroup),
-                GroupOperation.Reduce,
-                count.id,
-            )
+            scope = code.constant(Scope.Subgroup)
+            latest = code.emit_uint(Op.GroupNonUniformUMax, scope, GroupOperation.Reduce, count.id)
             self._subgroup_barriers.store(Word(code, latest))
             self._is_fenced.store(0)
             self.restamp()
@@ -216,7 +212,9 @@ class Clock:
                 f"has so many workgroups that those {told_apart:,} apart look alike"
             )
 
-    def author(self, dispatch: CheckedDispatch, stamp: int, own_workgroup: int) -> tuple[int, ...]:
+    def invocation_of(
+        self, dispatch: CheckedDispatch, stamp: int, own_workgroup: int
+    ) -> tuple[int, ...]:
         """Return the global id of the invocation that made a stamp."""
         shift = dispatch.parameters["shift", self.domain]
         slot = (stamp & self._lane.mask) >> self._lane.shift

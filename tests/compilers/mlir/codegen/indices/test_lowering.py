@@ -7,7 +7,7 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import compile_to_spirv, i32, indices, kernel, save
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.reflect import reflect
+from vkrun.spirv.analysis.reflection import reflect
 from vkrun.spirv.parsing import parse
 
 

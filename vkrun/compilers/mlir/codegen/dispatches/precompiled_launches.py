@@ -11,7 +11,7 @@ from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
 from vkrun.executable.steps import Dispatch, HostStep, Require
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.reflect import reflect
+from vkrun.spirv.analysis.reflection import reflect
 from vkrun.spirv.parsing import parse
 
 

@@ -13,7 +13,7 @@ _COMPARISONS = Op.SLessThan, Op.ULessThan, Op.SLessThanEqual, Op.ULessThanEqual
 _CASTS = Op.Bitcast, Op.SConvert, Op.UConvert
 
 
-class _Trips(NamedTuple):
+class _TripCount(NamedTuple):
     """How often a loop runs. Its end is a constant, or a push constant, or else unknown."""
 
     end: int | None = None
@@ -27,7 +27,7 @@ class _Trips(NamedTuple):
         return None if end is None else max(end // self.step, 1)
 
 
-class Effort:
+class InstructionCount:
     """The instructions of a module's one entry point, by the loops that stand around them.
 
     Both arms of every branch count, and every loop is taken to start at 0.
@@ -36,13 +36,13 @@ class Effort:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
         [entry] = analysis.module.find(Op.EntryPoint)
-        counts: dict[int, Counter[tuple[_Trips, ...]]] = {}
+        counts: dict[int, Counter[tuple[_TripCount, ...]]] = {}
         for function in analysis.usage(entry.entry_point).functions:  # Callees come first.
             counts[function] = self._count(function, counts)
         self._counts = counts[entry.entry_point]
 
     def instructions(self, push: bytes, unknown_trips: int) -> int:
-        """`unknown_trips` is the guess for a nest of loops whose ends cannot be told."""
+        """Return the count. `unknown_trips` is the guess for loops whose ends are not known."""
         total = 0
         for loops, instructions in self._counts.items():
             trips = [loop.of(push) for loop in loops]
@@ -51,9 +51,10 @@ class Effort:
         return total
 
     def _count(
-        self, function: int, of_callees: dict[int, Counter[tuple[_Trips, ...]]]
-    ) -> Counter[tuple[_Trips, ...]]:
-        flow, counts = ControlFlow(self._analysis.module, function), Counter[tuple[_Trips, ...]]()
+        self, function: int, of_callees: dict[int, Counter[tuple[_TripCount, ...]]]
+    ) -> Counter[tuple[_TripCount, ...]]:
+        flow = ControlFlow(self._analysis.module, function)
+        counts = Counter[tuple[_TripCount, ...]]()
         loops = [(self._trips(flow, *loop), loop[1]) for loop in flow.loops().values()]
         for label, block in flow.blocks.items():
             around = tuple(trips for trips, inside in loops if label in inside)
@@ -62,7 +63,7 @@ class Effort:
                 counts.update({around + x: n for x, n in of_callees[call.function].items()})
         return counts
 
-    def _trips(self, flow: ControlFlow, merge: int, inside: set[int]) -> _Trips:
+    def _trips(self, flow: ControlFlow, merge: int, inside: set[int]) -> _TripCount:
         """Recognise `for (i = 0; i < end; i += step)` by the first branch that leaves the loop."""
         module = self._analysis.module
         exits = (x for label in flow.blocks if label in inside for x in flow.blocks[label])
@@ -70,12 +71,14 @@ class Effort:
             (x for x in exits if x.opcode == Op.BranchConditional and x.false_label == merge), None
         )
         if not branch or (test := module.define(branch.condition)).opcode not in _COMPARISONS:
-            return _Trips()
+            return _TripCount()
         end = module.define(test.operand_2)
         while end.opcode in _CASTS:
             end = module.define(*end.operands)
         constant = self._analysis.constants.bits(end.result)
-        return _Trips(constant, self._push_offset(end), self._step(module.define(test.operand_1)))
+        return _TripCount(
+            constant, self._push_offset(end), self._step(module.define(test.operand_1))
+        )
 
     def _push_offset(self, value: Instruction) -> int | None:
         module = self._analysis.module

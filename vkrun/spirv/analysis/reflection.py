@@ -1,4 +1,4 @@
-"""From a module to its interface."""
+"""Reflection: finding a module's entry points, bindings and constants."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from vkrun.spirv.generated_grammar import (
     ATOMIC_OPS,
     BuiltIn,
     Capability,
+    CooperativeMatrixOperands,
     Decoration,
     Dim,
     ExecutionMode,
@@ -48,6 +49,10 @@ _FLOAT_ATOMICS = {
     Op.AtomicFMinEXT: "AtomicMinMax",
     Op.AtomicFMaxEXT: "AtomicMinMax",
 }
+_SIGNED_MATRICES = [
+    getattr(CooperativeMatrixOperands, f"Matrix{name}SignedComponentsKHR")
+    for name in ("A", "B", "C", "Result")
+]
 _ATOMIC_PLACES = {StorageClass.Workgroup: "Shared", StorageClass.Image: "Image"}
 
 
@@ -78,11 +83,9 @@ class _Reflector:
     """Describes the entry points of one module."""
 
     def __init__(self, analysis: Analysis, has_one_entry: bool) -> None:
-        self._analysis, self._module, self._constants = (
-            analysis,
-            analysis.module,
-            analysis.constants,
-        )
+        self._analysis = analysis
+        self._module = analysis.module
+        self._constants = analysis.constants
         self._has_one_entry = has_one_entry
         variables = self._module.find(Op.Variable)
         self._globals = [v for v in variables if v.storage_class != StorageClass.Function]
@@ -141,15 +144,15 @@ class _Reflector:
                 yield "shaderSubgroupClock" if is_local else "shaderDeviceClock"
 
     def _atomic_features(self, usage: Usage) -> Iterator[str]:
-        """One capability covers buffers and workgroup memory, but a device may have only one."""
+        """Yield the features of its atomics, which differ for buffers and workgroup memory."""
         for atomic in usage.instructions():
             if atomic.opcode in ATOMIC_OPS:
                 place = _ATOMIC_PLACES.get(self._module.storage_class(atomic.pointer), "Buffer")
                 kind = self._module.define(self._module.pointee(atomic.pointer))
-                if place and kind.opcode == Op.TypeFloat:
+                if kind.opcode == Op.TypeFloat:
                     operation = _FLOAT_ATOMICS.get(atomic.opcode, "Atomics")
                     yield f"shader{place}Float{kind.width}{operation}"
-                elif place and kind.opcode == Op.TypeInt and kind.width == 64:
+                elif kind.opcode == Op.TypeInt and kind.width == 64:
                     yield f"shader{place}Int64Atomics"
 
     def _local_size(self, function: int, name: str) -> tuple[int, int, int]:
@@ -165,7 +168,7 @@ class _Reflector:
         return size[0], size[1], size[2]
 
     def _built_in_size(self) -> list[int]:
-        """Empty if there is none, or if a linked module has a different one for each kernel."""
+        """Return the WorkgroupSize built-in, or [] if there is none or each kernel has its own."""
         constants = self._analysis.size_constants
         sizes = [self._constants.parts(constant) for constant in constants]
         if all(size and size == sizes[0] for size in sizes):
@@ -200,11 +203,8 @@ class _Reflector:
             scalars = frozenset([image.format.element] if image and image.format else [])
         else:
             legacy = self._module.has(descriptor, Decoration.BufferBlock)
-            kind = (
-                "storage"
-                if legacy or variable.storage_class == StorageClass.StorageBuffer
-                else "uniform"
-            )
+            is_storage = legacy or variable.storage_class == StorageClass.StorageBuffer
+            kind = "storage" if is_storage else "uniform"
             layout = self._analysis.block_layout(target)
             assert isinstance(layout.type, Struct)
             block = without_wrappers(layout.type)
@@ -257,7 +257,7 @@ class _Reflector:
                 signs = product.cooperative_matrix_operands or 0
                 for index, name in enumerate(names):
                     if name[0] in "iu":
-                        names[index] = "ui"[signs >> index & 1] + name[1:]
+                        names[index] = ("i" if signs & _SIGNED_MATRICES[index] else "u") + name[1:]
                 yield CooperativeMatrix(m, n, k, *names)
 
 
@@ -273,7 +273,7 @@ def _opaque_kind(descriptor: Instruction, image: ImageType | None) -> str:
 
 
 def _merged(views: list[Binding]) -> Binding:
-    """Several variables may show one buffer as different types."""
+    """Return one binding for several variables that show one buffer as different types."""
     used = [view for view in views if view.is_used] or views
     if len({view.kind for view in used}) > 1 and any(view.block for view in used):
         raise malformed(f"set {used[0].set} binding {used[0].binding} has two descriptor types")

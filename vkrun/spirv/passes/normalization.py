@@ -11,8 +11,8 @@ from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import BuiltIn, Decoration, ExecutionMode, Op
 from vkrun.spirv.interface import Binding, EntryPoint, TexelFormat
 from vkrun.spirv.module import Instruction, make
-from vkrun.spirv.passes.confine import confine
 from vkrun.spirv.passes.image_formats import declare_formats
+from vkrun.spirv.passes.index_clamping import clamp_indices
 
 ENTRY_NAME = "main"
 
@@ -22,18 +22,18 @@ class Adjustment(NamedTuple):
 
     shift: int = 0  # Bytes bound in front of the argument, to reach an aligned offset.
     surplus: int = 0  # Elements bound behind it, which OpArrayLength must not count.
-    limit: int | None = None  # Where its indices must stop, if they must be confined.
+    limit: int | None = None  # Where its indices must stop, if they must be clamped.
     aliased: bool = False  # It shares memory with another binding.
     texels: TexelFormat | None = None  # The format that an image must be declared with.
 
 
 def normalize(analysis: Analysis, entry: EntryPoint, adjustments: Sequence[Adjustment]) -> bytes:
-    """The form that every backend takes: one entry point, "main", with bindings 0..n-1 of set 0."""
+    """Return the module with one entry point, "main", and with bindings 0..n-1 of set 0."""
     builder, usage = ModuleBuilder(analysis.module), analysis.usage(entry.function)
     pairs = list(zip(entry.bindings, adjustments, strict=True))
     limits = {v: a.limit for binding, a in pairs for v in binding.variables if a.limit is not None}
     if limits:
-        confine(analysis, builder, usage, limits)
+        clamp_indices(analysis, builder, usage, limits)
     if formats := {v: a.texels for binding, a in pairs for v in binding.variables if a.texels}:
         declare_formats(analysis, builder, usage, formats)
     _keep_one_entry(builder, entry, analysis.size_constants)
@@ -48,7 +48,7 @@ def normalize(analysis: Analysis, entry: EntryPoint, adjustments: Sequence[Adjus
 
 
 def _keep_one_entry(builder: ModuleBuilder, entry: EntryPoint, size_constants: list[int]) -> None:
-    """Also state its local size once, so that the driver uses the size that was checked."""
+    """Remove the other entry points, and fix the local size to the one that was checked."""
     built_ins = {
         make(Op.Decorate, c, Decoration.BuiltIn, BuiltIn.WorkgroupSize) for c in size_constants
     }
@@ -62,7 +62,7 @@ def _keep_one_entry(builder: ModuleBuilder, entry: EntryPoint, size_constants: l
 
 
 def _renumber(builder: ModuleBuilder, pairs: list[tuple[Binding, Adjustment]]) -> None:
-    """Also drop the decorations that are untrue of bindings that share memory."""
+    """Renumber the bindings, and drop the decorations that are untrue of aliased ones."""
     variables = {variable for binding, _ in pairs for variable in binding.variables}
     aliased = {v for binding, change in pairs if change.aliased for v in binding.variables}
     promises = (Decoration.Restrict, Decoration.NonWritable, Decoration.Aliased)
@@ -107,7 +107,7 @@ def _trim_lengths(
 
 
 def _can_shift(usage: Usage, variable: int) -> bool:
-    """Whether the variable can take a new block type without any other id changing its type."""
+    """Return whether the variable can take a new block type with no other id changing its own."""
     return all(
         user.opcode == Op.ArrayLength or (user.opcode in CHAINS and user.indexes)
         for user in usage.users.get(variable, ())

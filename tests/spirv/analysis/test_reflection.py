@@ -2,22 +2,25 @@
 
 import json
 import struct
+import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkrun
+from tests import fuzz_targets
 from tests.support import SCALE, assemble, assert_valid, compiled, glsl, run, tool
 from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
 from vkrun.instruments.sanitizer.checks.local_variables import LocalCheck
 from vkrun.instruments.sanitizer.checks.nans import NanCheck
 from vkrun.instruments.sanitizer.checks.races import RaceCheck
-from vkrun.instruments.sanitizer.shadow.memory import Shadows, Sharing
+from vkrun.instruments.sanitizer.shadow.memory import Aliasing, Shadows
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array
-from vkrun.spirv.passes import normalize
+from vkrun.spirv.module import MalformedError
+from vkrun.spirv.passes import normalization
 
 RICH = """
 layout(constant_id = 4) const int N = 3;
@@ -225,11 +228,11 @@ def test_limits_on_size_and_bound():
 @pytest.mark.parametrize("target", ["vulkan1.0", "vulkan1.3"])
 def test_rewritten_modules_are_valid(target):
     program = Program(glsl(RICH, 0, flags=f"--target-env {target}"), spec={"N": 5})
-    adjust = normalize.Adjustment
+    adjust = normalization.Adjustment
     changes = adjust(limit=9), adjust(32, limit=9), adjust(16, 1, -1, aliased=True)
-    assert_valid(normalize.normalize(program.analysis, program.entry, changes))
-    code = CheckedCode(program.analysis, program.entry, [2, 1, 1])
-    shadows = Shadows(code, Sharing(frozenset(range(4)), frozenset(), 16))
+    assert_valid(normalization.normalize(program.analysis, program.entry, changes))
+    code = CheckedCode(program, [2, 1, 1])
+    shadows = Shadows(code, Aliasing(frozenset(range(4)), frozenset(), 16))
     checks = [BoundsCheck(code), RaceCheck(code, shadows, 8), LocalCheck(code), NanCheck(code)]
     assert_valid(code.run(checks).to_bytes())
 
@@ -242,10 +245,13 @@ def test_rewritten_modules_are_valid(target):
         max_size=4,
     )
 )
-def test_damage_raises_only_our_errors(changes):
-    from tests.fuzz_targets import spirv
-
+def test_damage_is_called_malformed_only_if_spirv_val_agrees(changes):
     code = bytearray(glsl(RICH, 0))
     for position, word in changes:
         struct.pack_into("<I", code, position * 4 % len(code), word)
-    assert spirv(bytes(code)) in (True, False)
+    try:
+        fuzz_targets.spirv.__wrapped__(bytes(code))
+    except MalformedError:
+        assert subprocess.run([tool("spirv-val"), "-"], input=code, capture_output=True).returncode
+    except vkrun.Error as error:
+        assert error.exit_status in (2, 3) and "internal error" not in str(error)

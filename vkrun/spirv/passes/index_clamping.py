@@ -1,4 +1,4 @@
-"""Keeping a buffer's indices from reaching memory that is not the argument's."""
+"""Clamping the indices into a buffer, so that they cannot reach another argument's memory."""
 
 from vkrun.base.errors import UnsupportedError
 from vkrun.spirv.analysis.facts import Analysis
@@ -14,24 +14,24 @@ _BUFFERS = StorageClass.StorageBuffer, StorageClass.Uniform
 
 
 def spare_bytes(binding: Binding) -> int:
-    """What `confine` needs behind a buffer: room for one more element, wherever the data ends."""
+    """Return the room needed behind a buffer for the element that clamped indices reach."""
     return 2 * binding.last_array.stride if binding.last_array else 0
 
 
-def confine(
+def clamp_indices(
     analysis: Analysis, builder: ModuleBuilder, usage: Usage, limits: dict[int, int]
 ) -> None:
     """Clamp the indices into each variable that has a limit.
 
     An index past the last array of a buffer stops at the variable's limit. Either a spare element
-    is there, or robust buffer access drops the access, so a stray write is lost. Any other index
-    stops at its array's end.
+    is there, or robust buffer access drops the access, so the write is lost. Any other index stops
+    at its array's end.
     """
     if any(usage.access(variable) & ESCAPES for variable in limits):
         raise UnsupportedError("a buffer is used in a way that cannot be traced")
     reachable = {id(instruction) for instruction in usage.instructions()}
 
-    def confined(pointer: int) -> int:
+    def clamped(pointer: int) -> int:
         path = analysis.pointers.trace(pointer)
         if path is None:
             raise UnsupportedError("a buffer is reached through a pointer that cannot be traced")
@@ -60,7 +60,7 @@ def confine(
         if instruction.opcode != Op.ArrayLength and id(instruction) in reachable:
             for pointer, _ in usage.pointers_of(instruction):
                 if analysis.module.storage_class(pointer) in _BUFFERS:
-                    instruction = instruction.replace_id(pointer, confined(pointer))
+                    instruction = instruction.replace_id(pointer, clamped(pointer))
         return instruction
 
     builder.rewrite_code(rewrite)
