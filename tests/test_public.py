@@ -1,11 +1,15 @@
 """What programs may rely on. Names and arguments may be added, but never changed or removed."""
 
 import inspect
+import re
 
 import pytest
 
 import vkrun
 import vkrun.testing
+from tests import support
+from vkrun.cli import COMMANDS
+from vkrun.mgpu import library
 
 SOURCE = "entry defines include_dirs target_env"
 LAUNCH = "grid threads push"
@@ -31,6 +35,37 @@ MEMBERS = {
     "Buffer": "address dtype nbytes numpy read_into write",
     "Graph": "",
     "MemRef": "pointer size",
+}
+
+SOURCE_FLAGS = "-D -I --target-env --language --entry"
+MLIR_FLAGS = "--fast-math --pipeline --dump-ir"
+DEVICE_FLAGS = "--device --backend --validate --timeout --json -v --verbose"
+LAUNCH_FLAGS = f"""{SOURCE_FLAGS} {MLIR_FLAGS} {DEVICE_FLAGS} --args --grid --threads --push --spec
+    --sampler --subgroup-size --seed --reinterpret --case --expect --rtol --atol --ulp --out"""
+FLAGS = {
+    "run": f"{LAUNCH_FLAGS} --tune --tune-seconds --save-case",
+    "bench": f"{LAUNCH_FLAGS} --tune --tune-seconds --flops --repeats",
+    "diff": f"{LAUNCH_FLAGS} --tune --tune-seconds --reference --plot",
+    "check": f"{LAUNCH_FLAGS} --allow-unwritten --nan",
+    "compile": f"{SOURCE_FLAGS} {MLIR_FLAGS} --device -o --output",
+    "inspect": f"{SOURCE_FLAGS} --json",
+    "test": DEVICE_FLAGS,
+    "devices": "--json",
+    "config": "--mgpu-library --cflags --ldflags",
+}
+STATUSES = {"CheckError": 1, "InputError": 2, "UnsupportedError": 3, "DeviceError": 4}
+MGPU_CALLS = """ModuleLoad ModuleLoadJIT ModuleUnload ModuleGetFunction SetDefaultDevice
+    LaunchKernel LaunchKernelCooperative LaunchClusterKernel StreamCreate StreamDestroy
+    StreamSynchronize StreamWaitEvent EventCreate EventDestroy EventRecord EventSynchronize
+    MemAlloc MemFree Memcpy Memset16 Memset32 MemHostRegister MemHostUnregister
+    MemHostRegisterMemRef MemHostUnregisterMemRef MemGetDeviceMemRef1dFloat
+    MemGetDeviceMemRef1dInt32"""
+FILLS = "Resource{}DFloat", "Resource{}DInt", "Resource{}DInt8", "F32Buffer{}D", "I32Buffer"
+C_SYMBOLS = {
+    "vkrunSetErrorHandler",
+    "_vkrun_call",
+    *(f"mgpu{name}" for name in MGPU_CALLS.split()),
+    *(f"_mlir_ciface_fill{name.format(rank)}" for name in FILLS for rank in (1, 2, 3)),
 }
 
 
@@ -64,3 +99,31 @@ def test_the_parameters(path):
 @pytest.mark.parametrize("path", MEMBERS)
 def test_the_members(path):
     assert [name for name in dir(find(path)) if name[0] != "_"] == MEMBERS[path].split()
+
+
+@pytest.mark.parametrize("command", sorted({*FLAGS, *COMMANDS}))
+def test_the_flags(command):
+    listed = re.findall(r"^  (-.*?)(?:  |$)", support.cli(command, "--help").stdout, re.MULTILINE)
+    found = {spelling.split()[0] for line in listed for spelling in line.split(", ")}
+    assert found == {"-h", "--help", *FLAGS[command].split()}
+
+
+def test_the_statuses_of_the_errors():
+    assert {name: find(name).exit_status for name in STATUSES} == STATUSES
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [("--expect 2:3", 0), ("--expect 2:4", 1), ("--push absent=1", 2), ("--device absent", 3)],
+)
+def test_the_statuses_of_a_run(driver, flags, status):
+    support.tool("glslangValidator")
+    support.cli(
+        support.ADD, "--args", "1", "2", "1xf32", "--grid", 1, *flags.split(), status=status
+    )
+
+
+def test_the_c_symbols():
+    path = library.find() or support.missing("the mgpu library")
+    command = [support.tool("nm"), "-D", "--defined-only", "--format=just-symbols", path]
+    assert set(support.run(command).stdout.split()) == C_SYMBOLS
