@@ -43,7 +43,7 @@ _default_locks = {os.getpid(): allocate_lock()}
 
 
 def default_device() -> Device:
-    """The device of kernels that were given none: one for each process and choice of variables."""
+    """Return the default device. There is one for each process and choice of variables."""
     process = os.getpid()
     key = (
         process,

@@ -37,7 +37,7 @@ def load(
     pipeline: str | None = None,
     tune: bool | float = False,
 ) -> Launchable:
-    """A callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
+    """Return a callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
 
     `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
     depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
@@ -64,7 +64,7 @@ def load(
 
 
 def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
-    """As `load`, for source in a string: "mlir", "glsl", "hlsl", "slang" or "spvasm"."""
+    """Do as `load` does, for source in a string: "mlir", "glsl", "hlsl", "slang" or "spvasm"."""
     if not isinstance(text, (str, bytes)):
         raise InputError(f"loads takes source as a string, not a {type(text).__name__}")
     data = text.encode(errors="replace") if isinstance(text, str) else text
@@ -143,7 +143,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
 def reference(
     path: files.Path, *, entry: str | None = None, subgroup_size: int | None = None
 ) -> Runnable:
-    """A .mlir file on the CPU, called as the result of `load` is. It needs no device.
+    """Return a .mlir file as a function on the CPU, called as the result of `load` is.
 
     `subgroup_size` defaults to the one that the kernel declares, or else to 32.
     """

@@ -23,7 +23,10 @@ def reflect(
     include_dirs: Sequence[files.Path] | None = None,
     target_env: str | None = None,
 ) -> Reflection:
-    """The interface of a module. It needs no device. `entry` says what to compile of a source."""
+    """Return the interface of a module.
+
+    It needs no device. `entry` says what to compile of a source.
+    """
     options = Options(
         entry=entry,
         defines=define_texts(defines),

@@ -56,7 +56,7 @@ def compile_file(
 
 def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:
     """Return a program for the CPU. It leaves a transform schedule out, to judge that too."""
-    from vkrun.compilers.reference import linking
+    from vkrun.compilers.reference import linker
 
     def compile_(source: "Source") -> ReferenceProgram:
         from vkrun.compilers.reference import compiler
@@ -65,8 +65,8 @@ def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:
 
     text, blobs = read(path)
     digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}
-    more = linking.c_compiler, functools.partial(tools.companion, "mlir-runner")
-    return _cached(path, text, options, compile_, linking.processor(), digests, more_tools=more)
+    more = linker.c_compiler, functools.partial(tools.companion, "mlir-runner")
+    return _cached(path, text, options, compile_, linker.processor(), digests, more_tools=more)
 
 
 def is_host_program(path: files.Path) -> bool:

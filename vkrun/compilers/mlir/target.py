@@ -48,7 +48,7 @@ class CompileTarget(NamedTuple):
     subgroup_sizes: tuple[int, ...] = ()  # Those that a kernel can require from the driver.
     max_sized_subgroups: int = 0  # How many subgroups the workgroup of such a kernel may have.
     fills_subgroups: bool = True  # Whether a subgroup has all the lanes that its size promises.
-    reconverges: bool = True  # Whether lanes can be made to meet again after any branch.
+    reconverges: bool = True  # Whether lanes can be made to reconverge after any branch.
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
     # How many iterations an invocation may spend in vkrun's own loops, if the driver stops loops.
     loop_budget: int | None = None
@@ -74,7 +74,10 @@ def of(
     has_sized_subgroups: bool = False,
     max_storage_buffers: int = _PORTABLE_BUFFERS,
 ) -> CompileTarget:
-    """Other capabilities are left out, so that similar devices share entries in the cache."""
+    """Return a device's target.
+
+    It has only what changes code, so that devices can share a cache.
+    """
     relevant = tuple(
         each
         for each in CAPABILITIES

@@ -96,7 +96,7 @@ class Tools:
             files.make_directory(dump_folder)
 
     def dump(self, name: str, contents: str | bytes) -> None:
-        """With `--dump-ir`, write a file with the next number in front of its name."""
+        """Write a file for `--dump-ir`, if that is given, with a number before its name."""
         if self._dump_folder is not None:
             self._dumped += 1
             data = contents.encode() if isinstance(contents, str) else contents

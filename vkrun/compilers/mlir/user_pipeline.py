@@ -1,4 +1,4 @@
-"""The passes that a user brings: a pipeline, and a transform schedule in the file."""
+"""The passes that a user gives: a pipeline, and a transform schedule in the file."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ _TOP = "builtin.module("
 
 
 def whole(pipeline: str) -> str:
-    """A bare list of passes runs on the module."""
+    """Return a pipeline with its anchor. A bare list of passes runs on the module."""
     text = pipeline.strip()
     return text if text.replace(" ", "").startswith((_TOP, "any(")) else f"{_TOP}{text})"
 
@@ -22,7 +22,7 @@ def with_schedule(pipeline: str | None) -> str:
 
 
 def prefixes(pipeline: str) -> Iterator[tuple[str, str]]:
-    """Each pass with its options, and the pipeline that ends with it."""
+    """Yield each pass with its options, and the pipeline that ends with it."""
     text, start, depth, braces, quote = whole(pipeline), 0, 0, 0, ""
     for position, character in enumerate(text):
         if quote:

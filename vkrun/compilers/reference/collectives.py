@@ -1,4 +1,4 @@
-"""Definitions of the ops by which invocations learn their ids, and meet."""
+"""Definitions of the ops by which invocations learn their ids, and of their collectives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
 # The positions in `ids` of host.c.
 _FIRST_AXIS = {"gpu.thread_id": 0, "gpu.block_id": 3, "gpu.block_dim": 6, "gpu.grid_dim": 9}
 _FLAT, _SUBGROUP_SIZE = 12, 13
-SITE = "vkrun.site"  # The attribute that numbers the places where invocations meet.
+SITE = "vkrun.site"  # The attribute that numbers the barriers and collectives.
 
 
 def _id(f: FunctionWriter, which: int) -> Term:
@@ -34,7 +34,7 @@ def lane_count(f: FunctionWriter) -> Term:
 
 
 def _of_cluster(f: FunctionWriter, op: Operation, size: Term) -> Term:
-    """`launching` has given it the size of a cluster along its axis."""
+    """Define a cluster's ids and sizes. `coroutines` has given the op a cluster's size."""
     axis = "xyz".index(ir.get(op, "dimension"))
     block, grid = (_id(f, _FIRST_AXIS[name] + axis) for name in ("gpu.block_id", "gpu.grid_dim"))
     f.require(f.compare("eq", f.arith("remui", grid, size), 0), "a grid ends inside a cluster")
@@ -61,13 +61,13 @@ def _along_axis(f: FunctionWriter, op: Operation) -> Term:
     return f.arith("addi", f.arith("muli", block, size), thread)
 
 
-def _meet(f: FunctionWriter, op: Operation, scope: str, value: Term | None = None) -> None:
+def _barrier(f: FunctionWriter, op: Operation, scope: str, value: Term | None = None) -> None:
     """Wait for the others, and show them a scalar."""
     bits = value or f.constant(0, "i64")
     if ir.is_float(bits.type):
         bits = f.cast("bitcast", bits, f"i{ir.bits_of(bits.type)}")
     bits = f.cast("index_cast" if bits.type == "index" else "extui", bits, "i64")
-    f.call(f"vkrun_meet_{scope}", [f.constant(ir.get(op, SITE)), bits])
+    f.call(f"vkrun_barrier_{scope}", [f.constant(ir.get(op, SITE)), bits])
 
 
 def _shown_by(f: FunctionWriter, kind: str, other: Term, type_: str) -> Term:
@@ -83,7 +83,7 @@ def _is_active(f: FunctionWriter, lane: Term) -> Term:
 
 def exchange(f: FunctionWriter, op: Operation, value: Term, source: Callable[[], Term]) -> Term:
     def one(scalar: Term) -> Term:
-        _meet(f, op, "subgroup", scalar)
+        _barrier(f, op, "subgroup", scalar)
         return _shown_by(f, "lane", source(), scalar.type)
 
     return f.lanewise([value], value.type, one)
@@ -132,7 +132,7 @@ def _subgroup_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
     require_lanes(f, op, f.constant((size or 1) * stride))
 
     def total_of(scalar: Term) -> Term:
-        _meet(f, op, "subgroup", scalar)
+        _barrier(f, op, "subgroup", scalar)
         total, has_begun, own = f.spill(scalar), f.spill(f.constant(0, "i1")), own_lane(f)
         with f.loops([_id(f, _SUBGROUP_SIZE)]) as [lane], f.only_if(_is_active(f, lane)):
             # The lanes of a cluster differ only in the bits that its size and stride span.
@@ -150,8 +150,8 @@ def _subgroup_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
 
 
 def _all_reduce(f: FunctionWriter, op: Operation, value: Term) -> Term:
-    """`launching` has made the op's region a function, if it had one."""
-    _meet(f, op, "workgroup", value)
+    """Define a reduction over the workgroup. Its region, if any, is a function by now."""
+    _barrier(f, op, "workgroup", value)
     total = f.spill(_shown_by(f, "invocation", f.constant(0), value.type))
     with f.loops([f.arith("subi", _workgroup_size(f), 1)]) as [before]:
         pair = f.load(total), _shown_by(f, "invocation", f.arith("addi", before, 1), value.type)
@@ -185,11 +185,11 @@ def _matrix_access(f: FunctionWriter, op: Operation, *operands: Term) -> Term | 
         f"strides: {strides} : {base.type} to {type_}",
         type_,
     )
-    _meet(f, op, "subgroup")  # No lane may store before all have loaded, or the reverse.
+    _barrier(f, op, "subgroup")  # No lane may store before all have loaded, or the reverse.
     result = None if given else f.unspill(tile, matrix.type)
     if given:
         f.do(f"memref.copy {(lanes := f.spill(given))}, {tile} : {lanes.type} to {tile.type}")
-    _meet(f, op, "subgroup")
+    _barrier(f, op, "subgroup")
     return result
 
 
@@ -232,17 +232,17 @@ SUBGROUP_IDS: dict[str, Definition] = {
         "ceildivui", _workgroup_size(f), _id(f, _SUBGROUP_SIZE)
     ),
 }
-SUBGROUP_MEETINGS: dict[str, Definition] = {
+SUBGROUP_COLLECTIVES: dict[str, Definition] = {
     "gpu.shuffle": _shuffle,
     "gpu.rotate": _rotate,
     "gpu.subgroup_broadcast": _broadcast,
     "gpu.subgroup_reduce": _subgroup_reduce,
     "gpu.subgroup_mma_load_matrix": _matrix_access,
     "gpu.subgroup_mma_store_matrix": _matrix_access,
-    "vkrun.reconverge": lambda f, op: _meet(f, op, "subgroup"),
+    "vkrun.reconverge": lambda f, op: _barrier(f, op, "subgroup"),
 }
-WORKGROUP_MEETINGS: dict[str, Definition] = {
-    "gpu.barrier": lambda f, op: _meet(f, op, "workgroup"),
+WORKGROUP_COLLECTIVES: dict[str, Definition] = {
+    "gpu.barrier": lambda f, op: _barrier(f, op, "workgroup"),
     "gpu.all_reduce": _all_reduce,
 }
 MATRIX_ARITHMETIC: dict[str, Definition] = {

@@ -17,8 +17,8 @@ from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
 from vkrun.compilers.options import Options
-from vkrun.compilers.reference import entry, flattening, linking
-from vkrun.compilers.reference.launching import Launches
+from vkrun.compilers.reference import entry, flat_module, linker
+from vkrun.compilers.reference.coroutines import Launches
 from vkrun.compilers.weights import Weights
 from vkrun.executable.function import Signature
 from vkrun.executable.programs import ReferenceProgram
@@ -70,7 +70,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
     written = {each.argument for each in results}
     written |= {x.index for x in values if ir.is_memref(x) and _may_write(x)}
     lanes = [_lanes_of(function, type_) for type_ in types]
-    flat = flattening.flatten(function)
+    flat = flat_module.flatten(function)
     axes = [
         ir.get(op, "dimension", "x")
         for op in ir.find(flat, "gpu.thread_id", "gpu.block_id", "gpu.global_id", "gpu.grid_dim")
@@ -92,7 +92,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
     return ReferenceProgram(
         name,
         Signature(arguments, results),
-        linking.link(source.tools, weights.appended_to(lowered)),
+        linker.link(source.tools, weights.appended_to(lowered)),
         sorted(written),
         [len(entry.dimensions_of(type_)) for type_ in types],
         lanes,
@@ -106,18 +106,18 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
 def _for_the_host(
     module: Operation, function: Operation, local_size: Any, definitions: Definitions
 ) -> tuple[str, bool]:
-    """The text of a module with no gpu op left in it, and whether it uses subgroups."""
+    """Return the text of a module with no gpu op left in it, and whether it uses subgroups."""
     replacer = Launches(module, definitions)
     for launch in ir.find(module, "gpu.launch", "gpu.launch_func"):
         replacer.replace(launch)
     callee = replacer.launcher(function, local_size) if local_size else function
-    needed = flattening.reached_from([callee, *replacer.added])
+    needed = flat_module.reached_from([callee, *replacer.added])
     for symbol in ir.children_of(module):
         if symbol not in needed:
             Rewriter.erase_op(symbol)
         elif ir.name_of(symbol) == "func.func":
             symbol.attributes["llvm.linkage"] = ir.attribute("#llvm.linkage<internal>")
-    flattening.serialise(module, definitions)
+    flat_module.serialise(module, definitions)
     replacement.define(module, definitions)
     for op in module.walk():
         if ir.name_of(op).startswith("gpu."):
@@ -141,7 +141,7 @@ def _may_write(memref: Any) -> bool:
 
 
 def _lanes_of(function: Operation, type_: Any) -> int:
-    """The length of the rows of a memref of vectors, or 1 for any other type."""
+    """Return the length of the rows of a memref of vectors, or 1 for any other type."""
     shape = ir.lanes_of(type_)
     if shape and ir.element_of(type_) == "i1":
         raise ir.refusal(function, f"the CPU packs the booleans of {type_} into bits")

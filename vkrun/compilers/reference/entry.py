@@ -21,8 +21,8 @@ _ARENA = "memref<?xi8>"
 _DECLARATIONS = """
 func.func private @vkrun_launch(() -> (), index, index, index, index, index, index, index)
 func.func private @vkrun_id(index) -> index
-func.func private @vkrun_meet_subgroup(index, i64)
-func.func private @vkrun_meet_workgroup(index, i64)
+func.func private @vkrun_barrier_subgroup(index, i64)
+func.func private @vkrun_barrier_workgroup(index, i64)
 func.func private @vkrun_from_lane(index) -> i64
 func.func private @vkrun_from_invocation(index) -> i64
 func.func private @vkrun_is_active(index) -> index
@@ -54,7 +54,7 @@ def text(origin: Operation, callee: Operation, takes_grid: bool) -> str:
 
 
 def dimensions_of(type_: Any) -> tuple[int, ...]:
-    """A vector or a complex number is one element of a memref, as a scalar is."""
+    """Return the shape of an array type. A vector or a complex number counts as one element."""
     return ir.shape_of(type_) if isinstance(type_, builtin.MemRefType | builtin.TensorType) else ()
 
 
@@ -64,7 +64,7 @@ def _view(f: FunctionWriter, offset: Term, count: Term, element: str) -> Term:
 
 
 def _memory(f: FunctionWriter, origin: Operation, type_: Any, numbers: Iterator[Term]) -> Term:
-    """A slot, as the memref that has the shape and the layout of a type."""
+    """Return a slot, as the memref that has the shape and the layout of a type."""
     if not isinstance(type_, builtin.MemRefType):
         element = type_.element_type if isinstance(type_, builtin.TensorType) else type_
         type_ = builtin.MemRefType(element, dimensions_of(type_))

@@ -25,8 +25,8 @@ static struct Invocation {
   char *stack;
   State state;
   int64_t site, offered;           // Where it waits, and the bits that it brings there.
-  int64_t to_subgroup, to_workgroup; // What it brought to the last meeting of each kind.
-  bool took_part;                  // Whether it was at its subgroup's last meeting.
+  int64_t to_subgroup, to_workgroup; // What it gave to the last collective of each kind.
+  bool took_part;                  // Whether it was at its subgroup's last collective.
 } invocations[MAX_INVOCATIONS];
 
 static ucontext_t scheduler;
@@ -51,8 +51,8 @@ static void wait_at(State state, int64_t site, int64_t bits) {
   swapcontext(&self->context, &scheduler);
 }
 
-void vkrun_meet_subgroup(int64_t site, int64_t bits) { wait_at(AT_SUBGROUP, site, bits); }
-void vkrun_meet_workgroup(int64_t site, int64_t bits) { wait_at(AT_WORKGROUP, site, bits); }
+void vkrun_barrier_subgroup(int64_t site, int64_t bits) { wait_at(AT_SUBGROUP, site, bits); }
+void vkrun_barrier_workgroup(int64_t site, int64_t bits) { wait_at(AT_WORKGROUP, site, bits); }
 int64_t vkrun_from_invocation(int64_t flat) { return invocations[flat].to_workgroup; }
 
 static int64_t workgroup_size(void) {
@@ -78,7 +78,7 @@ static void invoke(void) {
 }
 
 // Sites are numbered in program order, and each loop that has one ends with one. So the lanes at
-// the lowest site are those that the others wait for, and they meet first.
+// the lowest site are those that the others wait for, and they go on first.
 static void run_subgroup(int64_t first, int64_t end) {
   for (int64_t site = 0; site != INT64_MAX;) {
     site = INT64_MAX;
@@ -123,8 +123,8 @@ static void run_workgroup(int64_t count) {
   }
 }
 
-// Workgroups run one after another. Invocations that never meet need no coroutines.
-void vkrun_launch(void (*body)(void), int64_t they_meet, int64_t x, int64_t y, int64_t z,
+// Workgroups run one after another. Invocations without collectives need no coroutines.
+void vkrun_launch(void (*body)(void), int64_t has_collectives, int64_t x, int64_t y, int64_t z,
                   int64_t size_x, int64_t size_y, int64_t size_z) {
   if (x < 0 || y < 0 || z < 0 || size_x < 1 || size_y < 1 || size_z < 1)
     fail("a launch has a negative grid, or an empty workgroup");
@@ -133,7 +133,7 @@ void vkrun_launch(void (*body)(void), int64_t they_meet, int64_t x, int64_t y, i
   memcpy(ids.block_size, (int64_t[]){size_x, size_y, size_z}, sizeof ids.block_size);
   for (int64_t block = 0; block < x * y * z; block++) {
     memcpy(ids.block, (int64_t[]){block % x, block / x % y, block / x / y}, sizeof ids.block);
-    if (they_meet) run_workgroup(workgroup_size());
+    if (has_collectives) run_workgroup(workgroup_size());
     else for (int64_t flat = 0; flat < workgroup_size(); flat++) become(flat), kernel();
   }
 }

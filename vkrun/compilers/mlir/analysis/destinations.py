@@ -114,7 +114,7 @@ def outs_of(op: Operation) -> range:
 
 
 def carried_argument(use: Use) -> BlockArgument | None:
-    """If a use is the initial value of a loop, return the argument that stands for it inside."""
+    """Return the argument that stands for a use inside a loop, if it is an initial value of one."""
     loop, from_end = use.operation, use.index - len(use.operation.operands)
     is_carried = ir.name_of(loop) in ("scf.for", "scf.forall") and -from_end <= len(loop.results)
     return ir.body_of(loop).args[from_end] if is_carried else None

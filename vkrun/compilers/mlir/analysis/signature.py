@@ -29,7 +29,7 @@ class EntrySignature(NamedTuple):
 
 
 def host_main(module: Operation) -> Operation | None:
-    """A `@main` that takes nothing and gives at most a number is a program, not a function."""
+    """Return `@main` if it is a host program: it takes nothing, and gives at most a number."""
     for op in ir.children_of(module):
         if ir.name_of(op) == "llvm.func" and ir.get(op, "sym_name") == "main":
             return op
@@ -81,7 +81,7 @@ def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
 
 
 def names_of(function: Operation, source: str) -> list[str]:
-    """MLIR drops the names of values, but says where in the source each argument stands."""
+    """Return the arguments' names, from the source. MLIR drops names, but keeps their places."""
     lines, names = source.encode().split(b"\n"), []
     for argument in ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]:
         place, text = argument.location, ""

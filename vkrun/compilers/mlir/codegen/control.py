@@ -62,7 +62,7 @@ def parallel_loop(c: Converter, op: Operation, *operands: Any) -> list[Any]:
 
 @pattern("scf.while")
 def while_loop(c: Converter, op: Operation, *initial: Any) -> list[Any]:
-    """The loop carries what its first region gives: the condition, and then the results."""
+    """Lower an `scf.while` as a loop that carries its condition, and then its results."""
     carried = c.carried(op, ir.body_of(op, 1).args)
 
     def tested(values: Sequence[Any]) -> list[Any]:

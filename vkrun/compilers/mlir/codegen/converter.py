@@ -80,7 +80,7 @@ def check_vectors(root: Operation) -> None:
 
 
 def has_subgroup_collectives(op: Operation) -> bool:
-    """Whether the lanes of a subgroup work together in the op, or in anything that it runs."""
+    """Return whether the op, or anything that it runs, has a subgroup collective."""
     return not COLLECTIVES.isdisjoint(map(ir.name_of, ir.reached(op)))
 
 
@@ -179,7 +179,7 @@ class Converter(Builder):
         return pairs.apply(name, operands, element, self.repeat)
 
     def needs_lockstep(self, op: Operation) -> bool:
-        """Whether the lanes of an emulated subgroup meet in the op."""
+        """Return whether the op has a collective of an emulated subgroup, and so needs barriers."""
         return bool(self.subgroups.emulated_size) and has_subgroup_collectives(op)
 
     def where(
@@ -233,7 +233,7 @@ class Converter(Builder):
         test: Callable[[list[Any]], Vector],
         body: Callable[[list[Any]], Sequence[Any]],
     ) -> list[Any]:
-        """An `scf.while` whose results are just the values that it carries.
+        """Emit an `scf.while` whose results are just the values that it carries.
 
         On SwiftShader, any other value is lost in an invocation that leaves before its neighbours.
         """
@@ -254,7 +254,10 @@ class Converter(Builder):
         comparison: str = "cmpi.slt",
         repeat: Callable[..., list[Any]] | None = None,
     ) -> list[Any]:
-        """An `scf.for`, emitted as a while loop: MLIR's own loses its results on zero trips."""
+        """Emit a counted loop as an `scf.while`.
+
+        MLIR's `scf.for` loses its results on zero trips.
+        """
         lower, upper, step = bounds
 
         def iterate(values: list[Any]) -> list[Any]:
@@ -296,7 +299,7 @@ class Converter(Builder):
         return [rebuilt(value) for value in like]
 
     def built_in(self, name: str, axis: int | None = None) -> Vector:
-        """One of SPIR-V's input variables, or one axis of it."""
+        """Return one of SPIR-V's input variables, or one axis of it."""
         width = 1 if axis is None else 3
         loaded = type_of("i32", width)
         pointer = self.interface.built_in(self, name, loaded)
@@ -304,7 +307,7 @@ class Converter(Builder):
         return Vector.of(self, Part(value, axis or 0, width), "index")
 
     def from_host(self, number: Size, name: str) -> Vector:
-        """An index that the host works out for each launch."""
+        """Return an index that the host works out for each launch."""
         if isinstance(number, int):
             return Vector.of(self, number, "index")
         if name not in self.globals:
@@ -312,7 +315,7 @@ class Converter(Builder):
         return Vector.of(self, self.globals[name], "index")
 
     def invocations(self) -> Vector:
-        """How many a workgroup has."""
+        """Return how many invocations a workgroup has."""
         sizes = enumerate(self.spec.local_size)
         x, y, z = (self.from_host(size, f"block_size{axis}") for axis, size in sizes)
         return x * y * z

@@ -55,7 +55,7 @@ class _Access(NamedTuple):
 def read(
     c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
 ) -> Vector:
-    """The elements at `addresses`. A lane whose mask is off holds anything."""
+    """Load the elements at `addresses`. A lane whose mask is off holds anything."""
     if halves := _in_halves(buffer):
         low, high = (
             casts.convert(read(c, halves, addresses * 2 + half, mask), "i64", signed=False)
@@ -145,7 +145,7 @@ def _store(c: Converter, buffer: KernelBuffer, access: _Access, lanes: Sequence[
 
 
 def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
-    """The words of a view of 64-bit elements."""
+    """Return a view of 64-bit elements as its 32-bit words, or None for any other buffer."""
     is_wide = buffer.base and ir.bits_of(buffer.element) == 64
     return dataclasses.replace(buffer, element="i32") if is_wide else None
 
@@ -153,7 +153,7 @@ def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
 def pointer(
     c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, is_masked: bool = False
 ) -> OpResult:
-    """A pointer to one element of the array that `buffer` is declared as."""
+    """Return a pointer to one element of the array that `buffer` is declared as."""
     if _in_halves(buffer):
         raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
     path = [c.interface.address(buffer, width)]
@@ -193,7 +193,7 @@ def field_of(packed: int) -> int:
 
 
 def encode(buffer: KernelBuffer, value: Vector) -> Vector:
-    """A value as the buffer's scalar type; in the low bits, where elements are packed."""
+    """Return a value as the buffer's scalar type; in the low bits, where elements are packed."""
     stored, _ = buffer.stored(value.builder)
     if stored == value.register_type and buffer.holds_register_types:
         return value.labelled(stored)

@@ -67,13 +67,13 @@ def _is_plain(type_: Any) -> bool:
 
 
 def _layout(type_: Any) -> list[list[int]]:
-    """The offset, the sizes and the strides that a memref type states."""
+    """Return the offset, the sizes and the strides that a memref type states."""
     parts = [type_.get_offset()], type_.get_shape(), type_.get_strides()
     return [[ir.DYNAMIC if each is None else each for each in part] for part in parts]
 
 
 def caller_of(op: Operation, name: str, code: bytes) -> str:
-    """The text of a function that takes what the op captures. It gives whether the op has run."""
+    """Return a function that takes what the op captures, and gives whether it has run."""
     f = FunctionWriter(op, [str(value.type) for value in captured_by(op)])
     words = [word for argument in f.arguments for word in _words(f, argument)]
     table = f.variable("i64", [len(words)])

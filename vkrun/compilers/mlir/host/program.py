@@ -45,7 +45,7 @@ _FROM_LIBC = {"write": "(i32, !llvm.ptr, i64) -> i64", "exit": "(i32) -> ()"}
 
 
 def already_lowered(source: Source, main: Operation) -> HostProgram:
-    """A program in the LLVM dialect makes the mgpu calls itself."""
+    """Return a program in the LLVM dialect as it is. It makes the mgpu calls itself."""
     reason = "@main is in the LLVM dialect, so all else must be lowered too"
     source.require_llvm(text := ir.to_text(source.module), reason)
     result = ir.get(main, "function_type").partition("(")[0].strip()
@@ -138,7 +138,10 @@ def _definitions_for(module: Operation) -> list[str]:
 
 
 def _reporting_assertions(module: Operation) -> Iterator[str]:
-    """MLIR's own `cf.assert` aborts, which loses its message and all other buffered output."""
+    """Replace each `cf.assert` by a call, and yield the functions that report the failures.
+
+    MLIR's own lowering aborts, which loses the message and all other buffered output.
+    """
     assertions = ir.find(module, "cf.assert")
     taken = {ir.get(op, "sym_name") for op in ir.children_of(module)}
     for name, type_ in _FROM_LIBC.items():
@@ -159,7 +162,7 @@ def _reporting_assertions(module: Operation) -> Iterator[str]:
 
 
 def _make_asynchronous(op: Operation) -> None:
-    """MLIR lowers these ops only on a stream: start one, and wait for it."""
+    """Start a stream for the op, and wait for it, since MLIR lowers these ops only on a stream."""
     first = ir.create("gpu.wait", (), [TOKEN])
     attributes = {**op.attributes, **op.properties}
     if "operandSegmentSizes" in attributes:

@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 
 def _is_optional(op: Operation) -> bool:
-    """Whether the host could run it too. It cannot follow a pointer into the device's memory."""
+    """Return whether the host could run the op too. It cannot reach the device's own memory."""
     allocations = (_maker_of(each) for each in ir.free_values(op) if ir.is_memref(each))
     return not ir.name_of(op).startswith("gpu.") and not any(
         each and ir.name_of(each) == "gpu.alloc" and not ir.get(each, "hostShared")
@@ -48,14 +48,17 @@ def _is_optional(op: Operation) -> bool:
 
 
 def _maker_of(memref: SSAValue) -> Operation | None:
-    """The op that a view is a view of, if that is in the same function."""
+    """Return the op that a view is a view of, if that is in the same function."""
     if not isinstance(memref, OpResult):
         return None
     return next(map(_maker_of, filter(ir.is_memref, memref.op.operands)), memref.op)
 
 
 def _refuse_effects_in_order(op: Operation) -> None:
-    """The host takes the steps of a parallel op in order, and a program may rely on that."""
+    """Refuse a parallel op that prints.
+
+    A program may rely on the host's taking its steps in order.
+    """
     if any(ir.name_of(each) == "vector.print" for each in ir.reached(op)):
         raise InputError("it prints, and a device would change the order of its lines")
     stores = ir.find(op, "memref.store", "vector.store", "vector.transfer_write")
@@ -87,7 +90,7 @@ def compile_all(
 
 
 def host_functions(module: Operation) -> list[Operation]:
-    """All but those that only kernels call."""
+    """Return the functions of a program, but for those that only kernels call."""
     roots = ir.find(module, *launches.NAMES, "gpu.func")
     of_kernels = {
         _callee(x) for op in roots for x in ir.reached(op) if ir.name_of(x) == "func.call"
@@ -117,7 +120,7 @@ def _device_work(op: Operation) -> Iterator[Operation]:
 
 
 def _is_beyond_mgpu(op: Operation) -> bool:
-    """The mgpu calls copy only contiguous memory, and fill only with 16 or 32 bits."""
+    """Return whether a copy or a fill has gaps or elements that the mgpu calls cannot take."""
     if ir.name_of(op) not in ("gpu.memcpy", "gpu.memset"):
         return False
     types: list[Any] = [value.type for value in op.operands if ir.is_memref(value)]
@@ -126,7 +129,10 @@ def _is_beyond_mgpu(op: Operation) -> bool:
 
 
 def _is_tiled(op: Operation) -> bool:
-    """A plain parallel loop stays on the host, where it may be what checks a kernel."""
+    """Return whether a parallel loop goes to the device.
+
+    A plain one may be what checks a kernel.
+    """
     if ir.name_of(op) != "scf.parallel" or op.results or ir.find(op, *launches.NAMES):
         return False
     return mapped_loops.is_mapped(op) or any(
@@ -156,7 +162,7 @@ def _outlined(op: Operation, module: Operation) -> Iterator[tuple[Operation, lis
 
 
 def _box_scalars(launch: Operation) -> None:
-    """MLIR's own conversion to SPIR-V gives each scalar a buffer, and an index 32 bits."""
+    """Put each scalar argument in a buffer, an index as 32 bits, as MLIR's SPIR-V takes it."""
     first = sum(ir.get(launch, "operandSegmentSizes")[:11])
     for position, value in enumerate(launches.arguments_of(launch), first):
         if not ir.is_memref(value):

@@ -22,7 +22,7 @@ _INDEX = re.compile(r'(?<!")iree_linalg_ext\.index\s+(\d+)\s*:\s*index')
 
 
 def refuse_others(text: str, file: str) -> None:
-    """MLIR would only say that it lacks the dialect, which reads like a broken installation."""
+    """Refuse torch-mlir's other ops by name. MLIR would only say that it lacks their dialect."""
     code = _COMMENT.sub("", text) if "tm_tensor." in text else ""
     if found := re.search(r"\btm_tensor\.(?!scan\b|yield\b)\w+", code):
         line = code.count("\n", 0, found.start()) + 1
@@ -37,7 +37,10 @@ def is_in(text: str) -> bool:
 
 
 def in_generic_form(text: str) -> str:
-    """The generic form needs no dialect. Every line keeps its number."""
+    """Rewrite these ops in the generic form, which needs no dialect.
+
+    Every line keeps its number.
+    """
     if not is_in(text):
         return text
     text = _COMMENT.sub(r"\1", text)

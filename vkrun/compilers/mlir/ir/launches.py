@@ -19,7 +19,7 @@ _ON_THE_HOST = (
 
 
 def declared_size(function: Operation) -> list[int] | None:
-    """The workgroup size in a `gpu.func`'s attributes."""
+    """Return the workgroup size in a `gpu.func`'s attributes."""
     given: list[int] | None = _in_abi(function, "workgroup_size")
     given = given or ir.get(function, "known_block_size")
     return given and [*given, 1, 1][:3]
@@ -46,7 +46,7 @@ def sizes_of(launch: Operation) -> LaunchSizes:
 
 
 def kernel_of(launch: Operation) -> Operation:
-    """The op that has the body."""
+    """Return the op that has a launch's body: the launch itself, or its `gpu.func`."""
     kernel = launch if launch.regions else ir.lookup(launch, ir.get(launch, "kernel"))
     if ir.name_of(kernel) not in ("gpu.launch", "gpu.func"):
         raise ir.refusal(launch, "its kernel has been lowered for another target than Vulkan")
@@ -54,7 +54,7 @@ def kernel_of(launch: Operation) -> Operation:
 
 
 def ids_of(launch: Operation) -> list[Operation]:
-    """Ops, in no block yet, that give the first arguments of a `gpu.launch`'s body."""
+    """Return new ops that give the first arguments of a `gpu.launch`'s body."""
     names = ["block_id", "thread_id", "grid_dim", "block_dim"]
     names += ["cluster_id", "cluster_dim_blocks"] * bool(sizes_of(launch).cluster)
     return [
@@ -96,7 +96,7 @@ def declared_subgroup_size(function: Operation) -> int | None:
 
 
 def local_size_of(kernel: Operation) -> Sequence[int]:
-    """The workgroup size of a `gpu.func` that is run on its own."""
+    """Return the workgroup size of a `gpu.func` that is run on its own."""
     size: list[int] | None = declared_size(kernel) or ir.get(kernel, "gpu.known_block_size")
     if size:
         return size
@@ -114,7 +114,7 @@ def local_size_of(kernel: Operation) -> Sequence[int]:
 
 
 def refuse_ids_outside_launches(function: Operation) -> None:
-    """Outside a launch vkrun chooses the invocations, so nothing may depend on its choice."""
+    """Refuse ids and barriers outside a launch, where vkrun chooses the invocations."""
     seen, waiting = {function}, [function] * (ir.name_of(function) == "func.func")
     while waiting:
         op = waiting.pop()
@@ -139,7 +139,7 @@ def _about_mappings(op: Operation | None) -> str:
 
 
 def _refuse_local_memory(launch: Operation) -> None:
-    """One buffer would stand for the memory of every workgroup or every invocation."""
+    """Refuse local memory from outside a launch. One buffer would stand for every workgroup's."""
     for value in filter(ir.is_memref, ir.free_values(launch)):
         if memrefs.is_workgroup(value.type) or memrefs.is_private(value.type):
             reason = f"workgroup and private memory must be made inside it, and {value.type} is not"

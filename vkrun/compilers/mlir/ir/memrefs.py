@@ -32,7 +32,7 @@ def is_private(type_: Any) -> bool:
 
 
 def scalar_count(op: Operation, type_: Any) -> int | None:
-    """How many scalars a memref's storage holds; None when that is dynamic."""
+    """Return how many scalars a memref's storage holds; None when that is dynamic."""
     shape, inner = type_.get_shape(), math.prod(ir.shape_of(type_.element_type))
     if ir.DYNAMIC in shape:
         return None
@@ -49,7 +49,10 @@ def scalar_count(op: Operation, type_: Any) -> int | None:
 
 
 def most_scalars(allocation: Operation) -> int | None:
-    """The last tile of a tiled loop may be smaller than the others: its size is a minimum."""
+    """Return the most scalars that an allocation can hold, or None if nothing bounds them.
+
+    The last tile of a tiled loop may be smaller than the others, so its size is a minimum.
+    """
     type_ = allocation.results[0].type
     if ir.DYNAMIC not in ir.shape_of(type_):
         return scalar_count(allocation, type_)
@@ -89,7 +92,7 @@ def _has_no_gaps(type_: Any, strides: Sequence[int | None]) -> bool:
 
 
 def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
-    """The strides that a type fixes. Arrays are contiguous, which settles the dynamic ones."""
+    """Return the strides and the offset that a type fixes. Contiguity settles the dynamic ones."""
     if isinstance(type_, builtin.TensorType) or isinstance(type_.layout, builtin.NoneAttr):
         return [None] * len(type_.shape), 0
     if not isinstance(type_.layout, builtin.StridedLayoutAttr):

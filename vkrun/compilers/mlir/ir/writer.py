@@ -40,7 +40,7 @@ class Term(NamedTuple):
         return str(ir.attribute(self.type).element_type)  # type: ignore[attr-defined]
 
     def like(self, element: str) -> str:
-        """The type of the same shape with another element."""
+        """Return the type of the same shape with another element."""
         return shaped("vector", self.shape, element) if "<" in self.type else element
 
 
@@ -73,7 +73,7 @@ class FunctionWriter:
         self.lines.append(f"{op} {self._place}")
 
     def let(self, op: str, type_: str) -> Term:
-        """`op` is the whole text of an op whose one result has this type."""
+        """Write an op, given as its whole text, and return its one result, which has this type."""
         result = self.fresh(type_)
         self.do(f"{result} = {op}")
         return result
@@ -144,7 +144,7 @@ class FunctionWriter:
         self.lines += "}" * len(point)
 
     def generate(self, into: Term, element: Callable[[list[Term]], Term]) -> Term:
-        """A `linalg.generic` that fills a tensor, given the element at each point."""
+        """Write a `linalg.generic` that fills a tensor, given the element at each point."""
         result, loops = self.fresh(into.type), [f"d{axis}" for axis in range(len(into.shape))]
         kinds = listed(['"parallel"'] * len(loops))
         self.lines += (
@@ -165,7 +165,10 @@ class FunctionWriter:
         initial: Sequence[Term],
         body: Callable[[Term, list[Term]], Sequence[Term]],
     ) -> list[Term]:
-        """A loop from 0. Its body takes the counter and the carried values, and gives the next."""
+        """Write a loop from 0.
+
+        Its body takes the counter and the carried values, and gives the next.
+        """
         carried, results = ([self.fresh(x.type) for x in initial] for _ in range(2))
         counter, types = self.fresh("index"), listed([each.type for each in initial])
         pairs = listed([f"{new} = {old}" for new, old in zip(carried, initial, strict=True)])
@@ -184,7 +187,7 @@ class FunctionWriter:
         self.lines += "}" * bool(condition)
 
     def branch(self, condition: Term, if_true: Callable[[], Term], otherwise: Term) -> Term:
-        """Like `select`, but the code that `if_true` writes runs only if the condition holds."""
+        """Write a `select` that runs the code of `if_true` only if the condition holds."""
         result = self.fresh(otherwise.type)
         self.lines.append(f"{result} = scf.if {condition} -> ({result.type}) {{")
         self.do(f"scf.yield {if_true()} : {result.type}")
@@ -192,7 +195,7 @@ class FunctionWriter:
         return result
 
     def spill(self, value: Term) -> Term:
-        """A new memref with the elements of a vector, or a memref of rank 0 with a scalar."""
+        """Return a new memref with the elements of a vector, or one of rank 0 with a scalar."""
         memory = self.variable(value.element, value.shape)
         if value.type == value.element:
             self.store(value, memory)
@@ -209,7 +212,7 @@ class FunctionWriter:
         return memory
 
     def unspill(self, memory: Term, type_: str) -> Term:
-        """The inverse of `spill`."""
+        """Load the value that `spill` has stored."""
         if type_ == memory.element:
             return self.load(memory)
         element = "i8" if memory.element == "i1" else memory.element

@@ -105,7 +105,7 @@ PASSES: list[Pass | MlirPass] = [
     Pass("zero-empty-tensors", DEVICE | HOST, zero_fill.zero_empty_tensors),
     Pass("zero-all-allocations", REFERENCE, zero_fill.zero_all_allocations),
     Pass("insert-size-checks", ALL, size_checks.insert),
-    # Bring the ops down to those that the later stages know.
+    # Decompose the ops into those that the later stages know.
     Pass("allow-empty-concat-parts", ALL, concatenations.allow_empty_parts),
     Pass("decompose-composites", ALL, composites.decompose),
     MlirPass(

@@ -28,7 +28,7 @@ _GUESSED_EXTENT = 67  # For a dynamic one.
 
 
 def has_a_cheaper_way(member: GroupMember, target: CompileTarget) -> bool:
-    """With a row for each lane, the vector of a matrix-vector product needs no gather."""
+    """Return whether a row for each lane would spare a product's vector its gather."""
     return target.is_cpu and any(
         access.reads and ir.is_memref(access.value) and not member.dimensions_of(access)
         for access in member.nest.inputs
@@ -152,7 +152,10 @@ class _CostModel:
         ) * each + unrolled * _COMPILING * self.uniform / _LOAD
 
     def _cost_of(self, access: NestAccess, varying: list[int], of_lanes: int) -> float:
-        """The last of the loops that vary is the one along which neighbouring lanes lie."""
+        """Return the cost of an access.
+
+        Neighbouring lanes lie along the last of the loops that vary.
+        """
         if access.used_loops.isdisjoint(varying):
             return self.uniform
         return of_lanes * (1 if varying[-1] in access.factors[-1] else _IN_DIFFERENT_LINES)
@@ -167,7 +170,10 @@ def _elements(access: NestAccess, sizes: dict[int, int]) -> int:
 
 
 def _moves(access: NestAccess, sizes: dict[int, int]) -> float:
-    """How many instructions move the elements of one step. Each has at most eight bytes a lane."""
+    """Return how many instructions move the elements of one step.
+
+    Each has at most eight bytes a lane.
+    """
     count = _elements(access, sizes)
     loop, row = access.loops[-1] if access.loops else None, access.shape[-1] if access.shape else 1
     side = 1 if loop is None else sizes.get(loop, 1)

@@ -60,7 +60,7 @@ def _is_a_product(member: GroupMember) -> bool:
 
 
 def _matrices(member: GroupMember, target: CompileTarget, blocking: Blocking) -> list[Any]:
-    """The shapes of the device's cooperative matrices that can do this product, largest first."""
+    """Return the device's matrix shapes that can do this product, the largest first."""
     nest, subgroups = member.nest, math.prod(_THREADS) // target.subgroup_size
     types = [ir.element_of(access.value.type) for access in nest.accesses]
     if not (nest.is_a_sum_of_products and target.has_whole_subgroups and types[0] == types[1]):

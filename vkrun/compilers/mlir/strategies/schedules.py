@@ -15,7 +15,10 @@ _MOST_CANDIDATES = 12
 
 
 def candidates(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    """The first is the default. The others are for `--tune`."""
+    """Return the schedules for a group.
+
+    The first is the default, and the others are for `--tune`.
+    """
     single = (1,) * len(group[0].shared)
     if not all(member.nest.vectorises for member in group):
         return [Schedule(single)]
@@ -50,7 +53,7 @@ def _volume(member: GroupMember, loops: Sequence[int]) -> float:
 
 
 def _has_very_long_loops(group: Sequence[GroupMember]) -> bool:
-    """A loop of a dynamic length counts if it has few results, since it then may well be."""
+    """Return whether a reduction is very long. A dynamic one counts if it has few results."""
     is_narrow = _volume(group[0], group[0].shared) < WORKGROUP
     lengths = (_volume(member, member.serial) for member in group if member.accumulates)
     return any(length > _VERY_LONG and (length < math.inf or is_narrow) for length in lengths)

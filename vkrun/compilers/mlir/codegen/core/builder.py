@@ -105,7 +105,7 @@ class Builder(abc.ABC):
             raise self.unsupported(f"needs the capability {capability}, which this device lacks")
 
     def register_type(self, element: str) -> str:
-        """The type that holds `element` in registers: itself, or else a 32-bit type."""
+        """Return the type that holds `element` in registers: itself, or else a 32-bit type."""
         if element in ("i64", "f64"):
             self.require(NATIVE_WITH[element][0])
         if is_native(element, self.target) or element == ir.WIDE:
@@ -158,7 +158,7 @@ class Builder(abc.ABC):
         return value
 
     def declare(self, name: str, result: str, key: object = None, **attributes: str) -> SSAValue:
-        """An op without operands, emitted once at the top of the kernel."""
+        """Return the result of an op without operands. It is emitted once, at the top."""
         key = (name, result, key, *attributes.values())
         if key not in self._declared:
             op = ir.create(name, (), [result], attributes, (), self.op.location)
@@ -188,7 +188,7 @@ class Builder(abc.ABC):
         self.block, self.emitted = outer
 
     def pack(self, lanes: Sequence[Lane], register_type: str) -> SSAValue:
-        """One value with these lanes, reusing whole vectors where it can."""
+        """Return one value with these lanes, reusing whole vectors where it can."""
         if len(lanes) == 1:
             return self.scalar(lanes[0], register_type)
         result = type_of(register_type, len(lanes))
@@ -219,7 +219,7 @@ class Builder(abc.ABC):
         return self.literal(lane, register_type)
 
     def hidden(self, number: float, register_type: str) -> SSAValue:
-        """A float that is exact in f32, computed so that the driver cannot know it."""
+        """Return a float that is exact in f32, computed so that the driver cannot know it."""
         key = "hidden", repr(number), register_type
         if key not in self._declared:
             with self._inside(self.prologue, ChainMap()):
@@ -233,7 +233,7 @@ class Builder(abc.ABC):
 
     @abc.abstractmethod
     def hidden_zero(self) -> SSAValue:
-        """An i32 that is 0 in every launch."""
+        """Return an i32 that is 0 in every launch."""
 
     @abc.abstractmethod
     def in_pairs(self, name: str, operands: Sequence[Any], element: str) -> Any:
@@ -251,7 +251,7 @@ class Builder(abc.ABC):
         return self.declare("arith.constant", register_type, value=f"{literal} : {register_type}")
 
     def alignment(self, lane: Lane) -> int:
-        """The largest divisor of ALIGNMENT that is known to divide an integer."""
+        """Return the largest divisor of ALIGNMENT that is known to divide an integer."""
         if isinstance(lane, Part):
             return self.alignments.get(lane.value, 1)
         if isinstance(lane, Sum):

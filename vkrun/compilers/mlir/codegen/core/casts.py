@@ -9,7 +9,7 @@ _EXACT_BITS = {"f16": 11, "f32": 24, "f64": 53}  # Each float holds every intege
 
 
 def convert(value: Vector, element: str, signed: bool = True) -> Vector:
-    """The same number in another type. `signed` says how to read or write an integer."""
+    """Return the same number in another type. `signed` says how to read or write an integer."""
     if value.element == element:
         return value
     builder, register_type = value.builder, value.builder.register_type(element)
@@ -62,7 +62,7 @@ def _exactly_to_float(integer: Vector, register_type: str, signed: bool) -> Vect
 
 
 def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
-    """An f32 that converts to a 16-bit float as `value` should: rounded once, to nearest even."""
+    """Return an f32 that converts to a 16-bit float as `value` should, with one rounding."""
     if element == "bf16" and not ir.is_float(value.element):
         value = _with_sticky_bit(value, signed)
     single = _rounded_to_odd(value) if value.element == "f64" else convert(value, "f32", signed)
@@ -75,7 +75,10 @@ def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
 
 
 def _rounded_to_odd(double: Vector) -> Vector:
-    """An f32 whose last bit is 1 if it is inexact. Rounding that again gives the right result."""
+    """Return an f32 whose last bit is 1 if it is inexact.
+
+    Rounding that again gives the right result.
+    """
     single = convert(double, "f32")
     sizes = [compute("math.absf", each) for each in (convert(single, "f64"), double)]
     bits = to_bits(single)
@@ -84,7 +87,7 @@ def _rounded_to_odd(double: Vector) -> Vector:
 
 
 def _with_sticky_bit(integer: Vector, signed: bool) -> Vector:
-    """The integer in at most 24 significant bits, the last of which says if any were dropped."""
+    """Return the integer's top 24 bits, the last of which says if any were dropped."""
     result = integer
     for length in range(24, ir.bits_of(integer.element), 8):
         low, size = (
@@ -97,7 +100,7 @@ def _with_sticky_bit(integer: Vector, signed: bool) -> Vector:
 
 
 def to_bits(value: Vector) -> Vector:
-    """The integer with the same bits."""
+    """Return the integer with the same bits."""
     if not ir.is_float(value.element):
         return value
     integer = f"i{ir.bits_of(value.element)}"
@@ -115,19 +118,19 @@ def from_bits(bits: Vector, element: str) -> Vector:
 
 
 def reinterpret(bits: Vector, element: str) -> Vector:
-    """As `from_bits`, for bits in which the driver might recognise a zero that it would fold."""
+    """Do as `from_bits` does, but hide the bits from a driver that would fold a zero in them."""
     is_exact = ir.is_float(element) and not bits.builder.is_fast
     return from_bits(_hidden(bits) if is_exact else bits, element)
 
 
 def _hidden(integer: Vector) -> Vector:
-    """The same integer, of which the driver knows nothing."""
+    """Return the same integer in a form that the driver cannot simplify."""
     zero = Vector.of(integer.builder, Part(integer.builder.hidden_zero()), "i32")
     return integer ^ convert(zero, integer.element, signed=False)
 
 
 def _castable(value: Vector, integer: str) -> Vector:
-    """The bits of a native f16 can be had only as a native i16."""
+    """Return a value that is to be bitcast, and require Int16 if that takes a native i16."""
     if value.builder.register_type(integer) != integer:
         value.builder.require("Int16")
     return value

@@ -15,7 +15,7 @@ def same(a: Lane, b: Lane) -> bool:
 
 
 def fold(name: str, lanes: Sequence[Lane], element: str) -> Lane | None:
-    """The result of an op on one lane of each operand, if it takes no instruction."""
+    """Return the result of an op on one lane of each operand, if it takes no instruction."""
     first, last = lanes[0], lanes[-1]
     if name == "arith.select":
         if isinstance(first, int):
@@ -77,7 +77,10 @@ def fold_index(builder: Builder, name: str, lanes: Sequence[Lane]) -> Lane | Non
 
 
 def aligned_comparison(builder: Builder, name: str, lanes: Sequence[Lane]) -> Sequence[Lane]:
-    """Four aligned indices lie on one side of an aligned bound: compare only the first."""
+    """Return the operands of a comparison, with an index rounded down to a multiple of four.
+
+    Four aligned indices lie on one side of an aligned bound, so they can share one comparison.
+    """
     if name not in ("cmpi.slt", "cmpi.ult") or builder.alignment(lanes[1]) < WIDTH:
         return lanes
     index = lanes[0]

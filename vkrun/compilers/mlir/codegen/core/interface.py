@@ -52,7 +52,7 @@ class KernelBuffer:
         return self.storage_class != "StorageBuffer" and not self.layout.is_viewed
 
     def stored(self, builder: Builder) -> tuple[str, int]:
-        """The scalar type in memory, and how many elements are packed into one."""
+        """Return the scalar type in memory, and how many elements are packed into one."""
         register_type = builder.register_type(self.element)
         if self.holds_register_types:
             register_type = "i32" if register_type == "i1" else register_type
@@ -200,7 +200,7 @@ class Interface:
 
 
 def member(builder: Builder, number: int) -> SSAValue:
-    """An index into a struct, which MLIR wants to be a SPIR-V constant already."""
+    """Return an index into a struct, which MLIR wants to be a SPIR-V constant already."""
     return builder.declare("spirv.Constant", "i32", value=f"{number} : i32")
 
 

@@ -77,7 +77,7 @@ class Vector:
         return Vector(self.builder, np.asarray(lanes, dtype=object), self.element)
 
     def labelled(self, element: str) -> "Vector":
-        """The same lanes, as another type that has the same register type."""
+        """Return the same lanes, as another type that has the same register type."""
         return Vector(self.builder, self.lanes, element)
 
     def constant(self, number: float) -> "Vector":
@@ -98,7 +98,7 @@ class Vector:
         return self.with_lanes(self.lanes[key])
 
     def pieces(self, width: int) -> Iterator[list[Lane]]:
-        """Row by row, at most `width` lanes at a time."""
+        """Yield the lanes row by row, at most `width` at a time."""
         for row in self.lanes.reshape(-1, self.shape[-1] if self.shape else 1).tolist():
             for start in range(0, len(row), width):
                 yield row[start : start + width]
@@ -166,7 +166,7 @@ def index(builder: Builder, numbers: object) -> Vector:
 
 
 def iota(builder: Builder, shape: Sequence[int], axis: int) -> Vector:
-    """Each lane's position along `axis`, ready to broadcast to `shape`."""
+    """Return each lane's position along `axis`, ready to broadcast to `shape`."""
     line = [size if each == axis else 1 for each, size in enumerate(shape)]
     return index(builder, range(shape[axis])).reshape(line)
 
@@ -229,7 +229,7 @@ def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
 
 
 def _hidden(builder: Builder, value: SSAValue, register_type: str, width: int) -> SSAValue:
-    """The same floats, of which the driver knows nothing, so that it has nothing to simplify."""
+    """Return the same floats in a form that the driver cannot simplify."""
     ones = builder.pack([Part(builder.hidden(1.0, register_type))] * width, register_type)
     return builder.pure(
         "spirv.FMul", [value, ones], type_of(register_type, width), no_contraction="unit"
@@ -237,7 +237,7 @@ def _hidden(builder: Builder, value: SSAValue, register_type: str, width: int) -
 
 
 def _extreme(name: str, a: Vector, b: Vector) -> Vector:
-    """maximumf and minimumf order the two zeros, which compare equal and differ in one bit."""
+    """Emit maximumf or minimumf. They order the two zeros, which differ only in one bit."""
     if a.register_type == "f16":
         wide = [unroll("arith.extf", [each], "f32") for each in (a, b)]
         return unroll("arith.truncf", [_extreme(name, *wide)], "f16")
@@ -248,7 +248,7 @@ def _extreme(name: str, a: Vector, b: Vector) -> Vector:
 
 
 def compute(name: str, first: Vector, *rest: Operand) -> Vector:
-    """An op whose operands are of one type. Comparisons are named like "cmpi.slt"."""
+    """Emit an op whose operands are of one type. Comparisons are named like "cmpi.slt"."""
     operands = [first, *(x if isinstance(x, Vector) else first.constant(x) for x in rest)]
     element, compares = first.element, name.startswith("cmp")
     if element == "i1" and name not in _LOGICAL:
@@ -289,7 +289,7 @@ def narrowed(carried: Vector, element: str) -> Vector:
 
 
 def to_short(value: Vector) -> Vector:
-    """The 16 bits of an emulated float, rounded to nearest even, in an i32."""
+    """Return the 16 bits of an emulated float, rounded to nearest even, in an i32."""
     single = value.labelled("f32")
     bits = unroll("arith.bitcast", [single], "i32")
     size = bits & 0x7FFFFFFF
@@ -307,7 +307,7 @@ def to_short(value: Vector) -> Vector:
 
 
 def from_short(bits: Vector, element: str) -> Vector:
-    """The emulated float in the low 16 bits of an i32."""
+    """Return the emulated float in the low 16 bits of an i32."""
     word = bits << 16
     if element == "f16":
         size = bits & 0x7FFF

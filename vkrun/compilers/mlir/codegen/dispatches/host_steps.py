@@ -50,7 +50,10 @@ class ModuleTable:
     def __init__(
         self, target: CompileTarget, precompiled: Kernels, on_emit: Callable[[Operation], None]
     ) -> None:
-        """`on_emit` is told the first op of each new kernel, to show progress."""
+        """Start with no modules.
+
+        `on_emit` is told the first op of each new one, to show progress.
+        """
         self.modules: list[Module] = []
         self._target, self._precompiled, self._on_emit = target, precompiled, on_emit
         self._numbers: dict[object, int] = {}

@@ -50,7 +50,10 @@ class IndexFacts:
         return self.note(casts.convert(wide, "index"), Known(node, True, in_64_bits=lambda: wide))
 
     def of(self, value: Vector) -> Known:
-        """A value that nothing has been noted of is a constant, an argument, or any data."""
+        """Return what is known of an index.
+
+        With no note, it is a constant, an argument or any data.
+        """
         if value not in self._known:
             lanes, bits = value.lanes.ravel().tolist(), ir.bits_of(value.element)
             pushed = lanes[0].value if len(lanes) == 1 and isinstance(lanes[0], Part) else None

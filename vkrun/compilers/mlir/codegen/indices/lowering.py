@@ -148,7 +148,10 @@ class Indices:
         return math.gcd(terms.constant, *(n * alignments.get(x, 1) for x, n in terms.terms))
 
     def _bound_addresses(self, operands: Sequence[Any]) -> None:
-        """An address that follows from data may be anything, which is for the sanitizer to find."""
+        """Have the host check that addresses fit in 32 bits.
+
+        Those from data are the sanitizer's.
+        """
         for known in map(self.facts.of, filter(is_index, operands)):
             if not known.from_data:
                 self.facts.fits(known)

@@ -172,7 +172,10 @@ def _long_division(a: Vector, b: Vector, repeat: Repeat) -> tuple[Vector, Vector
     short = [_widen(each, is_signed=False) for each in (a_low // divisor, a_low % divisor)]
 
     def step(state: list[Vector]) -> list[Vector]:
-        """The quotient takes the place of the dividend, whose bits move into the remainder."""
+        """Divide one bit.
+
+        The dividend's bits move into the remainder, and make room for the quotient.
+        """
         steps, quotient, rest = state
         doubled = (rest << 1) | (quotient >> 63)
         goes_in = (rest < 0) | compute("cmpi.uge", doubled, b)

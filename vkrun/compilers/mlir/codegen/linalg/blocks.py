@@ -108,7 +108,10 @@ class BlockedProduct:
         return MatrixPlace(buffer, index(c, 0), stride)
 
     def _each_depth(self, initial: list[Any], body: Any) -> list[Any]:
-        """`body` takes the two blocks, each with a line for each term, and how many terms exist."""
+        """Emit the loop that loads a block of each operand into workgroup memory, and runs `body`.
+
+        `body` takes the two blocks, each with a line for each term, and how many terms exist.
+        """
         c, depth, terms = self.c, self.blocking.depth, self._volume(self.member.serial)
         blocks = [
             self._room((self.member.nest.op, side), ir.element_of(access.value.type), depth, length)
@@ -130,7 +133,7 @@ class BlockedProduct:
         return c.count([index(c, 0), terms, index(c, depth)], initial, step)
 
     def _load(self, side: int, block: MatrixPlace, start: Vector) -> None:
-        """Neighbouring invocations take neighbouring elements, up to four each."""
+        """Copy one operand's block to workgroup memory. Neighbours take neighbouring elements."""
         c, access, size = self.c, self.operands[side], self.schedule.workgroup
         loops = self.member.serial, self.sides[side]
         sizes, corner = (self.blocking.depth, self.blocking.block[side]), (start, self.corner[side])
@@ -168,7 +171,7 @@ class BlockedProduct:
         return total
 
     def _by_matrices(self, initial: Vector, places: list[Vector]) -> Vector:
-        """Each subgroup has some matrices of the block. The sums come back through memory."""
+        """Return the block's sums, computed by cooperative matrices and read back from memory."""
         assert self.blocking.matrix
         c, (m, n, k), (rows, columns) = self.c, self.blocking.matrix, self.blocking.block
         element = ir.element_of(self.operands[0].value.type)

@@ -57,7 +57,7 @@ def addresses_of(c: Converter, access: NestAccess, indices: Sequence[Vector]) ->
 
 
 def cut(value: Vector, axis: int, start: int, length: int) -> Vector:
-    """A slice of a value that may be broadcast along the axis, which counts from the end."""
+    """Return a slice of a value that may be broadcast along the axis, which counts from the end."""
     if len(value.shape) < -axis or value.shape[axis] == 1:
         return value
     return value[(..., slice(start, start + length), *[slice(None)] * (-axis - 1))]
@@ -84,7 +84,10 @@ class Tile:
         return -sum(side > 1 for side in self.schedule.tile[self.schedule.sliced :])
 
     def run(self, members: Sequence[GroupMember], waits: bool = False) -> None:
-        """With `waits`, invocations that share the loops may need what others have written."""
+        """Emit each op on the tile.
+
+        With `waits`, a barrier follows each that has shared its loops.
+        """
         for member in members:
             self.c.op = member.nest.op
             self.hold(member, self._run_loops(member, self.initial_values(member)))
@@ -105,7 +108,7 @@ class Tile:
             memory.write(c, c.values[access.value].buffer, addresses, self.held[value], writes)
 
     def indices_of(self, member: GroupMember) -> list[Vector]:
-        """For each loop of the nest. Those that are not the tile's are 0."""
+        """Return the index of each loop of the nest. Those that are not the tile's are 0."""
         indices = [index(self.c, 0)] * len(member.nest.extents)
         for loop, positions in zip(member.shared, self.indices, strict=True):
             indices[loop] = positions
@@ -150,7 +153,10 @@ class Tile:
     def _loops(
         self, member: GroupMember, steps: dict[int, int], initial: list[Vector], as_lanes: bool
     ) -> list[Vector]:
-        """Unrolled steps are taken as the lanes of one vector, or else one after another."""
+        """Emit an op's serial loops.
+
+        Unrolled steps are the lanes of one vector, or else run in turn.
+        """
         c, nest, serial, indices = self.c, member.nest, member.serial, self.indices_of(member)
 
         def loops(depth: int, steps: dict[int, int], carried: list[Any]) -> list[Any]:
@@ -219,7 +225,10 @@ class Tile:
         ]
 
     def _slices(self, member: GroupMember, loop: int) -> Iterator[tuple[int, int]]:
-        """The start and the length of each. Elements that lie side by side stay together."""
+        """Yield the start and the length of each slice.
+
+        Elements that lie side by side stay together.
+        """
         side = self.shape[self.sliced_axis]
         is_contiguous = any(x.loops[-1:] == [loop] for x in member.nest.inputs)
         length = WIDTH if is_contiguous or self.sliced_axis == -1 else 1
@@ -233,7 +242,7 @@ class Tile:
         carried: list[Vector],
         count: int,
     ) -> list[Vector]:
-        """The body, `count` times. If that is several, they are the first axis of what has one."""
+        """Emit the body `count` times. If that is several, the steps are the inputs' first axis."""
         c, nest = self.c, member.nest
 
         def at(step: int, values: Sequence[Vector]) -> list[Vector]:

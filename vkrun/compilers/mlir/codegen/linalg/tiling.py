@@ -20,7 +20,7 @@ _MOST_OPS_IN_AN_ENDING = 400  # What follows a contraction is a loop, in which s
 
 
 def point_of(number: Vector, counts: Sequence[Vector]) -> list[Vector]:
-    """The point of a row-major space that has this number."""
+    """Return the point of a row-major space that has this number."""
     point = []
     for count in reversed(counts[1:]):
         point.append(number % count)
@@ -36,7 +36,7 @@ def each_point(
 
 
 def workgroup_number(c: Converter) -> Vector:
-    """A grid that is too long for x continues along y."""
+    """Return the workgroup's number. A grid that is too long for x continues along y."""
     row = c.built_in("WorkgroupId", 1) * c.built_in("NumWorkgroups", 0)
     return row + c.built_in("WorkgroupId", 0)
 
@@ -122,7 +122,7 @@ def _tile_at(
     offset: Vector | int = 0,
     length: int | None = None,
 ) -> Tile:
-    """The tile, or the part of it from `offset` on along the sliced dimension."""
+    """Return the tile, or the part of it from `offset` on along the sliced dimension."""
     (nest, shared), sides = group[0], schedule.tile
     tiled = [axis for axis, side in enumerate(sides) if side > 1]
     shape = [length if length and axis == schedule.sliced else sides[axis] for axis in tiled]

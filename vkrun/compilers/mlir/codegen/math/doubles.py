@@ -13,7 +13,7 @@ _LN2_LOW = float(decimal.Decimal(2).ln() - decimal.Decimal(_LN2_HIGH))
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The coefficients go from the constant term up."""
+    """Evaluate a polynomial by Horner's rule. The coefficients go from the constant term up."""
     total = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -62,7 +62,7 @@ def _logarithm(x: Vector, base: float) -> Vector:
 
 
 def logarithm_or_limit(x: Vector, result: Vector) -> Vector:
-    """`result` where `x` is positive and finite, and elsewhere what any logarithm gives."""
+    """Return `result` where `x` is positive and finite, and elsewhere what any logarithm gives."""
     ends = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, ends)
 

@@ -14,7 +14,7 @@ FRACTION_BITS = {"f32": 23, "f64": 52}
 
 @pattern("arith.addf")
 def add(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
-    """It is fused with a product only if the flags of both allow that."""
+    """Lower an addition. It is fused with a product only if the flags of both allow that."""
     for value, other in zip(op.operands, (b, a), strict=True):
         is_product = isinstance(value, OpResult) and ir.name_of(value.op) == "arith.mulf"
         if is_product and all("contract" in ir.get(x, "fastmath", "") for x in (op, value.owner)):  # type: ignore[arg-type]
@@ -25,7 +25,10 @@ def add(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
 
 @pattern("math.fma")
 def multiply_add(c: Converter, op: Operation, a: Vector, b: Vector, total: Vector) -> Vector:
-    """Vulkan's own Fma may round twice, and does on SwiftShader and on lavapipe 22.3."""
+    """Lower an fma with one rounding.
+
+    Vulkan's may round twice, as on SwiftShader and lavapipe 22.
+    """
     if c.is_fast:
         return compute("math.fma", a, b, total)
     if a.element in FRACTION_BITS:
@@ -44,14 +47,14 @@ def _size(x: Vector) -> Vector:
 
 
 def _two_sum(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """The rounded sum, and its exact error."""
+    """Return the rounded sum, and its exact error."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def _sum_to_odd(a: Vector, b: Vector) -> Vector:
-    """An inexact sum gets a last bit of 1. Rounding it again, to fewer bits, is then correct."""
+    """Return the sum, with a last bit of 1 if it is inexact, so that it can be rounded again."""
     total, error = _two_sum(a, b)
     bits = casts.to_bits(total)
     towards_zero = bits - ((casts.to_bits(error) ^ bits) < 0).choose(bits.constant(1), 0)
@@ -59,7 +62,10 @@ def _sum_to_odd(a: Vector, b: Vector) -> Vector:
 
 
 def _fused(a: Vector, b: Vector, c: Vector) -> Vector:
-    """Boldo and Melquiond's emulation, on significands, so that no step overflows or underflows."""
+    """Return `a * b + c` with one rounding, by Boldo and Melquiond's emulation.
+
+    It works on significands, so that no step overflows or underflows.
+    """
     element, fraction = a.element, FRACTION_BITS[a.element]
     top = (1 << ir.bits_of(element) - 1 - fraction) - 1  # The exponent field of infinity.
     bias, words = top >> 1, [casts.to_bits(each) for each in (a, b, c)]

@@ -145,7 +145,7 @@ def _erf_series(x: Vector) -> Vector:
 
 
 def _erfc_tail(size: Vector) -> Vector:
-    """Laplace's continued fraction, in its even form. It converges well where the series stops."""
+    """Return erfc of a large number, from the even form of Laplace's continued fraction."""
     size = (size > 28).choose(28, size)
     square, depth = size * size, len(_terms(size, 20, 42))
     fraction = square + (2 * depth + 0.5)
@@ -207,7 +207,7 @@ def _atan2(y: Vector, x: Vector) -> Vector:
 
 
 def _raised(base: Vector, exponent: Vector) -> Vector:
-    """`base` to the magnitude of an integer, by squaring."""
+    """Raise `base` to the magnitude of an integer, by squaring."""
     count, result = compute("math.absi", exponent), base.constant(1)
     known = [lane for lane in exponent.lanes.flat if isinstance(lane, int)]
     steps = ir.bits_of(exponent.element)
@@ -221,7 +221,7 @@ def _raised(base: Vector, exponent: Vector) -> Vector:
 
 
 def _fpowi(x: Vector, exponent: Vector) -> Vector:
-    """A small base is inverted first, since its own power may be flushed to zero."""
+    """Raise a float to an integer. A small base is inverted first, as its power may be flushed."""
     is_small, one = _call("absf", x) < 1, x.constant(1)
     power = _raised(((exponent < 0) & is_small).choose(one / x, x), exponent)
     return ((exponent < 0) & (is_small ^ 1)).choose(one / power, power)

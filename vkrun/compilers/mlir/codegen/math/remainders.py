@@ -13,14 +13,14 @@ from vkrun.compilers.mlir.codegen.math.floats import FRACTION_BITS
 
 @pattern("arith.remsi", "index.rems")
 def of_integers(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
-    """MLIR's lowering gets the sign wrong for the least integer, which is its own negation."""
+    """Lower a signed remainder. MLIR's own lowering gets the sign wrong for the least integer."""
     size = (a < 0).choose(0 - a, a) % (b < 0).choose(0 - b, b)
     return (a < 0).choose(0 - size, size)
 
 
 @pattern("arith.remf")
 def of_floats(c: Converter, op: Operation, a: Vector, b: Vector) -> Vector:
-    """Long division of the significands. A driver may compute `a - b * trunc(a / b)`, rounded."""
+    """Lower a remainder exactly, by long division. A driver may round `a - b * trunc(a / b)`."""
     wide = a.element if a.element in FRACTION_BITS else "f32"
     width, fraction = ir.bits_of(wide), FRACTION_BITS[wide]
     sign, hidden = 1 << width - 1, 1 << fraction

@@ -145,7 +145,7 @@ def _in_tiles(
     tiles: Sequence[MatrixShape],
     places: Sequence[MatrixPlace],
 ) -> None:
-    """The device's own subgroups share the tiles of all the results."""
+    """Emit a product as the device's own cooperative matrices, which its subgroups share out."""
     down, across = shapes[2].rows // tiles[2].rows, shapes[2].columns // tiles[2].columns
 
     def one_tile(number: Vector, _: list[Any]) -> list[Any]:

@@ -44,7 +44,7 @@ def shape_of(value: SSAValue) -> MatrixShape:
 def offered_by(
     target: CompileTarget, spec: KernelSpec
 ) -> list[tuple[MatrixShape, MatrixShape, MatrixShape]]:
-    """The three operands of each product that the device has, and that this kernel can use."""
+    """Return the operand shapes of each product that the device offers to this kernel."""
     listed: Any = target.cooperative_matrices or ()
     return [
         (MatrixShape(m, k, a, "AOp"), MatrixShape(k, n, b, "BOp"), MatrixShape(m, n, total, "COp"))

@@ -53,14 +53,14 @@ def can_lower(op: Operation, spec: KernelSpec, target: CompileTarget) -> bool:
 
 
 def _lines(place: MatrixPlace, shape: MatrixShape) -> tuple[int, int]:
-    """How many rows, or columns if it is transposed, and the length of each."""
+    """Return how many rows a matrix has, or columns if it is transposed, and their length."""
     return (shape.columns, shape.rows) if place.is_transposed else (shape.rows, shape.columns)
 
 
 def _aligned(c: Converter, op: Operation, place: MatrixPlace, shape: MatrixShape) -> MatrixPlace:
-    """Vulkan wants the start and the stride aligned to a line, or to at most 16 bytes.
+    """Return the place if it is surely aligned, or else room for the matrix in workgroup memory.
 
-    If they may not be, this gives room for the matrix in workgroup memory.
+    Vulkan wants the start and the stride aligned to a line, or to at most 16 bytes.
     """
     number, length = _lines(place, shape)
     needed = min(length, 128 // ir.bits_of(place.buffer.element))
@@ -74,7 +74,7 @@ def _aligned(c: Converter, op: Operation, place: MatrixPlace, shape: MatrixShape
 
 
 def _copy(c: Converter, to: MatrixPlace, origin: MatrixPlace, shape: MatrixShape) -> None:
-    """The lanes of a subgroup share the elements."""
+    """Copy a matrix in memory, with its elements shared among the lanes of a subgroup."""
     number, length = _lines(to, shape)
 
     def copy_one(position: Vector, _: list[Any]) -> list[Any]:

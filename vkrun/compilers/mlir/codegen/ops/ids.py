@@ -30,7 +30,7 @@ def workgroup_size(c: Converter, op: Operation) -> Vector:
 
 @pattern("gpu.cluster_id", "gpu.cluster_dim", "gpu.cluster_block_id", "gpu.cluster_dim_blocks")
 def of_cluster(c: Converter, op: Operation) -> Vector:
-    """Vulkan has no clusters, but MLIR has no portable op that needs more of one than its ids."""
+    """Lower a cluster's ids and sizes, from the workgroup's. Vulkan itself has no clusters."""
     name, axis = ir.name_of(op), _axis(op)
     size = c.from_host(c.spec.cluster[axis], f"cluster_size{axis}")
     if name == "gpu.cluster_dim_blocks":

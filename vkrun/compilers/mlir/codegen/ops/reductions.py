@@ -25,14 +25,14 @@ _IDENTITIES = {
 
 
 def combiner(kind: str, element: str) -> str:
-    """The `arith` op for a combining kind of the vector or gpu dialect."""
+    """Return the `arith` op for a combining kind of the vector or gpu dialect."""
     if kind in ("add", "mul", "and", "or", "xor"):
         kind += "f" if ir.is_float(element) else "i"
     return f"arith.{kind}"
 
 
 def identity(name: str, like: Vector) -> Vector:
-    """The value that changes no other value that it is combined with."""
+    """Return the value that changes no other value that it is combined with."""
     lowest = -(1 << ir.bits_of(like.element) - 1)
     return like.constant({"arith.minsi": ~lowest, "arith.maxsi": lowest, **_IDENTITIES}[name])
 
@@ -106,7 +106,7 @@ def contract(c: Converter, op: Operation, a: Vector, b: Vector, total: Vector) -
     check_lanes(op, space)
 
     def spread(value: Vector, loops: Sequence[int | None]) -> Vector:
-        """One row for each step of the reduction, each in the shape of the result."""
+        """Return one row for each step of the reduction, each in the shape of the result."""
         order = [loops.index(loop) for loop in reduced + kept if loop in loops]
         line = [sizes[loop] if loop in loops else 1 for loop in reduced + kept]
         return value.transpose(order).reshape(line).broadcast(space).reshape([-1, *total.shape])

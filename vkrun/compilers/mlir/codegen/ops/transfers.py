@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.codegen.memory import View
 
 
 def _block(c: Converter, view: View, indices: Sequence[Vector], shape: Sequence[int]) -> Vector:
-    """The addresses of a block of `shape` over the memref's last dimensions."""
+    """Return the addresses of a block of `shape` over the memref's last dimensions."""
     if view.inner:
         if tuple(shape) != view.inner:
             raise c.refusal("a memref of vectors can be accessed only by whole elements")
@@ -41,7 +41,7 @@ def store(c: Converter, op: Operation, value: Vector, view: View, *indices: Vect
 def _addresses(
     c: Converter, op: Operation, view: View, indices: Sequence[Vector], mask: Vector
 ) -> Vector:
-    """For the ops that take a mask: consecutive, or consecutive among the lanes that are on."""
+    """Return the addresses of a masked op: consecutive, or so among the lanes that are on."""
     if ir.name_of(op) in ("vector.maskedload", "vector.maskedstore"):
         return _block(c, view, indices, mask.shape)
     ranks = [index(c, 0)]
@@ -86,7 +86,7 @@ def _transfer(
     masks: Sequence[Vector],
     shape: Sequence[int],
 ) -> tuple[Vector, Vector]:
-    """The addresses of a transfer, and which of them it touches."""
+    """Return the addresses of a transfer, and which of them it touches."""
     if view.inner:
         raise c.refusal("use vector.load or vector.store on a memref of vectors")
     dimensions = ir.dimensions_of(ir.get(op, "permutation_map"))
@@ -126,7 +126,7 @@ def transfer_write(c: Converter, op: Operation, *operands: Any) -> None:
 
 @pattern("amdgpu.raw_buffer_load", "amdgpu.raw_buffer_store")
 def raw_buffer(c: Converter, op: Operation, *operands: Any) -> Vector | None:
-    """Past the end of the memref, a load gives zeros and a store does nothing."""
+    """Lower a raw buffer access. Past the memref's end, a load gives 0 and a store does nothing."""
     *given, [view], indices, offsets = ir.segments(op, operands)
     type_ = op.results[0].type if op.results else op.operands[0].type
     if view.inner or ir.element_of(type_) != view.buffer.element or len(view.sizes) > 1:

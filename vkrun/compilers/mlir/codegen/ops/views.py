@@ -19,7 +19,7 @@ from vkrun.compilers.mlir.ir import memrefs
 
 
 def whole(c: Converter, buffer: KernelBuffer, type_: Any, dynamic: Sequence[Vector] = ()) -> View:
-    """The view of all of `buffer` that has this memref type."""
+    """Return the view of all of `buffer` that has this memref type."""
     inner = ir.shape_of(type_.element_type)
     sizes = mixed(c, type_.get_shape(), dynamic)
     fixed, offset = memrefs.layout_of(c.op, type_)
@@ -48,7 +48,7 @@ def key_of(memref: SSAValue) -> object:
 def local(
     c: Converter, value: SSAValue, shared: bool = False, sizes: Sequence[Vector] = ()
 ) -> View:
-    """New memory for one workgroup or one invocation, as the memref type says."""
+    """Declare new memory for one workgroup or one invocation, as the memref type says."""
     type_: Any = value.type
     count = memrefs.most_scalars(c.op) if sizes else memrefs.scalar_count(c.op, type_)
     if count is None:
@@ -67,7 +67,7 @@ def allocate(c: Converter, op: Operation, *operands: Vector) -> View:
 
 @pattern("memref.dealloc")
 def deallocate(c: Converter, op: Operation, view: View) -> None:
-    """A kernel's memory lasts as long as the kernel."""
+    """Emit nothing, since a kernel's memory lasts as long as the kernel."""
 
 
 @pattern("memref.get_global")

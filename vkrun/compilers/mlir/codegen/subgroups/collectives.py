@@ -63,7 +63,7 @@ def barrier(c: Converter, op: Operation) -> None:
 
 
 def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes: str) -> Vector:
-    """A subgroup instruction on each piece. Narrow types would need a device feature."""
+    """Emit a subgroup instruction for each piece, in 32 bits, which need no device feature."""
     wide = value
     if ir.bits_of(value.element) < 32:
         wide = casts.convert(value, "f32" if ir.is_float(value.element) else "i32")
@@ -110,7 +110,10 @@ def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
 
 
 def _extreme(c: Converter, kind: str, value: Vector) -> Vector:
-    """The float instructions lose NaNs and signs of zero, so this compares integer keys."""
+    """Reduce floats to their extreme, by integer keys.
+
+    Float instructions lose NaNs and signs of 0.
+    """
     wide = value if value.element == "f64" else casts.convert(value, "f32")
     most = (1 << ir.bits_of(wide.element) - 1) - 1
 

@@ -1,6 +1,6 @@
-"""Subgroups of another size than the device's, whose lanes meet in workgroup memory.
+"""Subgroups of another size than the device's, whose collectives use workgroup memory.
 
-Every meeting has barriers, so the whole workgroup must come to it. `lockstep.py` sees to that.
+Every collective has barriers, so the whole workgroup must come to it. `lockstep.py` sees to that.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def position(c: Converter) -> Vector:
 
 
 def count_of(c: Converter, lanes: int) -> int:
-    """The most subgroups of so many lanes that a workgroup has."""
+    """Return the most subgroups of so many lanes that a workgroup has."""
     return -(-c.spec.most_invocations // lanes)
 
 
@@ -34,7 +34,10 @@ def built_in(c: Converter, name: str) -> Vector:
 
 
 def scratch(c: Converter, role: str, element: str, count: int) -> KernelBuffer:
-    """Meetings share it, since each ends with a barrier."""
+    """Return workgroup memory for a collective.
+
+    All can share it, since each ends with a barrier.
+    """
     key = role, element, count
     if key not in c.globals:
         c.globals[key] = c.interface.buffer(key, role, element, count, "Workgroup")
@@ -45,7 +48,10 @@ def scratch(c: Converter, role: str, element: str, count: int) -> KernelBuffer:
 def _exchange(
     c: Converter, value: Vector, take: Callable[[KernelBuffer, Vector], Vector]
 ) -> Vector:
-    """`take` gets the memory with every lane's value, and where its own subgroup starts there."""
+    """Store every lane's value in workgroup memory, and return what `take` reads from there.
+
+    `take` gets that memory, and where its own subgroup starts in it.
+    """
     element = value.element
     if ir.bits_of(element) < 32:
         value = casts.convert(value, "f32" if ir.is_float(element) else "i32")
@@ -84,7 +90,7 @@ def reduce(c: Converter, name: str, value: Vector) -> Vector:
 
 
 def anywhere(c: Converter, condition: Vector) -> Vector:
-    """Whether it holds in some invocation of the workgroup."""
+    """Return whether a condition holds in some invocation of the workgroup."""
     flag, zero = scratch(c, "vote", "i32", 1), index(c, 0)
     for number, who in enumerate((position(c).equals(0), condition)):
         memory.write(c, flag, zero, index(c, number).labelled("i32"), who)

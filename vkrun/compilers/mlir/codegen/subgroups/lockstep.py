@@ -17,7 +17,7 @@ from vkrun.compilers.mlir.codegen.subgroups import emulation
 
 
 def flow_of(c: Converter, op: Operation) -> "Converter | Lockstep":
-    """What to build the op's control flow with."""
+    """Return what builds the op's control flow: the converter, or a `Lockstep`."""
     return Lockstep(c) if c.needs_lockstep(op) else c
 
 

@@ -26,7 +26,7 @@ class _Passage:
         self._start = emulation.position(c) // lanes * size
 
     def _addresses(self, lane: Vector | None) -> Vector:
-        """Those of a lane's part, or with None those of the whole."""
+        """Return the addresses of a lane's part, or with None those of the whole."""
         shape, stride = self._part if lane else self._whole, 1
         addresses: Vector = self._start.broadcast(shape)
         for axis in reversed(range(len(shape))):

@@ -37,7 +37,7 @@ class GroupMember(NamedTuple):
         return max(reversed(self.serial), key=lambda x: extents[x] or math.inf, default=None)
 
     def indexing(self, access: NestAccess) -> list[int | str]:
-        """For each dimension that is not 1 long: its dimension of the space, "serial", or "0"."""
+        """Return the index of each dimension longer than 1: an axis, "serial" or "0"."""
 
         def role(loop: int | None, result: AffineExpr) -> int | str:
             if loop is None:
@@ -50,7 +50,7 @@ class GroupMember(NamedTuple):
         return [role(loop, result) for loop, result, size in dimensions if size != 1]
 
     def dimensions_of(self, access: NestAccess) -> set[int]:
-        """The dimensions of the space along which the access moves."""
+        """Return the dimensions of the space along which the access moves."""
         return {axis for axis, loop in enumerate(self.shared) if loop in access.used_loops}
 
     @property
@@ -68,7 +68,7 @@ class GroupMember(NamedTuple):
         return bool(inputs) and not any(loops <= set(access.loops) for access in inputs)
 
     def unrolling(self, schedule: Schedule) -> dict[int, int]:
-        """How many steps it takes at once of each innermost loop: the schedule's, or fewer."""
+        """Return by how much it unrolls each innermost loop: as scheduled, or by less."""
         if not (self.nest.vectorises and (self.accumulates or self.is_rowwise)):
             return {}
         found: dict[int, int] = {}
@@ -82,7 +82,7 @@ class GroupMember(NamedTuple):
         return {loop: step for loop, step in found.items() if step > 1}
 
     def is_held(self, access: NestAccess) -> bool:
-        """Whether each point has one element of the memref, which can stay in a register."""
+        """Return whether each point has one element of the memref, which can stay in a register."""
         return "serial" not in self.indexing(access)
 
     @property
@@ -114,7 +114,7 @@ def start(nest: Nest) -> list[GroupMember]:
 
 
 def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
-    """The nest as the group's next member, if that is safe and keeps enough parallel work."""
+    """Return the nest as the group's next member, if that is safe and stays parallel."""
     rank, found = len(group[0].shared), {}
     if not (nest.outputs and group[0].nest.outputs):
         return None
@@ -146,7 +146,7 @@ def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
 def _conflicts(
     group: Sequence[GroupMember], nest: Nest
 ) -> Iterator[tuple[GroupMember, NestAccess | None, NestAccess | None]]:
-    """Each pair of accesses to one buffer of which one writes."""
+    """Yield each pair of accesses to one buffer of which one writes."""
     for earlier in group:
         for their_root, theirs, they_write in earlier.nest.touched:
             for our_root, ours, we_write in nest.touched:
@@ -155,7 +155,10 @@ def _conflicts(
 
 
 def must_precede(group: Sequence[GroupMember], later: Sequence[GroupMember]) -> bool:
-    """Whether their order can show. Any two arguments may overlap, and a body may print."""
+    """Return whether the order of two groups can show.
+
+    Arguments may overlap, and a body may print.
+    """
 
     def uses(members: Sequence[GroupMember]) -> list[tuple[object, bool]]:
         found: list[tuple[object, bool]] = [
@@ -170,7 +173,7 @@ def must_precede(group: Sequence[GroupMember], later: Sequence[GroupMember]) -> 
 
 
 def reordered_pairs(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAValue]]:
-    """The pairs of different buffers whose order of accesses the group has changed."""
+    """Yield the pairs of different buffers whose order of accesses the group has changed."""
     for earlier, later in itertools.combinations(group, 2):
         for one, _, writes in earlier.nest.touched:
             for other, _, also_writes in later.nest.touched:
@@ -179,14 +182,14 @@ def reordered_pairs(group: list[GroupMember]) -> Iterator[tuple[SSAValue, SSAVal
 
 
 def stored_buffers(group: Sequence[GroupMember]) -> set[SSAValue]:
-    """Those that its kernel binds."""
+    """Return the buffers that the group's kernel binds."""
     held = {x.base for member in group for x in member.nest.outputs if member.is_held(x)}
     roots = {root for member in group for root, _, _ in member.nest.touched}
     return {root for root in roots if not (root in held and is_private(group, root))}
 
 
 def overwritten_after_reading(group: Sequence[GroupMember]) -> set[SSAValue]:
-    """The memrefs that the group writes, in a buffer whose earlier contents it may also read.
+    """Return the memrefs that the group writes, where it may also read the earlier contents.
 
     A call may update an array in place, by giving it for two arguments that are indexed alike.
     """
@@ -207,7 +210,7 @@ def overwritten_after_reading(group: Sequence[GroupMember]) -> set[SSAValue]:
 
 
 def keeps_to_own_steps(group: Sequence[GroupMember], schedule: Schedule) -> bool:
-    """Whether, with the loops shared out, each invocation meets only elements that are its own."""
+    """Return whether, with the loops shared out, each invocation touches only its own elements."""
     looping = [member for member in group if member.serial]
     written = {x.base for member in looping for x in member.nest.outputs if not member.is_held(x)}
     uses = [(member, x) for member in group for x in member.nest.accesses if x.base in written]
@@ -219,7 +222,7 @@ def keeps_to_own_steps(group: Sequence[GroupMember], schedule: Schedule) -> bool
 
 
 def is_private(group: Sequence[GroupMember], value: SSAValue) -> bool:
-    """Whether a memref is a temporary that only this group writes and reads."""
+    """Return whether a memref is a temporary that only this group writes and reads."""
     ops = [member.nest.op for member in group]
     first = next(
         x

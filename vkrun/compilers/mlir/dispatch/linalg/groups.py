@@ -14,13 +14,13 @@ class Grouper:
     """A nest may join an earlier group, if that group can wait for all the later ones."""
 
     def __init__(self, allows: Callable[[Group], bool], most_buffers: int) -> None:
-        """`allows` has the last word on each group that is about to be formed."""
+        """Start with no groups. `allows` has the last word on each that is about to be formed."""
         self._allows = allows
         self._most_buffers = min(most_buffers, _MOST_BUFFERS)
         self._open: list[Group] = []
 
     def add(self, nest: Nest) -> list[Group]:
-        """This gives the groups that are finished, in the order in which they must run."""
+        """Add a nest, and return the groups that are now finished, in their order."""
         joined: Group = []
         for position in reversed(range(len(self._open))):
             group, later = self._open[position], self._open[position + 1 :]
@@ -41,7 +41,7 @@ class Grouper:
 
 
 def _merged(group: Group, member: GroupMember, joined: Group) -> Group | None:
-    """Two groups that one nest could each join. It is `member` in one, and last in the other."""
+    """Merge two groups that one nest could each join, as `member` and as the last of `joined`."""
     *others, last = joined
     if sorted(member.shared) != sorted(last.shared) or fusion.must_precede(group, others):
         return None
@@ -56,7 +56,7 @@ def _has_no_loops(group: Group) -> bool:
 
 
 def _is_worth_it(group: Group, most_buffers: int) -> bool:
-    """A contraction needs a tile to itself, which other loops in its kernel would rule out."""
+    """Return whether a group is worth one kernel. Other loops would cost a contraction its tile."""
     looping = [member for member in group if member.serial]
     if len(looping) > 1 and any(x.accumulates and x.reuses_its_inputs for x in looping):
         return False

@@ -59,7 +59,7 @@ def _buffer_in(value: SSAValue) -> set[SSAValue]:
 
 
 def _can_be_stored(value: SSAValue) -> bool:
-    """An index cannot, since memory would keep only 32 of its bits."""
+    """Return whether a temporary can hold a value. It would keep only 32 bits of an index."""
     is_number = ir.spelled(value.type) == ir.element_of(value.type) != "index"
     return is_number and isinstance(value, OpResult) and bool(value.first_use)
 

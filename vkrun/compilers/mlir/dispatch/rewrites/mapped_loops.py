@@ -28,7 +28,7 @@ def is_mapped(op: Operation) -> bool:
 
 
 def _order(op: Operation, level: str) -> list[int] | None:
-    """The loop's dimensions from the fastest on, if it is mapped to this level."""
+    """Return the loop's dimensions from the fastest on, if it is mapped to this level."""
     mapping: Any = op.attributes.get("mapping")
     if ir.name_of(op) != "scf.parallel" or op.results or not isinstance(mapping, builtin.ArrayAttr):
         return None
@@ -78,7 +78,7 @@ def to_launch(loop: Operation) -> None:
 
 
 def counts_of(loop: Operation) -> list[SSAValue]:
-    """How many steps each dimension of an `scf.parallel` makes."""
+    """Return how many steps each dimension of an `scf.parallel` makes."""
     counts = []
     for lower, upper, step in zip(*ir.segments(loop, loop.operands)[:3], strict=True):
         known = [*map(ir.constant_of, (lower, upper, step))]
@@ -96,7 +96,7 @@ def _product(place: Operation, factors: Sequence[SSAValue]) -> SSAValue:
 
 
 def _steps_of(block: Block) -> Iterator[Operation]:
-    """The ops that a workgroup runs as a whole, from inside the loops that it runs together."""
+    """Yield the ops that a workgroup runs as a whole, also from inside its uniform loops."""
     for op in list(block.ops)[:-1]:
         if _has_threads(op) and ir.name_of(op) in ("scf.for", "scf.if"):
             yield from (
@@ -116,7 +116,7 @@ def _writes(op: Operation) -> bool:
 
 
 def _workgroup_size(steps: list[Operation]) -> list[int]:
-    """That of the largest loop. It is 1 if what one invocation does could not be shared."""
+    """Return the size of the largest loop, or 1 if the work of one invocation cannot be shared."""
     shared = sum(
         (memrefs.most_scalars(op) or _MOST_SHARED_BYTES)
         * max(ir.dtype_of(ir.element_of(op.results[0].type)).itemsize, 4)

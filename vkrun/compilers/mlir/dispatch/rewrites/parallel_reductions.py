@@ -13,7 +13,7 @@ from vkrun.compilers.mlir.ir.writer import listed
 
 
 def can_split(loop: Operation) -> bool:
-    """An index would lose its high bits in memory."""
+    """Return whether a temporary can hold each result. It would keep only 32 bits of an index."""
     return all(str(each) == ir.element_of(each) != "index" for each in loop.result_types)
 
 

@@ -10,7 +10,7 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 
 def _moved(f: FunctionWriter, start: Sequence[Term], steps: Sequence[Term]) -> list[Term]:
-    """The indices `start`, with the steps added to the last of them."""
+    """Return the indices `start`, with the steps added to the last of them."""
     indices = list(start)
     for axis in range(1, min(len(indices), len(steps)) + 1):
         indices[-axis] = f.arith("addi", indices[-axis], steps[-axis])
@@ -18,7 +18,7 @@ def _moved(f: FunctionWriter, start: Sequence[Term], steps: Sequence[Term]) -> l
 
 
 def _access(f: FunctionWriter, op: Operation, *operands: Term) -> Term | None:
-    """Every load and store of a vector but the transfers."""
+    """Define a load or a store of a vector, other than a transfer, element by element."""
     name, values = ir.name_of(op).removeprefix("vector."), list(operands)
     outer_mask = f.spill(values.pop()) if ir.get(op, "vkrun.masked") else None
     given = None if name == "load" else values.pop(0 if name == "store" else -1)
@@ -81,7 +81,7 @@ def _transfer(f: FunctionWriter, op: Operation, *operands: Term) -> Term | None:
 
 
 def extract_or_insert(f: FunctionWriter, op: Operation, *operands: Term) -> Term:
-    """MLIR lowers these only where the last position alone is dynamic."""
+    """Define these through memory. MLIR lowers them only if just the last position is dynamic."""
     values, type_ = list(operands), spelled(op.results[0].type)
     given = values.pop(0) if ir.name_of(op) == "vector.insert" else None
     whole, like = f.spill(values.pop(0)), Term("", type_)

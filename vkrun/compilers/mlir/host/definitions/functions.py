@@ -52,7 +52,7 @@ class Definitions:
         self._numbers = itertools.count()
 
     def take(self) -> list[str]:
-        """Those that have been written since the last call."""
+        """Return the definitions that have been written since the last call."""
         texts, self._texts = self._texts, []
         return texts
 

@@ -28,7 +28,7 @@ def _sum_to_odd(f: FunctionWriter, a: Term, b: Term) -> Term:
 
 
 def _narrow_fma(f: FunctionWriter, op: Operation, *operands: Term) -> Term:
-    """LLVM would round it twice, first to f32."""
+    """Define an fma of 16-bit floats. LLVM would round it twice, first to f32."""
 
     def fused(*scalars: Term) -> Term:
         a, b, c = (f.cast("extf", x, "f64") for x in scalars)
@@ -39,7 +39,7 @@ def _narrow_fma(f: FunctionWriter, op: Operation, *operands: Term) -> Term:
 
 
 def _expm1(f: FunctionWriter, op: Operation, value: Term) -> Term:
-    """MLIR would compute `exp(x) - 1`, which loses every digit near zero."""
+    """Define expm1 by the C library's. MLIR's `exp(x) - 1` loses every digit near zero."""
 
     def precise(x: Term) -> Term:
         return f.cast("truncf", f.call("expm1", [f.cast("extf", x, "f64")], "f64"), x.element)
@@ -48,7 +48,10 @@ def _expm1(f: FunctionWriter, op: Operation, value: Term) -> Term:
 
 
 def _integer_to_bf16(f: FunctionWriter, op: Operation, value: Term) -> Term:
-    """LLVM would round it twice, first to f32. Each half of an integer is exact in f64."""
+    """Define this conversion through f64, in which each half is exact.
+
+    LLVM would round it twice.
+    """
     sign = "s" if ir.name_of(op) == "arith.sitofp" else "u"
 
     def converted(scalar: Term) -> Term:
@@ -61,7 +64,7 @@ def _integer_to_bf16(f: FunctionWriter, op: Operation, value: Term) -> Term:
 
 
 def _flattened(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
-    """MLIR lowers some ops only on scalars and on vectors of one dimension."""
+    """Define an op on a flattened vector. MLIR lowers some only on scalars and in one dimension."""
     size = math.prod(operands[0].shape)
 
     def reshaped(value: Term, type_: str) -> Term:

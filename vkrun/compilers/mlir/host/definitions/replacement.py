@@ -28,7 +28,7 @@ def _definition_of(op: Operation) -> Definition | None:
 
 
 def needs_bufferising(module: Operation) -> bool:
-    """Whether some op can get its definition only once it works on memrefs or on scalars."""
+    """Return whether some op can get its definition only once it works on memrefs or on scalars."""
     on_tensors = (op for op in module.walk() if any(map(ir.is_tensor, op.operands)))
     return any(
         ir.name_of(op) in accesses.DEFINITIONS or numbers.definition_of(op) for op in on_tensors

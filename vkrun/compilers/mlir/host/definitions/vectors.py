@@ -11,7 +11,7 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term
 
 
 def combine(f: FunctionWriter, kind: str, a: Term, b: Term) -> Term:
-    """`kind` is a combining kind of the vector or the gpu dialect."""
+    """Combine two values. `kind` is a combining kind of the vector or the gpu dialect."""
     if kind in ("add", "mul", "and", "or", "xor"):
         kind += "f" if ir.is_float(a.element) else "i"
     return f.arith(kind, a, b)

@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.target import CompileTarget
 
 
 def demote(unit: CompilationUnit) -> None:
-    """With `--fast-math` on such a device, compute and store in f32 all that is in f64."""
+    """Compute and store in f32 all that is in f64, if `--fast-math` is given on such a device."""
     if unit.options.fast_math and _can_demote(function := unit.entry_point(), unit.target):
         _retype(function)
 

@@ -10,11 +10,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.host.definitions.functions import Definitions
 from vkrun.compilers.mlir.ir import launches, memrefs
-from vkrun.compilers.reference import collectives, distributing
+from vkrun.compilers.reference import collectives, warps
 
-_SUBGROUP_MEETINGS = collectives.SUBGROUP_MEETINGS | distributing.MEETINGS
-_MEETINGS = _SUBGROUP_MEETINGS | collectives.WORKGROUP_MEETINGS
-_IN_KERNELS = collectives.IDS | collectives.SUBGROUP_IDS | collectives.MATRIX_ARITHMETIC | _MEETINGS
+_SUBGROUP_COLLECTIVES = collectives.SUBGROUP_COLLECTIVES | warps.COLLECTIVES
+_COLLECTIVES = _SUBGROUP_COLLECTIVES | collectives.WORKGROUP_COLLECTIVES
+_IN_KERNELS = (
+    collectives.IDS | collectives.SUBGROUP_IDS | collectives.MATRIX_ARITHMETIC | _COLLECTIVES
+)
 _DYNAMIC_ROOM = builtin.MemRefType(builtin.i8, [256 << 10])  # More than any GPU has.
 _INDEX = builtin.IndexType()
 _NO_OPERANDS = {"operandSegmentSizes": "array<i32: 0, 0>"}
@@ -48,7 +50,7 @@ class Launches:
         Rewriter.erase_op(launch, safe_erase=False)  # Nothing will be left that uses its token.
 
     def launcher(self, kernel: Operation, local_size: Sequence[int]) -> Operation:
-        """A function that takes a grid and the kernel's arguments, and launches the kernel."""
+        """Return a function that launches the kernel, given a grid and its arguments."""
         end = ir.create("func.return")
         body = Block([end], arg_types=[_INDEX] * 3 + [*ir.get(kernel, "function_type").inputs])
         numbers = *local_size, *launches.declared_cluster(kernel), launches.DEFAULT_DYNAMIC_BYTES
@@ -59,9 +61,10 @@ class Launches:
     def _launch(
         self, place: Operation, kernel: Operation, given: Sequence[SSAValue], sizes: list[SSAValue]
     ) -> None:
-        """A coroutine takes no arguments, so each value reaches the kernel through a global.
+        """Replace a launch by a call that runs its invocations as coroutines.
 
-        The sizes are those of the grid, a workgroup, a cluster and the dynamic memory.
+        A coroutine takes no arguments, so each value reaches the kernel through a global. `sizes`
+        has those of the grid, a workgroup, a cluster and the dynamic memory.
         """
         sizes = [
             x if x.type == _INDEX else ir.value_before(place, "arith.index_cast", [x], _INDEX)
@@ -92,14 +95,14 @@ class Launches:
             room = self._global(_DYNAMIC_ROOM)
             for op in dynamic:
                 op.operands = [self._address(room, op), dynamic_bytes]
-        they_meet = self._lower_kernel(body)
+        has_collectives = self._lower_kernel(body)
         name = {"value": f"@{ir.get(self._function(body), 'sym_name')}"}
         pointer = ir.value_before(place, "func.constant", (), "() -> ()", name)
-        operands = [pointer, ir.index_before(place, they_meet), *sizes[:6]]
+        operands = [pointer, ir.index_before(place, has_collectives), *sizes[:6]]
         ir.insert_before(place, ir.create("func.call", operands, (), {"callee": "@vkrun_launch"}))
 
     def _lower_kernel(self, body: Block) -> bool:
-        """Whether its invocations ever meet."""
+        """Replace a kernel's gpu ops and local memory, and return whether it has any collective."""
         first = body.first_op
         assert first is not None
         for op in ir.find(body, "memref.alloc", "memref.alloca"):
@@ -108,7 +111,7 @@ class Launches:
             type_ = op.results[0].type
             Rewriter.replace_op(op, [], [self._memory(type_, memrefs.is_workgroup(type_), first)])
         for op in ir.find(body, "gpu.warp_execute_on_lane_0"):
-            distributing.replace_warp_region(op)
+            warps.replace_warp_region(op)
         for op in ir.find(body, "gpu.all_reduce"):
             if op.regions[0].blocks:
                 combiner = self._function(op.regions[0].detach_block(0))
@@ -116,19 +119,24 @@ class Launches:
         for loop in ir.find(
             body, "scf.for", "scf.while", "scf.parallel", "scf.forall", "linalg.generic"
         ):
-            if ir.find(loop, *_SUBGROUP_MEETINGS):
+            if ir.find(loop, *_SUBGROUP_COLLECTIVES):
                 end = ir.body_of(loop, len(loop.regions) - 1).last_op
                 ir.insert_before(end, ir.create("vkrun.reconverge"))
-        meetings = ir.find(body, *_MEETINGS)
-        for site, op in enumerate(meetings):
+        sites = ir.find(body, *_COLLECTIVES)
+        for site, op in enumerate(sites):
             op.attributes[collectives.SITE] = builtin.IntegerAttr(site, 64)
-        self.uses_subgroups |= bool(ir.find(body, *collectives.SUBGROUP_IDS, *_SUBGROUP_MEETINGS))
+        self.uses_subgroups |= bool(
+            ir.find(body, *collectives.SUBGROUP_IDS, *_SUBGROUP_COLLECTIVES)
+        )
         for op in ir.find(body, *_IN_KERNELS):
             self._definitions.replace(op, _IN_KERNELS[ir.name_of(op)])
-        return bool(meetings)
+        return bool(sites)
 
     def _memory(self, type_: object, is_shared: bool, place: Operation) -> SSAValue:
-        """Workgroups run one after another, so one global can serve them all."""
+        """Return a kernel's local memory.
+
+        Workgroups run in turn, so one global can serve them all.
+        """
         assert isinstance(type_, builtin.MemRefType)
         if is_shared:
             return self._address(self._global(type_), place)

@@ -18,7 +18,7 @@ _PRINTING = "gpu.printf", "vector.print"  # The reference gives results, and pri
 
 
 def reached_from(roots: Iterable[Operation]) -> dict[Operation, list[Operation]]:
-    """The roots and every symbol that they lead to, each with the ops that refer to it."""
+    """Return the roots and every symbol that they lead to, each with the ops that refer to it."""
     users: dict[Operation, list[Operation]] = {root: [] for root in roots}
     waiting = list(users)
     while waiting:
@@ -49,7 +49,7 @@ def flatten(entry: Operation) -> Operation:
 
 
 def serialise(module: Operation, definitions: Definitions) -> None:
-    """With one thread, transfers are plain copies and atomics are plain updates."""
+    """Rewrite the module for one thread: transfers become copies, and atomics plain updates."""
     for op in ir.find(module, *_NEEDLESS, *_PRINTING):
         Rewriter.erase_op(op, safe_erase=False)
     for op in ir.find(module, "gpu.alloc", "gpu.memcpy", "gpu.memset"):

@@ -19,13 +19,13 @@ def c_compiler() -> str:
 
 @functools.cache
 def processor() -> str:
-    """The extensions that compiled code may use, since a cache may be shared between machines."""
+    """Return the processor's extensions, for the key of a cache that machines may share."""
     with open("/proc/cpuinfo", errors="replace") as facts:
         return next((line for line in facts if line.startswith(("flags", "Features"))), "")
 
 
 def link(steps: tools.Tools, lowered: str) -> bytes:
-    """Only mlir-runner has a code generator among MLIR's tools, and it can save what it makes."""
+    """Return the program for some lowered IR. mlir-runner generates the code, and `cc` links it."""
     with tools.scratch_folder() as folder:
         library, main = _host(folder, "-shared"), _host(folder, "-c", "-DWITH_MAIN")
         code, program = folder / "code.o", folder / "program"

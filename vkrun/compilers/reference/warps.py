@@ -10,7 +10,7 @@ from vkrun.compilers.reference import collectives
 
 
 def replace_warp_region(op: Operation) -> None:
-    """Lane 0 collects the operands, runs the region, and hands out the results."""
+    """Make lane 0 collect the op's operands, run its region and hand out the results."""
     lane, *parts = op.operands
     body, size = op.regions[0].detach_block(0), {"lanes": op.properties["warp_size"]}
     for whole, part in [*zip(body.args, parts, strict=True)]:
@@ -34,7 +34,7 @@ def replace_warp_region(op: Operation) -> None:
 
 
 def _owner(f: FunctionWriter, at: list[Term], whole: Term, part: Term) -> tuple[Term, list[Term]]:
-    """The lane that has an element of the whole, and where that is in its part."""
+    """Return the lane that has an element of the whole, and where that is in its part."""
     lane, inside = f.constant(0), []
     for position, total, share in zip(at, whole.shape, part.shape, strict=True):
         before = f.arith("muli", lane, total // share)
@@ -98,7 +98,7 @@ def _insert(f: FunctionWriter, op: Operation, value: Term, matrix: Term, positio
     return f.unspill(memory, matrix.type)
 
 
-MEETINGS: dict[str, Definition] = {
+COLLECTIVES: dict[str, Definition] = {
     "vkrun.collect": _collect,
     "vkrun.hand_out": _hand_out,
     "gpu.subgroup_mma_extract_thread_local": _extract,
