@@ -31,7 +31,7 @@ def passed(op: Operation) -> Iterator[tuple[SSAValue, SSAValue]]:
     """Yield the same for the arguments and results of a call, a launch or a warp."""
     name, edges = ir.name_of(op), _Edges()
     if name == "func.call":
-        for block in ir.lookup(op, ir.get(op, "callee")).regions[0].blocks[:1]:
+        if block := ir.lookup(op, ir.get(op, "callee")).regions[0].first_block:
             returned = block.last_op.operands if block.last_op else ()
             edges += (op.operands, block.args), (returned, op.results)
     elif name == "gpu.launch_func":

@@ -248,3 +248,23 @@ def test_a_subgroup_may_span_the_rows_of_its_workgroup(device, tmp_path):
     sizes, ids = np.zeros((2, 8, 6), np.int32)
     load(tmp_path, text, device)(sizes, ids, grid=1)
     assert_array_equal(np.bincount(ids.ravel())[ids], sizes)
+
+
+def test_the_width_of_a_shuffle_is_traced_through_a_call(load):
+    text = kernel(
+        "%m: memref<32xi32>",
+        """%i = gpu.thread_id x
+        %width = arith.constant 32 : i32
+        %own = memref.load %m[%i] : memref<32xi32>
+        %other = func.call @swap(%own, %width) : (i32, i32) -> i32
+        memref.store %other, %m[%i] : memref<32xi32>""",
+        "32, 1, 1",
+    )
+    swap = """func.func @swap(%value: i32, %width: i32) -> i32 {
+      %far = arith.constant 16 : i32
+      %other, %valid = gpu.shuffle xor %value, %far, %width : i32
+      return %other : i32
+    }
+    gpu.func"""
+    load(text.replace("gpu.func", swap))(values := np.arange(32, dtype="i4"), grid=1)
+    assert values.tolist() == [lane ^ 16 for lane in range(32)]
