@@ -55,8 +55,8 @@ class LogLayout(Protocol):
 
     nbytes: int
     runs: int  # How often to dispatch. Each run then does a part of the grid.
-    # Whether one log serves all dispatches, and is read whenever the host next looks. Any other
-    # log makes the host wait for its dispatch.
+    # Whether one log serves all dispatches, and is read whenever the host next looks and its
+    # first word is not 0. Any other log makes the host wait for its dispatch.
     is_shared: bool
 
     def prepare(self, words: memoryview, run: int) -> None:

@@ -5,6 +5,7 @@ two ways. `PlanInstruments` builds printf and the loop guard into a plan, whose 
 repeat. `instrumented_submits` gives each dispatch logs of its own, for one launch.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -83,7 +84,7 @@ class PlanInstruments:
         if instrumented.uses == sequence.uses:
             return plan
         _, pointers = split(instrumented.spans[len(sequence.spans) :])
-        return InstrumentedPlan(plan, self, own, pointers)
+        return InstrumentedPlan(plan, self, own, [] if self._backend else pointers)
 
     def address_of(self, layout: LogLayout) -> int | None:
         """Return the device address of a shared log, or None if there is no device memory."""
@@ -100,7 +101,7 @@ class PlanInstruments:
     def raise_shared(self) -> None:
         """Raise what a shared log says about the work that has ended since the last call."""
         for layout, log in self._shared.items():
-            if error := layout.decode(log.words).error:
+            if log.words[0] and (error := layout.decode(log.words).error):
                 layout.prepare(log.words, 0)
                 raise error
 
@@ -126,14 +127,16 @@ class InstrumentedPlan:
     def __init__(
         self, inner: Plan, instruments: PlanInstruments, logs: list[Log], pointers: list[Pointer]
     ) -> None:
+        """Wrap a plan. `pointers` are those of its logs, if they are host memory."""
         self.inner, self.logs = inner, logs
         self._instruments, self._pointers = instruments, pointers
         self.footprint = inner.footprint + sum(log.layout.nbytes for log in logs)
 
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
-        pointers = [*pointers, *self._pointers]
+        if self._pointers:
+            pointers = [*pointers, *self._pointers]
         if self.logs:
-            self._instruments.run(lambda: self.inner.run(pointers, work), self.logs)
+            self._instruments.run(functools.partial(self.inner.run, pointers, work), self.logs)
         else:
             self.inner.run(pointers, work)
             self._instruments.raise_shared()
