@@ -64,7 +64,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'vkrun' has no attribute {name!r}")
-    value = globals()[name] = getattr(__import__(f"vkrun.{_HOMES[name]}", fromlist=[name]), name)
+    from vkrun.base.collector import collector_paused
+
+    with collector_paused():  # Imports make no garbage, so looking for it only wastes time.
+        home = __import__(f"vkrun.{_HOMES[name]}", fromlist=[name])
+    value = globals()[name] = getattr(home, name)
     return value
 
 

@@ -10,7 +10,6 @@ from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
-from vkrun.executable import programs
 from vkrun.instruments.loop_limit import LOOP_BUDGET
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.device.plain_device import PlainDevice
@@ -19,12 +18,15 @@ from vkrun.runtime.launch.program import checked_subgroup_size
 if TYPE_CHECKING:
     from vkrun.compilers.mlir.target import CompileTarget
     from vkrun.compilers.weights import Weights
+    from vkrun.executable.programs import Compiled
 
 
 def compile_mlir(
     path: files.Path, device: PlainDevice | None, options: Options = DEFAULT_OPTIONS
-) -> programs.Compiled:
+) -> "Compiled":
     """Return what an MLIR file compiles to. With no device, every type is taken to be native."""
+    from vkrun.executable import programs
+
     compile_, weights = compiler_of(path, device, options)
     compiled = compile_()
     if isinstance(compiled, programs.HostProgram):
@@ -36,7 +38,7 @@ def compiler_of(
     path: files.Path,
     device: PlainDevice | None,
     options: Options,
-) -> tuple[Callable[..., programs.Compiled], "Weights"]:
+) -> tuple[Callable[..., "Compiled"], "Weights"]:
     """Return a compile function, whose keywords override options, and the file's weights.
 
     The file is read now, since it may change later. Only a call with no keywords warns or dumps IR.
@@ -45,6 +47,7 @@ def compiler_of(
 
     from vkrun.compilers import cached
     from vkrun.compilers.mlir.target import ANY_DEVICE
+    from vkrun.executable import programs
 
     refuse_shader_options(options, "MLIR")
     text, weights = cached.read(path)
@@ -53,7 +56,7 @@ def compiler_of(
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
     wanted = _target_of(device.engine, options) if device else ANY_DEVICE
 
-    def compile_(**changes: Any) -> programs.Compiled:
+    def compile_(**changes: Any) -> "Compiled":
         chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
         compiled = cached.compile_file(path, text, wanted, chosen)
         if not (changes or isinstance(compiled, programs.SpirvModule)):
@@ -99,6 +102,8 @@ def is_host_program(path: files.Path) -> bool:
 def modules_of(source: Source, options: Options) -> list[bytes]:
     """Return the SPIR-V of a source. An MLIR function has a module for each of its kernels."""
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
+        from vkrun.executable import programs
+
         return [*programs.modules_of(compile_mlir(source, None, options))]
     return [code_of(source, options)]
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vkrun.api.compilation import code_of, compiler_of
 from vkrun.api.device import default_device
@@ -14,12 +14,13 @@ from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError, about
 from vkrun.compilers import languages, shaders
 from vkrun.compilers.options import Options, Samplers, define_texts, folder_texts
-from vkrun.executable.function import Executable
-from vkrun.executable.programs import Compiled, HostProgram, SpirvModule
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Launchable, Runnable
 from vkrun.runtime.launch.program import Program, Spec, checked_subgroup_size
+
+if TYPE_CHECKING:
+    from vkrun.executable.programs import Compiled
 
 
 def load(
@@ -103,6 +104,8 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
 
 
 def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launchable:
+    from vkrun.executable.function import Executable
+    from vkrun.executable.programs import HostProgram, SpirvModule
     from vkrun.runtime.functions.compiled_function import CompiledFunction
     from vkrun.runtime.functions.executor import Executor
     from vkrun.runtime.functions.globals import GlobalLoader
@@ -122,7 +125,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
         )
     loader = GlobalLoader(device.engine, weights.data_of)
 
-    def function_of(executable: Compiled) -> CompiledFunction:
+    def function_of(executable: "Compiled") -> CompiledFunction:
         assert isinstance(executable, Executable)
         size = options.subgroup_size
         return CompiledFunction(

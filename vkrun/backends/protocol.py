@@ -120,14 +120,14 @@ class Timing(NamedTuple):
     wait: float
 
 
-class Resource(Protocol):
+class Closable(Protocol):
     """An object of a backend, which its owner must close."""
 
     def close(self) -> None:
         """Destroy it, once the work that is queued now has run."""
 
 
-class Plan(Resource, Protocol):
+class Plan(Closable, Protocol):
     """All that launches of one shape need, kept so that repeating one allocates nothing."""
 
     footprint: int  # About how many bytes it holds: its scratch memory, and the driver's objects.
@@ -136,7 +136,7 @@ class Plan(Resource, Protocol):
         """Run with a pointer for each argument. Host memory is up to date on return."""
 
 
-class Launcher(Resource, Protocol):
+class Launcher(Closable, Protocol):
     """Runs one dispatch at a time on host memory. Kompute can do this much."""
 
     name: str
@@ -150,13 +150,13 @@ class Launcher(Resource, Protocol):
     def is_lost(self) -> bool:
         """Whether the device has failed, so that nothing will run on it again."""
 
-    def compile(self, shader: Shader) -> Resource: ...
+    def compile(self, shader: Shader) -> Closable: ...
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> Plan:
         """Return a plan for these stages. Only a `Backend` takes several, for one submit."""
 
 
-class Recording(Resource, Protocol):
+class Recording(Closable, Protocol):
     """Work that is recorded once, and replayed as a whole."""
 
     def add(self, plan: Any, work: Work) -> None:

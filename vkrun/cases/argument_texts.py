@@ -3,15 +3,24 @@
 import re
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeGuard
 
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.cases.argument_names import assignments, find_argument, split_prefix
 from vkrun.cases.block_pointers import KeyPath, take_pointers
 from vkrun.cases.case import Step
 from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
-from vkrun.runtime.functions.mlir_function import MlirFunction
+from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
 from vkrun.spirv.interface import Type
+
+if TYPE_CHECKING:
+    from vkrun.runtime.functions.mlir_function import MlirFunction
+
+
+def is_function(kernel: Runnable) -> TypeGuard["MlirFunction"]:
+    """Return whether it is an MLIR function, without the cost of importing that class."""
+    return not isinstance(kernel, Kernel)
 
 
 class ArgumentTexts:
@@ -55,7 +64,7 @@ def _match_bindings(
     """Return the parameters that are no pointers, and their texts. An unused one may have none."""
     bound = [each for each in kernel.parameters if not each.is_pointer]
     args = _without_dropped(args, bound)
-    if isinstance(kernel, MlirFunction):
+    if is_function(kernel):
         args = _with_results(args, bound, kernel.runner.convention.input_count)
     are_named = any(split_prefix(text)[0] for text in args)
     used = sum(each.is_used for each in bound)

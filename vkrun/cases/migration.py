@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from vkrun.base import files
 from vkrun.cases import paths
@@ -14,7 +15,6 @@ from vkrun.cases.argument_names import split_prefix
 from vkrun.cases.case import Case, Step
 from vkrun.compilers import shaders
 from vkrun.compilers.languages import language_of
-from vkrun.executable.function import Result
 from vkrun.runtime.arguments import records
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import Parameter
@@ -25,10 +25,13 @@ from vkrun.values.file_formats import FORMATS, Format
 from vkrun.values.parser import ValueContext, split_type
 from vkrun.values.value import Value
 
+if TYPE_CHECKING:
+    from vkrun.executable.function import Result
+
 _ONLY_NUMBERS = re.compile(rb"\s*[-+.]?[0-9][-+.0-9eE,;\s]*")
 
 
-def with_shared_results(case: Case, step: Step, results: Sequence[Result]) -> Step:
+def with_shared_results(case: Case, step: Step, results: Sequence["Result"]) -> Step:
     """Return the step with an argument for each result that version 1 wrote to an input.
 
     There, any result that updated a tensor had no argument. It now gets the memory of that input.

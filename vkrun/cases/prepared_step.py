@@ -1,22 +1,19 @@
 """One launch of a case, with its text parsed into arrays."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vkrun.base.errors import InputError, about, printable, quoted
 from vkrun.cases import grids, migration
 from vkrun.cases.argument_names import find_argument, split_prefix
-from vkrun.cases.argument_texts import ArgumentTexts
+from vkrun.cases.argument_texts import ArgumentTexts, is_function
 from vkrun.cases.case import Step
 from vkrun.cases.case_values import CaseValues, parse_constants
 from vkrun.cases.expectations import Expectation, parse_expectation
-from vkrun.executable.function import Executable
-from vkrun.executable.steps import Dispatch
 from vkrun.runtime.arguments.element_types import DeclaredTypes
 from vkrun.runtime.arguments.parameters import label
-from vkrun.runtime.functions.mlir_function import MlirFunction
 from vkrun.runtime.kernels.complete_call import placeholder
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
@@ -28,12 +25,15 @@ from vkrun.values.dtypes import name_of
 from vkrun.values.parser import ValueContext, fit_to_shape, split_type
 from vkrun.values.value import Value
 
+if TYPE_CHECKING:
+    from vkrun.executable.function import Executable
+
 
 class PreparedStep:
     """One launch of a case: its kernel, arguments, grid and expectations."""
 
     def __init__(self, step: Step, kernel: Runnable, case_values: CaseValues) -> None:
-        if isinstance(kernel, MlirFunction):
+        if is_function(kernel):
             step = migration.with_shared_results(
                 case_values.case, step, kernel.runner.convention.results
             )
@@ -63,8 +63,10 @@ class PreparedStep:
         return [index for index, parameter in enumerate(self.parameters) if parameter.written]
 
     @property
-    def lowering(self) -> Executable:
+    def lowering(self) -> "Executable":
         """What the MLIR compiler has made of the kernel. For any other, it is empty."""
+        from vkrun.executable.function import Executable
+
         return getattr(getattr(self.kernel, "runner", None), "executable", Executable(""))
 
     def launch(self) -> None:
@@ -130,14 +132,12 @@ class PreparedStep:
 
     def _is_dynamic_result(self, index: int) -> bool:
         kernel = self.kernel
-        is_result = (
-            isinstance(kernel, MlirFunction) and index >= kernel.runner.convention.input_count
-        )
+        is_result = is_function(kernel) and index >= kernel.runner.convention.input_count
         return is_result and None in (self.parameters[index].shape or ())
 
     @functools.cached_property
     def _result_shapes(self) -> dict[int, tuple[int, ...]]:
-        assert isinstance(self.kernel, MlirFunction)
+        assert is_function(self.kernel)
         inputs = range(self.kernel.runner.convention.input_count)
         return self.kernel.runner.result_shapes([*map(self._argument, inputs)])
 
@@ -174,7 +174,7 @@ class PreparedStep:
 
     def _is_scalar(self, index: int) -> bool:
         kernel = self.kernel
-        return isinstance(kernel, MlirFunction) and kernel.runner.convention.is_scalar(index)
+        return is_function(kernel) and kernel.runner.convention.is_scalar(index)
 
     def _push(self, texts: ArgumentTexts, given: list[Any]) -> dict[str, Any] | None:
         """Return the push constants, and put each pointer's target there or in its block."""
@@ -208,9 +208,11 @@ class PreparedStep:
     def _bindings(self) -> tuple[Program, dict[int, Binding]]:
         """Return the one kernel that is launched, and the binding of each argument that has one."""
         kernel: Any = self.kernel
-        if not self.lowering.steps:
+        if isinstance(kernel, Kernel):
             pairs = enumerate(self.parameters)
             return kernel.program, {n: x.binding for n, x in pairs if x.binding}
+        from vkrun.executable.steps import Dispatch
+
         [dispatch] = [step for step in self.lowering.steps if isinstance(step, Dispatch)]
         program = kernel.runner.kernels.program(dispatch.module)
         return program, dict(zip(dispatch.buffers, program.entry.bindings, strict=True))

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import vkrun
+from vkrun.base.collector import collector_paused
 from vkrun.cli import console
 
 COMMANDS = {
@@ -64,7 +65,8 @@ def _dispatch(words: list[str]) -> int:
     if words[0] not in COMMANDS and words[0].isalpha() and not os.path.exists(words[0]):
         raise vkrun.InputError(f"{words[0]} is no file, and not one of: {', '.join(COMMANDS)}")
     name = words.pop(0) if words[0] in COMMANDS else "run"
-    command = importlib.import_module(f"vkrun.cli.{name}")
+    with collector_paused():
+        command = importlib.import_module(f"vkrun.cli.{name}")
     parser = argparse.ArgumentParser(
         prog=f"vkrun {name}",
         description=command.__doc__,

@@ -8,7 +8,6 @@ from vkrun.cases.case import Case, Step
 from vkrun.cli import console, flags
 from vkrun.compilers import shaders
 from vkrun.devtools.process.isolation import on_the_device
-from vkrun.executable.programs import HostProgram
 
 # Starting OpenBLAS's threads takes long. NumPy would add the other two itself, and changing the
 # environment can crash a driver that is reading it.
@@ -29,6 +28,7 @@ def is_chosen(arguments: argparse.Namespace) -> bool:
 def run(case: Case, arguments: argparse.Namespace, check: str = "") -> int:
     """Compile and run a host program, and return its status. `check` sets VKRUN_CHECK."""
     from vkrun.api.compilation import compile_mlir
+    from vkrun.executable.programs import HostProgram
     from vkrun.mgpu import library, runner
 
     (step,) = case.steps

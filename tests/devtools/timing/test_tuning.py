@@ -32,7 +32,7 @@ def path(tmp_path, monkeypatch, driver):
 def schedules_after_a_call(function):
     function(X, WEIGHTS, out := np.empty((8, 16), np.float32))
     assert_array_equal(out, X @ WEIGHTS.T)
-    return function.runner.executable.schedules, function.runner.executable.modules
+    return [*function.runner.executable.schedules], [*function.runner.executable.modules]
 
 
 def test_the_winner_is_used_and_kept(path, monkeypatch):

@@ -7,3 +7,6 @@ makes a finding of it under the sanitizer, and `probe` measures the limit.
 
 LIMIT = 65_535
 LOOP_BUDGET = 60_000  # For the long loops of vkrun's own kernels. Their short ones get the others.
+# The words of the guard's log. Its loop reads COUNT from there, and so cannot be unrolled.
+KERNEL_WORD, COUNT_WORD = 0, 1
+COUNT = 3

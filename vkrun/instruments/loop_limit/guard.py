@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from vkrun.base.errors import LoopLimitError, UnsupportedError
-from vkrun.instruments.loop_limit import LIMIT, sentinel
+from vkrun.instruments.loop_limit import COUNT, COUNT_WORD, KERNEL_WORD, LIMIT
 from vkrun.instruments.protocol import NOTHING_TO_REPORT, LogLayout, Report
 from vkrun.instruments.settings import DispatchSettings
 from vkrun.spirv.generated_grammar import Op
@@ -43,6 +43,8 @@ class LoopGuard:
         return (module, self) if (module := modules[by_address]) else None
 
     def _rewrite(self, kernel: KernelModule, by_address: bool) -> Module:
+        from vkrun.instruments.loop_limit.sentinel import with_sentinel
+
         address = self._address_of(self) if by_address else None
         if by_address and address is None:
             raise UnsupportedError(
@@ -51,13 +53,13 @@ class LoopGuard:
             )
         self._titles[number := next(self._numbers)] = kernel.title
         weakref.finalize(kernel, self._titles.pop, number).atexit = False
-        return sentinel.with_sentinel(kernel, number, address)
+        return with_sentinel(kernel, number, address)
 
     def prepare(self, words: memoryview, run: int) -> None:
-        words[sentinel.KERNEL_WORD], words[sentinel.COUNT_WORD] = 0, sentinel.COUNT
+        words[KERNEL_WORD], words[COUNT_WORD] = 0, COUNT
 
     def decode(self, words: memoryview) -> Report:
-        if not (number := words[sentinel.KERNEL_WORD]):
+        if not (number := words[KERNEL_WORD]):
             return NOTHING_TO_REPORT
         error = LoopLimitError(
             f"{self._titles.get(number, 'a kernel')} has no right result on {self._driver}, "

@@ -1,6 +1,7 @@
 """The rewrite that lets a kernel notice that its loops were cut: one last, short loop."""
 
 from vkrun.instruments.builder import Instrumenter
+from vkrun.instruments.loop_limit import COUNT, COUNT_WORD, KERNEL_WORD
 from vkrun.spirv.generated_grammar import (
     AddressingModel,
     BuiltIn,
@@ -14,9 +15,6 @@ from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module
 from vkrun.spirv.words import Truth, Word
 
-# The words of the log. The count of iterations comes from there, so the loop cannot be unrolled.
-KERNEL_WORD, COUNT_WORD = 0, 1
-COUNT = 3
 _MAX_LANES = 16
 _ALIGNED_WORD = MemoryAccess.Aligned, 4
 

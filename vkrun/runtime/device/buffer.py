@@ -135,7 +135,7 @@ class Buffer(DeviceArray):
         return f"<vkrun.Buffer {'x'.join([*map(str, self.shape), element])}>"
 
 
-class _Allocation:
+class _SharedStorage:
     """The storage that a buffer and its views share. It is freed after the last of them."""
 
     def __init__(self, engine: Engine, size: int) -> None:
@@ -150,7 +150,7 @@ def new_buffer(engine: Engine, source: object) -> Buffer:
         return _zeros(engine, int(source), "", (int(source),), "u1")
     view, format = view_of(source, "the source of a buffer")
     element_of(format, "the source of a buffer")
-    dtype, allocation = dtype_of(source), _Allocation(engine, view.nbytes)
+    dtype, allocation = dtype_of(source), _SharedStorage(engine, view.nbytes)
     span = Span(allocation.storage, 0, view.nbytes, format)
     _upload(engine, span, view)
     return Buffer(engine, span, view.shape or (), dtype, allocation)
@@ -177,7 +177,7 @@ def whole_storage(buffer: Buffer) -> Buffer:
 
 
 def _zeros(engine: Engine, size: int, format: str, shape: tuple[int, ...], dtype: Any) -> Buffer:
-    allocation = _Allocation(engine, size)
+    allocation = _SharedStorage(engine, size)
     with engine.context.using_backend() as backend:
         backend.fill(allocation.storage, 0, round_up(size, 4), b"\0")
     return Buffer(engine, Span(allocation.storage, 0, size, format), shape, dtype, allocation)

@@ -3,7 +3,7 @@
 import math
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
-from vkrun.backends.protocol import Launcher, Resource, Shader, Slot
+from vkrun.backends.protocol import Closable, Launcher, Shader, Slot
 from vkrun.backends.target import Target
 from vkrun.base.errors import UnsupportedError
 from vkrun.base.integers import round_up
@@ -27,7 +27,7 @@ class Pipelines:
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._variants: dict[Program, dict[object, Resource]] = {}
+        self._variants: dict[Program, dict[object, Closable]] = {}
 
     def admit(self, program: Program) -> None:
         """Refuse a program that the launcher cannot run."""
@@ -35,7 +35,7 @@ class Pipelines:
             checks.check_program(program, self._launcher.target, self._launcher.title)
             self._variants[program] = {}
 
-    def get(self, use: KernelUse, placement: KernelPlacement, proven: bool) -> Resource:
+    def get(self, use: KernelUse, placement: KernelPlacement, proven: bool) -> Closable:
         self._check_ranges(use, placement)
         variants = self._variants[use.program]
         key = (placement.adjustments, len(placement.ranges), proven)

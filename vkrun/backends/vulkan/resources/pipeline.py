@@ -8,7 +8,6 @@ from vkrun.backends.vulkan.driver import generated_constants as vk
 from vkrun.backends.vulkan.driver.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.driver.device import LogicalDevice
 from vkrun.backends.vulkan.resources.descriptors import SetLayout
-from vkrun.backends.vulkan.resources.workload import Workload
 from vkrun.base import cache
 
 _FULL_SUBGROUPS = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
@@ -27,8 +26,11 @@ class Pipeline:
         with contextlib.ExitStack() as owned:
             stage = vk.SHADER_STAGE_COMPUTE_BIT
             self.uses_addresses = shader.uses_addresses
-            has_watchdog = not device.adapter.quirks.is_dependable
-            self.workload = Workload(shader.code) if has_watchdog else None
+            self.workload = None
+            if not device.adapter.quirks.is_dependable:  # It has a watchdog.
+                from vkrun.backends.vulkan.resources.workload import Workload
+
+                self.workload = Workload(shader.code)
             self.set_layout = SetLayout(device, shader.slots)
             owned.callback(self.set_layout.close)
             self.layout = device.create(

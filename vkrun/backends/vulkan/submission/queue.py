@@ -31,7 +31,7 @@ _Call = tuple[Any, ...]
 Action = Callable[[], None]
 
 
-class _Batch:
+class _Submission:
     """A command buffer with its fence, and what is to be destroyed once it has run."""
 
     def __init__(self, commands: CommandBuffer) -> None:
@@ -70,9 +70,9 @@ class Queue:
         self._steps: list[_Call] = []
         self._further_dispatches = 0  # Those in `_steps` beyond one for each step.
         self._deferred: deque[Action] = deque()
-        self._batches: list[_Batch] = []
-        self._spare: list[_Batch] = []  # The one that has been unused for longest comes first.
-        self._in_flight: deque[_Batch] = deque()
+        self._batches: list[_Submission] = []
+        self._spare: list[_Submission] = []  # The one that has been unused for longest comes first.
+        self._in_flight: deque[_Submission] = deque()
         self._failure = 0
         self._hazards: frozenset[MemoryUse] = frozenset()  # Those that submitted work has left.
         self._submitted_at = 0.0
@@ -183,7 +183,7 @@ class Queue:
         if self._deferred or any(batch.deferred for batch in self._in_flight):
             self.finish()
 
-    def _take_batch(self, steps: list[_Call] | None) -> _Batch:
+    def _take_batch(self, steps: list[_Call] | None) -> _Submission:
         """Return a spare batch that holds these steps, or else an empty one."""
         if len(self._in_flight) >= _BATCHES_IN_FLIGHT:
             self._retire_oldest()
@@ -192,14 +192,14 @@ class Queue:
                 if batch.steps == wanted and (wanted is None or batch.before == self._hazards):
                     return batch
         if len(self._batches) < _BATCHES_KEPT or not self._spare:
-            batch, info = _Batch(self.command_buffer()), new("FenceCreateInfo")
+            batch, info = _Submission(self.command_buffer()), new("FenceCreateInfo")
             self._batches.append(batch)  # This comes first, so an interrupt loses no fence.
             check(self._call.CreateFence(self._device.handle, info, NULL, batch.fence), "queue")
             self._spare.insert(0, batch)
         self._spare[0].forget()
         return self._spare[0]
 
-    def _record(self, batch: _Batch) -> None:
+    def _record(self, batch: _Submission) -> None:
         commands = batch.commands
         commands.begin(after=self._hazards)
         for record, *arguments in self._steps:
@@ -208,7 +208,7 @@ class Queue:
         batch.before, batch.after = self._hazards, commands.hazards.frozen()
         batch.steps = self._steps.copy()
 
-    def _submit(self, batch: _Batch, commands: CommandBuffer, *first: _Call) -> None:
+    def _submit(self, batch: _Submission, commands: CommandBuffer, *first: _Call) -> None:
         batch.length, submit = commands.length, self._call.QueueSubmit
         calls = [
             *first,
@@ -228,7 +228,7 @@ class Queue:
         _uninterrupted([(self._in_flight.remove, batch), (self._spare.append, batch)])
         _drain(batch.deferred)
 
-    def _wait_for(self, batch: _Batch) -> int:
+    def _wait_for(self, batch: _Submission) -> int:
         wait = functools.partial(self._call.WaitForFences, self._device.handle, 1, batch.fence, 1)
         now, poll_seconds = time.perf_counter, _SHORT_COMMAND_SECONDS * batch.length
         polls, start = self._are_short and self._device.adapter.quirks.gains_from_yielding, now()
