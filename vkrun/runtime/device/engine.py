@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from vkrun.backends.flush_thread import is_flush_thread
+from vkrun.backends.quirks import Quirks
 from vkrun.backends.selection import Selection
 from vkrun.runtime.context.context import Context
 from vkrun.runtime.context.memory import DeviceMemory
@@ -28,7 +29,7 @@ class Engine:
             self.context = Context(selection)
             self.memory = DeviceMemory(self.context)
             self.queue = LaunchQueue(self.context, self.memory)
-        self.selection, self.info, self.quirks = selection, selection.info, selection.quirks
+        self.selection, self.info = selection, selection.info
         self.backends = self.context.backends
         self.target = self.backends.target
         self.is_checked = False  # Whether the sanitizer is on, so that kernels need source lines.
@@ -42,6 +43,10 @@ class Engine:
             self._lease = weakref.ref(lease)
             weakref.finalize(lease, self._close_from_finalizer)
         return lease
+
+    @property
+    def quirks(self) -> Quirks:
+        return self.selection.quirks
 
     @property
     def is_usable(self) -> bool:
