@@ -21,6 +21,10 @@
   RETURNS(mgpuEventCreate, (void), ())                                                             \
   RETURNS(mgpuMemAlloc, (uint64_t a, void *b, uint8_t c), (a, b, c))                               \
   RETURNS(_vkrun_call, (const void *a, size_t b, const int64_t *c), (a, b, c))                     \
+  RETURNS(vkrunModelLoad, (const char *a, const char *b), (a, b))                                  \
+  RELEASES(vkrunModelUnload, (void *a), (a))                                                       \
+  DOES(vkrunModelCall, (void *a, const vkrun_memref *b, size_t c, const int64_t *d, void *e),      \
+       (a, b, c, d, e))                                                                            \
   RELEASES(mgpuModuleUnload, (void *a), (a))                                                       \
   RELEASES(mgpuStreamDestroy, (void *a), (a))                                                      \
   RELEASES(mgpuEventDestroy, (void *a), (a))                                                       \

@@ -37,10 +37,28 @@ void *mgpuModuleGetFunction(void *module, const char *name);
 /* `params` alternates the address of a pointer and the address of its size in bytes (a size_t), and
  * `count` is twice the number of pairs. Pair i is set 0, binding i. A pointer is to host memory, or
  * anywhere inside a block from mgpuMemAlloc. The block size must be the kernel's local size, unless
- * specialization constants set that. Vulkan has no use for `shared_bytes` or `extra`. */
+ * specialization constants set that. Vulkan has no use for `shared_bytes` or `extra`.
+ *
+ * The pairs after the last binding point to the push constants, on the host: one for each member of
+ * the block, in order, or one for the whole block. */
 void mgpuLaunchKernel(void *function, intptr_t grid_x, intptr_t grid_y, intptr_t grid_z,
                       intptr_t block_x, intptr_t block_y, intptr_t block_z, int32_t shared_bytes,
                       void *stream, void **params, void **extra, size_t count);
+
+/* Model files, from `vkrun compile -o FILE.vkrun`. `entry` may be NULL if the file has one function.
+ * It is loaded on this thread's device, where all functions share their equal weights. */
+typedef struct {
+  void *pointer; /* Host memory, or anywhere inside a block from mgpuMemAlloc. */
+  size_t size;   /* In bytes. */
+} vkrun_memref;
+void *vkrunModelLoad(const char *path, const char *entry);
+void vkrunModelUnload(void *model);
+
+/* `arguments` has the inputs, and then room for the results. A scalar is a pair that points to it on
+ * the host. An input and a result may be the same memory. `sizes` has every dynamic size of the
+ * inputs, in order, or is NULL if no input has more than one. */
+void vkrunModelCall(void *model, const vkrun_memref *arguments, size_t count, const int64_t *sizes,
+                    void *stream);
 
 /* Streams and events. A stream may be NULL. Host memory is up to date after a synchronize. */
 void *mgpuStreamCreate(void);
@@ -74,8 +92,9 @@ void mgpuSetDefaultDevice(int32_t device);
 #endif
 void *mgpuModuleLoadJIT(void *data, int32_t level, VKRUN_JIT_SIZE);
 
-/* As mgpuLaunchKernel, with a pair for each binding up to the kernel's last. The cluster sizes must
- * be 0 or 1. Vulkan does not promise that all workgroups run at once: none may wait for another. */
+/* As mgpuLaunchKernel, with a pair for each binding up to the kernel's last, and for each push
+ * constant. The cluster sizes must be 0 or 1. Vulkan does not promise that all workgroups run at
+ * once: none may wait for another. */
 void mgpuLaunchKernelCooperative(void *function, intptr_t grid_x, intptr_t grid_y, intptr_t grid_z,
                                  intptr_t cluster_x, intptr_t cluster_y, intptr_t cluster_z,
                                  intptr_t block_x, intptr_t block_y, intptr_t block_z,

@@ -1,12 +1,14 @@
 """Our parsers as functions of bytes. Each returns whether it accepts them, and must not raise."""
 
 import functools
+import tempfile
 from collections.abc import Callable
 
 import numpy as np
 
 import vkrun
 from vkrun.cases import casefile
+from vkrun.executable.model_file import ModelFile
 from vkrun.instruments.loop_limit import sentinel
 from vkrun.runtime.launch.program import Program
 from vkrun.spirv.interface import Array, Member, Scalar, Struct
@@ -68,3 +70,13 @@ def array_file(data: bytes) -> None:
 @accepts
 def case(data: bytes) -> None:
     casefile.parse_cases(data.decode(errors="replace"), "fuzz", "")
+
+
+@accepts
+def model(data: bytes) -> None:
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(data)
+        with ModelFile(file.name) as opened:
+            for variant in opened.variants:
+                opened.executable_of(variant)
+            opened.check_weights()

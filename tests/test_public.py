@@ -63,6 +63,7 @@ MGPU_CALLS = """ModuleLoad ModuleLoadJIT ModuleUnload ModuleGetFunction SetDefau
 FILLS = "Resource{}DFloat", "Resource{}DInt", "Resource{}DInt8", "F32Buffer{}D", "I32Buffer"
 C_SYMBOLS = {
     "vkrunSetErrorHandler",
+    *("vkrunModelLoad", "vkrunModelCall", "vkrunModelUnload"),
     "_vkrun_call",
     *(f"mgpu{name}" for name in MGPU_CALLS.split()),
     *(f"_mlir_ciface_fill{name.format(rank)}" for name in FILLS for rank in (1, 2, 3)),

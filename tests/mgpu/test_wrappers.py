@@ -140,3 +140,24 @@ def test_a_module_is_compiled_once(add, vulkan):
     assert [
         len(variants) for variants in vulkan.engine.queue.planner.pipelines._variants.values()
     ] == [1]
+
+
+def test_the_pairs_after_the_last_binding_are_the_push_constants(add):
+    code = glsl("""
+        layout(binding = 1) buffer X { float x; };
+        layout(push_constant) uniform P { float factor; vec2 steps; };
+        void main() { x = x * factor + steps.y; }""")
+    function = mgpu.mgpuModuleGetFunction(mgpu.mgpuModuleLoad(code, len(code)), "main")
+    x, block = np.float32([3]), np.float32([2, 0, 0, 5])
+    memrefs, start = (0, 0, x.ctypes.data, 4), block.ctypes.data
+    launch(function, *memrefs, start, 4, start + 8, 8, block=1)
+    block[0] = 10
+    launch(function, *memrefs, start, 16, block=1)
+    assert x[0] == (3 * 2 + 5) * 10 + 5
+    for pushed, cause in [
+        ((), r"each of its push constants \(factor, steps\) after its 2 memrefs, but got 0"),
+        ((start, 8, start, 8), '"factor" of kernel "main" is given 8 bytes; its type f32 has 4'),
+        ((mgpu.mgpuMemAlloc(4, 0, 0), 4, start, 8), "passed by value"),
+    ]:
+        with pytest.raises(vkrun.InputError, match=cause):
+            launch(function, *memrefs, *pushed, block=1)

@@ -54,7 +54,7 @@ def compiler_of(
     size = checked_subgroup_size(options.subgroup_size)
     has_lines = bool(options.source_lines or (device and device.engine.is_checked))
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
-    wanted = _target_of(device.engine, options) if device else ANY_DEVICE
+    wanted = target_of(device.engine, options) if device else ANY_DEVICE
 
     def compile_(**changes: Any) -> "Compiled":
         chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
@@ -67,7 +67,7 @@ def compiler_of(
     return compile_, weights
 
 
-def _target_of(engine: Engine, options: Options) -> "CompileTarget":
+def target_of(engine: Engine, options: Options) -> "CompileTarget":
     """Return all that the compiler is told of a device."""
     from vkrun.compilers.mlir import target
 
@@ -89,6 +89,7 @@ def _target_of(engine: Engine, options: Options) -> "CompileTarget":
         has_accurate_sine=quirks.has_accurate_sine,
         subgroup_sizes=has.subgroup_sizes,
         max_sized_subgroups=has.max_sized_subgroups,
+        max_buffer_bytes=1 << min(has.max_storage_bytes.bit_length() - 1, 31),
     )
 
 
@@ -97,15 +98,6 @@ def is_host_program(path: files.Path) -> bool:
     from vkrun.compilers import cached
 
     return cached.is_host_program(path)
-
-
-def modules_of(source: Source, options: Options) -> list[bytes]:
-    """Return the SPIR-V of a source. An MLIR function has a module for each of its kernels."""
-    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        from vkrun.executable import programs
-
-        return [*programs.modules_of(compile_mlir(source, None, options))]
-    return [code_of(source, options)]
 
 
 def code_of(source: Source, options: Options) -> bytes:

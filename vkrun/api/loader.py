@@ -21,6 +21,7 @@ from vkrun.runtime.launch.program import Program, Spec, checked_subgroup_size
 
 if TYPE_CHECKING:
     from vkrun.executable.programs import Compiled
+    from vkrun.runtime.functions.compiled_function import CompiledFunction
 
 
 def load(
@@ -38,7 +39,7 @@ def load(
     pipeline: str | None = None,
     tune: bool | float = False,
 ) -> Launchable:
-    """Return a callable kernel, from SPIR-V bytes or a file of SPIR-V, GLSL, HLSL, Slang or MLIR.
+    """Return a callable: from SPIR-V bytes, a model file, or SPIR-V, GLSL, HLSL, Slang or MLIR.
 
     `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
     depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
@@ -77,6 +78,8 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
         return _load_mlir(source, device or default_device(), options)
+    if isinstance(source, (str, os.PathLike)) and languages.is_model(source):
+        return load_model(source, device or default_device(), options)
     if options.fast_math or options.tune or options.pipeline is not None:
         what = "fast math" if options.fast_math else "tuning" if options.tune else "a pipeline"
         raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
@@ -103,6 +106,22 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
     return Kernel(program, device or default_device())
 
 
+def load_model(path: files.Path, device: PlainDevice, options: Options) -> "CompiledFunction":
+    """Return a function of a model file, whatever that file is named."""
+    from vkrun.api.model_files import executable_for
+    from vkrun.executable.model_file import ModelFile
+    from vkrun.runtime.functions.compiled_function import CompiledFunction
+    from vkrun.runtime.functions.executor import Executor
+    from vkrun.runtime.functions.globals import GlobalLoader
+
+    if options.spec or options.samplers:
+        raise InputError("a model file has no specialization constants and no samplers")
+    with ModelFile(path) as model, collector_paused():
+        executable = executable_for(model, device.engine, options)
+        loader = GlobalLoader(device.engine, model, (os.path.realpath(path), model.code_digest))
+        return CompiledFunction(Executor(executable, device, loader=loader))
+
+
 def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launchable:
     from vkrun.executable.function import Executable
     from vkrun.executable.programs import HostProgram, SpirvModule
@@ -123,7 +142,7 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
             f"{files.shown(path)} is a host program: run it as `vkrun FILE` with no "
             "arguments, or name one of its other functions, or a gpu.func, as the entry point"
         )
-    loader = GlobalLoader(device.engine, weights.data_of)
+    loader = GlobalLoader(device.engine, weights, (os.path.realpath(path), weights.text_digest))
 
     def function_of(executable: "Compiled") -> CompiledFunction:
         assert isinstance(executable, Executable)

@@ -1,13 +1,16 @@
 """The interface of a source, over all of its modules."""
 
+import os
 from collections.abc import Mapping, Sequence
 
-from vkrun.api.compilation import modules_of
+from vkrun.api.compilation import code_of, compile_mlir
 from vkrun.api.sources import Source, name_of
 from vkrun.base import files
 from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, about
+from vkrun.compilers import languages
 from vkrun.compilers.options import Options, define_texts, folder_texts
+from vkrun.executable import programs
 from vkrun.spirv.analysis import reflection as reflection
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Reflection
@@ -55,3 +58,21 @@ def _as_loaded(analysis: Analysis) -> Analysis:
         return with_one_default(analysis, None)
     except InputError:  # A launch must give that constant a value, but the rest can be described.
         return analysis
+
+
+def compiled_for_any_device(path: files.Path, options: Options) -> programs.Compiled:
+    """Return an entry point of an MLIR file or of a model file, for no device in particular."""
+    if not languages.is_model(path):
+        return compile_mlir(path, None, options)
+    from vkrun.api.model_files import executable_for
+    from vkrun.executable.model_file import ModelFile
+
+    with ModelFile(path) as model:
+        return executable_for(model, None, options)
+
+
+def modules_of(source: Source, options: Options) -> list[bytes]:
+    """Return the SPIR-V of a source. An MLIR function has a module for each of its kernels."""
+    if isinstance(source, (str, os.PathLike)) and languages.has_functions(source):
+        return [*programs.modules_of(compiled_for_any_device(source, options))]
+    return [code_of(source, options)]

@@ -2,14 +2,16 @@
 
 import codecs
 import contextlib
+import io
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import BinaryIO
 
 from vkrun.base.errors import InputError, printable
 
 Path = str | os.PathLike[str]
+Contents = bytes | memoryview | Callable[[BinaryIO], None]  # Or what writes them to a file.
 WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _PART_BYTES = 1 << 20
 
@@ -69,6 +71,16 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
 
 
+def open_binary(path: Path, limit: int | None = None) -> BinaryIO:
+    """Return a plain file, open for reading. One over `limit` bytes is refused."""
+    try:
+        if limit is not None and os.stat(path).st_size > limit:
+            raise InputError(f"{shown(path)} is larger than the limit of {limit:,} bytes")
+        return open(path, "rb")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {shown(path)}: {_cause(error)}") from None
+
+
 def read_growing(
     path: Path, first: int, limit_for: Callable[[bytes | bytearray], int]
 ) -> bytes | bytearray:
@@ -88,7 +100,7 @@ def read_stream(
     """Return all of an open file, under a size limit as in `read_growing`."""
     data = bytearray(file.read(first))
     limit = limit_for(data)
-    size = os.fstat(file.fileno()).st_size
+    size = 0 if isinstance(file, io.BytesIO) else os.fstat(file.fileno()).st_size
     while max(size, len(data)) <= limit:
         if not (more := file.read(_PART_BYTES)):
             return data
@@ -113,12 +125,12 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {shown(path)}: it is a folder, or is in none")
 
 
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
+def write_atomically(path: Path, data: Contents) -> None:
     """Replace the file in one step, so that it is either whole or as it was."""
     write_all_atomically({path: data})
 
 
-def write_all_atomically(contents: dict[Path, bytes | memoryview]) -> None:
+def write_all_atomically(contents: Mapping[Path, Contents]) -> None:
     """Replace several files. All are written aside first, so a full disk changes none of them."""
     staged: dict[str, tuple[Path, str]] = {}
     path: Path = ""
@@ -126,13 +138,13 @@ def write_all_atomically(contents: dict[Path, bytes | memoryview]) -> None:
         for path, data in contents.items():
             if os.path.exists(path) and not os.path.isfile(path):
                 with open(path, "wb") as stream:  # A pipe or a device cannot be replaced.
-                    stream.write(data)
+                    _write(stream, data)
                 continue
             target = os.path.realpath(path)
             temporary = os.path.join(os.path.dirname(target), f".vkrun-{os.urandom(8).hex()}.tmp")
             staged[temporary] = path, target
             with open(temporary, "xb") as file:
-                file.write(data)
+                _write(file, data)
                 with contextlib.suppress(FileNotFoundError):
                     os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
         for temporary, (path, target) in staged.items():  # noqa: B007 (the error names `path`)
@@ -145,6 +157,13 @@ def write_all_atomically(contents: dict[Path, bytes | memoryview]) -> None:
         for temporary in staged:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
+
+
+def _write(file: BinaryIO, contents: Contents) -> None:
+    if callable(contents):
+        contents(file)
+    else:
+        file.write(contents)
 
 
 def make_directory(path: Path) -> None:

@@ -194,9 +194,11 @@ def _chart(trials: list[Trial], sweeps: bool) -> list[str]:
 
 def _table(dispatches: Sequence[DispatchTime]) -> Iterator[str]:
     total = sum(each.seconds for each in dispatches) or 1
-    for lines, launches, seconds, schedule in sorted(dispatches, key=lambda each: -each.seconds):
+    for lines, launches, seconds, schedule, op in sorted(
+        dispatches, key=lambda each: -each.seconds
+    ):
         times = f", {launches:,} times" * (launches > 1)
-        said = f"{_runs_of(lines)}{times}{': ' * bool(schedule)}{schedule}"
+        said = f"{printable(op)}, {_runs_of(lines)}{times}{': ' * bool(schedule)}{schedule}"
         yield f"{_duration(seconds):>10} {seconds / total:4.0%}  {said}"
 
 

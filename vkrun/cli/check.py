@@ -94,7 +94,7 @@ def _findings(
 
 def _invalid_modules(case: Case) -> list["Finding"]:
     """Return spirv-val's findings, for modules that are too broken even to be loaded."""
-    from vkrun.api.compilation import modules_of
+    from vkrun.api.reflection import modules_of
     from vkrun.base import files
     from vkrun.devtools.check.validity import validate_module
 

@@ -1,4 +1,4 @@
-"""Lower an MLIR file to SPIR-V. It needs no device, unless one is named."""
+"""Compile source to SPIR-V, or MLIR to a model file. It needs no device, unless one is named."""
 
 import argparse
 import dataclasses
@@ -11,17 +11,28 @@ from vkrun.base import files
 from vkrun.base.errors import InputError
 from vkrun.cli import console, flags, overwrite_guard
 from vkrun.compilers import languages, shaders
+from vkrun.compilers.options import Options
 from vkrun.devtools.process.isolation import isolated
 from vkrun.executable.programs import modules_of
 
+_EXAMPLES = """examples:
+  vkrun compile shaders/softmax.mlir -o softmax.spv
+  vkrun compile shaders/classifier.mlir -o classifier.vkrun"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "example:\n  vkrun compile shaders/softmax.mlir -o softmax.spv"
+    parser.epilog = _EXAMPLES
     add = parser.add_argument
     add("kernel", help="a .mlir file")
-    add("-o", "--output", metavar="FILE", required=True, help="several are numbered: FILE.0.spv")
-    add("--entry", metavar="NAME", help="needed only when the file has several")
-    add("--device", metavar="INDEX|NAME", help="emulate the types that this device lacks")
+    add("-o", "--output", metavar="FILE", required=True, help=".vkrun for a model file, or .spv")
+    add("--entry", metavar="NAME", help="which function; a model file has all by default")
+    add(
+        "--device",
+        metavar="INDEX|NAME",
+        action="append",
+        default=[],
+        help="compile for this device",
+    )
     flags.add_mlir_flags(add)
     flags.add_source_flags(parser)
 
@@ -35,12 +46,18 @@ def _compile(arguments: argparse.Namespace) -> int:
     path, output = arguments.kernel, arguments.output
     if files.suffix_of(output) != ".spv" and languages.language_of(output):
         raise InputError(f"{files.shown(output)} would hold SPIR-V: name it .spv")
-    options = dataclasses.replace(flags.options_from(arguments), is_exported=True)
+    options = flags.options_from(arguments)
     dumped = overwrite_guard.dumped_files(arguments.dump_ir)
     overwrite_guard.refuse_overwriting(dumped, overwrite_guard.sources_of(path, options))
+    if languages.is_model(output):
+        return _compile_model(path, output, arguments.device, options)
+    if arguments.device[1:]:
+        raise InputError("SPIR-V is for one --device; only a model file (.vkrun) is for several")
     if shaders.is_mlir(path):
-        device = None if arguments.device is None else Device(arguments.device)
-        modules = modules_of(compile_mlir(path, device, options))
+        device = Device(arguments.device[0]) if arguments.device else None
+        modules = modules_of(
+            compile_mlir(path, device, dataclasses.replace(options, is_exported=True))
+        )
     elif languages.language_of(path) is None:
         raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
     elif arguments.device or arguments.dump_ir or arguments.fast_math or arguments.pipeline:
@@ -57,4 +74,15 @@ def _compile(arguments: argparse.Namespace) -> int:
     files.write_all_atomically(dict(zip(names, modules, strict=True)))
     if modules[1:]:
         console.note(f"wrote one module for each kernel: {', '.join(map(files.shown, names))}")
+    return 0
+
+
+def _compile_model(path: str, output: str, device_names: list[str], options: Options) -> int:
+    from vkrun.api.model_files import compile_model
+
+    if not shaders.is_mlir(path):
+        raise InputError(f"a model file is made from MLIR, and {files.shown(path)} is none")
+    overwrite_guard.refuse_overwriting([("-o", output)], overwrite_guard.sources_of(path, options))
+    devices = [*map(Device, device_names)]
+    compile_model(path, output, [each.engine for each in devices], options)
     return 0

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vkrun.runtime.device.plain_device import PlainDevice
 
 KERNEL_HELP = (
-    "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir or .mlirbc file, - for standard input"
+    "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir or .vkrun file, - for standard input"
 )
 VALUES_HELP = """\
 values:
@@ -192,7 +192,7 @@ def case_from(arguments: argparse.Namespace, kernel: str | None = None) -> Case:
 
 def _without_replaced(case: Case, step: Step, given: dict[str, Any]) -> Step:
     """Return the step without the constants that the flags override, by name or by id."""
-    if not (step.spec and given.get("spec")) or languages.is_mlir(step.kernel):
+    if not (step.spec and given.get("spec")) or languages.has_functions(step.kernel):
         return step
     from vkrun.api.reflection import reflect_source
     from vkrun.cases import casefile

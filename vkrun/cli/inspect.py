@@ -2,14 +2,18 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from vkrun.api.reflection import reflect_source
+from vkrun.api.reflection import compiled_for_any_device, reflect_source
 from vkrun.base.errors import counted, printable, quoted
 from vkrun.cli import console, flags, suggestion
 from vkrun.compilers import languages
 from vkrun.devtools.process.isolation import isolated
+from vkrun.executable.function import Executable
+from vkrun.runtime.functions.signature import CallingConvention, FunctionType
 from vkrun.spirv.interface import Array, Binding, EntryPoint, Reflection, Struct
 from vkrun.spirv.kernel import choose_entry
 from vkrun.values.formatter import strict_json
@@ -29,20 +33,71 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(kernel: str, arguments: argparse.Namespace) -> int:
-    reflection = reflect_source(kernel, flags.options_from(arguments))
-    entries = reflection.entry_points
-    if arguments.entry and not languages.is_mlir(kernel):
+    options = flags.options_from(arguments)
+    if languages.is_model(kernel):
+        return _inspect_model(kernel, arguments)
+    reflection = reflect_source(kernel, options)
+    entries, functions = reflection.entry_points, []
+    if languages.is_mlir(kernel):
+        compiled = compiled_for_any_device(kernel, options)
+        functions = [compiled] if isinstance(compiled, Executable) else []
+    elif arguments.entry:
         entries = (choose_entry(reflection, arguments.entry),)
     if arguments.json:
-        console.emit_json(strict_json(_as_json(reflection, entries)))
+        listed = {"functions": [*map(_function_json, functions)]} if functions else {}
+        console.emit_json(strict_json(listed | _as_json(reflection, entries)))
         return 0
     lines = [
+        *(f"{_signature_line(each)}\n" for each in functions),
         *_module_lines(reflection),
         *(line for entry in entries for line in _entry_lines(entry)),
     ]
     command = suggestion.command(kernel, arguments, entries[0], len(reflection.entry_points) > 1)
     console.emit("\n".join([*lines, "", "To start from:", f"  {command}"]))
     return 0
+
+
+def _inspect_model(path: str, arguments: argparse.Namespace) -> int:
+    """Describe the functions of a model file. It reads all of the file, so any damage shows."""
+    from vkrun.api.model_files import executable_for
+    from vkrun.executable.model_file import ModelFile
+
+    options = flags.options_from(arguments)
+    with ModelFile(path) as model:
+        names = [arguments.entry] if arguments.entry else model.functions
+        functions = [executable_for(model, None, replace(options, entry=x)) for x in names]
+        variants, nbytes = [model.variants_of(name) for name in names], model.check_weights()
+    if arguments.json:
+        described = [
+            _function_json(function) | {"variants": [each._asdict() for each in own]}
+            for function, own in zip(functions, variants, strict=True)
+        ]
+        console.emit_json({"functions": described, "weight_bytes": nbytes})
+        return 0
+    lines = [*map(_signature_line, functions), f"\nweights: {counted(nbytes, 'byte')}"]
+    for variant in itertools.chain(*variants):
+        use = (
+            f"tuned for {variant.device}" if variant.device else f"for any {variant.target.upper()}"
+        )
+        needs = f", with {', '.join(variant.features)}" * bool(variant.features)
+        lines.append(printable(f"{variant.function} {use}{needs}"))
+    arguments.entry = arguments.entry or (names[0] if names[1:] else None)
+    command = suggestion.command(path, arguments, None, several=False)
+    console.emit("\n".join([*lines, "", "To start from:", f"  {command}"]))
+    return 0
+
+
+def _type_of(function: Executable) -> FunctionType:
+    return CallingConvention(function.name, function.signature, (), ()).function_type()
+
+
+def _signature_line(function: Executable) -> str:
+    return printable(f"{function.name}{_type_of(function)}")
+
+
+def _function_json(function: Executable) -> dict[str, Any]:
+    sides = _type_of(function)._asdict().items()
+    return {"name": function.name, **{key: [x._asdict() for x in side] for key, side in sides}}
 
 
 def _module_lines(reflection: Reflection) -> Iterator[str]:

@@ -65,7 +65,7 @@ def sources_of(kernel: str, options: Options) -> Iterator[tuple[str, str]]:
 
     yield "kernel", kernel
     yield from (("input", path) for path in dependencies.files_of_pipeline(options.pipeline or ""))
-    if not languages.is_mlir(kernel):
+    if not languages.has_functions(kernel):
         for path in dependencies.possible_headers(kernel, options.defines, options.include_dirs):
             yield "header", path
 

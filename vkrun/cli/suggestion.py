@@ -7,8 +7,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vkrun.api.compilation import compile_mlir
-from vkrun.api.reflection import reflect
+from vkrun.api.reflection import compiled_for_any_device, reflect
 from vkrun.base.errors import printable
 from vkrun.compilers import languages
 from vkrun.compilers.options import Options
@@ -32,7 +31,7 @@ _BYTES_FOR_EACH = 256  # What an invocation gets behind a pointer that is inside
 _STORED_AS = {"index": "i32", "i1": "u8"}
 
 
-def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bool) -> str:
+def command(path: str, flags: argparse.Namespace, entry: EntryPoint | None, several: bool) -> str:
     """Return a command that runs a kernel. It uses only those names that are plain words."""
     words = ["vkrun", flags.kernel]
     for flag, values in [
@@ -43,9 +42,9 @@ def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bo
         ("--entry", [flags.entry]),
     ]:
         words += [word for value in values if value for word in (flag, value)]
-    if languages.is_mlir(path):
+    if languages.has_functions(path):
         words += _for_mlir(path, flags.entry)
-    else:
+    elif entry:
         if several and not flags.entry:
             words += "--entry", entry.name if _is_plain(entry.name) else "NAME"
         words += _for_kernel(entry)
@@ -53,7 +52,7 @@ def command(path: str, flags: argparse.Namespace, entry: EntryPoint, several: bo
 
 
 def _for_mlir(path: str, name: str | None) -> Iterator[str]:
-    executable = compile_mlir(path, None, Options(entry=name))
+    executable = compiled_for_any_device(path, Options(entry=name))
     if isinstance(executable, HostProgram):
         return
     if isinstance(executable, SpirvModule):

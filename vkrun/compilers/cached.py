@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -25,19 +27,22 @@ if TYPE_CHECKING:
     from vkrun.compilers.mlir.source import Source
 
 _MAIN_ON_TENSORS = re.compile(r"^ *func\.func @main\(%\w+: tensor<", re.MULTILINE)
+_Answer = TypeVar("_Answer", bool, list[str])
 _Result = TypeVar("_Result", bound=encoding.Storable)
 
 
 def read(path: files.Path) -> tuple[str, weights.Weights]:
     """Return a file's text and its weights. Bytecode becomes what mlir-opt prints for it."""
-    data = weights.read(path)
-    if data.startswith(weights.BYTECODE):
+    file = weights.open_file(path)
+    if file.read(len(weights.BYTECODE)) == weights.BYTECODE:
+        with file:
+            data = weights.BYTECODE + file.read()
         entry = Entry(cache.digest(data))
         if (text := entry.fetch()) is None:
             text = tools.Tools(path, None, allows_other_dialects=True).text_of(data)
             entry.store(text)
-        data = text
-    return weights.split(path, data)
+        file = io.BytesIO(text)
+    return weights.split(path, file)
 
 
 def compile_file(
@@ -64,9 +69,9 @@ def compile_reference(path: files.Path, options: Options) -> ReferenceProgram:
         return compiler.compile_reference(source, options, blobs)
 
     text, blobs = read(path)
-    digests = {name: cache.digest(blob) for name, blob in blobs.blobs.items()}
     more = linker.c_compiler, functools.partial(tools.companion, "mlir-runner")
-    return _cached(path, text, options, compile_, linker.processor(), digests, more_tools=more)
+    inputs = linker.processor(), blobs.digest()
+    return _cached(path, text, options, compile_, *inputs, more_tools=more)
 
 
 def is_host_program(path: files.Path) -> bool:
@@ -81,6 +86,17 @@ def is_host_program(path: files.Path) -> bool:
     if _MAIN_ON_TENSORS.search(text) and len(re.findall(r"@main\b", text)) == 1:
         return False  # That is how a model starts, and parsing one takes long.
     return ("@main" in text or '"main"' in text) and _ask(path, text, "main", find_main)
+
+
+def entry_points(path: files.Path, text: str) -> list[str]:
+    """Return the names of a file's public functions, or if it has none, those of its kernels."""
+
+    def find_names(source: "Source") -> list[str]:
+        from vkrun.compilers.mlir.analysis import signature
+
+        return signature.public_names(source.module)
+
+    return _ask(path, text, "entry points", find_names)
 
 
 def has_schedule(path: files.Path) -> bool:
@@ -108,14 +124,16 @@ def _source(
     return Source(path, text, options.dump_ir, options.pipeline, follows_schedule)
 
 
-def _ask(path: files.Path, text: str, name: str, question: Callable[["Source"], bool]) -> bool:
+def _ask(
+    path: files.Path, text: str, name: str, question: Callable[["Source"], _Answer]
+) -> _Answer:
     """Return the answer to a question about a file, which is parsed only if none is cached."""
     entry = Entry(text, name)
     if (answer := entry.fetch()) is None:
         with _compiling(path):
-            answer = b"yes" if question(_source(path, text, DEFAULT_OPTIONS)) else b"no"
+            answer = json.dumps(question(_source(path, text, DEFAULT_OPTIONS))).encode()
         entry.store(answer)
-    return answer == b"yes"
+    return cast(_Answer, json.loads(answer))
 
 
 def _cached(

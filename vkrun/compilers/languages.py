@@ -25,6 +25,15 @@ def is_mlir(path: files.Path) -> bool:
     return files.suffix_of(path) in (".mlir", ".mlirbc")
 
 
+def is_model(path: files.Path) -> bool:
+    return files.suffix_of(path) == ".vkrun"
+
+
+def has_functions(path: files.Path) -> bool:
+    """Return whether a file holds MLIR's functions, as source or compiled, and not one shader."""
+    return is_mlir(path) or is_model(path)
+
+
 def language_of(path: files.Path) -> str | None:
     """Return the language of a kernel by its suffix, or None for binary SPIR-V."""
     suffix, shown = files.suffix_of(path), files.shown(path)

@@ -9,12 +9,12 @@ In the JSON, {"size": n} stands for expression n, and {"data": n} for the member
 records give equal archives.
 """
 
+import functools
 import io
 import json
 import zipfile
 from typing import Any
 
-from vkrun.base.errors import InputError
 from vkrun.executable import function, programs, sizes, steps
 
 # A change needs a new version unless it only adds a record, or a field with a default.
@@ -61,7 +61,7 @@ class _Reader:
     """Turns the JSON values of an archive back into records."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+        self._read = functools.cache(archive.read)
         self._sizes: list[sizes.Size] = []
         for row in json.loads(archive.read("sizes.json")):
             is_name = isinstance(row, str)
@@ -76,7 +76,7 @@ class _Reader:
             case {"size": number}:
                 return self._sizes[number]
             case {"data": number}:
-                return self._archive.read(f"data/{number}")
+                return self._read(f"data/{number}")
         return plain
 
 
@@ -97,14 +97,22 @@ def encode(record: Storable) -> bytes:
 
 
 def decode(data: bytes) -> Storable:
-    """Return the record in an archive. Each of its sequences is a tuple."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if (version := int(archive.read("version"))) != VERSION:
-                raise InputError(f"the compiled code has format {version}; vkrun reads {VERSION}")
-            record = _Reader(archive).value(json.loads(archive.read("record.json")))
-    except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
-        raise InputError(f"the compiled code is damaged: {error}") from None
-    if not isinstance(record, Storable):
-        raise InputError("the compiled code is damaged: it holds no function and no program")
+    """Return the record in an archive. Each of its sequences is a tuple.
+
+    Bad data raises what `zipfile` and `json` do. The cache has checked its own entries already.
+    """
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            require_stored(member, len(data))
+        if (version := int(archive.read("version"))) != VERSION:
+            raise ValueError(f"its code has format {version}, and vkrun reads {VERSION}")
+        record: Storable = _Reader(archive).value(json.loads(archive.read("record.json")))
     return record
+
+
+def require_stored(member: zipfile.ZipInfo, archive_bytes: int) -> None:
+    """Refuse a member that is compressed, or larger than its archive: it could fill the memory."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        raise ValueError(f"{member.filename} is compressed")
+    if not member.file_size == member.compress_size <= archive_bytes:
+        raise ValueError(f"{member.filename} has the wrong size")

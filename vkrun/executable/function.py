@@ -80,6 +80,7 @@ class Global(NamedTuple):
     parts: Sequence[Part]  # Several, if it is larger than a buffer may be.
     contents: bytes | Resource | None  # With None, it starts as zeros, and load steps may write it.
     is_mutable: bool = False  # Whether calls may write it.
+    name: str = ""  # By this, the functions of one file share a mutable one.
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +112,7 @@ class Executable(NamedTuple):
 
 
 def features_of(modules: Iterable[bytes]) -> list[str]:
-    """Return the capabilities of some modules, which each declares in its first instructions."""
+    """Return the optional capabilities of some modules, which their first instructions declare."""
     names, found = names_of(Capability), set()
     for code in modules:
         for offset in range(_HEADER_BYTES, len(code), 8):
@@ -119,4 +120,4 @@ def features_of(modules: Iterable[bytes]) -> list[str]:
             if opcode != Op.Capability:
                 break
             found.add(names.get(number, f"#{number}"))
-    return sorted(found)
+    return sorted(found - {"Shader", "Matrix"})

@@ -112,7 +112,11 @@ def apply(operator: str, *operands: Size) -> Size:
     """Return an operator applied to sizes: a number, if that can be worked out now."""
     if _OPERAND_COUNTS.get(operator) != len(operands):
         raise ValueError(f"no operator {operator!r} takes {len(operands)} sizes")
-    numbers = [each for each in operands if isinstance(each, int)]
+    numbers = [each for each in operands if isinstance(each, int) and -(1 << 63) <= each < 1 << 64]
+    if len(numbers) + sum(isinstance(each, Expression) for each in operands) != len(operands):
+        raise ValueError(f"an operand of {operator} is no size")
+    if operator in ("signed", "unsigned") and operands[1] not in range(1, 65):
+        raise ValueError("a cast takes from 1 to 64 bits")
     if len(numbers) == len(operands):
         with contextlib.suppress(ZeroDivisionError):  # It fails only a call that reaches it.
             return _compute(operator, numbers)

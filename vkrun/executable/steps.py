@@ -90,6 +90,7 @@ class Dispatch(NamedTuple):
     bounds: Sequence[Bound] = ()  # The values that the kernel's indices can take.
     limits: Sequence[Limit] = ()
     lines: Sequence[int] = ()  # The source lines of the ops that it runs.
+    title: str = ""  # Those ops and their shapes, for reports.
     copies: Sequence[int] = ()  # The two arguments, if it only copies all of one to the other.
     tuning_key: str = ""  # That of the linalg region that it comes from, if any.
 

@@ -11,6 +11,7 @@ from vkrun.mgpu.memory import (
     mgpuMemset16,
     mgpuMemset32,
 )
+from vkrun.mgpu.models import vkrunModelCall, vkrunModelLoad, vkrunModelUnload
 from vkrun.mgpu.modules import (
     mgpuModuleGetFunction,
     mgpuModuleLoad,
@@ -52,4 +53,7 @@ __all__ = [
     "mgpuStreamDestroy",
     "mgpuStreamSynchronize",
     "mgpuStreamWaitEvent",
+    "vkrunModelCall",
+    "vkrunModelLoad",
+    "vkrunModelUnload",
 ]

@@ -38,7 +38,7 @@ def run(code: int, size: int, words: int) -> int:
     call, device = _calls[code], devices.current()
     if (code, device) in _cut_short:
         return 0
-    numbers = _numbers_at(words)
+    numbers = memory.integers_at(words)
     arguments = [_argument(each, numbers) for each in call.executable.signature.arguments]
     is_on_device = any(isinstance(each, DeviceArray) for each in arguments)
     may_undo = call.fallback and not is_on_device and device.engine.quirks.may_stop_loops
@@ -73,13 +73,6 @@ def _written_memory(function: CompiledFunction, arguments: list[object]) -> list
         for each, parameter in zip(arguments, function.parameters, strict=True)
         if isinstance(each, MemRef) and parameter.written
     ]
-
-
-def _numbers_at(address: int) -> Iterator[int]:
-    word = host.ffi.cast("int64_t *", address)
-    while True:
-        yield word[0]
-        word += 1
 
 
 def _argument(declared: Argument, numbers: Iterator[int]) -> object:

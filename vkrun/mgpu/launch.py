@@ -6,7 +6,8 @@ from vkrun.api.device import Device
 from vkrun.backends.host import CHAR_POINTER, ffi
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.target import Triple
-from vkrun.base.errors import InputError, UnsupportedError, counted
+from vkrun.base.errors import InputError, UnsupportedError, counted, printable, quoted
+from vkrun.base.integers import round_up
 from vkrun.mgpu import devices, memory, modules, streams
 from vkrun.runtime.arguments.memref import ON_DEVICE, Span, SpanKey, host_span_key
 from vkrun.runtime.kernels.kernel import Kernel
@@ -52,9 +53,10 @@ def mgpuLaunchKernel(
         if setting != last_setting:
             program = _load_program(target, device, (block_x, block_y, block_z))
         target.last_launch = words, setting, program, span_keys, pointers
+    push = _push_constants(target, words[2 * target.first_pushed :]) if target.pushed else b""
     try:
         key = program, span_keys, (grid_x, grid_y, grid_z)
-        device.engine.queue.launch(key, pointers, b"", None)
+        device.engine.queue.launch(key, pointers, push, None)
     except TooSmallError as error:
         raise InputError(
             f"{error}. A subview is the likely cause: MLIR passes its base pointer without the "
@@ -78,13 +80,13 @@ def mgpuLaunchKernelCooperative(
     params: int,
     extra: int,
 ) -> None:
-    """Launch a kernel. There is no count, so its last binding says how many pairs there are."""
+    """Launch a kernel. There is no count, so its interface says how many pairs there are."""
     target = modules.functions.get(function)
     if target is None:
         raise streams.stale("function", function)
     if max(cluster_x, cluster_y, cluster_z) > 1:
         raise UnsupportedError("Vulkan has no clusters: launch without `clusters in`")
-    count = 2 * max((pair + 1 for pair, _ in target.memrefs), default=0)
+    count = 2 * (target.first_pushed + (len(target.pushed.members) if target.pushed else 0))
     sizes = grid_x, grid_y, grid_z, block_x, block_y, block_z
     mgpuLaunchKernel(function, *sizes, shared_bytes, stream, params, extra, count)
 
@@ -120,6 +122,34 @@ def _arguments(
             span_keys.append(host_span_key(sizes[pair], "", False))
             pointers.append(_cast(CHAR_POINTER, start))
     return tuple(span_keys), pointers
+
+
+def _push_constants(function: modules.ModuleFunction, words: list[int]) -> bytes:
+    """Return the block of push constants, from a pair for each member or one for them all."""
+    block, title = function.pushed, function.program.title
+    assert block is not None
+    pairs = [*zip(words[::2], words[1::2], strict=True)]
+    data = bytearray(round_up(function.program.entry.push_constant_bytes, 4))
+    if (
+        len(pairs) == 1
+        and block.members[1:]
+        and block.size <= pairs[0][1] <= round_up(len(data), 16)
+    ):
+        whole = memory.host_bytes(pairs[0][0], block.size, f"the push constants of {title}")
+        return whole.ljust(len(data), b"\0")
+    if len(pairs) != len(block.members):
+        names = printable(", ".join(block.keys))
+        raise InputError(
+            f"{title} takes a pair for each of its push constants ({names})"
+            f" after its {counted(function.first_pushed, 'memref')}, but got {len(pairs)}"
+        )
+    for key, member, (pointer, size) in zip(block.keys, block.members, pairs, strict=True):
+        what = f"the push constant {quoted(key)} of {title}"
+        if size != member.type.size:
+            has = f"{member.type} has {member.type.size}"
+            raise InputError(f"{what} is given {counted(size, 'byte')}; its type {has}")
+        data[member.offset : member.offset + size] = memory.host_bytes(pointer, size, what)
+    return bytes(data)
 
 
 def _other_convention(program: Program, count: int) -> InputError:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vkrun.backends import host
@@ -87,6 +88,23 @@ def locate(pointer: int, size: int, what: str) -> tuple[Allocation | None, int]:
     if pointer >= _DEVICE_ADDRESSES:
         raise InputError(f"{what} ({pointer:#x}) is stale: its device memory has been freed")
     return None, pointer
+
+
+def host_bytes(pointer: int, size: int, what: str) -> bytes:
+    """Return the bytes of a scalar that a launch takes by value."""
+    if locate(pointer, size, what)[0]:
+        raise InputError(
+            f"{what} is passed by value, so it must not be in memory from mgpuMemAlloc"
+        )
+    return bytes(host.ffi.buffer(host.pointer_to(pointer), size))
+
+
+def integers_at(address: int) -> Iterator[int]:
+    """Yield the 64-bit integers from a host address on."""
+    word = host.ffi.cast("int64_t *", address)
+    while True:
+        yield word[0]
+        word += 1
 
 
 def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:

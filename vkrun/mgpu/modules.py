@@ -26,11 +26,9 @@ class ModuleFunction:
 
     def __init__(self, program: Program) -> None:
         entry = program.entry
-        if entry.push_constants or any(
-            b.set or b.array_size != 1 or not b.block for b in entry.bindings
-        ):
+        if entry.pointers or any(b.set or b.array_size != 1 or not b.block for b in entry.bindings):
             raise InputError(
-                f"{program.title} has push constants, an image, an array of buffers or a set "
+                f"{program.title} has a pushed pointer, an image, an array of buffers or a set "
                 "other than 0; an mgpu launch gives only memref i as set 0 binding i"
             )
         self.program = program
@@ -40,6 +38,9 @@ class ModuleFunction:
             for index, parameter in enumerate(program.parameters)
             if (binding := parameter.binding)
         ]
+        # The pairs from this one on are the push constants.
+        self.first_pushed = max((each.binding + 1 for each in entry.bindings), default=0)
+        self.pushed = entry.push_constants
         self.kernels: dict[tuple[Device, Triple], Kernel] = {}
         self.last_launch: tuple[Any, ...] = (None,) * 5  # The next launch may reuse its arguments.
         self._programs = {entry.local_size: program}

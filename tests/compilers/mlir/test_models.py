@@ -9,7 +9,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
 from tests import support
-from tests.compilers.mlir.helpers import has_type, i32, load, random, save, shaped, small_integers
+from tests.compilers.mlir.helpers import (
+    DTYPES,
+    has_type,
+    i32,
+    load,
+    random,
+    save,
+    shaped,
+    small_integers,
+)
 from tests.compilers.mlir.models import ModelWriter
 from vkrun.compilers import weights
 from vkrun.compilers.mlir.tools import Tools, find_mlir_opt
@@ -146,11 +155,41 @@ def test_only_weights_may_pass_the_limit_on_source(driver, tmp_path, monkeypatch
         vkrun.load(save(tmp_path, " " * 2000 + adding(array)))
 
 
-def test_weights_past_the_largest_buffer_are_refused_with_both_sizes(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("element", ["f32", "f16", "i8"])
+def test_weights_past_the_largest_buffer_are_split(device, tmp_path, monkeypatch, element):
     engine = device.engine
     monkeypatch.setattr(engine, "target", engine.target._replace(max_storage_bytes=4096))
-    with pytest.raises(vkrun.UnsupportedError, match=r'"weights.0" have 6,000 bytes; .* is 4,096'):
-        load(tmp_path, adding(random(30, 50)), device)
+    table, w = small_integers(0, (211, 20), DTYPES[element]), ModelWriter()
+    tokens, stored = w.argument([4], "i32"), w.weights(table)
+    widen = {"f32": "", "f16": "extf", "i8": "sitofp"}[element]
+    wide = f"%y = arith.{widen} %x0 : {element} to f32"
+    lookup = f"""%row = arith.index_cast %x0 : i32 to index
+        %column = linalg.index 1 : index
+        %v = tensor.extract {stored.name}[%row, %column] : {stored.type}
+        {wide.replace("%x0", "%v") if widen else "%y = arith.addf %v, %v : f32"}"""
+    rows = w.generic("t->tk", [tokens], w.filled((4, 20), 0.0), lookup)
+    product = f"""{wide.replace("%y", "%b").replace("%x0", "%x1") if widen else ""}
+        %p = arith.mulf %x0, {"%b" if widen else "%x1"} : f32
+        %y = arith.addf %x2, %p : f32"""
+    logits = w.generic("tk,vk->tv", [rows, stored], w.filled((4, 211), 0.0), product)
+    function = load(tmp_path, w.text(logits), device)
+    chosen, exact = [0, 51, 204, 210], table.astype("f4")  # Some of these rows span two buffers.
+    assert_array_equal(function(chosen), exact[chosen] @ exact.T * (1 if widen else 2))
+    [weight] = [each for each in function.runner.executable.globals if each.nbytes > 4096]
+    assert len(weight.parts) == -(-table.nbytes // 4096)
+
+
+def test_functions_on_one_device_share_equal_weights(vulkan, tmp_path):
+    array, storages = random(30, 50), vulkan.engine.memory.storages
+    first = load(tmp_path, adding(array), vulkan)
+    count = len(storages)
+    second = load(tmp_path, adding(array).replace("addf", "mulf").replace("weights.0", "w"), vulkan)
+    vulkan.synchronize()
+    assert len(storages) == count
+    other = load(tmp_path, adding(-array), vulkan)
+    del first
+    assert_array_equal(second(np.ones_like(array)), array)
+    assert_array_equal(other(np.zeros_like(array)), -array)
 
 
 @pytest.mark.parametrize(

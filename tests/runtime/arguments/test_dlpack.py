@@ -108,3 +108,18 @@ def test_device_memory_is_refused(add):
 def test_bf16_keeps_its_type(add):
     with pytest.raises(vkrun.InputError, match="holds bf16"):
         add(Exporter(np.ones(8, ml_dtypes.bfloat16)), ones(), ones(), grid=1)
+
+
+def test_a_parameter_is_read_through_its_detached_tensor(device):
+    class Parameter(Exporter):
+        requires_grad = True
+
+        def __dlpack__(self, **options):
+            raise BufferError("it needs a gradient")
+
+        def detach(self):
+            return detached
+
+    detached, total = Exporter(x := np.float32([1, 2, 3])), np.zeros(3, np.float32)
+    vkrun.load(compiled(ADD), device=device)(Parameter(x), x, total, grid=1)
+    assert total.tolist() == [2, 4, 6]

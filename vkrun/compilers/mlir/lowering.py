@@ -81,7 +81,7 @@ def emit(
     def report(op: Operation) -> None:
         source.report(30 + 50 * ir.line_of(op) // last_line, "lowering")
 
-    table = ModuleTable(target, precompiled, report)
+    table = ModuleTable(target, precompiled, source.op_names, report)
     steps, fallback_steps = table.steps_of(graph.steps, graph, options), None
     widest, safe = graph, _without_assumptions(options)
     assumes = graph.makes_assumptions or any(each.makes_assumptions for each in table.modules)

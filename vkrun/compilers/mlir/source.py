@@ -59,6 +59,8 @@ class Source:
         if self.has_schedule and follows_schedule:
             with about(_ABOUT_THE_SCHEDULE):
                 self._transform("schedule", user_pipeline.SCHEDULE)
+        # The first op on each line, which passes will soon have generalised and fused.
+        self.op_names = {ir.line_of(op): ir.name_of(op) for op in [*self.module.walk()][::-1]}
 
     def _parsed(self, stage: str, text: str) -> Operation:
         if "tensor.pad" in text:

@@ -8,9 +8,12 @@ from vkrun.spirv.passes import reconvergence
 WIDTH = 4  # The most lanes that a SPIR-V vector has.
 MOST_INVOCATIONS = 1024  # In a workgroup whose size is known only at run time.
 # The capabilities that change what the compiler emits.
-CAPABILITIES = (
+_TYPES = (
     *("Int8", "Int16", "Int64", "Float16", "Float64"),
-    *("StorageBuffer8BitAccess", "StorageBuffer16BitAccess", "Int64Atomics", "AtomicFloat32AddEXT"),
+    *("StorageBuffer8BitAccess", "StorageBuffer16BitAccess", "Int64Atomics"),
+)
+CAPABILITIES = (
+    *(*_TYPES, "AtomicFloat32AddEXT"),
     *("GroupNonUniform", "GroupNonUniformArithmetic", "GroupNonUniformShuffle"),
     *("CooperativeMatrixKHR", "VulkanMemoryModel"),
 )
@@ -50,6 +53,8 @@ class CompileTarget(NamedTuple):
     fills_subgroups: bool = True  # Whether a subgroup has all the lanes that its size promises.
     reconverges: bool = True  # Whether lanes can be made to reconverge after any branch.
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
+    max_buffer_bytes: int = 1 << 27  # A power of two. Every device binds this many bytes.
+    emulates_subgroups: bool = False  # Whether the size of the device's own subgroups is unknown.
     # How many iterations an invocation may spend in vkrun's own loops, if the driver stops loops.
     loop_budget: int | None = None
 
@@ -62,6 +67,21 @@ class CompileTarget(NamedTuple):
 # With no device, nothing is emulated, and the launch checks what the module turned out to need.
 # It has no float mode, so its modules also run through Kompute.
 ANY_DEVICE = CompileTarget(CAPABILITIES, subgroup_size=128, cooperative_matrices=None)
+
+
+def portable(is_cpu: bool) -> CompileTarget:
+    """Return a target whose code is right on every device that has the types which it uses.
+
+    It avoids each known fault of any driver. `is_cpu` decides only which schedules it gets.
+    """
+    return CompileTarget(
+        _TYPES,
+        subgroup_size=8 if is_cpu else 32,
+        cooperative_matrices=(),
+        hides_extensions=True,
+        is_cpu=is_cpu,
+        emulates_subgroups=True,
+    )
 
 
 def of(

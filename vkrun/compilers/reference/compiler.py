@@ -64,7 +64,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
     for op in unit.module.walk():
         for resource in (ir.get(op, key) for key in ("value", "initial_value")):
             if isinstance(resource, ir.Blob):
-                weights.data_of(resource.key, resource.nbytes)  # MLIR would read past a short one.
+                weights.reader_of(resource.key, resource.nbytes)  # It refuses a short one.
     arguments = signature.describe(function, names, types)
     values = ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]
     written = {each.argument for each in results}

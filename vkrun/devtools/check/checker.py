@@ -5,6 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 
+from vkrun.base import external
 from vkrun.base.errors import CheckError, LoopLimitError, UncheckedError, counted
 from vkrun.devtools.check.validity import validate_module
 from vkrun.instruments.findings import format_findings
@@ -81,6 +82,8 @@ class Checker:
 
     def _validity_of(self, dispatch: LaunchSequence) -> Report:
         [(program, _)] = dispatch.uses
+        if program.is_validated and not external.find("spirv-val"):
+            return Report()  # A model file is checked where there is no compiler.
         if program not in self._validity:
             code = program.analysis.module.to_bytes()
             self._validity[program] = validate_module(code, program.title)

@@ -12,6 +12,7 @@ from vkrun.runtime.arguments.parameters import parameters_for
 from vkrun.runtime.arguments.spans import BufferView, packed, view_of
 from vkrun.runtime.device import buffer
 from vkrun.runtime.device.plain_device import PlainDevice
+from vkrun.runtime.functions.compiled_function import CompiledFunction
 from vkrun.runtime.functions.mlir_function import MlirFunction
 from vkrun.runtime.kernels.complete_call import CompleteCall
 from vkrun.runtime.kernels.kernel import Kernel
@@ -23,7 +24,8 @@ Call = tuple[Runnable, Sequence[Any], dict[str, Any]]
 
 def _all_of(function: Any, arguments: Sequence[Any]) -> list[Any]:
     """Return the arguments of an MLIR function, with room for any results that it would return."""
-    return list(function.runner.with_results(arguments))
+    runner = function.runner
+    return list(runner.convention.as_arrays(runner.with_results(arguments)))
 
 
 class DeviceCopies:
@@ -70,8 +72,10 @@ class DeviceCopies:
             if any(written[position] for position, _ in members):
                 original = device.buffer(data)
                 self._changing.append((whole, original))
-        # A block holds their addresses already, so the kernel works on these themselves.
-        for pointed in (each for call in self._filled.values() for each in call.kept):
+        # The kernels work on these themselves: globals, and buffers whose addresses a block holds.
+        state = [x for f, *_ in calls if isinstance(f, CompiledFunction) for x in f.runner.state]
+        kept = [each for call in self._filled.values() for each in call.kept]
+        for pointed in (each for each in (*state, *kept) if isinstance(each, buffer.Buffer)):
             whole = buffer.whole_storage(pointed)
             original = device.buffer(whole.nbytes)
             with device.engine.context.using_backend() as backend:

@@ -20,6 +20,7 @@ class DispatchTime(NamedTuple):
     launches: int
     seconds: float  # For all of those.
     schedule: str
+    op: str  # The ops that it runs, and their shapes.
 
 
 def timed(function: CompiledFunction, launch: Callable[[], None]) -> TimedGraph:
@@ -49,6 +50,6 @@ def dispatch_times(function: CompiledFunction, arguments: Sequence[object]) -> l
     schedules = function.runner.executable.schedules
     totals = {key: counts[key] * statistics.mean(seconds[key]) for key in steps}
     return [
-        DispatchTime(step.lines, counts[key], totals[key], schedules[step.module])
+        DispatchTime(step.lines, counts[key], totals[key], schedules[step.module], step.title)
         for key, step in steps.items()
     ]

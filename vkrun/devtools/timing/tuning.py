@@ -50,7 +50,7 @@ class TunedFunction(CompiledFunction):
         if self._is_tuned:
             return
         self.runner.convention.check_count(arguments)
-        arguments = self.runner.convention.as_real(self.runner.with_results(arguments))
+        arguments = self.runner.convention.as_arrays(self.runner.with_results(arguments))
         key = self._cache_key(arguments)
         if (stored := cache.fetch("tuning", key)) is not None:
             indices: ScheduleIndices = json.loads(stored)
@@ -103,6 +103,7 @@ class _Search:
             winners = self._winners(function, chosen, at_depth, deadline)
             if winners and (together := self._if_right(chosen | winners)):
                 function, chosen = together, chosen | winners
+        self._copies.restore()  # The calls so far must leave no trace in the function's globals.
         return chosen
 
     def _winners(

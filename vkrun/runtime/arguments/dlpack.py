@@ -74,6 +74,8 @@ class _ArrayInterface:
 def view_of(exporter: Any, what: str) -> tuple[memoryview, str]:
     """Return a view of the tensor, and the format of its elements."""
     try:
+        if getattr(exporter, "requires_grad", False):
+            exporter = exporter.detach()  # PyTorch exports no parameter, but this has its memory.
         if exporter.__dlpack_device__()[0] not in _ON_THE_HOST:
             raise BufferError("it is not in CPU memory")
         try:

@@ -2,7 +2,7 @@
 
 import numbers
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vkrun.backends import host
@@ -154,6 +154,15 @@ def new_buffer(engine: Engine, source: object) -> Buffer:
     span = Span(allocation.storage, 0, view.nbytes, format)
     _upload(engine, span, view)
     return Buffer(engine, span, view.shape or (), dtype, allocation)
+
+
+def from_chunks(engine: Engine, size: int, chunks: Iterable[bytes]) -> Buffer:
+    """Return an untyped buffer with some bytes that come in pieces, and add up to `size`."""
+    allocation, start = _SharedStorage(engine, size), 0
+    for chunk in chunks:
+        _upload(engine, Span(allocation.storage, start, len(chunk)), memoryview(chunk))
+        start += len(chunk)
+    return Buffer(engine, Span(allocation.storage, 0, size), (size,), "u1", allocation)
 
 
 def empty(engine: Engine, shape: int | Sequence[int], dtype: Any) -> Buffer:

@@ -4,6 +4,8 @@ The compiler takes each tensor to have memory of its own. If the dispatches have
 input before they write the result, sharing is harmless. Otherwise the call reads a copy.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from vkrun.backends import host
 from vkrun.runtime.arguments.memref import MemRef
+from vkrun.runtime.arguments.parameters import Parameter
 from vkrun.runtime.arguments.spans import BufferView, DeviceArray, dtype_of, view_of
 from vkrun.runtime.device.buffer import new_buffer
 from vkrun.runtime.device.engine import Engine
@@ -36,17 +39,14 @@ def resolve(
     An update of an input starts by copying it to the result. In place, that copy is left out.
     """
 
-    def times_of(argument: int, access: str) -> list[int]:
-        return [
-            time
-            for time, each in enumerate(dispatches)
-            for buffer, parameter in zip(each.buffers, kernel_of(each).parameters, strict=True)
-            if buffer == argument and getattr(parameter, access)
-        ]
-
+    uses = defaultdict[object, list[tuple[int, Parameter]]](list)
+    for time, each in enumerate(dispatches if aliases else ()):
+        for buffer, parameter in zip(each.buffers, kernel_of(each).parameters, strict=True):
+            uses[buffer].append((time, parameter))
     copied, needless = set(), {}
     for read, written, is_exact in aliases:
-        reads, writes = times_of(read, "read"), times_of(written, "written")
+        reads = [time for time, use in uses[read] if use.read]
+        writes = [time for time, use in uses[written] if use.written]
         if writes and [*dispatches[writes[0]].step.copies] == [read, written]:
             needless[read] = writes.pop(0)
             reads.remove(needless[read])
@@ -68,6 +68,21 @@ def copy_of(value: object, engine: Engine) -> object:
     if not form:
         return bytes(view)
     return np.array(_on_host(value), order="C").view(dtype_of(value))
+
+
+def overlapping_pairs(arguments: Sequence[object], numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the pairs among some arguments that overlap, each in both orders.
+
+    A decoder has a hundred caches, so only those on one storage are compared with each other.
+    """
+    by_storage: dict[int, list[int]] = {}
+    for number in numbers:
+        value = arguments[number]
+        key = id(value.span.storage) if isinstance(value, DeviceArray) else 0
+        by_storage.setdefault(key, []).append(number)
+    candidates = (x for group in by_storage.values() for x in itertools.combinations(group, 2))
+    found = [(a, b) for a, b in candidates if overlap(arguments[a], arguments[b])]
+    return sorted([*found, *((b, a) for a, b in found)])
 
 
 def overlap(a: object, b: object) -> bool:

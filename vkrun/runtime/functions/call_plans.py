@@ -67,20 +67,19 @@ class CallPlanner:
         uses = [
             (buffer, use)
             for each in dispatches
-            for buffer, use in zip(
-                each.buffers, kernels.program(each.module).parameters, strict=True
-            )
+            for buffer, use in zip(each.buffers, kernels.parameters_of(each), strict=True)
             if buffer < len(arguments)
         ]
         written = {buffer for buffer, use in uses if use.written}
         read = {buffer for buffer, use in uses if use.read}
         self.convention = CallingConvention(name, declared, written, read)
         # Bufferisation takes each tensor to have memory of its own.
-        self._tensor_pairs = [
+        self._tensor_pairs = {
             (a, b)
-            for a, b in itertools.permutations(sorted(read | written), 2)
+            for a, b in itertools.permutations(read | written, 2)
             if b in written and (arguments[a].is_tensor or arguments[b].is_tensor)
-        ]
+        }
+        self._paired = sorted({number for pair in self._tensor_pairs for number in pair})
         self._as_words = {
             buffer: self.convention.labels[buffer]
             for buffer, use in uses
@@ -104,8 +103,8 @@ class CallPlanner:
             return None
         overlaps = [
             self._alias(arguments, a, b)
-            for a, b in self._tensor_pairs
-            if aliases.overlap(arguments[a], arguments[b])
+            for a, b in aliases.overlapping_pairs(arguments, self._paired)
+            if (a, b) in self._tensor_pairs
         ]
         if overlaps != self._overlaps:
             self._leave_kompute_if_slow(arguments, self._dispatches)

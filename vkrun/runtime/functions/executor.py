@@ -43,6 +43,8 @@ class Executor(Runner):
         self.planner = self._planner_of(executable.steps, executable.signature)
         self.convention = self.planner.convention
         self._globals = (loader or GlobalLoader(self._engine)).load(executable)
+        mutable = (part for each in executable.globals if each.is_mutable for part in each.parts)
+        self.state = [self._globals[part.buffer] for part in mutable]  # What calls may change.
         if executable.load_steps:
             self._run_load_steps()
         self._lock = threading.Lock()  # Calls share the temporaries.

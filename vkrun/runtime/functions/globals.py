@@ -1,25 +1,34 @@
 """Putting the globals of an executable, such as its weights, on a device."""
 
-from collections.abc import Callable
+import hashlib
+import io
+import weakref
+from collections.abc import Iterator
 
 from vkrun.base.errors import UnsupportedError, quoted
 from vkrun.executable.function import Executable, Global, Resource
+from vkrun.executable.resources import Reader, Resources, chunks_of
+from vkrun.runtime.device.buffer import from_chunks
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.functions.temporaries import memory_on
 
-ResourceReader = Callable[[str, int], memoryview]  # Gives the data of a name, which has that size.
-
-
-def _no_resources(name: str, nbytes: int) -> memoryview:
-    raise UnsupportedError(f"the weights {quoted(name)} are not at hand")
+# For each device, the memory of each part that some function still uses.
+_pools = weakref.WeakKeyDictionary[Engine, weakref.WeakValueDictionary[object, object]]()
 
 
 class GlobalLoader:
-    """Uploads globals to one device. Executables that it loads share their equal constants."""
+    """Uploads the globals of one file to one device.
 
-    def __init__(self, engine: Engine, read_resource: ResourceReader = _no_resources) -> None:
-        self._engine, self._read_resource = engine, read_resource
-        self._constants: dict[object, list[object]] = {}
+    All functions on a device share equal constants. Those of one file share its mutable globals.
+    """
+
+    def __init__(
+        self, engine: Engine, resources: Resources | None = None, file: object = None
+    ) -> None:
+        """Take the file's weights, and an identity that differs once its code or its path does."""
+        self._engine, self._resources, self._file = engine, resources, file
+        self._pool = _pools.setdefault(engine, weakref.WeakValueDictionary())
+        self._digests: dict[bytes | Resource, str] = {}  # Of the contents that have been read.
 
     def load(self, executable: Executable) -> dict[int, object]:
         """Return the memory of each part of each global, by the number of its buffer."""
@@ -36,27 +45,55 @@ class GlobalLoader:
         if (nbytes := max(part.nbytes for part in global_.parts)) > limit:
             name = f" {quoted(contents.name)}" if isinstance(contents, Resource) else ""
             raise UnsupportedError(
-                f"the weights{name} have {nbytes:,} bytes; the limit of {self._engine.info.name} "
+                f"the global{name} has {nbytes:,} bytes; the limit of {self._engine.info.name} "
                 f"for one buffer is {limit:,}"
             )
 
     def _memory_of(self, global_: Global) -> list[object]:
-        if global_.is_mutable or global_.contents is None:
+        contents = global_.contents
+        if contents is None and not global_.is_mutable:  # Load steps will write it.
             return self._upload(global_)
-        key = global_.contents, *(part.nbytes for part in global_.parts)
-        if key not in self._constants:
-            self._constants[key] = self._upload(global_)
-        return self._constants[key]
+        if isinstance(contents, Resource) and self._resources:
+            self._resources.reader_of(contents.name, global_.nbytes)  # It checks the size.
+            if digest := self._resources.digest_of(contents.name):
+                self._digests[contents] = digest
+        if contents is None or contents in self._digests:
+            found = [self._pool.get(key) for key in self._keys_of(global_)]
+            if all(each is not None for each in found):
+                return found
+        uploaded = self._upload(global_)  # Only reading the contents shows that they are known.
+        return [*map(self._pool.setdefault, self._keys_of(global_), uploaded)]
+
+    def _keys_of(self, global_: Global) -> list[object]:
+        digest = None if global_.contents is None else self._digests[global_.contents]
+        owner = (self._file, global_.name) if global_.is_mutable else None
+        sizes = tuple(part.nbytes for part in global_.parts)
+        return [(digest, owner, sizes, number) for number in range(len(sizes))]
 
     def _upload(self, global_: Global) -> list[object]:
-        if global_.contents is None:
-            return [memory_on(self._engine, part.nbytes) for part in global_.parts]
-        if isinstance(global_.contents, Resource):
-            data = self._read_resource(global_.contents.name, global_.nbytes)
-        else:
-            data = memoryview(global_.contents)
-        buffers = []
-        for part in global_.parts:
-            buffers.append(memory_on(self._engine, data[: part.nbytes]))
-            data = data[part.nbytes :]
-        return buffers
+        contents, engine = global_.contents, self._engine
+        if contents is None:
+            return [memory_on(engine, part.nbytes) for part in global_.parts]
+        read, hasher = self._reader_of(contents, global_.nbytes), hashlib.sha256()
+
+        def chunks(nbytes: int) -> Iterator[bytes]:
+            for chunk in chunks_of(read, nbytes):
+                if contents not in self._digests:
+                    hasher.update(chunk)
+                yield chunk
+
+        uploaded = [
+            memoryview(bytearray().join(chunks(nbytes)))
+            if engine.backends.is_pinned_to_kompute
+            else from_chunks(engine, nbytes, chunks(nbytes))
+            for _, nbytes in global_.parts
+        ]
+        self._digests.setdefault(contents, hasher.hexdigest())
+        return [*uploaded]
+
+    def _reader_of(self, contents: bytes | Resource, nbytes: int) -> Reader:
+        if isinstance(contents, bytes):
+            return io.BytesIO(contents).read
+        if self._resources is None:
+            raise UnsupportedError(f"the weights {quoted(contents.name)} are not at hand")
+        return self._resources.reader_of(contents.name, nbytes)

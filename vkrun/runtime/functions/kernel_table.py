@@ -1,8 +1,12 @@
 """The kernels of one executable on a device, each made when it is first needed."""
 
+import struct
 from collections.abc import Sequence
 
 from vkrun.base import files
+from vkrun.base.errors import InputError
+from vkrun.executable.steps import Dispatch, push_format
+from vkrun.runtime.arguments.parameters import Parameter
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.launch.program import Program
@@ -31,6 +35,16 @@ class KernelTable:
             self.programs[module] = self._new_program(self._modules[module], ())
         return self.programs[module]
 
+    def parameters_of(self, dispatch: Dispatch) -> Sequence[Parameter]:
+        """Return the parameters of a dispatch's kernel, which must be those that it is given."""
+        program = self.program(dispatch.module)
+        pushed = struct.calcsize(push_format(each.type for each in dispatch.push))
+        is_plain = all(x.binding and x.binding.block for x in program.parameters)
+        given = len(dispatch.buffers), pushed
+        if not is_plain or given != (len(program.parameters), program.entry.push_constant_bytes):
+            raise InputError(f"the compiled code is damaged: a launch does not fit {program.title}")
+        return program.parameters
+
     def kernel(self, module: int, spec: tuple[int, ...] = ()) -> Kernel:
         """Return a module's kernel for these constants. Raise if the device cannot run it."""
         if (module, spec) not in self._kernels:
@@ -41,7 +55,7 @@ class KernelTable:
 
     def _new_program(self, code: bytes | Analysis, spec: Sequence[int]) -> Program:
         program, engine = Program(code, spec=dict(enumerate(spec))), self.device.engine
-        program.origin = self._origin
+        program.origin, program.is_validated = self._origin, True
         program.widens_accesses = engine.quirks.splits_vectors
         if program.uses_subgroups and self._subgroup_size in engine.target.subgroup_sizes:
             program.subgroup_size = self._subgroup_size

@@ -9,7 +9,7 @@ import numpy as np
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.runtime.device.buffer import Buffer, empty
-from vkrun.runtime.functions.signature import CallingConvention, FunctionType
+from vkrun.runtime.functions.signature import PYTHON_VALUES, CallingConvention, FunctionType
 from vkrun.runtime.kernels.launchable import Grid, Push
 
 
@@ -33,7 +33,7 @@ class Runner(abc.ABC):
         convention = self.convention
         trailing = [each for each in convention.results if not each.is_in_place]
         is_dynamic = any(None in (convention.arguments[x.argument].shape or ()) for x in trailing)
-        sizes = self.dynamic_sizes(convention.as_real(tuple(inputs))) if is_dynamic else {}
+        sizes = self.dynamic_sizes(convention.as_arrays(tuple(inputs))) if is_dynamic else {}
         return {x.argument: convention.result_shape(x, sizes.get(x.argument, ())) for x in trailing}
 
     def with_results(self, arguments: Sequence[object]) -> tuple[object, ...]:
@@ -41,7 +41,11 @@ class Runner(abc.ABC):
         convention = self.convention
         if len(arguments) != convention.input_count or len(arguments) == len(convention.arguments):
             return tuple(arguments)
-        arrays = [x for number, x in enumerate(arguments) if not convention.is_scalar(number)]
+        arrays = [
+            each
+            for number, each in enumerate(arguments)
+            if not convention.is_scalar(number) and type(each) not in PYTHON_VALUES
+        ]
         buffers = [each for each in arrays if isinstance(each, Buffer)]
         is_on_device = buffers and len(buffers) == len(arrays)
         allocate = functools.partial(empty, buffers[0].engine) if is_on_device else np.zeros
@@ -92,7 +96,7 @@ class MlirFunction:
         if self.local_size is None and (grid is not None or threads is not None):
             raise InputError(f"{quoted(self.name)} chooses its own grid: leave it out")
         complete = arguments if is_complete else runner.with_results(arguments)
-        runner.run(convention.as_real(complete), grid, threads)
+        runner.run(convention.as_arrays(complete), grid, threads)
         if len(arguments) > convention.input_count or not convention.results:
             return None
         results = tuple(complete[each.argument] for each in convention.results)

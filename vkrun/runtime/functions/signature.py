@@ -1,5 +1,6 @@
 """Checking a call's arguments against the signature in the source."""
 
+import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from vkrun.runtime.arguments.parameters import Parameter, label
 from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, view_of
 from vkrun.spirv.interface import scalar_bytes
 
+PYTHON_VALUES = frozenset([bool, int, float, list, tuple])
 _STORED_AS = {"index": "i32", "i1": "u8"}
 
 
@@ -75,6 +77,10 @@ class CallingConvention:
             for number, argument in enumerate(arguments)
         ]
         self.labels = [label(*each) for each in enumerate(self.parameters)]
+        self._takes_lists = [
+            each.shape is not None and not parameter.written
+            for each, parameter in zip(arguments, self.parameters, strict=True)
+        ]
         self._complex = [
             (number, each.element)
             for number, each in enumerate(arguments)
@@ -94,8 +100,11 @@ class CallingConvention:
             takes += f", or {len(names)} with room for {', '.join(results)}" * bool(results)
             raise InputError(f"{quoted(self.name)} takes {takes}, but got {len(values)}")
 
-    def as_real(self, values: tuple[object, ...]) -> tuple[object, ...]:
-        """Return the arguments with complex numbers as pairs of floats, in the same memory."""
+    def as_arrays(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        """Return the arguments with Python's numbers and lists as the arrays that they stand for.
+
+        Complex numbers become pairs of floats, in the same memory.
+        """
         for number, element in self._complex:
             if number >= len(values):
                 break
@@ -105,7 +114,14 @@ class CallingConvention:
             elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
                 value = np.asarray(value)[..., None].view(value.real.dtype)
             values = (*values[:number], value, *values[number + 1 :])
-        return values
+        if PYTHON_VALUES.isdisjoint(map(type, itertools.compress(values, self._takes_lists))):
+            return values
+        return tuple(
+            _array_of(x, self.types[n], self.labels[n])
+            if self._takes_lists[n] and type(x) in PYTHON_VALUES
+            else x
+            for n, x in enumerate(values)
+        )
 
     def variables(self, values: Sequence[object]) -> dict[Variable, Any]:
         """Check the arguments, and return the value of each scalar and of each dimension."""
@@ -146,6 +162,13 @@ class CallingConvention:
 
 def _type_of(element: str, shape: Any) -> str:
     return "x".join([*("?" if size is None else str(size) for size in shape), element])
+
+
+def _array_of(value: object, type_: ValueType, what: str) -> object:
+    """Return a number or a nested list as an array of a type. Each item must fit that type."""
+    items = np.array(value, dtype=object)
+    numbers = [scalar_of(each, type_.type, f"an item of {what}") for each in items.flat]
+    return np.array(numbers).astype(type_.dtype).reshape(items.shape)
 
 
 def fingerprint(value: object, argument: Argument) -> object:

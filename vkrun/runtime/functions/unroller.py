@@ -22,6 +22,8 @@ from vkrun.executable.steps import (
 from vkrun.runtime.functions import index_bounds
 from vkrun.runtime.launch.checks import as_triple
 
+_MAX_ITERATIONS = 1 << 24  # Of all the loops of one call. Each keeps its launches in memory.
+
 
 class SizeError(InputError):
     """The sizes or the integers of a call are not what its function needs, on any device."""
@@ -66,6 +68,7 @@ class _Unroller:
         self.dispatches: list[UnrolledDispatch] = []
         self._name, self._callers_grid = name, callers_grid
         self._temporaries: dict[int, Temporary] = {}
+        self._iterations = 0
 
     def run(self, steps: Sequence[HostStep], scope: Scope) -> None:
         for step in steps:
@@ -103,6 +106,12 @@ class _Unroller:
         start, stop, stride = map(scope.evaluate, (loop.start, loop.stop, loop.stride))
         if stride < 1:
             raise InputError(f"a loop in {self._name} has the step {stride}")
+        self._iterations += max(0, -((start - stop) // stride))
+        if self._iterations > _MAX_ITERATIONS:
+            limit = f"the limit is {_MAX_ITERATIONS:,}"
+            raise InputError(
+                f"the host loops of {self._name} make {self._iterations:,} steps; {limit}"
+            )
         for counter in range(start, stop, stride):
             self.run(loop.steps, Scope({loop.variable: counter}, scope))
 
@@ -116,7 +125,7 @@ class _Unroller:
 
     def _require_inside(self, step: RequireInside, scope: Scope) -> None:
         extents = [*map(scope.evaluate, step.extents)]
-        if not all(extents):
+        if min(extents, default=1) <= 0:
             return
         size, subject = scope.evaluate(step.size), f"{self._name}, {step.subject}"
         low, high = index_bounds.reach_of(step.position, extents, size)

@@ -51,6 +51,7 @@ class Program(KernelModule):
         super().__init__(analysis, entry)
         self.rewrites: dict[Module, Program] = {}  # What instruments have made of it.
         self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
+        self.is_validated = False  # Whether spirv-val accepted it when vkrun compiled it.
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
         self.requests = requests_of(self.analysis.module)

@@ -195,6 +195,25 @@ def test_two_results_cannot_share_memory(driver, tmp_path):
         helpers.load(tmp_path, text, None)(f32(1, 2, 3, 4), room, room)
 
 
+def test_numbers_and_lists_stand_for_tensors(device, tmp_path):
+    text = """func.func @f(%a: tensor<?x2xi8>, %n: tensor<1xi8>) -> (tensor<?x2xi8>, tensor<1xi8>) {
+      %b = arith.addi %a, %a : tensor<?x2xi8>
+      %m = arith.muli %n, %n : tensor<1xi8>
+      return %b, %m : tensor<?x2xi8>, tensor<1xi8>
+    }"""
+    function = helpers.load(tmp_path, text, device)
+    assert [x.tolist() for x in function([[1, 2], [-3, 255]], 5)] == [[[2, 4], [-6, -2]], [25]]
+    assert isinstance(function(device.buffer(np.int8([[1, 2]])), 5)[1], vkrun.Buffer)
+    for wrong, cause in [
+        ([[1, 256]], "is 256, which does not fit in i8"),
+        ([[1, 2.5]], "must be an integer"),
+        ([[1, 2], [3]], "not a list"),
+        ([[1, 2, 3]], "the signature has"),
+    ]:
+        with pytest.raises(vkrun.InputError, match=cause):
+            function(wrong, 5)
+
+
 def test_bench_takes_the_inputs_alone(driver, tmp_path):
     assert vkrun.bench(
         helpers.load(tmp_path, UPDATE, None), f32(0, 1, 2), f32(7), repeats=1

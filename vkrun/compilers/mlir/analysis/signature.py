@@ -53,7 +53,14 @@ def has_function(module: Operation, entry: str | None) -> bool:
     )
 
 
-def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
+def public_names(module: Operation) -> list[str]:
+    """Return the names of the public functions, or if there are none, those of the kernels."""
+    functions, kernels = _functions_and_kernels(module)
+    public = [op for op in functions if ir.get(op, "sym_visibility") != "private"]
+    return [ir.get(op, "sym_name") for op in public or kernels]
+
+
+def _functions_and_kernels(module: Operation) -> tuple[list[Operation], list[Operation]]:
     functions = [
         op
         for op in ir.children_of(module)
@@ -62,6 +69,12 @@ def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
     kernels = [
         op for op in module.walk() if ir.name_of(op) == "gpu.func" and ir.get(op, "gpu.kernel")
     ]
+    return functions, kernels
+
+
+def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
+    """Return the function or the kernel of a name, or with None the only one that nothing calls."""
+    functions, kernels = _functions_and_kernels(module)
     everything: list[Operation] = functions + kernels
     found: list[Operation]
     if entry is not None:

@@ -10,6 +10,7 @@ import numpy as np
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
+from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard
 from vkrun.compilers.mlir.codegen.core import casts, folding, marks
@@ -56,6 +57,8 @@ def read(
     c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
 ) -> Vector:
     """Load the elements at `addresses`. A lane whose mask is off holds anything."""
+    if buffer.parts and not buffer.base:
+        return _read_parts(c, buffer.parts, addresses, mask)
     if halves := _in_halves(buffer):
         low, high = (
             casts.convert(read(c, halves, addresses * 2 + half, mask), "i64", signed=False)
@@ -72,6 +75,20 @@ def read(
                 lanes[position] = lane
     words = Vector.of(c, lanes, stored).reshape(addresses.shape)
     return decode(buffer, words >> shift_of(addresses, packed) if packed > 1 else words)
+
+
+def _read_parts(
+    c: Converter, parts: Sequence[KernelBuffer], addresses: Vector, mask: Vector | None
+) -> Vector:
+    """Load from a constant that is spread over several bindings. Each is read under a mask."""
+    first, *others = parts
+    assert first.count is not None
+    if not others:
+        return read(c, first, addresses, mask)
+    is_here = compute("cmpi.slt", addresses, first.count)
+    here, later = (x & mask.broadcast(x.shape) if mask else x for x in (is_here, is_here ^ 1))
+    rest = _read_parts(c, others, addresses - first.count, later)
+    return is_here.choose(read(c, first, addresses, here), rest)
 
 
 def _load(c: Converter, buffer: KernelBuffer, access: _Access) -> Sequence[Lane]:
@@ -156,6 +173,9 @@ def pointer(
     """Return a pointer to one element of the array that `buffer` is declared as."""
     if _in_halves(buffer):
         raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
+    if buffer.parts:
+        limit = f"{c.target.max_buffer_bytes:,} bytes"
+        raise MissingFeatureError(f"{ir.where(c.op)}: a constant over {limit} can only be loaded")
     path = [c.interface.address(buffer, width)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"

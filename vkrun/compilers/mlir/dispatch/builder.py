@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -77,10 +78,24 @@ class GraphBuilder:
         """
         number, nbytes = self._add_buffer(op, op.results[0], "constant")
         assert isinstance(nbytes, int)
-        if nbytes:
+        if nbytes > self.target.max_buffer_bytes and contents is not None:
+            self._globals.append(Global(self._split(op, nbytes), contents))
+        elif nbytes:
             self._globals.append(Global([Part(number, nbytes)], contents))
         else:
             self.add(Allocate(number, 0))
+
+    def _split(self, op: Operation, nbytes: int) -> list[Part]:
+        """Spread a constant over as many buffers as it takes, and return those."""
+        whole, limit = op.results[0], self.target.max_buffer_bytes
+        element, values, parts = ir.element_of(whole.type), list[SSAValue](), []
+        for start in range(0, nbytes, limit):
+            count = min(limit, nbytes - start) // ir.dtype_of(element).itemsize
+            values += ir.create("memref.get_global", (), [f"memref<{count}x{element}>"]).results
+            number, size = self._add_buffer(op, values[-1], "constant")
+            parts.append(Part(number, cast(int, size)))
+        self.roots[whole] = cast(Buffer, self.roots[whole])._replace(parts=values)
+        return parts
 
     def is_constant(self, memref: SSAValue) -> bool:
         """Return whether a memref is a whole global, which steps at load can read."""

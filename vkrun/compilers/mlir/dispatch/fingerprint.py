@@ -77,6 +77,8 @@ class _Hasher:
         if isinstance(root, Buffer):
             root = root._replace(dynamic_sizes=[*map(self._parameter, root.dynamic_sizes)])
             self.facts += "buffer", root.dynamic_sizes, root.is_wide
+            for part in root.parts:
+                self._add_root(part, self._roots[part])
         else:
             root = root._replace(value=self._parameter(root.value))
             self.facts += "scalar", root.value

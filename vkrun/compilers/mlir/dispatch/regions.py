@@ -1,6 +1,7 @@
 """The kinds of region: a stretch of a function that becomes the body of one kernel."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +10,12 @@ from xdsl.ir import Operation, SSAValue
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.fingerprint import KernelFingerprint
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.executable.sizes import Size
+
+_UNTELLING = "", "linalg.generic", "linalg.fill", "linalg.index", "arith.constant", "func.return"
+_MOST_NAMES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,24 @@ class PrecompiledRegion:
 
 
 Region = ScheduledRegion | ParallelRegion | SerialRegion | LaunchRegion | PrecompiledRegion
+
+
+def title_of(region: Region, op_names: Mapping[int, str]) -> str:
+    """Return the names that a region's ops have in the source, and the shapes of its main op."""
+    if not isinstance(region, ScheduledRegion):
+        return ir.name_of(region.op)
+    names = [*dict.fromkeys(op_names.get(line, "") for line in lines_of(region))]
+    named = [x for x in names if x not in _UNTELLING and not x.startswith(("arith.", "math."))]
+    chosen = named or [x for x in names if x not in _UNTELLING] or [x for x in names if x]
+    main = max(region.linalg.group, key=lambda x: math.prod(n or 2 for n in x.nest.extents)).nest
+    inputs, outputs = (
+        ", ".join(_shape_text(x) for x in side if x.shape) for side in (main.inputs, main.outputs)
+    )
+    return " ".join(filter(None, [" + ".join(chosen[:_MOST_NAMES]), inputs, "->", outputs or "()"]))
+
+
+def _shape_text(access: NestAccess) -> str:
+    return "x".join("?" if size == ir.DYNAMIC else str(size) for size in access.shape)
 
 
 def lines_of(region: Region | LinalgRegion) -> list[int]:

@@ -23,6 +23,8 @@ class Buffer(NamedTuple):
     dynamic_sizes: Sequence[Size] = ()
     may_alias: bool = False  # Whether a caller may give the same memory for another argument.
     is_wide: bool = False  # Whether it holds 64-bit indices: all low words, then all high words.
+    # If it is too large for one binding, the flat memrefs that hold it. Each is a root of its own.
+    parts: Sequence[SSAValue] = ()
 
     def scalar_count(self, op: Operation, value: SSAValue) -> int | None:
         """Return how many scalars it takes to hold its value, or None if that is dynamic."""

@@ -30,7 +30,8 @@ def plan_subgroups(
     widest = max((x for x in widths if x and x <= _MOST_LANES), default=0)
     matrices = flow.find(*matrix_ops.NAMES)
 
-    size = target.subgroup_size
+    size = _WARP if target.emulates_subgroups else target.subgroup_size
+    target = target._replace(subgroup_size=size)
     is_for_warps = bool(matrices) or (widest > _WARP // 2 and spec.most_invocations > _WARP)
     if stated:
         size = stated if target.is_a_device else size
@@ -90,6 +91,8 @@ def _distributes_values(op: Operation) -> bool:
 
 def _is_unsafe(spec: KernelSpec, flow: DataFlow, target: CompileTarget) -> bool:
     """Return whether the device's own subgroups may give this kernel wrong results."""
+    if target.emulates_subgroups:
+        return bool(flow.find(*COLLECTIVES, *_IDS, "gpu.subgroup_size"))
     if not target.reconverges and any(
         _may_diverge(op) and has_subgroup_collectives(op) for op in flow.ops
     ):

@@ -45,6 +45,7 @@ class KernelBuffer:
     key: object  # The caller's own identifier for it.
     used: bool = False
     base: "KernelBuffer | None" = None  # The buffer of bytes that it shows as another type.
+    parts: Sequence["KernelBuffer"] = ()  # The bindings that hold it, if one is too small.
 
     @property
     def holds_register_types(self) -> bool:

@@ -80,6 +80,7 @@ class Captures:
             self._buffers[value] = c.interface.buffer(
                 value, root.name, element, count, "StorageBuffer"
             )
+            self._buffers[value].parts = [*map(self._buffer, root.parts)]
         return self._buffers[value]
 
     def _memref(self, value: SSAValue, root: Buffer) -> memory.View:

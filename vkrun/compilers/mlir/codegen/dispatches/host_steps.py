@@ -48,7 +48,11 @@ class ModuleTable:
     """The modules of one function, which its steps and its fallback steps share."""
 
     def __init__(
-        self, target: CompileTarget, precompiled: Kernels, on_emit: Callable[[Operation], None]
+        self,
+        target: CompileTarget,
+        precompiled: Kernels,
+        op_names: Mapping[int, str],
+        on_emit: Callable[[Operation], None],
     ) -> None:
         """Start with no modules.
 
@@ -56,6 +60,7 @@ class ModuleTable:
         """
         self.modules: list[Module] = []
         self._target, self._precompiled, self._on_emit = target, precompiled, on_emit
+        self._op_names = op_names  # By their lines in the source.
         self._numbers: dict[object, int] = {}
 
     def steps_of(
@@ -99,6 +104,7 @@ class ModuleTable:
             kernel.bounds,
             kernel.limits,
             regions.lines_of(region),
+            regions.title_of(region, self._op_names),
             tuning_key=step.tuning_key,
         )
         if isinstance(region, ScheduledRegion):

@@ -47,6 +47,6 @@ def _whole_buffer(op: Operation, value: SSAValue, roots: Roots) -> int:
     casts = "memref.cast", "memref.reinterpret_cast"
     while isinstance(value, OpResult) and ir.name_of(value.op) in casts:
         value = value.op.operands[0]
-    if not isinstance(root := roots.get(value), Buffer):
+    if not isinstance(root := roots.get(value), Buffer) or root.parts:
         raise ir.refusal(op, "outside @main, a kernel that is SPIR-V takes only whole memrefs")
     return root.number
