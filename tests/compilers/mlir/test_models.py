@@ -218,11 +218,6 @@ def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive
     assert_array_equal(last, expected.take(-1, axis))
 
 
-def test_the_other_ops_of_torch_mlir_are_refused_by_name(driver):
-    with pytest.raises(vkrun.InputError, match=r":2: cannot lower tm_tensor.sort: .* topk"):
-        vkrun.loads("// tm_tensor.scatter\n%r = tm_tensor.sort dimension(0)")
-
-
 def test_a_cast_to_uint8_wraps_as_in_pytorch(device, tmp_path):
     w, x = ModelWriter(), np.array([[0, 63.75], [153, 255]], np.float32)
     cast = w.each("%y = arith.fptosi %x0 : f32 to i8", w.argument(x.shape), element="i8")

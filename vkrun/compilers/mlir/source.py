@@ -44,7 +44,6 @@ class Source:
         self.tools = Tools(path, dump_folder, allows_other_dialects=foreign_syntax.is_in(text))
         self.shown = self.tools.shown
         self.progress = Progress(delay=1)
-        foreign_syntax.refuse_others(text, self.shown)
         self.as_written = preprocessing.without_floor_divisions(
             foreign_syntax.in_generic_form(preprocessing.without_locations(text))
         )

@@ -12,12 +12,19 @@ from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions, spelled
 from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.passes import pipelines
-from vkrun.compilers.mlir.passes.manager import CompilationUnit, Pipeline, run_passes
+from vkrun.compilers.mlir.passes.decomposition import composites
+from vkrun.compilers.mlir.passes.manager import (
+    CompilationUnit,
+    MlirPass,
+    Pass,
+    Pipeline,
+    run_passes,
+)
 from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
 from vkrun.compilers.options import Options
-from vkrun.compilers.reference import entry, flat_module, linker
+from vkrun.compilers.reference import entry, flat_module, foreign_ops, linker
 from vkrun.compilers.reference.coroutines import Launches
 from vkrun.compilers.weights import Weights
 from vkrun.executable.function import Signature
@@ -56,7 +63,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
     if ir.find(source.module, *LOWERED):
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
     unit = CompilationUnit(source, ANY_DEVICE._replace(is_cpu=True), options)
-    run_passes(pipelines.passes_of(Pipeline.REFERENCE), unit)
+    run_passes(_passes(), unit)
     function, (names, types, results) = unit.entry_point(), unit.signature
     name = ir.get(function, "sym_name")
     is_kernel = ir.name_of(function) == "gpu.func"
@@ -101,6 +108,22 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
         uses_subgroups=uses_subgroups,
         subgroup_size=max(declared, default=None),
     )
+
+
+def _passes() -> list[Pass | MlirPass]:
+    """Return the reference's pipeline, in which its own definitions replace some decompositions."""
+
+    def define(unit: CompilationUnit) -> None:
+        if found := ir.find(unit.module, *foreign_ops.DEFINITIONS):
+            composites.replace(unit.source, found, foreign_ops.DEFINITIONS)
+
+    passes = pipelines.passes_of(Pipeline.REFERENCE)
+    place = [each.name for each in passes].index("decompose-composites")
+    return [
+        *passes[:place],
+        Pass("define-foreign-ops", Pipeline.REFERENCE, define),
+        *passes[place:],
+    ]
 
 
 def _for_the_host(

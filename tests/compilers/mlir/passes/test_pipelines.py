@@ -62,6 +62,14 @@ TRUNCATED = function(
 )
 SQUARE = "tensor<4x4xf32>"
 CONCAT = f"%y = tensor.concat dim(0) %x, %z : ({T}, tensor<Nxf32>) -> tensor<Sxf32>"
+SCATTER = function(
+    f"""%y = tm_tensor.scatter {{dimension_map = array<i64: 0>}} unique_indices(true)
+        ins(%v, %at : tensor<2xf32>, tensor<2x1xi32>) outs(%x : {T}) {{
+    ^body(%new: f32, %old: f32):
+      tm_tensor.yield %new : f32
+    }} -> {T}""",
+    f"%x: {T}, %at: tensor<2x1xi32>, %v: tensor<2xf32>",
+)
 
 REWRITES = {
     "outline-kernel-branches": Rewrite(BRANCHES, '"func.call"', 0, 1),
@@ -221,6 +229,7 @@ REWRITES = {
         1,
         0,
     ),
+    "restore-parallel-loops": Rewrite(SCATTER, '"scf.parallel"', 0, 1),
     "insert-result-copies": Rewrite(
         f"""func.func @f(%x: {T}) -> ({T}, {T}) {{
           {EMPTY} {mapped("%y", "exp", "%x")} return %y, %y : {T}, {T}
@@ -270,6 +279,7 @@ REFUSALS = {
         ),
         "with a_transpose",
     ),
+    "verify-foreign-ops": (SCATTER.replace("<2xf32>", "<3xf32>"), "its operands disagree"),
     "verify-gpu-ops": (function("%y = gpu.thread_id x", "", "index"), "it is in no gpu.launch"),
     "verify-tensor-ops": (function(FOREIGN_OP), "tosa.abs: convert its dialect"),
     "verify-host-tensor-ops": (main("") + function(FOREIGN_OP), "tosa.abs: convert its dialect"),

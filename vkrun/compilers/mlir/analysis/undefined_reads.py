@@ -116,7 +116,7 @@ def _overwrites(use: Use) -> bool:
         return use.index == len(op.operands) - 2
     if name == "memref.store":
         return use.index == 1 and math.prod(ir.shape_of(op.operands[1].type)) == 1
-    if name == foreign_syntax.SCAN:
+    if name in foreign_syntax.SCANS:
         return use.index == 1
     if name in _OVERWRITING:
         return use.index in destinations.outs_of(op)

@@ -1,10 +1,14 @@
-"""The custom forms of IREE's attention and torch-mlir's scan, which MLIR's tools cannot parse."""
+"""The custom forms of IREE's and torch-mlir's own ops, which MLIR's tools cannot parse."""
 
 import re
 
-from vkrun.base.errors import InputError
-
-ATTENTION, SCAN = "iree_linalg_ext.attention", "tm_tensor.scan"
+ATTENTION = "iree_linalg_ext.attention"
+_DIALECTS = "tm_tensor", "iree_linalg_ext"  # The first began as a copy of the second.
+SCANS, SCATTERS, SORTS, TOPKS = (
+    tuple(f"{dialect}.{name}" for dialect in _DIALECTS)
+    for name in ("scan", "scatter", "sort", "topk")
+)
+WITH_COMBINERS = *SCANS, *SCATTERS, *SORTS, *TOPKS  # Each has a region that works on elements.
 _BLOCK = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*\}"
 _TYPE = r"(?:![\w.$-]+|tensor<(?:[^<>]|<[^<>]*>)*>)"
 _GROUP = r"\(([^:()]*):((?:[^()]|\([^()]*\))*)\)"
@@ -12,49 +16,60 @@ _ATTENTION = re.compile(
     rf'(?<!"){re.escape(ATTENTION)}\s*(?:attributes\s*)?({_BLOCK})\s*ins\s*{_GROUP}\s*outs\s*{_GROUP}'
     rf"(?:\s*({_BLOCK}))?(?:\s*->\s*\(?({_TYPE})\)?)?"
 )
-_SCAN = re.compile(
-    rf'(?<!"){re.escape(SCAN)}\s*(?:{_BLOCK}\s*)?dimension\s*\((\d+)\)\s*inclusive\s*\((true|false)\)'
-    rf"\s*ins\s*{_GROUP}\s*outs\s*{_GROUP}\s*({_BLOCK})\s*->\s*\(?({_TYPE}\s*,\s*{_TYPE})\)?"
+# One of `{name = value}`, `name(value)` and `name = [values]`.
+_SETTING = rf"{_BLOCK}|\w+\s*\(\s*-?\w+\s*\)|\w+\s*=\s*\[[^\]]*\]"
+_WITH_COMBINER = re.compile(
+    rf'(?<!")({"|".join(map(re.escape, WITH_COMBINERS))})((?:\s*(?:{_SETTING}))*)'
+    rf"(?:\s*ins\s*{_GROUP})?\s*outs\s*{_GROUP}\s*({_BLOCK})"
+    rf"(?:\s*->\s*\(?({_TYPE}(?:\s*,\s*{_TYPE})*)\)?)?"
 )
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*')
-_YIELD = re.compile(r'(?<!")((?:iree_linalg_ext|tm_tensor)\.yield)\s+(%[\w$.#-]+)\s*:\s*(!?\w+)')
+_STRING = r'"(?:\\.|[^"\\\n])*"'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*")
+_YIELD = re.compile(
+    r'(?<!")((?:iree_linalg_ext|tm_tensor)\.yield)\s+(%[\w$.#-]+)\s*:\s*(!?\w+(?:<\w+>)?)'
+)
 _INDEX = re.compile(r'(?<!")iree_linalg_ext\.index\s+(\d+)\s*:\s*index')
-
-
-def refuse_others(text: str, file: str) -> None:
-    """Refuse torch-mlir's other ops by name. MLIR would only say that it lacks their dialect."""
-    code = _COMMENT.sub("", text) if "tm_tensor." in text else ""
-    if found := re.search(r"\btm_tensor\.(?!scan\b|yield\b)\w+", code):
-        line = code.count("\n", 0, found.start()) + 1
-        raise InputError(
-            f"{file}:{line}: cannot lower {found[0]}: of torch-mlir's own ops, vkrun has only the "
-            "scan, so leave sort, topk, index_put and scatter out of the export"
-        )
+# IREE's functions are written as MLIR's own are.
+_FUNCTION_OP = re.compile(rf'("?)(?<![\w%@#!.$])util\.(func|return|call)\b(?!\.)\1|{_STRING}')
 
 
 def is_in(text: str) -> bool:
-    return ATTENTION in text or SCAN in text
+    """Return whether a text may have an op of these dialects."""
+    return any(f"{dialect}." in text for dialect in _DIALECTS)
 
 
 def in_generic_form(text: str) -> str:
-    """Rewrite these ops in the generic form, which needs no dialect.
+    """Rewrite these ops in the generic form, which needs no dialect, and `util.func` as `func.func`.
 
     Every line keeps its number.
     """
+    if "util.func" in text:
+        text = _FUNCTION_OP.sub(lambda x: x.expand(r"\1func.\2\1") if x[2] else x[0], text)
     if not is_in(text):
         return text
     text = _COMMENT.sub(r"\1", text)
     text = _ATTENTION.sub(lambda found: _generic(ATTENTION, found[1], found), text)
-    attributes = r"{dimension = \1, inclusive = \2}"
-    text = _SCAN.sub(lambda found: _generic(SCAN, found.expand(attributes), found), text)
+    text = _WITH_COMBINER.sub(lambda found: _generic(found[1], _dictionary(found[2]), found), text)
     text = _YIELD.sub(r'"\1"(\2) : (\3) -> ()', text)
     return _INDEX.sub(r'"iree_linalg_ext.index"() {dim = \1} : () -> index', text)
 
 
+def _dictionary(settings: str) -> str:
+    """Return the settings that follow an op's name as one dictionary of attributes."""
+    entries = (
+        each[1:-1] if each[0] == "{" else each.replace("(", "=").replace(")", "")
+        for each in re.findall(_SETTING, settings)
+    )
+    return f"{{{', '.join(filter(str.strip, entries))}}}"
+
+
 def _generic(name: str, attributes: str, found: re.Match[str]) -> str:
     *_, inputs, input_types, outputs, output_types, region, results = found.groups("")
-    head = " ".join(f'"{name}"({inputs}, {outputs})'.split())
-    tail = " ".join(f"{attributes} : ({input_types}, {output_types}) -> ({results})".split())
+    operands, types = (
+        ", ".join(filter(None, each)) for each in ((inputs, outputs), (input_types, output_types))
+    )
+    head = " ".join(f'"{name}"({operands})'.split())
+    tail = " ".join(f"{attributes} : ({types}) -> ({results})".split())
     before = found[0].count("\n", 0, found[0].rindex(region)) if region else 0
     after = found[0].count("\n") - before - region.count("\n")
     return head + "\n" * before + f"({region})" * bool(region) + tail + "\n" * after

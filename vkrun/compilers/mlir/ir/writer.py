@@ -1,6 +1,7 @@
 """Writing small MLIR functions as text."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 
 GENERATED = "vkrun.generated"  # An attribute of the loops that vkrun has written itself.
+PARALLEL = "vkrun.parallel"  # In its place, on a loop whose steps may run in any order.
 _INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
 
 
@@ -22,6 +24,7 @@ class Term(NamedTuple):
 
     name: str
     type: str
+    value: int | None = None  # That of a constant index.
 
     def __str__(self) -> str:
         return self.name
@@ -79,7 +82,8 @@ class FunctionWriter:
         return result
 
     def constant(self, value: object, type_: str = "index") -> Term:
-        return self.let(f"arith.constant {value} : {type_}", type_)
+        term = self.let(f"arith.constant {value} : {type_}", type_)
+        return term._replace(value=value) if isinstance(value, int) and type_ == "index" else term
 
     def terms(self, *operands: Term | int) -> list[Term]:
         """Return the operands, with a constant of the others' type for each number."""
@@ -120,6 +124,28 @@ class FunctionWriter:
             return self.constant(array.shape[axis])
         dialect, number = array.type.partition("<")[0], self.constant(axis)
         return self.let(f"{dialect}.dim {array}, {number} : {array.type}", "index")
+
+    def sizes(self, array: Term) -> list[Term]:
+        return [self.size(array, axis) for axis in range(len(array.shape))]
+
+    def product(self, sizes: Sequence[Term]) -> Term:
+        """Return the product of some sizes, which is a constant if they all are."""
+        known = self.constant(math.prod(x.value for x in sizes if x.value is not None))
+        others = (x for x in sizes if x.value is None)
+        return functools.reduce(functools.partial(self.arith, "muli"), others, known)
+
+    def empty(self, sizes: Sequence[Term], item: str) -> Term:
+        """Return a new tensor, whose type has the sizes that are constants."""
+        type_ = shaped("tensor", ["?" if x.value is None else x.value for x in sizes], item)
+        dynamic = [x for x in sizes if x.value is None]
+        return self.let(f"tensor.empty({listed(dynamic)}) : {type_}", type_)
+
+    def empty_like(self, tensor: Term) -> Term:
+        return self.empty(self.sizes(tensor), tensor.item)
+
+    def insert(self, value: Term, tensor: Term, at: Sequence[Term]) -> Term:
+        op = f"tensor.insert {value} into {tensor}[{listed(at)}] : {tensor.type}"
+        return self.let(op, tensor.type)
 
     def load(self, array: Term, at: Sequence[Term] = ()) -> Term:
         name = "tensor.extract" if array.type.startswith("tensor") else "memref.load"
@@ -164,8 +190,9 @@ class FunctionWriter:
         step: int,
         initial: Sequence[Term],
         body: Callable[[Term, list[Term]], Sequence[Term]],
+        mark: str = GENERATED,
     ) -> list[Term]:
-        """Write a loop from 0.
+        """Write a loop from 0, which has `mark` as an attribute.
 
         Its body takes the counter and the carried values, and gives the next.
         """
@@ -177,7 +204,7 @@ class FunctionWriter:
             f"{listed(results)} = scf.for {bounds} iter_args({pairs}) -> ({types}) {{"
         )
         self.do(f"scf.yield {listed(body(counter, carried))} : {types}")
-        self.lines.append(f"}} {{{GENERATED}}}")
+        self.lines.append(f"}} {{{mark}}}")
         return results
 
     @contextlib.contextmanager
@@ -240,6 +267,14 @@ class FunctionWriter:
         for position, size in zip(at, shape, strict=True):
             total = self.arith("addi", self.arith("muli", total, size), position)
         return total
+
+    def point_of(self, number: Term, sizes: Sequence[Term]) -> list[Term]:
+        """Return the point that has this number, in row-major order."""
+        point = []
+        for size in sizes[:0:-1]:
+            point.append(self.arith("remui", number, size))
+            number = self.arith("divui", number, size)
+        return [number, *point[::-1]][: len(sizes)]
 
     @staticmethod
     def _flat(vector: Term) -> str:

@@ -14,6 +14,7 @@ from vkrun.compilers.mlir.passes.bufferization import (
     loop_yields,
     memref_simplification,
     out_params,
+    parallel_loops,
     result_copies,
     result_temporaries,
     tensor_spills,
@@ -29,7 +30,7 @@ from vkrun.compilers.mlir.passes.manager import (
     run_passes,
 )
 from vkrun.compilers.mlir.passes.precision import constant_truncation, contractions, f64_demotion
-from vkrun.compilers.mlir.passes.safety import size_checks, verifiers, zero_fill
+from vkrun.compilers.mlir.passes.safety import foreign_ops, size_checks, verifiers, zero_fill
 from vkrun.compilers.mlir.passes.workarounds import (
     concatenations,
     kernel_branches,
@@ -99,6 +100,7 @@ PASSES: list[Pass | MlirPass] = [
     Pass("clamp-switch-selectors", ALL, switch_selectors.clamp),
     Pass("restore-restrict-flags", ALL, restrict_flags.restore),
     Pass("verify-matrix-transposes", ALL, verifiers.verify_matrix_transposes),
+    Pass("verify-foreign-ops", ALL, foreign_ops.verify),
     # Fix what the program means, while its ops are still those that the user wrote.
     Pass("mark-destinations", DEVICE | REFERENCE, calling_convention.mark_destinations),
     Pass("zero-temporaries", DEVICE, zero_fill.zero_temporaries),
@@ -135,6 +137,7 @@ PASSES: list[Pass | MlirPass] = [
     MlirPass("bufferize", FUNCTION, _BUFFERIZE, error=BufferizationError),
     MlirPass("lower-loops", FUNCTION, _TO_PARALLEL),
     Pass("simplify-memrefs", FUNCTION, memref_simplification.simplify),
+    Pass("restore-parallel-loops", FUNCTION, parallel_loops.restore),
     Pass("verify-no-carried-memrefs", IN_PLACE, verifiers.verify_no_carried_memrefs),
     Pass("insert-result-copies", FUNCTION, result_copies.insert),
     Pass("eliminate-result-temporaries", FUNCTION, result_temporaries.eliminate),

@@ -15,6 +15,8 @@ from vkrun.compilers.mlir.passes.decomposition import (
     pads,
     regions,
     scans,
+    scatters,
+    sorts,
 )
 from vkrun.compilers.mlir.passes.manager import CompilationUnit
 from vkrun.compilers.mlir.source import Source
@@ -29,7 +31,10 @@ _WRITERS: _Writers = {
     "tensor.pad": pads.pad,
     "linalg.pack": packs.pack,
     "linalg.unpack": packs.unpack,
-    foreign_syntax.SCAN: scans.scan,
+    **dict.fromkeys(foreign_syntax.SCANS, scans.scan),
+    **dict.fromkeys(foreign_syntax.SCATTERS, scatters.scatter),
+    **dict.fromkeys(foreign_syntax.SORTS, sorts.sort),
+    **dict.fromkeys(foreign_syntax.TOPKS, sorts.topk),
 }
 
 
@@ -44,10 +49,10 @@ def decompose(unit: CompilationUnit) -> None:
     writers = _WRITERS | {foreign_syntax.ATTENTION: write_attention}
     found = ir.find(unit.module, *writers)
     if found := [op for op in found if ir.name_of(op) != "tensor.pad" or pads.may_crop(op)]:
-        _replace(unit.source, found, writers)
+        replace(unit.source, found, writers)
 
 
-def _replace(source: Source, ops: list[Operation], writers: _Writers) -> None:
+def replace(source: Source, ops: list[Operation], writers: _Writers) -> None:
     """Write a function for each op, have MLIR parse them all, and inline each in its op's place."""
     texts = []
     for number, op in enumerate(ops):

@@ -1,6 +1,5 @@
 """The ops of the tensor dialect that MLIR cannot bufferise into anything that a kernel can do."""
 
-import functools
 from collections.abc import Callable
 
 from xdsl.ir import Operation
@@ -35,16 +34,7 @@ def reshape(f: FunctionWriter, op: Operation, source: Term, shape: Term) -> list
         )
         f.require(f.compare("eq", *totals), "a reshape cannot change the number of elements")
 
-    return [f.generate(result, lambda at: f.load(source, _point_of(f, f.flat_index(at, new), old)))]
-
-
-def _point_of(f: FunctionWriter, number: Term, sizes: list[Term]) -> list[Term]:
-    """Return the point that has this number, in row-major order."""
-    point = []
-    for size in reversed(sizes):
-        point.append(f.arith("remui", number, size))
-        number = f.arith("divui", number, size)
-    return point[::-1]
+    return [f.generate(result, lambda at: f.load(source, f.point_of(f.flat_index(at, new), old)))]
 
 
 def _address_of(
@@ -83,10 +73,8 @@ def scatter(
     sizes = [f.size(slices, axis) for axis in range(len(slices.shape))]
 
     def insert(number: Term, carried: list[Term]) -> list[Term]:
-        point = _point_of(f, number, sizes)
+        point = f.point_of(number, sizes)
         at = _address_of(f, indices, ir.get(op, "scatter_dims"), point, into)
-        insertion = f"tensor.insert {f.load(slices, point)} into {carried[0]}[{listed(at)}]"
-        return [f.let(f"{insertion} : {into.type}", into.type)]
+        return [f.insert(f.load(slices, point), carried[0], at)]
 
-    total = functools.reduce(functools.partial(f.arith, "muli"), sizes, f.constant(1))
-    return f.fold(total, 1, [into], insert)
+    return f.fold(f.product(sizes), 1, [into], insert)

@@ -1,4 +1,4 @@
-"""torch-mlir's `tm_tensor.scan`, as a loop in each row."""
+"""The scans of torch-mlir and IREE, as a loop in each row."""
 
 from xdsl.ir import Operation
 
@@ -7,18 +7,11 @@ from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
 from vkrun.compilers.mlir.passes.decomposition import regions
 
 
-def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
+def scan(f: FunctionWriter, op: Operation, source: Term, out: Term, initial: Term) -> list[Term]:
     """Write a scan. Its second result has the last of each row, unless a row has one element."""
-    _verify(op, operands)
-    source, out, initial = operands
-    axis, element = ir.get(op, "dimension"), source.element
+    axis, element = ir.get(op, "dimension"), source.item
     sizes = [f.size(source, n) for n in range(len(source.shape))]
     others = [n for n in range(len(sizes)) if n != axis]
-    for term, axes in (out, range(len(sizes))), (initial, others):
-        for position, n in enumerate(axes):
-            if ir.DYNAMIC in (term.shape[position], source.shape[n]):
-                equal = f.compare("eq", f.size(term, position), sizes[n])
-                f.require(equal, "the operands of a scan disagree on a size")
     row = [f.fresh("index") for _ in others]
 
     def at(position: object) -> list[Term]:
@@ -57,23 +50,3 @@ def scan(f: FunctionWriter, op: Operation, *operands: Term) -> list[Term]:
         return f.select(f.compare("sgt", last, 0), found, f.load(initial, point))
 
     return [result, f.generate(initial, last_of)]
-
-
-def _verify(op: Operation, operands: tuple[Term, ...]) -> None:
-    """Refuse a malformed scan. MLIR does not know the op, so it has verified nothing."""
-    if len(operands) != 3 or [*op.result_types] != [*op.operand_types][1:]:
-        raise ir.refusal(op, "it takes one tensor, and two outs that its results are like")
-    source, out, initial = operands
-    axis, rank = ir.get(op, "dimension"), len(source.shape)
-    if axis not in range(rank) or not all(map(ir.is_tensor, op.operands)):
-        raise ir.refusal(op, "it needs tensors, and a dimension that they have")
-    wanted = [*source.shape, *source.shape[:axis], *source.shape[axis + 1 :]]
-    if (len(out.shape), len(initial.shape)) != (rank, rank - 1) or any(
-        a != b and ir.DYNAMIC not in (a, b)
-        for a, b in zip(wanted, out.shape + initial.shape, strict=True)
-    ):
-        raise ir.refusal(op, "its outs must have the input's shape, and that without the dimension")
-    body = ir.body_of(op) if op.regions else None
-    given = [*body.args, *body.last_op.operands] if body and body.last_op else []
-    if [out.item, initial.item, *(str(x.type) for x in given)] != [source.element] * 5:
-        raise ir.refusal(op, "its region must take two of its elements, and yield one")
