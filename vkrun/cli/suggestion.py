@@ -60,7 +60,7 @@ def _for_mlir(path: str, name: str | None) -> Iterator[str]:
         return
     inputs = executable.signature.arguments[: executable.signature.input_count]
     yield from ["--args"] * bool(inputs)
-    for _, element, shape, _ in inputs:
+    for _, element, shape, *_ in inputs:
         sizes = [str(_DYNAMIC_SIZE if size is None else size) for size in shape or ()]
         yield "1" if shape is None else "x".join([*sizes, _STORED_AS.get(element, element)])
     if any(getattr(step, "grid", ()) is None for step in executable.steps):

@@ -10,6 +10,11 @@ from vkrun.spirv.generated_grammar import Capability, Op
 from vkrun.spirv.module import names_of
 
 _HEADER_BYTES = 20
+# MLIR's name for each, with that of its NumPy type in ml_dtypes.
+EIGHT_BIT_FLOATS = {
+    f"f8{kind}": f"float8_{kind.lower()}"
+    for kind in ("E5M2", "E4M3FN", "E5M2FNUZ", "E4M3FNUZ", "E4M3B11FNUZ")
+}
 
 
 class Argument(NamedTuple):
@@ -19,6 +24,7 @@ class Argument(NamedTuple):
     element: str  # MLIR's name for its scalars, such as "f32".
     shape: Sequence[int | None] | None  # A dynamic size is None, and so is a scalar's shape.
     is_tensor: bool
+    encoding: str = ""  # The type whose bits its integers hold, if any, such as "ui8" or "f8E5M2".
 
 
 class Result(NamedTuple):

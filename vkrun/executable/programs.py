@@ -44,6 +44,7 @@ class ReferenceProgram(NamedTuple):
     reads_yz: bool
     uses_subgroups: bool
     subgroup_size: int | None  # The size that the source asks for.
+    state_bytes: int = 0  # The room that its mutable globals take between calls.
 
 
 Compiled = Executable | SpirvModule | HostProgram  # What a file becomes for a device.

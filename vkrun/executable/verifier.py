@@ -13,11 +13,13 @@ from typing import Any
 
 from vkrun.base import integers, intervals
 from vkrun.executable import sizes, steps
-from vkrun.executable.function import Executable, Signature
+from vkrun.executable.function import EIGHT_BIT_FLOATS, Executable, Signature
 from vkrun.executable.sizes import Operation, Size, Variable
 from vkrun.executable.steps import Dispatch, HostStep
 
 _ELEMENTS = {"index", "i1", "f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"}
+_ENCODINGS = {f"i{bits}": [f"ui{bits}"] for bits in (8, 16, 32, 64)}
+_ENCODINGS["i8"] += EIGHT_BIT_FLOATS
 _PUSHED = "i32", "i64", "f32", "f64"
 _AFFINE = "arith.addi", "arith.muli", "arith.floordivsi", "arith.ceildivsi", "affine.mod"
 _MAX_RANK = 32  # NumPy's limit.
@@ -79,8 +81,9 @@ class _Verifier:
     def _variables_of(self, signature: Signature) -> set[Variable]:
         """Verify the signature, and return the integers that a call gives."""
         arguments, variables = signature.arguments, set()
-        for number, (_, element, shape, *_) in enumerate(arguments):
-            _require(element in _ELEMENTS, "an argument has an unknown type")
+        for number, (_, element, shape, _, encoding) in enumerate(arguments):
+            is_known = encoding in ("", *_ENCODINGS.get(element, ()))
+            _require(element in _ELEMENTS and is_known, "an argument has an unknown type")
             known = [size for size in shape or () if size is not None]
             _require(len(shape or ()) <= _MAX_RANK and min(known, default=0) >= 0, "a shape is bad")
             if shape is None and element[0] != "i":

@@ -43,3 +43,12 @@ def load(device, tmp_path):
 
     support.tool("cc")
     return loaded
+
+
+@pytest.fixture(params=["device", "reference"])
+def loads(request, device, tmp_path):
+    """Loads MLIR text, once on the device and once as the reference."""
+    if request.param == "device":
+        return lambda text: vkrun.load(save(tmp_path, text), device=device)
+    support.tool("cc")
+    return lambda text: vkrun.reference(save(tmp_path, text))

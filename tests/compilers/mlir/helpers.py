@@ -44,9 +44,8 @@ def compile_to_spirv(path, device, **options):
 
 
 def has_type(device, element):
-    """Only the 64-bit types are never emulated."""
-    needed = {"i64": "Int64", "f64": "Float64"}.get(element)
-    return needed is None or needed in device.engine.target.capabilities
+    """Only f64 is never emulated."""
+    return element != "f64" or "Float64" in device.engine.target.capabilities
 
 
 def need_type(device, element):

@@ -28,7 +28,7 @@ def compile_text(folder, text, **options):
         ('nvvm.barrier0 loc("other.py":9:1 to 9:7)', "3: cannot lower nvvm.barrier0"),
         ("\n\n%r = arith.addf %x, %nothing : f64", "5:.*undeclared SSA value"),
         ("%r = arith.truncf %x upward : f64 to f32", "3: cannot lower arith.truncf: .*rounding"),
-        ("%r = arith.constant 1.0 : f8E5M2", "3: cannot lower arith.constant: the type f8E5M2"),
+        ("%r = arith.constant 1.0 : f80", "3: cannot lower arith.constant: the type f80"),
         ("%r = arith.select %c, %a, %b : memref<8xf32>", "3: .*arith.select: a memref cannot"),
         ("%r = memref.alloca(%n) : memref<?xf32>", "3: .*memref.alloca: .*static size"),
         ("%r = arith.constant dense<1> : tensor<2xi32>", "3: .*cannot hold a tensor"),
@@ -49,12 +49,12 @@ def test_a_refusal_names_the_op_and_its_line(tmp_path, body, message):
         ("module {}", "has no gpu.func kernel and no func.func"),
         ("gpu.module @m { gpu.func @k() kernel { gpu.return } }", "1: .*needs a workgroup size"),
         (
-            "!t = tensor<4xf32>\nfunc.func @f(%a: !t) -> !t {\n"
-            "%r = tosa.abs %a : (!t) -> !t\nreturn %r : !t }",
-            "3: cannot lower tosa.abs: convert its dialect to linalg first",
+            "!t = tensor<?xindex>\nfunc.func @f(%a: !t) -> !t {\n"
+            "%r = shape.shape_of %a : !t -> !t\nreturn %r : !t }",
+            "3: cannot lower shape.shape_of: convert its dialect to linalg first",
         ),
         (kernel("%a: memref<*xf32>", ""), "2: .*%a cannot have the type"),
-        (kernel("%a: memref<4xf8E5M2>", ""), "2: .*%a cannot have the type"),
+        (kernel("%a: memref<4xf4E2M1FN>", ""), "2: .*%a cannot have the type"),
         (
             "func.func @f(%a: memref<1xindex>, %i: index) {\n"
             "%n = memref.load %a[%i] : memref<1xindex>\n"

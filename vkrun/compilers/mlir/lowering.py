@@ -41,7 +41,7 @@ def lower_function(
     precompiled: Kernels,
 ) -> Executable:
     """Return the `Executable` of a bufferised `func.func`, or of a `gpu.func` on its own."""
-    arguments = describe(function, signature.names, signature.types)
+    arguments = describe(function, signature.names, signature.types, signature.unsigned)
     graph = graph_of(source, function, arguments, target, options, precompiled)
     results = _results_with_sizes(function, signature, graph)
     emitted = emit(source, graph, Signature(arguments, results), target, options, precompiled)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vkrun.base import external, files
 from vkrun.base.errors import InputError, UnsupportedError, printable
+from vkrun.compilers.mlir import foreign_dialects
 from vkrun.compilers.mlir.user_pipeline import whole
 
 _VERSION = 22
@@ -178,6 +179,8 @@ class Tools:
                     raise InputError(
                         f"{cause.partition('error: ')[2]}; passes look like {_EXAMPLE}"
                     )
+                if advice := foreign_dialects.advice_for(cause, self.shown, text):
+                    raise InputError(advice)
                 error = MlirError(cause if self.shown in cause else f"{self.shown}: {cause}")
                 error.failed_pass = next(iter(_FAILED_PASS.findall("\n".join(lines))), None)
                 raise error

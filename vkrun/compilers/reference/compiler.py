@@ -12,7 +12,6 @@ from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions, spelled
 from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.passes import pipelines
-from vkrun.compilers.mlir.passes.decomposition import composites
 from vkrun.compilers.mlir.passes.manager import (
     CompilationUnit,
     MlirPass,
@@ -24,7 +23,7 @@ from vkrun.compilers.mlir.precompiled import LOWERED
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
 from vkrun.compilers.options import Options
-from vkrun.compilers.reference import entry, flat_module, foreign_ops, linker
+from vkrun.compilers.reference import eight_bit_floats, entry, flat_module, foreign_ops, linker
 from vkrun.compilers.reference.coroutines import Launches
 from vkrun.compilers.weights import Weights
 from vkrun.executable.function import Signature
@@ -64,7 +63,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
         raise InputError(f"{source.shown} has SPIR-V in it, which the reference cannot run")
     unit = CompilationUnit(source, ANY_DEVICE._replace(is_cpu=True), options)
     run_passes(_passes(), unit)
-    function, (names, types, results) = unit.entry_point(), unit.signature
+    function, (names, types, results, unsigned) = unit.entry_point(), unit.signature
     name = ir.get(function, "sym_name")
     is_kernel = ir.name_of(function) == "gpu.func"
     local_size = launches.local_size_of(function) if is_kernel else None
@@ -72,7 +71,7 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
         for resource in (ir.get(op, key) for key in ("value", "initial_value")):
             if isinstance(resource, ir.Blob):
                 weights.reader_of(resource.key, resource.nbytes)  # It refuses a short one.
-    arguments = signature.describe(function, names, types)
+    arguments = signature.describe(function, names, types, unsigned)
     values = ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]
     written = {each.argument for each in results}
     written |= {x.index for x in values if ir.is_memref(x) and _may_write(x)}
@@ -88,10 +87,11 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
     widths = [ir.constant_of(op.operands[2]) for op in ir.find(flat, "gpu.shuffle")]
     widths += (ir.get(op, "warp_size") for op in ir.find(flat, "gpu.warp_execute_on_lane_0"))
     declared = declared or [1 << (x - 1).bit_length() for x in widths if x and 32 < x <= 128]
-    definitions = Definitions()
-    text, uses_subgroups = _for_the_host(flat, function, local_size, definitions)
-    if replacement.needs_bufferising(flat):
+    definitions, state = Definitions(), entry.state_of(flat)
+    text, uses_subgroups = _for_the_host(flat, function, local_size, definitions, state)
+    if replacement.needs_bufferising(flat) or eight_bit_floats.users_in(flat):
         bufferised = source.run_mlir_opt(text, _BUFFERISE)
+        eight_bit_floats.define(bufferised, definitions)
         replacement.define(bufferised, definitions)
         text = "\n".join([*map(spelled, ir.children_of(bufferised)), *definitions.take()])
     lowered = source.tools.optimise("reference", text, _BUFFERISE + _TO_LLVM)
@@ -107,27 +107,27 @@ def compile_reference(source: Source, options: Options, weights: Weights) -> Ref
         reads_yz=is_kernel and any(axis != "x" for axis in axes),
         uses_subgroups=uses_subgroups,
         subgroup_size=max(declared, default=None),
+        state_bytes=sum(map(entry.room_for, state), entry.STATE_HEADER) if state else 0,
     )
 
 
 def _passes() -> list[Pass | MlirPass]:
     """Return the reference's pipeline, in which its own definitions replace some decompositions."""
-
-    def define(unit: CompilationUnit) -> None:
-        if found := ir.find(unit.module, *foreign_ops.DEFINITIONS):
-            composites.replace(unit.source, found, foreign_ops.DEFINITIONS)
-
     passes = pipelines.passes_of(Pipeline.REFERENCE)
     place = [each.name for each in passes].index("decompose-composites")
     return [
         *passes[:place],
-        Pass("define-foreign-ops", Pipeline.REFERENCE, define),
+        Pass("define-foreign-ops", Pipeline.REFERENCE, foreign_ops.define),
         *passes[place:],
     ]
 
 
 def _for_the_host(
-    module: Operation, function: Operation, local_size: Any, definitions: Definitions
+    module: Operation,
+    function: Operation,
+    local_size: Any,
+    definitions: Definitions,
+    state: list[Operation],
 ) -> tuple[str, bool]:
     """Return the text of a module with no gpu op left in it, and whether it uses subgroups."""
     replacer = Launches(module, definitions)
@@ -141,6 +141,7 @@ def _for_the_host(
         elif ir.name_of(symbol) == "func.func":
             symbol.attributes["llvm.linkage"] = ir.attribute("#llvm.linkage<internal>")
     flat_module.serialise(module, definitions)
+    eight_bit_floats.define(module, definitions)
     replacement.define(module, definitions)
     for op in module.walk():
         if ir.name_of(op).startswith("gpu."):
@@ -148,7 +149,7 @@ def _for_the_host(
         if ir.get(op, "roundingmode"):  # LLVM would pass over it. The mode 0 is the usual one.
             raise ir.refusal(op, "the reference rounds only to nearest even")
     symbols = [spelled(symbol) for symbol in ir.children_of(module)]
-    main = entry.text(function, callee, bool(local_size))
+    main = entry.text(function, callee, bool(local_size), state)
     return "\n".join([*symbols, *definitions.take(), main]), replacer.uses_subgroups
 
 

@@ -1,4 +1,4 @@
-"""Definitions of the scans, scatters and sorts of exporters, as plain loops in sequence."""
+"""Definitions of the scans, scatters, sorts and globals of exporters, as loops in sequence."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,15 +7,18 @@ from xdsl.ir import Operation
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import foreign_syntax
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed, shaped
+from vkrun.compilers.mlir.passes.bufferization import mutable_globals
+from vkrun.compilers.mlir.passes.decomposition import composites
 from vkrun.compilers.mlir.passes.decomposition.regions import float_order_of, placeholder
+from vkrun.compilers.mlir.passes.manager import CompilationUnit
 
 _GAPS = [(3**n - 1) // 2 for n in range(13, 0, -1)]  # Those of a Shell sort, down to 1.
 
 
 def _copy_of(f: FunctionWriter, tensor: Term) -> Term:
-    """Return a new memref with the elements of a tensor."""
+    """Return a new memref with the elements of a tensor, or of another memref."""
     dynamic = [f.size(tensor, n) for n, size in enumerate(tensor.shape) if size == ir.DYNAMIC]
-    type_ = "memref" + tensor.type.removeprefix("tensor")
+    type_ = "memref" + tensor.type[len("tensor") :]
     memory = f.let(f"memref.alloc({listed(dynamic)}) : {type_}", type_)
     with f.loops(f.sizes(tensor)) as at:
         f.store(f.load(tensor, at), memory, at)
@@ -131,7 +134,7 @@ def _sort(f: FunctionWriter, op: Operation, *tensors: Term) -> list[Term]:
 
 
 def _topk(f: FunctionWriter, op: Operation, source: Term, *others: Term) -> list[Term]:
-    """Define a top-k. Each input passes along the outs, and changes places with any that is worse."""
+    """Define a top-k. Each input passes along the outs, and swaps with any that is worse."""
     axis, given = ir.get(op, "dimension"), others[:-2]
     values, indices = outs = [_copy_of(f, each) for each in others[-2:]]
     value, index = held = [f.variable(each.item) for each in outs]
@@ -151,7 +154,29 @@ def _topk(f: FunctionWriter, op: Operation, source: Term, *others: Term) -> list
     return _as_tensors(f, op, outs)
 
 
-DEFINITIONS: dict[str, Callable[..., Sequence[Term]]] = {
+def _load_global(f: FunctionWriter, op: Operation, memory: Term) -> list[Term]:
+    if ir.is_tensor(op.results[0]):
+        return _as_tensors(f, op, [_copy_of(f, memory)])
+    return [f.load(memory)]
+
+
+def _store_global(f: FunctionWriter, op: Operation, value: Term, memory: Term) -> list[Term]:
+    with f.loops(f.sizes(memory)) as at:
+        f.store(f.load(value, at) if ir.is_tensor(op.operands[0]) else value, memory, at)
+    return []
+
+
+def define(unit: CompilationUnit) -> None:
+    """Replace each of these ops by its definition."""
+    for op in ir.find(unit.module, mutable_globals.LOAD, mutable_globals.STORE):
+        op.operands = [*op.operands, mutable_globals.memory_of(op)]
+    if found := ir.find(unit.module, *_DEFINITIONS):
+        composites.replace(unit.source, found, _DEFINITIONS)
+
+
+_DEFINITIONS: dict[str, Callable[..., Sequence[Term]]] = {
+    mutable_globals.LOAD: _load_global,
+    mutable_globals.STORE: _store_global,
     **dict.fromkeys(foreign_syntax.SCANS, _scan),
     **dict.fromkeys(foreign_syntax.SCATTERS, _scatter),
     **dict.fromkeys(foreign_syntax.SORTS, _sort),

@@ -66,6 +66,8 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
 
         bits = np.asarray(argument).view(np.uint16).data  # The buffer protocol has no bf16.
         return bits if isinstance(argument, np.ndarray) else bits.toreadonly(), "bf16"
+    if getattr(getattr(argument, "dtype", None), "name", "").startswith("float8"):
+        argument = argument.view("u1")  # It has no float of 8 bits either.
     try:
         view = memoryview(argument)
     except (TypeError, ValueError, BufferError):

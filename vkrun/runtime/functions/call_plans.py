@@ -31,7 +31,7 @@ class CallPlan(NamedTuple):
     batches: list[Batch]
     memory: Memory  # The globals and the temporaries.
     copied: set[int]  # The inputs that are copied first, since a result overlaps them.
-    as_words: dict[int, str]  # The labels of the floats that some kernel binds as integer words.
+    as_words: dict[int, str]  # The labels of the floats and i64 that some kernel binds as words.
 
     def bind(self, engine: Engine, arguments: Sequence[object]) -> Memory:
         """Return what each buffer of the dispatches is in one call."""
@@ -83,7 +83,8 @@ class CallPlanner:
         self._as_words = {
             buffer: self.convention.labels[buffer]
             for buffer, use in uses
-            if (element := arguments[buffer].element).startswith("f") and element != use.element
+            if arguments[buffer].element.startswith(("f", "i64"))
+            and arguments[buffer].element != (use.element or "").replace("u", "i")
         }
         self.temporaries = TemporaryMemory(self._engine)
         self._key: list[object] | None = None  # Stands for the call that `_dispatches` are for.

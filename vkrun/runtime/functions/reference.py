@@ -76,6 +76,7 @@ class _ProcessRunner(Runner):
             range(len(program.signature.arguments)),
         )
         self._subgroup_size = subgroup_size or program.subgroup_size or DEFAULT_SUBGROUP_SIZE
+        self._state = np.zeros(program.state_bytes, np.uint8)
         self._inputs = self.convention.input_count
         # The argument of each slot.
         self._slots = [*range(self._inputs), *(each.argument for each in program.signature.results)]
@@ -226,7 +227,7 @@ class _ProcessRunner(Runner):
         """
         contents = [self._widened(piece) for piece in pieces]
         shapes = [self._sizes(number, variables) for number in self._slots]
-        end = round_up(8 * (3 + sum(1 + len(shape) for shape in shapes)), mmap.PAGESIZE)
+        end = round_up(8 * (4 + sum(1 + len(shape) for shape in shapes)), mmap.PAGESIZE)
         guards, starts, offsets = [end], [], {}
         for piece, content in zip(pieces, contents, strict=True):
             guards.append(guards[-1] + mmap.PAGESIZE + round_up(content.size, mmap.PAGESIZE))
@@ -234,14 +235,16 @@ class _ProcessRunner(Runner):
             for slot, offset in piece.offsets.items():
                 offsets[slot] = starts[-1] + offset * content.size // (piece.data.size or 1)
         table = [*grid, *(x for slot, shape in enumerate(shapes) for x in (offsets[slot], *shape))]
+        state = guards[-1] + mmap.PAGESIZE
         with _explained("pass the arguments"), open(os.memfd_create("vkrun-arena"), "r+b") as file:
-            file.truncate(guards[-1] + mmap.PAGESIZE)
+            file.truncate(state + self._state.size)
             arena = np.memmap(file, np.uint8, "r+")
-            arena[: 8 * len(table)] = np.array(table, np.int64).view(np.uint8)
+            arena[: 8 * len(table) + 8] = np.array([*table, state], np.int64).view(np.uint8)
+            arena[state:] = self._state
             for start, content in zip(starts, contents, strict=True):
                 arena[start : start + content.size] = content
             self._start(file.fileno(), guards)
-        changed = []
+        changed = [(self._state, arena[state:])]
         for piece, start, content in zip(pieces, starts, contents, strict=True):
             if not np.array_equal(after := arena[start : start + content.size], content):
                 if not piece.data.flags.writeable:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vkrun.base import integers
 from vkrun.base.errors import InputError, counted, quoted
-from vkrun.executable.function import Argument, Result, Signature
+from vkrun.executable.function import EIGHT_BIT_FLOATS, Argument, Result, Signature
 from vkrun.executable.sizes import Variable
 from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.parameters import Parameter, label
@@ -17,7 +17,8 @@ from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, vie
 from vkrun.spirv.interface import scalar_bytes
 
 PYTHON_VALUES = frozenset([bool, int, float, list, tuple])
-_STORED_AS = {"index": "i32", "i1": "u8"}
+_STORED_AS = {"index": "i32", "i1": "u8"} | dict.fromkeys(EIGHT_BIT_FLOATS, "u8")
+_STORED_AS |= {f"ui{bits}": f"u{bits}" for bits in (8, 16, 32, 64)}
 
 
 class ValueType(NamedTuple):
@@ -30,10 +31,10 @@ class ValueType(NamedTuple):
     @property
     def dtype(self) -> Any:
         """The NumPy type of an array that holds it."""
-        if self.type == "bf16":
-            from ml_dtypes import bfloat16
+        if self.type == "bf16" or self.type in EIGHT_BIT_FLOATS:
+            import ml_dtypes
 
-            return np.dtype(bfloat16)
+            return np.dtype(getattr(ml_dtypes, EIGHT_BIT_FLOATS.get(self.type, "bfloat16")))
         stored = _STORED_AS.get(self.type, self.type)
         return np.dtype("?" if self.type == "i1" else f"{stored[0]}{scalar_bytes(stored)}")
 
@@ -62,14 +63,18 @@ class CallingConvention:
         self.arguments, self.results = arguments, signature.results
         self.input_count = signature.input_count
         self.types = [
-            ValueType(each.name, each.element, None if each.shape is None else (*each.shape,))
+            ValueType(
+                each.name,
+                each.encoding or each.element,
+                None if each.shape is None else (*each.shape,),
+            )
             for each in arguments
         ]
         self._variables = [*map(signature.variables_of, range(len(arguments)))]
         self.parameters: Sequence[Parameter] = [
             Parameter(
                 argument.name,
-                _STORED_AS.get(argument.element, argument.element),
+                _STORED_AS.get(argument.encoding or argument.element, argument.element),
                 tuple(argument.shape or ()),
                 number in written or number >= self.input_count,
                 number in read or argument.shape is None,
@@ -189,7 +194,10 @@ def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
     """Return an array's shape. A flat or an untyped one takes the declared shape, if it fits."""
     declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)
     element, shape, nbytes = describe(value, what)
-    expected = f"the signature has {_type_of(argument.element, declared)}"
+    expected = f"the signature has {_type_of(argument.encoding or argument.element, declared)}"
+    name = getattr(getattr(value, "dtype", None), "name", "")
+    if name.startswith("float8") and name != EIGHT_BIT_FLOATS.get(argument.encoding):
+        element = name
     if element is not None and element.replace("u", "i") != wanted.replace("u", "i"):
         raise InputError(f"{what} holds {element}; {expected}: convert it")
     item = scalar_bytes(wanted)
@@ -231,8 +239,12 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
 
 
 def as_integers(value: object, what: str) -> object:
-    """Return the same memory, for a kernel that keeps floats in a buffer of integer words."""
+    """Return the same memory, for a kernel that keeps floats or i64 in integer words."""
     if isinstance(value, DeviceArray | MemRef):
         return BufferView(value, 0, value.span.size) if isinstance(value, DeviceArray) else value
     view, form = view_of(value, what)
+    if form.endswith(
+        ("l", "L", "q", "Q")
+    ):  # A last axis of two words leaves any strides as they are.
+        return np.asarray(view)[..., None].view("u4")
     return np.asarray(view).view(f"u{view.itemsize}") if form else value

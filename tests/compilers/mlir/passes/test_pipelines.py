@@ -70,8 +70,22 @@ SCATTER = function(
     }} -> {T}""",
     f"%x: {T}, %at: tensor<2x1xi32>, %v: tensor<2xf32>",
 )
+COUNTER = f"ml_program.global private mutable @g : {T}\n" + function(
+    f"%y = ml_program.global_load @g : {T}\nml_program.global_store @g = %x : {T}"
+)
 
 REWRITES = {
+    "lower-tosa": Rewrite(function(f"%y = tosa.abs %x : ({T}) -> {T}"), '"linalg.generic"', 0, 1),
+    "erase-integer-signs": Rewrite(
+        function("%y = builtin.unrealized_conversion_cast %u : ui8 to i8", "%u: ui8", "i8"),
+        "ui8",
+        3,
+        0,
+    ),
+    "declare-globals": Rewrite(COUNTER, '"memref.global"', 0, 1),
+    "copy-host-globals": Rewrite(COUNTER, '"ml_program', 3, 0),
+    "update-globals-in-place": Rewrite(COUNTER, '"ml_program.global_', 2, 0),
+    "copy-globals": Rewrite(COUNTER.replace(T, "f32"), '"ml_program', 3, 0),
     "outline-kernel-branches": Rewrite(BRANCHES, '"func.call"', 0, 1),
     "lift-kernel-branches": Rewrite(BRANCHES, '"cf.cond_br"', 1, 0),
     "protect-masked-transfers": Rewrite(
@@ -260,7 +274,7 @@ REWRITES = {
         0,
     ),
 }
-FOREIGN_OP = f"%y = tosa.abs %x : ({T}) -> {T}"
+FOREIGN_OP = f"%y = shape.shape_of %x : {T} -> tensor<1xindex>", f"%x: {T}", "tensor<1xindex>"
 MATRIX = '!gpu.mma_matrix<16x16xf16, "{}Op">'.format
 REFUSALS = {
     "verify-matrix-transposes": (
@@ -281,8 +295,8 @@ REFUSALS = {
     ),
     "verify-foreign-ops": (SCATTER.replace("<2xf32>", "<3xf32>"), "its operands disagree"),
     "verify-gpu-ops": (function("%y = gpu.thread_id x", "", "index"), "it is in no gpu.launch"),
-    "verify-tensor-ops": (function(FOREIGN_OP), "tosa.abs: convert its dialect"),
-    "verify-host-tensor-ops": (main("") + function(FOREIGN_OP), "tosa.abs: convert its dialect"),
+    "verify-tensor-ops": (function(*FOREIGN_OP), "shape.shape_of: convert its dialect"),
+    "verify-host-tensor-ops": (main("") + function(*FOREIGN_OP), "shape.shape_of: convert"),
     "verify-no-carried-memrefs": (
         function(
             f"""%m = scf.if %c -> {M} {{
@@ -336,7 +350,7 @@ def test_a_verifier_names_the_cause(name):
 def test_the_signature_gains_an_argument_for_a_result():
     chosen, unit = unit_before("read-signature", EXP)
     run_passes([chosen], unit)
-    names, types, [result] = unit.signature
+    names, types, [result], _ = unit.signature
     assert (names[0], [*map(str, types)], result.argument) == ("x", [T, T], 1)
 
 

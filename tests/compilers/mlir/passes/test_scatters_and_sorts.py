@@ -1,22 +1,12 @@
-"""The scatters and sorts of torch-mlir and IREE, on a device and on the reference, against NumPy."""
+"""The scatters and sorts of exporters, on a device and on the reference, against NumPy."""
 
 import numpy as np
 import pytest
 
 import vkrun
-from tests import support
-from tests.compilers.mlir.helpers import f32, i32, random, save, shaped, small_integers
+from tests.compilers.mlir.helpers import f32, i32, random, shaped, small_integers
 
 RNG = np.random.default_rng
-
-
-@pytest.fixture(params=["device", "reference"])
-def loads(request, device, tmp_path):
-    """Loads MLIR text, once on the device and once as the reference."""
-    if request.param == "device":
-        return lambda text: vkrun.load(save(tmp_path, text), device=device)
-    support.tool("cc")
-    return lambda text: vkrun.reference(save(tmp_path, text))
 
 
 def scatter(values, indices, into, body, settings, element="f32", dialect="tm_tensor"):

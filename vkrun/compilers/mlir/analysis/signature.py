@@ -1,7 +1,7 @@
 """Choosing the entry point, and reading its arguments."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects import builtin
@@ -10,9 +10,10 @@ from xdsl.ir import Attribute, Operation
 from vkrun.base.errors import InputError, quoted
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir import memrefs
-from vkrun.executable.function import Argument, Result
+from vkrun.executable.function import EIGHT_BIT_FLOATS, Argument, Result
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
+_UNSIGNED = "vkrun.unsigned"  # For each input of a function and then each result, 1 or 0.
 
 
 class EntrySignature(NamedTuple):
@@ -21,6 +22,7 @@ class EntrySignature(NamedTuple):
     names: list[str]
     types: list[Attribute]  # As written, so a tensor is still a tensor.
     results: list[Result]  # Where each result goes. Their sizes are left empty.
+    unsigned: set[int]  # The arguments whose integers the source declares to have no sign.
 
     def tensor_results(self) -> list[Result]:
         """Return the results that are tensors, with those that are written in place last."""
@@ -106,11 +108,34 @@ def names_of(function: Operation, source: str) -> list[str]:
     return names
 
 
-def describe(function: Operation, names: Sequence[str], types: Sequence[Any]) -> list[Argument]:
+def note_unsigned(function: Operation) -> None:
+    """Record which inputs and results are unsigned, by their types or by IREE's attribute."""
+    type_, flags = ir.get(function, "function_type"), []
+    for types, key in (type_.inputs, "arg_attrs"), (type_.outputs, "res_attrs"):
+        given = [each.data.get("iree.abi.encoding") for each in ir.get(function, key, ())]
+        for own, encoded in itertools.zip_longest(types, given):
+            flags.append(int(ir.element_of(encoded or own).startswith("ui")))
+    if any(flags):
+        function.attributes[_UNSIGNED] = ir.array("i8", flags)
+
+
+def unsigned_arguments(function: Operation, results: Sequence[Result]) -> set[int]:
+    """Return the positions of a call's arguments that `note_unsigned` has found to be unsigned."""
+    inputs = range(len(ir.get(function, "function_type").inputs))
+    positions = [*inputs, *(each.argument for each in results)]
+    return {*itertools.compress(positions, ir.get(function, _UNSIGNED, ()))}
+
+
+def describe(
+    function: Operation, names: Sequence[str], types: Sequence[Any], unsigned: Container[int] = ()
+) -> list[Argument]:
     arguments = []
-    for name, type_ in zip(names, types, strict=False):
+    for number, (name, type_) in enumerate(zip(names, types, strict=False)):
         element, is_tensor = ir.element_of(type_), isinstance(type_, builtin.TensorType)
         is_array = is_tensor or isinstance(type_, builtin.MemRefType)
+        encoding = f"u{element}" if number in unsigned and element in _ELEMENTS[1:5] else ""
+        if element in EIGHT_BIT_FLOATS and is_array:
+            element, encoding = "i8", element
         if element not in _ELEMENTS:
             raise ir.refusal(function, f"the argument %{name} cannot have the type {type_}")
         shape: list[int | None] | None = [*ir.shape_of(type_)] if str(type_) != element else None
@@ -122,5 +147,5 @@ def describe(function: Operation, names: Sequence[str], types: Sequence[Any]) ->
                 shape = [memrefs.scalar_count(function, type_)]
                 if shape == [None]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
-        arguments.append(Argument(name, element, shape, is_tensor))
+        arguments.append(Argument(name, element, shape, is_tensor, encoding))
     return arguments

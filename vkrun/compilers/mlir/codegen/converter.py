@@ -274,7 +274,7 @@ class Converter(Builder):
     def _flatten(self, values: Sequence[Any]) -> list[SSAValue]:
         flat = []
         for value in values:
-            if isinstance(value, Vector) and value.element == ir.WIDE:
+            if isinstance(value, Vector) and value.is_paired:
                 flat += self._flatten(pairs.split(value))
             elif isinstance(value, Vector):
                 flat += [self.pack(x, value.register_type) for x in value.pieces(value.piece_width)]
@@ -290,8 +290,8 @@ class Converter(Builder):
         def rebuilt(value: Vector | Matrix) -> Any:
             if isinstance(value, Matrix):
                 return Matrix(next(remaining))
-            if value.element == ir.WIDE:
-                return pairs.join(*map(rebuilt, pairs.split(value)))
+            if value.is_paired:
+                return pairs.join(*map(rebuilt, pairs.split(value))).labelled(value.element)
             pieces = value.pieces(value.piece_width)
             lanes = [lane for piece in pieces for lane in parts_of(next(remaining), len(piece))]
             return value.with_lanes(lanes).reshape(value.shape)
@@ -339,7 +339,7 @@ class Converter(Builder):
 
 
 def _low_word(value: Vector) -> Vector:
-    return pairs.split(value)[0] if value.element == ir.WIDE else value
+    return pairs.split(value)[0] if value.is_paired else value
 
 
 def _types(values: Sequence[SSAValue]) -> list[str]:

@@ -17,6 +17,7 @@ from vkrun.compilers.mlir.codegen.core import casts, folding, marks
 from vkrun.compilers.mlir.codegen.core.builder import Lane, Part, Sum, parts_of, type_of
 from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, member
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
+from vkrun.compilers.mlir.codegen.indices import pairs
 from vkrun.compilers.mlir.target import WIDTH
 
 
@@ -59,12 +60,9 @@ def read(
     """Load the elements at `addresses`. A lane whose mask is off holds anything."""
     if buffer.parts and not buffer.base:
         return _read_parts(c, buffer.parts, addresses, mask)
-    if halves := _in_halves(buffer):
-        low, high = (
-            casts.convert(read(c, halves, addresses * 2 + half, mask), "i64", signed=False)
-            for half in range(2)
-        )
-        return casts.from_bits(low | (high << 32), buffer.element)
+    if halves := _in_halves(c, buffer):
+        low, high = (read(c, halves, addresses * 2 + half, mask) for half in range(2))
+        return casts.from_bits(casts.convert(pairs.join(low, high), "i64"), buffer.element)
     accesses = _plan(c, buffer, addresses, mask)
     stored, packed = buffer.stored(c)
     lanes: list[Any] = [None] * addresses.lanes.size
@@ -119,10 +117,9 @@ def _split(c: Converter, place: OpResult, emit: Callable[[Operation], list[SSAVa
 def write(
     c: Converter, buffer: KernelBuffer, addresses: Vector, value: Vector, mask: Vector | None = None
 ) -> None:
-    if halves := _in_halves(buffer):
-        for half in range(2):
-            bits = casts.convert(casts.to_bits(value) >> 32 * half, "i32")
-            write(c, halves, addresses * 2 + half, bits, mask)
+    if halves := _in_halves(c, buffer):
+        for half, word in enumerate(pairs.split(casts.convert(casts.to_bits(value), ir.WIDE))):
+            write(c, halves, addresses * 2 + half, word.labelled("i32"), mask)
         return
     shape = np.broadcast_shapes(addresses.shape, value.shape)
     accesses = _plan(c, buffer, addresses.broadcast(shape), mask, writing=True)
@@ -161,17 +158,19 @@ def _store(c: Converter, buffer: KernelBuffer, access: _Access, lanes: Sequence[
     atomic(c, "spirv.AtomicOr", buffer, place, word << shift)
 
 
-def _in_halves(buffer: KernelBuffer) -> KernelBuffer | None:
-    """Return a view of 64-bit elements as its 32-bit words, or None for any other buffer."""
+def _in_halves(c: Converter, buffer: KernelBuffer) -> KernelBuffer | None:
+    """Return a buffer's 32-bit words, if it is a view of 64-bit elements or holds pairs."""
     is_wide = buffer.base and ir.bits_of(buffer.element) == 64
-    return dataclasses.replace(buffer, element="i32") if is_wide else None
+    if not (is_wide or c.register_type(buffer.element) == ir.WIDE):
+        return None
+    return dataclasses.replace(buffer, element="i32", base=buffer.base or buffer)
 
 
 def pointer(
     c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, is_masked: bool = False
 ) -> OpResult:
     """Return a pointer to one element of the array that `buffer` is declared as."""
-    if _in_halves(buffer):
+    if _in_halves(c, buffer):
         raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
     if buffer.parts:
         limit = f"{c.target.max_buffer_bytes:,} bytes"

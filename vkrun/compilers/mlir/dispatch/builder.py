@@ -24,7 +24,14 @@ from vkrun.executable.steps import Allocate, Require
 
 _MOST_POINTS = 127 << 24  # Invocations are numbered in 31 bits, and a grid may overhang a little.
 _MOST_GROUPS = 65_535  # Every device allows this many along each axis of the grid.
-_ELEMENTS = {"index", "f16", "bf16", "f32", "f64", "i64", *(f"i{bits}" for bits in range(1, 33))}
+_ELEMENTS = {
+    "index",
+    *ir.NARROW_FLOATS,
+    "f32",
+    "f64",
+    "i64",
+    *(f"i{bits}" for bits in range(1, 33)),
+}
 
 
 class GraphBuilder:
@@ -97,10 +104,21 @@ class GraphBuilder:
         self.roots[whole] = cast(Buffer, self.roots[whole])._replace(parts=values)
         return parts
 
+    def add_mutable_global(self, op: Operation, contents: bytes | Resource | None) -> None:
+        """Give a `memref.get_global` a buffer that keeps what each call writes."""
+        number, nbytes = self._add_buffer(op, op.results[0], name := ir.get(op, "name")[-1])
+        assert isinstance(nbytes, int)
+        if nbytes:
+            self._globals.append(Global([Part(number, nbytes)], contents, True, name))
+        else:
+            self.add(Allocate(number, 0))
+
     def is_constant(self, memref: SSAValue) -> bool:
-        """Return whether a memref is a whole global, which steps at load can read."""
+        """Return whether a memref is a whole constant, which steps at load can read."""
         root = self.roots.get(memref)
-        numbers = (part.buffer for each in self._globals for part in each.parts)
+        numbers = (
+            part.buffer for each in self._globals if not each.is_mutable for part in each.parts
+        )
         return isinstance(root, Buffer) and root.number in numbers
 
     def linalg_region(self, group: Group) -> LinalgRegion:

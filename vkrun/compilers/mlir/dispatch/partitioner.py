@@ -63,6 +63,7 @@ def partition(
     empty = DispatchGraph(name=ir.get(function, "sym_name"), arguments=values, roots=roots)
     graph = GraphBuilder(empty, target, options)
     if ir.name_of(function) == "func.func":
+        constants.hoist_mutable(function)
         _Partitioner(graph, precompiled).add_block(ir.body_of(function))
     else:
         user_launches.add_kernel(graph, function, len(arguments))
@@ -122,7 +123,9 @@ class _Partitioner:
         if name in _ALLOCATIONS or name == "memref.expand_shape":
             self._pass_costly_sizes(op)
         if name == "memref.get_global":
-            self._graph.add_global(op, constants.contents_of(op))
+            graph = self._graph
+            add = graph.add_mutable_global if constants.is_mutable(op) else graph.add_global
+            add(op, constants.contents_of(op))
         elif name in _ALLOCATIONS:
             self._graph.add_temporary(op, op.results[0])
         elif name == "cf.assert" and self._host.knows(op.operands[0]):

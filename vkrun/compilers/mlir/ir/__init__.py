@@ -42,6 +42,7 @@ from vkrun.compilers.mlir.ir.parser import attribute, parse
 from vkrun.compilers.mlir.ir.printer import spelled, to_text
 from vkrun.compilers.mlir.ir.types import (
     DYNAMIC,
+    NARROW_FLOATS,
     WIDE,
     bits_of,
     dimensions_of,

@@ -39,7 +39,7 @@ def is_in(text: str) -> bool:
 
 
 def in_generic_form(text: str) -> str:
-    """Rewrite these ops in the generic form, which needs no dialect, and `util.func` as `func.func`.
+    """Rewrite these ops in the generic form, which needs no dialect, and `util.func` as MLIR's.
 
     Every line keeps its number.
     """

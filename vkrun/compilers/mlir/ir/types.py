@@ -9,18 +9,22 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 
 from vkrun.compilers.mlir.ir.printer import spelled
+from vkrun.executable.function import EIGHT_BIT_FLOATS
 
 DYNAMIC = builtin.DYNAMIC_INDEX
 WIDE = "index64"  # The element of an index that a kernel computes in 64 bits. It is no MLIR type.
+NARROW_FLOATS = "f16", "bf16", *EIGHT_BIT_FLOATS
 
 
 def dtype_of(element: str) -> np.dtype[Any]:
     """Return a float's own NumPy type, or the smallest signed type that holds an integer."""
-    if element == "bf16":
-        from ml_dtypes import bfloat16
+    if element == "bf16" or element in EIGHT_BIT_FLOATS:
+        import ml_dtypes
 
-        bfloat: np.dtype[Any] = np.dtype(bfloat16)
-        return bfloat
+        named: np.dtype[Any] = np.dtype(
+            getattr(ml_dtypes, EIGHT_BIT_FLOATS.get(element, "bfloat16"))
+        )
+        return named
     size = next(size for size in (1, 2, 4, 8) if 8 * size >= bits_of(element))
     dtype: np.dtype[Any] = np.dtype(f"{'f' if is_float(element) else 'i'}{size}")
     return dtype
@@ -33,7 +37,7 @@ def is_float(element: str) -> bool:
 @functools.cache
 def bits_of(element: str) -> int:
     """Return the width of a scalar type on a device, where an index has 32 bits."""
-    return {"index": 32, WIDE: 64}.get(element) or int(element.lstrip("bfisu"))
+    return {"index": 32, WIDE: 64}.get(element) or int(element.lstrip("bfisu").partition("E")[0])
 
 
 def is_memref(value: SSAValue) -> bool:

@@ -14,8 +14,10 @@ def read_signature(unit: CompilationUnit) -> None:
     """Set the unit's signature: the entry point's arguments, and one for each other result."""
     function = unit.entry_point()
     trailing = destinations.trailing_arguments(function)
+    results = destinations.results_of(function)
     unit.signature = signature.EntrySignature(
         [*signature.names_of(function, unit.source.as_written), *trailing],
         [*ir.get(function, "function_type").inputs, *trailing.values()],
-        destinations.results_of(function),
+        results,
+        signature.unsigned_arguments(function, results),
     )

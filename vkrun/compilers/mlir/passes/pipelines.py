@@ -13,6 +13,7 @@ from vkrun.compilers.mlir.passes.bufferization import (
     dead_functions,
     loop_yields,
     memref_simplification,
+    mutable_globals,
     out_params,
     parallel_loops,
     result_copies,
@@ -29,7 +30,12 @@ from vkrun.compilers.mlir.passes.manager import (
     Pipeline,
     run_passes,
 )
-from vkrun.compilers.mlir.passes.precision import constant_truncation, contractions, f64_demotion
+from vkrun.compilers.mlir.passes.precision import (
+    constant_truncation,
+    contractions,
+    f64_demotion,
+    integer_signs,
+)
 from vkrun.compilers.mlir.passes.safety import foreign_ops, size_checks, verifiers, zero_fill
 from vkrun.compilers.mlir.passes.workarounds import (
     concatenations,
@@ -71,6 +77,15 @@ BUFFERIZE_FOR_CPU = [
 ]
 _BUFFERIZE_HOST = [*_TO_LINALG, *BUFFERIZE_FOR_CPU, _FOLD, "cse"]
 _TO_PARALLEL = [_GENERALIZE, "scf-forall-to-parallel", "lower-affine"]
+_FROM_TOSA = [
+    "func.func(tosa-optional-decompositions,tosa-infer-shapes,tosa-make-broadcastable)",
+    "tosa-to-mlprogram",
+    "func.func(tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg)",
+    "tosa-to-arith{include-apply-rescale=true}",
+    "tosa-to-tensor",
+    "lower-affine",
+    _FOLD,
+]
 # Only the transform dialect can split a softmax.
 _SOFTMAX_SCRIPT = """
 transform.named_sequence @__transform_main(%root: !transform.any_op) {
@@ -92,6 +107,10 @@ def _has_tensors(module: Operation) -> bool:
 
 
 PASSES: list[Pass | MlirPass] = [
+    # Bring what exporters write into the dialects and types that the other passes know.
+    MlirPass("lower-tosa", ALL, _FROM_TOSA, when=_has("tosa.")),
+    Pass("erase-integer-signs", DEVICE | REFERENCE, integer_signs.erase),
+    Pass("declare-globals", ALL, mutable_globals.declare),
     # Respell what MLIR 22 gets wrong. This must come before any of its passes that folds.
     Pass("outline-kernel-branches", ALL, kernel_branches.outline),
     MlirPass("lift-kernel-branches", ALL, TO_SCF, when=kernel_branches.are_outlined),
@@ -121,6 +140,7 @@ PASSES: list[Pass | MlirPass] = [
     Pass("verify-host-tensor-ops", HOST, verifiers.verify_host_tensor_ops),
     Pass("read-signature", DEVICE | REFERENCE, calling_convention.read_signature),
     # A host program goes to memrefs as it stands.
+    Pass("copy-host-globals", HOST, mutable_globals.copy_on_access),
     MlirPass("bufferize-host", HOST, _BUFFERIZE_HOST, when=_has_tensors),
     MlirPass("lower-host-loops", HOST, [*_TO_PARALLEL, _FOLD]),
     Pass("allow-fma-in-contractions", DEVICE | HOST, contractions.allow_fma),
@@ -129,6 +149,8 @@ PASSES: list[Pass | MlirPass] = [
     Pass("read-outs-as-inputs", FUNCTION, outs_as_inputs.add_inputs),
     Pass("results-to-out-params", IN_PLACE, out_params.convert),
     Pass("copy-results-to-out-params", COPYING, out_params.convert_with_copies),
+    Pass("update-globals-in-place", IN_PLACE, mutable_globals.update_in_place),
+    Pass("copy-globals", FUNCTION, mutable_globals.copy_on_access),
     Pass("yield-in-place", IN_PLACE, loop_yields.yield_in_place),
     Pass("spill-carried-tensors", COPYING, tensor_spills.spill),
     Pass("rematerialize", FUNCTION, rematerialization.store_or_recompute),
@@ -161,7 +183,8 @@ def run_function_pipeline(unit: CompilationUnit) -> None:
     fork = next(n for n, each in enumerate(in_place) if each is not copying[n])
     run_passes(in_place[:fork], unit)
     original = unit.module
-    copies_may_help = unit.signature.results[1:] or ir.find(original, *ir.CONTROL_FLOW)
+    updates = *ir.CONTROL_FLOW, mutable_globals.STORE
+    copies_may_help = unit.signature.results[1:] or ir.find(original, *updates)
     if copies_may_help:
         unit.module = original.clone()
     try:

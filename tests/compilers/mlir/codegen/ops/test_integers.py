@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.compilers.mlir.helpers import i32, kernel, need_type
+from tests.compilers.mlir.helpers import i32, kernel
 
 COUNT = """linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
                 outs(%count : memref<1xi32>) {
@@ -86,7 +86,6 @@ def test_an_unsigned_loop_crosses_the_sign_bit(load):
 
 
 def test_an_extended_integer_compares_by_its_sign(load, device):
-    need_type(device, "i64")
     body = """%word = memref.load %cell[] : memref<i32>
         %wide = arith.extsi %word : i32 to i64
         %zero = arith.constant 0 : i64

@@ -105,12 +105,14 @@ class Builder(abc.ABC):
             raise self.unsupported(f"needs the capability {capability}, which this device lacks")
 
     def register_type(self, element: str) -> str:
-        """Return the type that holds `element` in registers: itself, or else a 32-bit type."""
-        if element in ("i64", "f64"):
-            self.require(NATIVE_WITH[element][0])
+        """Return the type that holds `element` in registers: itself, a 32-bit type, or a pair."""
+        if element == "f64":
+            self.require("Float64")
         if is_native(element, self.target) or element == ir.WIDE:
             return element
-        if element in ("f16", "bf16"):
+        if element == "i64":
+            return ir.WIDE
+        if element in ir.NARROW_FLOATS:
             return "f32"
         if element in _HELD_IN_I32:
             return "i32"
@@ -237,7 +239,7 @@ class Builder(abc.ABC):
 
     @abc.abstractmethod
     def in_pairs(self, name: str, operands: Sequence[Any], element: str) -> Any:
-        """Emit an op that takes or gives indices of 64 bits."""
+        """Emit an op that takes or gives integers of 64 bits, in pairs of words."""
 
     @abc.abstractmethod
     def check(self, condition: Any, message: str) -> None:

@@ -21,7 +21,7 @@ def convert(value: Vector, element: str, signed: bool = True) -> Vector:
     if ir.is_float(value.element) and not ir.is_float(element) and ir.bits_of(element) < 32:
         # Exporters write a cast to uint8 as one to i8, and count on it to wrap, as on a CPU.
         return convert(convert(value, "i32"), element)
-    if element in ("f16", "bf16") and not builder.is_fast:
+    if element in ir.NARROW_FLOATS and not builder.is_fast:
         value = _ready_to_round(value, element, signed)
     from_float, to_float = ir.is_float(value.element), ir.is_float(element)
     carried = (
@@ -62,7 +62,7 @@ def _exactly_to_float(integer: Vector, register_type: str, signed: bool) -> Vect
 
 
 def _ready_to_round(value: Vector, element: str, signed: bool) -> Vector:
-    """Return an f32 that converts to a 16-bit float as `value` should, with one rounding."""
+    """Return an f32 that converts to a narrower float as `value` should, with one rounding."""
     if element == "bf16" and not ir.is_float(value.element):
         value = _with_sticky_bit(value, signed)
     single = _rounded_to_odd(value) if value.element == "f64" else convert(value, "f32", signed)
@@ -130,7 +130,7 @@ def _hidden(integer: Vector) -> Vector:
 
 
 def _castable(value: Vector, integer: str) -> Vector:
-    """Return a value that is to be bitcast, and require Int16 if that takes a native i16."""
+    """Return a value that is to be bitcast, and require the native integer that this takes."""
     if value.builder.register_type(integer) != integer:
-        value.builder.require("Int16")
+        value.builder.require(f"Int{ir.bits_of(integer)}")
     return value

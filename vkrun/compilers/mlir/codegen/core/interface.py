@@ -55,6 +55,8 @@ class KernelBuffer:
     def stored(self, builder: Builder) -> tuple[str, int]:
         """Return the scalar type in memory, and how many elements are packed into one."""
         register_type = builder.register_type(self.element)
+        if register_type == ir.WIDE:  # `memory` addresses each word of a pair.
+            return "i32", 1
         if self.holds_register_types:
             register_type = "i32" if register_type == "i1" else register_type
             if not self.layout.words:
@@ -71,7 +73,8 @@ class KernelBuffer:
     def array_type(self, builder: Builder) -> str:
         """Return the type of the buffer's variable."""
         (stored, packed), width = self.stored(builder), self.layout.width or 1
-        item, length = type_of(stored, width), -(-(self.count or 0) // (packed * width))
+        count = (self.count or 0) * (2 if builder.register_type(self.element) == ir.WIDE else 1)
+        item, length = type_of(stored, width), -(-count // (packed * width))
         if self.storage_class != "StorageBuffer":
             return f"!spirv.array<{max(length, 1)} x {item}>"
         item += f", stride={width * ir.bits_of(stored) // 8}"

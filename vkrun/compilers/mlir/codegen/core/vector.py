@@ -6,7 +6,7 @@ its own precision after each op.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,9 +38,33 @@ _ROUNDING = {
     "arith.extf": "FConvert",
     "arith.truncf": "FConvert",
 }
-_F16_INFINITY, _F32_INFINITY = 0x7C00, 0x7F800000
-_F16_REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases, in an f32.
+_F32_INFINITY = 0x7F800000
 _UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
+
+
+class _Format(NamedTuple):
+    """How a float of 16 bits or fewer is encoded. Its top bit is the sign."""
+
+    fraction_bits: int
+    bias: int
+    overflow: int  # The code after the largest number: infinity if there is one, and else NaN.
+    nan: int
+
+    @property
+    def rebias(self) -> int:
+        """The difference between its exponents and those of an f32, as the bits of an f32."""
+        return (127 - self.bias) << 23
+
+
+_FORMATS = {
+    "f16": _Format(10, 15, 0x7C00, 0x7E00),
+    "f8E5M2": _Format(2, 15, 0x7C, 0x7E),
+    "f8E4M3FN": _Format(3, 7, 0x7F, 0x7F),
+    # In these, NaN has the code that -0.0 would have.
+    "f8E5M2FNUZ": _Format(2, 16, 0x80, 0x80),
+    "f8E4M3FNUZ": _Format(3, 8, 0x80, 0x80),
+    "f8E4M3B11FNUZ": _Format(3, 11, 0x80, 0x80),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +92,11 @@ class Vector:
     @property
     def register_type(self) -> str:
         return self.builder.register_type(self.element)
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each lane is two words: it is a wide index, or an i64 on a device without any."""
+        return self.register_type == ir.WIDE
 
     @property
     def piece_width(self) -> int:
@@ -174,7 +203,7 @@ def iota(builder: Builder, shape: Sequence[int], axis: int) -> Vector:
 def unroll(name: str, operands: Sequence[Vector], element: str) -> Vector:
     """Emit an op as it is on each piece of its operands, which broadcast as in NumPy."""
     builder, last = operands[0].builder, operands[-1]
-    if ir.WIDE in (last.element, element):
+    if ir.WIDE in (last.register_type, builder.register_type(element)):
         wide: Vector = builder.in_pairs(name, operands, element)
         return wide
     shape = np.broadcast_shapes(*(each.shape for each in operands))
@@ -269,7 +298,8 @@ def compute(name: str, first: Vector, *rest: Operand) -> Vector:
 
 
 def is_emulated(value: Vector) -> bool:
-    return value.register_type != value.element and value.element != "index"
+    """Return whether a value is held in a register that is wider than its own type."""
+    return value.register_type not in (value.element, ir.WIDE) and value.element != "index"
 
 
 def zero_extended(value: Vector) -> Vector:
@@ -289,7 +319,7 @@ def narrowed(carried: Vector, element: str) -> Vector:
 
 
 def to_short(value: Vector) -> Vector:
-    """Return the 16 bits of an emulated float, rounded to nearest even, in an i32."""
+    """Return the bits of an emulated float, rounded to nearest even, in an i32."""
     single = value.labelled("f32")
     bits = unroll("arith.bitcast", [single], "i32")
     size = bits & 0x7FFFFFFF
@@ -300,20 +330,27 @@ def to_short(value: Vector) -> Vector:
     if value.element == "bf16":
         return (size > _F32_INFINITY).choose((bits >> 16) | 0x40, rounded(bits, 16))
     # PackHalf2x16 and its inverse would be shorter, but on SwiftShader infinity comes back as NaN.
-    normal = compute("arith.minsi", rounded(size - _F16_REBIAS, 13), _F16_INFINITY)
-    steps = compute("math.roundeven", compute("math.absf", single) * 2**24)
-    finite = (size < _F16_REBIAS + (1 << 23)).choose(unroll("arith.fptosi", [steps], "i32"), normal)
-    return (size > _F32_INFINITY).choose(0x7E00, finite) | ((bits >> 16) & 0x8000)
+    form, width = _FORMATS[value.element], ir.bits_of(value.element)
+    normal = rounded(size - form.rebias, 23 - form.fraction_bits)
+    normal = compute("arith.minsi", normal, form.overflow)
+    per_unit = 2 ** (form.bias - 1 + form.fraction_bits)
+    steps = compute("math.roundeven", compute("math.absf", single) * per_unit)
+    finite = (size < form.rebias + (1 << 23)).choose(unroll("arith.fptosi", [steps], "i32"), normal)
+    code, sign = (size > _F32_INFINITY).choose(form.nan, finite), 1 << width - 1
+    signed = code | ((bits >> 32 - width) & sign)
+    return code.equals(0).choose(code, signed) if form.nan == sign else signed
 
 
 def from_short(bits: Vector, element: str) -> Vector:
-    """Return the emulated float in the low 16 bits of an i32."""
-    word = bits << 16
-    if element == "f16":
-        size = bits & 0x7FFF
-        subnormal = unroll("arith.bitcast", [unroll("arith.sitofp", [size], "f32") * 2**-24], "i32")
-        normal = (size << 13) + (size < _F16_INFINITY).choose(
-            size.constant(_F16_REBIAS), 2 * _F16_REBIAS
-        )
-        word = (size < 0x400).choose(subnormal, normal) | (word & (1 << 31))
+    """Return the emulated float in the low bits of an i32."""
+    width = ir.bits_of(element)
+    word = bits << 32 - width
+    if form := _FORMATS.get(element):
+        sign, unit = 1 << width - 1, 2.0 ** (1 - form.bias - form.fraction_bits)
+        size = bits & sign - 1
+        subnormal = unroll("arith.bitcast", [unroll("arith.sitofp", [size], "f32") * unit], "i32")
+        moved = size << 23 - form.fraction_bits
+        normal = (size < form.overflow).choose(moved + form.rebias, moved | _F32_INFINITY)
+        number = (size < 1 << form.fraction_bits).choose(subnormal, normal) | (word & (1 << 31))
+        word = word.equals(1 << 31).choose(-1, number) if form.nan == sign else number
     return unroll("arith.bitcast", [word], "f32").labelled(element)

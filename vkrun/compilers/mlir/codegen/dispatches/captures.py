@@ -15,9 +15,9 @@ from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.core.vector import Vector, index
 from vkrun.compilers.mlir.codegen.indices import pairs
 from vkrun.compilers.mlir.codegen.ops import views
-from vkrun.compilers.mlir.dispatch.host_values import HostValues, not_on_host
+from vkrun.compilers.mlir.dispatch.host_values import HostValues, not_on_host, truncated
 from vkrun.compilers.mlir.dispatch.roots import Buffer, Roots, Scalar, from_roots
-from vkrun.executable.sizes import Size
+from vkrun.executable.sizes import Size, apply
 
 
 class Captures:
@@ -100,6 +100,12 @@ class Captures:
 
     def _scalar(self, value: SSAValue, root: Scalar) -> Vector:
         element = ir.element_of(value.type)
+        if self._c.register_type(element) == ir.WIDE:
+            words = truncated(root.value, 32), apply("arith.shrsi", root.value, 32)
+            named = zip((root.name, f"{root.name}_high"), words, strict=True)
+            return pairs.join(*(self._pushed(name, "i32", x) for name, x in named)).labelled(
+                element
+            )
         bits = max(ir.bits_of(self._c.register_type(element)), 32)
         pushed = self._pushed(
             root.name, f"{'f' if ir.is_float(element) else 'i'}{bits}", root.value

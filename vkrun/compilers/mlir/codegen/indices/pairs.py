@@ -1,7 +1,8 @@
-"""Indices of 64 bits, computed in pairs of 32-bit words, so that they need no device feature.
+"""Integers of 64 bits, computed in pairs of 32-bit words, so that they need no device feature.
 
-Such a vector has the element `WIDE`, and each of its lanes is a `Pair` or a constant. Every pattern
-works on it, because `vector.unroll` hands each of its ops to `apply`.
+They are wide indices, with the element `WIDE`, and every i64 on a device without Int64. Each lane
+is a `Pair` or a constant. Every pattern works on them, because `vector.unroll` hands each of their
+ops to `apply`.
 """
 
 import functools
@@ -15,8 +16,8 @@ import numpy as np
 from vkrun.base import integers
 from vkrun.compilers.mlir.codegen.core import casts
 from vkrun.compilers.mlir.codegen.core.builder import Lane
-from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
-from vkrun.compilers.mlir.ir import WIDE
+from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, unroll
+from vkrun.compilers.mlir.ir import WIDE, is_float
 
 # A loop, as `Converter.repeat` emits one: from the first values, a test and a body.
 Repeat = Callable[..., list[Any]]
@@ -53,8 +54,17 @@ def join(low: Vector, high: Vector) -> Vector:
 
 
 def apply(name: str, operands: Sequence[Vector], element: str, repeat: Repeat) -> Vector:
-    """Emit an integer op that takes or gives wide indices. Its result has the type `element`."""
+    """Emit an op that takes or gives pairs. Its result has the type `element`."""
+    wide = [each.labelled(WIDE) if each.is_paired else each for each in operands]
+    return _apply(name, wide, wide[0].builder.register_type(element), repeat).labelled(element)
+
+
+def _apply(name: str, operands: Sequence[Vector], element: str, repeat: Repeat) -> Vector:
     first, last = operands[0], operands[-1]
+    if is_float(element):
+        return _to_float(last, element, is_signed=name == "arith.sitofp")
+    if is_float(last.element):
+        return _from_float(last)
     if name.startswith("cmpi."):
         return _compare(name.removeprefix("cmpi."), first, last)
     if last.element != element:
@@ -95,6 +105,33 @@ def _widen(value: Vector, is_signed: bool) -> Vector:
 def _narrow(value: Vector, element: str) -> Vector:
     low, high = (casts.convert(word, element, signed=False) for word in split(value))
     return low | (high << 32) if element == "i64" else low
+
+
+def _to_float(value: Vector, element: str, is_signed: bool) -> Vector:
+    """Return the nearest float. An f32 comes from the top 32 bits, with a sticky last one."""
+    size = compute("math.absi", value) if is_signed else value
+    low, high = (word.labelled("i32") for word in split(size))
+    if element == "f64":
+        number = casts.convert(high, element, False) * 2**32 + casts.convert(low, element, False)
+    else:
+        dropped = compute("spirv.GL.FindUMsb", high) + 1
+        amount = _widen(dropped, is_signed=False)
+        top = size >> amount
+        word = split(top)[0].labelled("i32")
+        word = (top << amount).equals(size).choose(word, word | 1)
+        scale = unroll("arith.bitcast", [(dropped + 127) << 23], "f32")
+        number = casts.convert(casts.convert(word, "f32", False) * scale, element)
+    return (value < 0).choose(compute("arith.negf", number), number) if is_signed else number
+
+
+def _from_float(value: Vector) -> Vector:
+    """Return a float's whole part. Each step is exact, since it only drops some of the bits."""
+    value = value if value.element == "f64" else casts.convert(value, "f32")
+    size = compute("math.absf", value)
+    high = compute("math.floor", size * 2.0**-32)
+    words = (casts.convert(x, "i32", signed=False) for x in (size - high * 2.0**32, high))
+    whole = join(*words)
+    return (value < 0).choose(0 - whole, whole)
 
 
 def _compare(predicate: str, a: Vector, b: Vector) -> Vector:

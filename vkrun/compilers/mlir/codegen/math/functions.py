@@ -287,7 +287,7 @@ def exact(c: Converter, op: Operation, *operands: Vector) -> Vector:
 @pattern(*(f"math.{name}" for name in (*_SINGLE_PRECISION, *_BUILT)))
 def function(c: Converter, op: Operation, *operands: Vector) -> Vector:
     name = ir.name_of(op).removeprefix("math.")
-    wide = [casts.convert(x, "f32") if x.element in ("f16", "bf16") else x for x in operands]
+    wide = [casts.convert(x, "f32") if x.element in ir.NARROW_FLOATS else x for x in operands]
     if name == "exp" and wide[0].element == "f32" and c.is_fast:
         result = compute("math.exp", *wide)  # It needs no test for NaN.
     else:

@@ -81,7 +81,7 @@ def _swap(
     assert buffer.layout.words, "analysis/buffers.py has not traced this memref"
     c.requirements.orders_atomics |= bool(op.results[0].first_use)
     stored, packed = buffer.stored(c)
-    if stored == "i64":
+    if ir.bits_of(buffer.element) == 64:
         c.require("Int64Atomics")
         c.requirements.capabilities.add(Capability.Int64Atomics)
     place = memory.pointer(c, buffer, address // packed)

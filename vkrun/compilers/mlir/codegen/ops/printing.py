@@ -21,6 +21,8 @@ def _promoted(c: Converter, value: Vector) -> Vector:
     if value.element == "index" and "Int64" in c.target.capabilities:
         return casts.convert(c.indices.facts.widened(value), "i64")
     c.indices.check_fit(value, "printed without Int64")
+    if value.is_paired:
+        c.require("Int64")
     if ir.bits_of(value.element) >= 32:
         return value
     wide = "f32" if ir.is_float(value.element) else "i32"

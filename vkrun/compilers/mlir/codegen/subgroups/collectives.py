@@ -11,6 +11,7 @@ from vkrun.compilers.mlir.codegen.converter import Converter, pattern
 from vkrun.compilers.mlir.codegen.core import casts
 from vkrun.compilers.mlir.codegen.core.builder import Part, parts_of, type_of
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, unroll
+from vkrun.compilers.mlir.codegen.indices import pairs
 from vkrun.compilers.mlir.codegen.ops import reductions
 from vkrun.compilers.mlir.codegen.subgroups import emulation
 from vkrun.compilers.mlir.target import WIDTH
@@ -64,6 +65,9 @@ def barrier(c: Converter, op: Operation) -> None:
 
 def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes: str) -> Vector:
     """Emit a subgroup instruction for each piece, in 32 bits, which need no device feature."""
+    if value.is_paired:
+        words = (_across(c, name, each, *lane, **attributes) for each in pairs.split(value))
+        return pairs.join(*words).labelled(value.element)
     wide = value
     if ir.bits_of(value.element) < 32:
         wide = casts.convert(value, "f32" if ir.is_float(value.element) else "i32")
@@ -98,6 +102,8 @@ def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
     kind = name.removeprefix("arith.")
     if kind in ("minnumf", "maxnumf", "minimumf", "maximumf"):
         return _extreme(c, kind, value)
+    if value.is_paired:
+        return _reduce_pairs(c, name, value)
     c.requirements.exact_floats |= ir.is_float(value.element) and not c.is_fast
     total = _across(c, _REDUCTIONS[kind], value, group_operation="#spirv.group_operation<Reduce>")
     if kind == "addf" and not c.is_fast:
@@ -106,6 +112,20 @@ def reduce_subgroup(c: Converter, name: str, value: Vector) -> Vector:
             reduce_subgroup(c, "arith.andi", casts.to_bits(casts.convert(value, "f32"))) < 0
         )
         return (all_negative & total.equals(0)).choose(-0.0, total)
+    return total
+
+
+def _reduce_pairs(c: Converter, name: str, value: Vector) -> Vector:
+    """Reduce an i64 on a device without any. Each active lane shows its words to all the others."""
+    total, own = value, c.built_in("SubgroupLocalInvocationId")
+    for lane in range(c.target.subgroup_size):
+        is_own = own.equals(lane)
+        is_active, *words = (
+            reduce_subgroup(c, "arith.ori", is_own.choose(each.labelled("i32"), 0))
+            for each in (own.constant(1), *pairs.split(value))
+        )
+        both = compute(name, total, pairs.join(*words).labelled(value.element))
+        total = (is_active.equals(1) & (is_own ^ 1)).choose(both, total)
     return total
 
 

@@ -15,7 +15,7 @@ def convert(unit: CompilationUnit, copies_first: bool = False) -> None:
     The function then returns its tensors, in the order of `EntrySignature.tensor_results`, and
     after them the dynamic sizes of its trailing arguments.
     """
-    function, (names, types, results) = unit.entry_point(), unit.signature
+    function, (names, types, results, _) = unit.entry_point(), unit.signature
     body, terminator = ir.body_of(function), ir.terminator_of(function)
     values, first_trailing = list(terminator.operands), len(body.args)
     for type_ in types[first_trailing:]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import Operation, OpResult
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.ir.writer import FunctionWriter, Term, listed
@@ -28,7 +28,7 @@ def float_order_of(op: Operation) -> tuple[int, bool] | None:
 
     Such a region puts NaN nowhere. PyTorch and NumPy, which it comes from, count NaN as largest.
     """
-    [result], arguments = ir.terminator_of(op).operands, [*ir.body_of(op).args]
+    [result], arguments = ir.terminator_of(op).operands, list[SSAValue](ir.body_of(op).args)
     if not (isinstance(result, OpResult) and ir.name_of(result.op) == "arith.cmpf"):
         return None
     predicate, sides = ir.get(result.op, "predicate"), result.op.operands

@@ -194,7 +194,7 @@ class _Merge:
 
 
 def first_where(f: FunctionWriter, low: Term, high: Term, holds: Callable[[Term], Term]) -> Term:
-    """Write a binary search for the first integer from `low` on that passes a test, up to `high`."""
+    """Write a binary search for the first integer that passes a test, or else `high`."""
     results, before, after = ([f.fresh(low.type) for _ in range(2)] for _ in range(3))
     types = listed([low.type] * 2)
     start = f"{before[0]} = {low}, {before[1]} = {high}"

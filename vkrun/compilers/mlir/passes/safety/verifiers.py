@@ -12,7 +12,7 @@ from vkrun.compilers.mlir.passes.manager import BufferizationError, CompilationU
 # The dialects that may work on tensors.
 _TENSOR_DIALECTS = {
     *("arith", "bufferization", "builtin", "cf", "func", "linalg", "math", "scf", "tensor", "ub"),
-    "vector",
+    *("ml_program", "vector"),
 }
 
 
