@@ -1,10 +1,11 @@
 """Compiling an MLIR file to a model file, and choosing from one what a device runs."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from vkrun.api.compilation import target_of
 from vkrun.base import files
@@ -18,6 +19,9 @@ from vkrun.executable.model_file import ModelFile, Variant
 from vkrun.instruments.loop_limit import LOOP_BUDGET
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.program import checked_subgroup_size
+
+_WIDE_INTEGERS = frozenset(["Int64", "Int64Atomics"])
+_NARROW_TYPES = {"Int8", "Int16", "Float16", "StorageBuffer8BitAccess", "StorageBuffer16BitAccess"}
 
 
 def compile_model(
@@ -61,18 +65,26 @@ class _Function:
         return [(Variant(x.name, target, x.features, device), x) for target, device, x in found]
 
     def _portable(self, kind: str) -> Iterator[Executable]:
-        """Yield the function with native types, and with emulated ones if a device may lack any."""
+        """Yield the function with native narrow types, and with emulated ones if it has any.
+
+        i64 is emulated in both, if it can be. Exporters use it for little but indices, and another
+        variant for its sake would double the time to compile a model.
+        """
         target = targets.portable(is_cpu=kind == "cpu")._replace(loop_budget=LOOP_BUDGET)
-        yield (native := self._compile(target))
-        if native.features:
-            # f64 has no emulation, and --fast-math would change results from device to device.
-            kept = ("Float64",) * ("Float64" in native.features)
-            try:
-                emulated = self._compile(target._replace(capabilities=kept))
-            except MissingFeatureError:
-                return
-            if emulated.features != native.features:
-                yield emulated
+
+        def without(names: Set[str]) -> Executable:
+            kept = tuple(each for each in target.capabilities if each not in names)
+            return self._compile(target._replace(capabilities=kept))
+
+        left_out = _WIDE_INTEGERS
+        try:
+            native = without(left_out)
+        except MissingFeatureError:
+            native = without(left_out := frozenset())
+        yield native
+        if _NARROW_TYPES & {*native.features}:
+            with contextlib.suppress(MissingFeatureError):
+                yield without(left_out | _NARROW_TYPES)
 
     def _compile(self, target: CompileTarget) -> Executable:
         from vkrun.compilers import cached
