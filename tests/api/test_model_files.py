@@ -117,3 +117,40 @@ def test_a_failed_compilation_leaves_the_old_file(tmp_path):
     shutil.copy(support.ADD, tmp_path)
     cli("compile", tmp_path / "add.comp", "-o", tmp_path / "model.vkrun", status=2, says=["MLIR"])
     assert (tmp_path / "model.vkrun").read_bytes() == old
+
+
+COUNTER = """
+ml_program.global private mutable @total(dense<10.0> : tensor<256xf32>) : tensor<256xf32>
+func.func @add(%x: tensor<256xf32>) {
+  %old = ml_program.global_load @total : tensor<256xf32>
+  %new = arith.addf %old, %x : tensor<256xf32>
+  ml_program.global_store @total = %new : tensor<256xf32>
+  return
+}
+func.func @read() -> tensor<256xf32> {
+  %total = ml_program.global_load @total : tensor<256xf32>
+  return %total : tensor<256xf32>
+}"""
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_functions_of_one_file_share_its_state(device, device_name, tmp_path, is_compiled):
+    def functions_in(folder, device):
+        folder.mkdir(exist_ok=True)
+        path = (compiled if is_compiled else save)(folder, COUNTER)
+        return [vkrun.load(path, entry=name, device=device) for name in ("add", "read")]
+
+    add, read = functions_in(tmp_path, device)
+    add(np.ones(256, "f4"))
+    add(np.ones(256, "f4"))
+    assert read().tolist() == [12] * 256
+    assert functions_in(tmp_path / "other", device)[1]()[0] == 10
+    with vkrun.Device(device_name) as second:
+        assert functions_in(tmp_path, second)[1]()[0] == 10
+
+
+def test_tuning_leaves_no_trace_in_the_state(tmp_path):
+    path = save(tmp_path, COUNTER)
+    add = vkrun.load(path, entry="add", tune=0.2)
+    add(np.ones(256, "f4"))
+    assert vkrun.load(path, entry="read")().tolist() == [11] * 256

@@ -156,8 +156,9 @@ def _cached(
             if (stored := entry_for(place).fetch()) is not None:
                 return cast(_Result, encoding.decode(stored))
         result = make(source())
-    entry_for(files.shown(path) if _has_messages(result) else None).store(encoding.encode(result))
-    return result
+    stored = encoding.encode(result)
+    entry_for(files.shown(path) if _has_messages(result) else None).store(stored)
+    return cast(_Result, encoding.decode(stored))  # So that a miss gives just what a hit will.
 
 
 def _has_messages(result: encoding.Storable) -> bool:

@@ -130,12 +130,12 @@ class _Search:
     def _if_right(self, indices: ScheduleIndices) -> CompiledFunction | None:
         """Return the function with these candidates, if it runs and has the default's results."""
         try:
-            results = self._results_of(function := self._compile(indices))
+            results: list[Any] | None = self._results_of(function := self._compile(indices))
         except UnsupportedError:
             return None  # It may need more workgroup memory than this device has.
         except CheckError:
-            results = []
-        if results and all(map(agrees_roughly, results, self._expected)):
+            results = None
+        if results is not None and all(map(agrees_roughly, results, self._expected)):
             return function
         name = self._default.name
         message = f"a schedule of {name} changes its result, and is left out of the search"
