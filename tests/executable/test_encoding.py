@@ -10,7 +10,7 @@ from vkrun.executable.function import (
     Argument,
     Executable,
     Global,
-    Part,
+    GlobalPart,
     Resource,
     Result,
     Signature,
@@ -31,7 +31,10 @@ EXECUTABLE = Executable(
         Allocate(2, ROWS * 16),
         Loop(STEP, 0, ROWS, 2, (If(STEP, (LAUNCH,)),)),
     ),
-    globals=(Global((Part(3, 8), Part(4, 8)), Resource("w")), Global((Part(5, 2),), b"ab", True)),
+    globals=(
+        Global((GlobalPart(3, 8), GlobalPart(4, 8)), Resource("w")),
+        Global((GlobalPart(5, 2),), b"ab", True),
+    ),
 )
 
 

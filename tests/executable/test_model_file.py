@@ -18,7 +18,7 @@ from vkrun.runtime.launch.queue import LaunchQueue
 STORED = Path(__file__).parent / "version1/model.vkrun"
 WHOLE = STORED.read_bytes()
 ODD_VALUES = [-1, 0, 1, 3, 99, 1 << 40, 1 << 70, 0.5, None, True, "", "{0.real}", "signed", []]
-ODD_VALUES += [{"size": 0}, {"size": 3}, {"data": 0}, {"record": "Part"}, [[0, 1]], "arg3"]
+ODD_VALUES += [{"size": 0}, {"size": 3}, {"data": 0}, {"record": "GlobalPart"}, [[0, 1]], "arg3"]
 
 
 def members_of(data):

@@ -35,7 +35,7 @@ def computed(tree, values):
 
 @given(TREES, st.integers(-50, 50), st.integers(0, 50))
 def test_folding_keeps_the_value(tree, n, m):
-    assert sizes.Scope({N: n, M: m}).evaluate(built(tree)) == computed(tree, {N: n, M: m})
+    assert sizes.SizeScope({N: n, M: m}).evaluate(built(tree)) == computed(tree, {N: n, M: m})
 
 
 def test_equal_expressions_are_one_object():
@@ -48,12 +48,12 @@ def test_a_deep_expression_with_shared_operands_stays_small():
     for _ in range(5000):
         size = sizes.apply("arith.maxsi", size, size + 1)
     assert len([*sizes.walk([size])]) == 10_001
-    assert sizes.Scope({N: 7}).evaluate(size) == 5007
+    assert sizes.SizeScope({N: 7}).evaluate(size) == 5007
     assert len(sizes.to_text(size)) < 1_000_000
 
 
 def test_only_the_chosen_side_of_a_select_may_divide_by_zero():
     quotient = sizes.apply("arith.divsi", M, N)
-    assert sizes.Scope({N: 0, M: 6}).evaluate(sizes.apply("arith.select", N, quotient, 9)) == 9
+    assert sizes.SizeScope({N: 0, M: 6}).evaluate(sizes.apply("arith.select", N, quotient, 9)) == 9
     with pytest.raises(ZeroDivisionError):
-        sizes.Scope({N: 0, M: 6}).evaluate(quotient)
+        sizes.SizeScope({N: 0, M: 6}).evaluate(quotient)

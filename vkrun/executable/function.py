@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vkrun.executable.sizes import Scope, Size, Variable, argument, dimension
+from vkrun.executable.sizes import Size, SizeScope, Variable, argument, dimension
 from vkrun.executable.steps import HostStep
 from vkrun.spirv.generated_grammar import Capability, Op
 from vkrun.spirv.module import names_of
@@ -40,7 +40,7 @@ class Result(NamedTuple):
         """Whether it is written to an input, which is then a destination or a memref."""
         return self.argument == self.updates
 
-    def evaluate_sizes(self, scope: Scope) -> list[int] | None:
+    def evaluate_sizes(self, scope: SizeScope) -> list[int] | None:
         """Return its dynamic sizes in one call, or None if only running the call tells them."""
         try:
             found = [scope.evaluate(each) for each in self.sizes if each is not None]
@@ -73,7 +73,7 @@ class Resource(NamedTuple):
     name: str
 
 
-class Part(NamedTuple):
+class GlobalPart(NamedTuple):
     """A range of a global's bytes that is one buffer. Each part starts where the last one ends."""
 
     buffer: int
@@ -83,7 +83,7 @@ class Part(NamedTuple):
 class Global(NamedTuple):
     """Memory that lasts as long as the loaded function, such as a weight."""
 
-    parts: Sequence[Part]  # Several, if it is larger than a buffer may be.
+    parts: Sequence[GlobalPart]  # Several, if it is larger than a buffer may be.
     contents: bytes | Resource | None  # With None, it starts as zeros, and load steps may write it.
     is_mutable: bool = False  # Whether calls may write it.
     name: str = ""  # By this, the functions of one file share a mutable one.

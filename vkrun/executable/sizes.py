@@ -187,10 +187,10 @@ def to_text(size: Size) -> str:
     return f"({'; '.join([*definitions, result])})" if definitions else result
 
 
-class Scope:
+class SizeScope:
     """The values of the variables in one call, and of each expression evaluated so far."""
 
-    def __init__(self, variables: Mapping[Variable, int], outer: "Scope | None" = None) -> None:
+    def __init__(self, variables: Mapping[Variable, int], outer: "SizeScope | None" = None) -> None:
         """Give some variables values. Those of `outer` hold too, and must be others."""
         self.values: dict[Size, int] = outer.values.copy() if outer else {}
         self.values.update(variables.items())

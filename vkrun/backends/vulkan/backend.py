@@ -12,7 +12,7 @@ from vkrun.backends.vulkan.plans.plan import PlanResources, VulkanPlan
 from vkrun.backends.vulkan.plans.recording import VulkanRecording
 from vkrun.backends.vulkan.resources import host_import
 from vkrun.backends.vulkan.resources.memory import MemoryKind, Slice
-from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.resources.pipeline import ComputePipeline
 from vkrun.backends.vulkan.submission.commands import CommandBuffer
 from vkrun.backends.vulkan.submission.staging_ring import StagingRing
 from vkrun.base.errors import UnsupportedError
@@ -21,7 +21,7 @@ from vkrun.base.errors import UnsupportedError
 IMPORT_THRESHOLD = 384 << 10
 
 
-class _QueuedPipeline(Pipeline):
+class _QueuedPipeline(ComputePipeline):
     """A pipeline that is destroyed only after the queued work that may use it."""
 
     def __init__(self, resources: PlanResources, shader: Shader) -> None:
@@ -67,7 +67,7 @@ class VulkanBackend:
     def is_lost(self) -> bool:
         return self.queue.is_lost
 
-    def compile(self, shader: Shader) -> Pipeline:
+    def compile(self, shader: Shader) -> ComputePipeline:
         return _QueuedPipeline(self._resources, shader)
 
     def prepare(self, regions: Sequence[Region], stages: Sequence[Stage]) -> VulkanPlan:

@@ -11,7 +11,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.analysis.signature import EntrySignature, describe
 from vkrun.compilers.mlir.codegen import serialiser
-from vkrun.compilers.mlir.codegen.dispatches.host_steps import Module, ModuleTable
+from vkrun.compilers.mlir.codegen.dispatches.host_steps import KernelEntry, ModuleTable
 from vkrun.compilers.mlir.dispatch import partitioner, printer
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph
 from vkrun.compilers.mlir.dispatch.host_values import HostValues
@@ -29,7 +29,7 @@ class EmittedFunction(NamedTuple):
     """A function whose kernels are still MLIR's IR."""
 
     executable: Executable  # It has all but the SPIR-V.
-    modules: Sequence[Module]
+    modules: Sequence[KernelEntry]
 
 
 def lower_function(

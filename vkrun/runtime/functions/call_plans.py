@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
 from vkrun.executable.function import Signature
-from vkrun.executable.sizes import Scope
+from vkrun.executable.sizes import SizeScope
 from vkrun.executable.steps import HostStep, dispatches_in
 from vkrun.runtime.arguments.spans import describe
 from vkrun.runtime.device.engine import Engine
@@ -118,7 +118,7 @@ class CallPlanner:
     ) -> list[UnrolledDispatch] | None:
         convention = self.convention
         variables = convention.variables(arguments)
-        scope = Scope(variables)
+        scope = SizeScope(variables)
         for result in convention.results:
             if (sizes := result.evaluate_sizes(scope)) and min(sizes) >= 0:
                 convention.check_room(result, convention.result_shape(result, sizes), variables)

@@ -8,7 +8,7 @@ from vkrun.backends.target import Triple
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.executable.function import Executable, Signature
-from vkrun.executable.sizes import Scope
+from vkrun.executable.sizes import SizeScope
 from vkrun.executable.steps import Dispatch, HostStep, dispatches_in
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
@@ -66,7 +66,7 @@ class Executor(Runner):
             self.plan(arguments, groups).run(self._engine, arguments, grid, threads)
 
     def dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
-        scope, found = Scope(self.convention.variables(inputs)), {}
+        scope, found = SizeScope(self.convention.variables(inputs)), {}
         for result in self.convention.results:
             if (sizes := result.evaluate_sizes(scope)) is None:
                 what, name = self.convention.labels[result.argument], quoted(self.executable.name)

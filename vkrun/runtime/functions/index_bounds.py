@@ -27,7 +27,7 @@ class BrokenAssumptionError(Exception):
     """A call needs its function's fallback steps, which were compiled without assumptions."""
 
 
-def check_limits(dispatch: Dispatch, scope: sizes.Scope, name: str) -> None:
+def check_limits(dispatch: Dispatch, scope: sizes.SizeScope, name: str) -> None:
     """Raise unless each index of a dispatch stays in the range that its kernel counts on."""
     bounds: list[Interval] = []
     for each in dispatch.bounds:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vkrun.backends.target import Triple
 from vkrun.base import integers
 from vkrun.base.errors import InputError, MissingFeatureError, quoted
-from vkrun.executable.sizes import GRID, Scope
+from vkrun.executable.sizes import GRID, SizeScope
 from vkrun.executable.steps import (
     Allocate,
     Dispatch,
@@ -47,7 +47,7 @@ class UnrolledDispatch(NamedTuple):
 
 
 def unroll(
-    name: str, steps: Sequence[HostStep], scope: Scope, callers_grid: Triple | None = None
+    name: str, steps: Sequence[HostStep], scope: SizeScope, callers_grid: Triple | None = None
 ) -> list[UnrolledDispatch]:
     """Return the dispatches that some steps make, after checking all that they require.
 
@@ -70,7 +70,7 @@ class _Unroller:
         self._temporaries: dict[int, Temporary] = {}
         self._iterations = 0
 
-    def run(self, steps: Sequence[HostStep], scope: Scope) -> None:
+    def run(self, steps: Sequence[HostStep], scope: SizeScope) -> None:
         for step in steps:
             match step:
                 case Dispatch():
@@ -88,7 +88,7 @@ class _Unroller:
                 case Loop():
                     self._loop(step, scope)
 
-    def _dispatch(self, step: Dispatch, scope: Scope) -> None:
+    def _dispatch(self, step: Dispatch, scope: SizeScope) -> None:
         counts = [*map(scope.evaluate, step.grid or ())]
         if 0 in counts:
             return
@@ -97,12 +97,12 @@ class _Unroller:
         buffers = tuple(self._temporaries.get(number, number) for number in step.buffers)
         grid = as_triple(counts, "grid") if counts else None
         if step.limits and (groups := grid or self._callers_grid) and all(groups):
-            with_grid = Scope(dict(zip(GRID, groups, strict=True)), scope)
+            with_grid = SizeScope(dict(zip(GRID, groups, strict=True)), scope)
             index_bounds.check_limits(step, with_grid, self._name)
         spec = tuple(map(scope.evaluate, step.spec))
         self.dispatches.append(UnrolledDispatch(step, buffers, grid, push, spec))
 
-    def _loop(self, loop: Loop, scope: Scope) -> None:
+    def _loop(self, loop: Loop, scope: SizeScope) -> None:
         start, stop, stride = map(scope.evaluate, (loop.start, loop.stop, loop.stride))
         if stride < 1:
             raise InputError(f"a loop in {self._name} has the step {stride}")
@@ -113,9 +113,9 @@ class _Unroller:
                 f"the host loops of {self._name} make {self._iterations:,} steps; {limit}"
             )
         for counter in range(start, stop, stride):
-            self.run(loop.steps, Scope({loop.variable: counter}, scope))
+            self.run(loop.steps, SizeScope({loop.variable: counter}, scope))
 
-    def _require(self, step: Require, scope: Scope) -> None:
+    def _require(self, step: Require, scope: SizeScope) -> None:
         sides = [scope.evaluate(step.left), scope.evaluate(step.right)]
         if integers.evaluate(step.comparison, sides, 64):
             return
@@ -123,7 +123,7 @@ class _Unroller:
             raise index_bounds.BrokenAssumptionError
         raise SizeError(f"{self._name}, {step.message.format(*sides)}")
 
-    def _require_inside(self, step: RequireInside, scope: Scope) -> None:
+    def _require_inside(self, step: RequireInside, scope: SizeScope) -> None:
         extents = [*map(scope.evaluate, step.extents)]
         if min(extents, default=1) <= 0:
             return

@@ -60,7 +60,7 @@ def test_grids_and_temporaries_follow_the_sizes_of_the_arguments(graph_of):
       }
       return
     }""")
-    scope = sizes.Scope({sizes.dimension(0, 0): 1000, sizes.dimension(1, 0): 1000})
+    scope = sizes.SizeScope({sizes.dimension(0, 0): 1000, sizes.dimension(1, 0): 1000})
     temporaries = [each for each in graphs.walk(graph.steps) if isinstance(each, Allocate)]
     assert [scope.evaluate(each.nbytes) for each in temporaries] == [4000]
     _, loop = graph.dispatches

@@ -7,7 +7,7 @@ from vkrun.backends.target import Triple
 from vkrun.backends.vulkan.plans.textures import DeviceImage, TexelBuffer
 from vkrun.backends.vulkan.resources.descriptors import DescriptorSet
 from vkrun.backends.vulkan.resources.memory import EVERYTHING, Allocator, MemoryUse, Slice
-from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.resources.pipeline import ComputePipeline
 from vkrun.backends.vulkan.submission.commands import CommandBuffer
 
 # The memory of a region, and where its extent starts in that. For an import it is only a token.
@@ -17,7 +17,7 @@ RegionMemory = tuple[object, int]
 class BoundStage:
     """A pipeline, its descriptors, and the images and addresses that it needs."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: ComputePipeline) -> None:
         self._pipeline = pipeline
         self.descriptors = DescriptorSet(pipeline.set_layout)
         self._uses = [EVERYTHING] * pipeline.uses_addresses

@@ -19,7 +19,7 @@ _UNCHECKED = new(
 )
 
 
-class Pipeline:
+class ComputePipeline:
     """A compute pipeline, with its layouts."""
 
     def __init__(self, device: LogicalDevice, shader: Shader) -> None:

@@ -11,7 +11,7 @@ from vkrun.backends.vulkan.driver.api import NULL, Handle, check, ffi, new
 from vkrun.backends.vulkan.driver.device import LogicalDevice
 from vkrun.backends.vulkan.resources.descriptors import DescriptorSet
 from vkrun.backends.vulkan.resources.memory import MemoryUse, Slice
-from vkrun.backends.vulkan.resources.pipeline import Pipeline
+from vkrun.backends.vulkan.resources.pipeline import ComputePipeline
 from vkrun.backends.vulkan.submission.hazards import Hazards
 from vkrun.backends.vulkan.submission.wait_policy import WaitPolicy
 from vkrun.backends.vulkan.submission.watchdog import SubmitBudget
@@ -52,7 +52,7 @@ class CommandBuffer:
         self.wait_policy = WaitPolicy()
         self.length = 0  # How many commands it holds, apart from barriers.
         self._is_open = False
-        self._pipeline: Pipeline | None = None
+        self._pipeline: ComputePipeline | None = None
         self._descriptors: DescriptorSet | None = None
 
     def begin(self, overlapping: bool = False, after: frozenset[MemoryUse] = frozenset()) -> None:
@@ -128,7 +128,7 @@ class CommandBuffer:
 
     def dispatch(
         self,
-        pipeline: Pipeline,
+        pipeline: ComputePipeline,
         descriptors: DescriptorSet,
         uses: Sequence[MemoryUse],
         grid: Triple | IndirectGrid,

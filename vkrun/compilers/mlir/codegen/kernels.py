@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.codegen.analysis.dataflow import DataFlow
 from vkrun.compilers.mlir.codegen.analysis.subgroups import plan_subgroups
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.builder import Requirements
-from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, PushConstant
+from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer, PushedScalar
 from vkrun.compilers.mlir.codegen.core.marks import Mark
 from vkrun.compilers.mlir.codegen.core.spec import KernelSpec, SubgroupPlan
 from vkrun.compilers.mlir.codegen.linalg import tiling
@@ -44,7 +44,7 @@ class EmittedKernel(NamedTuple):
 
     module: Operation
     bindings: Sequence[Any]  # The key of each storage buffer.
-    push_constants: Sequence[PushConstant]
+    push_constants: Sequence[PushedScalar]
     spec_constants: Mapping[str, Size]  # In the order of their ids.
     bounds: Sequence[Bound]
     limits: Sequence[Limit]

@@ -37,7 +37,7 @@ class View:
         return sum((position * stride for position, stride in pairs), self.offset)
 
 
-class _Access(NamedTuple):
+class _LoadOrStore(NamedTuple):
     """One load or store, of an element or of an aligned vector of them."""
 
     address: Sum  # That of its first element.
@@ -46,12 +46,12 @@ class _Access(NamedTuple):
     positions: list[list[int]]  # For each of its lanes, the lanes of the value that it serves.
 
     @staticmethod
-    def single(c: Converter, address: Sum, on: Vector) -> "_Access":
-        return _Access(address, index(c, _lane(address)), on, [[]])
+    def single(c: Converter, address: Sum, on: Vector) -> "_LoadOrStore":
+        return _LoadOrStore(address, index(c, _lane(address)), on, [[]])
 
-    def split(self, c: Converter) -> list["_Access"]:
+    def split(self, c: Converter) -> list["_LoadOrStore"]:
         terms, first = self.address.terms, self.address.constant
-        return [_Access.single(c, Sum(terms, first + n), self.on) for n in range(WIDTH)]
+        return [_LoadOrStore.single(c, Sum(terms, first + n), self.on) for n in range(WIDTH)]
 
 
 def read(
@@ -89,7 +89,7 @@ def _read_parts(
     return is_here.choose(read(c, first, addresses, here), rest)
 
 
-def _load(c: Converter, buffer: KernelBuffer, access: _Access) -> Sequence[Lane]:
+def _load(c: Converter, buffer: KernelBuffer, access: _LoadOrStore) -> Sequence[Lane]:
     (stored, packed), width = buffer.stored(c), len(access.positions)
     # Reading the first element in place of an absent one needs no branch.
     item = access.on.choose(access.item // packed, 0)
@@ -125,7 +125,7 @@ def write(
     accesses = _plan(c, buffer, addresses.broadcast(shape), mask, writing=True)
     lanes = encode(buffer, value).broadcast(shape).lanes.ravel()
 
-    def store_all(run: Sequence[_Access]) -> None:
+    def store_all(run: Sequence[_LoadOrStore]) -> None:
         for access in run:
             _store(c, buffer, access, [lanes[sharers[-1]] for sharers in access.positions])
 
@@ -133,7 +133,7 @@ def write(
         c.branch(Vector.of(c, on, "i1"), functools.partial(store_all, [*run]))
 
 
-def _store(c: Converter, buffer: KernelBuffer, access: _Access, lanes: Sequence[Lane]) -> None:
+def _store(c: Converter, buffer: KernelBuffer, access: _LoadOrStore, lanes: Sequence[Lane]) -> None:
     stored, packed = buffer.stored(c)
     place = pointer(c, buffer, access.item // packed, len(lanes))
 
@@ -238,7 +238,7 @@ def _plan(
     addresses: Vector,
     mask: Vector | None,
     writing: bool = False,
-) -> list[_Access]:
+) -> list[_LoadOrStore]:
     masks = mask.broadcast(addresses.shape).lanes.flat if mask else itertools.repeat(1)
     wanted = [
         (folding.as_sum(c, x), on) for x, on in zip(addresses.lanes.flat, masks, strict=False)
@@ -257,12 +257,12 @@ def _plan(
     ordered = writing and len({address for address, _ in wanted}) < len(wanted)
     if whole and fits and not ordered and buffer.layout.width != 1:
         return [
-            _Access(first, _quarter(c, first), Vector.of(c, on, "i1"), quad)
+            _LoadOrStore(first, _quarter(c, first), Vector.of(c, on, "i1"), quad)
             for (first, on), quad in quads.items()
         ]
-    singles: dict[object, _Access] = {}
+    singles: dict[object, _LoadOrStore] = {}
     for position, (address, on) in enumerate(wanted):
-        access = _Access.single(c, address, Vector.of(c, on, "i1"))
+        access = _LoadOrStore.single(c, address, Vector.of(c, on, "i1"))
         key = position if writing else (address, on)
         singles.setdefault(key, access).positions[0].append(position)
     return list(singles.values())

@@ -15,10 +15,10 @@ from vkrun.compilers.mlir.dispatch.host_values import HostValues
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region
-from vkrun.compilers.mlir.dispatch.roots import Buffer
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable.function import Global, Part, Resource
+from vkrun.executable.function import Global, GlobalPart, Resource
 from vkrun.executable.sizes import Size, apply, product
 from vkrun.executable.steps import Allocate, Require
 
@@ -88,11 +88,11 @@ class GraphBuilder:
         if nbytes > self.target.max_buffer_bytes and contents is not None:
             self._globals.append(Global(self._split(op, nbytes), contents))
         elif nbytes:
-            self._globals.append(Global([Part(number, nbytes)], contents))
+            self._globals.append(Global([GlobalPart(number, nbytes)], contents))
         else:
             self.add(Allocate(number, 0))
 
-    def _split(self, op: Operation, nbytes: int) -> list[Part]:
+    def _split(self, op: Operation, nbytes: int) -> list[GlobalPart]:
         """Spread a constant over as many buffers as it takes, and return those."""
         whole, limit = op.results[0], self.target.max_buffer_bytes
         element, values, parts = ir.element_of(whole.type), list[SSAValue](), []
@@ -100,8 +100,8 @@ class GraphBuilder:
             count = min(limit, nbytes - start) // ir.dtype_of(element).itemsize
             values += ir.create("memref.get_global", (), [f"memref<{count}x{element}>"]).results
             number, size = self._add_buffer(op, values[-1], "constant")
-            parts.append(Part(number, cast(int, size)))
-        self.roots[whole] = cast(Buffer, self.roots[whole])._replace(parts=values)
+            parts.append(GlobalPart(number, cast(int, size)))
+        self.roots[whole] = cast(BufferRoot, self.roots[whole])._replace(parts=values)
         return parts
 
     def add_mutable_global(self, op: Operation, contents: bytes | Resource | None) -> None:
@@ -109,7 +109,7 @@ class GraphBuilder:
         number, nbytes = self._add_buffer(op, op.results[0], name := ir.get(op, "name")[-1])
         assert isinstance(nbytes, int)
         if nbytes:
-            self._globals.append(Global([Part(number, nbytes)], contents, True, name))
+            self._globals.append(Global([GlobalPart(number, nbytes)], contents, True, name))
         else:
             self.add(Allocate(number, 0))
 
@@ -119,7 +119,7 @@ class GraphBuilder:
         numbers = (
             part.buffer for each in self._globals if not each.is_mutable for part in each.parts
         )
-        return isinstance(root, Buffer) and root.number in numbers
+        return isinstance(root, BufferRoot) and root.number in numbers
 
     def linalg_region(self, group: Group) -> LinalgRegion:
         """Return the region of some fused ops."""
@@ -131,7 +131,10 @@ class GraphBuilder:
         return frozenset(
             (a.number, b.number)
             for a, b in pairs
-            if isinstance(a, Buffer) and isinstance(b, Buffer) and a.may_alias and b.may_alias
+            if isinstance(a, BufferRoot)
+            and isinstance(b, BufferRoot)
+            and a.may_alias
+            and b.may_alias
         )
 
     def add_flat_dispatch(
@@ -155,7 +158,7 @@ class GraphBuilder:
         element = checked_element(op, value)
         indices = (x for x in op.operands if ir.is_memref(value) and ir.spelled(x.type) == "index")
         sizes = [self.host.size(op, each) for each in indices]
-        self.roots[value] = buffer = Buffer(name, len(self.roots), sizes, is_wide=is_wide)
+        self.roots[value] = buffer = BufferRoot(name, len(self.roots), sizes, is_wide=is_wide)
         count: Size | None = buffer.scalar_count(op, value)
         if count is None:
             layout = self.host.layout(value)

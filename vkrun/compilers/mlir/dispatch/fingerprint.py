@@ -9,7 +9,7 @@ from vkrun.base import cache
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
-from vkrun.compilers.mlir.dispatch.roots import Buffer, Root, Roots, from_roots
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Root, Roots, from_roots
 from vkrun.compilers.mlir.ir import memrefs
 from vkrun.executable.sizes import Size, Variable, variable
 
@@ -74,7 +74,7 @@ class _Hasher:
         self._define(op.results)
 
     def _add_root(self, value: SSAValue, root: Root) -> None:
-        if isinstance(root, Buffer):
+        if isinstance(root, BufferRoot):
             root = root._replace(dynamic_sizes=[*map(self._parameter, root.dynamic_sizes)])
             self.facts += "buffer", root.dynamic_sizes, root.is_wide
             for part in root.parts:

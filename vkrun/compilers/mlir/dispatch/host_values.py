@@ -8,9 +8,9 @@ from vkrun.base import integers
 from vkrun.base.errors import InputError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch import layouts
-from vkrun.compilers.mlir.dispatch.layouts import Layout
+from vkrun.compilers.mlir.dispatch.layouts import StridedLayout
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest
-from vkrun.compilers.mlir.dispatch.roots import Buffer, Roots, Scalar, from_roots
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Roots, ScalarRoot, from_roots
 from vkrun.executable.sizes import Size, apply
 
 _SIGNED_CASTS = "arith.extsi", "arith.trunci", "arith.index_cast", "index.casts"
@@ -23,12 +23,12 @@ class HostValues:
 
     def __init__(self, roots: Roots) -> None:
         self.roots = roots
-        self._known: dict[SSAValue, Size | Layout | None] = {}
+        self._known: dict[SSAValue, Size | StridedLayout | None] = {}
 
     def find(self, value: SSAValue) -> Size | None:
         """Return an integer's expression, or None if only the device can compute it."""
         found = self._evaluate(value)
-        return None if isinstance(found, Layout) else found
+        return None if isinstance(found, StridedLayout) else found
 
     def knows(self, *values: SSAValue) -> bool:
         """Return whether the host can work out all these integers."""
@@ -38,10 +38,10 @@ class HostValues:
         """Return an integer's expression, or refuse the op that needs it."""
         return _required(op, self.find(value))
 
-    def layout(self, memref: SSAValue) -> Layout:
+    def layout(self, memref: SSAValue) -> StridedLayout:
         """Return the offset, the sizes and the strides of a memref."""
         found = self._evaluate(memref)
-        assert isinstance(found, Layout)
+        assert isinstance(found, StridedLayout)
         return found
 
     def dimension(self, op: Operation, memref: SSAValue, axis: int) -> Size:
@@ -53,18 +53,18 @@ class HostValues:
         static = nest.extents[loop]
         return self.dimension(nest.op, *nest.places[loop][0]) if static is None else static
 
-    def _evaluate(self, wanted: SSAValue) -> Size | Layout | None:
+    def _evaluate(self, wanted: SSAValue) -> Size | StridedLayout | None:
         for value in from_roots([wanted], self.roots, self._known):
             self._known[value] = self._from_inputs(value)
         return self._known[wanted]
 
-    def _from_inputs(self, value: SSAValue) -> Size | Layout | None:
+    def _from_inputs(self, value: SSAValue) -> Size | StridedLayout | None:
         root = self.roots.get(value)
         if ir.is_memref(value):
-            if isinstance(root, Buffer):
+            if isinstance(root, BufferRoot):
                 return layouts.of_allocation(value.type, root.dynamic_sizes)
             return layouts.of_view(value, self.layout, self.find)
-        if isinstance(root, Scalar):
+        if isinstance(root, ScalarRoot):
             return root.value
         if root or not isinstance(value, OpResult) or not _is_integer(value):
             return None

@@ -17,7 +17,7 @@ _CASTS = "memref.cast", "memref.memory_space_cast", "memref.assume_alignment"
 
 
 @dataclass(frozen=True)
-class Layout:
+class StridedLayout:
     """Where the elements of a memref lie in its buffer."""
 
     offset: MaybeSize
@@ -25,7 +25,7 @@ class Layout:
     strides: Sequence[MaybeSize]
 
 
-def of_allocation(type_: Attribute, dynamic_sizes: Iterable[MaybeSize]) -> Layout:
+def of_allocation(type_: Attribute, dynamic_sizes: Iterable[MaybeSize]) -> StridedLayout:
     """Return the layout of a whole buffer. It is row-major where its type leaves that open."""
     assert isinstance(type_, builtin.MemRefType)
     sizes = _mixed(type_.get_shape(), dynamic_sizes)
@@ -36,13 +36,17 @@ def of_allocation(type_: Attribute, dynamic_sizes: Iterable[MaybeSize]) -> Layou
     for size, stride in zip(reversed(sizes), reversed(stated), strict=True):
         strides.insert(0, inner if stride is None else stride)
         inner = _times(strides[0], size)
-    return Layout((type_.get_offset() or 0) if is_strided else 0, sizes, strides)
+    return StridedLayout((type_.get_offset() or 0) if is_strided else 0, sizes, strides)
 
 
-def of_view(memref: SSAValue, layout_of: Callable[[SSAValue], Layout], find: Find) -> Layout:
+def of_view(
+    memref: SSAValue, layout_of: Callable[[SSAValue], StridedLayout], find: Find
+) -> StridedLayout:
     """Return the layout of a memref that is no root, from those of the operands of its op."""
     shape = ir.shape_of(memref.type)
-    unknown = Layout(None, [None if n == ir.DYNAMIC else n for n in shape], [None] * len(shape))
+    unknown = StridedLayout(
+        None, [None if n == ir.DYNAMIC else n for n in shape], [None] * len(shape)
+    )
     if not isinstance(memref, OpResult):
         return unknown
     op, name = memref.op, ir.name_of(memref.op)
@@ -56,10 +60,10 @@ def of_view(memref: SSAValue, layout_of: Callable[[SSAValue], Layout], find: Fin
             _, *sizes = indices  # The first is a shift in bytes.
             return replace(of_allocation(memref.type, sizes), offset=None)
         case "memref.extract_strided_metadata":
-            return Layout(0, [], [])
+            return StridedLayout(0, [], [])
         case "memref.reinterpret_cast":
             [offset], sizes, strides = offsets_sizes_strides(op, find)
-            return Layout(offset, sizes, strides)
+            return StridedLayout(offset, sizes, strides)
         case "memref.subview":
             return _subview(op, layout_of(op.operands[0]), find)
         case "memref.collapse_shape":
@@ -71,11 +75,13 @@ def of_view(memref: SSAValue, layout_of: Callable[[SSAValue], Layout], find: Fin
             source = layout_of(op.operands[0])
             axes = [axis or 0 for axis in ir.dimensions_of(ir.get(op, "permutation"))]
             sizes, strides = [source.sizes[x] for x in axes], [source.strides[x] for x in axes]
-            return Layout(source.offset, sizes, strides)
+            return StridedLayout(source.offset, sizes, strides)
     return unknown
 
 
-def query(result: OpResult, layout_of: Callable[[SSAValue], Layout], find: Find) -> MaybeSize:
+def query(
+    result: OpResult, layout_of: Callable[[SSAValue], StridedLayout], find: Find
+) -> MaybeSize:
     """Return the result of an op that asks for a part of a layout, and None for any other."""
     op = result.op
     if ir.name_of(op) == "memref.extract_strided_metadata":
@@ -99,30 +105,30 @@ def offsets_sizes_strides(op: Operation, find: Find) -> list[list[MaybeSize]]:
     return [_mixed(ir.get(op, x), map(find, each)) for x, each in zip(names, dynamic, strict=True)]
 
 
-def _subview(op: Operation, source: Layout, find: Find) -> Layout:
+def _subview(op: Operation, source: StridedLayout, find: Find) -> StridedLayout:
     offsets, sizes, steps = offsets_sizes_strides(op, find)
     offset, kept = source.offset, memrefs.axes_kept_by(op)
     for skipped in map(_times, offsets, source.strides):
         offset = _apply("arith.addi", offset, skipped)
     strides = [_times(source.strides[axis], steps[axis]) for axis in kept]
-    return Layout(offset, [sizes[axis] for axis in kept], strides)
+    return StridedLayout(offset, [sizes[axis] for axis in kept], strides)
 
 
-def _collapsed(op: Operation, source: Layout) -> Layout:
+def _collapsed(op: Operation, source: StridedLayout) -> StridedLayout:
     sizes, strides = [], []
     for group in ir.get(op, "reassociation"):
         axes = [axis for axis in group if source.sizes[axis] != 1] or group
         sizes.append(functools.reduce(_times, [source.sizes[axis] for axis in axes]))
         strides.append(source.strides[axes[-1]])
-    return Layout(source.offset, sizes, strides)
+    return StridedLayout(source.offset, sizes, strides)
 
 
-def _expanded(op: Operation, source: Layout, sizes: Sequence[MaybeSize]) -> Layout:
+def _expanded(op: Operation, source: StridedLayout, sizes: Sequence[MaybeSize]) -> StridedLayout:
     strides: list[MaybeSize] = [0] * len(sizes)
     for stride, group in zip(source.strides, ir.get(op, "reassociation"), strict=True):
         for axis in reversed(group):
             strides[axis], stride = stride, _times(stride, sizes[axis])
-    return Layout(source.offset, sizes, strides)
+    return StridedLayout(source.offset, sizes, strides)
 
 
 def _mixed(static: Sequence[int], dynamic: Iterable[MaybeSize]) -> list[MaybeSize]:

@@ -27,7 +27,7 @@ from vkrun.compilers.mlir.dispatch.rewrites import (
     parallel_reductions,
     resumable_loops,
 )
-from vkrun.compilers.mlir.dispatch.roots import Buffer, Root, Roots, Scalar
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Root, Roots, ScalarRoot
 from vkrun.compilers.mlir.dispatch.user_launches import KernelNames
 from vkrun.compilers.mlir.ir import assertions, launches
 from vkrun.compilers.mlir.target import CompileTarget
@@ -77,10 +77,10 @@ def add_ops(graph: GraphBuilder, ops: Iterable[Operation]) -> None:
 
 def _root_of(value: SSAValue, number: int, argument: Argument) -> Root:
     if argument.shape is None:
-        return Scalar(argument.name, sizes.argument(number))
+        return ScalarRoot(argument.name, sizes.argument(number))
     axes = [axis for axis, size in enumerate(ir.shape_of(value.type)) if size == ir.DYNAMIC]
     dynamic_sizes = [sizes.dimension(number, axis) for axis in axes]
-    return Buffer(argument.name, number, dynamic_sizes, may_alias=not argument.is_tensor)
+    return BufferRoot(argument.name, number, dynamic_sizes, may_alias=not argument.is_tensor)
 
 
 class _Partitioner:
@@ -155,7 +155,7 @@ class _Partitioner:
         for value in op.operands:
             is_costly = self._depths.get(value, 0) > _LONGEST_RECOMPUTED
             if is_costly and (size := self._host.find(value)) is not None:
-                self._graph.roots.setdefault(value, Scalar("size", size))
+                self._graph.roots.setdefault(value, ScalarRoot("size", size))
 
     def _may_fuse(self, group: Group) -> bool:
         return self._graph.options.fuses_arguments or not self._graph.no_alias_pairs(group)
@@ -239,7 +239,7 @@ class _Partitioner:
             host_values.extended(self._host.size(op, each), bits, is_signed) for each in op.operands
         )
         variable = sizes.variable(f"loop{len(roots)}")
-        roots[counter] = Scalar(variable.name, host_values.truncated(variable, bits))
+        roots[counter] = ScalarRoot(variable.name, host_values.truncated(variable, bits))
         self._graph.add(HostLoop(variable, start, stop, stride, self._steps_of([ir.body_of(op)])))
 
     def _steps_of(self, blocks: Iterable[Block]) -> list[Step]:

@@ -13,7 +13,7 @@ from vkrun.compilers.mlir.dispatch.graph import (
     Step,
 )
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
-from vkrun.compilers.mlir.dispatch.roots import Buffer
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.executable.steps import Allocate, Require, RequireInside
 
 
@@ -22,7 +22,7 @@ def to_text(graph: DispatchGraph) -> str:
     buffers = (
         f"buffer {root.number} {root.name}: {ir.spelled(value.type)}"
         for value, root in graph.roots.items()
-        if isinstance(root, Buffer)
+        if isinstance(root, BufferRoot)
     )
     lines = _indented([*buffers, *_lines_of(graph.steps)])
     return "\n".join([f"graph @{graph.name}:", *lines, ""])
@@ -61,7 +61,7 @@ def _describe(region: Region | LinalgRegion) -> str:
     if not isinstance(region, LinalgRegion):
         return f"{ir.name_of(region.op)} of {lines}"
     digest, roots, _ = region.fingerprint
-    buffers = (root.number for root in roots.values() if isinstance(root, Buffer))
+    buffers = (root.number for root in roots.values() if isinstance(root, BufferRoot))
     return f"linalg {digest[:8]} of {lines} on buffers [{_listed(buffers)}]"
 
 

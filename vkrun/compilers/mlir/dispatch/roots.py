@@ -15,7 +15,7 @@ from vkrun.compilers.mlir.ir import memrefs
 from vkrun.executable.sizes import Size
 
 
-class Buffer(NamedTuple):
+class BufferRoot(NamedTuple):
     """A root in memory: a memref, a vector argument, or a result that a kernel has spilled."""
 
     name: str
@@ -33,14 +33,14 @@ class Buffer(NamedTuple):
         return math.prod(ir.shape_of(value.type)) * (2 if self.is_wide else 1)
 
 
-class Scalar(NamedTuple):
+class ScalarRoot(NamedTuple):
     """A root that is passed as a push constant."""
 
     name: str
     value: Size
 
 
-Root = Buffer | Scalar
+Root = BufferRoot | ScalarRoot
 Roots = Mapping[SSAValue, Root]
 
 

@@ -82,7 +82,7 @@ class KernelBuffer:
         return f"!spirv.struct<({array} [0]), Block>"
 
 
-class PushConstant(NamedTuple):
+class PushedScalar(NamedTuple):
     """A scalar that the host works out for each dispatch."""
 
     name: str
@@ -98,7 +98,7 @@ class Interface:
         self._spec, self._uses = spec, uses
         self.buffers: list[KernelBuffer] = []
         self.buffers_by_key: dict[object, KernelBuffer] = {}
-        self.push_constants: list[PushConstant] = []
+        self.push_constants: list[PushedScalar] = []
         # The axes of the local size that are not constant, and "NAME.length" for such a variable.
         self.spec_constants: dict[str, Size] = {
             axis: x
@@ -135,7 +135,7 @@ class Interface:
         return _address_of(builder, ir.get(self._built_ins[name], "sym_name"), pointer)
 
     def push_constant(self, name: str, type_: str, source: Size) -> SSAValue:
-        self.push_constants.append(PushConstant(name, type_, source, self._placeholder(type_)))
+        self.push_constants.append(PushedScalar(name, type_, source, self._placeholder(type_)))
         return self.push_constants[-1].value
 
     def _placeholder(self, type_: str) -> SSAValue:

@@ -42,7 +42,7 @@ _F32_INFINITY = 0x7F800000
 _UNSIGNED = {"arith.divui", "arith.remui", "arith.ceildivui", "arith.shrui"}
 
 
-class _Format(NamedTuple):
+class _ShortFloat(NamedTuple):
     """How a float of 16 bits or fewer is encoded. Its top bit is the sign."""
 
     fraction_bits: int
@@ -57,13 +57,13 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "f16": _Format(10, 15, 0x7C00, 0x7E00),
-    "f8E5M2": _Format(2, 15, 0x7C, 0x7E),
-    "f8E4M3FN": _Format(3, 7, 0x7F, 0x7F),
+    "f16": _ShortFloat(10, 15, 0x7C00, 0x7E00),
+    "f8E5M2": _ShortFloat(2, 15, 0x7C, 0x7E),
+    "f8E4M3FN": _ShortFloat(3, 7, 0x7F, 0x7F),
     # In these, NaN has the code that -0.0 would have.
-    "f8E5M2FNUZ": _Format(2, 16, 0x80, 0x80),
-    "f8E4M3FNUZ": _Format(3, 8, 0x80, 0x80),
-    "f8E4M3B11FNUZ": _Format(3, 11, 0x80, 0x80),
+    "f8E5M2FNUZ": _ShortFloat(2, 16, 0x80, 0x80),
+    "f8E4M3FNUZ": _ShortFloat(3, 8, 0x80, 0x80),
+    "f8E4M3B11FNUZ": _ShortFloat(3, 11, 0x80, 0x80),
 }
 
 

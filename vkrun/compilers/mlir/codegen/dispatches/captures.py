@@ -16,7 +16,7 @@ from vkrun.compilers.mlir.codegen.core.vector import Vector, index
 from vkrun.compilers.mlir.codegen.indices import pairs
 from vkrun.compilers.mlir.codegen.ops import views
 from vkrun.compilers.mlir.dispatch.host_values import HostValues, not_on_host, truncated
-from vkrun.compilers.mlir.dispatch.roots import Buffer, Roots, Scalar, from_roots
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Roots, ScalarRoot, from_roots
 from vkrun.executable.sizes import Size, apply
 
 
@@ -33,9 +33,9 @@ class Captures:
         c = self._c
         for value in from_roots(values, self._roots, c.values):
             root = self._roots.get(value)
-            if isinstance(root, Scalar):
+            if isinstance(root, ScalarRoot):
                 c.values[value] = self._scalar(value, root)
-            elif isinstance(root, Buffer):
+            elif isinstance(root, BufferRoot):
                 receive = self._memref if ir.is_memref(value) else self._loaded
                 c.values[value] = receive(value, root)
             elif isinstance(value, OpResult):
@@ -63,14 +63,14 @@ class Captures:
     def bindings(self, optional: Iterable[SSAValue]) -> list[KernelBuffer]:
         """Return the buffers that the code uses, and more if they all fit, by their numbers."""
         used = {value for value, buffer in self._buffers.items() if buffer.used}
-        more = [value for value in optional if isinstance(self._roots[value], Buffer)]
+        more = [value for value in optional if isinstance(self._roots[value], BufferRoot)]
         if len(bound := used.union(more)) > self._c.target.max_buffers:
             bound = used or {more[0]}
         return [*map(self._buffer, sorted(bound, key=lambda x: self._buffer_root(x).number))]
 
-    def _buffer_root(self, value: SSAValue) -> Buffer:
+    def _buffer_root(self, value: SSAValue) -> BufferRoot:
         root = self._roots[value]
-        assert isinstance(root, Buffer)
+        assert isinstance(root, BufferRoot)
         return root
 
     def _buffer(self, value: SSAValue) -> KernelBuffer:
@@ -83,13 +83,13 @@ class Captures:
             self._buffers[value].parts = [*map(self._buffer, root.parts)]
         return self._buffers[value]
 
-    def _memref(self, value: SSAValue, root: Buffer) -> memory.View:
+    def _memref(self, value: SSAValue, root: BufferRoot) -> memory.View:
         axes = (axis for axis, size in enumerate(ir.shape_of(value.type)) if size == ir.DYNAMIC)
         named = zip((f"{root.name}_size{axis}" for axis in axes), root.dynamic_sizes, strict=True)
         sizes = [self.size(name, size) for name, size in named]
         return views.whole(self._c, self._buffer(value), value.type, sizes)
 
-    def _loaded(self, value: SSAValue, root: Buffer) -> Vector:
+    def _loaded(self, value: SSAValue, root: BufferRoot) -> Vector:
         c, shape = self._c, ir.shape_of(value.type)
         addresses = index(c, range(count := math.prod(shape))).reshape(shape)
         words = memory.read(c, self._buffer(value), addresses)
@@ -98,7 +98,7 @@ class Captures:
         whole = pairs.join(words, memory.read(c, self._buffer(value), addresses + count))
         return c.indices.facts.note_wide(whole, c.indices.bounds.between(*intervals.I64))
 
-    def _scalar(self, value: SSAValue, root: Scalar) -> Vector:
+    def _scalar(self, value: SSAValue, root: ScalarRoot) -> Vector:
         element = ir.element_of(value.type)
         if self._c.register_type(element) == ir.WIDE:
             words = truncated(root.value, 32), apply("arith.shrsi", root.value, 32)

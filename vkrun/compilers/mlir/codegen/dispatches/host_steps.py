@@ -24,7 +24,7 @@ from vkrun.compilers.mlir.dispatch.regions import (
     Region,
     ScheduledRegion,
 )
-from vkrun.compilers.mlir.dispatch.roots import Buffer
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
@@ -32,7 +32,7 @@ from vkrun.executable.sizes import Size, Variable, apply, interpret
 from vkrun.executable.steps import Between, Dispatch, HostStep, If, Loop, PushConstant, Require
 
 
-class Module(NamedTuple):
+class KernelEntry(NamedTuple):
     """A kernel, and the region that it has been made for. Equal regions launch it too."""
 
     kernel: EmittedKernel | bytes  # One that was SPIR-V already is its bytes.
@@ -58,7 +58,7 @@ class ModuleTable:
 
         `on_emit` is told the first op of each new one, to show progress.
         """
-        self.modules: list[Module] = []
+        self.modules: list[KernelEntry] = []
         self._target, self._precompiled, self._on_emit = target, precompiled, on_emit
         self._op_names = op_names  # By their lines in the source.
         self._numbers: dict[object, int] = {}
@@ -97,7 +97,7 @@ class ModuleTable:
         roots = (graph.roots[x] for x in _counterparts(kernel.bindings, first, region))
         dispatch = Dispatch(
             number,
-            [root.number for root in roots if isinstance(root, Buffer)],
+            [root.number for root in roots if isinstance(root, BufferRoot)],
             step.grid,
             [PushConstant(each.type, each.source) for each in kernel.push_constants],
             [*kernel.spec_constants.values()],
@@ -135,7 +135,7 @@ class ModuleTable:
         else:
             kernel = region_kernels.emit(step, graph, self._target, options)
         self._numbers[key] = len(self.modules)
-        self.modules.append(Module(kernel, region))
+        self.modules.append(KernelEntry(kernel, region))
         return self._numbers[key]
 
 

@@ -5,7 +5,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from vkrun.base.errors import MissingFeatureError
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.graph import RegionDispatch
-from vkrun.compilers.mlir.dispatch.roots import Buffer, Roots
+from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Roots
 from vkrun.compilers.mlir.ir import launches
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
@@ -47,6 +47,6 @@ def _whole_buffer(op: Operation, value: SSAValue, roots: Roots) -> int:
     casts = "memref.cast", "memref.reinterpret_cast"
     while isinstance(value, OpResult) and ir.name_of(value.op) in casts:
         value = value.op.operands[0]
-    if not isinstance(root := roots.get(value), Buffer) or root.parts:
+    if not isinstance(root := roots.get(value), BufferRoot) or root.parts:
         raise ir.refusal(op, "outside @main, a kernel that is SPIR-V takes only whole memrefs")
     return root.number
