@@ -59,7 +59,7 @@ KHR_shader_relaxed_extended_instruction KHR_uniform_buffer_standard_layout EXT_r
 KHR_zero_initialize_workgroup_memory GOOGLE_hlsl_functionality1 GOOGLE_user_type
 GOOGLE_decorate_string EXT_external_memory_host KHR_driver_properties KHR_portability_subset
 EXT_subgroup_size_control EXT_pipeline_robustness EXT_memory_budget KHR_buffer_device_address
-EXT_shader_image_atomic_int64 EXT_image_robustness
+EXT_shader_image_atomic_int64 EXT_image_robustness KHR_compute_shader_derivatives
 """
 # Features that no capability asks for.
 EXTRA_FEATURES = """

@@ -17,17 +17,21 @@ def split_prefix(text: str) -> tuple[str | None, str]:
 
 def find_argument(key: str, parameters: Sequence[Parameter]) -> int:
     """Return the index of the parameter that `key` names: a position, SET.BINDING or a name."""
+    matches = arguments_named(key, parameters)
+    if len(matches) > 1:
+        raise InputError(f"{quoted(key)} names the arguments {matches}: use a position")
+    return matches[0]
+
+
+def arguments_named(key: str, parameters: Sequence[Parameter]) -> list[int]:
+    """Return the index of each parameter that `key` names, or raise if there is none."""
     if key.isascii() and key.isdecimal() and len(key) < 10 and int(key) < len(parameters):
-        return int(key)
+        return [int(key)]
     matches = [i for i, parameter in enumerate(parameters) if key == parameter.name] or [
         i for i, parameter in enumerate(parameters) if key in _other_names(parameter)
     ]
-    # A block with only a pointer in it has that pointer's name too.
-    matches = [i for i in matches if parameters[i].is_pointer] or matches
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise InputError(f"{quoted(key)} names the arguments {matches}: use a position")
+    if matches:  # A block with only a pointer in it has that pointer's name too.
+        return [i for i in matches if parameters[i].is_pointer] or matches
     known = ", ".join(
         f"{i} ({printable(p.name)})" if p.name else str(i) for i, p in enumerate(parameters)
     )

@@ -2,17 +2,18 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 from vkrun.base.errors import InputError, KernelWarning
-from vkrun.cases.argument_names import assignments, find_argument, split_prefix
+from vkrun.cases.argument_names import arguments_named, assignments, find_argument, split_prefix
 from vkrun.cases.block_pointers import KeyPath, take_pointers
-from vkrun.cases.case import Step
+from vkrun.cases.case import ADDRESS_MARK, Step
 from vkrun.runtime.arguments.parameters import Parameter, label, parameters_for
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Runnable
-from vkrun.spirv.interface import Type
+from vkrun.spirv.interface import Struct, Type, has_pointer
 
 if TYPE_CHECKING:
     from vkrun.runtime.functions.mlir_function import MlirFunction
@@ -35,7 +36,7 @@ class ArgumentTexts:
         bound, texts = _match_bindings(step.args, kernel)
         names = {str(n): key for n, key in enumerate(layout.keys)} if layout else {}
         self.push = {names.get(k, k): x for k, x in assignments(step.push, "--push").items()}
-        pointers = [x for x in kernel.parameters if x.is_pointer and x.name in self.push]
+        pointers = [x for x in kernel.parameters if x.is_pointer and self._has_target(x, layout)]
         self.parameters = bound + pointers
         self.texts = [*texts, *(self.push.pop(x.name or "") for x in pointers)]
         # By the position of a nested pointer: that of the block which holds it, or None for the
@@ -56,6 +57,30 @@ class ArgumentTexts:
         for key, member in zip(layout.keys, layout.members, strict=True) if layout else ():
             if key in self.push:
                 self.push[key] = without_pointers(None, member.type, self.push[key], (key,))
+
+    def _has_target(self, pointer: Parameter, layout: Struct | None) -> bool:
+        """Return whether a pointer is given memory. A plain address loses its mark, and stays."""
+        name = pointer.name or ""
+        if name not in self.push or layout is None:
+            return False
+        if self.push[name].startswith(ADDRESS_MARK):
+            self.push[name] = self.push[name].removeprefix(ADDRESS_MARK)
+            return False
+        is_integer = not has_pointer(layout.members[layout.keys.index(name)].type)
+        return not (
+            is_integer and re.fullmatch(r"[-+]?(0[xX][0-9a-fA-F]+|[0-9]+)", self.push[name])
+        )
+
+
+def sized_for(kernel: Runnable, args: Sequence[str]) -> Runnable:
+    """Return a kernel with several arrays without a size, sized by how often `args` names each."""
+    if not (isinstance(kernel, Kernel) and kernel.has_several_open_arrays):
+        return kernel
+    keys = [key for key, _ in map(split_prefix, args) if key and not key.isdecimal()]
+    named = Counter(
+        kernel.parameters[find_argument(key, kernel.parameters)].binding for key in keys
+    )
+    return kernel.with_array_sizes(named) if named else kernel
 
 
 def _match_bindings(
@@ -85,7 +110,11 @@ def _in_order(texts: Sequence[str], parameters: Sequence[Parameter]) -> list[str
         if key is None:
             plain.append(value)
             continue
-        index = find_argument(key, parameters)
+        # The name of an array of buffers stands for its next item.
+        indices = arguments_named(key, parameters)
+        if len({parameters[n].binding for n in indices}) > 1 or not parameters[indices[0]].binding:
+            indices = [find_argument(key, parameters)]
+        index = next((n for n in indices if n not in named), indices[0])
         if index in named:
             raise InputError(f"{label(index, parameters[index])} is given twice")
         named[index] = value

@@ -10,6 +10,7 @@ from vkrun.compilers.options import DEFAULT_OPTIONS, Options
 
 CASE_SUFFIX = ".vkrun.toml"
 VERSION = 2
+ADDRESS_MARK = "&"  # In front of a pointer's value, it says that this is a plain address.
 
 
 class Step(NamedTuple):
@@ -27,6 +28,9 @@ class Step(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     ulp: int | None = None
+    addresses: tuple[
+        str, ...
+    ] = ()  # Each is ADDRESS=$BUFFER: where the case's data has that buffer.
 
     def settings(self) -> dict[str, Any]:
         """Return its own fields and its options in one flat table, as flags and files name them."""

@@ -115,6 +115,7 @@ _STEP_KEYS: _Readers = {
     "samplers": _pairs(":"),
     "subgroup_size": _whole_number,
     "pipeline": _text,
+    "addresses": _pairs("="),
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,

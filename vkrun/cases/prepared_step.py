@@ -8,7 +8,7 @@ import numpy as np
 from vkrun.base.errors import InputError, about, printable, quoted
 from vkrun.cases import grids, migration
 from vkrun.cases.argument_names import find_argument, split_prefix
-from vkrun.cases.argument_texts import ArgumentTexts, is_function
+from vkrun.cases.argument_texts import ArgumentTexts, is_function, sized_for
 from vkrun.cases.case import Step
 from vkrun.cases.case_values import CaseValues, parse_constants
 from vkrun.cases.expectations import Expectation, parse_expectation
@@ -39,6 +39,7 @@ class PreparedStep:
             )
         elif isinstance(kernel, Kernel):
             case_values.needs_version_1 |= migration.has_split_defaults(kernel.program)
+        kernel = sized_for(kernel, step.args)
         self.step, self.kernel, self._case_values = step, kernel, case_values
         self.tolerance = Tolerance(step.rtol, step.atol, step.ulp)
         self.tolerance.validate()
@@ -55,6 +56,13 @@ class PreparedStep:
         self.grid = grids.stated_grid(step, kernel)
         if self.grid is None and kernel.local_size:
             self.grid, self.grid_note = self._guess_grid(kernel.local_size[0])
+        self.relocation = None
+        if step.addresses:
+            from vkrun.cases.relocation import Relocation
+
+            if not isinstance(kernel, Kernel):
+                raise InputError("addresses are only for a SPIR-V kernel")
+            self.relocation = Relocation(step.addresses, kernel, case_values)
         self.expectations = [self._expectation(text) for text in step.expect]
 
     @property
@@ -70,7 +78,11 @@ class PreparedStep:
         return getattr(getattr(self.kernel, "runner", None), "executable", Executable(""))
 
     def launch(self) -> None:
-        self.kernel(*self.arguments, grid=self.grid, push=self.push)
+        if self.relocation:
+            memory = self.values, self.parameters
+            self.relocation.launch(*memory, self.arguments, self.grid, self.push)
+        else:
+            self.kernel(*self.arguments, grid=self.grid, push=self.push)
 
     def verify(self) -> list[Mismatch]:
         """Return the mismatches between the buffers, as they are now, and the expectations."""

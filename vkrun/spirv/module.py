@@ -165,6 +165,7 @@ class Instruction(Words):
     true_label: int
     false_label: int
     merge_block: int
+    loop_control: int
 
     @property
     def operands(self) -> Words:

@@ -12,6 +12,7 @@ from vkrun.base.errors import InputError, UnsupportedError, about, counted, quot
 from vkrun.spirv.interface import Struct
 from vkrun.spirv.packing import pack
 from vkrun.values import npy
+from vkrun.values.chunk_lists import CHUNK_LIST_SUFFIX, read_chunks
 from vkrun.values.dtypes import Array, DType, convert, dtype_named, is_float, name_of
 from vkrun.values.file_formats import FORMATS, Format, format_to_read
 from vkrun.values.numbers import (
@@ -197,6 +198,10 @@ def _packed_block(members: object, stated: StatedType | None, context: ValueCont
 def _read_file(path: str, stated: StatedType | None, context: ValueContext) -> Value:
     widest = context.max_bytes * (8 // stated.dtype.itemsize if stated else 1) + (1 << 16)
     format_, data = FORMATS.get(files.suffix_of(path)), b""
+    if files.suffix_of(path) == CHUNK_LIST_SUFFIX:
+        joined = read_chunks(path, widest)
+        with about(files.shown(path)):
+            return _from_raw_bytes(joined, stated, context)
     if format_ in (Format.TABLE, Format.JSON):
         text = files.read_text(path, MAX_LITERAL_CHARACTERS)
     else:
@@ -267,11 +272,14 @@ def _from_npy(data: bytes, stated: StatedType | None, context: ValueContext) -> 
     return _block_or_array(array, stated, context)._replace(records=records)
 
 
-def _from_raw_bytes(data: bytes, stated: StatedType | None, context: ValueContext) -> Value:
+def _from_raw_bytes(
+    data: bytes | bytearray, stated: StatedType | None, context: ValueContext
+) -> Value:
     dtype = stated.dtype if stated else dtype_named(context.element or "u8")
     if len(data) % dtype.itemsize:
         raise InputError(f"its {len(data):,} bytes are no whole number of {name_of(dtype)}")
-    return _block_or_array(np.frombuffer(bytearray(data), dtype), stated, context)
+    writable = data if isinstance(data, bytearray) else bytearray(data)
+    return _block_or_array(np.frombuffer(writable, dtype), stated, context)
 
 
 def _block_or_array(array: Array, stated: StatedType | None, context: ValueContext) -> Value:

@@ -11,6 +11,7 @@ from vkrun.instruments.protocol import Report
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.interception import Link
 from vkrun.runtime.launch.sequence import LaunchSequence
+from vkrun.spirv.interface import NO_SET
 from vkrun.values.value import Value
 
 
@@ -75,6 +76,10 @@ class CheckedCase:
             is_given = dispatch.labels is None or index in dispatch.labels
             if position is None or not (is_given and binding and binding.written and binding.block):
                 continue
+            if binding.set == NO_SET:  # A pointer that was given as a number has no value.
+                given = (n for n, x in enumerate(self._step.parameters) if x.binding == binding)
+                if (position := next(given, None)) is None:
+                    continue
             value, written = self._step.values[position], report.written.get(index)
             if binding.read or written is None or is_appended_to(analysis, usage, binding):
                 self._coverage.exempt(value)

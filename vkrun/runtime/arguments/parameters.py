@@ -40,10 +40,14 @@ def label(index: int, parameter: Parameter) -> str:
 def parameters_for(name: str, parameters: Sequence[Parameter], count: int) -> list[Parameter]:
     """Return a parameter for each of `count` arguments. An unsized array takes the surplus."""
     fitted = list(parameters)
-    for index, parameter in enumerate(parameters):
-        if parameter.binding and parameter.binding.array_size is None:
-            fitted[index:index] = [parameter] * (count - len(parameters))
-            break
+    unsized = [n for n, x in enumerate(parameters) if x.binding and x.binding.array_size is None]
+    if unsized[1:] and count > len(parameters):
+        raise InputError(
+            f"kernel {quoted(name)} has several arrays of buffers without a size: name each item, "
+            "as in a:1 a:2 b:3, or in Python give each array as a list"
+        )
+    for index in unsized[:1]:
+        fitted[index:index] = [parameters[index]] * (count - len(parameters))
     if len(fitted) != count:
         names = [printable(p.name or str(index)) for index, p in enumerate(parameters)]
         listed = f" ({', '.join(names)})" if any(p.name for p in parameters) else ""

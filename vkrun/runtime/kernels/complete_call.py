@@ -91,11 +91,24 @@ class CompleteCall:
         return whole
 
 
+def _bindings_given(program: Program, count: int) -> list[Binding]:
+    """Return the bindings that have an argument each, if so many are given."""
+    bindings = [each for each in program.entry.bindings if each.kind != "sampler"]
+    return bindings if count == len(bindings) else [each for each in bindings if each.is_used]
+
+
+def list_lengths(program: Program, arguments: Sequence[object]) -> dict[Binding, int]:
+    """Return how many items each array of buffers has that came as one list."""
+    pairs = zip(_bindings_given(program, len(arguments)), arguments, strict=False)
+    lengths = {binding: len(given) for binding, given in pairs if isinstance(given, (list, tuple))}
+    if not all(lengths.values()):
+        raise InputError(f"an array of buffers of {program.title} is given an empty list")
+    return lengths
+
+
 def flattened(program: Program, arguments: Sequence[object]) -> Sequence[object]:
     """Return the arguments, with the items of each array of buffers that came as one list."""
-    bindings = [each for each in program.entry.bindings if each.kind != "sampler"]
-    if len(arguments) != len(bindings):
-        bindings = [each for each in bindings if each.is_used]
+    bindings = _bindings_given(program, len(arguments))
     if len(arguments) != len(bindings):
         return arguments
     flat: list[object] = []

@@ -1,7 +1,7 @@
 """A SPIR-V kernel on a device, as a callable."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vkrun.backends.host import CHAR_POINTER, ffi
@@ -13,7 +13,7 @@ from vkrun.runtime.arguments.parameters import label, parameters_for
 from vkrun.runtime.arguments.spans import as_spans
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
-from vkrun.runtime.kernels.complete_call import CompleteCall, check_layouts, flattened
+from vkrun.runtime.kernels.complete_call import CompleteCall, check_layouts, flattened, list_lengths
 from vkrun.runtime.kernels.launchable import Grid, Push
 from vkrun.runtime.kernels.push import PushPacker
 from vkrun.runtime.launch import checks
@@ -43,6 +43,13 @@ class Kernel:
             not each.is_used or (each.binding and each.binding.image) for each in program.parameters
         )
         self._has_resources = program.uses_addresses or any(x.image for x in entry.bindings)
+        # If so, a call's lists say how long each is, and a kernel with those sizes runs instead.
+        self.has_several_open_arrays = (
+            sum(x.binding is not None and x.binding.array_size is None for x in self.parameters) > 1
+        )
+        self._sized: dict[tuple[object, ...], Kernel] = {}
+        if self.has_several_open_arrays:
+            self._needs_filling = self._has_resources = True
         self._pack = PushPacker(program)
         self._needs_push = entry.push_constants is not None
         weakref.finalize(self, self.engine.queue.forget, program).atexit = False
@@ -101,6 +108,24 @@ class Kernel:
         return len(arguments) < len(self.parameters) or any(each is None for each in arguments)
 
     def _launch_filled(self, arguments: Sequence[object], grid: Any, push: Push | None) -> None:
+        if self.has_several_open_arrays:
+            sized = self.with_array_sizes(list_lengths(self.program, arguments))
+            return sized.launch_on(flattened(self.program, arguments), grid, push)
+        return self.launch_on(arguments, grid, push)
+
+    def with_array_sizes(self, lengths: Mapping[Any, int]) -> "Kernel":
+        """Return the kernel whose arrays without a size have these, by their `Binding`, or 1."""
+        from vkrun.spirv.passes.array_sizes import with_array_sizes
+
+        open_arrays = (each for each in self.program.entry.bindings if each.array_size is None)
+        sizes = {(each.set, each.binding): lengths.get(each, 1) for each in open_arrays}
+        if (key := tuple(sizes.values())) not in self._sized:
+            module = with_array_sizes(self.program.analysis, sizes)
+            self._sized[key] = Kernel(self.program.rewritten(module), self.device)
+        return self._sized[key]
+
+    def launch_on(self, arguments: Sequence[object], grid: Any, push: Push | None) -> None:
+        """Complete a call whose grid has been checked, and launch it. For vkrun's own code."""
         call = CompleteCall(self.engine, self.program, arguments, push)
         packed = self._pack(call.push) if self._needs_push or push is not None else b""
         self._launch_any(call.arguments, grid, packed, call.kept)

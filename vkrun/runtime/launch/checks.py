@@ -96,7 +96,7 @@ def _check_subgroup_size(program: Program, target: Target, device: str) -> None:
             else f"cannot promise any, and reports {target.subgroup_size}"
         )
         raise MissingFeatureError(f"{program.title} needs subgroups of {size}; {device} {has}")
-    if width % size:
+    if width % size and program.requests.subgroup_size:  # Its compiler has counted on that.
         raise InputError(
             f"{program.title} has a local size of {width} along x, which cannot be made of full "
             f"subgroups of {size}"

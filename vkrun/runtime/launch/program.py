@@ -115,10 +115,6 @@ class Program(KernelModule):
                     f"set {binding.set} binding {binding.binding} of {self.title} is a depth "
                     "image, a multisampled one or an attachment, which only drawing can fill"
                 )
-        if sum(binding.array_size is None for binding in bindings) > 1:
-            raise UnsupportedError(
-                f"{self.title} has more than one array of buffers without a size"
-            )
         if sum(binding.array_size or 1 for binding in bindings) > _MAX_DESCRIPTORS:
             raise UnsupportedError(f"{self.title} has more than {_MAX_DESCRIPTORS:,} buffers")
         if any(binding.array_size == 0 for binding in bindings):

@@ -3,24 +3,46 @@
 from collections.abc import Iterator
 
 from vkrun.spirv.analysis.facts import Analysis
-from vkrun.spirv.analysis.pointers import CHAINS
-from vkrun.spirv.analysis.usage import WRITE, Usage
-from vkrun.spirv.generated_grammar import Decoration, MemoryAccess, Op, StorageClass
+from vkrun.spirv.analysis.usage import Usage
+from vkrun.spirv.generated_grammar import Capability, Decoration, MemoryAccess, Op
 from vkrun.spirv.interface import NO_SET, Array, Binding, Member, Scalar, Struct
-
-_OFFSETS = CHAINS | {Op.PtrAccessChain, Op.CopyObject}
-_CASTS = frozenset([Op.Bitcast, Op.ConvertPtrToU, Op.ConvertUToPtr, Op.IAdd, Op.ISub])
 
 
 def pointers_in(analysis: Analysis, variable: int, usage: Usage) -> Iterator[Binding]:
-    """Yield a binding for each pointer in a block, numbered by the pointer's offset."""
-    block = analysis.block_layout(variable).type
+    """Yield a binding for each pointer in a block, numbered by the pointer's offset.
+
+    A 64-bit integer counts as one if the kernel makes a pointer of it.
+    """
+    declared = (each.capability for each in analysis.module.find(Op.Capability))
+    if Capability.PhysicalStorageBufferAddresses not in declared:
+        return
+    from vkrun.spirv.analysis.address_flow import AddressFlow  # Few kernels need it.
+
+    block, flow = analysis.block_layout(variable).type, AddressFlow(analysis, usage)
     assert isinstance(block, Struct)
-    numbers = [n for n, member in enumerate(block.members) if getattr(member.type, "pointee", 0)]
-    written = set(_written_members(analysis, variable, usage)) if numbers else set()
-    for number in numbers:
-        target = target_of(analysis, block.keys[number], block.members[number])
-        yield target._replace(written=number in written or (None in written and target.written))
+    followed, written = flow.followed(), flow.followed(only_written=True)
+    for number, (key, member) in enumerate(zip(block.keys, block.members, strict=True)):
+        if getattr(member.type, "pointee", 0):
+            target = target_of(analysis, key, member)
+        elif number in followed.pushed:
+            target = _target_of_integer(analysis, key, member, flow.pointees(number))
+        else:
+            continue
+        may_be_written = target.written and not written.are_all_pushed
+        yield target._replace(written=number in written.pushed or may_be_written)
+
+
+def _target_of_integer(
+    analysis: Analysis, name: str, member: Member, pointees: set[int]
+) -> Binding:
+    """Return what an integer leads to: an array of the scalars that the kernel finds there."""
+    scalars = {scalar for each in pointees for scalar in analysis.layouts.layout(each).scalars}
+    element = next(iter(scalars)) if len(scalars) == 1 else Scalar("u8", 1)
+    block = Struct(None, (Member(None, 0, Array(element, None, element.size, 0)),), 0)
+    names = frozenset(each.name for each in scalars)
+    return Binding(
+        NO_SET, member.offset, (name,), "address", 1, block, names, True, True, False, ()
+    )
 
 
 def target_of(analysis: Analysis, name: str, pointer: Member) -> Binding:
@@ -57,39 +79,3 @@ def promised_alignment(analysis: Analysis, usage: Usage) -> int:
             mask, alignment, *_ = *rest[each.opcode == Op.Store :], 0, 0
             promises += [alignment] if mask & MemoryAccess.Aligned else []
     return max(promises)
-
-
-def _written_members(analysis: Analysis, variable: int, usage: Usage) -> Iterator[int | None]:
-    """Yield the members from which a write's address may come, and None for any other source."""
-    module = analysis.module
-    pending = [
-        pointer
-        for instruction in usage.instructions()
-        for pointer, access in usage.pointers_of(instruction)
-        if access & WRITE and module.storage_class(pointer) == StorageClass.PhysicalStorageBuffer
-    ]
-    seen = set(pending)
-    while pending:
-        source, origins = module.define(pending.pop()), list[int]()
-        path = analysis.pointers.trace(source.pointer) if source.opcode == Op.Load else None
-        if source.opcode in _OFFSETS:
-            origins = list(source.operands[:1])
-        elif source.opcode in _CASTS:
-            origins = list(source.operands)
-        elif source.opcode == Op.Phi:
-            origins = [value for value, _ in source.incoming]
-        elif source.opcode == Op.Select:
-            _, *origins = source.operands
-        elif path and path.variable == variable and len(path.subscripts) == 1:
-            yield path.subscripts[0].value
-        elif path and _is_plain_local(analysis, usage, path.variable):
-            origins = [x.object for x in usage.users[path.variable] if x.opcode == Op.Store]
-        elif source.opcode != Op.Constant:
-            yield None
-        pending += set(origins) - seen
-        seen.update(origins)
-
-
-def _is_plain_local(analysis: Analysis, usage: Usage, variable: int) -> bool:
-    is_local = analysis.module.storage_class(variable) == StorageClass.Function
-    return is_local and all(user.opcode in (Op.Load, Op.Store) for user in usage.users[variable])

@@ -1,9 +1,11 @@
 """Giving specialization constants their values."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vkrun.base.errors import InputError, printable, quoted
+from vkrun.base.errors import InputError, KernelWarning, printable, quoted
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.generated_grammar import Decoration, ExecutionMode, Op
@@ -18,7 +20,10 @@ def specialize(analysis: Analysis, values: Mapping[str | int, object]) -> Module
     replacements = {}
     for key, value in values.items():
         chosen = {c.id for c in declared.values() if str(key) in (c.name, str(c.id))}
-        if not chosen:
+        if not chosen and _is_id(key):  # Vulkan ignores it, so hosts give all variants one list.
+            message = f"the kernel has no specialization constant {key}, so its value is ignored"
+            warnings.warn(message, KernelWarning, stacklevel=2)
+        elif not chosen:
             distinct = analysis.distinct_spec_constants()
             known = ", ".join(printable(c.name or str(c.id)) for c in distinct) or "none"
             raise InputError(
@@ -31,6 +36,37 @@ def specialize(analysis: Analysis, values: Mapping[str | int, object]) -> Module
                 replacements[target] = _with_default(module.define(target), constant, value)
     instructions = (replacements.get(each.result, each) for each in module.instructions)
     return Module(module.version_word, module.bound, instructions)
+
+
+def _is_id(key: object) -> bool:
+    return str(key).isascii() and str(key).isdecimal() and len(str(key)) <= 10
+
+
+def with_constant_bytes(module: Module, values: Mapping[int, bytes]) -> Module:
+    """Return the module as a driver sees it if it is given these bytes for the constants' ids.
+
+    A constant that has no value and several defaults keeps them all, and so loses its id.
+    """
+    by_id = defaultdict(list)
+    for each in module.find(Op.Decorate):
+        if each.decoration == Decoration.SpecId and each.parameters:
+            by_id[each.parameters[0]].append(each)
+    replacements, dropped = {}, set[Instruction]()
+    for number, decorations in by_id.items():
+        constants = [module.define(each.target) for each in decorations]
+        if number in values:
+            bits = int.from_bytes(values[number], "little")
+            for old in constants:
+                kind = module.define(old.result_type, Op.TypeBool, Op.TypeInt, Op.TypeFloat)
+                width = 0 if kind.opcode == Op.TypeBool else kind.width
+                is_signed = kind.opcode == Op.TypeInt and bool(kind.signedness)
+                replacements[old.result] = _with_bits(old, bits, width, is_signed)
+        elif len({(each.opcode, *each.operands) for each in constants}) > 1:
+            dropped.update(decorations)
+    if not (replacements or dropped):
+        return module
+    kept = (x for x in module.instructions if x.opcode != Op.Decorate or x not in dropped)
+    return Module(module.version_word, module.bound, (replacements.get(x.result, x) for x in kept))
 
 
 def with_one_default(analysis: Analysis, given: Mapping[Any, object] | None) -> Analysis:
@@ -78,10 +114,17 @@ def _with_default(old: Instruction, constant: SpecConstant, value: object) -> In
     what = f"specialization constant {printable(constant.name or str(constant.id))}"
     scalar = constant.type
     bits = int.from_bytes(pack_scalar(scalar, value, what), "little")
-    if scalar.name == "bool":
+    width = 0 if scalar.name == "bool" else scalar.size * 8
+    return _with_bits(old, bits, width, scalar.name.startswith("i"))
+
+
+def _with_bits(old: Instruction, bits: int, width: int, is_signed: bool) -> Instruction:
+    """Return a specialization constant with another default. A boolean has the width 0."""
+    if not width:
         opcode = Op.SpecConstantTrue if bits else Op.SpecConstantFalse
         return make(opcode, old.result_type, old.result)
-    if scalar.name.startswith("i"):
-        bits = signed(bits, scalar.size * 8)  # A narrow literal is sign-extended to its word.
-    words = [bits >> shift & 0xFFFFFFFF for shift in range(0, scalar.size * 8, 32)]
+    bits &= (1 << min(width, 64)) - 1
+    if is_signed:
+        bits = signed(bits, width)  # A narrow literal is sign-extended to its word.
+    words = [bits >> shift & 0xFFFFFFFF for shift in range(0, min(width, 64), 32)]
     return make(Op.SpecConstant, old.result_type, old.result, *words)
