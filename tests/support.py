@@ -17,9 +17,10 @@ from unittest import mock
 
 import pytest
 
+from vkrun.base.errors import Error
 from vkrun.cli import main
 from vkrun.compilers import shaders
-from vkrun.devtools.process import children, isolation
+from vkrun.devtools.process import children, isolation, workers
 
 ROOT = Path(__file__).parent.parent
 SHADERS = ROOT / "shaders"
@@ -99,11 +100,11 @@ def vkrun(*words, cwd=".", new_process=False, **options):
     """Run the command line, and return its status and its output as `subprocess.run` does.
 
     It runs in this process, which saves starting Python and importing NumPy and xDSL. It gets a
-    process of its own with `new_process`, which a test of a crash needs, with --timeout, and with
-    any option of `run`.
+    process of its own with `new_process`, which a test of a crash needs, with --timeout, with a
+    program after --, and with any option of `run`.
     """
     words = list(map(str, words))
-    if new_process or options or "--timeout" in words:
+    if new_process or options or {"--timeout", "--"} & {*words}:
         result = run([VKRUN, *words], cwd=cwd, **options)
     else:
         with contextlib.chdir(cwd):
@@ -116,10 +117,23 @@ def _in_this_process(words):
     def without_a_child(serve, work):  # A process that has opened Vulkan must not fork.
         return 0, isolation.answer_of(work)
 
+    def without_workers(work, tasks, jobs, timeout):
+        for task in tasks:
+            try:
+                yield (
+                    task,
+                    isolation.result_of(
+                        *without_a_child(None, functools.partial(work, task)), None
+                    ),
+                )
+            except Error as error:
+                yield task, error
+
     with (
         _captured("stdout", 1) as stdout,
         _captured("stderr", 2) as stderr,
         mock.patch.object(children, "run", without_a_child),
+        mock.patch.object(workers, "run_tasks", without_workers),
         mock.patch.object(gc, "freeze"),
         mock.patch.dict(os.environ),
         warnings.catch_warnings(action="default"),

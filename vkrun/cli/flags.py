@@ -48,8 +48,8 @@ def _number(
 amount = _number(float, 0, sys.float_info.max, "a finite number that is not negative")
 positive = _number(float, math.ulp(0), 1e30, "a number above 0")
 count = _number(int, 1, 10**9, "a whole number from 1 to 1000000000")
-_whole = _number(int, 0, 2**62, "a whole number that is not negative")
-_seconds = _number(float, 1e-6, 1e8, "a number of seconds above 0")
+whole = _number(int, 0, 2**62, "a whole number that is not negative")
+seconds = _number(float, 1e-6, 1e8, "a number of seconds above 0")
 _seed = _number(int, 0, 2**32 - 1, "a whole number from 0 to 4294967295")
 
 
@@ -57,7 +57,7 @@ def _sizes(text: str) -> tuple[int, ...]:
     parts = text.lower().replace("x", ",").split(",")
     if len(parts) > 3:
         raise argparse.ArgumentTypeError(f"{text.strip()!r} has more than three sizes")
-    return tuple(map(_whole, parts))
+    return tuple(map(whole, parts))
 
 
 def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -70,9 +70,22 @@ def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> 
         add("--device", metavar="INDEX|NAME", help="also VKRUN_DEVICE; see `vkrun devices`")
     add("--backend", choices=["auto", "kompute", "vulkan"], help="also VKRUN_BACKEND")
     add("--validate", action="store_true", help="run under the Khronos validation layer")
-    add("--timeout", type=_seconds, metavar="S", help="give up on the device after S seconds")
+    add("--timeout", type=seconds, metavar="S", help="give up on the device after S seconds")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("-v", "--verbose", action="store_true", help="say more on standard error")
+
+
+def add_tolerance_flags(add: Callable[..., object]) -> None:
+    add("--rtol", type=amount, help="relative tolerance for floats")
+    add("--atol", type=amount, help="absolute tolerance for floats")
+    add("--ulp", type=whole, help="tolerance in units in the last place")
+
+
+def add_jobs_flag(add: Callable[..., object]) -> None:
+    jobs = _number(int, 1, 1024, "a whole number from 1 to 1024")
+    add(
+        "-j", "--jobs", type=jobs, default=1, metavar="N", help="run N cases at a time (default: 1)"
+    )
 
 
 def add_mlir_flags(add: Callable[..., object]) -> None:
@@ -84,7 +97,7 @@ def add_mlir_flags(add: Callable[..., object]) -> None:
 def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tuning").add_argument
     add("--tune", action="store_true", help="search the schedules of linalg ops, and keep the best")
-    add("--tune-seconds", type=_seconds, metavar="S", help="--tune, for this long (default: 60)")
+    add("--tune-seconds", type=seconds, metavar="S", help="--tune, for this long (default: 60)")
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -138,9 +151,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
     add_mlir_flags(add)
     add = parser.add_argument_group("results").add_argument
     add("--expect", **many, metavar="ARG:VALUE", help="compare a buffer after the run")
-    add("--rtol", type=amount, help="relative tolerance for floats")
-    add("--atol", type=amount, help="absolute tolerance for floats")
-    add("--ulp", type=_whole, help="tolerance in units in the last place")
+    add_tolerance_flags(add)
     add("--out", **many, metavar="ARG:@FILE", help="save a buffer")
     add_device_flags(parser, several_devices)
 
@@ -154,8 +165,8 @@ def _settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
     }
     if "push" in given:
         given["push"] = push_assignments(given["push"])
-    if seconds := getattr(arguments, "tune_seconds", None):
-        given["tune"] = seconds
+    if limit := getattr(arguments, "tune_seconds", None):
+        given["tune"] = limit
     return given
 
 

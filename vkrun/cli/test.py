@@ -1,9 +1,10 @@
 """Run case files, and every NAME.vkrun.toml under the folders given."""
 
 import argparse
+import contextlib
 import functools
 from collections import Counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vkrun.base import files
 from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
@@ -11,7 +12,11 @@ from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case
 from vkrun.cli import console, flags
-from vkrun.devtools.process.isolation import isolated, on_the_device
+from vkrun.devtools.process import workers
+from vkrun.devtools.process.isolation import explained, isolated, on_the_device
+
+if TYPE_CHECKING:
+    from vkrun.cli.case_loader import CaseLoader
 
 
 class CaseOutcome(NamedTuple):
@@ -26,11 +31,13 @@ class CaseOutcome(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  vkrun test shaders/ --device swiftshader"
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a case file or a folder")
+    flags.add_jobs_flag(parser.add_argument)
     flags.add_device_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import vkrun.cases.prepared_case  # noqa: F401 (else each child would import it afresh)
+    import vkrun.api.device  # noqa: F401 (else each child would import it afresh)
+    from vkrun.cli.case_loader import CaseLoader
 
     paths = casefile.find_case_files(arguments.paths)
     if not paths:
@@ -46,11 +53,14 @@ def main(arguments: argparse.Namespace) -> int:
         except Error as error:
             results.append(CaseOutcome(printable(path), "error", error.exit_status, str(error)))
             _show(results[-1], arguments)
-    for done, (name, case) in enumerate(cases):
-        with Progress() as progress:
-            progress.show(done, len(cases), name)
-            results.append(_result(name, case, arguments))
-        _show(results[-1], arguments)
+    run = functools.partial(_run, CaseLoader(arguments), arguments.timeout)
+    ended = workers.run_tasks(run, (case for _, case in cases), arguments.jobs, arguments.timeout)
+    with contextlib.closing(ended):
+        for done, (name, _) in enumerate(cases):
+            with Progress() as progress:
+                progress.show(done, len(cases), name)
+                results.append(_outcome(name, *next(ended)))
+            _show(results[-1], arguments)
     counts = Counter(result.outcome for result in results)
     # If every case was skipped, nothing was shown to work.
     status = max(result.status for result in results) or (0 if counts["passed"] else 3)
@@ -65,24 +75,20 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _run(case: Case, arguments: argparse.Namespace) -> list[str]:
-    from vkrun.api.cases import prepare_case
-
-    ready = prepare_case(case, flags.open_device(arguments))
-    with on_the_device(arguments.timeout):
+def _run(loader: "CaseLoader", timeout: float | None, case: Case) -> list[str]:
+    ready = loader.prepare(case)
+    with on_the_device(timeout):
         return [mismatch.report() for mismatch in ready.run()]
 
 
-def _result(name: str, case: Case, arguments: argparse.Namespace) -> CaseOutcome:
-    run = functools.partial(_run, case, arguments)
-    try:
-        reports = isolated(run, flags.kernels_of(case), arguments.timeout)
-    except MissingFeatureError as error:
-        return CaseOutcome(name, "skipped", 0, str(error))
-    except Error as error:
-        return CaseOutcome(name, "error", error.exit_status, str(error))
-    outcome, status = ("failed", 1) if reports else ("passed", 0)
-    return CaseOutcome(name, outcome, status, "\n".join(reports))
+def _outcome(name: str, case: Case, result: list[str] | Error) -> CaseOutcome:
+    if isinstance(result, MissingFeatureError):
+        return CaseOutcome(name, "skipped", 0, str(result))
+    if isinstance(result, Error):
+        report = str(explained(result, flags.kernels_of(case)))
+        return CaseOutcome(name, "error", result.exit_status, report)
+    outcome, status = ("failed", 1) if result else ("passed", 0)
+    return CaseOutcome(name, outcome, status, "\n".join(result))
 
 
 def _show(result: CaseOutcome, arguments: argparse.Namespace) -> None:

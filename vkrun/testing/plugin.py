@@ -11,6 +11,7 @@ from vkrun.base.errors import Error, MissingFeatureError
 from vkrun.cases.case import CASE_SUFFIX, Case
 
 if TYPE_CHECKING:
+    from vkrun.api.cases import LoadedKernels
     from vkrun.api.device import Device
 
 
@@ -24,6 +25,7 @@ class _Setup(NamedTuple):
 
 _CHOICES = pytest.StashKey[list[_Setup]]()
 _DEVICES = pytest.StashKey["dict[_Setup, Device]"]()
+_KERNELS: "pytest.StashKey[LoadedKernels]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -150,9 +152,10 @@ class _CaseItem(pytest.Item):
         self._case, self._choice = case, choice
 
     def runtest(self) -> None:
-        from vkrun.api.cases import prepare_case
+        from vkrun.api.cases import LoadedKernels, prepare_case
 
-        if mismatches := prepare_case(self._case, _open(self.config, self._choice)).run():
+        loaded = self.config.stash.setdefault(_KERNELS, LoadedKernels())
+        if mismatches := prepare_case(self._case, _open(self.config, self._choice), loaded).run():
             pytest.fail("\n".join(mismatch.report() for mismatch in mismatches), pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

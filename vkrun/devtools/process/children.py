@@ -23,12 +23,62 @@ Serve = Callable[[Any, int], None]  # Takes the work and a file for its answer, 
 
 def run(serve: Serve, work: object) -> tuple[int, bytes]:
     """Call `serve` in a child. Return its exit status, negative for a signal, and what it wrote."""
-    for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    _clean_up_on_signals()
     if sys.platform == "linux" and FORKS:
         return _fork(serve, work)
     return _spawn(serve, work)
+
+
+def _clean_up_on_signals() -> None:
+    for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
+class LastingChild:
+    """A child that talks to us through `connection`, for as long as we like."""
+
+    def __init__(self, serve: Callable[[Any, Any], None], work: object) -> None:
+        """Call `serve` in a child, with its end of the connection and with `work`."""
+        import multiprocessing
+
+        _clean_up_on_signals()
+        gc.freeze()
+        context: Any = multiprocessing.get_context(
+            "fork" if sys.platform == "linux" and FORKS else "spawn"
+        )
+        self.connection, its_end = context.Pipe()
+        arguments = serve, its_end, work, warnings.showwarning
+        self._process = context.Process(target=_as_lasting, args=arguments)
+        self._process.start()
+        its_end.close()
+
+    def wait(self) -> int:
+        """Return its exit status once it has ended, which is negative for a signal."""
+        self._process.join()
+        return int(self._process.exitcode)
+
+    def close(self) -> None:
+        """End it. If it is at work, it first gets a moment to remove its temporary files."""
+        if self._process.is_alive():
+            _interrupt(self._process.pid, lambda: not self._process.is_alive())
+        _end_group(self._process.pid)
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+def _as_lasting(
+    serve: Callable[[Any, Any], None], end: Any, work: object, show_warning: Any
+) -> None:
+    status = 1
+    try:
+        _follow_parent(show_warning)
+        serve(end, work)
+    except KeyboardInterrupt:
+        status = 0
+    finally:
+        os._exit(status)
 
 
 if sys.platform == "linux":
@@ -96,6 +146,12 @@ def _spawn(serve: Serve, work: object) -> tuple[int, bytes]:
 
 
 def _as_spawned(serve: Serve, work: object, path: str, show_warning: Any) -> None:
+    _follow_parent(show_warning)
+    serve(work, os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0)))
+
+
+def _follow_parent(show_warning: Any) -> None:
+    """Make a child of `multiprocessing` warn as its parent does, and end when that does."""
     import multiprocessing
     import threading
 
@@ -106,9 +162,10 @@ def _as_spawned(serve: Serve, work: object, path: str, show_warning: Any) -> Non
             os._exit(1)
 
     _lead_a_group()
+    if sys.platform == "linux" and (parent := multiprocessing.parent_process()):
+        _end_group_at_close_of(parent.sentinel)
     threading.Thread(target=end_with_parent, daemon=True).start()
     warnings.showwarning = show_warning
-    serve(work, os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0)))
 
 
 def _lead_a_group() -> None:

@@ -17,23 +17,39 @@ _TIMED_OUT = b"Timeout ("  # How faulthandler's report starts.
 _answer_file: int | None = None  # In the child, the file that its parent will read.
 
 
+class KernelTimeoutError(DeviceError):
+    """A child has been on the device for longer than the user allows."""
+
+
 def isolated(work: Callable[[], T], kernels: Sequence[str] = (), timeout: float | None = None) -> T:
     """Call `work` in a child process, and return its result or raise its error.
 
     `kernels` and `timeout` only serve to explain a fault. `work` must be picklable, since only
     Linux can fork.
     """
-    status, answer = children.run(_serve, work)
+    try:
+        return result_of(*children.run(_serve, work), timeout)  # type: ignore[no-any-return]
+    except DeviceError as error:
+        raise explained(error, kernels) from None
+
+
+def result_of(status: int, answer: bytes, timeout: float | None) -> Any:
+    """Return the result in a child's answer, or raise its error, or the reason that it has none."""
     if answer.startswith(_TIMED_OUT):
-        raise DeviceError(f"the kernel did not finish within the timeout of {timeout:g} s")
+        raise KernelTimeoutError(f"the kernel did not finish within the timeout of {timeout:g} s")
     if status in children.INTERRUPTED:
         raise KeyboardInterrupt
     result, error = pickle.loads(answer) if answer and not status else (None, _crash_error(status))
-    if isinstance(error, DeviceError):
-        raise DeviceError(f"{error}{_validation_hint(kernels)}")
     if error:
         raise error
-    return result  # type: ignore[return-value]
+    return result
+
+
+def explained(error: Error, kernels: Sequence[str]) -> Error:
+    """Return an error. That of a crash also says if one of these kernels is invalid."""
+    if isinstance(error, DeviceError) and not isinstance(error, KernelTimeoutError):
+        return DeviceError(f"{error}{_validation_hint(kernels)}")
+    return error
 
 
 @contextlib.contextmanager
@@ -61,11 +77,17 @@ def answer_of(work: Callable[[], object]) -> bytes:
         return pickle.dumps((None, as_error(failure)))
 
 
-def _serve(work: Callable[[], Any], answer_file: int) -> None:
+def become_child(answer_file: int) -> None:
+    """Set up a new child, whose parent will look in this file for the report of a timeout."""
     global _answer_file
-    _answer_file, status = answer_file, 1
+    _answer_file = answer_file
+    sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
+
+
+def _serve(work: Callable[[], Any], answer_file: int) -> None:
+    status = 1
     try:
-        sys.unraisablehook = lambda _: None  # Ctrl-C may land in a finalizer; the parent ends us.
+        become_child(answer_file)
         answer = answer_of(work)
         with open(answer_file, "wb") as file:
             file.write(answer)
