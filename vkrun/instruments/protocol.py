@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from vkrun.base.errors import Error
 from vkrun.instruments.findings import Finding
-from vkrun.instruments.settings import DispatchSettings
+from vkrun.instruments.footprint import Footprint
+from vkrun.instruments.settings import DispatchSettings, KernelMemory
 from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module
 
@@ -31,6 +32,7 @@ class Report(NamedTuple):
     error: Error | None = None  # Why the dispatch has failed, if that is no fault of the kernel.
     # For each argument whose writes were all seen: an element for each byte, 0 if nothing wrote it.
     written: Mapping[int, "NDArray[uint32]"] = {}
+    touched: Sequence[tuple[KernelMemory, Footprint]] = ()  # Its arguments, then other buffers.
 
 
 NOTHING_TO_REPORT = Report()
@@ -46,6 +48,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
             merged.output + each.output,
             merged.error or each.error,
             {**merged.written, **each.written},
+            [*merged.touched, *each.touched],
         )
     return merged
 

@@ -15,6 +15,7 @@ from vkrun.instruments.sanitizer.check import Check
 from vkrun.instruments.sanitizer.checked_code import CheckedCode
 from vkrun.instruments.sanitizer.checks.nans import NanCheck
 from vkrun.instruments.sanitizer.instrument import Sanitizer, SanitizerOptions
+from vkrun.instruments.sanitizer.tracer import Tracer
 from vkrun.instruments.settings import NO_ADDRESSES, AddressSpace, ArgumentLabel, KernelMemory
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.instrumentation import instrumented_submits
@@ -57,7 +58,7 @@ class Checker:
             needs_fences=not engine.quirks.waits_at_fences,
             extra_checks=extra,
         )
-        self._sanitizer = Sanitizer(options)
+        self._sanitizer, self._tracer = Sanitizer(options), Tracer(options)
         self._validity = weakref.WeakKeyDictionary[Program, Report]()
 
     def run(
@@ -79,6 +80,14 @@ class Checker:
                 for dispatch, report in zip(submit.dispatches, reports, strict=True):
                     show_output(report)
                     yield dispatch, merge_reports([self._validity_of(dispatch), report])
+
+    def trace(self, sequence: LaunchSequence, proceed: Link) -> Iterator[Report]:
+        """Run a sequence, and yield for each dispatch a report of the bytes that it has touched."""
+        self._engine.queue.validate(sequence)
+        with self._address_space(sequence) as space:
+            for submit in instrumented_submits(sequence, [self._tracer], space):
+                submit.run(proceed)
+                yield from submit.reports()
 
     def _validity_of(self, dispatch: LaunchSequence) -> Report:
         [(program, _)] = dispatch.uses

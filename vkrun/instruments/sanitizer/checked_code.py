@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vkrun.instruments.builder import Instrumenter
 from vkrun.spirv.analysis.accesses import Access, Located, located
-from vkrun.spirv.generated_grammar import BuiltIn, MemorySemantics, Op
+from vkrun.spirv.generated_grammar import BuiltIn, LoopControl, MemorySemantics, Op
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Instruction, Module
@@ -245,6 +245,10 @@ class CheckedCode(Instrumenter):
                 check.at_access(visit)
         for check in checks:
             check.before(place)
+        if self.current.opcode == Op.LoopMerge and self.current.loop_control & LoopControl.Unroll:
+            # The driver would compile every copy of every check.
+            control = self.current.loop_control ^ LoopControl.Unroll | LoopControl.DontUnroll
+            self.current = self.current.replace(loop_control=control)
         self.code.append(self.current)
         if place.instruction.result or place.instruction.opcode in _BARRIERS:
             for check in checks:
