@@ -5,8 +5,8 @@ import contextlib
 import io
 import os
 import stat
-from collections.abc import Callable, Mapping
-from typing import BinaryIO
+from collections.abc import Callable, Iterator, Mapping
+from typing import BinaryIO, TextIO
 
 from vkrun.base.errors import InputError, printable
 
@@ -125,6 +125,32 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {shown(path)}: it is a folder, or is in none")
 
 
+def check_folder_is_writable(path: Path) -> None:
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write in the folder {shown(path)}")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Yield a file for a long text, which takes the place of `path` if the block ends well."""
+    check_writable(path)
+    target = os.path.realpath(path)
+    temporary = _name_beside(target)
+    try:
+        with open(temporary, "x", encoding="utf-8") as file:
+            yield file
+        os.replace(temporary, target)
+    except OSError as error:
+        raise InputError(f"cannot write {shown(path)}: {_cause(error)}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def _name_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".vkrun-{os.urandom(8).hex()}.tmp")
+
+
 def write_atomically(path: Path, data: Contents) -> None:
     """Replace the file in one step, so that it is either whole or as it was."""
     write_all_atomically({path: data})
@@ -141,7 +167,7 @@ def write_all_atomically(contents: Mapping[Path, Contents]) -> None:
                     _write(stream, data)
                 continue
             target = os.path.realpath(path)
-            temporary = os.path.join(os.path.dirname(target), f".vkrun-{os.urandom(8).hex()}.tmp")
+            temporary = _name_beside(target)
             staged[temporary] = path, target
             with open(temporary, "xb") as file:
                 _write(file, data)

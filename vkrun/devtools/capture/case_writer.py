@@ -1,38 +1,39 @@
 """Saving the records of dispatches as case files that stand alone."""
 
 import contextlib
-import hashlib
+import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from vkrun.base import files
-from vkrun.base.errors import Error, IncompleteError, InputError, quoted
+from vkrun.base.errors import Error, IncompleteError, InputError
+from vkrun.base.overlaps import OverlapGroup
 from vkrun.cases import casefile
-from vkrun.cases.case import CASE_SUFFIX, Case, Step
+from vkrun.cases.case import ADDRESS_MARK, CASE_SUFFIX, Case, Step
 from vkrun.compilers.options import Options
+from vkrun.devtools.capture.blobs import BlobStore
+from vkrun.devtools.capture.limit import capture_limit_mib
 from vkrun.devtools.capture.record import DispatchRecord
-from vkrun.instruments.settings import KernelMemory, may_leave_arguments
+from vkrun.instruments.settings import KernelMemory
 from vkrun.runtime.arguments.memref import element_of
-from vkrun.spirv.interface import NO_SET, scalar_bytes
+from vkrun.spirv.interface import NO_SET, Scalar, Struct, scalar_bytes
+from vkrun.spirv.module import Module
 from vkrun.spirv.packing import unpack
 
 DEFAULT_LIMIT_MIB = 1024
 _UNFINISHED = b"# This launch never finished, so its expectations are only its inputs.\n"
-_BLOBS = "blobs"
 _MIN_FILE_BYTES = 4096  # What even a small file takes on a disk.
 
 
 class CaseWriter:
     """Writes dispatches into one folder, up to VKRUN_CAPTURE_LIMIT. Equal data is stored once."""
 
-    def __init__(self, folder: str) -> None:
-        limit = os.environ.get("VKRUN_CAPTURE_LIMIT") or str(DEFAULT_LIMIT_MIB)
-        if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", limit):
-            raise InputError(f"VKRUN_CAPTURE_LIMIT is {quoted(limit)}; it must be a number of MiB")
-        files.make_directory(os.path.join(folder, _BLOBS))
+    def __init__(self, folder: str, default_limit_mib: int = DEFAULT_LIMIT_MIB) -> None:
+        limit = capture_limit_mib() or str(default_limit_mib)
+        self.blobs = BlobStore(folder)
         self._folder, self._limit = folder, limit
         self._room = float(limit) * (1 << 20)
         self._ending: str | None = None  # Why it has stopped, once it has.
@@ -40,21 +41,22 @@ class CaseWriter:
 
     def next_path(self, kernel: str) -> str:
         """Return an unused path for a dispatch of a kernel. Processes may share a folder."""
-        name = re.sub(r"[^A-Za-z0-9_]", "_", kernel)[:40]
+        name = plain_name(kernel)
         paths = (
             os.path.join(self._folder, f"{os.getpid()}-{number:06}-{name}{CASE_SUFFIX}")
             for number in self._numbers
         )
         return next(path for path in paths if not os.path.exists(path))
 
-    def save(self, path: str, record: DispatchRecord) -> None:
+    def save(self, path: str, record: DispatchRecord, *, may_write_parts: bool = False) -> None:
         """Write a record, or replace it once it has finished.
 
-        If that fails, the file says so, and this and every later call raise `IncompleteError`.
+        With `may_write_parts`, the case allows its outputs to be partly unwritten. If saving fails,
+        the file says so, and this and every later call raise `IncompleteError`.
         """
         if self._ending is None:
             try:
-                return self._write(path, record)
+                return self._write(path, record, may_write_parts)
             except Error as error:
                 self._ending = f"the capture has stopped early: {error}"
             with contextlib.suppress(OSError):
@@ -63,23 +65,12 @@ class CaseWriter:
                 files.write_atomically(path, casefile.format_incomplete(self._ending))
         raise IncompleteError(self._ending)
 
-    def _write(self, path: str, record: DispatchRecord) -> None:
-        if may_leave_arguments(record.kernel, record.settings):
-            reason = (
-                f"{record.kernel.title} may use addresses that a capture cannot replay: give each "
-                "as a push constant, with a Buffer"
-            )
-            files.write_atomically(path, casefile.format_incomplete(reason))
-            return
-        contents: dict[files.Path, bytes | memoryview] = {}
-
-        def store(data: bytes | memoryview, suffix: str) -> str:
-            name = f"{_BLOBS}/{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
-            if not os.path.exists(os.path.join(self._folder, name)):
-                contents[os.path.join(self._folder, name)] = data
-            return name
-
-        text = casefile.format_case(case_of(record, store))
+    def _write(self, path: str, record: DispatchRecord, may_write_parts: bool) -> None:
+        case = case_of(record, self.blobs)
+        if may_write_parts:
+            outputs = (text.partition(":")[0] for text in case.steps[0].expect)
+            case = case._replace(allow_unwritten=tuple(filter(str.isdecimal, outputs)))
+        text, contents = casefile.format_case(case), self.blobs.take_unwritten()
         self._room -= sum(max(len(data), _MIN_FILE_BYTES) for data in contents.values())
         self._room -= 0 if os.path.exists(path) else max(len(text), _MIN_FILE_BYTES)
         contents[path] = text if record.after else _UNFINISHED + text
@@ -88,38 +79,76 @@ class CaseWriter:
         files.write_all_atomically(contents)
 
 
-def case_of(record: DispatchRecord, store: Callable[[bytes | memoryview, str], str]) -> Case:
-    """Return a case that replays a dispatch. `store(data, suffix)` gives a file's name for data."""
+def plain_name(kernel: str) -> str:
+    """Return a kernel's name as a part of a file's."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", kernel)[:40]
+
+
+def case_of(record: DispatchRecord, blobs: BlobStore) -> Case:
+    """Return a case that replays a dispatch, and add its data to a store."""
     kernel, settings, samplers, before, after = record
-    buffers, args, expect, pointed = {}, [], [], {}
+    buffers, pointed = dict[str, str](), dict[str | None, str]()
+    args, expect, addresses = list[str](), list[str](), list[str]()
+    addressed = settings.address_space.buffers
+    memories = [*settings.arguments, *addressed.values()]
+    # A case must expect something, if only that nothing changes.
+    are_outputs = [each.is_written for each in memories]
+    are_outputs = are_outputs if any(are_outputs) else [True] * len(memories)
+
+    def stored(data: memoryview, place: KernelMemory | OverlapGroup[object]) -> str:
+        return f"@{blobs.add(data, start=place.start if place.storage else 0)}"
+
+    def in_shared_buffer(index: int) -> str:
+        region, offset = before.places[index]
+        if (name := f"m{region}") not in buffers:
+            data = before.regions[region]
+            buffers[name] = f"{len(data)}xu8={stored(data, before.groups[region])}"
+        return f"${name}[{offset}:{offset + memories[index].size}]"
+
     for index, memory in enumerate(settings.arguments):
-        kind, (region, offset) = _type_prefix(memory), before.places[index]
-        if len(before.groups[region].members) == 1:
-            args.append(f"{kind}@{store(before.argument(index), '.bin')}")
+        is_pointer = memory.binding and memory.binding.set == NO_SET
+        if is_pointer and not memory.size:
+            continue  # It stays the number that it was.
+        kind, position = _type_prefix(memory), len(args) + len(pointed)
+        is_alone = len(before.groups[before.places[index][0]].members) == 1
+        text = kind + (
+            stored(before.argument(index), memory) if is_alone else in_shared_buffer(index)
+        )
+        if memory.binding and is_pointer:
+            pointed[memory.binding.name] = text
         else:
-            shared = before.regions[region]
-            buffers[f"m{region}"] = f"{len(shared)}xu8=@{store(shared, '.bin')}"
-            args.append(f"{kind}$m{region}[{offset}:{offset + memory.size}]")
-        if memory.binding and memory.binding.set == NO_SET:
-            pointed[memory.binding.name] = args.pop()
-        if memory.is_written:
-            expect.append(f"{index}:{kind}@{store((after or before).argument(index), '.bin')}")
-    layout = kernel.entry.push_constants
-    members = zip(layout.keys, layout.members, strict=True) if layout else ()
+            args.append(text)
+        if are_outputs[index]:
+            expect.append(f"{position}:{kind}{stored((after or before).argument(index), memory)}")
+    for index, address in enumerate(addressed, len(settings.arguments)):
+        addresses.append(f"{address:#x}={in_shared_buffer(index)}")
+        result = stored((after or before).argument(index), memories[index])
+        expect.append(f"{in_shared_buffer(index)}:{result}")
     step = Step(
-        store(kernel.analysis.module.to_bytes(), ".spv"),
+        blobs.add(_code_of(kernel.analysis.module), ".spv"),
         Options(entry=kernel.name, subgroup_size=kernel.subgroup_size),
         args=tuple(args),
         grid=settings.grid,
-        push=tuple(
-            f"{n}={pointed.get(key) or json.dumps(unpack(each.type, settings.push, each.offset))}"
-            for n, (key, each) in enumerate(members)
-        ),
+        push=tuple(_push_texts(kernel.entry.push_constants, settings.push, pointed)),
         expect=tuple(expect),
         samplers=tuple(f"{s}.{b}:{','.join(modes)}" for (s, b), modes in samplers.items()),
+        addresses=tuple(addresses),
     )
     # The launch may have been given untyped bytes, which need not fill whole elements.
     return Case("", (step,), buffers, reinterpret=True)
+
+
+_code_of = functools.lru_cache(maxsize=64)(Module.to_bytes)
+
+
+def _push_texts(
+    layout: Struct | None, push: bytes, pointed: dict[str | None, str]
+) -> Iterator[str]:
+    """Yield each push constant by its position. `pointed` has the targets of pointers, by name."""
+    members = zip(layout.keys, layout.members, strict=True) if layout else ()
+    for number, (key, (_, offset, kind)) in enumerate(members):
+        mark = ADDRESS_MARK if isinstance(kind, Scalar) and kind.pointee else ""
+        yield f"{number}={pointed.get(key) or mark + json.dumps(unpack(kind, push, offset))}"
 
 
 def _type_prefix(memory: KernelMemory) -> str:

@@ -5,8 +5,11 @@ import os
 import threading
 
 from vkrun.backends import host
+from vkrun.base import files
+from vkrun.cases.casefile import format_incomplete
 from vkrun.devtools.capture.case_writer import CaseWriter
 from vkrun.devtools.capture.record import DispatchRecord, MemorySnapshot
+from vkrun.instruments.settings import may_leave_arguments
 from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.launch.interception import Link
 from vkrun.runtime.launch.sequence import LaunchSequence
@@ -37,6 +40,13 @@ def _capture(engine: Engine, writer: CaseWriter, dispatch: LaunchSequence, proce
         MemorySnapshot, settings.arguments, functools.partial(_read, engine)
     )
     with _lock:
+        if may_leave_arguments(program, settings):
+            reason = (
+                f"{program.title} may use addresses that a capture cannot replay: give each as a "
+                "push constant, with a Buffer"
+            )
+            files.write_atomically(writer.next_path(program.name), format_incomplete(reason))
+            return proceed(dispatch)
         record = DispatchRecord(program, settings, samplers, snapshot())
         path = writer.next_path(program.name)
         # It is saved before it runs too, since a launch that crashes is the one most wanted.

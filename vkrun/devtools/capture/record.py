@@ -34,12 +34,14 @@ class MemorySnapshot:
 
 
 class DispatchRecord(NamedTuple):
-    """A module, its settings, and its memory before and after it has run."""
+    """A module, its settings, and its memory before and after it has run.
+
+    The snapshots have the arguments, and then the buffers of the settings' address space.
+    """
 
     kernel: KernelModule
     settings: DispatchSettings
-    samplers: Mapping[
-        tuple[int, int], tuple[str, str]
-    ]  # Filter and address mode, by set and binding.
+    # The filter and the address mode, by set and binding.
+    samplers: Mapping[tuple[int, int], tuple[str, str]]
     before: MemorySnapshot
     after: MemorySnapshot | None = None  # None if it has not finished.
