@@ -26,7 +26,7 @@ test-packages: runtime-packages
 	@$(SETUP) kompute
 	@touch $@
 
-.venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*)
+.venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*.[ch] runtime_c/*/*)
 	$(INSTALL) '.[kompute,mlir,slang]'
 	@"$(BIN)/python" -m compileall -q vkrun
 	@touch $@

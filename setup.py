@@ -1,5 +1,6 @@
-"""Builds libvkrun_mgpu.so. Everything else is in pyproject.toml."""
+"""Builds libvkrun_mgpu.so and libvkrun_layer.so. Everything else is in pyproject.toml."""
 
+import glob
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ HEADER = "runtime_c/vkrun_mgpu.h"
 
 
 class BuildLibrary(build_ext):
-    """It is a plain shared library, with its header beside it, and no Python module."""
+    """Each is a plain shared library, and no Python module. That of mgpu comes with a header."""
 
     def get_ext_filename(self, name: str) -> str:
         return os.path.join(*name.split(".")) + ".so"
@@ -23,7 +24,8 @@ class BuildLibrary(build_ext):
             extension.define_macros.append(("VKRUN_EDITABLE_PYTHON", python))
         self.force = True
         super().build_extension(extension)
-        shutil.copy(HEADER, os.path.dirname(self.get_ext_fullpath(extension.name)))
+        if extension is library:
+            shutil.copy(HEADER, os.path.dirname(self.get_ext_fullpath(extension.name)))
 
 
 library = Extension(
@@ -35,6 +37,15 @@ library = Extension(
     extra_link_args=["-Wl,-soname,libvkrun_mgpu.so", "-Wl,-z,nodelete"],
     optional=True,
 )
+layer = Extension(
+    "vkrun.devtools.applications.libvkrun_layer",
+    sources=sorted(glob.glob("runtime_c/layer/*.c")),
+    libraries=["pthread"],
+    extra_compile_args=["-fvisibility=hidden"],
+    extra_link_args=["-Wl,-z,nodelete"],  # The loader unloads it, but its fork handlers stay.
+    optional=True,
+)
 setup(
-    ext_modules=[library] if sys.platform == "linux" else [], cmdclass={"build_ext": BuildLibrary}
+    ext_modules=[library, layer] if sys.platform == "linux" else [],
+    cmdclass={"build_ext": BuildLibrary},
 )

@@ -8,7 +8,7 @@ GRAMMAR = ROOT / ".tools/conda/include/spirv/unified1/spirv.core.grammar.json"
 
 
 def assert_unchanged(folder, count):
-    written = list(folder.rglob("generated_*.py"))
+    written = list(folder.rglob("generated_*"))
     assert len(written) == count
     for path in written:
         assert path.read_text() == (ROOT / path.relative_to(folder)).read_text(), path.name
@@ -18,6 +18,12 @@ def test_vulkan(tmp_path):
     need_module("vulkan_object")
     run([sys.executable, ROOT / "tools/generate_vulkan.py", tmp_path])
     assert_unchanged(tmp_path, 3)
+
+
+def test_the_layer(tmp_path):
+    need_module("vulkan_object")
+    run([sys.executable, "-m", "tools.generate_layer", tmp_path], cwd=ROOT)
+    assert_unchanged(tmp_path, 2)
 
 
 def test_spirv(tmp_path):

@@ -74,6 +74,8 @@ def check_the_main_job_and_the_library(bin_folder, folder, backend, numpy):
     assert str(ROOT) not in flags
     succeed([tool("cc"), ROOT / "runtime_c/example.c", *flags.split(), "-o", "example"], **options)
     assert succeed([folder / "example", "add.spv"], **options) == "11 22 33 44\n"
+    succeed([vkrun, "capture", "cases", "--", folder / "example", "add.spv"], **options)
+    assert succeed([vkrun, "test", "cases"], **options).endswith("1 passed, 0 failed\n")
 
 
 def test_the_wheel_from_the_sdist_with_kompute(source, tmp_path):
@@ -98,3 +100,5 @@ def test_it_installs_without_a_c_compiler(source, tmp_path):
     succeed([*pip, source], env={"CC": "/nowhere/cc"})
     result = run([sys.executable, "-m", "vkrun", "config"], cwd=tmp_path / "site")
     assert_fails(result, 3, "was not built", "C compiler")
+    result = run([sys.executable, "-m", "vkrun", "check", "--", "true"], cwd=tmp_path / "site")
+    assert_fails(result, 3, "libvkrun_layer.so was not built", "C compiler")

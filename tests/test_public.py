@@ -42,6 +42,8 @@ MLIR_FLAGS = "--fast-math --pipeline --dump-ir"
 DEVICE_FLAGS = "--device --backend --validate --timeout --json -v --verbose"
 LAUNCH_FLAGS = f"""{SOURCE_FLAGS} {MLIR_FLAGS} {DEVICE_FLAGS} --args --grid --threads --push --spec
     --sampler --subgroup-size --seed --reinterpret --case --expect --rtol --atol --ulp --out"""
+PROGRAM_FLAGS = "--kernel --skip --count --timeout --json"
+REPLAY_FLAGS = f"{PROGRAM_FLAGS} --snapshot-memory --device -j --jobs --cases"
 FLAGS = {
     "run": f"{LAUNCH_FLAGS} --tune --tune-seconds --save-case",
     "bench": f"{LAUNCH_FLAGS} --tune --tune-seconds --flops --repeats",
@@ -49,7 +51,11 @@ FLAGS = {
     "check": f"{LAUNCH_FLAGS} --allow-unwritten --nan",
     "compile": f"{SOURCE_FLAGS} {MLIR_FLAGS} --device -o --output",
     "inspect": f"{SOURCE_FLAGS} --json",
-    "test": DEVICE_FLAGS,
+    "test": f"{DEVICE_FLAGS} -j --jobs",
+    "capture": f"{PROGRAM_FLAGS} --snapshot-memory",
+    "check --": f"{REPLAY_FLAGS} --nan",
+    "diff --": f"{REPLAY_FLAGS} --rtol --atol --ulp",
+    "bench --": f"{PROGRAM_FLAGS} --trace",
     "devices": "--json",
     "config": "--mgpu-library --cflags --ldflags",
 }
@@ -104,7 +110,8 @@ def test_the_members(path):
 
 @pytest.mark.parametrize("command", sorted({*FLAGS, *COMMANDS}))
 def test_the_flags(command):
-    listed = re.findall(r"^  (-.*?)(?:  |$)", support.cli(command, "--help").stdout, re.MULTILINE)
+    name, *dashes = command.split()
+    listed = re.findall(r"(?m)^  (-.*?)(?:  |$)", support.cli(name, "--help", *dashes).stdout)
     found = {spelling.split()[0] for line in listed for spelling in line.split(", ")}
     assert found == {"-h", "--help", *FLAGS[command].split()}
 

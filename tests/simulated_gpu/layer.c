@@ -6,6 +6,7 @@
  *   SIM_VRAM_MB  All the device-local memory of the process together.
  *   SIM_LANES    The device reports subgroups of 64, as AMD's do, and offers all sizes from this one up. Those of
  *                lavapipe still run, so only the log is of use for a kernel with subgroup instructions.
+ *   SIM_QUEUES   With 2, the family has a second queue. Lavapipe's own does the work of both, in turn.
  *   SIM_MODULES  A folder that gets each module that the driver is given, as 0.spv, 1.spv and so on.
  *   SIM_LOG      A file that gets a line for each allocation, mapping, flush, submit and recorded command.
  *                `flags`, `from` and `to` are memory property bits. Misuse is logged as `invalid`.
@@ -74,9 +75,10 @@ static const Profile profiles[] = {
 #define INSTANCE_COMMANDS(X) \
     X(DestroyInstance) X(EnumerateDeviceExtensionProperties) X(GetPhysicalDeviceProperties) \
     X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures) X(GetPhysicalDeviceFeatures2) \
-    X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceMemoryProperties2)
+    X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceMemoryProperties2) \
+    X(GetPhysicalDeviceQueueFamilyProperties) X(GetPhysicalDeviceQueueFamilyProperties2)
 #define DEVICE_COMMANDS(X) \
-    X(DestroyDevice) X(AllocateMemory) X(FreeMemory) X(MapMemory) X(UnmapMemory) X(FlushMappedMemoryRanges) \
+    X(DestroyDevice) X(GetDeviceQueue) X(AllocateMemory) X(FreeMemory) X(MapMemory) X(UnmapMemory) X(FlushMappedMemoryRanges) \
     X(InvalidateMappedMemoryRanges) X(GetMemoryHostPointerPropertiesEXT) X(GetBufferMemoryRequirements) \
     X(GetBufferMemoryRequirements2) X(GetImageMemoryRequirements) X(GetImageMemoryRequirements2) \
     X(BindBufferMemory) X(BindBufferMemory2) X(DestroyBuffer) X(QueueSubmit) X(QueueSubmit2) X(QueueWaitIdle) \
@@ -95,6 +97,8 @@ typedef struct {
     PFN_vkGetDeviceProcAddr find_in_device;
     _Atomic bool lost;
     _Atomic uint32_t allocations;
+    VkQueue queue; /* Lavapipe's, once a second has been asked for. */
+    const void *second_queue;
 #define X(name) PFN_vk##name name;
     INSTANCE_COMMANDS(X) DEVICE_COMMANDS(X)
 #undef X
@@ -107,7 +111,7 @@ typedef struct { Record record; unsigned dispatches; } Commands;
 
 static Profile gpu;
 static int log_file = -1;
-static unsigned long lose_at, fewest_lanes;
+static unsigned long lose_at, fewest_lanes, queue_count;
 static _Atomic unsigned long submits;
 static VkDeviceSize vram;
 static _Atomic VkDeviceSize vram_used, heap_used[3];
@@ -152,6 +156,7 @@ static void read_settings(void) {
     if (path) log_file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
     lose_at = number_in("SIM_LOSE_AT");
     fewest_lanes = number_in("SIM_LANES");
+    queue_count = number_in("SIM_QUEUES") ?: 1;
     vram = MIB(number_in("SIM_VRAM_MB")) ?: UINT64_MAX;
     for (uint32_t i = 0; i < gpu.heap_count; i++)
         if (gpu.heaps[i].flags & LOCAL) LOWER(gpu.heaps[i].size, vram);
@@ -247,6 +252,16 @@ static void GetPhysicalDeviceMemoryProperties2(VkPhysicalDevice adapter, VkPhysi
         budget->heapBudget[i] = out->memoryProperties.memoryHeaps[i].size;
         budget->heapUsage[i] = i < gpu.heap_count ? heap_used[i] : 0;
     }
+}
+
+static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice adapter, uint32_t *count, VkQueueFamilyProperties *out) {
+    below(adapter)->GetPhysicalDeviceQueueFamilyProperties(adapter, count, out);
+    if (out) out->queueCount = queue_count;
+}
+
+static void GetPhysicalDeviceQueueFamilyProperties2(VkPhysicalDevice adapter, uint32_t *count, VkQueueFamilyProperties2 *out) {
+    below(adapter)->GetPhysicalDeviceQueueFamilyProperties2(adapter, count, out);
+    if (out) out->queueFamilyProperties.queueCount = queue_count;
 }
 
 /* ---- Memory ---- */
@@ -408,6 +423,20 @@ static Commands *record_of(VkCommandBuffer handle) {
     return recall(&command_buffers, handle, false) ?: remember(&command_buffers, handle, sizeof(Commands));
 }
 
+static void GetDeviceQueue(VkDevice device, uint32_t family, uint32_t index, VkQueue *out) {
+    Chain *chain = below(device);
+    chain->GetDeviceQueue(device, family, 0, out);
+    if (index) chain->queue = *out, chain->second_queue = family_of(device), *out = (VkQueue)&chain->second_queue;
+}
+
+/* Two threads may submit at once, to what they take for different queues. */
+static pthread_mutex_t queue_lock = PTHREAD_MUTEX_INITIALIZER;
+#define ON_THE_QUEUE(name, owner, ...) ({ \
+    pthread_mutex_lock(&queue_lock); \
+    VkResult result = below(owner)->name(below(owner)->queue ?: owner, __VA_ARGS__); \
+    pthread_mutex_unlock(&queue_lock); \
+    result; })
+
 /* As after a real fault, the fatal submit itself succeeds. Its work never runs, and all later calls tell of it. */
 #define SUBMIT(name, Info, parts, part) \
     static VkResult name(VkQueue queue, uint32_t count, const Info *infos, VkFence fence) { \
@@ -418,7 +447,7 @@ static Commands *record_of(VkCommandBuffer handle) {
         for (const Info *info = infos; info < infos + count; info++) \
             for (uint32_t i = 0; i < info->parts; i++) dispatches += record_of(info->part)->dispatches; \
         NOTE("submit number=%lu dispatches=%u", number, dispatches); \
-        if (number != lose_at) return chain->name(queue, count, infos, fence); \
+        if (number != lose_at) return ON_THE_QUEUE(name, queue, count, infos, fence); \
         chain->QueueWaitIdle(queue); /* A program may now destroy what earlier work uses. */ \
         chain->lost = true; \
         return NOTE("lost"), VK_SUCCESS; \
@@ -426,11 +455,14 @@ static Commands *record_of(VkCommandBuffer handle) {
 SUBMIT(QueueSubmit, VkSubmitInfo, commandBufferCount, pCommandBuffers[i])
 SUBMIT(QueueSubmit2, VkSubmitInfo2, commandBufferInfoCount, pCommandBufferInfos[i].commandBuffer)
 
+static VkResult QueueWaitIdle(VkQueue queue) {
+    return below(queue)->lost ? VK_ERROR_DEVICE_LOST : below(queue)->QueueWaitIdle(below(queue)->queue ?: queue);
+}
+
 #define UNLESS_LOST(name, parameters, ...) \
     static VkResult name parameters { \
         return below(owner)->lost ? VK_ERROR_DEVICE_LOST : below(owner)->name(owner, ##__VA_ARGS__); \
     }
-UNLESS_LOST(QueueWaitIdle, (VkQueue owner))
 UNLESS_LOST(DeviceWaitIdle, (VkDevice owner))
 UNLESS_LOST(GetFenceStatus, (VkDevice owner, VkFence fence), fence)
 UNLESS_LOST(GetEventStatus, (VkDevice owner, VkEvent event), event)
@@ -549,7 +581,10 @@ static VkResult CreateDevice(VkPhysicalDevice adapter, const VkDeviceCreateInfo 
     VkLayerDeviceLink *next = link->u.pLayerInfo;
     link->u.pLayerInfo = next->pNext;
     PFN_vkVoidFunction create = next->pfnNextGetInstanceProcAddr(below(adapter)->instance, "vkCreateDevice");
-    VkResult result = ((PFN_vkCreateDevice)create)(adapter, info, host, out);
+    VkDeviceCreateInfo plain = *info;
+    VkDeviceQueueCreateInfo one_queue = *info->pQueueCreateInfos;
+    one_queue.queueCount = 1, plain.pQueueCreateInfos = &one_queue;
+    VkResult result = ((PFN_vkCreateDevice)create)(adapter, &plain, host, out);
     if (result) return result;
     NOTE("open");
     Chain *chain = remember(&chains, family_of(*out), sizeof *chain);

@@ -10,6 +10,7 @@ from vkrun.base.errors import Error
 from vkrun.cli import console
 from vkrun.compilers.mlir.tools import find_mlir_opt
 from vkrun.compilers.shaders import hlsl, slang_process
+from vkrun.devtools.applications.process import environment
 from vkrun.devtools.process.isolation import isolated
 from vkrun.instruments.loop_limit.probe import measure_limit
 from vkrun.mgpu import library
@@ -35,6 +36,7 @@ _HOW_TO_GET = {
     "Pillow": "pip install pillow",
     "spirv-val": "Debian: spirv-tools",
     "mgpu library": "install vkrun with a C compiler",
+    "layer": "install vkrun with a C compiler",
 }
 
 
@@ -76,6 +78,7 @@ def _optional_parts() -> dict[str, str | None]:
         "Pillow": "installed" if importlib.util.find_spec("PIL") else None,
         "spirv-val": external.find("spirv-val"),
         "mgpu library": library.find(),
+        "layer": environment.find_library(),
     }
 
 

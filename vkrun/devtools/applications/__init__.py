@@ -1,0 +1,1 @@
+"""Capturing, checking, comparing and timing programs that know nothing of vkrun."""

@@ -1,0 +1,96 @@
+"""An application's compute pipelines and shader objects, and what to call them."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import struct
+
+from vkrun.base.errors import printable
+from vkrun.devtools.applications import generated_vulkan as vk
+from vkrun.spirv.generated_grammar import Op
+
+_HEADER_BYTES = 20
+_MAX_NAME_LENGTH = 120
+
+
+@dataclasses.dataclass(eq=False)
+class AppKernel:
+    """A pipeline or a shader object. A shader module is one that has only code."""
+
+    code: bytes = b""  # Empty if the application gave the driver's own binary.
+    entry: str = ""
+    subgroup_size: int = 0
+    constants: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    debug_name: str = ""
+    module_name: str = ""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all that makes it the kernel that it is."""
+        settings = self.entry, self.subgroup_size, sorted(self.constants.items())
+        return hashlib.sha256(self.code + repr(settings).encode()).hexdigest()
+
+    @property
+    def name(self) -> str:
+        """The application's name for it. Else a hash tells apart the many that are called main."""
+        return self.debug_name or self._derived_name
+
+    @functools.cached_property
+    def _derived_name(self) -> str:
+        parts = [self.module_name or _source_file(self.code), self.entry]
+        stem = ":".join(x for x in parts if x and x != "main") or "main"
+        return f"{_as_name(stem)}#{self.digest[:6]}"
+
+
+def _as_name(text: str) -> str:
+    return printable(text)[:_MAX_NAME_LENGTH]
+
+
+def _source_file(code: bytes) -> str:
+    """Return the name of the file that a module was compiled from, without parsing all of it."""
+    strings, position = {}, _HEADER_BYTES
+    while position + 16 <= len(code):
+        opcode, length, first, _, third = struct.unpack_from("=HHIII", code, position)
+        if opcode == Op.String:
+            strings[first] = code[position + 8 : position + 4 * length].partition(b"\0")[0]
+        elif opcode == Op.Source and length > 3:
+            return os.path.basename(strings.get(third, b"").decode(errors="replace"))
+        elif opcode in (Op.Name, Op.Decorate, Op.Function) or not length:
+            break
+        position += 4 * length
+    return ""
+
+
+class AppKernelTable:
+    """The live modules, pipelines and shader objects of one device, by their types and handles."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[int, int], AppKernel] = {}
+
+    def find(self, kind: int, handle: int) -> AppKernel:
+        """Return an object. One that the layer has not seen made has no code."""
+        return self._kernels.get((kind, handle)) or AppKernel()
+
+    def destroy(self, kind: int, handle: int) -> None:
+        self._kernels.pop((kind, handle), None)
+
+    def on_module(self, handle: int, *, data: bytes) -> None:
+        self._kernels[vk.OBJECT_TYPE_SHADER_MODULE, handle] = AppKernel(data)
+
+    def on_kernel(
+        self, kind: int, handle: int, module_handle: int, subgroup_size: int, *, data: bytes
+    ) -> None:
+        module = self.find(vk.OBJECT_TYPE_SHADER_MODULE, module_handle)
+        entry = data.decode(errors="replace")
+        kernel = AppKernel(module.code, entry, subgroup_size, module_name=module.debug_name)
+        self._kernels[kind, handle] = kernel
+
+    def on_kernel_code(self, kind: int, handle: int, *, data: bytes) -> None:
+        self.find(kind, handle).code = data
+
+    def on_kernel_constant(self, kind: int, handle: int, constant: int, *, data: bytes) -> None:
+        self.find(kind, handle).constants[constant] = data
+
+    def on_name(self, kind: int, handle: int, *, data: bytes) -> None:
+        self.find(kind, handle).debug_name = _as_name(data.decode(errors="replace"))

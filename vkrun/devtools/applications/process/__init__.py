@@ -1,0 +1,1 @@
+"""Running an application under the layer, and talking to that."""
