@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vkrun
-from tests.compilers.mlir.helpers import i32
+from tests.compilers.mlir.helpers import i32, indices
 
 
 def test_fusion_respects_arguments_that_are_one_memory(load):
@@ -98,3 +98,35 @@ def test_the_annotations_of_other_tools_are_harmless(load):
         }""")
     fill(out := i32(0, 0, 0))
     assert out.tolist() == [7, 7, 7]
+
+
+def test_equal_regions_keep_their_own_values_when_those_become_sizes_later(loads):
+    def stage(name):
+        chain = (
+            f"%{name}m{n} = arith.muli %{name}{n}, %c3 : index\n"
+            f"%{name}{n + 1} = arith.remui %{name}m{n}, %c7 : index"
+            for n in range(8)
+        )
+        return (
+            "\n".join(chain)
+            + f"""
+        %{name}i = arith.index_cast %{name}8 : index to i32
+        linalg.fill ins(%{name}i : i32) outs(%{name} : memref<2xi32>)
+        memref.store %{name}i, %last[%c0] : memref<1xi32>"""
+        )
+
+    function = loads(f"""
+    func.func @f(%a0: index, %b0: index, %a: memref<2xi32>, %b: memref<2xi32>,
+                 %last: memref<1xi32>, %copy: memref<?xi32>) {{
+      {indices(0, 3, 7)}
+      {stage("a")}
+      {stage("b")}
+      %t = memref.alloc(%a8) : memref<?xi32>
+      memref.copy %copy, %t : memref<?xi32> to memref<?xi32>
+      %first = memref.load %t[%c0] : memref<?xi32>
+      memref.store %first, %last[%c0] : memref<1xi32>
+      return
+    }}""")
+    a, b, last = (np.zeros(size, "i4") for size in (2, 2, 1))
+    function(1, 2, a, b, last, np.full(3**8 % 7, 9, "i4"))
+    assert [a[0], b[0], last[0]] == [3**8 % 7, 2 * 3**8 % 7, 9]

@@ -34,7 +34,8 @@ def emit(
     spec = KernelSpec(graph.name, [region.op], dispatch.workgroup_size)
     if isinstance(region, ScheduledRegion):
         spec = spec._replace(ops=region.linalg.ops)
-        roots = {**roots, **region.linalg.fingerprint.roots}
+        # Equal regions share the kernel, so it must not see a root that its fingerprint lacks.
+        roots = {**{x: roots[x] for x in graph.arguments}, **region.linalg.fingerprint.roots}
     elif isinstance(region, SerialRegion):
         spec = spec._replace(ops=region.ops)
     elif isinstance(region, LaunchRegion):
