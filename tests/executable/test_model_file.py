@@ -49,6 +49,17 @@ def test_a_weight_is_stored_once_and_aligned():
     assert WHOLE.count(weight) == 1 and WHOLE.index(weight) % 16 == 0
 
 
+def test_a_weight_that_was_edited_is_not_taken_for_the_loaded_original(device, tmp_path):
+    weight, members = np.float32([1, 2, 3, 4]), members_of(WHOLE)
+    [name] = [name for name, data in members.items() if data == weight.tobytes()]
+    (edited := tmp_path / "edited.vkrun").write_bytes(zipped(members | {name: bytes(2 * weight)}))
+    x = np.float32([[1, 0], [1, 1]])
+    with vkrun.Device(device.engine.info.index) as fresh:
+        alone = vkrun.load(edited, entry="project", device=fresh)(x)
+    both = [vkrun.load(each, entry="project", device=device) for each in (STORED, edited)]
+    assert both[0](x).tolist() != both[1](x).tolist() == alone.tolist()
+
+
 def test_no_cut_file_is_accepted():
     assert fuzz_targets.model(WHOLE)
     assert not any(fuzz_targets.model(WHOLE[:length]) for length in range(0, len(WHOLE), 211))

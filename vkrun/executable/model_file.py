@@ -176,8 +176,8 @@ class ModelFile:
         return read
 
     def digest_of(self, name: str) -> str:
-        """Return the SHA-256 of a weight, which is its name."""
-        return name
+        """Return a weight's digest. Its CRC shows if it was edited under its old name."""
+        return f"{name}-{self._archive.getinfo(f'weights/{name}').CRC}"
 
     def check_weights(self) -> int:
         """Read every weight, so that any damage shows, and return their size."""

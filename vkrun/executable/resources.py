@@ -14,7 +14,7 @@ class Resources(Protocol):
         """Return a reader of a resource, or raise unless that has this size."""
 
     def digest_of(self, name: str) -> str | None:
-        """Return the SHA-256 of a resource, if that is known without reading it."""
+        """Return a resource's SHA-256, a dash and its CRC, if they are known without reading it."""
 
 
 def chunks_of(read: Reader, nbytes: int) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import weakref
+import zlib
 from collections.abc import Iterator
 
 from vkrun.base.errors import UnsupportedError, quoted
@@ -75,11 +76,14 @@ class GlobalLoader:
         if contents is None:
             return [memory_on(engine, part.nbytes) for part in global_.parts]
         read, hasher = self._reader_of(contents, global_.nbytes), hashlib.sha256()
+        crc = 0
 
         def chunks(nbytes: int) -> Iterator[bytes]:
+            nonlocal crc
             for chunk in chunks_of(read, nbytes):
                 if contents not in self._digests:
                     hasher.update(chunk)
+                    crc = zlib.crc32(chunk, crc)
                 yield chunk
 
         uploaded = [
@@ -88,7 +92,7 @@ class GlobalLoader:
             else from_chunks(engine, nbytes, chunks(nbytes))
             for _, nbytes in global_.parts
         ]
-        self._digests.setdefault(contents, hasher.hexdigest())
+        self._digests.setdefault(contents, f"{hasher.hexdigest()}-{crc}")
         return [*uploaded]
 
     def _reader_of(self, contents: bytes | Resource, nbytes: int) -> Reader:
