@@ -85,14 +85,21 @@ def test_a_missing_feature_is_status_3(tmp_path, two_drivers):
     cli(*launch, "SwiftShader", status=3, says=["Float64"])
 
 
-def test_portable_subgroups_have_32_lanes_everywhere(device, tmp_path):
+@pytest.mark.parametrize(("flags", "lanes"), [([], 32), (["--subgroup-size", "16"], 16)])
+def test_portable_subgroups_have_one_size_everywhere(device, tmp_path, flags, lanes):
     body = """%i = gpu.thread_id x
         %own = memref.load %m[%i] : memref<64xi32>
         %sum = gpu.subgroup_reduce add %own : (i32) -> i32
         memref.store %sum, %m[%i] : memref<64xi32>"""
-    path = compiled(tmp_path, kernel("%m: memref<64xi32>", body, "64, 1, 1"))
+    path = compiled(tmp_path, kernel("%m: memref<64xi32>", body, "64, 1, 1"), *flags)
     vkrun.load(path, device=device)(values := np.arange(64, dtype="i4"), grid=1)
-    assert values.tolist() == [sum(range(32))] * 32 + [sum(range(32, 64))] * 32
+    assert values.tolist() == np.arange(64).reshape(-1, lanes).sum(1).repeat(lanes).tolist()
+
+
+def test_a_function_with_no_kernel_can_be_inspected(tmp_path):
+    text = "func.func @idle(%x: memref<2xf32>) { return }"
+    for path in save(tmp_path, text), compiled(tmp_path, text):
+        cli("inspect", path, says=["idle(x: 2xf32) -> ()", "--args 2xf32"])
 
 
 def test_it_holds_every_public_function(tmp_path):

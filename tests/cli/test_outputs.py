@@ -40,6 +40,7 @@ def project(tmp_path, monkeypatch):
     contents = {
         **dict.fromkeys(["x.csv", "golden.csv", "other.csv", "photo.png", "pointed.npy"], "1\n"),
         **dict.fromkeys(["dump/01-read.mlir", "dump/before.mlir"], "module {}"),
+        "dump/09-scheduled.txt": "1",
         "k.comp": KERNEL,
         "lib/common.h": 'const float FACTOR =\n#include "factor.txt"\n;',
         "lib/factor.txt": "2",
@@ -82,6 +83,7 @@ def snapshot():
         ("diff k.comp --args @photo.png --plot photo.png", "input"),
         ("dump/01-read.mlir --dump-ir dump", "kernel"),
         ("diff dump/before.mlir --reference --dump-ir dump/", "kernel"),
+        ("k.mlir --args @dump/09-scheduled.txt --dump-ir dump", "input"),
         ("compile dump/01-read.mlir --dump-ir dump -o k.spv", "kernel"),
         ("k.mlir --pipeline 'pass{library=dump/before.mlir}' --dump-ir dump", "input"),
     ],

@@ -45,7 +45,7 @@ def reflect_source(source: Source, options: Options) -> Reflection:
     with about(name_of(source)), collector_paused():
         found = [reflection.reflect(_as_loaded(Analysis(parse(code)))) for code in modules]
     return Reflection(
-        max(module.version for module in found),
+        max((module.version for module in found), default=(1, 0)),
         tuple(dict.fromkeys(name for module in found for name in module.capabilities)),
         tuple(dict.fromkeys(name for module in found for name in module.extensions)),
         tuple(constant for module in found for constant in module.spec_constants),

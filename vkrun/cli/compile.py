@@ -15,6 +15,7 @@ from vkrun.compilers.options import Options
 from vkrun.devtools.process.isolation import isolated
 from vkrun.executable.programs import modules_of
 
+_FOR_MLIR = "subgroup_size", "device", "dump_ir", "fast_math", "pipeline"
 _EXAMPLES = """examples:
   vkrun compile shaders/softmax.mlir -o softmax.spv
   vkrun compile shaders/classifier.mlir -o classifier.vkrun"""
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="compile for this device",
     )
+    add("--subgroup-size", type=flags.count, metavar="N", help="the size of MLIR's subgroups")
     flags.add_mlir_flags(add)
     flags.add_source_flags(parser)
 
@@ -60,8 +62,10 @@ def _compile(arguments: argparse.Namespace) -> int:
         )
     elif languages.language_of(path) is None:
         raise InputError(f"{files.shown(path)} is not source, such as a .mlir file or a .comp file")
-    elif arguments.device or arguments.dump_ir or arguments.fast_math or arguments.pipeline:
-        raise InputError("--device, --dump-ir, --fast-math and --pipeline are for a .mlir file")
+    elif any(getattr(arguments, name) for name in _FOR_MLIR):
+        raise InputError(
+            "--subgroup-size, --device, --dump-ir, --fast-math and --pipeline are for a .mlir file"
+        )
     else:
         modules = [shaders.read_spirv(path, options)]
     if not modules:

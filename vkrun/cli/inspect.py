@@ -52,7 +52,8 @@ def _inspect(kernel: str, arguments: argparse.Namespace) -> int:
         *_module_lines(reflection),
         *(line for entry in entries for line in _entry_lines(entry)),
     ]
-    command = suggestion.command(kernel, arguments, entries[0], len(reflection.entry_points) > 1)
+    first = entries[0] if entries else None  # An MLIR function may launch nothing.
+    command = suggestion.command(kernel, arguments, first, len(reflection.entry_points) > 1)
     console.emit("\n".join([*lines, "", "To start from:", f"  {command}"]))
     return 0
 

@@ -12,7 +12,11 @@ from vkrun.compilers import languages
 from vkrun.compilers.options import Options
 
 # The names that --dump-ir gives its files.
-_DUMPED = "[0-9][0-9]*-*.mlir", "[0-9][0-9]*-*.spv", "before.mlir", "after.mlir"
+_DUMPED = (
+    *(f"[0-9][0-9]*-*.{suffix}" for suffix in ("mlir", "spv", "txt")),
+    "before.mlir",
+    "after.mlir",
+)
 
 
 def check_outputs(arguments: argparse.Namespace, case: Case, kernel: str) -> None:
