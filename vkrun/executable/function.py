@@ -25,6 +25,7 @@ class Argument(NamedTuple):
     shape: Sequence[int | None] | None  # A dynamic size is None, and so is a scalar's shape.
     is_tensor: bool
     encoding: str = ""  # The type whose bits its integers hold, if any, such as "ui8" or "f8E5M2".
+    is_complex: bool = False  # Whether its last axis is a real and an imaginary part.
 
 
 class Result(NamedTuple):

@@ -81,7 +81,7 @@ class _Verifier:
     def _variables_of(self, signature: Signature) -> set[Variable]:
         """Verify the signature, and return the integers that a call gives."""
         arguments, variables = signature.arguments, set()
-        for number, (_, element, shape, _, encoding) in enumerate(arguments):
+        for number, (_, element, shape, _, encoding, _) in enumerate(arguments):
             is_known = encoding in ("", *_ENCODINGS.get(element, ()))
             _require(element in _ELEMENTS and is_known, "an argument has an unknown type")
             known = [size for size in shape or () if size is not None]

@@ -59,6 +59,12 @@ def describe(argument: object, what: str = "the argument") -> Description:
     return Description(element, view.shape if has_shape else None, view.nbytes)
 
 
+def float8_name_of(array: object) -> str:
+    """Return the name of an array's type if that is a float of 8 bits, and else ""."""
+    name = getattr(getattr(array, "dtype", None), "name", "")
+    return name if name.startswith("float8") else ""
+
+
 def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
     """Return a view of a host object, and the format of its elements."""
     if getattr(getattr(argument, "dtype", None), "name", None) == "bfloat16":
@@ -66,7 +72,7 @@ def view_of(argument: Any, what: str) -> tuple[memoryview, str]:
 
         bits = np.asarray(argument).view(np.uint16).data  # The buffer protocol has no bf16.
         return bits if isinstance(argument, np.ndarray) else bits.toreadonly(), "bf16"
-    if getattr(getattr(argument, "dtype", None), "name", "").startswith("float8"):
+    if float8_name_of(argument):
         argument = argument.view("u1")  # It has no float of 8 bits either.
     try:
         view = memoryview(argument)
@@ -92,7 +98,7 @@ def dtype_of(argument: Any) -> Any:
         from ml_dtypes import bfloat16
 
         return np.dtype(bfloat16)
-    return np.asarray(view).dtype
+    return argument.dtype if float8_name_of(argument) else np.asarray(view).dtype
 
 
 @contextlib.contextmanager

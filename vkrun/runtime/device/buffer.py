@@ -10,7 +10,7 @@ from vkrun.backends.protocol import Pointer
 from vkrun.base.errors import InputError, counted
 from vkrun.base.integers import round_up
 from vkrun.runtime.arguments.memref import Span, element_of
-from vkrun.runtime.arguments.spans import DeviceArray, dtype_of, view_of
+from vkrun.runtime.arguments.spans import DeviceArray, dtype_of, float8_name_of, view_of
 from vkrun.runtime.device.engine import Engine
 
 if TYPE_CHECKING:
@@ -113,6 +113,8 @@ class Buffer(DeviceArray):
         """Return a view of an array, which must have the buffer's size and type."""
         view, format = view_of(array, "the array")
         given, held = element_of(format, "the array"), element_of(self.span.format, "the buffer")
+        if float8_name_of(array) and float8_name_of(self):  # Their formats say only "u8".
+            given, held = float8_name_of(array), float8_name_of(self)
         if given and held and given != held:
             raise InputError(f"the array holds {given}; the buffer holds {held}")
         if view.nbytes != self.nbytes:

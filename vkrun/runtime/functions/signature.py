@@ -13,7 +13,7 @@ from vkrun.executable.function import EIGHT_BIT_FLOATS, Argument, Result, Signat
 from vkrun.executable.sizes import Variable
 from vkrun.runtime.arguments.memref import MemRef
 from vkrun.runtime.arguments.parameters import Parameter, label
-from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, view_of
+from vkrun.runtime.arguments.spans import BufferView, DeviceArray, describe, float8_name_of, view_of
 from vkrun.spirv.interface import scalar_bytes
 
 PYTHON_VALUES = frozenset([bool, int, float, list, tuple])
@@ -87,9 +87,9 @@ class CallingConvention:
             for each, parameter in zip(arguments, self.parameters, strict=True)
         ]
         self._complex = [
-            (number, each.element)
+            (number, each)
             for number, each in enumerate(arguments)
-            if (each.shape or [])[-1:] == [2] and each.element in ("f32", "f64")
+            if each.shape and each.shape[-1] == 2 and each.element in ("f32", "f64")
         ]
 
     def is_scalar(self, number: int) -> bool:
@@ -110,12 +110,12 @@ class CallingConvention:
 
         Complex numbers become pairs of floats, in the same memory.
         """
-        for number, element in self._complex:
+        for number, argument in self._complex:
             if number >= len(values):
                 break
             value: Any = values[number]
-            if type(value) in (complex, float, int):
-                value = np.array([value.real, value.imag], f"f{scalar_bytes(element)}")
+            if type(value) is complex or (argument.is_complex and type(value) in (float, int)):
+                value = np.array([value.real, value.imag], self.types[number].dtype)
             elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c":
                 value = np.asarray(value)[..., None].view(value.real.dtype)
             values = (*values[:number], value, *values[number + 1 :])
@@ -134,7 +134,7 @@ class CallingConvention:
         for number, value in enumerate(values):
             argument, what = self.arguments[number], self.labels[number]
             found = (
-                [scalar_of(value, argument.element, what)]
+                [scalar_of(value, argument.encoding or argument.element, what)]
                 if argument.shape is None
                 else sizes_of(value, argument, what)
             )
@@ -171,9 +171,18 @@ def _type_of(element: str, shape: Any) -> str:
 
 def _array_of(value: object, type_: ValueType, what: str) -> object:
     """Return a number or a nested list as an array of a type. Each item must fit that type."""
-    items = np.array(value, dtype=object)
+    try:
+        items = np.array(value, dtype=object)
+    except ValueError:
+        raise InputError(f"the rows of {what} differ in shape") from None
     numbers = [scalar_of(each, type_.type, f"an item of {what}") for each in items.flat]
-    return np.array(numbers).astype(type_.dtype).reshape(items.shape)
+    with np.errstate(all="ignore"):
+        array = (given := np.array(numbers)).astype(type_.dtype)
+    # The narrow floats overflow sooner than f32 does, and some have NaN in place of infinity.
+    is_lost = (np.isinf(given) != np.isinf(array)) | (np.isnan(given) != np.isnan(array))
+    if (lost := given[is_lost]).size:
+        raise InputError(f"an item of {what} is {lost[0]}, which does not fit in {type_.type}")
+    return array.reshape(items.shape)
 
 
 def fingerprint(value: object, argument: Argument) -> object:
@@ -182,7 +191,8 @@ def fingerprint(value: object, argument: Argument) -> object:
         is_number = isinstance(value, int | float | np.generic)
         return (type(value), repr(value)) if is_number else object()  # repr tells 0.0 from -0.0.
     if isinstance(value, DeviceArray):
-        return value.shape, value.span.format
+        form = value.span.format
+        return value.shape, form, float8_name_of(value) if form == "B" else ""
     if isinstance(value, MemRef):
         return value.size
     return (
@@ -195,8 +205,7 @@ def sizes_of(value: object, argument: Argument, what: str) -> tuple[int, ...]:
     declared, wanted = argument.shape or [], _STORED_AS.get(argument.element, argument.element)
     element, shape, nbytes = describe(value, what)
     expected = f"the signature has {_type_of(argument.encoding or argument.element, declared)}"
-    name = getattr(getattr(value, "dtype", None), "name", "")
-    if name.startswith("float8") and name != EIGHT_BIT_FLOATS.get(argument.encoding):
+    if (name := float8_name_of(value)) and name != EIGHT_BIT_FLOATS.get(argument.encoding):
         element = name
     if element is not None and element.replace("u", "i") != wanted.replace("u", "i"):
         raise InputError(f"{what} holds {element}; {expected}: convert it")
@@ -222,7 +231,7 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
         value = value.item()
     if isinstance(value, np.ndarray):
         raise InputError(f"{what} takes one value ({element}), but got {value.size:,}")
-    if element[0] != "i":
+    if element[0] not in "iu":
         if not isinstance(value, int | float):
             raise InputError(f"{what} must be a number ({element}), not a {type(value).__name__}")
         largest = float(np.finfo({"f16": "f2", "f64": "f8"}.get(element, "f4")).max)
@@ -231,9 +240,10 @@ def scalar_of(value: Any, element: str, what: str) -> int | float:
         return float(value)
     if not isinstance(value, int):
         raise InputError(f"{what} must be an integer ({element}), not a {type(value).__name__}")
-    bits = 32 if element == "index" else int(element[1:])
+    bits = 32 if element == "index" else int(element.lstrip("ui"))
     # MLIR's integers have no sign, so either reading may be meant. An index is signed.
-    if not -(1 << bits - 1) <= value < 1 << bits - (element == "index"):
+    least = 0 if element[0] == "u" else -(1 << bits - 1)
+    if not least <= value < 1 << bits - (element == "index"):
         raise InputError(f"{what} is {value}, which does not fit in {element}")
     return integers.wrap(value, bits)
 
@@ -243,8 +253,6 @@ def as_integers(value: object, what: str) -> object:
     if isinstance(value, DeviceArray | MemRef):
         return BufferView(value, 0, value.span.size) if isinstance(value, DeviceArray) else value
     view, form = view_of(value, what)
-    if form.endswith(
-        ("l", "L", "q", "Q")
-    ):  # A last axis of two words leaves any strides as they are.
+    if form.endswith(("l", "L", "q", "Q")):  # A last axis of two words keeps any strides.
         return np.asarray(view)[..., None].view("u4")
     return np.asarray(view).view(f"u{view.itemsize}") if form else value

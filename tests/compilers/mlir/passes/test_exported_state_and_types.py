@@ -123,6 +123,48 @@ def test_every_float_of_eight_bits_converts_both_ways(loads, kind):
         function(codes.view(other), x)
 
 
+def identity(element):
+    kind = f"tensor<2x{element}>"
+    return f"func.func @f(%x: {kind}) -> {kind} {{ return %x : {kind} }}"
+
+
+@pytest.mark.parametrize(
+    ("element", "right", "wrong"),
+    [
+        ("ui8", [0, 255], [[1.5, 0], [256, 0], [-1, 0]]),
+        ("ui64", [2**64 - 1, 2**53 + 1], [[2**64, 0]]),
+        ("f8E4M3FN", [448, -0.5], [[1000, 0], [np.inf, 0]]),
+        ("bf16", [np.inf, 2], [[3.4e38, 0]]),
+        ("f32", [3, 0], [3.0, [np.zeros((2, 2)), np.zeros((2, 3))]]),
+    ],
+)
+def test_python_numbers_keep_their_values_or_are_refused(device, tmp_path, element, right, wrong):
+    function = vkrun.load(save(tmp_path, identity(element)), device=device)
+    assert function(right).tolist() == right
+    for each in wrong:
+        with pytest.raises(vkrun.InputError, match="argument 0"):
+            function(each)
+
+
+def test_a_real_number_is_a_complex_one(loads):
+    function = loads("""func.func @f(%z: complex<f32>, %y: memref<complex<f32>>) {
+      memref.store %z, %y[] : memref<complex<f32>>
+      return
+    }""")
+    function(3, y := np.array(1j, "c8"))
+    assert y == 3
+
+
+def test_a_buffer_knows_its_float_of_eight_bits(vulkan, tmp_path):
+    function = vkrun.load(save(tmp_path, identity("f8E4M3FN")), device=vulkan)
+    other = np.array([1, 2], ml_dtypes.float8_e5m2)
+    buffer = vulkan.buffer(other.astype(ml_dtypes.float8_e4m3fn))
+    assert buffer.numpy().tolist() == function(buffer).numpy().tolist() == [1, 2]
+    for misuse in lambda: function(vulkan.buffer(other)), lambda: buffer.write(other):
+        with pytest.raises(vkrun.InputError, match="holds float8_e5m2"):
+            misuse()
+
+
 def test_i64_converts_to_and_from_floats_exactly(device):
     function = vkrun.loads(
         """!i = tensor<?xi64> !f = tensor<?xf32>

@@ -147,5 +147,6 @@ def describe(
                 shape = [memrefs.scalar_count(function, type_)]
                 if shape == [None]:
                     raise ir.refusal(function, f"%{name} has a dynamic shape and is not contiguous")
-        arguments.append(Argument(name, element, shape, is_tensor, encoding))
+        is_complex = "complex<" in str(type_)
+        arguments.append(Argument(name, element, shape, is_tensor, encoding, is_complex))
     return arguments
