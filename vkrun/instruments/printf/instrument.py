@@ -4,7 +4,9 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
+from vkrun.base import integers
 from vkrun.base.errors import IncompleteError, printable
 from vkrun.instruments.findings import Finding
 from vkrun.instruments.printf.formats import format_message
@@ -23,6 +25,7 @@ from vkrun.spirv.module import Module
 
 _TEXT_LOG_BYTES, _ASSERTION_LOG_BYTES = 4 << 20, 16 << 10
 _CODES = {"f32": "f", "f64": "d", "i32": "i", "i64": "q", "u32": "I", "u64": "Q"}
+_Values = list[tuple[int, tuple[Any, ...]]]  # The size of each argument's scalars, and those.
 _Invocation = tuple[int, int, int]
 
 
@@ -65,17 +68,21 @@ class _PrintfLayout:
             return NOTHING_TO_REPORT
         end = FIRST_RECORD_WORD + words[COUNT_WORD]
         records = sorted(self._records(words[:end].tobytes()), key=lambda each: each[0][::-1])
-        texts, failures, stopped = [], dict[int, list[_Invocation]](), None
-        for invocation, site, text in records:
+        texts, failures, stopped = [], dict[tuple[int, int], list[_Invocation]](), None
+        for invocation, site, values in records:
             if invocation == stopped:
                 continue  # It could not be stopped at its failed assertion, but it says no more.
             if self._sites[site - 1].instruction == FAIL:
-                failures.setdefault(site, []).append(stopped := invocation)
+                shift = (
+                    integers.wrap(values[0][1][0], 32) if values else 0
+                )  # Of a shared kernel's line.
+                failures.setdefault((shift, site), []).append(stopped := invocation)
             else:
-                texts.append(text)
+                texts.append(_text_of(self._sites[site - 1], values))
         output, is_cut = "".join(texts), end > len(words)
         if 0 < (failed := words[FAILED_WORD]) <= len(self._sites):
-            findings = [self._finding(*each, is_cut) for each in (failures or {failed: []}).items()]
+            places = sorted((failures or {(0, failed): []}).items(), key=lambda each: each[0][0])
+            findings = [self._finding(*place, who, is_cut) for place, who in places]
             return Report(findings, output=output)
         if not is_cut:
             return Report(output=output)
@@ -85,8 +92,11 @@ class _PrintfLayout:
         )
         return Report(output=output, error=error)
 
-    def _finding(self, number: int, invocations: list[_Invocation], is_cut: bool) -> Finding:
+    def _finding(
+        self, shift: int, number: int, invocations: list[_Invocation], is_cut: bool
+    ) -> Finding:
         site, origin = self._sites[number - 1], self._origin
+        site = site._replace(line=site.line and site.line + shift)
         file = origin if origin is None or isinstance(origin, str) else os.fspath(origin)
         where = f"{printable(file)}:{site.line}" if file else f"{self._title}, line {site.line}"
         who = f" in invocation {invocations[0]}" if invocations else ""
@@ -95,8 +105,8 @@ class _PrintfLayout:
         message = f"{where}: assertion failed{who}: {printable(site.format)}"
         return Finding("assertion", message, {"invocations": invocations[:1]}, file, site.line)
 
-    def _records(self, data: bytes) -> Iterator[tuple[_Invocation, int, str]]:
-        """Yield the invocation, the number of the site, and the text of each record."""
+    def _records(self, data: bytes) -> Iterator[tuple[_Invocation, int, _Values]]:
+        """Yield the invocation, the number of the site, and the arguments of each record."""
         offset = 4 * FIRST_RECORD_WORD
         while offset + 16 <= len(data):
             number, x, y, z = struct.unpack_from("4I", data, offset)
@@ -107,6 +117,10 @@ class _PrintfLayout:
                 lanes = struct.unpack_from(f"={count}{_CODES[scalar.name]}", data, offset)
                 values.append((scalar.size, lanes))
                 offset += count * scalar.size
-            ends_line = site.instruction == PRINT_LINE
-            text = format_message(site.format, values, is_glsl=ends_line)
-            yield (x, y, z), number, text.removesuffix("\n") + "\n" if ends_line else text
+            yield (x, y, z), number, values
+
+
+def _text_of(site: PrintSite, values: _Values) -> str:
+    ends_line = site.instruction == PRINT_LINE
+    text = format_message(site.format, values, is_glsl=ends_line)
+    return text.removesuffix("\n") + "\n" if ends_line else text

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import indices, load
 from vkrun.compilers.mlir import lowering
@@ -107,3 +108,23 @@ def test_a_thousand_chained_scalar_ops_give_a_size(device, tmp_path):
       return %y : tensor<?xf32>
     }}"""
     assert load(tmp_path, text, device)(3, 2, 7.0).tolist() == [7.0] * 5
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_equal_loops_share_a_kernel_and_report_their_own_lines(device, tmp_path, failing):
+    loops = (
+        f"""scf.parallel (%i) = (%c0) to (%c4) step (%c1) {{
+          %v = memref.load %m{n}[%i] : memref<4xi1>
+          cf.assert %v, "it is false"
+        }}
+        """
+        for n in range(3)
+    )
+    arguments = ", ".join(f"%m{n}: memref<4xi1>" for n in range(3))
+    text = f"func.func @f({arguments}) {{ {indices(0, 1, 4)}\n{''.join(loops)} return }}"
+    function, masks = load(tmp_path, text, device), np.ones((3, 4), bool)
+    assert len(function.runner.executable.modules) == 1
+    function(*masks)
+    masks[failing, 2] = False
+    with pytest.raises(vkrun.CheckError, match=rf"mlir:{4 + 4 * failing}: assertion failed"):
+        function(*masks)

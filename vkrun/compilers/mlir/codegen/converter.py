@@ -117,6 +117,8 @@ class Converter(Builder):
         self.loop_windows: dict[tuple[Operation, int], tuple[Vector, Vector]] = {}
         self.indices = Indices(self, self.interface, spec, self.lanes, self.values)
         self.updated: set[KernelBuffer] = set()  # The buffers that a group of nests writes.
+        # If regions on several lines share the kernel, how far the one that runs is from this one.
+        self.line_shift: Vector | None = None
         self.callers: list[Operation] = []
 
     def convert(self, op: Operation) -> None:
@@ -165,7 +167,8 @@ class Converter(Builder):
     def check(self, condition: Vector, message: str) -> None:
         lanes = condition.reshape([-1])
         holds = functools.reduce(operator.and_, (lanes[n] for n in range(lanes.shape[0])))
-        self.where(holds ^ 1, lambda: self.say(FAIL, message))
+        shift = [self.line_shift] if self.line_shift else []
+        self.where(holds ^ 1, lambda: self.say(FAIL, message, shift))
 
     def say(self, instruction: int, text: str, values: Sequence[Vector] = ()) -> None:
         """Emit one of the instructions of `spirv.messages`."""

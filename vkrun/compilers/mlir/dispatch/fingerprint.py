@@ -1,4 +1,4 @@
-"""Recognising groups of linalg ops that make the same kernel, as the layers of a model do."""
+"""Recognising regions that make the same kernel, as the layers of a model do."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Root, Roots, from_ro
 from vkrun.compilers.mlir.ir import memrefs
 from vkrun.executable.sizes import Size, Variable, variable
 
-_MAY_FAIL = "cf.assert", "func.call", "memref.subview"  # The kernel has their lines in messages.
+_MAY_FAIL = "cf.assert", "memref.subview"  # The kernel has their lines in messages.
+FIRST_LINE = variable("first_line")  # The parameter by which equal regions report their own lines.
 
 
 class KernelFingerprint(NamedTuple):
@@ -23,6 +24,7 @@ class KernelFingerprint(NamedTuple):
     # Those that the group uses, in an order that equal groups share. Their sizes are parameters.
     roots: Roots
     parameters: Mapping[Variable, Size]  # The value that each has for this group.
+    first_line: int  # That of its first op that may fail, or 0. The others count from there.
 
 
 def fingerprint_of(group: Group, roots: Roots) -> KernelFingerprint:
@@ -34,9 +36,15 @@ def fingerprint_of(group: Group, roots: Roots) -> KernelFingerprint:
         hasher.add_op(nest.op)
         outputs = [(fusion.is_private(group, x.base), x.base in reread) for x in nest.outputs]
         hasher.facts += shared, outputs
-    digest = cache.digest(ascii(hasher.facts).encode()).hex()[:32]
-    parameters = {name: size for size, name in hasher.parameters.items()}
-    return KernelFingerprint(digest, hasher.used_roots, parameters)
+    return hasher.finish()
+
+
+def fingerprint_of_loop(loop: Operation, roots: Roots) -> KernelFingerprint:
+    """Return the same for an `scf.parallel`."""
+    hasher = _Hasher(roots)
+    hasher.add_inputs_of(loop)
+    hasher.add_op(loop)
+    return hasher.finish()
 
 
 class _Hasher:
@@ -48,6 +56,13 @@ class _Hasher:
         self.parameters: dict[Size, Variable] = {}
         self._roots = roots
         self._numbers: dict[SSAValue, int] = {}
+        self._first_line = 0
+
+    def finish(self) -> KernelFingerprint:
+        digest = cache.digest(ascii(self.facts).encode()).hex()[:32]
+        parameters = {name: size for size, name in self.parameters.items()}
+        parameters[FIRST_LINE] = self._first_line
+        return KernelFingerprint(digest, self.used_roots, parameters, self._first_line)
 
     def add_inputs_of(self, op: Operation) -> None:
         for value in from_roots(ir.free_values(op), self._roots, self._numbers):
@@ -62,8 +77,14 @@ class _Hasher:
         name = ir.name_of(op)
         # Each annotation has its dialect in its name, and changes no code.
         settings = {key: x for key, x in op.attributes.items() if "." not in key} | op.properties
-        may_fail = name in _MAY_FAIL and not ir.get(op, memrefs.CHECKED)
-        self.facts += name, ir.line_of(op) * may_fail, [*map(self._numbers.get, op.operands)]
+        self.facts += name, [*map(self._numbers.get, op.operands)]
+        if name == "func.call" or (name in _MAY_FAIL and not ir.get(op, memrefs.CHECKED)):
+            self._first_line = self._first_line or ir.line_of(op)
+            # The lines of a callee stay where they are, so its callers must stay too.
+            self.facts += (
+                ir.line_of(op) - self._first_line,
+                self._first_line * (name == "func.call"),
+            )
         self.facts += ((key, ir.spelled(x)) for key, x in sorted(settings.items()))
         for region in op.regions:
             for block in region.blocks:

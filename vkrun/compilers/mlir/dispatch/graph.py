@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
+from vkrun.compilers.mlir.dispatch.regions import (
+    LinalgRegion,
+    Region,
+    ScheduledRegion,
+    SharedRegion,
+)
 from vkrun.compilers.mlir.dispatch.roots import Roots
 from vkrun.executable.function import Global
 from vkrun.executable.sizes import Size, Variable
@@ -74,6 +79,17 @@ class DispatchGraph:
     def dispatches(self) -> list[RegionDispatch]:
         """Each dispatch once, with those inside loops and branches."""
         return [step for step in walk(self.steps) if isinstance(step, RegionDispatch)]
+
+    @functools.cached_property
+    def first_lines(self) -> dict[str, set[int]]:
+        """For each fingerprint, the first lines that its regions may report."""
+        found: dict[str, set[int]] = {}
+        for region in (each.region for each in self.dispatches):
+            if isinstance(region, SharedRegion):
+                found.setdefault(region.fingerprint.digest, set()).add(
+                    region.fingerprint.first_line
+                )
+        return found
 
     @property
     def load_steps(self) -> list[Step]:

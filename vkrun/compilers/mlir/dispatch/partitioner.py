@@ -9,6 +9,7 @@ from xdsl.rewriter import Rewriter
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch import constants, host_values, size_checks, user_launches
 from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
+from vkrun.compilers.mlir.dispatch.fingerprint import fingerprint_of_loop
 from vkrun.compilers.mlir.dispatch.graph import (
     DispatchGraph,
     HostIf,
@@ -230,7 +231,8 @@ class _Partitioner:
             sizes.apply("arith.ceildivsi", sizes.apply("arith.maxsi", upper - lower, 0), step)
             for lower, upper, step in zip(*bounds, strict=True)
         ]
-        self._graph.add_flat_dispatch(ParallelRegion(op), counts, WORKGROUP, WORKGROUP)
+        region = ParallelRegion(op, fingerprint_of_loop(op, self._graph.roots))
+        self._graph.add_flat_dispatch(region, counts, WORKGROUP, WORKGROUP)
 
     def _add_host_loop(self, op: Operation) -> None:
         [counter], roots = ir.body_of(op).args, self._graph.roots

@@ -60,7 +60,7 @@ def _describe(region: Region | LinalgRegion) -> str:
     lines = f"lines [{_listed(regions.lines_of(region))}]"
     if not isinstance(region, LinalgRegion):
         return f"{ir.name_of(region.op)} of {lines}"
-    digest, roots, _ = region.fingerprint
+    digest, roots, *_ = region.fingerprint
     buffers = (root.number for root in roots.values() if isinstance(root, BufferRoot))
     return f"linalg {digest[:8]} of {lines} on buffers [{_listed(buffers)}]"
 

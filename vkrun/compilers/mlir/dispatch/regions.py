@@ -52,12 +52,17 @@ class ScheduledRegion:
     def op(self) -> Operation:
         return self.linalg.ops[0]
 
+    @property
+    def fingerprint(self) -> KernelFingerprint:
+        return self.linalg.fingerprint
+
 
 @dataclass(frozen=True, eq=False)
 class ParallelRegion:
     """An `scf.parallel`, with an invocation for each of its points."""
 
     op: Operation
+    fingerprint: KernelFingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +95,7 @@ class PrecompiledRegion:
     op: Operation
 
 
+SharedRegion = ScheduledRegion | ParallelRegion  # Equal ones of these share a kernel.
 Region = ScheduledRegion | ParallelRegion | SerialRegion | LaunchRegion | PrecompiledRegion
 
 

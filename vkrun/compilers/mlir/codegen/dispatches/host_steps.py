@@ -23,6 +23,7 @@ from vkrun.compilers.mlir.dispatch.regions import (
     PrecompiledRegion,
     Region,
     ScheduledRegion,
+    SharedRegion,
 )
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.compilers.mlir.precompiled import Kernels
@@ -112,6 +113,7 @@ class ModuleTable:
                 yield Require("cmpi.ne", region.assumption, 0, "", is_assumption=True)
             if len(region.linalg.ops) == 1:
                 dispatch = dispatch._replace(copies=destinations.copied_arguments(region.op))
+        if isinstance(region, SharedRegion):
             dispatch = _with_parameters(dispatch, region_kernels.parameters_of(region))
         yield dispatch
 
@@ -120,9 +122,12 @@ class ModuleTable:
         region = step.region
         key: object = region
         # For the sanitizer, each kernel must have its own lines and names.
-        if isinstance(region, ScheduledRegion) and not options.source_lines:
-            cut_loops = tuple(window.loop for window in region.windows)
-            key = region.linalg.fingerprint.digest, region.schedule, cut_loops
+        takes_line = False
+        if isinstance(region, SharedRegion) and not options.source_lines:
+            takes_line = len(graph.first_lines[region.fingerprint.digest]) > 1
+            key = region.fingerprint.digest, None if takes_line else region.fingerprint.first_line
+            if isinstance(region, ScheduledRegion):
+                key = key, region.schedule, tuple(window.loop for window in region.windows)
         if key in self._numbers:
             known = self.modules[self._numbers[key]]
             if options.makes_assumptions or not known.makes_assumptions:
@@ -133,7 +138,7 @@ class ModuleTable:
             precompiled_launches.check_subgroup_size(region.op, self._target, options)
             kernel = self._precompiled[tuple(ir.get(region.op, "kernel"))]
         else:
-            kernel = region_kernels.emit(step, graph, self._target, options)
+            kernel = region_kernels.emit(step, graph, self._target, options, takes_line)
         self._numbers[key] = len(self.modules)
         self.modules.append(KernelEntry(kernel, region))
         return self._numbers[key]
@@ -141,9 +146,9 @@ class ModuleTable:
 
 def _counterparts(values: Sequence[SSAValue], first: Region, region: Region) -> Sequence[SSAValue]:
     """Return the roots of a region that stand where these do in an equal one."""
-    if not (isinstance(first, ScheduledRegion) and isinstance(region, ScheduledRegion)):
+    if not (isinstance(first, SharedRegion) and isinstance(region, SharedRegion)):
         return values
-    own = dict(zip(first.linalg.fingerprint.roots, region.linalg.fingerprint.roots, strict=True))
+    own = dict(zip(first.fingerprint.roots, region.fingerprint.roots, strict=True))
     return [own.get(value, value) for value in values]
 
 

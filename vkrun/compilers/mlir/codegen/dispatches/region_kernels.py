@@ -13,12 +13,14 @@ from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
 from vkrun.compilers.mlir.codegen.dispatches.captures import Captures
 from vkrun.compilers.mlir.codegen.linalg import tiling
 from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
+from vkrun.compilers.mlir.dispatch.fingerprint import FIRST_LINE
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch
 from vkrun.compilers.mlir.dispatch.regions import (
     LaunchRegion,
     ParallelRegion,
     ScheduledRegion,
     SerialRegion,
+    SharedRegion,
 )
 from vkrun.compilers.mlir.dispatch.roots import Roots, from_roots
 from vkrun.compilers.mlir.target import CompileTarget
@@ -27,15 +29,23 @@ from vkrun.executable.sizes import GRID, Size, Variable, variable
 
 
 def emit(
-    dispatch: RegionDispatch, graph: DispatchGraph, target: CompileTarget, options: Options
+    dispatch: RegionDispatch,
+    graph: DispatchGraph,
+    target: CompileTarget,
+    options: Options,
+    takes_line: bool,
 ) -> kernels.EmittedKernel:
-    """Return the kernel of a dispatch. That of a linalg region has `parameters_of` as its sizes."""
+    """Return the kernel of a dispatch. One that may be shared has `parameters_of` as its sizes.
+
+    With `takes_line`, the lines of its failures depend on a push constant.
+    """
     region, roots = dispatch.region, graph.roots
     spec = KernelSpec(graph.name, [region.op], dispatch.workgroup_size)
+    if isinstance(region, SharedRegion):
+        # Equal regions share the kernel, so it must not see a root that its fingerprint lacks.
+        roots = {**{x: roots[x] for x in graph.arguments}, **region.fingerprint.roots}
     if isinstance(region, ScheduledRegion):
         spec = spec._replace(ops=region.linalg.ops)
-        # Equal regions share the kernel, so it must not see a root that its fingerprint lacks.
-        roots = {**{x: roots[x] for x in graph.arguments}, **region.linalg.fingerprint.roots}
     elif isinstance(region, SerialRegion):
         spec = spec._replace(ops=region.ops)
     elif isinstance(region, LaunchRegion):
@@ -45,6 +55,8 @@ def emit(
 
     def body(c: Converter) -> list[KernelBuffer]:
         captures = Captures(c, roots)
+        if takes_line and isinstance(region, SharedRegion):
+            c.line_shift = c.from_host(FIRST_LINE - region.fingerprint.first_line, "line_shift")
         match region:
             case ScheduledRegion():
                 _emit_linalg(c, captures, region)
@@ -68,10 +80,10 @@ def _ops_behind(ops: Sequence[Operation], roots: Roots) -> list[Operation]:
     return [x.op for x in seen if isinstance(x, OpResult) and x not in roots]
 
 
-def parameters_of(region: ScheduledRegion) -> dict[Variable, Size]:
+def parameters_of(region: SharedRegion) -> dict[Variable, Size]:
     """Return the values that one region gives to the variables in the sizes of its kernel."""
-    parameters = dict(region.linalg.fingerprint.parameters)
-    for loop, *ends in region.windows:
+    parameters = dict(region.fingerprint.parameters)
+    for loop, *ends in region.windows if isinstance(region, ScheduledRegion) else ():
         parameters.update(zip(_window_parameters(loop), ends, strict=True))
     return parameters
 
