@@ -93,13 +93,6 @@ def target_of(engine: Engine, options: Options) -> "CompileTarget":
     )
 
 
-def is_host_program(path: files.Path) -> bool:
-    """Return whether an MLIR file has a `@main` that makes its own launches."""
-    from vkrun.compilers import cached
-
-    return cached.is_host_program(path)
-
-
 def code_of(source: Source, options: Options) -> bytes:
     """Return the one module of a source that is not MLIR: bytes, SPIR-V or a shader."""
     if isinstance(source, (str, os.PathLike)):

@@ -76,10 +76,11 @@ def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launc
 def load_kernel(source: Source, device: PlainDevice | None, options: Options) -> Launchable:
     if device is not None and not isinstance(device, PlainDevice):
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
-    if isinstance(source, (str, os.PathLike)) and shaders.is_mlir(source):
-        return _load_mlir(source, device or default_device(), options)
-    if isinstance(source, (str, os.PathLike)) and languages.is_model(source):
-        return load_model(source, device or default_device(), options)
+    path = source if isinstance(source, (str, os.PathLike)) else None
+    if path and shaders.is_mlir(path):
+        return _load_mlir(path, device or default_device(), options)
+    if path and languages.is_model(path):
+        return load_model(path, device or default_device(), options)
     if options.fast_math or options.tune or options.pipeline is not None:
         what = "fast math" if options.fast_math else "tuning" if options.tune else "a pipeline"
         raise InputError(f"{what} is a setting of MLIR's lowering: leave it out for this kernel")
@@ -98,11 +99,8 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
             options.subgroup_size,
             unifies_defaults=not options.is_for_version_1,
         )
-    if isinstance(source, (str, os.PathLike)) and languages.language_of(source) not in (
-        None,
-        "spvasm",
-    ):
-        program.origin = source
+    if path and languages.language_of(path) not in (None, "spvasm"):
+        program.origin = path
     return Kernel(program, device or default_device())
 
 

@@ -20,7 +20,7 @@ def is_chosen(arguments: argparse.Namespace) -> bool:
     arguments.kernel = flags.kernel_from(arguments, arguments.kernel)
     if not shaders.is_mlir(arguments.kernel) or arguments.entry not in (None, "main"):
         return False
-    from vkrun.api.compilation import is_host_program
+    from vkrun.compilers.cached import is_host_program
 
     return is_host_program(arguments.kernel)
 

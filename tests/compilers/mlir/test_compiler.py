@@ -10,8 +10,8 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import compile_to_spirv, kernel, save
 from vkrun import cli
-from vkrun.api.compilation import is_host_program
 from vkrun.base import external
+from vkrun.compilers.cached import is_host_program
 from vkrun.compilers.mlir.tools import companion, find_mlir_opt
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse

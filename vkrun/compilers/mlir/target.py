@@ -42,9 +42,7 @@ class CompileTarget(NamedTuple):
     float_modes: tuple[str, ...] = ()  # Each is an execution mode and a width, as in `FLOAT_MODES`.
     hides_extensions: bool = False  # Whether the driver must not see that an i64 was an i32.
     is_cpu: bool = False  # Whether the lanes of a subgroup are those of a processor's register.
-    has_whole_subgroups: bool = (
-        False  # Whether `subgroup_size` invocations are surely one subgroup.
-    )
+    has_whole_subgroups: bool = False  # Whether `subgroup_size` invocations surely form one.
     has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
     has_accurate_sine: bool = False  # Whether the driver reduces all but huge angles itself.
     misnumbers_subgroups: bool = False  # Whether it does so where one would span two rows.

@@ -9,6 +9,7 @@ from vkrun.compilers.shaders import validation, workspace
 from vkrun.compilers.shaders.includes import COMMENT, SourceTree, alias
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Module
+from vkrun.spirv.origin import STANDARD_INPUT_NAMES
 from vkrun.spirv.parsing import parse
 
 _NEEDS_LATER_SPIRV = r"(?i)not supported for current targeted SPIR-V|requires SPIR-V 1\.[4-6]"
@@ -17,7 +18,6 @@ _VERSION = re.compile(rf"(?:\s|{COMMENT})*+#[ \t]*version[^\n]*\n", re.DOTALL)
 _LETTER = re.compile(
     r"`((?!d[89a-f]..`)(?:10|[\da-f])?[\da-f]{2,4})`"
 )  # As `_as_ascii` writes one.
-_KERNEL_NAMES = "0", "stdin", ""  # What glslang calls its standard input.
 
 
 def compile_glsl(path: files.Path, text: str, options: Options) -> bytes:
@@ -62,13 +62,6 @@ def compile_glsl(path: files.Path, text: str, options: Options) -> bytes:
     return tree.restore_module(Module(module.version_word, module.bound, restored)).to_bytes()
 
 
-def source_file(name: str, path: files.Path) -> str:
-    """Return the file that the source lines of a module call `name`, if it is made from `path`."""
-    if name in _KERNEL_NAMES:
-        return os.fspath(path)
-    return os.path.normpath(os.path.join(os.path.dirname(path), name))
-
-
 def _with_include_extension(text: str) -> str:
     """Return the text with includes enabled, as glslc has them. No line changes its number."""
     version = _VERSION.match(text)
@@ -95,7 +88,7 @@ def _tidy(report: str) -> str:
     """Return glslang's messages without its summaries, and with each place as FILE:LINE."""
 
     def placed(found: re.Match[str]) -> str:
-        return f"{alias(0) if found[1] in _KERNEL_NAMES else found[1]}:{found[2]}:"
+        return f"{alias(0) if found[1] in STANDARD_INPUT_NAMES else found[1]}:{found[2]}:"
 
     lines = report.splitlines()
     report = "\n".join([line for line in lines if not _NOISE.search(line.rstrip())] or lines)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
 from tests.compilers.mlir.helpers import compile_to_spirv, load, random, save, shaped
-from vkrun.api.compilation import is_host_program
+from vkrun.compilers.cached import is_host_program
 
 
 def tensor(*shape):

@@ -37,12 +37,8 @@ def host_main(module: Operation) -> Operation | None:
             return op
         if ir.name_of(op) == "func.func" and ir.get(op, "sym_name") == "main":
             type_ = ir.get(op, "function_type")
-            if not type_.inputs.data and [*map(str, type_.outputs)] in (
-                [],
-                ["i32"],
-                ["i64"],
-                ["f32"],
-            ):
+            results = ", ".join(map(str, type_.outputs))
+            if not type_.inputs.data and results in ("", "i32", "i64", "f32"):
                 return op
     return None
 

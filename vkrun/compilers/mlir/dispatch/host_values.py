@@ -15,7 +15,6 @@ from vkrun.executable.sizes import Size, apply
 
 _SIGNED_CASTS = "arith.extsi", "arith.trunci", "arith.index_cast", "index.casts"
 _UNSIGNED_CASTS = "arith.extui", "arith.index_castui", "index.castu"
-_PREDICATES = "eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"
 
 
 class HostValues:
@@ -140,7 +139,7 @@ def _operator_of(op: Operation) -> str:
     """Return the name that `base.integers` has for an op of `arith` or `index`."""
     name = ir.name_of(op)
     if name == "arith.cmpi":
-        return f"cmpi.{_PREDICATES[ir.get(op, 'predicate')]}"
+        return f"cmpi.{ir.INTEGER_PREDICATES[ir.get(op, 'predicate')]}"
     if name == "index.cmp":
         return f"cmpi.{ir.get(op, 'pred')}"
     in_arith = f"{name.replace('index.', 'arith.')}i"

@@ -54,11 +54,8 @@ def _receive(op: Operation, type_: Any, body: Block, end: Operation) -> SSAValue
     parts = dict(zip(("offsets", "sizes", "strides"), _layout(type_), strict=True))
     counts = [each.count(ir.DYNAMIC) for each in parts.values()]
     dynamic = [body.insert_arg(builtin.IndexType(), len(body.args)) for _ in range(sum(counts))]
-    attributes = {
-        f"static_{key}": f"array<i64{': ' * bool(each)}{listed(each)}>"
-        for key, each in parts.items()
-    }
-    attributes["operandSegmentSizes"] = f"array<i32: 1, {listed(counts)}>"
+    attributes = {f"static_{key}": ir.array("i64", each) for key, each in parts.items()}
+    attributes["operandSegmentSizes"] = ir.array("i32", [1, *counts])
     return ir.value_before(end, "memref.reinterpret_cast", [flat, *dynamic], type_, attributes)
 
 

@@ -11,7 +11,7 @@ from vkrun.compilers.mlir.host import outlining
 from vkrun.compilers.mlir.host.definitions import replacement
 from vkrun.compilers.mlir.host.definitions.functions import Definitions
 from vkrun.compilers.mlir.host.outlining import TOKEN
-from vkrun.compilers.mlir.host.sites import Site, compile_all, host_functions
+from vkrun.compilers.mlir.host.sites import Site, compile_all, host_functions, is_optional
 from vkrun.compilers.mlir.ir.writer import FunctionWriter
 from vkrun.compilers.mlir.passes.safety import size_checks
 from vkrun.compilers.mlir.precompiled import LOWERED, Kernels
@@ -65,8 +65,8 @@ def lower(
     calls = [
         HostCall(
             site.executable,
-            f"{ir.where(site.op)}: {ir.name_of(site.op)}" if site.is_optional else None,
-            not site.is_asynchronous,
+            f"{ir.where(site.op)}: {ir.name_of(site.op)}" if is_optional(site.op) else None,
+            not site.op.results,  # With a token, it is asynchronous.
             options.subgroup_size,
         )
         for site in sites
@@ -116,7 +116,7 @@ def _to_llvm(
 def _call_in_place(site: Site, name: str) -> None:
     op, captured = site.op, outlining.captured_by(site.op)
     has_run = ir.value_before(op, "func.call", captured, "i1", {"callee": f"@{name}"})
-    if site.is_optional:
+    if is_optional(site.op):
         arms = [Block([ir.create("scf.yield", location=op.location)]) for _ in range(2)]
         ir.insert_before(op, ir.create("scf.if", [has_run], blocks=arms))
         ir.detach(op)

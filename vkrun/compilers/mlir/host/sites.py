@@ -29,16 +29,8 @@ class Site(NamedTuple):
     op: Operation
     executable: Executable
 
-    @property
-    def is_optional(self) -> bool:
-        return _is_optional(self.op)
 
-    @property
-    def is_asynchronous(self) -> bool:
-        return bool(self.op.results)
-
-
-def _is_optional(op: Operation) -> bool:
+def is_optional(op: Operation) -> bool:
     """Return whether the host could run the op too. It cannot reach the device's own memory."""
     allocations = (_maker_of(each) for each in ir.free_values(op) if ir.is_memref(each))
     return not ir.name_of(op).startswith("gpu.") and not any(
@@ -83,7 +75,7 @@ def compile_all(
                     source, graph, Signature(arguments), target, options, precompiled
                 )
         except (InputError, UnsupportedError) as error:
-            if not _is_optional(op):
+            if not is_optional(op):
                 raise
             warnings.append(f"{ir.where(op)}: {ir.name_of(op)} stays on the host: {error}")
     return [*map(Site, emitted, lowering.serialise(source, [*emitted.values()]))], warnings
@@ -148,7 +140,7 @@ def _outlined(op: Operation, module: Operation) -> Iterator[tuple[Operation, lis
     while ir.name_of(holder) != "func.func":
         holder = holder.parent_op()
     name = ir.get(op, "kernel", [f"{ir.get(holder, 'sym_name')}_kernel"])[-1]
-    if _is_optional(op):
+    if is_optional(op):
         _refuse_effects_in_order(op)
     function = outlining.function_for(op, name)
     ir.body_of(module).add_op(function)  # From there it finds what it calls.
@@ -168,10 +160,7 @@ def _box_scalars(launch: Operation) -> None:
         if not ir.is_memref(value):
             if str(value.type) == "index":
                 value = _in_32_bits(value, launch)
-            type_, counts = builtin.MemRefType(value.type, []), "array<i32: 0, 0>"
-            box = ir.value_before(
-                launch, "memref.alloc", (), type_, {"operandSegmentSizes": counts}
-            )
+            box = ir.allocate_before(launch, value.type)
             ir.insert_before(launch, ir.create("memref.store", [value, box]))
             ir.insert_before(launch.next_op, ir.create("memref.dealloc", [box]))
             launch.operands[position] = box
@@ -184,7 +173,7 @@ def _in_32_bits(index: SSAValue, launch: Operation) -> SSAValue:
         ir.value_before(launch, name, [value], "i64")
         for name, value in (("arith.extsi", narrow), ("arith.index_cast", index))
     ]
-    fits = ir.value_before(launch, "arith.cmpi", sides, "i1", {"predicate": "0"})
+    fits = ir.compare_before(launch, "eq", *sides)
     message = '"an index argument does not fit in the 32 bits that it has in a kernel"'
     ir.insert_before(launch, ir.create("cf.assert", [fits], (), {"msg": message}))
     return narrow

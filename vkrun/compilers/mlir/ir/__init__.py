@@ -5,6 +5,7 @@ The rest of the compiler says `ir.NAME` for what is gathered here.
 
 from vkrun.compilers.mlir.ir.builder import (
     INTEGER_PREDICATES,
+    allocate_before,
     arith_before,
     array,
     compare_before,

@@ -8,10 +8,10 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from vkrun.compilers.mlir.ir.ops import body_of, name_of, terminator_of
+from vkrun.compilers.mlir.ir.ops import body_of, constant_of, name_of, terminator_of
 from vkrun.compilers.mlir.ir.parser import CONTEXT, attribute
 from vkrun.compilers.mlir.ir.printer import spelled
-from vkrun.compilers.mlir.ir.types import dtype_of
+from vkrun.compilers.mlir.ir.types import DYNAMIC, dtype_of
 
 # In the order of their numbers in `arith.cmpi`.
 INTEGER_PREDICATES = "eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"
@@ -92,6 +92,17 @@ def size_before(place: Operation, array: SSAValue, axis: SSAValue | int) -> SSAV
     """Insert a `tensor.dim` or a `memref.dim` in front of `place`, and return its result."""
     name = "tensor.dim" if spelled(array.type).startswith("tensor") else "memref.dim"
     return value_before(place, name, [array, index_before(place, axis)], "index")
+
+
+def allocate_before(
+    place: Operation, element: Attribute, sizes: Sequence[SSAValue | int] = ()
+) -> SSAValue:
+    """Insert a `memref.alloc` in front of `place`, and return it. A constant size is static."""
+    known = [x if isinstance(x, int) else constant_of(x) for x in sizes]
+    dynamic = [x for x in sizes if not isinstance(x, int) and constant_of(x) is None]
+    type_ = builtin.MemRefType(element, [DYNAMIC if x is None else x for x in known])
+    counts = {"operandSegmentSizes": array("i32", [len(dynamic), 0])}
+    return value_before(place, "memref.alloc", dynamic, type_, counts)
 
 
 def detach(op: Any) -> None:

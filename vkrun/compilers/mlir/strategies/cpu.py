@@ -45,11 +45,8 @@ class _CostModel:
     """Lists the schedules of one group, and guesses the time of each."""
 
     def __init__(self, group: Sequence[GroupMember], target: CompileTarget) -> None:
-        self.group, self.lanes, self.has_scalar_code = (
-            group,
-            target.subgroup_size,
-            target.has_scalar_code,
-        )
+        self.group, self.lanes = group, target.subgroup_size
+        self.has_scalar_code = target.has_scalar_code
         self.uniform = _LOAD if target.has_scalar_code else _LOAD_IN_EACH_LANE
         self.main = max(group, key=lambda x: math.prod(self._extents(x, x.serial)))
         self.extents = self._extents(self.main, self.main.shared)
@@ -77,9 +74,8 @@ class _CostModel:
             for steps in unrollings:
                 if a * b * math.prod(steps) <= _MOST_UNROLLED // 4 and a * b <= _LARGEST_TILE // 4:
                     yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
-                    if (
-                        self.has_scalar_code and not main.serial
-                    ):  # For a mere copy, scalar code may beat the gathers.
+                    # For a mere copy, scalar code may beat the gathers.
+                    if self.has_scalar_code and not main.serial:
                         yield Schedule(self._tile({first: a, second: b}), 1, steps)
         for uniform in self.loads[self.group.index(main)] if main.serial else ():
             across = tuple(x for x in axes if x not in main.dimensions_of(uniform))

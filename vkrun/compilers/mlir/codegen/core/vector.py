@@ -19,7 +19,7 @@ from vkrun.compilers.mlir.codegen.core.builder import Builder, Lane, Part, parts
 from vkrun.compilers.mlir.target import WIDTH
 
 PREDICATES = {
-    "cmpi": ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"],
+    "cmpi": [*ir.INTEGER_PREDICATES],
     "cmpf": [
         *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult"),
         *("ule", "une", "uno", "true"),

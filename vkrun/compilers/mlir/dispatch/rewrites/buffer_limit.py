@@ -5,7 +5,7 @@ own again, each of which stores one value in a temporary.
 """
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.rewriter import Rewriter
 
@@ -76,7 +76,11 @@ def _store_apart(nest: Nest, value: SSAValue) -> None:
     indices = [step for step in steps if ir.name_of(step) == "linalg.index"]
     used = {loop for access in inputs.values() for loop in access.used_loops}
     loops = sorted(used.union(ir.get(step, "dim") for step in indices))
-    temporary = _allocate(nest, loops, value.type)
+    sizes = [
+        ir.size_before(op, *nest.places[n][0]) if (size := nest.extents[n]) is None else size
+        for n in loops
+    ]
+    temporary = ir.allocate_before(op, value.type, sizes)
 
     block = Block(arg_types=[*(x.type for x in inputs), value.type])
     copies: dict[SSAValue, SSAValue] = dict(zip(inputs, block.args, strict=False))
@@ -110,21 +114,8 @@ def _store_apart(nest: Nest, value: SSAValue) -> None:
     _set_operands(op, kept, [*nest.outputs])
 
 
-def _allocate(nest: Nest, loops: list[int], element: Attribute) -> SSAValue:
-    """Return a new memref with an element for each step of these loops."""
-    sizes = [
-        ir.value_before(nest.op, "memref.dim", [memref, ir.index_before(nest.op, axis)], "index")
-        for memref, axis in (nest.places[n][0] for n in loops if nest.extents[n] is None)
-    ]
-    shape = [ir.DYNAMIC if (size := nest.extents[n]) is None else size for n in loops]
-    groups = {"operandSegmentSizes": f"array<i32: {len(sizes)}, 0>"}
-    type_ = builtin.MemRefType(element, shape)
-    return ir.value_before(nest.op, "memref.alloc", sizes, type_, groups)
-
-
 def _set_operands(op: Operation, inputs: list[NestAccess], outputs: list[NestAccess]) -> None:
     op.operands = [access.value for access in (*inputs, *outputs)]
     maps = (builtin.AffineMapAttr(access.map) for access in (*inputs, *outputs))
     op.properties["indexing_maps"] = builtin.ArrayAttr(maps)
-    groups = f"array<i32: {len(inputs)}, {len(outputs)}>"
-    op.properties["operandSegmentSizes"] = ir.attribute(groups)
+    op.properties["operandSegmentSizes"] = ir.array("i32", [len(inputs), len(outputs)])

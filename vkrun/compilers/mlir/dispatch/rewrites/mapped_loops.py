@@ -63,10 +63,10 @@ def to_launch(loop: Operation) -> None:
     segments = {"operandSegmentSizes": "array<i32: 0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0>"}
     ir.insert_before(loop, ir.create("gpu.launch", sizes, (), segments, [body]))
     groups, threads = body.args[:3], body.args[3:6]
-    own = ir.arith_before(
-        end, "addi", ir.arith_before(end, "muli", threads[2], size[1]), threads[1]
-    )
-    own = ir.arith_before(end, "addi", ir.arith_before(end, "muli", own, size[0]), threads[0])
+    own: SSAValue = threads[2]
+    for axis in 1, 0:
+        before = ir.arith_before(end, "muli", own, size[axis])
+        own = ir.arith_before(end, "addi", before, threads[axis])
     for op in steps if math.prod(size) > 1 else ():
         _share_out(op, own, math.prod(size))
     ir.detach(loop)
@@ -147,8 +147,7 @@ def _share_out(op: Operation, own: SSAValue, invocations: int) -> None:
         if order:
             _spread(op, order, own, ir.index_before(op, invocations))
             return
-        sides = [own, ir.index_before(op, 0)]
-        is_first = ir.value_before(op, "arith.cmpi", sides, "i1", {"predicate": "0"})
+        is_first = ir.compare_before(op, "eq", own, 0)
         ends = [ir.create("scf.yield", location=op.location) for _ in range(2)]
         ir.insert_before(op, ir.create("scf.if", [is_first], blocks=[Block([x]) for x in ends]))
         ir.detach(op)

@@ -1,9 +1,7 @@
 """An `scf.parallel` with reductions, as one that stores its terms and linalg ops that sum them."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -23,32 +21,20 @@ def split(loop: Operation) -> None:
     counts, after = mapped_loops.counts_of(loop), loop.next_op
     assert after is not None
     point = [
-        ir.value_before(
-            end, "arith.divsi", [ir.value_before(end, "arith.subi", pair, "index"), step], "index"
-        )
+        ir.arith_before(end, "divsi", ir.arith_before(end, "subi", *pair), step)
         for *pair, step in zip(ir.body_of(loop).args, lowers, steps, strict=True)
     ]
     totals = {}
     for number, (term, start) in enumerate(zip(end.operands, initial, strict=True)):
-        terms, total = allocate(loop, term, counts), allocate(loop, term, [])
+        terms, total = (ir.allocate_before(loop, term.type, x) for x in (counts, ()))
         ir.insert_before(end, ir.create("memref.store", [term, terms, *point]))
         ir.insert_before(after, ir.create("memref.store", [start, total]))
         ir.insert_before(after, _sum(terms, total, ir.body_of(end, number)))
         totals[number] = ir.value_before(after, "memref.load", [total], term.type)
     Rewriter.replace_op(end, ir.create("scf.reduce"))
     loop.operands = [*lowers, *uppers, *steps]
-    sizes = f"array<i32: {listed([len(steps)] * 3)}, 0>"
-    loop.properties["operandSegmentSizes"] = ir.attribute(sizes)
+    loop.properties["operandSegmentSizes"] = ir.array("i32", [*[len(steps)] * 3, 0])
     ir.drop_results(loop, totals)
-
-
-def allocate(place: Operation, like: SSAValue, counts: Sequence[SSAValue]) -> SSAValue:
-    """Return a new memref of these sizes, whose elements have the type of a value."""
-    known = [*map(ir.constant_of, counts)]
-    dynamic = [count for count, size in zip(counts, known, strict=True) if size is None]
-    type_ = builtin.MemRefType(like.type, [ir.DYNAMIC if size is None else size for size in known])
-    segments = {"operandSegmentSizes": f"array<i32: {len(dynamic)}, 0>"}
-    return ir.value_before(place, "memref.alloc", dynamic, type_, segments)
 
 
 def _sum(terms: SSAValue, total: SSAValue, combiner: Block) -> Operation:

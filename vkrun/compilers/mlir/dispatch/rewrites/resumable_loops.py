@@ -4,6 +4,7 @@ It is for a driver that stops loops early. A loop on the host launches the kerne
 the steps after another, and the values that the loop carries wait in memory in between.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.rewrites import mapped_loops
-from vkrun.compilers.mlir.dispatch.rewrites.parallel_reductions import allocate
-from vkrun.compilers.mlir.ir.writer import GENERATED, listed
+from vkrun.compilers.mlir.ir.writer import GENERATED
 
 _SLACK = 3  # The driver counts a little more than a loop's own steps.
 
@@ -34,32 +34,26 @@ def split(op: Operation, budget: int) -> None:
     if steps < budget or any(map(ir.is_memref, loop.results)):
         return
     parallel = op if is_parallel else _in_one_invocation(op)
+    arith = functools.partial(ir.arith_before, parallel)
     cost = ir.index_before(parallel, 1)
     for lower, upper, step in bounds[1:]:
-        trips = ir.arith_before(
-            parallel, "ceildivsi", ir.arith_before(parallel, "subi", upper, lower), step
-        )
-        cost = ir.arith_before(
-            parallel, "muli", cost, ir.arith_before(parallel, "addi", trips, _SLACK)
-        )
-    trips = ir.arith_before(parallel, "divsi", ir.index_before(parallel, budget), cost)
-    length = ir.arith_before(
-        parallel, "muli", ir.arith_before(parallel, "maxsi", trips, 1), loop.operands[2]
-    )
-    _run_in_stretches(parallel, loop, length)
+        trips = arith("ceildivsi", arith("subi", upper, lower), step)
+        cost = arith("muli", cost, arith("addi", trips, _SLACK))
+    trips = arith("maxsi", arith("divsi", budget, cost), 1)
+    _run_in_stretches(parallel, loop, arith("muli", trips, loop.operands[2]))
 
 
 def _run_in_stretches(parallel: Operation, loop: Operation, length: SSAValue) -> None:
     lower, upper, step, *initial = loop.operands
     counts, point = mapped_loops.counts_of(parallel), ir.body_of(parallel).args
-    states = [allocate(parallel, value, counts) for value in initial]
+    states = [ir.allocate_before(parallel, value.type, counts) for value in initial]
     # An empty loop still takes one launch, for the code behind it.
     last = ir.arith_before(parallel, "maxsi", upper, ir.arith_before(parallel, "addi", lower, 1))
     first = _wrap(parallel, "scf.for", [lower, last, length], "scf.yield")
     end = ir.arith_before(
         parallel, "minsi", ir.arith_before(parallel, "addi", first, length), upper
     )
-    is_first = ir.value_before(loop, "arith.cmpi", [first, lower], "i1", {"predicate": "0"})
+    is_first = ir.compare_before(loop, "eq", first, lower)
     resumed = []
     for value, state, result in zip(initial, states, loop.results, strict=True):
         kept = ir.value_before(loop, "memref.load", [state, *point], value.type)
@@ -73,8 +67,7 @@ def _in_one_invocation(loop: Operation) -> Operation:
     zero, one = ir.index_before(loop, 0), ir.index_before(loop, 1)
     _wrap(loop, "scf.parallel", [zero, one, one], "scf.reduce")
     parallel: Any = loop.parent_op()
-    sizes = f"array<i32: {listed([1, 1, 1, 0])}>"
-    parallel.properties["operandSegmentSizes"] = ir.attribute(sizes)
+    parallel.properties["operandSegmentSizes"] = ir.array("i32", [1, 1, 1, 0])
     return parallel  # type: ignore[no-any-return]
 
 
