@@ -1,4 +1,4 @@
-"""Pointers inside JSON, where a string is the value of the target: {"y": "4xf32", "n": 4}."""
+"""Pointers in a JSON value. A string gives the array to point to, as in {"y": "4xf32", "n": 4}."""
 
 import json
 from typing import Any, NamedTuple

@@ -46,6 +46,7 @@ class PreparedCase:
         return mismatches
 
     def require_work(self) -> None:
+        """Refuse a case in which every grid is empty."""
         if all(step.grid and 0 in step.grid for step in self.steps):
             raise InputError("the grid is empty, so nothing would run")
 

@@ -27,11 +27,13 @@ def emit_json(report: object) -> None:
 
 
 def say(text: str, end: str = "\n") -> None:
+    """Print text on standard error, and ignore a failure to do so."""
     with contextlib.suppress(OSError):
         _write(sys.stderr, text + end)
 
 
 def note(text: str) -> None:
+    """Print a line on standard error, with "vkrun: " in front."""
     say(f"vkrun: {text}")
 
 
@@ -55,6 +57,7 @@ def _show_warning(message: object, *where: object, **more: object) -> None:
 
 
 def reporting_errors(command: Callable[[], int]) -> int:
+    """Run a command and return its exit status. Print any exception as an error message."""
     try:
         return command()
     except BrokenPipeError:  # An output file was a pipe, and its reader has gone.

@@ -244,6 +244,7 @@ def open_device(
 
 
 def describe_device(arguments: argparse.Namespace) -> dict[str, str]:
+    """Open the chosen device, and return its name and its backend for a JSON report."""
     return device_json(open_device(arguments))
 
 

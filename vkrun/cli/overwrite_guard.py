@@ -32,7 +32,7 @@ def check_outputs(arguments: argparse.Namespace, case: Case, kernel: str) -> Non
 
 
 def dumped_files(folder: str | None) -> list[tuple[str, str]]:
-    """Return the files that --dump-ir may replace in this folder, each beside that flag."""
+    """Return ("--dump-ir", path) for each file in the folder that a dump may replace."""
     if folder is None:
         return []
     import glob

@@ -17,6 +17,7 @@ _SETTINGS = ("entry", "fast_math", "pipeline", "subgroup_size", "dump_ir")
 
 
 def is_chosen(arguments: argparse.Namespace) -> bool:
+    """Return whether the command runs a host program. It reads a kernel `-` into `arguments`."""
     arguments.kernel = flags.kernel_from(arguments, arguments.kernel)
     if not shaders.is_mlir(arguments.kernel) or arguments.entry not in (None, "main"):
         return False

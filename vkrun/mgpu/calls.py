@@ -1,4 +1,4 @@
-"""Running the ops that a host program hands to the device, if vkrun has lowered it."""
+"""Running on the device the launches and linalg ops of a host program that vkrun has compiled."""
 
 import struct
 import warnings
@@ -30,7 +30,10 @@ _cut_short: set[tuple[int, Device]] = set()  # Those whose loops the driver has 
 
 
 def run(code: int, size: int, words: int) -> int:
-    """Run the op that `code` encodes. Return 1, or 0 if the host must run it instead."""
+    """Run an op. Return 1, or 0 if the host must run it instead.
+
+    `code` is the address of its encoded `HostCall`, and `words` that of its 64-bit arguments.
+    """
     if code not in _calls:
         decoded = decode(host.ffi.unpack(host.pointer_to(code), size))
         assert isinstance(decoded, HostCall)

@@ -9,11 +9,13 @@ _HEADER = "vkrun_mgpu.h"
 
 
 def find() -> str | None:
+    """Return the library's path, or None if it was not built."""
     library = os.path.join(_FOLDER, "libvkrun_mgpu.so")
     return library if os.path.exists(library) else None
 
 
 def path() -> str:
+    """Return the library's path, or raise an error that says how to build it."""
     library = find()
     if library is None:
         raise UnsupportedError(

@@ -59,4 +59,5 @@ def check(token: int) -> None:
 
 
 def stale(kind: str, handle: int) -> InputError:
+    """Return the error for a handle that was destroyed or never made."""
     return InputError(f"{handle:#x} is a stale or unknown handle, not a live {kind}")

@@ -83,7 +83,7 @@ class ModuleBuilder:
         return self._bound - 1
 
     def declare(self, opcode: int, *operands: int) -> int:
-        """The id of a type, or of a constant or variable, whose first operand is its type."""
+        """Return the id of a type, or of a constant or variable, whose type comes first."""
         key = (opcode, *operands)
         if opcode not in _SHAREABLE or key not in self._shared:
             result = self._shared[key] = self.new_id()
@@ -182,7 +182,7 @@ class ModuleBuilder:
         return self.emit(opcode, self.declare(Op.TypeBool), *operands)
 
     def as_uint(self, index: int) -> int:
-        """An index of the original module in 32 bits. One that does not fit becomes the largest."""
+        """Emit an index of the original module in 32 bits. One too large becomes the largest."""
         kind = self.module.type_of(index, Op.TypeInt)
         if kind.width < 32:
             return self.emit_uint(Op.SConvert, index)

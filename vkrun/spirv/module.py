@@ -246,7 +246,7 @@ def _parse_operand(word: str) -> _Operand:
 
 @functools.cache
 def _class_of(opcode: int) -> type[Instruction]:
-    """Made on first use, since a module has few of the 800 opcodes."""
+    """Return an opcode's subclass. It is made on first use: a module has few of the 800."""
     if opcode not in OPERANDS:
         return _UnknownInstruction
     grammar = [*map(_parse_operand, OPERANDS[opcode].split())]
@@ -342,6 +342,7 @@ class Module:
         return self._names.get((target, member)) or None
 
     def has(self, target: int, decoration: int, member: int | None = None) -> bool:
+        """Return whether an id, or one of its members, has a decoration."""
         return (target, member, decoration) in self._decorations
 
     def decoration(self, target: int, decoration: int, member: int | None = None) -> int | None:

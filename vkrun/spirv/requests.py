@@ -1,7 +1,7 @@
-"""What a kernel from MLIR or HLSL asks of its pipeline, each as a source extension of the module.
+"""The subgroup size and the reconvergence that a kernel from MLIR or HLSL needs of its pipeline.
 
-Vulkan has no way for a module to require a size of subgroups, and an older spirv-val rejects the
-modes for reconvergence. Drivers pass over these notes, and they stay with a module that is saved.
+Each is stored in the module as an OpSourceExtension, which drivers ignore and saving keeps. Vulkan
+has no way for a module to require a size, and an older spirv-val rejects the reconvergence modes.
 """
 
 from typing import NamedTuple

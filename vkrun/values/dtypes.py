@@ -32,6 +32,7 @@ def dtype_named(text: str) -> DType:
 
 
 def name_of(dtype: DType) -> str:
+    """Return the short name of a type, such as "f32" or "u8"."""
     return "bf16" if dtype.name == "bfloat16" else f"{dtype.kind}{dtype.itemsize * 8}"
 
 

@@ -77,7 +77,10 @@ def check_savable(value: Value, path: str, has_type: bool = False) -> None:
 
 
 def file_contents(value: Value, path: str, has_type: bool = False) -> bytes | memoryview:
-    """Return the value in the format of the path's suffix. `has_type` allows any for raw bytes."""
+    """Return the bytes of a file that holds the value, in the format of the path's suffix.
+
+    With `has_type`, the user has stated a type, so an unknown suffix means raw bytes.
+    """
     match format_to_write(path, has_type):
         case Format.NPY:
             return npy.write_npy(value.array)

@@ -82,6 +82,8 @@ def _is_active(f: FunctionWriter, lane: Term) -> Term:
 
 
 def exchange(f: FunctionWriter, op: Operation, value: Term, source: Callable[[], Term]) -> Term:
+    """Write code that gives each invocation the value of the lane that `source` computes."""
+
     def one(scalar: Term) -> Term:
         _barrier(f, op, "subgroup", scalar)
         return _shown_by(f, "lane", source(), scalar.type)

@@ -49,7 +49,7 @@ def flatten(entry: Operation) -> Operation:
 
 
 def serialise(module: Operation, definitions: Definitions) -> None:
-    """Rewrite the module for one thread: transfers become copies, and atomics plain updates."""
+    """Make the module sequential: transfers become copies, and atomics plain updates."""
     for op in ir.find(module, *_NEEDLESS, *_PRINTING):
         Rewriter.erase_op(op, safe_erase=False)
     for op in ir.find(module, "gpu.alloc", "gpu.memcpy", "gpu.memset"):

@@ -28,7 +28,7 @@ class TraceWriter:
     """Writes events in the JSON format that Perfetto opens, each as soon as it is known."""
 
     def __init__(self, file: TextIO, start: float) -> None:
-        """`start` is the time, in microseconds on the monotonic clock, that the trace calls 0."""
+        """Begin a trace, whose time 0 is `start`, in microseconds on the monotonic clock."""
         self._file, self._start, self._separator = file, start, ""
         self._tracks: dict[tuple[int, str, int], int] = {}
         file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')

@@ -28,7 +28,7 @@ _SCRATCH_BYTES = 1 << 20  # An invalid access of a cooperative matrix may reach 
 
 
 def attach(engine: Engine, seeks_nans: bool) -> None:
-    """Make every launch on the device raise its findings, or else what could not be checked."""
+    """Run every launch on the device under the sanitizer. A finding or a gap in a check raises."""
     checker = Checker(engine, seeks_nans)
 
     def intercept(sequence: LaunchSequence, proceed: Link) -> bool:

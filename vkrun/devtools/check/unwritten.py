@@ -33,7 +33,7 @@ class Coverage:
         self._outputs: dict[int, _Output] = {}  # By address.
 
     def exempt(self, value: Value) -> None:
-        """Never report this value, whatever is written of it."""
+        """Leave a value out of the report, whatever is written of it."""
         self._exempt.add(value.raw.ctypes.data)
 
     def add(self, label: str, value: Value, block: Struct, written: Array) -> None:

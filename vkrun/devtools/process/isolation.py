@@ -54,7 +54,11 @@ def explained(error: Error, kernels: Sequence[str]) -> Error:
 
 @contextlib.contextmanager
 def on_the_device(timeout: float | None) -> Iterator[None]:
-    """Let the timeout and Ctrl-C end the child from C, since Python cannot run inside a driver."""
+    """Guard a block that launches kernels: the timeout and Ctrl-C end the child process.
+
+    They do so from C, since Python cannot run while a driver blocks. Meanwhile, standard output
+    goes to standard error.
+    """
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     if timeout and _answer_file is not None:
         faulthandler.dump_traceback_later(timeout, file=_answer_file, exit=True)

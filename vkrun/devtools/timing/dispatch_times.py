@@ -24,6 +24,7 @@ class DispatchTime(NamedTuple):
 
 
 def timed(function: CompiledFunction, launch: Callable[[], None]) -> TimedGraph:
+    """Record a launch without running it, and return a graph whose `measure` times it."""
     with TimedGraph(function.device.engine) as graph:
         launch()
     return graph

@@ -148,7 +148,10 @@ def _or_skipped(attempt: Callable[[dict[Any, Any]], Trial], choice: dict[Any, An
 
 
 def ranked(trials: list[Trial], done: Sequence[WorkDone | None]) -> list[Trial]:
-    """Return the fastest first. `done` has the results of those that nothing else has checked."""
+    """Return the trials with the fastest first, and mark as wrong those that did less work.
+
+    `done` has the outputs of each trial, or None where there is no need to compare them.
+    """
     all_work = [each for each in done if each]
     judged = [
         Trial(trial.spec, "wrong", reason=reason)

@@ -42,10 +42,10 @@ class LoopCheck(Check):
 
 
 def confirm_cuts(reports: Sequence[Report], cut: LoopLimitError | None) -> list[Report]:
-    """Return the reports of one submit, given the guard's error for it, if there was one.
+    """Return the reports of one submit, with long loops as a finding only if the driver ended one.
 
-    Long loops are a finding only if the driver did cut them. From that dispatch on, any other
-    finding may merely follow from the cut, and is dropped. An unexplained cut is raised.
+    `cut` is the loop guard's error for that, or None. It is raised if no report explains it. From
+    the dispatch with the long loop on, other findings may be mere consequences, and are dropped.
     """
     confirmed, is_explained = [], False
     for report in reports:

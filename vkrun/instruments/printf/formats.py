@@ -15,7 +15,7 @@ _NARROWED = {"hh": 8, "h": 16}
 
 
 def format_message(text: str, values: Sequence[tuple[int, Sequence[float]]], is_glsl: bool) -> str:
-    """Return a format string with its values filled in. Each is a size in bytes, and its lanes."""
+    """Return the text that printf gives. Each value is its scalars' size in bytes, and those."""
     remaining = iter(values)
 
     def replaced(found: re.Match[str]) -> str:

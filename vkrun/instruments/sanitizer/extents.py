@@ -37,7 +37,7 @@ class Extent(NamedTuple):
 
     @property
     def granule(self) -> int:
-        """The largest size of which it always covers whole, aligned pieces."""
+        """The largest number of bytes such that the access covers only whole, aligned blocks."""
         starts = {offset for offset, _ in self.scalars}
         ends = {offset + size for offset, size in self.scalars}
         line = self.lines.nbytes if self.lines else 0

@@ -15,7 +15,11 @@ _MAX_SLABS_BYTES = 32 << 20
 
 
 class SanitizerLayout:
-    """A `LogLayout`. If the slabs of all workgroups would not fit, each run does one batch."""
+    """The `LogLayout` of one checked dispatch.
+
+    Each workgroup has a part of the log to itself, its slab. If not all slabs would fit, the
+    dispatch runs several times, and each run checks one batch of the workgroups.
+    """
 
     is_shared = False
 

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     shape: tuple[int, ...] = ()  # It is given only for an image or a texel buffer.
 
 
-# A span whose host address is left out, so that launches on different arrays have equal forms.
+# A span whose host address is left out, so that launches on different arrays have equal keys.
 # The address travels beside it, as a pointer.
 SpanKey = Span
 # This stands in for the pointer of device memory. It is true, since a false pointer means null.
@@ -69,11 +69,13 @@ def host_span_key(size: int, format: str, read_only: bool, exporter: type = byte
 
 
 def split(spans: Sequence[Span]) -> tuple[tuple[SpanKey, ...], list[Pointer]]:
+    """Return the spans without their host addresses, for a cache key, and those as pointers."""
     span_keys = [s if s.storage else s._replace(start=0) for s in spans]
     return tuple(span_keys), [ON_DEVICE if s.storage else host.pointer_to(s.start) for s in spans]
 
 
 def join(span_keys: Sequence[SpanKey], pointers: Sequence[Pointer]) -> tuple[Span, ...]:
+    """Return the spans that `split` has taken apart."""
     return tuple(
         form if form.storage else form._replace(start=host.address_of(pointer))
         for form, pointer in zip(span_keys, pointers, strict=True)

@@ -58,7 +58,7 @@ class DeviceMemory:
         self._context.lock.defer(action)
 
     def with_room(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt`, and once more after `make_room` if memory runs out. Hold the lock."""
+        """Call `attempt`, and again after `make_room` if memory runs out. It needs the lock."""
         try:
             return attempt()
         except OutOfMemoryError:
@@ -66,7 +66,7 @@ class DeviceMemory:
         return attempt()
 
     def make_room(self) -> None:
-        """Clear the cache of every open device, since they may share one card. Hold the lock."""
+        """Clear the cache of every open device, as they may share a GPU. It needs the lock."""
         self._clear_cache()
         for other in list(_of_every_device):
             if other is not self:

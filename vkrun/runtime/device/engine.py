@@ -18,7 +18,7 @@ class Lease:
 
 
 class Engine:
-    """Owns the parts of one open device. It is what internal code has in the place of a `Device`.
+    """Owns the parts of one open device. Internal code uses it in place of a `Device`.
 
     Finalizers and tools refer to the engine, so a reference to it does not keep the device open.
     The objects that a user holds take a `lease` for that.
@@ -79,7 +79,7 @@ class Engine:
 
 
 def notice_fork() -> None:
-    """Send every launch on a parent's device down the path that refuses it."""
+    """Drop the fast path of the devices that a fork has inherited, so that their launches fail."""
     for engine in _open_engines:
         if engine.context.lock.is_inherited:
             engine.context.lock.renew()

@@ -13,7 +13,7 @@ Push = Mapping[str, object] | bytes
 
 
 class Runnable(Protocol):
-    """Something that is called as a kernel is."""
+    """Anything that is called as a kernel is: one on a device, or the CPU reference."""
 
     name: str
     reads_yz: bool  # Whether the result can depend on the grid's y or z, so none can be guessed.
@@ -38,6 +38,6 @@ class Runnable(Protocol):
 
 
 class Launchable(Runnable, Protocol):
-    """A SPIR-V kernel on a device, or a function that launches some."""
+    """A `Runnable` on a device: a SPIR-V kernel, or an MLIR function that launches some."""
 
     device: PlainDevice

@@ -96,6 +96,7 @@ class Constants:
         return value
 
     def parts(self, target: int) -> list[int]:
+        """Return the integers in a composite constant, or an empty list for any other id."""
         value = self._values.get(target)
         return [self.integer(part) for part in value] if isinstance(value, tuple) else []
 

@@ -23,6 +23,7 @@ _EXTENSION = "SPV_EXT_shader_atomic_float_add"
 
 
 def without_float_additions(analysis: Analysis) -> bytes:
+    """Return the module with a loop for each atomic addition, or raise if it cannot have one."""
     return _CompareAndSwapRewriter(analysis).run()
 
 

@@ -7,7 +7,7 @@ from vkrun.spirv.module import Instruction, make
 
 
 def with_wide_accesses(analysis: Analysis) -> bytes:
-    """It changes each buffer that is one array of vectors, which are only ever moved whole."""
+    """Return the module with 64-bit words in each array of vectors that are only moved whole."""
     module, builder = analysis.module, ModuleBuilder(analysis.module)
     [entry] = module.find(Op.EntryPoint)
     users = analysis.usage(entry.entry_point).users

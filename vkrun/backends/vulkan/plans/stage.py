@@ -51,6 +51,7 @@ class BoundStage:
                 self._addresses.append((push_offset, address.to_bytes(8, "little")))
 
     def load(self, commands: CommandBuffer) -> None:
+        """Record the copies from the arguments' memory into its images and texel buffers."""
         for texture, memory, start, _ in self._textures:
             texture.load(commands, memory, start)
 
@@ -60,6 +61,7 @@ class BoundStage:
         commands.dispatch(self._pipeline, self.descriptors, self._uses, grid, push)
 
     def store(self, commands: CommandBuffer) -> None:
+        """Record the copies from its written images and texel buffers back to the arguments."""
         for texture, memory, start, written in self._textures:
             if written:
                 texture.store(commands, memory, start)

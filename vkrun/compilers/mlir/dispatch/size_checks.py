@@ -47,7 +47,7 @@ def check_nest(graph: GraphBuilder, nest: Nest) -> None:
 
 
 def check_slice(graph: GraphBuilder, op: Operation) -> None:
-    """Add checks that a `memref.subview` is inside its source, and mark it if they settle that.
+    """Add checks that a `memref.subview` is inside its source, and mark it as checked.
 
     Only the device knows an offset that is loaded from memory. Such a slice stays unmarked, so each
     kernel that uses it guards it.

@@ -92,7 +92,7 @@ def _has_no_gaps(type_: Any, strides: Sequence[int | None]) -> bool:
 
 
 def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
-    """Return the strides and the offset that a type fixes. Contiguity settles the dynamic ones."""
+    """Return the strides and the offset that a type states. A dynamic stride is None."""
     if isinstance(type_, builtin.TensorType) or isinstance(type_.layout, builtin.NoneAttr):
         return [None] * len(type_.shape), 0
     if not isinstance(type_.layout, builtin.StridedLayoutAttr):

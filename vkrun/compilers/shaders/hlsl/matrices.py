@@ -1,4 +1,4 @@
-"""Respelling what HLSL does with matrices and Slang does not."""
+"""Rewriting HLSL's tokens for the uses of matrices that Slang lacks or gets wrong."""
 
 import itertools
 import re
@@ -56,7 +56,7 @@ def take_matrix_layout(tokens: list[Token]) -> tuple[str, list[Token]]:
 
 
 def with_integer_matrices_by_columns(tokens: Sequence[Token], layout: str) -> Iterator[Token]:
-    """Respell the column-major integer matrices in buffers: see `library/stored_matrices.slang`."""
+    """Rewrite the column-major integer matrices in buffers: see `library/stored_matrices.slang`."""
     stored = _types_in_memory(tokens)
     for index, token in enumerate(tokens):
         shape = _MATRIX.fullmatch(token.text) if index in stored else None

@@ -40,7 +40,7 @@ class BlockPool:
     """
 
     def __init__(self, channel: LayerChannel, limit: int, make_room: Callable[[], bool]) -> None:
-        """`make_room` waits for some work to end, and returns False if none does."""
+        """Start empty. `make_room` waits for some work to end, and returns False if none does."""
         self._channel, self.limit, self._make_room = channel, limit, make_room
         self._all: list[SnapshotBlock] = []
         self._idle: list[SnapshotBlock] = []

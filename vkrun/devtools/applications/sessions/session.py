@@ -244,7 +244,7 @@ class DeviceSession(abc.ABC, Generic[P]):
             self.destroy_own_objects()
 
     def _submit(self, queue: int, recording: CommandRecording[P], can_follow: bool) -> int:
-        """Number the dispatches of a command buffer. Return the handle of its follower, or 0."""
+        """Give a command buffer's dispatches numbers. Return its follower's handle, or 0."""
         if recording.has_generated_dispatches:
             self.census.add_fault("dispatches that the device generates itself are not seen")
         handle, refusal = 0, ""

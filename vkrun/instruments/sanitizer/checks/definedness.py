@@ -1,4 +1,4 @@
-"""Which local variables may be read before they are written. Only those need following."""
+"""Which local variables may be read before they are written. Only those are tracked at run time."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _COMPOSITES = Op.TypeArray, Op.TypeStruct, Op.TypeMatrix, Op.TypeVector
 
 
 class Definedness:
-    """Finds the variables and pointer parameters to follow, and the loads that only copy them."""
+    """Finds the variables and pointer parameters to track, and the loads that only copy them."""
 
     def __init__(self, code: CheckedCode) -> None:
         self._code, module = code, code.module

@@ -1,4 +1,4 @@
-"""Races, and reads of workgroup memory that nothing wrote. Both show in the shadow."""
+"""The check for data races and for reads of unwritten workgroup memory, through shadow memory."""
 
 import functools
 import itertools

@@ -1,8 +1,9 @@
-"""Shadow memory: a cell of stamps for each piece of the memory that can be raced for.
+"""Shadow memory: the last accesses of each granule of the memory on which invocations may race.
 
-A cell has two words for each kind of access that matters there. For writes they are the latest
-stamp and a hash of its value. For the others they are the stamps of the first and the last
-invocation since the latest barrier: whoever races with any of them races with one of these two.
+An access is kept as a stamp, which says who made it and when (see `clocks`). The cell of a granule
+has two words for each kind of access that matters there. For writes they are the latest stamp and
+a hash of its value. For the others they are the stamps of the first and the last invocation since
+the latest barrier: whoever races with any of them races with one of these two.
 """
 
 import math
@@ -114,6 +115,7 @@ class Shadows:
         return self._by_key.get(self._key_of(access))
 
     def of_row(self, row: int) -> Shadow | None:
+        """Return the shadow of a row in the log's table of memory, or None if it needs none."""
         for binding, arguments in self._code.arguments.values():
             if row in arguments:
                 return self._by_key.get(self._key_of_binding(arguments, bool(binding.image)))

@@ -46,7 +46,7 @@ def _is_fence(
 
 
 class ReleaseAcquire:
-    """Follows the releases and acquires of one kind of memory."""
+    """Tracks the releases and acquires of one kind of memory."""
 
     def __init__(self, code: CheckedCode, clock: Clock) -> None:
         self._code, self._clock, self._domain = code, clock, clock.domain

@@ -1,4 +1,4 @@
-"""Which nests can run in one kernel.
+"""Which loop nests can be fused into a group, which runs as one kernel.
 
 A group has one space of parallel dimensions, and each point of it runs every nest in turn. That is
 safe while each memref that the group writes is indexed alike by all its users, and by the whole
@@ -55,14 +55,14 @@ class GroupMember(NamedTuple):
 
     @property
     def contiguous_dimensions(self) -> list[int]:
-        """Those along which some operand's elements lie side by side, the results' first."""
+        """The dimensions of the space along which some operand is contiguous, outputs first."""
         accesses = *self.nest.outputs, *(x for x in self.nest.inputs if x.reads)
         found = (x for access in accesses for x in self.indexing(access)[-1:])
         return [*dict.fromkeys(x for x in found if isinstance(x, int))]
 
     @property
     def reuses_its_inputs(self) -> bool:
-        """Whether it reads each of them several times, as a matmul does and a sum does not."""
+        """Whether it reads each input element many times, as a matmul does and a sum does not."""
         loops = {*self.shared, *self.serial}
         inputs = [x for x in self.nest.inputs if x.reads and x.shape]
         return bool(inputs) and not any(loops <= set(access.loops) for access in inputs)
@@ -101,6 +101,7 @@ Group = list[GroupMember]
 
 
 def start(nest: Nest) -> list[GroupMember]:
+    """Return a group of one nest, whose space has the parallel loops that index every output."""
     order = nest.outputs[0].loops if nest.outputs else range(len(nest.extents))
     loops = [loop for loop in order if loop is not None]
     shared = [
@@ -155,9 +156,9 @@ def _conflicts(
 
 
 def must_precede(group: Sequence[GroupMember], later: Sequence[GroupMember]) -> bool:
-    """Return whether the order of two groups can show.
+    """Return whether swapping two groups could change a result or the printed output.
 
-    Arguments may overlap, and a body may print.
+    It takes any two arguments to overlap, and any body that does not vectorise to print.
     """
 
     def uses(members: Sequence[GroupMember]) -> list[tuple[object, bool]]:

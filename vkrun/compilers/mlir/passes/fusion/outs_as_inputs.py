@@ -10,7 +10,7 @@ from vkrun.compilers.mlir.passes.manager import CompilationUnit
 
 
 def add_inputs(unit: CompilationUnit) -> None:
-    """Give each such op those tensors as inputs too, and make its body read them there."""
+    """Give each elementwise op the `outs` that it reads as inputs too, and read them there."""
     for op in ir.find(unit.module, "linalg.generic"):
         if not op.results or set(ir.get(op, "iterator_types")) - {"parallel"}:
             continue
