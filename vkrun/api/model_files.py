@@ -37,7 +37,7 @@ def compile_model(
     text, weights = cached.read(path)
     names = [options.entry] if options.entry else cached.entry_points(path, text)
     variants: list[tuple[Variant, Executable]] = []
-    for name in [*names] or [options.entry]:  # With none, the compiler says what is missing.
+    for name in names or (None,):  # With none, the compiler says what is missing.
         compiled = _Function(path, text, dataclasses.replace(options, entry=name)).variants(engines)
         for message in compiled[0][1].warnings:
             warnings.warn(message, KernelWarning, stacklevel=2)

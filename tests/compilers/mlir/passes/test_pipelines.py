@@ -356,7 +356,7 @@ def test_the_signature_gains_an_argument_for_a_result():
 
 def test_dumping_shows_each_pass_in_order_and_changes_nothing(tmp_path):
     path, folder = save(tmp_path, EXP_OF_ABS), tmp_path / "stages"
-    assert compile_to_spirv(path, None, dump_ir=folder) == [*compile_to_spirv(path, None)]
+    assert compile_to_spirv(path, None, dump_ir=folder) == compile_to_spirv(path, None)
     stages = [each.stem.partition("-")[2] for each in sorted(folder.iterdir())]
     passes = [each.name for each in passes_of(Pipeline.IN_PLACE)]
     later = ["partitioned", "scheduled", "legalised", "kernel0", "kernel0"]
