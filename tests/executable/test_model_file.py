@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import vkrun
 from tests import fuzz_targets
+from vkrun.executable import model_file, sizes, steps
 from vkrun.runtime.launch.queue import LaunchQueue
 
 STORED = Path(__file__).parent / "version1/model.vkrun"
@@ -90,6 +91,27 @@ def test_a_refusal_names_the_file_and_the_cause(driver, tmp_path, spoil, cause):
     (path := tmp_path / "bad.vkrun").write_bytes(spoil(members_of(WHOLE)))
     with pytest.raises(vkrun.InputError, match=f"bad.vkrun .*{cause}"):
         vkrun.load(path, entry="project")
+
+
+def test_steps_that_are_wrong_only_together_cause_no_traceback(device, tmp_path):
+    def project_after(*extra):
+        with (path := tmp_path / "odd.vkrun").open("wb") as file:
+            odd = executable._replace(steps=[*extra, *executable.steps])
+            model_file.write(file, [(each, odd) for each in variants], model)
+        vkrun.load(path, device=device)(x := np.float32([[1, 0], [1, 1]]), x)
+        return x.tolist()
+
+    with model_file.ModelFile(STORED) as model:
+        variants = model.variants_of("project")
+        executable = model.executable_of(variants[0])
+        last = steps.dispatches_in(executable.steps)[-1]
+        count, quotient = len(last.buffers), ("arith.floordivsi", *map(sizes.loop_index, (0, 1)))
+        with pytest.raises(vkrun.InputError, match="an unknown buffer"):
+            project_after(steps.Allocate(-9, 16), last._replace(buffers=[-9] * count))
+        with pytest.raises(vkrun.InputError, match="not affine"):
+            project_after(steps.RequireInside(sizes.apply(*quotient), [3, 3], 1, ""))
+        false_copy = last._replace(buffers=[1] * count, copies=[0, 1])
+        assert project_after(false_copy) == [[7, 10], [22, 32]]
 
 
 def places_in(value):

@@ -149,7 +149,8 @@ class _Verifier:
     ) -> list[Size]:
         """Verify a dispatch, and return the sizes that the caller has yet to verify."""
         _require(0 <= step.module < len(self._executable.modules), "a module is missing")
-        _require({*step.buffers} <= buffers, "a dispatch binds an unknown buffer")
+        are_known = all(each >= 0 and each in buffers for each in step.buffers)
+        _require(are_known, "a dispatch binds an unknown buffer")
         _require(step.grid is None or len(step.grid) == 3, "a grid does not have three sizes")
         _require(all(each.type in _PUSHED for each in step.push), "a push constant is unknown")
         for number, each in enumerate(step.bounds):
@@ -173,7 +174,8 @@ def _verify_affine(position: Size) -> None:
     for node in sizes.walk([position]):
         if isinstance(node, Operation):
             divisor = node.operands[-1] if node.operator in _AFFINE[2:] else 1
-            _require(node.operator in _AFFINE and divisor != 0, "an index is not affine")
+            is_affine = node.operator in _AFFINE and isinstance(divisor, int) and divisor != 0
+            _require(is_affine, "an index is not affine")
 
 
 def _verify_message(message: str, fields: str) -> None:

@@ -47,7 +47,8 @@ def resolve(
     for read, written, is_exact in aliases:
         reads = [time for time, use in uses[read] if use.read]
         writes = [time for time, use in uses[written] if use.written]
-        if writes and [*dispatches[writes[0]].step.copies] == [read, written]:
+        starts_with_copy = writes and [*dispatches[writes[0]].step.copies] == [read, written]
+        if starts_with_copy and writes[0] in reads:
             needless[read] = writes.pop(0)
             reads.remove(needless[read])
         if not is_exact or (reads and writes and reads[-1] >= writes[0]):
