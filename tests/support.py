@@ -20,6 +20,7 @@ import pytest
 from vkrun.base.errors import Error
 from vkrun.cli import main
 from vkrun.compilers import shaders
+from vkrun.compilers.shaders.validation import verdict_on
 from vkrun.devtools.process import children, isolation, workers
 
 ROOT = Path(__file__).parent.parent
@@ -78,7 +79,7 @@ def assemble(text, version="1.3"):
 
 def assert_valid(code):
     tool("spirv-val")
-    assert shaders.validate(code) is None
+    assert verdict_on(code) is None
 
 
 def run(command, env=None, timeout=120, **options):

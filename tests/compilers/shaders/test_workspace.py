@@ -13,7 +13,7 @@ import vkrun
 from tests import support
 from tests.kernel_files import STORE_K, write
 from tests.support import cli, glsl_text
-from vkrun.compilers import shaders
+from vkrun.compilers.shaders.validation import verdict_on
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import Module, make
 from vkrun.spirv.parsing import parse
@@ -129,6 +129,6 @@ def test_an_old_validator_still_judges_a_module_that_names_slang():
     code = [
         x.replace(source_language=11) if x.opcode == Op.Source else x for x in module.instructions
     ]
-    assert shaders.validate(Module(module.version_word, module.bound, code).to_bytes()) is None
+    assert verdict_on(Module(module.version_word, module.bound, code).to_bytes()) is None
     code = [make(Op.FAdd, *x[1:]) if x.opcode == Op.IAdd else x for x in code]
-    assert "FAdd" in shaders.validate(Module(module.version_word, module.bound, code).to_bytes())
+    assert "FAdd" in verdict_on(Module(module.version_word, module.bound, code).to_bytes())

@@ -14,7 +14,7 @@ from vkrun.compilers.options import (
 )
 from vkrun.spirv.parsing import MAX_MODULE_BYTES
 
-__all__ = ["is_mlir", "read_spirv", "validate"]
+__all__ = ["is_mlir", "read_spirv"]
 
 
 def read_spirv(path: files.Path, options: Options = DEFAULT_OPTIONS) -> bytes:
@@ -60,10 +60,3 @@ def _assemble(path: files.Path, text: str, target_env: str | None) -> bytes:
         said = shown_lines(result.stderr.decode(errors="replace"))
         raise InputError(f"{files.shown(path)} does not assemble:\n{said}")
     return result.stdout
-
-
-def validate(code: bytes) -> str | None:
-    """Return what spirv-val has against a module. None if it has nothing, or is not installed."""
-    from vkrun.compilers.shaders import validation
-
-    return validation.verdict_on(code)

@@ -108,11 +108,12 @@ def _crash_error(status: int) -> DeviceError:
 def _validation_hint(kernels: Sequence[str]) -> str:
     """Return what spirv-val has against any of the kernels, which may explain a crash."""
     from vkrun.compilers import languages, shaders
+    from vkrun.compilers.shaders.validation import verdict_on
 
     for path in dict.fromkeys(kernels):
         with contextlib.suppress(Error):
             if not languages.has_functions(path) and (
-                verdict := shaders.validate(shaders.read_spirv(path))
+                verdict := verdict_on(shaders.read_spirv(path))
             ):
                 return f"; spirv-val finds the module invalid:\n{verdict}"
     return ""
