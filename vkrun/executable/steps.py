@@ -17,6 +17,13 @@ class Allocate(NamedTuple):
     nbytes: Size
 
 
+class Read(NamedTuple):
+    """Gives a variable the i64 that a dispatch has stored in a temporary. It stands in no loop."""
+
+    variable: Variable
+    buffer: int
+
+
 class Require(NamedTuple):
     """Fails the call unless two sizes compare so. The message may name them as {0} and {1}."""
 
@@ -113,7 +120,7 @@ class Loop(NamedTuple):
     steps: Sequence["HostStep"]
 
 
-HostStep = Allocate | Require | Fail | RequireInside | Dispatch | If | Loop
+HostStep = Allocate | Read | Require | Fail | RequireInside | Dispatch | If | Loop
 
 
 def steps_in(steps: Iterable[HostStep]) -> Iterator[HostStep]:

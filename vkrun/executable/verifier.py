@@ -72,11 +72,14 @@ class _Verifier:
         arrays = {n for n, each in enumerate(signature.arguments) if each.shape is not None}
         _require(all({*pair} <= arrays for pair in executable.no_alias_pairs), "a pair is unknown")
         lasting = self._buffers_of_globals()
+        _require(not _reads_in(executable.load_steps), "a size is read at load")
+        reads = _reads_in(executable.steps)
+        _require({*_reads_in(executable.fallback_steps or ())} <= {*reads}, "a size is never read")
         self._verify_steps(executable.load_steps, {*lasting}, set())
-        for each in executable.steps, executable.fallback_steps or ():
-            self._verify_steps(each, arrays | lasting, variables)
+        self._verify_steps(executable.fallback_steps or (), arrays | lasting, variables)
+        at_end = self._verify_steps(executable.steps, arrays | lasting, variables)
         for result in signature.results:
-            self._verify_sizes([x for x in result.sizes if x is not None], variables)
+            self._verify_sizes([x for x in result.sizes if x is not None], at_end)
 
     def _variables_of(self, signature: Signature) -> set[Variable]:
         """Verify the signature, and return the integers that a call gives."""
@@ -115,7 +118,8 @@ class _Verifier:
 
     def _verify_steps(
         self, body: Sequence[HostStep], buffers: set[int], variables: Set[Variable]
-    ) -> None:
+    ) -> Set[Variable]:
+        """Verify some steps, and return the variables that have values after them."""
         for step in body:
             used: Sequence[Size] = ()
             match step:
@@ -123,6 +127,10 @@ class _Verifier:
                     _require(buffer not in self._reserved, "two buffers have one number")
                     buffers.add(buffer)
                     used = [nbytes]
+                case steps.Read(variable, buffer):
+                    _require(buffer in buffers - self._reserved, "a size is read from no temporary")
+                    _require(variable not in variables, "a size is read twice")
+                    variables = {*variables, variable}
                 case steps.Require(comparison, left, right, message):
                     is_known = comparison in integers.OPERATIONS and comparison[:4] == "cmpi"
                     _require(is_known, "a comparison is unknown")
@@ -138,11 +146,13 @@ class _Verifier:
                     used = [condition]
                 case steps.Loop(variable, start, stop, stride, inner):
                     _require(variable not in variables, "a loop's counter is not its own")
+                    _require(not _reads_in(inner), "a size is read in a loop")
                     self._verify_steps(inner, {*buffers}, {*variables, variable})
                     used = start, stop, stride
                 case Dispatch():
                     used = self._verify_dispatch(step, buffers, variables)
             self._verify_sizes(used, variables)
+        return variables
 
     def _verify_dispatch(
         self, step: Dispatch, buffers: Set[int], variables: Set[Variable]
@@ -168,6 +178,10 @@ class _Verifier:
     def _verify_sizes(self, roots: Iterable[Size], variables: Set[Variable]) -> None:
         for node in sizes.walk(roots):
             _require(isinstance(node, Operation) or node in variables, "a size has no value")
+
+
+def _reads_in(body: Sequence[HostStep]) -> list[steps.Read]:
+    return [step for step in steps.steps_in(body) if isinstance(step, steps.Read)]
 
 
 def _verify_affine(position: Size) -> None:

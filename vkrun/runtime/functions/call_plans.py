@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vkrun.backends.target import Triple
 from vkrun.base.errors import InputError
 from vkrun.executable.function import Signature
-from vkrun.executable.sizes import SizeScope
+from vkrun.executable.sizes import SizeScope, Variable
 from vkrun.executable.steps import HostStep, dispatches_in
 from vkrun.runtime.arguments.spans import describe
 from vkrun.runtime.device.engine import Engine
@@ -59,7 +59,7 @@ class CallPlanner:
         self, name: str, declared: Signature, steps: Sequence[HostStep], kernels: KernelTable
     ) -> None:
         """Look at how the kernels use each argument. Raise if the device cannot run one of them."""
-        self._steps, self._kernels, self._engine = steps, kernels, kernels.device.engine
+        self.steps, self._kernels, self._engine = steps, kernels, kernels.device.engine
         arguments, dispatches = declared.arguments, dispatches_in(steps)
         for each in dispatches:
             if not each.spec:
@@ -93,12 +93,19 @@ class CallPlanner:
         self._plan: CallPlan | None = None
 
     def plan(
-        self, arguments: Sequence[object], grid: Triple | None, globals_: Mapping[int, object]
+        self,
+        arguments: Sequence[object],
+        grid: Triple | None,
+        globals_: Mapping[int, object],
+        read: Mapping[Variable, int],
     ) -> CallPlan | None:
-        """Return the plan of a call, or None if the call breaks an assumption of these steps."""
-        key = [*map(signature.fingerprint, arguments, self.convention.arguments), grid]
+        """Return the plan of a call, or None if the call breaks an assumption of these steps.
+
+        `read` has the values of the `Read` steps.
+        """
+        key = [*map(signature.fingerprint, arguments, self.convention.arguments), grid, read]
         if key != self._key:
-            self._dispatches = self._unroll(arguments, grid)
+            self._dispatches = self._unroll(arguments, grid, read)
             self._key, self._overlaps = key, None
         if self._dispatches is None:
             return None
@@ -109,21 +116,27 @@ class CallPlanner:
         ]
         if overlaps != self._overlaps:
             self._leave_kompute_if_slow(arguments, self._dispatches)
-            self._plan = self._new_plan(self._dispatches, overlaps, globals_)
+            self._plan = self._new_plan(self._dispatches, overlaps, globals_, self.temporaries)
             self._overlaps = overlaps
         return self._plan
 
+    def trial_plan(
+        self, dispatches: list[UnrolledDispatch], globals_: Mapping[int, object]
+    ) -> CallPlan:
+        """Return a plan that runs only some dispatches, and is not kept."""
+        return self._new_plan(dispatches, [], globals_, TemporaryMemory(self._engine))
+
     def _unroll(
-        self, arguments: Sequence[object], grid: Triple | None
+        self, arguments: Sequence[object], grid: Triple | None, read: Mapping[Variable, int]
     ) -> list[UnrolledDispatch] | None:
         convention = self.convention
         variables = convention.variables(arguments)
-        scope = SizeScope(variables)
+        scope = SizeScope({**variables, **read})
         for result in convention.results:
             if (sizes := result.evaluate_sizes(scope)) and min(sizes) >= 0:
                 convention.check_room(result, convention.result_shape(result, sizes), variables)
         try:
-            return unroll(convention.name, self._steps, scope, grid)
+            return unroll(convention.name, self.steps, scope, grid)
         except BrokenAssumptionError:
             return None
 
@@ -152,6 +165,7 @@ class CallPlanner:
         dispatches: list[UnrolledDispatch],
         overlaps: list[aliases.Alias],
         globals_: Mapping[int, object],
+        temporaries: TemporaryMemory,
     ) -> CallPlan:
         def kernel_of(dispatch: UnrolledDispatch) -> Kernel:
             return self._kernels.kernel(dispatch.step.module, dispatch.spec)
@@ -160,5 +174,5 @@ class CallPlanner:
         starts = range(0, len(dispatches), _MAX_DISPATCHES_PER_BATCH)
         parts = (dispatches[n : n + _MAX_DISPATCHES_PER_BATCH] for n in starts)
         batches = [Batch(part, kernel_of, self.convention) for part in parts]
-        memory: Memory = dict([*globals_.items(), *self.temporaries.place(dispatches).items()])
+        memory: Memory = dict([*globals_.items(), *temporaries.place(dispatches).items()])
         return CallPlan(batches, memory, copied, self._as_words)

@@ -1,5 +1,6 @@
 """Running an `Executable` on a device."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -8,13 +9,15 @@ from vkrun.backends.target import Triple
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.executable.function import Executable, Signature
-from vkrun.executable.sizes import SizeScope
-from vkrun.executable.steps import Dispatch, HostStep, dispatches_in
+from vkrun.executable.sizes import SizeScope, Variable
+from vkrun.executable.steps import Dispatch, HostStep, Read, dispatches_in, steps_in
 from vkrun.runtime.device.buffer import Buffer
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.functions import aliases
 from vkrun.runtime.functions.call_plans import CallPlan, CallPlanner
+from vkrun.runtime.functions.data_sizes import read_sizes
 from vkrun.runtime.functions.globals import GlobalLoader
+from vkrun.runtime.functions.index_bounds import BrokenAssumptionError
 from vkrun.runtime.functions.kernel_table import KernelTable
 from vkrun.runtime.functions.mlir_function import Runner
 from vkrun.runtime.kernels.launchable import Grid
@@ -48,6 +51,7 @@ class Executor(Runner):
         if executable.load_steps:
             self._run_load_steps()
         self._lock = threading.Lock()  # Calls share the temporaries.
+        self._has_reads = any(isinstance(step, Read) for step in steps_in(executable.steps))
         self._has_limits_on_grid = False
         for each in dispatches_in(executable.steps):
             if each.grid is None:
@@ -66,7 +70,7 @@ class Executor(Runner):
             self.plan(arguments, groups).run(self._engine, arguments, grid, threads)
 
     def dynamic_sizes(self, inputs: tuple[object, ...]) -> dict[int, list[int]]:
-        scope, found = SizeScope(self.convention.variables(inputs)), {}
+        scope, found = SizeScope(self.convention.variables(inputs) | self._read_sizes(inputs)), {}
         for result in self.convention.results:
             if (sizes := result.evaluate_sizes(scope)) is None:
                 what, name = self.convention.labels[result.argument], quoted(self.executable.name)
@@ -79,12 +83,13 @@ class Executor(Runner):
 
     def plan(self, arguments: Sequence[object], grid: Triple | None = None) -> CallPlan:
         """Return the plan of a call: that of the main steps if they are right for it."""
-        plan = self.planner.plan(arguments, grid, self._globals)
+        read = self._read_sizes(arguments)
+        plan = self.planner.plan(arguments, grid, self._globals, read)
         pairs = self.executable.no_alias_pairs
         if pairs and any(aliases.overlap(arguments[a], arguments[b]) for a, b in pairs):
             plan = None
         if plan is None and self._fallback_planner:
-            plan = self._fallback_planner.plan(arguments, grid, self._globals)
+            plan = self._fallback_planner.plan(arguments, grid, self._globals, read)
         if plan is None:
             name = quoted(self.executable.name)
             raise InputError(
@@ -101,6 +106,17 @@ class Executor(Runner):
             for batch in plan.batches
             for dispatch in batch.dispatches
         ]
+
+    def _read_sizes(self, arguments: Sequence[object]) -> dict[Variable, int]:
+        """Return the sizes of a call that depend on its data."""
+        if not self._has_reads:
+            return {}
+        with contextlib.suppress(BrokenAssumptionError):
+            return read_sizes(self.planner, self.kernels, arguments, self._globals)
+        with contextlib.suppress(BrokenAssumptionError):
+            if planner := self._fallback_planner:
+                return read_sizes(planner, self.kernels, arguments, self._globals)
+        raise InputError(f"{quoted(self.executable.name)} was not compiled for these sizes")
 
     @functools.cached_property
     def _fallback_planner(self) -> CallPlanner | None:
@@ -123,7 +139,9 @@ class Executor(Runner):
         executable, engine = self.executable, self._engine
         if engine.queue.recorders.current:
             raise InputError(f"{quoted(executable.name)} cannot be loaded while recording")
-        plan = self._planner_of(executable.load_steps, Signature()).plan((), None, self._globals)
+        plan = self._planner_of(executable.load_steps, Signature()).plan(
+            (), None, self._globals, {}
+        )
         if plan is None:
             raise InputError(f"the load steps of {quoted(executable.name)} break an assumption")
         plan.run(engine, (), None, None)

@@ -1,13 +1,14 @@
 """Working out, for one call, every launch that an executable makes."""
 
+import itertools
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
 
 from vkrun.backends.target import Triple
 from vkrun.base import integers
 from vkrun.base.errors import InputError, MissingFeatureError, quoted
-from vkrun.executable.sizes import GRID, SizeScope
+from vkrun.executable.sizes import GRID, SizeScope, Variable
 from vkrun.executable.steps import (
     Allocate,
     Dispatch,
@@ -15,6 +16,7 @@ from vkrun.executable.steps import (
     HostStep,
     If,
     Loop,
+    Read,
     Require,
     RequireInside,
     push_format,
@@ -46,6 +48,16 @@ class UnrolledDispatch(NamedTuple):
     spec: tuple[int, ...]
 
 
+class UnreadError(Exception):
+    """The steps cannot go on until some `Read` steps have their values."""
+
+    def __init__(
+        self, dispatches: list[UnrolledDispatch], reads: list[tuple[Variable, Temporary]]
+    ) -> None:
+        """Take the dispatches before those steps, and the variable and the buffer of each."""
+        self.dispatches, self.reads = dispatches, reads
+
+
 def unroll(
     name: str, steps: Sequence[HostStep], scope: SizeScope, callers_grid: Triple | None = None
 ) -> list[UnrolledDispatch]:
@@ -71,8 +83,12 @@ class _Unroller:
         self._iterations = 0
 
     def run(self, steps: Sequence[HostStep], scope: SizeScope) -> None:
-        for step in steps:
+        for position, step in enumerate(steps):
             match step:
+                case Read(variable) if variable not in scope.values:
+                    run = itertools.takewhile(lambda x: isinstance(x, Read), steps[position:])
+                    reads = [(x[0], self._temporaries[x[1]]) for x in cast(Iterable[Read], run)]
+                    raise UnreadError(self.dispatches, reads)
                 case Dispatch():
                     self._dispatch(step, scope)
                 case Allocate(buffer, nbytes):

@@ -16,7 +16,7 @@ from vkrun.compilers.mlir.dispatch.regions import (
 from vkrun.compilers.mlir.dispatch.roots import Roots
 from vkrun.executable.function import Global
 from vkrun.executable.sizes import Size, Variable
-from vkrun.executable.steps import Allocate, Require, RequireInside
+from vkrun.executable.steps import Allocate, Read, Require, RequireInside
 
 
 class RegionDispatch(NamedTuple):
@@ -53,7 +53,7 @@ class AtLoad(NamedTuple):
 
 
 Step = (
-    (Allocate | Require | RequireInside)
+    (Allocate | Read | Require | RequireInside)
     | (LinalgRegion | RegionDispatch)
     | (HostIf | HostLoop | AtLoad)
 )

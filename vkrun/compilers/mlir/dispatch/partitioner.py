@@ -7,7 +7,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.dispatch import constants, host_values, size_checks, user_launches
+from vkrun.compilers.mlir.dispatch import (
+    constants,
+    data_sizes,
+    host_values,
+    size_checks,
+    user_launches,
+)
 from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
 from vkrun.compilers.mlir.dispatch.fingerprint import fingerprint_of_loop
 from vkrun.compilers.mlir.dispatch.graph import (
@@ -35,6 +41,7 @@ from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
 from vkrun.executable import sizes
 from vkrun.executable.function import Argument
+from vkrun.executable.steps import Read
 
 _LARGEST_PRIVATE = 1024  # An allocation of more elements in serial code becomes a temporary.
 _LONGEST_RECOMPUTED = 12  # A size that takes a longer chain of ops is passed to kernels.
@@ -65,7 +72,9 @@ def partition(
     graph = GraphBuilder(empty, target, options)
     if ir.name_of(function) == "func.func":
         constants.hoist_mutable(function)
-        _Partitioner(graph, precompiled).add_block(ir.body_of(function))
+        # Reading a size takes a trial run, which could not tell how memrefs overlap.
+        may_read = all(each.is_tensor or not each.shape for each in arguments)
+        _Partitioner(graph, precompiled, may_read).add_block(ir.body_of(function))
     else:
         user_launches.add_kernel(graph, function, len(arguments))
     return graph.finish()
@@ -87,10 +96,13 @@ def _root_of(value: SSAValue, number: int, argument: Argument) -> Root:
 class _Partitioner:
     """Walks over ops. It holds linalg ops and serial code back, until their regions are whole."""
 
-    def __init__(self, graph: GraphBuilder, precompiled: KernelNames) -> None:
+    def __init__(
+        self, graph: GraphBuilder, precompiled: KernelNames, may_read: bool = False
+    ) -> None:
         self._graph, self._host, self._precompiled = graph, graph.host, precompiled
         self._grouper = Grouper(self._may_fuse, graph.target.max_buffers)
         self._serial: list[Operation] = []
+        self._may_read, self._has_read = may_read, False  # Of sizes that depend on data.
         self._depths: dict[SSAValue, int] = {}  # The longest chain of pure ops behind each value.
 
     def add_block(self, block: Block) -> None:
@@ -99,8 +111,38 @@ class _Partitioner:
 
     def add_ops(self, ops: Iterable[Operation]) -> None:
         for op in ops:
+            self._read_back(self._needs_of(op), op)
             self._add_op(op)
+            if op.next_op:  # A result must have its room before anything is built there.
+                self._read_back(filter(_is_returned_size, op.results), op.next_op)
         self._flush()
+
+    def _needs_of(self, op: Operation) -> Sequence[SSAValue]:
+        """Return the integers that the host should know before it comes to an op.
+
+        A function that waits for the device anyway also has the host check and follow all it can.
+        """
+        is_loop = ir.name_of(op) == "scf.for" and not op.results and ir.find(op, *_PARALLEL)
+        if self._has_read and (is_loop or ir.name_of(op) == "cf.assert"):
+            return op.operands
+        return data_sizes.sizes_of(op)
+
+    def _read_back(self, values: Iterable[SSAValue], place: Operation) -> None:
+        """Have the host read those of these integers that only the device can compute."""
+        if not self._may_read:
+            return
+        unknown = [each for each in dict.fromkeys(values) if not self._host.knows(each)]
+        if not (pairs := [data_sizes.insert_read(each, place) for each in unknown]):
+            return
+        self._add_groups(self._grouper.finish())
+        self._serial += (stored for stored, _ in pairs)
+        self._flush_serial()
+        roots, self._has_read = self._graph.roots, True
+        for stored, read in pairs:
+            variable, buffer = sizes.variable(f"read{len(roots)}"), roots[stored.results[0]]
+            assert isinstance(buffer, BufferRoot)
+            roots[read] = ScalarRoot(variable.name, variable)
+            self._graph.add(Read(variable, buffer.number))
 
     def _rewrite(self, block: Block) -> None:
         """Turn the ops of a block into ops that each fit one dispatch."""
@@ -242,13 +284,20 @@ class _Partitioner:
         )
         variable = sizes.variable(f"loop{len(roots)}")
         roots[counter] = ScalarRoot(variable.name, host_values.truncated(variable, bits))
+        outside, self._may_read = self._may_read, False
         self._graph.add(HostLoop(variable, start, stop, stride, self._steps_of([ir.body_of(op)])))
+        self._may_read = outside
 
     def _steps_of(self, blocks: Iterable[Block]) -> list[Step]:
         with self._graph.collecting() as steps:
             for block in blocks:
                 self.add_block(block)
         return steps
+
+
+def _is_returned_size(value: SSAValue) -> bool:
+    users = (ir.name_of(use.operation) for use in value.uses)
+    return not ir.is_memref(value) and "func.return" in users
 
 
 def _bounds_of(loop: Operation) -> Sequence[SSAValue]:

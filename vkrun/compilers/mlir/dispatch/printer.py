@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.dispatch.graph import (
 )
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
-from vkrun.executable.steps import Allocate, Require, RequireInside
+from vkrun.executable.steps import Allocate, Read, Require, RequireInside
 
 
 def to_text(graph: DispatchGraph) -> str:
@@ -33,6 +33,8 @@ def _lines_of(steps: Sequence[Step]) -> Iterator[str]:
         match step:
             case Allocate(buffer, nbytes):
                 yield f"allocate buffer {buffer}: {nbytes} bytes"
+            case Read(variable, buffer):
+                yield f"read {variable} from buffer {buffer}"
             case Require(comparison, left, right, message):
                 yield f"require {comparison}({left}, {right}): {message}"
             case RequireInside(position, extents, size, subject):
