@@ -217,3 +217,25 @@ def test_a_dialect_of_another_project_gets_its_converting_command(
     text = f"func.func @f(%x: {type_}) {{\n%y = {op} %x : {type_}\nreturn }}"
     (tmp_path / "a b.mlir").write_text(text)
     support.cli("a b.mlir", "--args", "2xf32", status=2, says=[command], cwd=tmp_path)
+
+
+def test_comparing_with_a_constant_of_f64_needs_no_f64(device):
+    tests = {"ogt": np.greater, "oge": np.greater_equal, "olt": np.less, "ole": np.less_equal}
+    cases = [*((name, limit) for name in tests for limit in (0.1, 0.7, 0.5)), ("oeq", 0.5)]
+    lines = [
+        f"%k{n} = arith.constant {limit} : f64 %y{n} = arith.cmpf {name}, %w, %k{n} : f64"
+        for n, (name, limit) in enumerate(cases)
+    ]
+    results, type_ = ", ".join(f"%y{n}" for n in range(len(cases))), f"tensor<{len(cases)}xi1>"
+    function = vkrun.loads(
+        f"""func.func @f(%x: f32) -> {type_} {{
+          %w = arith.extf %x : f32 to f64 {" ".join(lines)}
+          %all = tensor.from_elements {results} : {type_}
+          return %all : {type_}
+        }}""",
+        device=device,
+    )
+    assert "Float64" not in function.runner.executable.features
+    near = f32(0.1, 0.7, 0.5)
+    for x in np.hstack([near, *(np.nextafter(near, side) for side in f32(0, 1))]).tolist():
+        assert function(x).tolist() == [tests.get(name, np.equal)(x, k) for name, k in cases]
