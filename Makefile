@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # The other editable mode adds an import hook, which slows every start of Python.
 INSTALL := "$(BIN)/pip" install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: run test test-setup runtime-packages test-packages
+.PHONY: run test test-exporters test-setup runtime-packages test-packages
 
 run: .venv/vkrun.done
 	"$(BIN)/vkrun" shaders/add.comp --backend kompute -v \
@@ -13,6 +13,10 @@ run: .venv/vkrun.done
 test: test-packages
 	@$(MAKE) --no-print-directory -j2 test-setup
 	@bash tools/test.sh
+
+# The tests that need PyTorch, ONNX and torch-mlir, which take a gigabyte.
+test-exporters: test-packages .venv/exporters.done
+	PATH="$(BIN):$$PATH" "$(BIN)/pytest" -q -n auto tests/exporters
 
 test-setup: .venv/dev.done .tools/drivers.done
 
@@ -33,6 +37,10 @@ test-packages: runtime-packages
 
 .venv/dev.done: .venv/vkrun.done
 	$(INSTALL) '.[kompute,mlir,plot,images,slang,dev]'
+	@touch $@
+
+.venv/exporters.done: .venv/dev.done tests/exporters/requirements.txt
+	"$(BIN)/pip" install --quiet --no-compile --requirement tests/exporters/requirements.txt
 	@touch $@
 
 .tools/drivers.done: tools/setup.sh

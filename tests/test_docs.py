@@ -10,12 +10,13 @@ import pytest
 from tests.support import ROOT, need_module, run, tool, vkrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_EXTRAS = "exporters.md"  # Its examples need PyTorch, so `tests/exporters` runs them.
 
 
-def blocks(language):
+def blocks(language, pages=None):
     return [
         pytest.param(text, id=f"{page.stem}-{number}")
-        for page in PAGES
+        for page in pages or (each for each in PAGES if each.name != WITH_EXTRAS)
         for number, text in enumerate(
             re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text())
         )

@@ -22,10 +22,18 @@ def require(*names: str, package: str) -> str:
 
 
 def run(
-    command: Sequence[str | os.PathLike[str]], stdin: bytes = b"", folder: str | None = None
+    command: Sequence[str | os.PathLike[str]],
+    stdin: bytes = b"",
+    folder: str | None = None,
+    seconds: float | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run a program to its end and capture its output. The caller judges the exit status."""
+    """Run a program to its end and capture its output. The caller judges the exit status.
+
+    After `seconds` it is killed, which raises `subprocess.TimeoutExpired`.
+    """
     try:
-        return subprocess.run(command, input=stdin, capture_output=True, check=False, cwd=folder)
+        return subprocess.run(
+            command, input=stdin, capture_output=True, check=False, cwd=folder, timeout=seconds
+        )
     except OSError as error:
         raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from None

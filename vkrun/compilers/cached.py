@@ -33,6 +33,10 @@ _Result = TypeVar("_Result", bound=encoding.Storable)
 
 def read(path: files.Path) -> tuple[str, weights.Weights]:
     """Return a file's text and its weights. Bytecode becomes what mlir-opt prints for it."""
+    if files.suffix_of(path) == ".onnx":
+        from vkrun.compilers.importers import onnx_files
+
+        return weights.split(path, io.BytesIO(onnx_files.text_of(path)))
     file = weights.open_file(path)
     if file.read(len(weights.BYTECODE)) == weights.BYTECODE:
         with file:

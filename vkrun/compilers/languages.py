@@ -22,7 +22,8 @@ def inline(name: str, data: bytes, language: str) -> files.Inline:
 
 
 def is_mlir(path: files.Path) -> bool:
-    return files.suffix_of(path) in (".mlir", ".mlirbc")
+    """Return whether a file is compiled as MLIR, which an ONNX model first becomes."""
+    return files.suffix_of(path) in (".mlir", ".mlirbc", ".onnx")
 
 
 def is_model(path: files.Path) -> bool:

@@ -1,6 +1,7 @@
 """Choosing the entry point, and reading its arguments."""
 
 import itertools
+import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from vkrun.compilers.mlir.ir import memrefs
 from vkrun.executable.function import EIGHT_BIT_FLOATS, Argument, Result
 
 _ELEMENTS = ["i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"]
-_UNSIGNED = "vkrun.unsigned"  # For each input of a function and then each result, 1 or 0.
+# Attributes of a function, which an importer may set.
+UNSIGNED = "vkrun.unsigned"  # For each input and then each result, 1 or 0.
+NAMES = "vkrun.names"  # Those of its inputs.
 
 
 class EntrySignature(NamedTuple):
@@ -93,6 +96,9 @@ def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
 
 def names_of(function: Operation, source: str) -> list[str]:
     """Return the arguments' names, from the source. MLIR drops names, but keeps their places."""
+    given = ir.get(function, NAMES)
+    if isinstance(given, list) and len(given) == len(ir.body_of(function).args):
+        return [re.sub(r"[^\w.]", "_", str(name)) for name in given]
     lines, names = source.encode().split(b"\n"), []
     for argument in ir.body_of(function).args[: len(ir.get(function, "function_type").inputs)]:
         place, text = argument.location, ""
@@ -112,14 +118,14 @@ def note_unsigned(function: Operation) -> None:
         for own, encoded in itertools.zip_longest(types, given):
             flags.append(int(ir.element_of(encoded or own).startswith("ui")))
     if any(flags):
-        function.attributes[_UNSIGNED] = ir.array("i8", flags)
+        function.attributes[UNSIGNED] = ir.array("i8", flags)
 
 
 def unsigned_arguments(function: Operation, results: Sequence[Result]) -> set[int]:
     """Return the positions of a call's arguments that `note_unsigned` has found to be unsigned."""
     inputs = range(len(ir.get(function, "function_type").inputs))
     positions = [*inputs, *(each.argument for each in results)]
-    return {*itertools.compress(positions, ir.get(function, _UNSIGNED, ()))}
+    return {*itertools.compress(positions, ir.get(function, UNSIGNED, ()))}
 
 
 def describe(
