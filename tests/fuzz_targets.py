@@ -134,7 +134,7 @@ def layer_calls(data: bytes) -> int:
         ("buffer", [1, 64, 1], b""),
         ("bind_buffer", [1, 1, 0], b""),
         ("set_layout", [1], b""),
-        ("set_layout_binding", [1, 0, 7, 1], b""),
+        ("set_layout_binding", [1, 0, 7, 1, 0], b""),
         ("descriptor_set", [1, 1, 1], b""),
         ("write_descriptors", [1, 0, 0, 7], struct.pack("=3Q", 1, 0, 64)),
         ("begin_commands", [1, 4], b""),

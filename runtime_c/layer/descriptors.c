@@ -140,13 +140,16 @@ static VkResult CreateDescriptorSetLayout(VkDevice handle, const VkDescriptorSet
   if (result)
     return result;
   REPORT(device, "set_layout", *out);
+  const VkDescriptorSetLayoutBindingFlagsCreateInfo *flags =
+      find_structure(info, VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_BINDING_FLAGS_CREATE_INFO);
   for (uint32_t i = 0; i < info->bindingCount; i++) {
     VkDescriptorSetLayoutBinding each = info->pBindings[i];
     bool has_samplers = each.pImmutableSamplers && (each.descriptorType == VK_DESCRIPTOR_TYPE_SAMPLER ||
                          each.descriptorType == VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER);
     REPORT_DATA(device, "set_layout_binding", each.pImmutableSamplers,
                 has_samplers ? each.descriptorCount * sizeof(VkSampler) : 0, *out, each.binding,
-                each.descriptorType, each.descriptorCount);
+                each.descriptorType, each.descriptorCount,
+                flags && i < flags->bindingCount ? flags->pBindingFlags[i] : 0);
   }
   return VK_SUCCESS;
 }

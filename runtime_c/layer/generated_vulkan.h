@@ -19,6 +19,9 @@ typedef uint32_t VkShaderStageFlags;
 typedef uint64_t VkPipelineLayout;
 typedef uint64_t VkDescriptorSet;
 struct VkBindDescriptorSetsInfo { VkStructureType sType; const void* pNext; VkShaderStageFlags stageFlags; VkPipelineLayout layout; uint32_t firstSet; uint32_t descriptorSetCount; const VkDescriptorSet* pDescriptorSets; uint32_t dynamicOffsetCount; const uint32_t* pDynamicOffsets; };
+typedef struct VkBindImageMemoryInfo VkBindImageMemoryInfo;
+typedef uint64_t VkImage;
+struct VkBindImageMemoryInfo { VkStructureType sType; const void* pNext; VkImage image; VkDeviceMemory memory; VkDeviceSize memoryOffset; };
 typedef struct VkBindSparseInfo VkBindSparseInfo;
 typedef uint64_t VkSemaphore;
 typedef struct VkSparseBufferMemoryBindInfo VkSparseBufferMemoryBindInfo;
@@ -99,7 +102,6 @@ struct VkCopyBufferInfo2 { VkStructureType sType; const void* pNext; VkBuffer sr
 typedef struct VkCopyDescriptorSet VkCopyDescriptorSet;
 struct VkCopyDescriptorSet { VkStructureType sType; const void* pNext; VkDescriptorSet srcSet; uint32_t srcBinding; uint32_t srcArrayElement; VkDescriptorSet dstSet; uint32_t dstBinding; uint32_t dstArrayElement; uint32_t descriptorCount; };
 typedef struct VkCopyImageToBufferInfo2 VkCopyImageToBufferInfo2;
-typedef uint64_t VkImage;
 typedef int32_t VkImageLayout;
 typedef struct VkBufferImageCopy2 VkBufferImageCopy2;
 struct VkCopyImageToBufferInfo2 { VkStructureType sType; const void* pNext; VkImage srcImage; VkImageLayout srcImageLayout; VkBuffer dstBuffer; uint32_t regionCount; const VkBufferImageCopy2* pRegions; };
@@ -132,6 +134,9 @@ struct VkDescriptorSetAllocateInfo { VkStructureType sType; const void* pNext; V
 typedef struct VkDescriptorSetLayoutBinding VkDescriptorSetLayoutBinding;
 typedef int32_t VkDescriptorType;
 struct VkDescriptorSetLayoutBinding { uint32_t binding; VkDescriptorType descriptorType; uint32_t descriptorCount; VkShaderStageFlags stageFlags; const VkSampler* pImmutableSamplers; };
+typedef struct VkDescriptorSetLayoutBindingFlagsCreateInfo VkDescriptorSetLayoutBindingFlagsCreateInfo;
+typedef uint32_t VkDescriptorBindingFlags;
+struct VkDescriptorSetLayoutBindingFlagsCreateInfo { VkStructureType sType; const void* pNext; uint32_t bindingCount; const VkDescriptorBindingFlags* pBindingFlags; };
 typedef struct VkDescriptorSetLayoutCreateInfo VkDescriptorSetLayoutCreateInfo;
 typedef uint32_t VkDescriptorSetLayoutCreateFlags;
 struct VkDescriptorSetLayoutCreateInfo { VkStructureType sType; const void* pNext; VkDescriptorSetLayoutCreateFlags flags; uint32_t bindingCount; const VkDescriptorSetLayoutBinding* pBindings; };
@@ -340,6 +345,8 @@ typedef VkResult (*PFN_vkAllocateMemory)(VkDevice device, const VkMemoryAllocate
 typedef VkResult (*PFN_vkBeginCommandBuffer)(VkCommandBuffer commandBuffer, const VkCommandBufferBeginInfo* pBeginInfo);
 typedef VkResult (*PFN_vkBindBufferMemory)(VkDevice device, VkBuffer buffer, VkDeviceMemory memory, VkDeviceSize memoryOffset);
 typedef VkResult (*PFN_vkBindBufferMemory2)(VkDevice device, uint32_t bindInfoCount, const VkBindBufferMemoryInfo* pBindInfos);
+typedef VkResult (*PFN_vkBindImageMemory)(VkDevice device, VkImage image, VkDeviceMemory memory, VkDeviceSize memoryOffset);
+typedef VkResult (*PFN_vkBindImageMemory2)(VkDevice device, uint32_t bindInfoCount, const VkBindImageMemoryInfo* pBindInfos);
 typedef void (*PFN_vkCmdBeginConditionalRenderingEXT)(VkCommandBuffer commandBuffer, const VkConditionalRenderingBeginInfoEXT* pConditionalRenderingBegin);
 typedef void (*PFN_vkCmdBeginRenderPass)(VkCommandBuffer commandBuffer, const VkRenderPassBeginInfo* pRenderPassBegin, VkSubpassContents contents);
 typedef void (*PFN_vkCmdBeginRenderPass2)(VkCommandBuffer commandBuffer, const VkRenderPassBeginInfo* pRenderPassBegin, const VkSubpassBeginInfo* pSubpassBeginInfo);
@@ -502,12 +509,14 @@ typedef VkResult (*PFN_vkWaitSemaphores)(VkDevice device, const VkSemaphoreWaitI
 #define VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT (2)
 #define VK_OBJECT_TYPE_BUFFER (9)
 #define VK_OBJECT_TYPE_BUFFER_VIEW (13)
+#define VK_OBJECT_TYPE_COMMAND_POOL (25)
 #define VK_OBJECT_TYPE_DESCRIPTOR_SET_LAYOUT (20)
 #define VK_OBJECT_TYPE_DEVICE_MEMORY (8)
 #define VK_OBJECT_TYPE_IMAGE (10)
 #define VK_OBJECT_TYPE_IMAGE_VIEW (14)
 #define VK_OBJECT_TYPE_PIPELINE (19)
 #define VK_OBJECT_TYPE_PIPELINE_LAYOUT (17)
+#define VK_OBJECT_TYPE_QUERY_POOL (12)
 #define VK_OBJECT_TYPE_SAMPLER (21)
 #define VK_OBJECT_TYPE_SEMAPHORE (5)
 #define VK_OBJECT_TYPE_SHADER_EXT (1000482000)
@@ -531,6 +540,7 @@ typedef VkResult (*PFN_vkWaitSemaphores)(VkDevice device, const VkSemaphoreWaitI
 #define VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO (40)
 #define VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO (42)
 #define VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO (39)
+#define VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_BINDING_FLAGS_CREATE_INFO (1000161000)
 #define VK_STRUCTURE_TYPE_DEVICE_GROUP_SUBMIT_INFO (1000060005)
 #define VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO (1000072000)
 #define VK_STRUCTURE_TYPE_IMAGE_MEMORY_BARRIER (45)

@@ -48,7 +48,8 @@
   X(CreateSemaphore) X(DestroySemaphore) X(SignalSemaphore) X(WaitSemaphores)                      \
   X(GetSemaphoreCounterValue) X(QueueSubmit) X(QueueSubmit2) X(QueueBindSparse) X(QueueWaitIdle)   \
   X(DeviceWaitIdle) X(WaitForFences) X(GetFenceStatus) X(CreateQueryPool) X(DestroyQueryPool)      \
-  X(GetQueryPoolResults) X(CmdResetQueryPool) X(CmdWriteTimestamp)
+  X(GetQueryPoolResults) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(BindImageMemory)             \
+  X(BindImageMemory2)
 #define DECLARE_COMMAND(name) PFN_vk##name name;
 
 /* An entry of a list of instances or devices. The loader starts each, and all its children, with

@@ -163,6 +163,19 @@ static VkCommandBuffer record_command_buffer(Device *device, uint32_t family, An
   return NULL;
 }
 
+static void destroy_object(Device *device, VkObjectType type, uint64_t object) {
+  if (type == VK_OBJECT_TYPE_QUERY_POOL)
+    device->DestroyQueryPool(device->handle, object, NULL);
+  else if (type == VK_OBJECT_TYPE_COMMAND_POOL)
+    device->DestroyCommandPool(device->handle, object, NULL);
+  else if (type == VK_OBJECT_TYPE_BUFFER)
+    device->DestroyBuffer(device->handle, object, NULL);
+  else if (type == VK_OBJECT_TYPE_IMAGE)
+    device->DestroyImage(device->handle, object, NULL);
+  else if (type == VK_OBJECT_TYPE_DEVICE_MEMORY)
+    device->FreeMemory(device->handle, object, NULL);
+}
+
 #define REPLY(...)                                                                                 \
   channel_send(&device->channel, (uint64_t[]){__VA_ARGS__}, sizeof((uint64_t[]){__VA_ARGS__}))
 
@@ -191,17 +204,14 @@ void serve_request(Device *device, Request request, Answer *operands, int file) 
     REPLY(has_failed ? 0 : pool);
     break;
   }
-  case DESTROY_QUERY_POOL:
-    device->DestroyQueryPool(device->handle, first, NULL);
-    break;
   case RECORD_COMMAND_BUFFER: {
     VkCommandPool pool = 0;
     VkCommandBuffer buffer = record_command_buffer(device, first, operands, &pool);
     REPLY(ID(buffer), pool);
     break;
   }
-  case DESTROY_COMMAND_POOL:
-    device->DestroyCommandPool(device->handle, first, NULL);
+  case DESTROY_OBJECT:
+    destroy_object(device, first, take(operands));
     break;
   default:
     channel_close(&device->channel);

@@ -12,9 +12,8 @@ typedef enum {
   READ_HOST_MEMORY,
   CLEAR_HOST_MEMORY,
   CREATE_QUERY_POOL,
-  DESTROY_QUERY_POOL,
   RECORD_COMMAND_BUFFER,
-  DESTROY_COMMAND_POOL,
+  DESTROY_OBJECT,
 } Request;
 
 /* Carries out a request, and sends its reply if it has one. `file` came with it, or is -1. */

@@ -2,11 +2,20 @@
  * copied. */
 #include "channel.h"
 
-static void FreeMemory(VkDevice handle, VkDeviceMemory memory, const VkAllocationCallbacks *host) {
-  Device *device = device_of(handle);
-  REPORT(device, "destroy", VK_OBJECT_TYPE_DEVICE_MEMORY, memory);
-  device->FreeMemory(handle, memory, host);
-}
+/* A snapshot may have more than its dispatch uses, and the application is free to destroy that. vkrun
+ * then puts the destruction off until the copy can no longer run. */
+#define DEFERRABLE_HOOK(Name, Handle, object_type)                                                 \
+  static void Name(VkDevice handle, Handle object, const VkAllocationCallbacks *host) {            \
+    Device *device = device_of(handle);                                                            \
+    Answer answer = ASK(device, "may_destroy", object_type, object, !host);                        \
+    if (!take(&answer))                                                                            \
+      device->Name(handle, object, host);                                                          \
+    free(answer.words);                                                                            \
+  }
+
+DEFERRABLE_HOOK(FreeMemory, VkDeviceMemory, VK_OBJECT_TYPE_DEVICE_MEMORY)
+DEFERRABLE_HOOK(DestroyBuffer, VkBuffer, VK_OBJECT_TYPE_BUFFER)
+DEFERRABLE_HOOK(DestroyImage, VkImage, VK_OBJECT_TYPE_IMAGE)
 
 static VkResult MapMemory(VkDevice handle, VkDeviceMemory memory, VkDeviceSize offset,
                           VkDeviceSize size, VkMemoryMapFlags flags, void **out) {
@@ -156,6 +165,20 @@ static VkResult CreateImage(VkDevice handle, const VkImageCreateInfo *info,
   return result;
 }
 
+static VkResult BindImageMemory(VkDevice handle, VkImage image, VkDeviceMemory memory,
+                                VkDeviceSize offset) {
+  Device *device = device_of(handle);
+  REPORT(device, "bind_image", image, memory);
+  return device->BindImageMemory(handle, image, memory, offset);
+}
+
+static VkResult BindImageMemory2(VkDevice handle, uint32_t count, const VkBindImageMemoryInfo *infos) {
+  Device *device = device_of(handle);
+  for (uint32_t i = 0; i < count; i++)
+    REPORT(device, "bind_image", infos[i].image, infos[i].memory);
+  return device->BindImageMemory2(handle, count, infos);
+}
+
 static void GetDeviceImageMemoryRequirements(VkDevice handle,
                                              const VkDeviceImageMemoryRequirements *info,
                                              VkMemoryRequirements2 *out) {
@@ -193,9 +216,7 @@ static VkResult CreateSampler(VkDevice handle, const VkSamplerCreateInfo *info,
   return result;
 }
 
-DESTROY_HOOK(Buffer, VK_OBJECT_TYPE_BUFFER)
 DESTROY_HOOK(BufferView, VK_OBJECT_TYPE_BUFFER_VIEW)
-DESTROY_HOOK(Image, VK_OBJECT_TYPE_IMAGE)
 DESTROY_HOOK(ImageView, VK_OBJECT_TYPE_IMAGE_VIEW)
 DESTROY_HOOK(Sampler, VK_OBJECT_TYPE_SAMPLER)
 
@@ -215,6 +236,8 @@ const Hook resource_hooks[] = {
     HOOK(DestroyBufferView, TAKES_SNAPSHOTS),
     HOOK(CreateImage, TAKES_SNAPSHOTS),
     HOOK(GetDeviceImageMemoryRequirements, TAKES_SNAPSHOTS),
+    HOOK(BindImageMemory, TAKES_SNAPSHOTS),
+    HOOK(BindImageMemory2, TAKES_SNAPSHOTS),
     HOOK(DestroyImage, TAKES_SNAPSHOTS),
     HOOK(CreateImageView, TAKES_SNAPSHOTS),
     HOOK(DestroyImageView, TAKES_SNAPSHOTS),

@@ -12,7 +12,7 @@ from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.argument_names import assignments
 from vkrun.cases.case import Case
-from vkrun.cli import console, flags
+from vkrun.cli import console, flags, numbers
 from vkrun.cli.outputs import Outputs
 from vkrun.devtools.process.isolation import isolated, on_the_device
 from vkrun.devtools.timing import measurements
@@ -42,10 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_launch_flags(parser)
     flags.add_tuning_flags(parser)
     add = parser.add_argument_group("timing").add_argument
-    add("--flops", type=flags.positive, metavar="N", help="operations in one launch, for GFLOP/s")
+    add("--flops", type=numbers.positive, metavar="N", help="operations in one launch, for GFLOP/s")
     add(
         "--repeats",
-        type=flags.count,
+        type=numbers.count,
         metavar="N",
         help="timed launches (default: half a second of them, from 5 to 1,000)",
     )

@@ -1,7 +1,6 @@
 """The flags that the launching subcommands share."""
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vkrun.base import files
 from vkrun.base.errors import InputError, quoted
 from vkrun.cases.case import Case, Step, is_case_file, push_assignments
-from vkrun.cli import console, overwrite_guard
+from vkrun.cli import console, numbers, overwrite_guard
 from vkrun.compilers import languages
 from vkrun.compilers.options import Options
 
@@ -29,33 +28,11 @@ values:
 ARG is a position, a name from the kernel, or SET.BINDING."""
 
 
-def _number(
-    kind: Callable[[str], Any], least: float, most: float, what: str
-) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if least <= (value := kind(text)) <= most:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text.strip()!r} is not {what}")
-
-    return parse
-
-
-amount = _number(float, 0, sys.float_info.max, "a finite number that is not negative")
-positive = _number(float, math.ulp(0), 1e30, "a number above 0")
-count = _number(int, 1, 10**9, "a whole number from 1 to 1000000000")
-whole = _number(int, 0, 2**62, "a whole number that is not negative")
-seconds = _number(float, 1e-6, 1e8, "a number of seconds above 0")
-_seed = _number(int, 0, 2**32 - 1, "a whole number from 0 to 4294967295")
-
-
 def _sizes(text: str) -> tuple[int, ...]:
     parts = text.lower().replace("x", ",").split(",")
     if len(parts) > 3:
         raise argparse.ArgumentTypeError(f"{text.strip()!r} has more than three sizes")
-    return tuple(map(whole, parts))
+    return tuple(map(numbers.whole, parts))
 
 
 def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -68,22 +45,11 @@ def add_device_flags(parser: argparse.ArgumentParser, several: bool = False) -> 
         add("--device", metavar="INDEX|NAME", help="also VKRUN_DEVICE; see `vkrun devices`")
     add("--backend", choices=["auto", "kompute", "vulkan"], help="also VKRUN_BACKEND")
     add("--validate", action="store_true", help="run under the Khronos validation layer")
-    add("--timeout", type=seconds, metavar="S", help="give up on the device after S seconds")
+    add(
+        "--timeout", type=numbers.seconds, metavar="S", help="give up on the device after S seconds"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("-v", "--verbose", action="store_true", help="say more on standard error")
-
-
-def add_tolerance_flags(add: Callable[..., object]) -> None:
-    add("--rtol", type=amount, help="relative tolerance for floats")
-    add("--atol", type=amount, help="absolute tolerance for floats")
-    add("--ulp", type=whole, help="tolerance in units in the last place")
-
-
-def add_jobs_flag(add: Callable[..., object]) -> None:
-    jobs = _number(int, 1, 1024, "a whole number from 1 to 1024")
-    add(
-        "-j", "--jobs", type=jobs, default=1, metavar="N", help="run N cases at a time (default: 1)"
-    )
 
 
 def add_mlir_flags(add: Callable[..., object]) -> None:
@@ -95,7 +61,12 @@ def add_mlir_flags(add: Callable[..., object]) -> None:
 def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tuning").add_argument
     add("--tune", action="store_true", help="search the schedules of linalg ops, and keep the best")
-    add("--tune-seconds", type=seconds, metavar="S", help="--tune, for this long (default: 60)")
+    add(
+        "--tune-seconds",
+        type=numbers.seconds,
+        metavar="S",
+        help="--tune, for this long (default: 60)",
+    )
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -142,14 +113,19 @@ def add_launch_flags(parser: argparse.ArgumentParser, several_devices: bool = Fa
         metavar="[ARG:]FILTER[,ADDRESS]",
         help="nearest or linear; clamp, repeat, mirror or border",
     )
-    add("--subgroup-size", type=count, metavar="N", help="require this size; MLIR emulates it")
-    add("--seed", type=_seed, metavar="N", help="for =random (default: 0)")
+    add(
+        "--subgroup-size",
+        type=numbers.count,
+        metavar="N",
+        help="require this size; MLIR emulates it",
+    )
+    add("--seed", type=numbers.seed, metavar="N", help="for =random (default: 0)")
     add("--reinterpret", action="store_true", help="pass values of another type as their bytes")
     add("--case", metavar="NAME", help="which case of a case file")
     add_mlir_flags(add)
     add = parser.add_argument_group("results").add_argument
     add("--expect", **many, metavar="ARG:VALUE", help="compare a buffer after the run")
-    add_tolerance_flags(add)
+    numbers.add_tolerance_flags(add)
     add("--out", **many, metavar="ARG:@FILE", help="save a buffer")
     add_device_flags(parser, several_devices)
 

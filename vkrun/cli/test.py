@@ -11,7 +11,7 @@ from vkrun.base.errors import Error, InputError, MissingFeatureError, printable
 from vkrun.base.progress import Progress
 from vkrun.cases import casefile
 from vkrun.cases.case import CASE_SUFFIX, Case
-from vkrun.cli import console, flags
+from vkrun.cli import console, flags, numbers
 from vkrun.devtools.process import workers
 from vkrun.devtools.process.isolation import explained, isolated, on_the_device
 
@@ -31,7 +31,7 @@ class CaseOutcome(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  vkrun test shaders/ --device swiftshader"
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a case file or a folder")
-    flags.add_jobs_flag(parser.add_argument)
+    numbers.add_jobs_flag(parser.add_argument)
     flags.add_device_flags(parser)
 
 

@@ -438,6 +438,7 @@ static void interpret(Script *script, const char *verb, const char *what, const 
     else if (IS("offset")) vkCmdDispatchBase(list, 1, 0, 0, 1, 1, 1);
     else if (IS("fill")) for (int i = 0; i < 64; i++) words[+*what][i] = n;
     else if (IS("point")) memcpy(words[+what[0]], addresses + what[1], sizeof *addresses);
+    else if (IS("destroy")) vkDestroyBuffer(device, buffers[+*what], NULL);
     else if (IS("print")) for (int i = 0; i < 64; i++) printf("%u%c", words[+*what][i], i < 63 ? ' ' : '\n');
     else if (IS("say")) fprintf(stderr, "%s\n", what);
     else if (IS("pause")) pause();

@@ -85,6 +85,13 @@ def test_what_needs_an_extension(on_each_driver, way):
     assert_replays([A + 1, A + 3])
 
 
+def test_the_program_may_destroy_what_only_a_snapshot_uses(on_each_driver):
+    """The kernel could reach any buffer that has an address, so d is copied too."""
+    script = "point:ca linked:cb:2 destroy:d submit wait reset linked:cb:3 submit wait"
+    under("capture", "cases", *host(script))
+    assert_replays([A + 2, A + 3])
+
+
 def test_threads_and_two_queues(simulate):
     simulate("nvidia", SIM_QUEUES=2)
     threads = [

@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     run = running.ApplicationRun(arguments)
     with replaying.captured(run, arguments, seeks_barriers=True) as capture:
-        check = _check(capture, arguments)
+        check = _new_check(capture, arguments)
+        try:
+            check.run()
+        except KeyboardInterrupt:  # A long check may have found something already.
+            run.census.add_fault("the check was interrupted")
         found = check.findings
         shown = [saved for each in found for saved in (each.saved, each.earlier) if saved]
         cases = replaying.keep_cases(shown, arguments)
@@ -52,7 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _check(capture: "ApplicationCapture", arguments: argparse.Namespace) -> "ApplicationCheck":
+def _new_check(capture: "ApplicationCapture", arguments: argparse.Namespace) -> "ApplicationCheck":
     from vkrun.backends import selection
     from vkrun.devtools.applications.checks import ApplicationCheck
     from vkrun.devtools.process.isolation import isolated
@@ -73,9 +77,7 @@ def _check(capture: "ApplicationCapture", arguments: argparse.Namespace) -> "App
         results = replaying.replay_all(action, runs, arguments, seeks_nans=seeks_nans)
         return ((saved, result) for saved, _, result in results)
 
-    check = ApplicationCheck(capture, replay_all)
-    check.run()
-    return check
+    return ApplicationCheck(capture, replay_all)
 
 
 def _as_json(found: "DispatchFinding", cases: dict[int, str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkrun.base import files
 from vkrun.base.errors import Error
-from vkrun.cli import console, flags
+from vkrun.cli import console, numbers
 from vkrun.cli.applications import replaying, running
 from vkrun.devtools.applications.census import Omissions, dispatches
 
@@ -30,7 +30,7 @@ class _DeviceVerdict:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "vkrun diff [options] -- COMMAND ..."
     parser.epilog = "example:\n  vkrun diff --device swiftshader --rtol 1e-3 -- ./app model.bin"
-    flags.add_tolerance_flags(parser.add_argument_group("results").add_argument)
+    numbers.add_tolerance_flags(parser.add_argument_group("results").add_argument)
     replaying.add_flags(parser, several_devices=True)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vkrun.base import files
-from vkrun.cli import flags
+from vkrun.cli import numbers
 from vkrun.cli.applications import running
 from vkrun.devtools.capture import limit
 
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser, *, several_devices: bool) -> None
         add("--device", action="append", metavar="INDEX|NAME", help=text)
     else:
         add("--device", metavar="INDEX|NAME", help="the default is the program's own")
-    flags.add_jobs_flag(add)
+    numbers.add_jobs_flag(add)
     add("--cases", metavar="DIR", help="where the cases that show a fault go (default: a new one)")
     parser.set_defaults(backend="vulkan", validate=False, verbose=False)
 

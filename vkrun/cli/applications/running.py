@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkrun.base.errors import DeviceError, InputError, UnsupportedError
 from vkrun.base.progress import Progress
-from vkrun.cli import console, flags
+from vkrun.cli import console, numbers
 from vkrun.devtools.applications.census import Census
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ def add_flags(
         metavar="PATTERN",
         help="only kernels whose name has this text, or matches it with * and ?; repeatable",
     )
-    add("--skip", type=flags.whole, default=0, metavar="N", help="pass over the first N of those")
-    add("--count", type=flags.count, metavar="N", help="take at most N of them")
+    add("--skip", type=numbers.whole, default=0, metavar="N", help="pass over the first N of those")
+    add("--count", type=numbers.count, metavar="N", help="take at most N of them")
     add = parser.add_argument_group("limits").add_argument
     text = "end the program if its device makes no progress for S seconds"
-    add("--timeout", type=flags.seconds, metavar="S", help=text + timeout_help)
+    add("--timeout", type=numbers.seconds, metavar="S", help=text + timeout_help)
     if takes_snapshots:
         add(
             "--snapshot-memory",
-            type=flags.count,
+            type=numbers.count,
             default=DEFAULT_SNAPSHOT_MIB,
             metavar="MIB",
             help=f"the most that each device holds in snapshots (default: {DEFAULT_SNAPSHOT_MIB})",

@@ -60,7 +60,9 @@ class ApplicationCapture:
         number, earlier = dispatch.number, self.saved.pop(dispatch.number, None)
         path = earlier.path if earlier else self._new_path(number, dispatch.name)
         # A block's contents change only when a command buffer that names it is submitted.
-        self._writer.blobs.trust_mappings(record.after and (dispatch.recording, dispatch.submit))
+        self._writer.blobs.trust_mappings(
+            record.after and (dispatch.recording, dispatch.queue, dispatch.submit)
+        )
         try:
             self._writer.save(path, record, may_write_parts=True)
         except Error as error:

@@ -1,21 +1,19 @@
 """Numbering an application's dispatches, choosing among them, and counting what was left out."""
 
-import dataclasses
 import fnmatch
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkrun.base.errors import counted
 
 _NUMBERS_SHOWN = 5
 
 
-@dataclasses.dataclass
-class _Omission:
+class _Omission(NamedTuple):
     """The dispatches of one kernel that were left out for one reason."""
 
-    total: int = 0
-    first: list[int] = dataclasses.field(default_factory=list)
+    total: int
+    first: list[int]
 
 
 class Omissions:
@@ -26,9 +24,11 @@ class Omissions:
         self.total = 0
 
     def add(self, number: int, kernel: str, reason: str) -> None:
-        group = self._groups.setdefault((kernel, reason), _Omission())
-        self.total, group.total = self.total + 1, group.total + 1
-        group.first = sorted([*group.first, number])[:_NUMBERS_SHOWN]
+        total, first = self._groups.get((kernel, reason), (0, []))
+        self._groups[kernel, reason] = _Omission(
+            total + 1, sorted([*first, number])[:_NUMBERS_SHOWN]
+        )
+        self.total += 1
 
     def lines(self) -> list[str]:
         """Return a text for each kernel and reason, which starts with the dispatches."""

@@ -2,7 +2,6 @@
 
 import array
 import json
-import statistics
 from typing import Any, NamedTuple, TextIO
 
 from vkrun.devtools.applications.census import Census
@@ -79,7 +78,7 @@ class ApplicationTimes:
         """Return the kernels, with the one that has taken longest first."""
         kernels = []
         for name, (first, *others) in self._microseconds.items():
-            median = statistics.median(others) if others else None
+            median = _median(others) if others else None
             kernels.append(
                 KernelTime(name, 1 + len(others), first + sum(others), first, sum(others), median)
             )
@@ -89,3 +88,9 @@ class ApplicationTimes:
 def _steady_total(kernel: KernelTime) -> float:
     """Return a kernel's time as if its first dispatch had been like the others."""
     return kernel.total_us if kernel.median_us is None else kernel.others_us + kernel.median_us
+
+
+def _median(values: list[float]) -> float:
+    """Return the median. Importing `statistics` would add to the time of a short program."""
+    ordered, middle = sorted(values), len(values) // 2
+    return (ordered[middle] + ordered[~middle]) / 2

@@ -96,7 +96,7 @@ def case_of(record: DispatchRecord, blobs: BlobStore) -> Case:
     are_outputs = are_outputs if any(are_outputs) else [True] * len(memories)
 
     def stored(data: memoryview, place: KernelMemory | OverlapGroup[object]) -> str:
-        return f"@{blobs.add(data, start=place.start if place.storage else 0)}"
+        return f"@{blobs.add(data, storage=place.storage, start=place.start)}"
 
     def in_shared_buffer(index: int) -> str:
         region, offset = before.places[index]

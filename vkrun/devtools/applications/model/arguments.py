@@ -23,7 +23,7 @@ from vkrun.devtools.applications.model.resources import (
 )
 from vkrun.devtools.applications.model.textures import ImageRange, TexelLayout
 from vkrun.instruments.settings import ArgumentLabel, KernelMemory
-from vkrun.spirv.interface import Binding, scalar_bytes
+from vkrun.spirv.interface import NO_SET, Binding, scalar_bytes
 from vkrun.spirv.kernel import KernelModule
 
 _MAX_DESCRIPTORS = 1 << 16
@@ -39,6 +39,18 @@ class BoundMemory(NamedTuple):
     memory: KernelMemory
     source: BufferRange | ImageRange | bytes
     texels: TexelLayout | None = None
+    is_speculative: bool = False  # Whether the application may destroy it while it is recorded.
+
+    def objects(self) -> list[tuple[int, int]]:
+        """Return the type and the handle of each object that a copy of it needs."""
+        source, allocation = self.source, vk.OBJECT_TYPE_DEVICE_MEMORY
+        if isinstance(source, BufferRange):
+            buffer = source.buffer
+            return [(vk.OBJECT_TYPE_BUFFER, buffer.handle), (allocation, buffer.memory.handle)]
+        if isinstance(source, ImageRange):
+            allocations = [(allocation, each) for each in source.image.allocations]
+            return [(vk.OBJECT_TYPE_IMAGE, source.image.handle), *allocations]
+        return []
 
 
 class DispatchArguments(NamedTuple):
@@ -85,8 +97,8 @@ def find_arguments(
     addressed = {}
     if module.uses_addresses and not kernel.addresses.are_all_pushed:
         for handle, address in sorted(resources.addresses.items(), key=lambda item: item[1]):
-            buffer = resources.buffers[handle]
-            addressed[address] = _in_buffer(None, BufferRange(buffer, 0, buffer.size))
+            if (buffer := resources.buffers[handle]).size:
+                addressed[address] = _in_buffer(None, BufferRange(buffer, 0, buffer.size))
     unsized = {(x.set, x.binding): lengths[x] for x in entry.bindings if x.array_size is None}
     if unsized:  # A case file then has no doubt about which arguments belong to which.
         module = kernel.with_sizes(unsized)
@@ -95,7 +107,7 @@ def find_arguments(
 
 def grid_memory(source: BufferRange) -> BoundMemory:
     """Return the memory of an indirect grid."""
-    return _in_buffer(None, source)
+    return _in_buffer(None, source)._replace(is_speculative=False)
 
 
 def _bound_set(binding: Binding, sets: Mapping[int, BoundSet | None]) -> BoundSet:
@@ -125,8 +137,21 @@ def _arguments_of(binding: Binding, bound: BoundSet, length: int) -> Iterator[Bo
         data = bytes(each if isinstance(each, int) else 0 for each in items)
         yield _zeros(binding, len(data))._replace(source=data)
         return
+    is_speculative = bool(declared and declared.is_partly_bound)
     for index in range(length):
-        yield _argument(binding, held.get(index), bound.offsets.get((binding.binding, index), 0))
+        descriptor = held.get(index)
+        # Copying it would change its layout, from one that it need not be in.
+        if (
+            is_speculative
+            and length > 1
+            and isinstance(descriptor, ImageDescriptor)
+            and descriptor.layout != vk.IMAGE_LAYOUT_GENERAL
+        ):
+            raise UncapturableError(
+                "it has a partly bound array of images that are not in the general layout"
+            )
+        argument = _argument(binding, descriptor, bound.offsets.get((binding.binding, index), 0))
+        yield argument._replace(is_speculative=is_speculative)
 
 
 def _argument(binding: Binding, descriptor: Descriptor, dynamic_offset: int) -> BoundMemory:
@@ -162,7 +187,7 @@ def _in_buffer(binding: Binding | None, source: BufferRange) -> BoundMemory:
     # Vulkan lets a range be smaller than its block, and vkrun does not.
     size = max(source.size, binding.min_size if binding else 0)
     memory = KernelMemory(source.buffer.memory, source.start, size, _UNLABELLED, binding)
-    return BoundMemory(memory, source)
+    return BoundMemory(memory, source, is_speculative=binding is None or binding.set == NO_SET)
 
 
 def _zeros(binding: Binding, size: int) -> BoundMemory:

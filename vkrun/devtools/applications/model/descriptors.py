@@ -41,6 +41,7 @@ class LayoutBinding(NamedTuple):
     type: int
     length: int
     samplers: Sequence[AppSampler | None]  # Empty unless they are immutable.
+    is_partly_bound: bool  # Whether an element that is not used may be stale.
 
 
 SetLayout = dict[int, LayoutBinding]
@@ -115,7 +116,7 @@ class DescriptorTable:
             found = self._sets.get(handle) or AppDescriptorSet({})
             places = (
                 (binding, element)
-                for binding, (kind, length, _) in sorted(found.layout.items())
+                for binding, (kind, length, *_) in sorted(found.layout.items())
                 if kind in _DYNAMIC
                 for element in range(length)
             )
@@ -157,10 +158,13 @@ class DescriptorTable:
         self._set_layouts[handle] = {}
 
     def on_set_layout_binding(
-        self, layout: int, binding: int, kind: int, length: int, *, data: bytes
+        self, layout: int, binding: int, kind: int, length: int, flags: int, *, data: bytes
     ) -> None:
         samplers = [self._resources.samplers.get(each) for each in integers_in(data)]
-        self._set_layouts.get(layout, {})[binding] = LayoutBinding(kind, length, samplers)
+        is_partly_bound = bool(flags & vk.DESCRIPTOR_BINDING_PARTIALLY_BOUND_BIT)
+        self._set_layouts.get(layout, {})[binding] = LayoutBinding(
+            kind, length, samplers, is_partly_bound
+        )
 
     def on_pipeline_layout(self, handle: int, *, data: bytes) -> None:
         self._pipeline_layouts[handle] = [self._set_layouts.get(x, {}) for x in integers_in(data)]

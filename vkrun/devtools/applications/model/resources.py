@@ -15,8 +15,10 @@ class UncapturableError(Exception):
 class AppMemory:
     """Bytes that buffers may share. Only its identity tells it from others."""
 
+    handle: int = 0  # 0 if it is not one allocation.
     mapped: range = range(0)  # The offsets that the application has mapped.
     host_address: int = 0  # That of the first of those.
+    buffers: set["AppBuffer"] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,6 +67,7 @@ class AppImage:
     levels: int
     layers: int
     is_copyable: bool
+    allocations: list[int] = dataclasses.field(default_factory=list)  # Their handles.
     # By mip level and aspect: what stands for the memory, and how many bytes each layer has.
     parts: dict[tuple[int, int], tuple[AppMemory, int]] = dataclasses.field(default_factory=dict)
 
@@ -122,11 +125,13 @@ class ResourceTable:
             memory = self.memories.pop(handle, AppMemory())
             memory.mapped = range(0)
             # Such a buffer may outlive its memory, but must no longer be copied.
-            self.addresses = {
-                x: at for x, at in self.addresses.items() if self.buffers[x].memory is not memory
-            }
+            for buffer in memory.buffers:
+                buffer.size = 0
+            memory.buffers.clear()
         elif kind == vk.OBJECT_TYPE_BUFFER:
-            self.buffers.pop(handle, AppBuffer(0, 0, False)).size = 0
+            buffer = self.buffers.pop(handle, AppBuffer(0, 0, False))
+            buffer.size = 0
+            buffer.memory.buffers.discard(buffer)
             self.addresses.pop(handle, None)
         elif kind == vk.OBJECT_TYPE_BUFFER_VIEW:
             self.texel_views.pop(handle, None)
@@ -148,7 +153,7 @@ class ResourceTable:
         return max(ranges, key=lambda each: each.size, default=None)
 
     def on_map_memory(self, handle: int, offset: int, size: int, address: int) -> None:
-        memory = self.memories.setdefault(handle, AppMemory())
+        memory = self.memories.setdefault(handle, AppMemory(handle))
         memory.mapped, memory.host_address = range(offset, offset + size), address
 
     def on_buffer(self, handle: int, size: int, is_copyable: int) -> None:
@@ -156,7 +161,15 @@ class ResourceTable:
 
     def on_bind_buffer(self, handle: int, memory: int, offset: int) -> None:
         if buffer := self.buffers.get(handle):
-            buffer.memory, buffer.offset = self.memories.setdefault(memory, AppMemory()), offset
+            buffer.memory, buffer.offset = (
+                self.memories.setdefault(memory, AppMemory(memory)),
+                offset,
+            )
+            buffer.memory.buffers.add(buffer)
+
+    def on_bind_image(self, handle: int, memory: int) -> None:
+        if image := self.images.get(handle):
+            image.allocations.append(memory)
 
     def on_buffer_address(self, handle: int, address: int) -> None:
         if handle in self.buffers:

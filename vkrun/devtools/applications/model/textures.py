@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.devtools.applications.model.resources import (
+    AppImage,
     AppImageView,
     AppMemory,
     AppSampler,
@@ -51,6 +52,7 @@ class ImageRange(NamedTuple):
     """Some layers of one mip level of an image."""
 
     operands: tuple[int, ...]  # Those of the layer's command that copies it.
+    image: AppImage
     memory: AppMemory
     start: int
     shape: tuple[int, ...]
@@ -110,7 +112,7 @@ def image_range(declared: ImageType, view: AppImageView, layout: int) -> ImageRa
     sizes = dict(zip("WHDL", [*extent, count], strict=True))
     shape = *(sizes[axis] for axis in declared.axes), len(texels.order)
     operands = image.handle, layout, view.aspect, level, first, count, *extent
-    return ImageRange(operands, memory, first * layer_bytes, shape, texels)
+    return ImageRange(operands, image, memory, first * layer_bytes, shape, texels)
 
 
 def sampler_modes(samplers: Sequence[AppSampler], axes: int) -> tuple[str, str]:

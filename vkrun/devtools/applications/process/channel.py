@@ -26,9 +26,8 @@ class LayerRequest(enum.IntEnum):
     READ_HOST_MEMORY = 3  # An address and a size. Replies the bytes.
     CLEAR_HOST_MEMORY = 4  # An address and a size.
     CREATE_QUERY_POOL = 5  # A number of timestamps. Replies a pool, or 0.
-    DESTROY_QUERY_POOL = 6  # A pool.
-    RECORD_COMMAND_BUFFER = 7  # A queue family, then commands. Replies a buffer or 0, and its pool.
-    DESTROY_COMMAND_POOL = 8  # A pool.
+    RECORD_COMMAND_BUFFER = 6  # A queue family, then commands. Replies a buffer or 0, and its pool.
+    DESTROY_OBJECT = 7  # A type and a handle: of a pool, a buffer, an image or memory.
 
 
 class LayerCommand(enum.IntEnum):

@@ -53,7 +53,7 @@ class CopyPlanner:
     def copy(self, memory: Iterable[BoundMemory], commands: list[int]) -> list[MemoryCopy]:
         """Return copies of this memory as it is now, and add the commands that make new ones."""
         copies: list[MemoryCopy] = []
-        for (storage, start, *_), source, texels in sorted(memory, key=lambda x: -x.memory.size):
+        for (storage, start, *_), source, texels, _ in sorted(memory, key=lambda x: -x.memory.size):
             if isinstance(source, bytes):
                 copies.append(MemoryCopy(storage, start, len(source), source))
                 continue

@@ -104,9 +104,7 @@ class CommandRecording(Generic[P]):
             self.prepare_marker()
             moves = {block: self.allocate(used) for block, used in inner.used_blocks().items()}
         except UncapturableError as error:
-            self.steps += [
-                x.refused(str(error)) if isinstance(x, RecordedDispatch) else x for x in inner.steps
-            ]
+            self.steps += inner.refused_steps(str(error))
             return []
         commands: list[int] = [LayerCommand.BARRIER]
         for block, used in inner.used_blocks().items():
@@ -131,10 +129,16 @@ class CommandRecording(Generic[P]):
         """Let others use its blocks, since it will not run again."""
         for block in self._own:
             self._pool.recycle(block)
-        self._own = {}
+        self._own, self.markers = {}, []
+        self.steps = self.refused_steps("its command buffer was no longer valid")
+
+    def refused_steps(self, reason: str) -> list[RecordedDispatch[P] | BarrierStep | EventStep]:
+        """Return its steps, in which no dispatch has results."""
+        return [x.refused(reason) if isinstance(x, RecordedDispatch) else x for x in self.steps]
 
     def release(self) -> None:
         """Give up its blocks for good, since the command buffer has been reset."""
+        self.steps = []
         self.recycle_blocks()
         for block in self._named:
             block.users -= 1

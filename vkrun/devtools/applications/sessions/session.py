@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
 from vkrun.base.errors import as_error, printable
+from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.devtools.applications.census import Census
 from vkrun.devtools.applications.model.kernels import AppKernelTable
 from vkrun.devtools.applications.model.ordering import SignalStep, SyncStep, WaitStep
@@ -67,7 +68,7 @@ class DeviceSession(abc.ABC, Generic[P]):
     def __init__(self, channel: LayerChannel, census: Census, memory_limit: int) -> None:
         self.channel, self.census = channel, census
         self.kernels = AppKernelTable()
-        self.blocks = BlockPool(channel, memory_limit, self._wait_for_progress)
+        self.blocks = BlockPool(channel, memory_limit, self.wait_for_progress)
         self.device_name, self.nanoseconds_per_tick, self.timestamp_bits = "", 0.0, 0
         self.router = MessageRouter(self, *self.receivers())
         self._reader = MessageReader()
@@ -117,9 +118,9 @@ class DeviceSession(abc.ABC, Generic[P]):
 
     def destroy_own_objects(self) -> None:
         """Have the layer destroy what it has made, before the application destroys the device."""
-        for recording in list(self._followers):
-            self.release(recording)
-        self._destroy_orphans()
+        while self._recordings:
+            self.release(self._recordings.popitem()[1])
+        self.destroy_unused()
         self.blocks.close()
 
     def recording_of(self, handle: int) -> CommandRecording[P]:
@@ -213,7 +214,7 @@ class DeviceSession(abc.ABC, Generic[P]):
         self._submits[queue] += 1
         with self.answering() as words:
             self._collect()  # A command buffer that runs again is about to lose its results.
-            self._destroy_orphans()
+            self.destroy_unused()
             for step in listed:
                 if isinstance(step, _Execution):
                     words.append(
@@ -294,9 +295,12 @@ class DeviceSession(abc.ABC, Generic[P]):
         followers.append(_Follower(moved, handle, pool))
         return followers[-1]
 
-    def _destroy_orphans(self) -> None:
+    def destroy_unused(self) -> None:
+        """Have the layer destroy what only command buffers that are now reset have used."""
         for follower in self._orphans:
-            self.channel.request(LayerRequest.DESTROY_COMMAND_POOL, follower.pool)
+            self.channel.request(
+                LayerRequest.DESTROY_OBJECT, vk.OBJECT_TYPE_COMMAND_POOL, follower.pool
+            )
             follower.recording.release()
         self._orphans = []
 
@@ -341,7 +345,7 @@ class DeviceSession(abc.ABC, Generic[P]):
             self._save_started_dispatches()  # vkrun itself may be killed before they end.
         return has_moved
 
-    def _wait_for_progress(self) -> bool:
+    def wait_for_progress(self) -> bool:
         """Wait until some work ends, but not for long: the work may be waiting for the host."""
         while not self._collect():
             waited = time.monotonic() - self._last_progress

@@ -33,7 +33,7 @@ from vkrun.devtools.applications.model.resources import (
     ResourceTable,
     UncapturableError,
 )
-from vkrun.devtools.applications.process.channel import LayerChannel, LayerCommand
+from vkrun.devtools.applications.process.channel import LayerChannel, LayerCommand, LayerRequest
 from vkrun.devtools.applications.process.messages import integers_in
 from vkrun.devtools.applications.sessions.copies import CopyPlanner, CopyReader, MemoryCopy
 from vkrun.devtools.applications.sessions.recordings import CommandRecording, RecordedDispatch
@@ -105,6 +105,10 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         self._order = OrderTracker([] if sink.candidates is None else sink.candidates)
         self._states: dict[CommandRecording[SnapshotProbe], _RecordingState] = {}
         self._unsubmitted = 0  # How many matching dispatches have been recorded but not submitted.
+        # The objects that each command buffer copies though its dispatches may not use them, and
+        # those of them that the application has destroyed. Each is a type and a handle.
+        self._held: dict[CommandRecording[SnapshotProbe], set[tuple[int, int]]] = {}
+        self._deferred: list[tuple[int, int]] = []
         super().__init__(channel, sink.census, sink.memory_limit)
 
     def receivers(self) -> list[object]:
@@ -122,6 +126,28 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
     def release(self, recording: CommandRecording[SnapshotProbe]) -> None:
         super().release(recording)
         self._drop_state(recording)
+        self._held.pop(recording, None)
+
+    def destroy_unused(self) -> None:
+        super().destroy_unused()
+        for each in [x for x in self._deferred if not self._holders_of(x)]:
+            self._deferred.remove(each)
+            self.channel.request(LayerRequest.DESTROY_OBJECT, *each)
+
+    def _holders_of(self, wanted: tuple[int, int]) -> list[CommandRecording[SnapshotProbe]]:
+        return [recording for recording, held in self._held.items() if wanted in held]
+
+    def on_may_destroy(self, kind: int, handle: int, can_defer: int) -> None:
+        self.on_destroy(kind, handle)
+        with self.answering() as words:
+            self.destroy_unused()
+            holders = self._holders_of((kind, handle)) if handle else []
+            # Memory that was imported may go as soon as the call returns.
+            while any(each.unread for each in holders) and self.wait_for_progress():
+                pass
+            if holders and can_defer:
+                self._deferred.append((kind, handle))
+                words.append(True)
 
     def finish(self, error: Exception | None) -> None:
         super().finish(error)
@@ -313,6 +339,8 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         for storage, start, size, *_ in (each.memory for each in outputs):
             state.planner.forget(storage, start, size)
         after = state.planner.copy(outputs, second)
+        if held := [x for each in probe.inputs if each.is_speculative for x in each.objects()]:
+            self._held.setdefault(recording, set()).update(held)
         recording.mark(first)
         end = recording.mark(second)
         words += *first, LayerCommand.OWN_COMMAND, *second
@@ -373,7 +401,7 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
     def _mapped_inputs(self, probe: SnapshotProbe) -> list[MemoryCopy] | None:
         """Return the inputs of a dispatch that has not started, if all their memory is mapped."""
         copies = []
-        for (storage, start, *_), source, texels in probe.inputs:
+        for (storage, start, *_), source, texels, _ in probe.inputs:
             if not isinstance(source, bytes):
                 assert isinstance(storage, AppMemory)
                 mapped, end = storage.mapped, start + source.size

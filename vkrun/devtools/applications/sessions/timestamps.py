@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.devtools.applications.census import Census
 from vkrun.devtools.applications.model.resources import UncapturableError
 from vkrun.devtools.applications.process.channel import LayerChannel, LayerCommand, LayerRequest
@@ -147,7 +148,8 @@ class TimingSession(DeviceSession[_Queries]):
     def destroy_own_objects(self) -> None:
         super().destroy_own_objects()
         while self._query_users:
-            self.channel.request(LayerRequest.DESTROY_QUERY_POOL, self._query_users.popitem()[0])
+            pool, _ = self._query_users.popitem()
+            self.channel.request(LayerRequest.DESTROY_OBJECT, vk.OBJECT_TYPE_QUERY_POOL, pool)
 
     # The layer reports the host's waits in every mode, and timing needs none of them.
     def on_saw_idle(self, queue: int) -> None: ...
