@@ -9,7 +9,7 @@ from vkrun.api.compilation import compile_mlir
 from vkrun.api.device import Device
 from vkrun.base import files
 from vkrun.base.errors import InputError
-from vkrun.cli import console, flags, overwrite_guard
+from vkrun.cli import console, flags, numbers, overwrite_guard
 from vkrun.compilers import languages, shaders
 from vkrun.compilers.options import Options
 from vkrun.devtools.process.isolation import isolated
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="compile for this device",
     )
-    add("--subgroup-size", type=flags.count, metavar="N", help="the size of MLIR's subgroups")
+    add("--subgroup-size", type=numbers.count, metavar="N", help="the size of MLIR's subgroups")
     flags.add_mlir_flags(add)
     flags.add_source_flags(parser)
 

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from vkrun.api.device import Device
     from vkrun.runtime.device.plain_device import PlainDevice
 
-KERNEL_HELP = "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir, .onnx or .vkrun file, - for standard input"
+KERNEL_HELP = (
+    "a .spv, .spvasm, .comp, .glsl, .hlsl, .slang, .mlir, .onnx or .vkrun file, "
+    "or - for standard input"
+)
 VALUES_HELP = """\
 values:
   2x2xf32=1,2,3,4       a shape, a type (i8-i64, u8-u64, f16, bf16, f32, f64) and the numbers
