@@ -14,7 +14,7 @@ from vkrun.runtime.launch.sequence import KernelUse
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.memory_model import has_atomics, with_relaxed_atomics
+from vkrun.spirv.passes.memory_model import has_atomics, with_relaxed_atomics, without_empty_orders
 from vkrun.spirv.passes.normalization import normalize
 from vkrun.spirv.passes.reconvergence import with_reconvergence
 
@@ -80,6 +80,8 @@ class Pipelines:
             code = with_wide_accesses(Analysis(parse(code)))
         if self._launcher.target.waits_at_fences and has_atomics(program.analysis.module):
             code = with_relaxed_atomics(code)
+        elif program.from_mlir and has_atomics(program.analysis.module):
+            code = without_empty_orders(code)
         if program.requests.reconverges and program.uses_subgroups:
             code = with_reconvergence(code, self._launcher.target.features)
         push_bytes = round_up(entry.push_constant_bytes, 4)

@@ -1,5 +1,8 @@
 """Rewrites of what a kernel's barriers and atomics order."""
 
+from collections.abc import Callable
+
+from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import WRITE
 from vkrun.spirv.builder import ModuleBuilder
@@ -34,14 +37,25 @@ def with_relaxed_atomics(code: bytes) -> bytes:
     return builder.finish().to_bytes()
 
 
-def relax_atomics(builder: ModuleBuilder) -> None:
-    """Take the ordering off every atomic."""
+def without_empty_orders(code: bytes) -> bytes:
+    """Return a module whose atomics are relaxed where they name no memory to order.
+
+    MLIR's own conversion makes those when it packs narrow integers, and Vulkan forbids them.
+    """
+    builder = ModuleBuilder(module := parse(code))
+    integer = Constants(module).integer
+    relax_atomics(builder, lambda semantics: integer(semantics) < MemorySemantics.UniformMemory)
+    return builder.finish().to_bytes()
+
+
+def relax_atomics(builder: ModuleBuilder, is_chosen: Callable[[int], bool] = bool) -> None:
+    """Take the ordering off each atomic, if `is_chosen` accepts the id of its semantics."""
 
     def relax(each: Instruction) -> Instruction:
-        if each.opcode not in ATOMIC_OPS:
+        names = ["equal", "unequal"] if each.opcode in _SWAPS else ["semantics"]
+        if each.opcode not in ATOMIC_OPS or not is_chosen(getattr(each, names[0])):
             return each
         relaxed = builder.constant(MemorySemantics.Relaxed)
-        names = ["equal", "unequal"] if each.opcode in _SWAPS else ["semantics"]
         return each.replace(**dict.fromkeys(names, relaxed))
 
     builder.rewrite_code(relax)
