@@ -72,7 +72,7 @@ def build_pipelines(path):
     from vkrun.backends.vulkan.driver.adapter import find_adapters
     from vkrun.backends.vulkan.driver.device import LogicalDevice
     from vkrun.backends.vulkan.driver.instance import Instance
-    from vkrun.backends.vulkan.resources.pipeline import Pipeline
+    from vkrun.backends.vulkan.resources.pipeline import ComputePipeline
     from vkrun.compilers import cached
     from vkrun.compilers.mlir import target
     from vkrun.runtime.launch.pipelines import subgroups_of
@@ -96,7 +96,7 @@ def build_pipelines(path):
         code = normalize(program.analysis, entry, [Adjustment()] * len(entry.bindings))
         slots = tuple(Slot(DESCRIPTOR_KINDS[binding.kind], 1) for binding in entry.bindings)
         subgroups = program.uses_subgroups, *subgroups_of(program, has)
-        Pipeline(device, Shader(code, slots, entry.push_constant_bytes, *subgroups, False))
+        ComputePipeline(device, Shader(code, slots, entry.push_constant_bytes, *subgroups, False))
 
 
 def amd(report):

@@ -216,7 +216,7 @@ ONE_AND_TWO = np.float32([1, 2]).tobytes()
         ("f32=@a.dat", b"1\n2\nx\n3\n", 'line 3: "x" is not a number'),
         ("u8=@a.md", b"hi\n", "3xu8=104,105,10"),
         ("u8=@a.bin", b"1\n", "2xu8=49,10"),
-        ("@a.csv.gz", gzip.compress(b"1.0,2,3\n"), "a .gz file is not read"),
+        ("@a.csv.gz", gzip.compress(b"1.0,2,3\n", mtime=0), "a .gz file is not read"),
         ("f32=@a.h5", ONE_AND_TWO, "a .h5 file is not read"),
         ("u8=@a.gz", b"\x1f\x8b", "2xu8=31,139"),
     ],

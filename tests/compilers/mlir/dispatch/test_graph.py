@@ -123,7 +123,7 @@ def test_equal_loops_share_a_kernel_and_report_their_own_lines(device, tmp_path,
     arguments = ", ".join(f"%m{n}: memref<4xi1>" for n in range(3))
     text = f"func.func @f({arguments}) {{ {indices(0, 1, 4)}\n{''.join(loops)} return }}"
     function, masks = load(tmp_path, text, device), np.ones((3, 4), bool)
-    assert len(function.runner.executable.modules) == 1
+    assert len(function.runner.executable.modules) == (3 if device.engine.is_checked else 1)
     function(*masks)
     masks[failing, 2] = False
     with pytest.raises(vkrun.CheckError, match=rf"mlir:{4 + 4 * failing}: assertion failed"):

@@ -168,6 +168,6 @@ def test_tiles_that_are_inside_cost_no_check(device, tmp_path):
     add(x, x, out := np.zeros_like(x))
     assert (out == 2 * x).all()
     assert not any(program.has_messages for program in add.runner.kernels.programs.values())
-    assert add.runner.planner.plan((x, x, out), None, {}) is not None
+    assert add.runner.planner.plan((x, x, out), None, {}, {}) is not None
     with pytest.raises(vkrun.CheckError, match="a slice leaves dimension 1"):
         add(x, x[:, :13].copy(), out)
