@@ -49,7 +49,7 @@ FLAGS = {
     "bench": f"{LAUNCH_FLAGS} --tune --tune-seconds --flops --repeats",
     "diff": f"{LAUNCH_FLAGS} --tune --tune-seconds --reference --plot",
     "check": f"{LAUNCH_FLAGS} --allow-unwritten --nan",
-    "compile": f"{SOURCE_FLAGS} {MLIR_FLAGS} --device -o --output",
+    "compile": f"{SOURCE_FLAGS} {MLIR_FLAGS} --device --subgroup-size -o --output",
     "inspect": f"{SOURCE_FLAGS} --json",
     "test": f"{DEVICE_FLAGS} -j --jobs",
     "capture": f"{PROGRAM_FLAGS} --snapshot-memory",

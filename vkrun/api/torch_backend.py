@@ -65,7 +65,7 @@ class _Specialization:
         def on_tensors(*tensors: Tensor) -> list[Tensor]:
             given = iter(tensors)
             outputs = graph(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
-            self._outputs = [_Layout(x) if isinstance(x, Tensor) else x for x in outputs]
+            self._outputs = [_OutputLayout(x) if isinstance(x, Tensor) else x for x in outputs]
             return [each for each in outputs if isinstance(each, Tensor)]
 
         tensors = [x.detach() for x in arguments if isinstance(x, Tensor)]
@@ -73,7 +73,7 @@ class _Specialization:
             if each.device.type != "cpu":
                 raise InputError(f"vkrun takes tensors from the CPU, and one is on {each.device}")
         text, self._takes_seed = fx_graphs.text_of(on_tensors, tensors)
-        has_work = any(isinstance(each, _Layout) for each in self._outputs)
+        has_work = any(isinstance(each, _OutputLayout) for each in self._outputs)
         self._function = loads(text, **settings) if has_work else None
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -84,10 +84,12 @@ class _Specialization:
         inputs = [_as_array(x) for x in (*seed, *arguments) if isinstance(x, Tensor)]
         found = self._function(*inputs)
         arrays = iter(found if isinstance(found, tuple) else [found])
-        return [x.tensor_of(next(arrays)) if isinstance(x, _Layout) else x for x in self._outputs]
+        return [
+            x.tensor_of(next(arrays)) if isinstance(x, _OutputLayout) else x for x in self._outputs
+        ]
 
 
-class _Layout:
+class _OutputLayout:
     """The type and the strides that PyTorch expects of an output. Its views rely on them."""
 
     def __init__(self, traced: Tensor) -> None:

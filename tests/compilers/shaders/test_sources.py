@@ -213,7 +213,7 @@ def test_source_from_stdin_or_a_string():
     with open("k.spv", "rb") as module:
         subprocess.run(
             [support.VKRUN, "run", "-", *map(str, ONE_INT), "--expect", "y:9"],
-            input=module,
+            stdin=module,
             check=True,
         )
 
