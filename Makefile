@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # The other editable mode adds an import hook, which slows every start of Python.
 INSTALL := "$(BIN)/pip" install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: run test test-exporters test-setup runtime-packages test-packages
+.PHONY: run test test-quick test-exporters test-setup runtime-packages test-packages
 
 run: .venv/vkrun.done
 	"$(BIN)/vkrun" shaders/add.comp --backend kompute -v \
@@ -13,6 +13,10 @@ run: .venv/vkrun.done
 test: test-packages
 	@$(MAKE) --no-print-directory -j2 test-setup
 	@bash tools/test.sh
+
+test-quick: test-packages
+	@$(MAKE) --no-print-directory -j2 test-setup
+	@bash tools/test.sh quick
 
 # The tests that need PyTorch, ONNX and torch-mlir, which take a gigabyte.
 test-exporters: test-packages .venv/exporters.done

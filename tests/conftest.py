@@ -2,7 +2,8 @@
 
 Without VK_ICD_FILENAMES the tests use the system's drivers and the SwiftShader of `make test`. The
 layer is switched on through the environment, so that it also watches Kompute and child processes.
-With TESTS_SIMULATE=PROFILE, a layer below it simulates that GPU.
+With TESTS_SIMULATE=PROFILE, a layer below it simulates that GPU. With TESTS_QUICK=1, each test runs
+for its first parameters only, and slow ones not at all.
 """
 
 import fcntl
@@ -87,6 +88,7 @@ def layer_version():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: runs on each driver, so `make test` repeats it")
+    config.addinivalue_line("markers", "slow: takes several seconds, so `make test-quick` skips it")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Else children may inherit SIG_IGN.
     folder = tempfile.mkdtemp(prefix="vkrun-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -122,6 +124,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if os.environ.get("TESTS_QUICK"):
+        first = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+        items[:] = [x for x in reversed(first.values()) if not x.get_closest_marker("slow")]
     for item in items:
         if DEVICE_FIXTURES & set(getattr(item, "fixturenames", ())):
             item.add_marker("device")

@@ -78,6 +78,7 @@ def check_the_main_job_and_the_library(bin_folder, folder, backend, numpy):
     assert succeed([vkrun, "test", "cases"], **options).endswith("1 passed, 0 failed\n")
 
 
+@pytest.mark.slow
 def test_the_wheel_from_the_sdist_with_kompute(source, tmp_path):
     need_module("build")
     kompute = next(WHEELS.glob("kp-*.whl"), None) or missing("the Kompute wheel of `make run`")
@@ -89,12 +90,14 @@ def test_the_wheel_from_the_sdist_with_kompute(source, tmp_path):
     check_the_main_job_and_the_library(bin_folder, tmp_path, "kompute", "2.")
 
 
+@pytest.mark.slow
 def test_a_git_url_on_the_newest_python_without_kompute(source, tmp_path):
     bin_folder = install(tmp_path / "env", newest_python(), f"git+file://{source}", "numpy>=2")
     check_the_main_job_and_the_library(bin_folder, tmp_path, "vulkan", "2.")
     assert_fails(run([bin_folder / "vkrun", ADD, "--backend", "kompute"]), 3, "make run")
 
 
+@pytest.mark.slow
 def test_it_installs_without_a_c_compiler(source, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site"]
     succeed([*pip, source], env={"CC": "/nowhere/cc"})

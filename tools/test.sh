@@ -1,13 +1,18 @@
 #!/usr/bin/env bash
-# Every check, once `make test` has set things up.
+# Every check, once `make test` has set things up. With `quick`, a sample of them on one driver.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/.venv/bin:$PATH
 
 ruff format --check
 ruff check
-for platform in linux darwin win32; do mypy --platform "$platform"; done
 lint-imports --no-logo
+if [ "${1:-}" = quick ]; then
+  mypy
+  VK_ICD_FILENAMES=${VK_ICD_FILENAMES:-$(echo /usr/share/vulkan/icd.d/lvp_icd*.json)} \
+    TESTS_QUICK=1 exec pytest -q -n auto
+fi
+for platform in linux darwin win32; do mypy --platform "$platform"; done
 
 # The runs below share what they compile.
 TESTS_CACHE_DIR=$(mktemp -d)

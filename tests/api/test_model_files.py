@@ -30,6 +30,7 @@ def doubling(element):
     }}"""
 
 
+@pytest.mark.slow
 def test_every_command_takes_one_with_no_compiler_in_reach(tmp_path, two_drivers):
     compiled(tmp_path, (support.SHADERS / "classifier.mlir").read_text())
     (tmp_path / "kernel.mlir").unlink()

@@ -94,6 +94,7 @@ def test_the_test_command(suite, two_drivers):
     assert_fails(vkrun("test", suite / "empty"), 2, "there is no *.vkrun.toml")
 
 
+@pytest.mark.slow
 def test_the_plugin_with_real_workers(suite, two_drivers):
     need_module("xdist")
     (suite / "test_fixture.py").write_text(

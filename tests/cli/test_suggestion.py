@@ -47,6 +47,7 @@ def assert_suggestion_runs(*words):
     cli(*words)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(blocks() | OPAQUE, st.booleans()), max_size=4), MEMBERS, st.booleans())
 def test_for_any_interface(bindings, pushed, has_pointer):

@@ -122,6 +122,7 @@ def places_in(value):
             yield from places_in(value[key])
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data())
 def test_no_field_of_the_code_can_cause_more_than_an_error(driver, tmp_path, monkeypatch, data):

@@ -141,6 +141,7 @@ def test_each_kernel_is_compiled_once(simulate):
     assert Path("log").read_text().count("shader ") == 2 + 2  # By the program, and with checks.
 
 
+@pytest.mark.slow
 def test_what_cannot_be_checked_is_named_and_costs_only_itself(on_swiftshader):
     script = "racing:ab barrier endless:ac submit wait"
     checked = report("check", "--timeout", 2, *host(script), status=1)

@@ -58,6 +58,7 @@ def socket_worker(folder):
             server.kill()
 
 
+@pytest.mark.slow
 def test_a_capture_runs_and_is_checked_on_two_workers_over_sockets(tmp_path):
     support.need_module("xdist")
     script = "plus:ab barrier mirror:bc barrier " * 5 + "overrun:ab:1 submit wait"

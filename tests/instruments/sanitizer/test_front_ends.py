@@ -202,6 +202,7 @@ def test_pytest_checks_fixtures_and_case_files():
     assert all("racy" in line for line in done.stdout.splitlines() if line.startswith("FAILED"))
 
 
+@pytest.mark.slow
 def test_a_check_that_skips_something_does_not_pass():
     """The copy is too large to be followed."""
     text = support.glsl_text(

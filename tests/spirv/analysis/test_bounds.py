@@ -72,6 +72,7 @@ def value(expression, *position):
     return None if result is None else result % 2**32
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(EXPRESSIONS)
 def test_an_array_that_is_one_short_is_never_proven(expression):

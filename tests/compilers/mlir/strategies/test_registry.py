@@ -74,6 +74,7 @@ def test_it_makes_two_dispatches_that_match_the_reference(load_sum, tmp_path):
     assert total_of(function) == expected == 5 + small_integers(0, LENGTH, "f4").sum()
 
 
+@pytest.mark.slow
 def test_tuning_can_choose_its_other_candidate(load_sum, monkeypatch):
     verdicts = iter([True])  # The first rival wins, and no other: a test must not time anything.
     monkeypatch.setattr(tuning, "_is_faster", lambda new, old: next(verdicts, False))

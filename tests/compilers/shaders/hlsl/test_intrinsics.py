@@ -10,6 +10,7 @@ from tests.compilers.shaders.hlsl.intrinsics import CASES, TYPES, failures, need
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "slang_for_hlsl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TYPES)
 def test_every_intrinsic(device, name):
     need_time_for(device, name, "f4")
