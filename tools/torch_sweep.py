@@ -4,11 +4,13 @@ usage: python -m tools.torch_sweep [--export] [--fast-math] [NAME...]
 
 They go through `torch.compile`, or with --export through torch-mlir's own export and `vkrun.loads`.
 There, a wrong result is put down to torch-mlir if the reference, which runs the same linalg on the
-CPU, gives it too. The status is 1 if any other case fails.
+CPU, is wrong too. The status is 1 if any other case fails.
 """
 
 import argparse
 import collections
+import multiprocessing
+import os
 import sys
 import tempfile
 import warnings
@@ -24,6 +26,7 @@ import vkrun
 from tools.torch_cases import CASES, Case
 
 RIGHT, NOT_EXPORTED, MISEXPORTED = "right", "not exported", "exported wrongly"
+EXPORT_SECONDS = 60
 
 
 def case_named(name: str) -> Case:
@@ -56,12 +59,7 @@ def compiled(case: Case, **options: Any) -> str:
 def exported(case: Case, **options: Any) -> str:
     """Return "right", or how a case fails as a file that torch-mlir has exported."""
     expected = tree_leaves(case.function(*case.inputs))
-    try:
-        module = case.function
-        if not isinstance(module, torch.nn.Module):
-            module = _Call(make_fx(module)(*case.inputs) if case.has_gradients else module)
-        text = str(fx.export_and_import(module, *case.inputs, output_type="linalg-on-tensors"))
-    except Exception:  # Neither library has a common class for its errors.
+    if (text := _export(case)) is None:
         return NOT_EXPORTED
 
     def results_of(function: Any) -> list[torch.Tensor] | None:
@@ -80,8 +78,33 @@ def exported(case: Case, **options: Any) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "case.mlir")).write_text(text)
         on_cpu = results_of(vkrun.reference(path))
-    agree = not difference(found, on_cpu, case.tolerance) if found and on_cpu else found is on_cpu
-    return MISEXPORTED if agree else fault
+    return fault if on_cpu and not difference(on_cpu, expected, case.tolerance) else MISEXPORTED
+
+
+def _export(case: Case) -> str | None:
+    """Return torch-mlir's linalg for a case, or None. It may crash or hang, so a child runs it."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def work() -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        torch.set_num_threads(1)
+        module = case.function
+        if not isinstance(module, torch.nn.Module):
+            module = _Call(make_fx(module)(*case.inputs) if case.has_gradients else module)
+        writer.send(
+            str(fx.export_and_import(module, *case.inputs, output_type="linalg-on-tensors"))
+        )
+
+    (child := context.Process(target=work)).start()
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(EXPORT_SECONDS) else None
+    except EOFError:
+        return None
+    finally:
+        child.kill()
+        child.join()
 
 
 class _Call(torch.nn.Module):
@@ -102,6 +125,7 @@ def main() -> None:
     parser.add_argument("--fast-math", action="store_true")
     options, counts = parser.parse_args(), collections.Counter[str]()
     warnings.simplefilter("ignore")
+    fx.export_and_import(_Call(torch.neg), torch.ones(1))  # Each child would import as much again.
     for name in options.names:
         try:
             outcome = (exported if options.export else compiled)(
@@ -109,6 +133,7 @@ def main() -> None:
             )
         except (vkrun.Error, RuntimeError) as error:
             outcome = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            outcome = NOT_EXPORTED if "torch-mlir cannot" in outcome else outcome
         counts[outcome if outcome in (RIGHT, NOT_EXPORTED, MISEXPORTED) else "failed"] += 1
         if outcome != RIGHT:
             print(f"{name}: {outcome}", flush=True)

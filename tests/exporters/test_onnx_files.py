@@ -65,8 +65,14 @@ def test_the_command_line_makes_a_model_file(tmp_path):
             f (float[2] x) => (float[2] y) { y = NoSuchOp(x) }""").SerializeToString(),
             "NoSuchOp",
         ),
+        (
+            onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 20]>
+            f (float[1, 1, 2, 2] x, float[1, 1, 1, 2] at) => (float[1, 1, 1, 1] y) {
+              y = GridSample<mode = "nearest">(x, at) }""").SerializeToString(),
+            "GridSample in the mode nearest",
+        ),
     ],
-    ids=["empty", "damaged", "unknown-op"],
+    ids=["empty", "damaged", "unknown-op", "lowered-wrongly"],
 )
 def test_a_bad_file_is_status_2(tmp_path, data, cause):
     (path := tmp_path / "bad.onnx").write_bytes(data)

@@ -49,6 +49,8 @@ def _imported(path: files.Path, data: bytes) -> tuple[bytes, bool]:
     from torch_mlir.dialects import torch
     from torch_mlir.extras import onnx_importer
 
+    from vkrun.compilers.importers.onnx_faults import faults_in
+
     model = onnx.load_model_from_string(data)
     if not model.graph.output:
         raise ValueError("it has no graph with outputs")
@@ -57,6 +59,8 @@ def _imported(path: files.Path, data: bytes) -> tuple[bytes, bool]:
         with contextlib.suppress(RuntimeError):  # The old form may do.
             model = onnx.version_converter.convert_version(model, _OPSET)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    for fault in faults_in(model):
+        raise ValueError(f"it has {fault}, to which torch-mlir gives wrong results")
     size_alone = model.ByteSize()
     onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     is_whole = b"location" not in data or model.ByteSize() == size_alone
