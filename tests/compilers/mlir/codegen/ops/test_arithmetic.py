@@ -52,6 +52,7 @@ def test_integer_ops(device, tmp_path, element):
     bits = int(element[1:])
     top = (1 << bits - 1) - 1
     operands = pairs([-top - 1, -top, -100, -7, -1, 1, 2, 3, 96, top], DTYPES[element])
+    operands[1][(operands[0] == -top - 1) & (operands[1] == -1)] = -2  # That quotient is undefined.
 
     def unsigned(x):
         return x % (1 << bits)
@@ -112,8 +113,7 @@ def test_integer_ops(device, tmp_path, element):
             assert_allclose(found[op], np.array(exact, float), rtol=2e-7, err_msg=op)
         else:
             wrapped = np.array([each % 2**64 for each in exact], np.uint64).astype(DTYPES[result])
-            overflows = (operands[0] == -top - 1) & (operands[1] == -1) & ("divsi" in op)
-            assert_array_equal(found[op][~overflows], wrapped[~overflows], op)
+            assert_array_equal(found[op], wrapped, op)
 
 
 def test_booleans_are_one_bit_integers(device, tmp_path):
@@ -178,7 +178,11 @@ def test_float_ops(device, tmp_path, element, error):
         cast = "truncf" if element == "f64" else "extf"
         ops[f"%r = arith.{cast} %a : $T to $R"] = "f32", a.astype(np.float32)
     types = {op: x for op, (x, _) in ops.items()}
-    to_integer, to_bits = "%r = arith.fptosi %a : $T to $R", "%r = arith.bitcast %a : $T to $R"
+    to_integer = """%tf = math.isfinite %a : $T
+        %t0 = arith.constant dense<0.0> : $T
+        %tx = arith.select %tf, %a, %t0 : vector<5xi1>, $T
+        %r = arith.fptosi %tx : $T to $R"""
+    to_bits = "%r = arith.bitcast %a : $T to $R"
     types |= {to_integer: "i8", to_bits: integer if has_type(device, integer) else element}
     found = apply(device, tmp_path, element, operands, types)
     for op, (_, expected) in ops.items():

@@ -43,6 +43,7 @@ def _scaled_exp(small: Vector, doublings: Vector) -> Vector:
     """Return `exp(small)` times 2 to a whole power."""
     series = polynomial(small, [1 / math.factorial(n) for n in range(14)])
     # The power of two is applied in two halves, since the whole may not fit in a normal f64.
+    doublings = doublings.equals(doublings).choose(doublings, 0)  # A NaN cannot be converted.
     first = _nearest(doublings * 0.5)
     for power in first, doublings - first:
         series *= casts.from_bits((casts.convert(power, "i64") + 1023) << 52, "f64")
