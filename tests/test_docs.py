@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, need_module, run, tool, vkrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FINDINGS = (ROOT / "docs/findings.md").read_text()
 WITH_EXTRAS = "exporters.md"  # Its examples need PyTorch, so `tests/exporters` runs them.
 
 
@@ -21,6 +22,19 @@ def blocks(language, pages=None):
             re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text())
         )
     ]
+
+
+def matches(expected, found):
+    return re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), found)
+
+
+def section_of_findings(kind):
+    return re.search(rf"(?ms)^## {kind}\n(.*?)(^## |\Z)", FINDINGS)[1]
+
+
+def report_in(section):
+    """The command, and the start of what it prints."""
+    return re.search(r"(?ms)^\$ (.*?)\n(.*?)\n```", section).groups()
 
 
 @pytest.fixture
@@ -38,8 +52,24 @@ def test_commands(clone, text):
     for example in re.split(r"(?m)^\$ ", text)[1:]:
         command, _, expected = example.partition("\n")
         result = run(["bash", "-c", command], cwd=clone, env={"PATH": path})
-        assert re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), result.stdout), result
+        assert matches(expected, result.stdout), result
         assert result.returncode == ("out-of-bounds" in expected), result.stderr
+
+
+@pytest.mark.parametrize("kind", re.findall(r"(?m)^## (?!missing_barrier)(\w+)", FINDINGS))
+def test_each_finding_and_its_repair(clone, kind):
+    if kind == "loop_limit" and "LLVM 15" not in vkrun("devices").stdout:
+        pytest.skip("only lavapipe 22.3 cuts loops short")
+    section = section_of_findings(kind)
+    (command, expected), lines = report_in(section), re.search(r"(?s)```diff\n(.*?)```", section)[1]
+    _, *words = command.split()
+    head = re.search(r"(?s)```glsl\n(.*?)```", FINDINGS)[1] * words[1].endswith(".comp")
+    for other, status in ("+", 1), ("-", 0):
+        kept = (line[1:] for line in lines.splitlines(keepends=True) if line[0] != other)
+        (clone / words[1]).write_text(head + "".join(kept))
+        result = vkrun(*words, cwd=clone)
+        assert result.returncode == status, result
+        assert not status or matches(expected, result.stdout.partition("\n")[0]), result.stdout
 
 
 @pytest.mark.parametrize("text", blocks("python"))

@@ -48,7 +48,7 @@ FLAGS = {
     "run": f"{LAUNCH_FLAGS} --tune --tune-seconds --save-case",
     "bench": f"{LAUNCH_FLAGS} --tune --tune-seconds --flops --repeats",
     "diff": f"{LAUNCH_FLAGS} --tune --tune-seconds --reference --plot",
-    "check": f"{LAUNCH_FLAGS} --allow-unwritten --nan",
+    "check": f"{LAUNCH_FLAGS} --allow-unwritten --nan --robust",
     "compile": f"{SOURCE_FLAGS} {MLIR_FLAGS} --device --subgroup-size -o --output",
     "inspect": f"{SOURCE_FLAGS} --json",
     "test": f"{DEVICE_FLAGS} -j --jobs",

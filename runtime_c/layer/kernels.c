@@ -37,6 +37,11 @@ static VkResult CreateComputePipelines(VkDevice handle, VkPipelineCache cache, u
     const VkPipelineShaderStageCreateInfo *stage = &infos[i].stage;
     report_kernel(device, VK_OBJECT_TYPE_PIPELINE, out[i], stage->module, stage->pName,
                   stage->pSpecializationInfo, stage->pNext);
+    const VkStructureType chosen = VK_STRUCTURE_TYPE_PIPELINE_ROBUSTNESS_CREATE_INFO;
+    const VkPipelineRobustnessCreateInfo *robustness = find_structure(stage->pNext, chosen);
+    if (robustness || (robustness = find_structure(infos[i].pNext, chosen)))
+      REPORT(device, "kernel_robustness", VK_OBJECT_TYPE_PIPELINE, out[i],
+             robustness->storageBuffers, robustness->images);
     const VkShaderModuleCreateInfo *module =
         find_structure(stage->pNext, VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
     if (module && !stage->module)

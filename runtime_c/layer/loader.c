@@ -145,6 +145,26 @@ static uint32_t timestamp_bits(Device *device) {
   return bits;
 }
 
+/* Reports the features that define what would otherwise be a kernel's fault. */
+static void report_features(Device *device, const VkDeviceCreateInfo *info) {
+  const VkPhysicalDeviceFeatures2 *chained =
+      find_structure(info, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2);
+  const VkPhysicalDeviceFeatures *basic = chained ? &chained->features : info->pEnabledFeatures;
+  const VkPhysicalDeviceRobustness2FeaturesKHR *second =
+      find_structure(info, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ROBUSTNESS_2_FEATURES_KHR);
+  const VkPhysicalDeviceVulkan13Features *core =
+      find_structure(info, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES);
+  const VkPhysicalDeviceImageRobustnessFeatures *images =
+      find_structure(info, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_IMAGE_ROBUSTNESS_FEATURES);
+  const VkPhysicalDeviceMaintenance8FeaturesKHR *eighth =
+      find_structure(info, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_8_FEATURES_KHR);
+  REPORT(device, "features", basic && basic->robustBufferAccess,
+         second && second->robustBufferAccess2,
+         (second && second->robustImageAccess2) || (core && core->robustImageAccess) ||
+             (images && images->robustImageAccess),
+         eighth && eighth->maintenance8);
+}
+
 /* Tells vkrun of a device that is about to be made, and takes the mode that it answers with. */
 static void introduce(Device *device, const VkDeviceCreateInfo *info) {
   VkPhysicalDeviceProperties properties;
@@ -153,6 +173,7 @@ static void introduce(Device *device, const VkDeviceCreateInfo *info) {
   memcpy(&period, &properties.limits.timestampPeriod, sizeof period);
   REPORT_DATA(device, "device", properties.deviceName, strlen(properties.deviceName), period,
               timestamp_bits(device));
+  report_features(device, info);
   Answer answer = ask(device, "mode", NULL, 0);
   device->mode = take(&answer);
   free(answer.words);

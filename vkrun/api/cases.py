@@ -30,7 +30,7 @@ class LoadedKernels:
         if files.suffix_of(path) != ".spv" or isinstance(path, files.Inline):
             return load_kernel(path, device, options)
         code = hashlib.sha256(files.read_bytes(path, MAX_MODULE_BYTES)).digest()
-        key = code, device, options, repr((options.spec, options.samplers))
+        key = code, device, repr(options)
         kernel = self._kernels.pop(key, None) or load_kernel(path, device, options)
         self._kernels[key] = kernel
         if len(self._kernels) > _MAX_KERNELS:

@@ -18,6 +18,7 @@ from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.kernels.kernel import Kernel
 from vkrun.runtime.kernels.launchable import Launchable, Runnable
 from vkrun.runtime.launch.program import Program, Spec, checked_subgroup_size
+from vkrun.spirv.host_features import ROBUST_READS
 
 if TYPE_CHECKING:
     from vkrun.executable.programs import Compiled
@@ -77,6 +78,8 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
     if device is not None and not isinstance(device, PlainDevice):
         raise InputError(f"device= takes a vkrun.Device, such as vkrun.Device({device!r})")
     path = source if isinstance(source, (str, os.PathLike)) else None
+    if path and languages.has_functions(path) and (options.robust or options.host_features):
+        raise InputError("MLIR defines no access out of bounds: leave out robust and host_features")
     if path and shaders.is_mlir(path):
         return _load_mlir(path, device or default_device(), options)
     if path and languages.is_model(path):
@@ -99,6 +102,7 @@ def load_kernel(source: Source, device: PlainDevice | None, options: Options) ->
             options.subgroup_size,
             unifies_defaults=not options.is_for_version_1,
         )
+    program.host_features = frozenset(options.host_features + (ROBUST_READS,) * options.robust)
     if path and languages.language_of(path) not in (None, "spvasm"):
         program.origin = path
     return Kernel(program, device or default_device())

@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Self
 
 _WIDTH, _MOST_COLUMNS = 24, 44
@@ -20,6 +22,27 @@ class Progress:
         if self._has_terminal and time.monotonic() >= self._start:
             bar, self._is_shown = "#" * (_WIDTH * done // max(total, 1)), True
             _overwrite_line(f"[{bar:.<{_WIDTH}}] {done}/{total} {text[:_MOST_COLUMNS]}")
+
+    @contextlib.contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        """Show how long the `with` block has taken, for work that cannot say how far it is."""
+        if not self._has_terminal:
+            yield
+            return
+        start, has_ended = time.monotonic(), threading.Event()
+
+        def tick() -> None:
+            while not has_ended.wait(1):
+                self._is_shown = True
+                _overwrite_line(f"{text}: {time.monotonic() - start:.0f} s")
+
+        (thread := threading.Thread(target=tick, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
+            self.__exit__()
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ from typing import Any
 from vkrun.base import files
 from vkrun.base.errors import InputError, UnsupportedError, about, printable, quoted
 from vkrun.cases.case import CASE_SUFFIX, VERSION, Case, Step, push_assignments
+from vkrun.spirv.host_features import HOST_FEATURES
 
 MAX_FILE_BYTES = 64 << 20
 _Table = dict[str, Any]
@@ -83,6 +84,12 @@ def _boolean(value: Any) -> bool:
     return value
 
 
+def _host_features(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(each in HOST_FEATURES for each in value):
+        raise InputError(f"it must be a list of some of these: {', '.join(HOST_FEATURES)}")
+    return tuple(value)
+
+
 def _buffers(value: Any) -> dict[str, str]:
     if not isinstance(value, dict) or not all(re.fullmatch(r"[\w-]+", name) for name in value):
         raise InputError("it must be a table of plain names and their values")
@@ -116,6 +123,8 @@ _STEP_KEYS: _Readers = {
     "subgroup_size": _whole_number,
     "pipeline": _text,
     "addresses": _pairs("="),
+    "robust": _boolean,
+    "host_features": _host_features,
 }
 _CASE_KEYS: _Readers = {
     **_STEP_KEYS,

@@ -1,4 +1,4 @@
-"""Find races, out-of-bounds accesses, divergent barriers and uninitialised reads (status 1)."""
+"""Find races, bad accesses, divergent barriers, and undefined or unset values (status 1)."""
 
 import argparse
 import functools
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARG",
         help="it may be written only in part",
     )
+    add("--robust", action="store_true", help="the host has robust buffer access: spare reads")
     add("--nan", action="store_true", help="also find where a NaN is first made")
 
 

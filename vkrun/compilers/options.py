@@ -50,6 +50,9 @@ class Options:
     # For a SPIR-V module, once it is compiled.
     spec: Mapping[Any, object] | None = dataclasses.field(default=None, compare=False)
     samplers: Samplers | None = dataclasses.field(default=None, compare=False)
+    # For the sanitizer: whether the host has robust buffer access, and its other features.
+    robust: bool = dataclasses.field(default=False, compare=False)
+    host_features: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     is_for_version_1: bool = False  # Whether it must mean what case files of that version assume.
 
     def cache_key(self) -> dict[str, object]:

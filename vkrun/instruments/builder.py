@@ -4,13 +4,15 @@ The log is one more storage buffer of 32-bit words, bound after all the others.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
     BuiltIn,
+    Capability,
     Decoration,
     FunctionControl,
+    LoopControl,
     MemoryModel,
     MemorySemantics,
     Op,
@@ -23,6 +25,7 @@ from vkrun.spirv.module import Instruction, Module
 from vkrun.spirv.words import Truth, Word, as_word
 
 SCRATCH_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
+_VERSION_WITH_SUBGROUPS = 0x10300
 _VECTORS = BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups
 
 
@@ -41,6 +44,7 @@ class Instrumenter(ModuleBuilder):
             self.module.decoration(each, Decoration.BuiltIn): (each, self.module.pointee(each))
             for each in self._interface
         }
+        self._new_functions: list[Instruction] = []
         self._declare_log()
 
     def finish(self) -> Module:
@@ -52,24 +56,30 @@ class Instrumenter(ModuleBuilder):
             for position, each in enumerate(section):
                 if each.entry_point == self.entry.function:
                     section[position] = each.replace(entry_point=self._entry_function)
+        self.code += self._new_functions
         return super().finish()
 
     @contextlib.contextmanager
     def new_entry_function(self) -> Iterator[None]:
         """Emit a function that becomes the entry point. The `with` block emits its body."""
-        old = self.module.define(self.entry.function)
-        self._entry_function = self.emit(
-            Op.Function, old.result_type, FunctionControl.None_, old.function_type
-        )
+        with self.new_function() as self._entry_function:
+            yield
+
+    @contextlib.contextmanager
+    def new_function(self) -> Iterator[int]:
+        """Add a function with no parameters, and yield its id. The `with` block emits its body."""
+        old, outer, self.code = self.module.define(self.entry.function), self.code, []
+        function = self.emit(Op.Function, old.result_type, FunctionControl.None_, old.function_type)
         self.add(Op.Label, self.new_id())
-        yield
+        yield function
         self.add(Op.Return)
         self.add(Op.FunctionEnd)
+        self._new_functions += self.code
+        self.code = outer
 
-    def call_kernel(self) -> None:
-        """Emit a call of the original entry point."""
-        old = self.module.define(self.entry.function)
-        self.emit(Op.FunctionCall, old.result_type, old.result)
+    def call(self, function: int) -> None:
+        """Emit a call of the original entry point, or of a `new_function`."""
+        self.emit(Op.FunctionCall, self.module.define(self.entry.function).result_type, function)
 
     def variable(self, storage_class: int, pointee: int, *initializer: int) -> int:
         variable = super().variable(storage_class, pointee, *initializer)
@@ -125,6 +135,29 @@ class Instrumenter(ModuleBuilder):
         yield
         self.add(Op.Branch, end)
         self.add(Op.Label, end)
+
+    @contextlib.contextmanager
+    def repeated_while(self, test: Callable[[], Truth]) -> Iterator[None]:
+        """Make a loop of the code that the `with` block emits. It splits a block, as `only_if`."""
+        header, body, onward, end = (self.new_id() for _ in range(4))
+        self.add(Op.Branch, header)
+        self.add(Op.Label, header)
+        condition = test()
+        self.add(Op.LoopMerge, end, onward, LoopControl.DontUnroll)
+        self.add(Op.BranchConditional, condition.id, body, end)
+        self.add(Op.Label, body)
+        yield
+        self.add(Op.Branch, onward)
+        self.add(Op.Label, onward)
+        self.add(Op.Branch, header)
+        self.add(Op.Label, end)
+
+    def in_first_lane(self, word: Word) -> Word:
+        """Emit the value that a word has in the first active lane of the subgroup."""
+        self.version_word = max(self.version_word, _VERSION_WITH_SUBGROUPS)
+        self.require(Capability.GroupNonUniformBallot)
+        scope = self.constant(Scope.Subgroup)
+        return Word(self, self.emit_uint(Op.GroupNonUniformBroadcastFirst, scope, word.id))
 
     def words_of(self, value: int, kind: Instruction) -> Iterator[Word]:
         """Emit the bits of a value of this type. A narrow number is first widened to 32 bits."""

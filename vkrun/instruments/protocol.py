@@ -58,6 +58,8 @@ class LogLayout(Protocol):
 
     nbytes: int
     runs: int  # How often to dispatch. Each run then does a part of the grid.
+    # How often to do all those runs. Each pass starts from the same memory, and `run` counts on.
+    passes: int
     # Whether one log serves all dispatches, and is read whenever the host next looks and its
     # first word is not 0. Any other log makes the host wait for its dispatch.
     is_shared: bool

@@ -18,6 +18,8 @@ _SHAREABLE = frozenset(
         Op.TypePointer,
         Op.TypeFunction,
         Op.Constant,
+        Op.ConstantTrue,
+        Op.ConstantFalse,
     ]
 )
 _SOURCE_OPS = Op.String, Op.Source, Op.SourceContinued, Op.SourceExtension

@@ -22,6 +22,7 @@ class KernelModule:
         self.title = f"kernel {quoted(self.name)}"  # What messages call it.
         self.origin: files.Path | None = None  # The source file that it was compiled from.
         self.subgroup_size: int | None = None  # The size that it requires, if any.
+        self.host_features = frozenset[str]()  # Those of `HOST_FEATURES` that its host has.
         self.uses_addresses = "PhysicalStorageBufferAddresses" in self.reflection.capabilities
         imports = analysis.module.find(Op.ExtInstImport)
         self.message_sets = {each.result for each in imports if each.name in MESSAGE_SETS}

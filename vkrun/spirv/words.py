@@ -83,6 +83,14 @@ class Truth:
     def __init__(self, code: ModuleBuilder, result: int = 0, known: bool | None = None) -> None:
         self._code, self.id, self.known = code, result, known
 
+    @property
+    def value(self) -> int:
+        """Its id, which is that of a constant if it is known."""
+        if self.known is None:
+            return self.id
+        opcode = Op.ConstantTrue if self.known else Op.ConstantFalse
+        return self._code.declare(opcode, self._code.declare(Op.TypeBool))
+
     def __and__(self, other: "Truth") -> "Truth":
         if self.known is False or other.known:
             return self
@@ -106,6 +114,8 @@ class Truth:
         first, second = as_word(self._code, if_true), as_word(self._code, if_false)
         if self.known is not None:
             return first if self.known else second
+        if first is second or (first.known is not None and first.known == second.known):
+            return first
         return Word(self._code, self._code.emit_uint(Op.Select, self.id, first.id, second.id))
 
 

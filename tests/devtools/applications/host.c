@@ -110,6 +110,7 @@ static void open_device(void) {
     vkGetPhysicalDeviceQueueFamilyProperties(adapter, &(uint32_t){1}, &family);
     uint32_t queue_count = family.queueCount > 1 ? 2 : 1;
     MUST(vkCreateDevice(adapter, INFO(DeviceCreateInfo, DEVICE_CREATE_INFO, .queueCreateInfoCount = 1,
+        .pEnabledFeatures = &(VkPhysicalDeviceFeatures){.robustBufferAccess = !!getenv("HOST_ROBUST")},
         .enabledExtensionCount = name_count, .ppEnabledExtensionNames = names,
         .pNext = INFO(PhysicalDeviceVulkan12Features, PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, .timelineSemaphore = 1,
             .bufferDeviceAddress = 1, .descriptorBindingStorageBufferUpdateAfterBind = has_late_updates,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import support
+from tests import support, test_docs
 from tests.devtools.applications.hosting import BODY_LINE, KERNELS, A, host, line, report, under
 from tests.devtools.applications.test_capture import EVERYTHING, OUTPUTS
 
@@ -78,6 +78,23 @@ def test_each_fault_has_its_kernel_dispatch_line_and_case():
         again = json.loads(support.cli("check", case, "--nan", "--json", status=1).stdout)
         assert {each["kind"] for each in again["findings"]} == {kind}
     assert len(os.listdir("tmp")) == 1
+
+
+def test_the_programs_own_features_decide_and_its_cases_keep_them(monkeypatch):
+    monkeypatch.setenv("HOST_ROBUST", "1")
+    assert report("check", *host("overrun:ab:2 submit wait"))["findings"] == []
+    under("capture", "cases", *host("overrun:ab:2 submit wait"))
+    [case] = Path("cases").glob("*.toml")
+    support.cli("check", case)
+    case.write_text(case.read_text().replace("robust = true", ""))
+    support.cli("check", case, status=1)
+
+
+def test_the_example_of_the_docs(unvalidated):
+    command, expected = test_docs.report_in(test_docs.section_of_findings("missing_barrier"))
+    _, *words = command.split()
+    assert test_docs.matches(expected, "\n".join(under(*words, status=1).stdout.split("\n")[:2]))
+    under(*command.replace(" mirror", " barrier mirror").split()[1:])
 
 
 def test_the_program_goes_on_after_a_finding_and_that_outlives_it():

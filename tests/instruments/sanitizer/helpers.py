@@ -1,11 +1,17 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.instruments.sanitizer.kernels import A, write_kernel
 from vkrun.api.cases import prepare_case
 from vkrun.cases.case import Case, Step
 from vkrun.devtools.check.checked_case import CheckedCase
+
+
+def need(device, capability):
+    if capability not in device.engine.target.capabilities:
+        pytest.skip(f"{device.name} lacks {capability}")
 
 
 def case_of(example, hole=""):
@@ -19,7 +25,11 @@ def case_of(example, hole=""):
 def case_for(kernel, *args, grid=1, **settings):
     return Case(
         "",
-        (Step(str(kernel), args=args, grid=np.atleast_1d(grid).tolist()).updated(**settings),),
+        (
+            Step(str(kernel), args=args, grid=grid and np.atleast_1d(grid).tolist()).updated(
+                **settings
+            ),
+        ),
         {},
     )
 

@@ -12,27 +12,37 @@ from tests.instruments.sanitizer.helpers import (
     case_for,
     case_of,
     checked,
+    need,
 )
 from tests.instruments.sanitizer.kernels import BUGS, CORRECT, A, Example, write_kernel
 from tests.kernel_files import write
 from tests.support import glsl_text
+from vkrun.compilers import shaders
 from vkrun.instruments.sanitizer import instrument, layout
+from vkrun.instruments.sanitizer.shadow import batching
+from vkrun.spirv.builder import ModuleBuilder
+from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.module import make
+from vkrun.spirv.parsing import parse
 
 
-def need(device, capability):
-    if capability not in device.engine.target.capabilities:
-        pytest.skip(f"{device.name} lacks {capability}")
+@pytest.fixture(params=["direct", "queued"])
+def each_way(request, monkeypatch):
+    """Checks each access at once, as in a short kernel, or through the queue, as in a long one."""
+    limit = 1 << 20 if request.param == "direct" else 0
+    monkeypatch.setattr(batching, "_MAX_DIRECT_IN_KERNEL", limit)
+    monkeypatch.setattr(batching, "_MAX_DIRECT_IN_LOOP", limit)
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_a_bug_is_found_and_its_repair_is_clean(device, name):
+def test_a_bug_is_found_and_its_repair_is_clean(device, each_way, name):
     kind, wrong, right, example = BUGS[name]
     assert_blames(device, case_of(example, wrong), kind)
     assert_clean(device, case_of(example, right))
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_a_correct_kernel_is_clean(device, name):
+def test_a_correct_kernel_is_clean(device, each_way, name):
     if name == "uneven_loop_whose_barrier_never_runs" and "LLVM 15" in device.name:
         pytest.skip(
             "lavapipe 22.3 stops at a barrier that no lane reaches, and ends the loop early"
@@ -40,7 +50,7 @@ def test_a_correct_kernel_is_clean(device, name):
     assert_clean(device, case_of(CORRECT[name]))
 
 
-def test_a_race_names_both_accesses(device):
+def test_a_race_names_both_accesses(device, each_way):
     body = "if (i == 5) o[3] = 1;  // here\nif (i == 70) o[0] = o[3];  // here"
     [race] = assert_blames(device, case_of(Example(body, [0] * 4)), "race")
     sides = race.to_json(), race.details["other"]
@@ -49,6 +59,116 @@ def test_a_race_names_both_accesses(device):
         ("read", 11, (70, 0, 0)),
     }
     assert (race.details["argument"], race.details["index"]) == (1, 3)
+
+
+def test_a_race_between_two_lines_is_one_finding(device):
+    body = "s[t] = a[i]; barrier();\nint x = s[63 - t];  // here\ns[t] = x + 1; o[i] = x;  // here"
+    assert len(assert_blames(device, case_of(Example(body, A)), "race")) == 1
+
+
+@pytest.mark.parametrize("racy", [None, 0, 13, 29])
+def test_a_long_kernel_with_calls_and_branches(device, monkeypatch, racy):
+    """Its queue fills up, and entries of callees and of branches not taken lie between others."""
+    monkeypatch.setattr(batching, "_USUAL_CAPACITY", 16)
+    helper = "void add(uint at) {\n  if (a[at % 128] > 64) o[at] += 1; else o[at] += 2;\n}"
+    steps = (
+        f"if (t % 3 != {n % 3}) add(i + {n} * 128); else o[{'iw'[n == racy]} + {n} * 128]++;"
+        for n in range(30)
+    )
+    takes_call = np.arange(128) % 64 % 3 != np.arange(30)[:, None] % 3
+    case = case_of(Example("\n".join(steps), np.where(takes_call & (A <= 64), 2, 1), helper))
+    found = checked(device, case).findings
+    assert {(x.kind, x.details["index"] // 128) for x in found} == {("race", racy)} - {
+        ("race", None)
+    }
+
+
+FLAGS = """
+    layout(binding = 0) QUALIFIER buffer Data { int data[]; };
+    layout(binding = 1) buffer Flags { int flags[]; };
+    void pass_on(uint w) { memoryBarrierBuffer(); atomicAdd(flags[w], 1); }
+    bool sees(uint w) { int x = atomicAdd(flags[w], 0); memoryBarrierBuffer(); return x > 0; }
+    void main() {
+      uint w = gl_WorkGroupID.x;
+      if (w == 0) { data[0] = 7; pass_on(0); }  // here
+      if (w == 1 && (RELAYS)) pass_on(1);
+      if (w == 2 && sees(1)) data[1] = data[0];  // here
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("qualifier", "relays", "is_racy"),
+    [("coherent", "sees(0)", False), ("coherent", "true", True), ("", "sees(0)", True)],
+    ids=["through-two-atomics", "through-another-atomic", "not-coherent"],
+)
+def test_a_handoff_needs_a_chain_of_atomics_and_coherence(
+    device, monkeypatch, qualifier, relays, is_racy
+):
+    """Each workgroup is a run of its own here, so they take their turns in order."""
+    monkeypatch.setattr(layout, "_MAX_SLABS_BYTES", 0)
+    text = FLAGS.replace("QUALIFIER", qualifier).replace("RELAYS", relays)
+    text = text.replace("void main() {", "shared int slab;\nvoid main() { slab = 0;")
+    case = case_for(
+        write("k.comp", glsl_text(text, 1)), "2xi32", "2xi32", grid=3, expect=("0:7,7",)
+    )
+    if is_racy:
+        [race] = assert_blames(device, case, "race")
+        assert ("coherent" in race.message) == (not qualifier)
+    else:
+        assert_clean(device, case)
+
+
+ROBUST_CASES = {
+    "o[i] = a[i + 1];": "robustBufferAccess",
+    "o[i + 1] = 1; if (i == 0) o[0] = 1;": "robustBufferAccess2",
+    "s[t + 1] = 1; o[i] = 1;": None,
+}
+
+
+@pytest.mark.parametrize("body", ROBUST_CASES)
+def test_robust_access_spares_only_what_it_defines(device, body):
+    case = case_for(write_kernel(body, "shared int s[64];"), "64xi32", "64xi32")
+    for features, settings in [
+        ((), {}),
+        (["robustBufferAccess"], {"robust": True}),
+        (["robustBufferAccess2"], {"host_features": ("robustBufferAccess2",)}),
+    ]:
+        kinds = [each.kind for each in checked(device, case.with_settings(**settings)).findings]
+        assert kinds == ["out_of_bounds"] * (ROBUST_CASES[body] not in features)
+
+
+def test_workgroup_memory_that_only_atomics_touch_has_a_value(device):
+    body = """
+        if (t == 0 && HOLE) atomicStore(s[0], 5, gl_ScopeWorkgroup, 0, 0);
+        barrier();
+        o[i] = atomicLoad(s[0], gl_ScopeWorkgroup, 0, 0);  // here
+    """
+    example = Example(
+        body, [5] * 128, "#extension GL_KHR_memory_scope_semantics : require\nshared int s[1];"
+    )
+    assert_clean(device, case_of(example, "true"))
+    assert_blames(device, case_of(example, "w == 0"), "uninitialised")
+
+
+@pytest.mark.parametrize("second", [1, 0])
+def test_a_vector_that_is_loaded_to_be_filled(device, second):
+    """Slang loads the empty vector, and then replaces its lanes one by one."""
+    kernel = write_kernel("ivec2 v; ivec2 c = v * 77; o[i] = c.x + c.y;")
+    code = shaders.read_spirv(kernel)
+    builder = ModuleBuilder(parse(code))
+
+    def fill(each):
+        if each.opcode != Op.IMul:
+            return each
+        seven = builder.declare(Op.Constant, builder.declare(Op.TypeInt, 32, 1), 7)
+        half = builder.emit(Op.CompositeInsert, each.result_type, seven, each.operand_1, 0)
+        return make(Op.CompositeInsert, each.result_type, each.result, seven, half, second)
+
+    builder.rewrite_code(fill)
+    write("k.spv", "").write_bytes(builder.finish().to_bytes())
+    found = checked(device, case_for("k.spv", "1xi32", "64xi32", expect=("1:14",))).findings
+    assert [each.kind for each in found] == ([] if second else ["uninitialised"])
 
 
 def test_bugs_of_several_kinds_in_one_run(device):
@@ -112,10 +232,24 @@ def test_all_of_workgroup_memory_in_batches(device, monkeypatch, index):
     assert assert_blames(device, case(index), "race")[0].details["invocation"][0] // 64 == index
 
 
-def test_what_cannot_be_checked_is_said(device, monkeypatch):
-    monkeypatch.setattr(instrument, "MAX_LOG_BYTES", 64 << 10)
-    run = checked(device, case_for(write_kernel("o[i] = 1;"), "1xi32", "65536xi32", grid=1024))
-    assert not run.findings and "fits in the shadow" in run.unchecked[0]
+@pytest.mark.parametrize("victim", [None, 5, 40_000, 65_500])
+def test_a_shadow_that_does_not_fit_is_checked_in_passes(device, monkeypatch, victim):
+    """Each pass starts from the same memory, so the result is that of one launch."""
+    monkeypatch.setattr(instrument, "MAX_LOG_BYTES", 256 << 10)
+    body = "o[i] += 1;  // here\nif (i == 100 && a[0] > 0) o[a[0]] = 9;  // here"
+    arguments = f"1xi32={victim or 0}", "65536xi32=2"
+    case = case_for(write_kernel(body), *arguments, grid=1024, expect=("1:3",))
+    if victim:
+        assert {x.details["index"] for x in assert_blames(device, case, "race")} == {victim}
+    else:
+        assert_clean(device, case)
+
+
+def test_passes_still_find_what_is_unwritten(device, monkeypatch):
+    monkeypatch.setattr(instrument, "MAX_LOG_BYTES", 128 << 10)
+    case = case_for(write_kernel("if (i != 50000) o[i] = 1;"), "1xi32", "65536xi32", grid=1024)
+    [found] = checked(device, case).findings
+    assert found.kind == "unwritten" and "50000" in found.message.replace(",", "")
 
 
 IMAGES = """

@@ -1,6 +1,7 @@
 """The sanitizer from the command line, Python, host programs and pytest."""
 
 import json
+import os
 import sys
 import textwrap
 
@@ -12,6 +13,7 @@ from tests import support
 from tests.instruments.sanitizer.kernels import A, write_kernel
 from tests.kernel_files import write
 from tests.support import cli
+from vkrun.runtime.launch.instrumentation import InstrumentedSubmit
 
 STORE = """
     OpCapability Shader
@@ -168,6 +170,24 @@ def test_the_variable_checks_a_host_program():
     cli(racy)
     assert cli(sound, env={"VKRUN_CHECK": "1"}).stdout.split() == ["700"]
     cli(racy, env={"VKRUN_CHECK": "1"}, status=1, says=["race"])
+
+
+def test_a_terminal_sees_that_a_long_check_goes_on(monkeypatch):
+    """The launch waits for the first line of progress."""
+    reader, writer = os.openpty()
+    with open(writer, "w") as terminal, vkrun.Device(check=True) as device:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        shown, run = [], InstrumentedSubmit.run
+
+        def slowly(*arguments):
+            shown.append(os.read(reader, 1000))
+            run(*arguments)
+
+        monkeypatch.setattr(InstrumentedSubmit, "run", slowly)
+        vkrun.load(swap("sound.comp", "barrier();"), device=device)(A, 0 * A, grid=2)
+        assert b"compiling and checking 1 kernel: " in shown[0]
+        assert os.read(reader, 1000).endswith(b"\r\x1b[K")
+    os.close(reader)
 
 
 def test_pytest_checks_fixtures_and_case_files():

@@ -89,7 +89,10 @@ class Replayer:
     def _checker(self, ready: PreparedCase, device: int) -> Checker:
         engine = _kernel_of(ready).engine
         if device not in self._checkers or self._checkers[device][0]() is not engine:
-            self._checkers[device] = weakref.ref(engine), Checker(engine, self._seeks_nans)
+            self._checkers[device] = (
+                weakref.ref(engine),
+                Checker(engine, self._seeks_nans, shows_progress=False),
+            )
         return self._checkers[device][1]
 
 

@@ -19,6 +19,7 @@ from vkrun.devtools.capture.limit import capture_limit_mib
 from vkrun.devtools.capture.record import DispatchRecord
 from vkrun.instruments.settings import KernelMemory
 from vkrun.runtime.arguments.memref import element_of
+from vkrun.spirv.host_features import ROBUST_READS
 from vkrun.spirv.interface import NO_SET, Scalar, Struct, scalar_bytes
 from vkrun.spirv.module import Module
 from vkrun.spirv.packing import unpack
@@ -126,7 +127,12 @@ def case_of(record: DispatchRecord, blobs: BlobStore) -> Case:
         expect.append(f"{in_shared_buffer(index)}:{result}")
     step = Step(
         blobs.add(_code_of(kernel.analysis.module), ".spv"),
-        Options(entry=kernel.name, subgroup_size=kernel.subgroup_size),
+        Options(
+            entry=kernel.name,
+            subgroup_size=kernel.subgroup_size,
+            robust=ROBUST_READS in kernel.host_features,
+            host_features=tuple(sorted(kernel.host_features - {ROBUST_READS})),
+        ),
         args=tuple(args),
         grid=settings.grid,
         push=tuple(_push_texts(kernel.entry.push_constants, settings.push, pointed)),

@@ -4,9 +4,9 @@ import functools
 import os
 import threading
 
-from vkrun.backends import host
 from vkrun.base import files
 from vkrun.cases.casefile import format_incomplete
+from vkrun.devtools import launch_memory
 from vkrun.devtools.capture.case_writer import CaseWriter
 from vkrun.devtools.capture.record import DispatchRecord, MemorySnapshot
 from vkrun.instruments.settings import may_leave_arguments
@@ -37,7 +37,7 @@ def _capture(engine: Engine, writer: CaseWriter, dispatch: LaunchSequence, proce
     engine.queue.prepare(dispatch)  # A bad pointer must be refused before it is read.
     samplers = {place: (each.filter, each.address) for place, each in program.samplers.items()}
     snapshot = functools.partial(
-        MemorySnapshot, settings.arguments, functools.partial(_read, engine)
+        MemorySnapshot, settings.arguments, functools.partial(launch_memory.read, engine)
     )
     with _lock:
         if may_leave_arguments(program, settings):
@@ -54,13 +54,3 @@ def _capture(engine: Engine, writer: CaseWriter, dispatch: LaunchSequence, proce
         if has_run := proceed(dispatch):
             writer.save(path, record._replace(after=snapshot()))
     return has_run
-
-
-def _read(engine: Engine, storage: object, start: int, size: int) -> memoryview:
-    copy = bytearray(size)
-    if storage is None:
-        host.ffi.memmove(copy, host.pointer_to(start), size)
-    else:
-        with engine.context.using_backend() as backend:
-            backend.read(host.ffi.from_buffer(copy), storage, start, size)
-    return memoryview(copy)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 
 from vkrun.base import external
 from vkrun.base.errors import CheckError, LoopLimitError, UncheckedError, counted
+from vkrun.base.progress import Progress
+from vkrun.devtools import launch_memory
 from vkrun.devtools.check.validity import validate_module
 from vkrun.instruments.findings import format_findings
 from vkrun.instruments.loop_limit.check import LoopCheck, confirm_cuts
@@ -18,7 +20,7 @@ from vkrun.instruments.sanitizer.instrument import Sanitizer, SanitizerOptions
 from vkrun.instruments.sanitizer.tracer import Tracer
 from vkrun.instruments.settings import NO_ADDRESSES, AddressSpace, ArgumentLabel, KernelMemory
 from vkrun.runtime.device.engine import Engine
-from vkrun.runtime.launch.instrumentation import instrumented_submits
+from vkrun.runtime.launch.instrumentation import InstrumentedSubmit, instrumented_submits
 from vkrun.runtime.launch.interception import Link
 from vkrun.runtime.launch.logs import show_output
 from vkrun.runtime.launch.program import Program
@@ -46,16 +48,19 @@ def attach(engine: Engine, seeks_nans: bool) -> None:
 class Checker:
     """Runs checked kernels in the place of the plain ones, once, on the caller's own memory."""
 
-    def __init__(self, engine: Engine, seeks_nans: bool) -> None:
+    def __init__(self, engine: Engine, seeks_nans: bool, shows_progress: bool = True) -> None:
+        self._shows_progress = shows_progress
         self._engine, target = engine, engine.selection.target
         extra: list[Callable[[CheckedCode], Check]] = [NanCheck] if seeks_nans else []
         if engine.quirks.may_stop_loops:
-            extra.insert(0, functools.partial(LoopCheck, device=engine.info.name))
+            # It comes last, and so is logged first, even if the driver then ends that loop too.
+            extra.append(functools.partial(LoopCheck, device=engine.info.name))
         options = SanitizerOptions(
             subgroup_size=target.subgroup_size,
             max_buffer_bytes=target.max_storage_bytes,
             # The driver that cannot take fences runs on the CPU, whose atomics are in order.
             needs_fences=not engine.quirks.waits_at_fences,
+            may_add_iterations=not engine.quirks.may_stop_loops,
             extra_checks=extra,
         )
         self._sanitizer, self._tracer = Sanitizer(options), Tracer(options)
@@ -73,13 +78,25 @@ class Checker:
         with self._address_space(sequence) as space:
             for submit in instrumented_submits(sequence, [self._sanitizer], space):
                 try:
-                    submit.run(proceed)
+                    self._run_passes(submit, proceed, space)
                     reports = confirm_cuts(submit.reports(), None)
                 except LoopLimitError as cut:
                     reports = confirm_cuts(submit.reports(), cut)
                 for dispatch, report in zip(submit.dispatches, reports, strict=True):
                     show_output(report)
                     yield dispatch, merge_reports([self._validity_of(dispatch), report])
+
+    def _run_passes(self, submit: InstrumentedSubmit, proceed: Link, space: AddressSpace) -> None:
+        if submit.passes > 1:
+            [dispatch] = submit.dispatches
+            memory = [*dispatch.settings().arguments, *space.buffers.values()]
+            restore = launch_memory.save(self._engine, (x for x in memory if x.is_written))
+        text = f"compiling and checking {counted(len(submit.dispatches), 'kernel')}"
+        with Progress().waiting(text) if self._shows_progress else contextlib.nullcontext():
+            for number in range(submit.passes):
+                if number:
+                    restore()
+                submit.run(proceed, number)
 
     def trace(self, sequence: LaunchSequence, proceed: Link) -> Iterator[Report]:
         """Run a sequence, and yield for each dispatch a report of the bytes that it has touched."""

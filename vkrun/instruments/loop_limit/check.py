@@ -20,7 +20,7 @@ class LoopCheck(Check):
     """Has each invocation count its iterations. The findings must go through `confirm_cuts`."""
 
     def __init__(self, code: CheckedCode, device: str) -> None:
-        self._device = device
+        self._device, self._has_loops = device, any(code.module.find(Op.LoopMerge))
         self._count, self._counters = Register(code), FailureCounters[None](code)
 
     def before(self, place: Located) -> None:
@@ -28,7 +28,8 @@ class LoopCheck(Check):
             self._count.store(self._count.value + 1)
 
     def at_end(self) -> None:
-        self._counters.add(None, None, self._count.value > LIMIT - 2)
+        if self._has_loops:
+            self._counters.add(None, None, self._count.value > LIMIT - 2)
 
     def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
         if any(self._counters.failures(dispatch, log)):

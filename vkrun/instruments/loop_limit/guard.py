@@ -20,7 +20,7 @@ class LoopGuard:
     A kernel that was cut leaves its number there. So launches can still be queued.
     """
 
-    nbytes, runs, is_shared = 8, 1, True
+    nbytes, runs, passes, is_shared = 8, 1, 1, True
 
     def __init__(
         self, driver: str, max_buffers: int, address_of: Callable[[LogLayout], int | None]

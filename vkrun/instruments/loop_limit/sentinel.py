@@ -28,7 +28,7 @@ def with_sentinel(kernel: KernelModule, number: int, address: int | None = None)
     with code.new_entry_function():
         count = code.read_log(COUNT_WORD)
         with code.only_if(_is_real_invocation(code, count)):
-            code.call_kernel()
+            code.call(code.entry.function)
         with code.only_if(emit_empty_loop(code, count) < COUNT):
             code.write_log(KERNEL_WORD, number)
     return code.finish()

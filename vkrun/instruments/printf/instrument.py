@@ -51,7 +51,7 @@ PRINTF = Printf()  # It has no options, so one serves every device.
 class _PrintfLayout:
     """The `LogLayout` of one kernel's messages."""
 
-    runs, is_shared = 1, False
+    runs, passes, is_shared = 1, 1, False
 
     def __init__(self, kernel: KernelModule, sites: list[PrintSite], nbytes: int) -> None:
         self.nbytes, self._sites = nbytes, sites

@@ -38,7 +38,7 @@ class CheckedDispatch:
         self.rows[:, ROW.size] = [each.size for each in memory]
         self.words, self._max_words = code.fixed_words, max_words
         # The values for `CheckedCode.parameter`.
-        self.parameters: dict[Hashable, int] = {"rows": self.extend(self.rows.size)}
+        self.parameters: dict[Hashable, int] = {"rows": self.extend(self.rows.size), "zero": 0}
 
     @property
     def room(self) -> int:

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from vkrun.instruments.builder import Instrumenter
+from vkrun.instruments.builder import SCRATCH_WORD, Instrumenter
+from vkrun.instruments.sanitizer.failure_log import FailureSlot, flush
 from vkrun.spirv.analysis.accesses import Access, Located, located
 from vkrun.spirv.generated_grammar import BuiltIn, LoopControl, MemorySemantics, Op
 from vkrun.spirv.interface import Binding
@@ -17,6 +20,8 @@ from vkrun.spirv.words import Register, Truth, Word
 # Nothing may stand in front of these in a block.
 _LEADING = frozenset([Op.Phi, Op.Variable, Op.Line, Op.NoLine])
 _BARRIERS = Op.ControlBarrier, Op.MemoryBarrier
+UPDATES_PER_PIN = 16  # How many updates of some registers may come between two `pin`s.
+_EXITS = Op.Branch, Op.BranchConditional, Op.Switch, Op.Return, Op.ReturnValue
 _MERGES = Op.LoopMerge, Op.SelectionMerge
 
 
@@ -28,6 +33,8 @@ class Row(NamedTuple):
     size: int = 2
     low: int = 3  # The halves of its device address.
     high: int = 4
+    first_cell: int = 5  # Which of its cells the shadow starts with. It may be negative.
+    origin: int = 6  # A number for its first word, from which those of the others count up.
 
 
 ROW = Row()
@@ -62,6 +69,9 @@ class Hooks:
     def after(self, place: Located) -> None:
         """Emit code behind an instruction that has a result or is a barrier."""
 
+    def at_exit(self, label: int, place: Located) -> None:
+        """Emit code at the end of a block. `place` is the branch or the return that ends it."""
+
     def at_end(self) -> None:
         """Emit code for when the invocation has returned."""
 
@@ -88,14 +98,16 @@ class CheckedCode(Instrumenter):
             for number, binding in enumerate(entry.bindings)
             for variable in binding.variables
         }
+        self.host_features, self.message_sets = kernel.host_features, kernel.message_sets
         self.argument_count = sum(counts)
         self.invocations = math.prod(entry.local_size)
         self.unchecked: list[str] = []
         self.misses_writes = False
         self.fixed_words, self.slab_words = 1, 0
         self.parameter_words: dict[Hashable, int] = {}  # By the parameters' names.
-        self.epilogues: list[Callable[[], None]] = []  # Each emits code after every `at_end`.
+        self.failure_slots: list[list[FailureSlot]] = []  # Those of each check.
         self.current: Instruction  # A hook may replace the instruction that it is called for.
+        self._pinned, self._pin_function = Register(self), 0
         self._prologue: list[Instruction] = []
         self._computed: dict[Hashable, Register] = {}
 
@@ -133,11 +145,32 @@ class CheckedCode(Instrumenter):
         yield
         self.code = outer
 
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Throw away the code that the `with` block emits, which only learns what is `known`."""
+        outer, self.code = self.code, []
+        yield
+        self.code = outer
+
     def parameter(self, name: Hashable) -> Word:
         """Return a value that the host writes to the log for each dispatch."""
         if name not in self.parameter_words:
             self.parameter_words[name] = self.reserve(1)
         return self.computed_once(name, lambda: self.read_log(self.parameter_words[name]))
+
+    def pin(self, registers: Sequence[Register]) -> None:
+        """Emit a store of some registers that never happens, though the driver cannot know that.
+
+        Otherwise LLVM moves all that updates them to where they are read, at the end. The operands
+        then stay alive all the way, and its time grows with the square of the kernel's length.
+        """
+        if not self._pin_function:
+            with self.new_function() as self._pin_function:
+                never = (self._pinned.value & self.parameter("zero")).differs(0)
+                with self.only_if(never):
+                    self.write_log(SCRATCH_WORD, 0)
+        self._pinned.store(functools.reduce(operator.xor, (each.value for each in registers)))
+        self.call(self._pin_function)
 
     def fence_log(self) -> None:
         """Emit a fence, so that earlier atomics on the log are seen before later ones."""
@@ -203,10 +236,12 @@ class CheckedCode(Instrumenter):
             if self.slab_words:
                 in_batch = self._place_in_batch() < self.parameter("batch")
             with self.only_if(in_batch):
-                self.call_kernel()
-                for emit in (*(each.at_end for each in checks), *self.epilogues):
-                    emit()
-        self.code[start:start] = self._prologue
+                self.call(self.entry.function)
+                for check in checks:
+                    check.at_end()
+                if slots := [slot for each in self.failure_slots for slot in each]:
+                    flush(self, slots, lambda: (self.workgroup, self.lane))
+            self.code[start:start] = self._prologue
         return self.finish()
 
     def _rewrite(self, function: int, checks: Sequence[Hooks]) -> None:
@@ -222,6 +257,12 @@ class CheckedCode(Instrumenter):
         for position, place in enumerate(places):
             self.current, opcode = place.instruction, place.instruction.opcode
             is_open &= opcode not in (Op.Label, Op.FunctionEnd)
+            label = place.instruction.result if opcode == Op.Label else label
+            if is_open and opcode in (*_MERGES, *_EXITS):
+                rest = (places[n] for n in range(position, len(places)))
+                last = next(each for each in rest if each.instruction.opcode in _EXITS)
+                for check in checks:
+                    check.at_exit(label, last)
             if is_open and opcode not in _LEADING:
                 self._visit(place, checks)
             else:
@@ -245,10 +286,8 @@ class CheckedCode(Instrumenter):
                 check.at_access(visit)
         for check in checks:
             check.before(place)
-        if self.current.opcode == Op.LoopMerge and self.current.loop_control & LoopControl.Unroll:
-            # The driver would compile every copy of every check.
-            control = self.current.loop_control ^ LoopControl.Unroll | LoopControl.DontUnroll
-            self.current = self.current.replace(loop_control=control)
+        if self.current.opcode == Op.LoopMerge:  # Else a driver compiles many copies of each check.
+            self.current = self.current.replace(loop_control=LoopControl.DontUnroll, parameters=())
         self.code.append(self.current)
         if place.instruction.result or place.instruction.opcode in _BARRIERS:
             for check in checks:

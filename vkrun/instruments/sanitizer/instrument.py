@@ -13,8 +13,10 @@ from vkrun.instruments.sanitizer.checks.addresses import AddressCheck
 from vkrun.instruments.sanitizer.checks.barriers import BarrierCheck
 from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
 from vkrun.instruments.sanitizer.checks.local_variables import LocalCheck
+from vkrun.instruments.sanitizer.checks.promises import AlignmentCheck, DescriptorIndexCheck
 from vkrun.instruments.sanitizer.checks.races import RaceCheck
 from vkrun.instruments.sanitizer.checks.texels import TexelCheck
+from vkrun.instruments.sanitizer.checks.undefined import UndefinedCheck
 from vkrun.instruments.sanitizer.layout import SanitizerLayout
 from vkrun.instruments.sanitizer.shadow.memory import Aliasing, Shadows, aliasing_of, written_groups
 from vkrun.instruments.settings import DispatchSettings
@@ -30,6 +32,7 @@ class SanitizerOptions(NamedTuple):
     subgroup_size: int
     max_buffer_bytes: int = MAX_LOG_BYTES
     needs_fences: bool = True  # False if the device keeps atomics in order without them.
+    may_add_iterations: bool = True  # False if the device ends loops after so many.
     extra_checks: Sequence[Callable[[CheckedCode], Check]] = ()
 
 
@@ -43,7 +46,7 @@ class _CheckedKernel(NamedTuple):
 
 
 class Sanitizer:
-    """The `Instrument` that finds races, accesses out of bounds and uninitialised reads.
+    """The `Instrument` that finds races, bad accesses, and undefined or uninitialised values.
 
     A kernel is rewritten once for each way in which its arguments alias. Sizes and grids reach the
     checks through the log.
@@ -84,6 +87,10 @@ class Sanitizer:
         subgroup_size = kernel.subgroup_size or options.subgroup_size
         # These three come first, since they say where an access goes and whether it is valid.
         checks = [BoundsCheck(code), TexelCheck(code), AddressCheck(code, search_steps)]
-        checks += RaceCheck(code, shadows, subgroup_size), BarrierCheck(code), LocalCheck(code)
+        races = RaceCheck(code, shadows, subgroup_size, options.may_add_iterations)
+        checks += races, BarrierCheck(code), LocalCheck(code)
+        undefined = UndefinedCheck(code)
+        checks += AlignmentCheck(code), DescriptorIndexCheck(code), undefined
         checks += (make(code) for make in options.extra_checks)
-        return _CheckedKernel(code.run(checks), code, checks, shadows)
+        hooks = *checks[:3], undefined.tracker, *checks[3:]
+        return _CheckedKernel(code.run(hooks), code, checks, shadows)

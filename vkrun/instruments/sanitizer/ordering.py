@@ -1,7 +1,17 @@
 """What a barrier, a fence or an atomic orders, by its scopes and its memory semantics."""
 
 from vkrun.instruments.sanitizer.checked_code import CheckedCode
-from vkrun.spirv.generated_grammar import MemorySemantics, Op, Scope
+from vkrun.spirv.analysis.accesses import Access, memory_operands
+from vkrun.spirv.generated_grammar import (
+    ATOMIC_OPS,
+    Decoration,
+    ImageOperands,
+    MemoryAccess,
+    MemoryModel,
+    MemorySemantics,
+    Op,
+    Scope,
+)
 from vkrun.spirv.module import Instruction
 
 # The kinds of memory that are ordered apart from each other, as bits of memory semantics.
@@ -41,6 +51,23 @@ def orders(code: CheckedCode, instruction: Instruction, domain: int, way: int, s
     semantics = constants.integer(instruction.equal if is_swap else instruction.semantics)
     is_wide = constants.integer(instruction.memory) not in _NARROWER[scope]
     return bool(is_wide and semantics & domain and semantics & way)
+
+
+def is_coherent(code: CheckedCode, access: Access) -> bool:
+    """Return whether a release and an acquire can pass an access on to another workgroup."""
+    instruction, module, path = access.instruction, code.module, access.path
+    if instruction.opcode in ATOMIC_OPS:
+        return True
+    if next(module.find(Op.MemoryModel)).memory_model == MemoryModel.Vulkan:
+        if access.space == "image":
+            return bool((instruction.image_operands or 0) & ImageOperands.NonPrivateTexel)
+        return bool(memory_operands(instruction)[0] & MemoryAccess.NonPrivatePointer)
+    members = [(x.composite.result, x.value) for x in path.subscripts]
+    return any(
+        module.has(target, decoration, member)
+        for target, member in [(path.variable, None), *members]
+        for decoration in (Decoration.Coherent, Decoration.Volatile)
+    )
 
 
 def with_log_ordered(code: CheckedCode, barrier: Instruction) -> Instruction:

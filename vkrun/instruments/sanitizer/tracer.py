@@ -15,6 +15,7 @@ from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
 from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode, VisitedAccess
 from vkrun.instruments.sanitizer.checks.addresses import AddressCheck
 from vkrun.instruments.sanitizer.checks.bounds import BoundsCheck
+from vkrun.instruments.sanitizer.checks.promises import DescriptorIndexCheck
 from vkrun.instruments.sanitizer.checks.texels import TexelCheck
 from vkrun.instruments.sanitizer.extents import MAX_SCALARS, extent_of
 from vkrun.instruments.sanitizer.instrument import MAX_LOG_BYTES, SanitizerOptions
@@ -138,7 +139,7 @@ def _runs_of(words: LogWords) -> NDArray[np.int64]:
 class _TraceLayout:
     """The `LogLayout` of one traced dispatch."""
 
-    is_shared, runs = False, 1
+    is_shared, runs, passes = False, 1, 1
 
     def __init__(
         self,
@@ -191,6 +192,7 @@ class Tracer:
                 code = CheckedCode(kernel, counts, needs_fences=False)
                 # These say where an access goes and if it is valid. Their findings are not read.
                 guards = [BoundsCheck(code), TexelCheck(code), AddressCheck(code, search_steps)]
+                guards.append(DescriptorIndexCheck(code))
                 check = _FootprintCheck(code)
                 rewrites[key] = code.run([*guards, check]), code, guards, check
         module, code, guards, check = rewrites[key]

@@ -159,25 +159,27 @@ class InstrumentedSubmit:
         self.dispatches: list[LaunchSequence] = []  # As they were before they were instrumented.
         self._instrumented: list[LaunchSequence] = []
         self._logs: list[list[Log]] = []
-        self._nbytes, self._runs = 0, 1
+        self._nbytes, self._runs, self.passes = 0, 1, 1
 
     def add(self, dispatch: LaunchSequence, instrumented: LaunchSequence, logs: list[Log]) -> bool:
         """Add a dispatch and return True, unless it must start a submit of its own."""
         nbytes = self._nbytes + sum(log.layout.nbytes for log in logs)
         runs = max([self._runs, *(log.layout.runs for log in logs)])
-        if self.dispatches and (runs > 1 or nbytes > MAX_LOG_BYTES_PER_SUBMIT):
+        passes = max([self.passes, *(log.layout.passes for log in logs)])
+        if self.dispatches and (runs * passes > 1 or nbytes > MAX_LOG_BYTES_PER_SUBMIT):
             return False
-        self._nbytes, self._runs = nbytes, runs
+        self._nbytes, self._runs, self.passes = nbytes, runs, passes
         self.dispatches.append(dispatch)
         self._instrumented.append(instrumented)
         self._logs.append(logs)
         return True
 
-    def run(self, proceed: Callable[[LaunchSequence], object]) -> None:
+    def run(self, proceed: Callable[[LaunchSequence], object], number: int = 0) -> None:
+        """Run one pass. For any but the first, the caller has put the memory back as it was."""
         sequence = concatenate(self._instrumented)._replace(on_timing=self.dispatches[0].on_timing)
         for run in range(self._runs):
             for log in (log for logs in self._logs for log in logs if run < log.layout.runs):
-                log.layout.prepare(log.words, run)
+                log.layout.prepare(log.words, run + number % log.layout.passes * log.layout.runs)
             proceed(sequence)
 
     def reports(self) -> list[Report]:

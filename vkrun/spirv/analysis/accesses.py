@@ -7,13 +7,22 @@ from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.pointers import PointerPath
 from vkrun.spirv.analysis.usage import READ, WRITE, Usage
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, DebugInfo, Op, StorageClass
-from vkrun.spirv.module import Instruction
+from vkrun.spirv.module import Instruction, Words
 
 SourceLine = tuple[str, int] | None
 IMAGE_ACCESSES = {Op.ImageRead: "read", Op.ImageFetch: "read", Op.ImageWrite: "write"}
 MATRIX_ACCESSES = Op.CooperativeMatrixLoadKHR, Op.CooperativeMatrixStoreKHR
 # The lowering of MLIR gives this name to a pointer whose last index is 0 for a lane that is masked.
 MASKED = "masked lane"
+# The same gives this name, and a dimension's number, to the comparison of an index with its size.
+DIMENSION = "index of dimension "
+_MEMORY_OPERANDS = {
+    Op.Load: 1,
+    Op.Store: 2,
+    Op.CopyMemory: 2,
+    Op.CooperativeMatrixLoadKHR: 3,
+    Op.CooperativeMatrixStoreKHR: 4,
+}
 _SPACES = {
     StorageClass.StorageBuffer: "buffer",
     StorageClass.Uniform: "buffer",
@@ -89,6 +98,12 @@ def _accesses(
             yield Access(
                 instruction, _kind_of(usage, instruction, use), space, pointer, path, source
             )
+
+
+def memory_operands(instruction: Instruction) -> Words:
+    """Return the mask of a load's or a store's memory operands, and then their parameters."""
+    position = _MEMORY_OPERANDS.get(instruction.opcode, len(instruction))
+    return instruction.operands[position:] or (0,)
 
 
 def _kind_of(usage: Usage, instruction: Instruction, use: int) -> str:

@@ -39,9 +39,7 @@ class Usage:
         self._returned_by: dict[int, list[int]] = defaultdict(list)
         sets = {each.result: each.name for each in module.find(Op.ExtInstImport)}
         debug_sets = {target for target, name in sets.items() if name.startswith("NonSemantic.")}
-        self._glsl_sets = {
-            target for target, name in sets.items() if name == GlslStd450.IMPORT_NAME
-        }
+        self.glsl_sets = {target for target, name in sets.items() if name == GlslStd450.IMPORT_NAME}
         for function in self.functions:
             for instruction in module.functions[function]:
                 if instruction.opcode == Op.ReturnValue:
@@ -58,7 +56,7 @@ class Usage:
     def pointers_of(self, instruction: Instruction) -> list[tuple[int, int]]:
         """Return each pointer through which an instruction reaches memory, and its access."""
         if instruction.opcode == Op.ExtInst:
-            if instruction.set in self._glsl_sets and instruction.instruction in _MODF_AND_FREXP:
+            if instruction.set in self.glsl_sets and instruction.instruction in _MODF_AND_FREXP:
                 _, *pointers = instruction.arguments or [0]
                 return [(pointer, WRITE) for pointer in pointers]
             return []

@@ -36,6 +36,28 @@ class View:
         pairs = zip(indices, self.strides, strict=True)
         return sum((position * stride for position, stride in pairs), self.offset)
 
+    def checked_address(
+        self, c: Converter, positions: Sequence[Vector], mask: Vector | None = None
+    ) -> Vector:
+        """Return the addresses of an access, and let the sanitizer hold each index to its size.
+
+        A lookup in a linalg op has an assertion of its own, or else a mask may discard it.
+        """
+        is_checked = c.options.source_lines and not c.loop_extents
+        for dimension, size in enumerate(self.sizes) if is_checked else ():
+            position = c.indices.saturated(positions[dimension])
+            if mask is None or all(on == 1 for on in mask.lanes.flat):
+                # The positions rise, so the first and the last settle it.
+                lanes = [(each, 1) for each in position.lanes.ravel()[[0, -1]]]
+            else:
+                lanes = [*np.broadcast(position.lanes, mask.lanes)]
+            for lane, on in dict.fromkeys(lanes):
+                wanted = Vector.of(c, on, "i1")
+                at, end = wanted.choose(index(c, lane), 0).lane, wanted.choose(size, 1).lane
+                if not (isinstance(at, int) and isinstance(end, int) and 0 <= at < end):
+                    c.mark(marks.IndexCheck(dimension), [c.scalar(x, "i32") for x in (at, end)])
+        return self.address(positions)
+
 
 class _LoadOrStore(NamedTuple):
     """One load or store, of an element or of an aligned vector of them."""

@@ -3,15 +3,21 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import struct
 
 from vkrun.base.errors import printable
 from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.host_features import HOST_FEATURES, ROBUST_IMAGES, ROBUST_READS, ROBUST_WRITES
 
 _HEADER_BYTES = 20
 _MAX_NAME_LENGTH = 120
+_OF_BUFFERS = {
+    vk.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_ROBUST_BUFFER_ACCESS: [ROBUST_READS],
+    vk.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_ROBUST_BUFFER_ACCESS_2: [ROBUST_READS, ROBUST_WRITES],
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +30,7 @@ class AppKernel:
     constants: dict[int, bytes] = dataclasses.field(default_factory=dict)
     debug_name: str = ""
     module_name: str = ""
+    host_features: frozenset[str] = frozenset()
 
     @functools.cached_property
     def digest(self) -> str:
@@ -67,6 +74,7 @@ class AppKernelTable:
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[int, int], AppKernel] = {}
+        self._features = frozenset[str]()  # Those of the device.
 
     def find(self, kind: int, handle: int) -> AppKernel:
         """Return an object. One that the layer has not seen made has no code."""
@@ -84,7 +92,24 @@ class AppKernelTable:
         module = self.find(vk.OBJECT_TYPE_SHADER_MODULE, module_handle)
         entry = data.decode(errors="replace")
         kernel = AppKernel(module.code, entry, subgroup_size, module_name=module.debug_name)
+        kernel.host_features = self._features
         self._kernels[kind, handle] = kernel
+
+    def on_features(self, robust: int, robust2: int, robust_images: int, maintenance8: int) -> None:
+        enabled = robust or robust2, robust2, robust_images, maintenance8
+        self._features = frozenset(itertools.compress(HOST_FEATURES, enabled))
+
+    def on_kernel_robustness(self, kind: int, handle: int, storage: int, images: int) -> None:
+        """Apply what a pipeline or its stage has chosen in the place of the device's features."""
+        kernel = self.find(kind, handle)
+        features = set(kernel.host_features)
+        if storage != vk.PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DEVICE_DEFAULT:
+            features = features - {ROBUST_READS, ROBUST_WRITES} | {*_OF_BUFFERS.get(storage, ())}
+        if images == vk.PIPELINE_ROBUSTNESS_IMAGE_BEHAVIOR_DISABLED:
+            features.discard(ROBUST_IMAGES)
+        elif images != vk.PIPELINE_ROBUSTNESS_IMAGE_BEHAVIOR_DEVICE_DEFAULT:
+            features.add(ROBUST_IMAGES)
+        kernel.host_features = frozenset(features)
 
     def on_kernel_code(self, kind: int, handle: int, *, data: bytes) -> None:
         self.find(kind, handle).code = data

@@ -26,6 +26,7 @@ class ReflectedKernel:
         analysis = Analysis(with_constant_bytes(parse(kernel.code), kernel.constants))
         self.module = KernelModule(analysis, kernel.entry)
         self.module.subgroup_size = kernel.subgroup_size or None
+        self.module.host_features = kernel.host_features
         self._usage = analysis.usage(self.module.entry.function)
         self._sized: dict[tuple[object, ...], KernelModule] = {}
 
@@ -53,7 +54,8 @@ class ReflectedKernel:
         if (key := tuple(sizes.items())) not in self._sized:
             module = self.module
             sized = KernelModule(Analysis(with_array_sizes(module.analysis, sizes)), module.name)
-            sized.subgroup_size, self._sized[key] = module.subgroup_size, sized
+            sized.subgroup_size, sized.host_features = module.subgroup_size, module.host_features
+            self._sized[key] = sized
         return self._sized[key]
 
 
@@ -61,11 +63,11 @@ class ModuleCache:
     """The kernels that have been dispatched lately, on any device of any process."""
 
     def __init__(self) -> None:
-        self._known: dict[str, ReflectedKernel | str] = {}  # A text says why there is none.
+        self._known: dict[object, ReflectedKernel | str] = {}  # A text says why there is none.
 
     def reflect(self, kernel: AppKernel) -> ReflectedKernel:
-        found = self._known.pop(kernel.digest, None) or _reflect(kernel)
-        self._known[kernel.digest] = found
+        key = kernel.digest, kernel.host_features
+        self._known[key] = found = self._known.pop(key, None) or _reflect(kernel)
         if len(self._known) > _MAX_MODULES:
             del self._known[next(iter(self._known))]
         if isinstance(found, str):

@@ -17,9 +17,10 @@ from vkrun.spirv.words import Register, Word
 
 
 class _Barrier(NamedTuple):
-    """One barrier in the code."""
+    """The barriers of one source line."""
 
     source: SourceLine
+    passes: Register  # The sum of a hash for each time that the invocation has passed one.
     sum_word: int  # In the slab.
     saved_word: int  # It keeps the verdict of the earlier batches.
 
@@ -33,17 +34,17 @@ class _Barrier(NamedTuple):
 class BarrierCheck(Check):
     """Reports a barrier that the invocations of a workgroup do not all reach together.
 
-    Each invocation has a weight, and the weights of a workgroup add up to 0. At a barrier it adds
-    its weight, times a hash of the calls and the iterations that it is in, to that barrier's word.
-    So the word ends at 0 if all of them came, and came together.
+    Each invocation has a weight, and the weights of a workgroup add up to 0. At a barrier it sums
+    a hash of the calls and the iterations that it is in. At its end it adds that sum, times its
+    weight, to the barrier's word. So the word ends at 0 if all of them came, and came together.
     """
 
     def __init__(self, code: CheckedCode) -> None:
         self._code = code
-        self._barriers: list[_Barrier] = []
+        self._barriers: dict[SourceLine, _Barrier] = {}
         self._callers: dict[int, Register] = {}  # The hash at the call, by the function called.
         self._iterations: dict[int, tuple[int, set[int], Register]] = {}  # By the loop's header.
-        self._function = self._block = 0
+        self._function = self._block = self._count = 0
         for function in code.usage.functions if code.invocations > 1 else ():
             flow = ControlFlow(code.module, function)
             waiting = {x for x, block in flow.blocks.items() if any(map(self._may_wait, block))}
@@ -81,21 +82,28 @@ class BarrierCheck(Check):
         if instruction.opcode == Op.FunctionCall:
             self._callers[instruction.function].store((history + instruction.result).hashed())
         else:
-            word = code.reserve_in_slab(1)
-            self._barriers.append(_Barrier(place.source, word, code.reserve(1)))
-            share = code.computed_once("weight", self._weight) * (history * 2 + 1)
-            code.log_atomically(Op.AtomicIAdd, code.slab + word, share)
+            if place.source not in self._barriers:
+                words = code.reserve_in_slab(1), code.reserve(1)
+                self._barriers[place.source] = _Barrier(place.source, Register(code), *words)
+            passes, self._count = self._barriers[place.source].passes, self._count + 1
+            passes.store(passes.value + ((history + code.word(self._count).hashed()).hashed() | 1))
+
+    def at_end(self) -> None:
+        code = self._code
+        for each in self._barriers.values():
+            share = code.computed_once("weight", self._weight) * each.passes.value
+            code.log_atomically(Op.AtomicIAdd, code.slab + each.sum_word, share)
 
     def _weight(self) -> Word:
         lane = self._code.lane
         return ((lane + 1) % self._code.invocations).hashed() - lane.hashed()
 
     def end_batch(self, dispatch: CheckedDispatch, log: LogWords) -> None:
-        for barrier in self._barriers:
+        for barrier in self._barriers.values():
             log[barrier.saved_word] = barrier.first_divergent(dispatch, log)
 
     def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
-        for barrier in self._barriers:
+        for barrier in self._barriers.values():
             if number := barrier.first_divergent(dispatch, log):
                 workgroup = dispatch.workgroup_id(number - 1)
                 yield dispatch.finding(

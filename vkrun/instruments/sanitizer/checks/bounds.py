@@ -8,17 +8,29 @@ from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
 from vkrun.instruments.sanitizer.checked_code import CheckedCode, VisitedAccess
 from vkrun.instruments.sanitizer.counters import FailureCounters
 from vkrun.instruments.sanitizer.extents import extent_of
-from vkrun.spirv.analysis.accesses import MASKED, MATRIX_ACCESSES, Access
+from vkrun.spirv.analysis.accesses import DIMENSION, MASKED, MATRIX_ACCESSES, Access, Located
 from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.host_features import ROBUST_READS, ROBUST_WRITES
+from vkrun.spirv.module import Instruction
 from vkrun.spirv.passes.index_clamping import runtime_length
 from vkrun.spirv.words import Truth, Word
+
+_Site = tuple[Access, int | None]  # With the dimension, for a lowered memref.
 
 
 class BoundsCheck(Check):
     """Reports an index that is outside its array. Where it could do harm, 0 takes its place."""
 
     def __init__(self, code: CheckedCode) -> None:
-        self._code, self._counters = code, FailureCounters[Access](code)
+        self._code, self._counters = code, FailureCounters[_Site](code)
+        self._dimensions = FailureCounters[_Site](code)
+        self._next_access: dict[int, Access | None] = {}  # For each comparison.
+        for places in code.places.values():
+            following = None
+            for instruction, _, accesses in reversed(places):
+                following = next((x for x in accesses if x.path.subscripts), following)
+                if instruction.opcode == Op.ULessThan:
+                    self._next_access[instruction.result] = following
         for access in code.accesses:
             if access.space in ("buffer", "workgroup") and not code.is_variable(
                 access.path.variable
@@ -88,20 +100,51 @@ class BoundsCheck(Check):
             reported = (index < length).choose(last, index)
         inside = reported < length
         key = access.source, access.path.variable, access.writes
-        self._counters.add(key, access, visit.is_valid & ~inside, reported, length, visit.row or 0)
+        if not self._is_spared(access, level):
+            fails = visit.is_valid & ~inside
+            self._counters.add(key, (access, None), fails, reported, length, visit.row or 0)
         visit.is_valid &= inside
         # The runtime keeps any other index into a buffer from doing harm.
         if access.space != "buffer" or is_matrix or not level:
             visit.indices[level] = inside.choose(index, 0)
 
+    def _is_spared(self, access: Access, level: int) -> bool:
+        """Return whether the host's robust access defines what happens past a buffer's end."""
+        code, is_unsized = self._code, access.path.subscripts[level].length is None
+        needed = ROBUST_WRITES if access.writes else ROBUST_READS
+        is_plain = access.space == "buffer" and access.instruction.opcode not in MATRIX_ACCESSES
+        return is_plain and is_unsized and bool(level) and needed in code.host_features
+
+    def before(self, place: Located) -> None:
+        name = self._code.module.name(place.instruction.result) or ""
+        _, is_marked, dimension = name.partition(DIMENSION)
+        if place.instruction.opcode == Op.ULessThan and is_marked and dimension.isdecimal():
+            self._check_dimension(place.instruction, int(dimension))
+
+    def _check_dimension(self, comparison: Instruction, dimension: int) -> None:
+        """Emit the check of an index of a lowered memref. It belongs to the next access."""
+        code, access = self._code, self._next_access.get(comparison.result)
+        index, length = (Word(code, code.as_uint(each)) for each in comparison.operands)
+        if access:
+            _, rows = code.arguments.get(access.path.variable, (None, [0]))
+            key = access.source, access.path.variable, access.writes, dimension
+            self._dimensions.add(
+                key, (access, dimension), ~(index < length), index, length, rows[0]
+            )
+
     def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
-        for access, failure in self._counters.failures(dispatch, log):
+        exact = [*self._dimensions.failures(dispatch, log)]
+        explained = {(access.source, access.path.variable) for (access, _), _ in exact}
+        for (access, dimension), failure in (*exact, *self._counters.failures(dispatch, log)):
+            if dimension is None and (access.source, access.path.variable) in explained:
+                continue
             index, length, row = failure.details
             argument, what = dispatch.label_of(access, row)
             if access.space == "address":
                 argument, what = None, "an array behind a pointer"
             shown = f"{index} ({index - (1 << 32)} if signed)" if index >= 1 << 31 else str(index)
             text = f"of {what}: index {shown}, length {length}"
+            text += "" if dimension is None else f" in dimension {dimension}"
             yield failure.out_of_bounds(
                 dispatch, access, text, argument=argument, index=index, length=length
             )

@@ -2,13 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from vkrun.instruments.findings import Finding
 from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
 from vkrun.instruments.sanitizer.checked_code import CheckedCode, VisitedAccess
 from vkrun.instruments.sanitizer.checks.definedness import Definedness
 from vkrun.instruments.sanitizer.counters import FailureCounters
+from vkrun.instruments.sanitizer.scalars import ScalarNumbering
 from vkrun.spirv.analysis.accesses import Access, Located
 from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.module import Instruction
@@ -23,7 +24,8 @@ class LocalCheck(Check):
     def __init__(self, code: CheckedCode) -> None:
         self._code, self._definitions = code, Definedness(code)
         self._counters = FailureCounters[Access](code)
-        self._scalars = functools.cache(self._count_scalars)
+        self._scalars = ScalarNumbering(code)
+        self._size_of = self._scalars.behind
         self._copied: dict[int, _Bits] = {}  # By the load that gives the value.
         self._marks: dict[int, int] = {}  # The array of bits for each variable that is followed.
         for variable in sorted(self._definitions.followed):
@@ -32,23 +34,6 @@ class LocalCheck(Check):
             array = code.declare(Op.TypeArray, code.uint, words)
             empty = code.declare(Op.ConstantNull, array)
             self._marks[variable] = code.variable(StorageClass.Private, array, empty)
-
-    def _size_of(self, pointer: int) -> int:
-        return self._scalars(self._code.module.pointee(pointer))
-
-    def _count_scalars(self, type_id: int) -> int:
-        kind = self._code.module.define(type_id)
-        match kind.opcode:
-            case Op.TypeStruct:
-                return sum(map(self._scalars, kind.member_types))
-            case Op.TypeArray:
-                length = self._code.analysis.constants.integer(kind.length)
-                return length * self._scalars(kind.element_type)
-            case Op.TypeMatrix:
-                return kind.column_count * self._scalars(kind.column_type)
-            case Op.TypeVector:
-                return kind.component_count
-        return 1
 
     def at_function(self, function: int) -> None:
         if function != self._code.entry.function:  # Each call has variables of its own.
@@ -61,7 +46,7 @@ class LocalCheck(Check):
         if access.path.variable not in self._marks:
             return
         variable = access.path.variable
-        first = self._first_bit(visit)
+        first = self._scalars.first_of(visit)
         count = self._size_of(access.pointer)
         if access.kind == "write":
             copied = (
@@ -74,7 +59,9 @@ class LocalCheck(Check):
             self._copied[instruction.result] = bits
             return
         if code.module.define(code.module.pointee(access.pointer)).opcode == Op.TypeVector:
-            needed = self._needed_lanes(instruction, count)
+            needed = self._needed_lanes(
+                instruction, instruction.result, {n: n for n in range(count)}
+            )
             is_missing = (bits[0] & needed).differs(needed)
         else:  # Passing on an array or a struct of which a part is set is common, and harmless.
             is_missing = functools.reduce(operator.or_, bits, code.word(0)).equals(0)
@@ -82,26 +69,33 @@ class LocalCheck(Check):
         index = visit.indices[0] if visit.indices else ALL_ONES
         self._counters.add((access.source, variable), access, visit.is_valid & is_missing, index)
 
-    def _needed_lanes(self, load: Instruction, count: int) -> int:
-        """Return the mask of the lanes of a loaded vector that are really used.
+    def _needed_lanes(self, load: Instruction, value: int, lanes: Mapping[int, int]) -> int:
+        """Return the mask of the lanes of a loaded vector that are really used through a value.
 
-        To set some lanes of a vector, a compiler loads all of them and drops those.
+        `lanes` says at which position the value has each of them. To set some lanes of a vector, a
+        compiler loads all of them and drops those.
         """
-        code, every, needed = self._code, (1 << count) - 1, 0
-        for user in code.usage.users.get(load.result, ()):
-            is_stored_back = all(
-                each.opcode == Op.Store and each.pointer == load.pointer
-                for each in code.usage.users.get(user.result, ())
-            )
+        module, needed = self._code.module, 0
+        for user in self._code.usage.users.get(value, ()) if lanes else ():
+            used, passed = [*lanes.values()], dict[int, int]()
             if user.opcode == Op.CompositeExtract:
-                needed |= sum(1 << lane for lane in user.indexes)
-            elif user.opcode == Op.VectorShuffle and user.vector_1 == load.result:
-                lanes = {
-                    x for n, x in enumerate(user.components) if not (is_stored_back and x == n)
-                }
-                needed |= sum(1 << lane for lane in lanes if lane < count)
-            elif not (user.opcode == Op.CompositeInsert and is_stored_back):
-                return every
+                used = [lanes[x] for x in user.indexes if x in lanes]
+            elif user.opcode == Op.CompositeInsert and user.object != value:
+                used, passed = [], {x: y for x, y in lanes.items() if x not in user.indexes}
+            elif user.opcode == Op.VectorShuffle:
+                first, second, *_ = user.operands
+                sources = {**lanes} if first == value else {}
+                count = module.type_of(first).component_count
+                sources |= {x + count: y for x, y in lanes.items() if second == value}
+                used, passed = (
+                    [],
+                    {n: sources[x] for n, x in enumerate(user.components) if x in sources},
+                )
+            elif user.opcode == Op.Store and user.pointer == load.pointer:
+                used = [lane for position, lane in lanes.items() if position != lane]
+            needed |= sum({1 << lane for lane in used}) | self._needed_lanes(
+                load, user.result, passed
+            )
         return needed
 
     def before(self, place: Located) -> None:
@@ -123,16 +117,6 @@ class LocalCheck(Check):
         if call.opcode != Op.FunctionCall:
             return []
         return [pair for pair in self._definitions.parameters_of(call) if pair[1] in self._marks]
-
-    def _first_bit(self, visit: VisitedAccess) -> Word:
-        first = self._code.word(0)
-        for subscript, index in zip(visit.access.path.subscripts, visit.indices, strict=True):
-            composite = subscript.composite
-            if composite.opcode == Op.TypeStruct:
-                first += sum(map(self._scalars, composite.member_types[: subscript.value]))
-            elif subscript.length:
-                first += index * (self._scalars(composite.result) // subscript.length)
-        return first
 
     def _filled(self, pointer: int, word: int) -> _Bits:
         return [self._code.word(word)] * -(-self._size_of(pointer) // 32)

@@ -52,12 +52,10 @@ class NanCheck(Check):
     def __init__(self, code: CheckedCode) -> None:
         self._code, self._counters = code, FailureCounters[_NanSite](code)
         self._has_made_one = Register(code)
-        imports = code.module.find(Op.ExtInstImport)
-        self._sets = {each.result for each in imports if each.name == Glsl.IMPORT_NAME}
 
     def after(self, place: Located) -> None:
         code, instruction, opcode = self._code, place.instruction, place.instruction.opcode
-        if opcode == Op.ExtInst and instruction.set in self._sets:
+        if opcode == Op.ExtInst and instruction.set in code.usage.glsl_sets:
             name, operands = _FUNCTIONS.get(instruction.instruction), instruction.arguments
             is_by_lane = instruction.instruction in _FUNCTIONS_BY_LANE
         else:

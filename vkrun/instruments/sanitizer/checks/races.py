@@ -3,41 +3,38 @@
 import functools
 import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from vkrun.base.errors import counted, printable
 from vkrun.instruments.findings import Finding
 from vkrun.instruments.sanitizer.check import Check, CheckedDispatch, LogWords
-from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode, VisitedAccess
+from vkrun.instruments.sanitizer.checked_code import CheckedCode, VisitedAccess
 from vkrun.instruments.sanitizer.counters import Failure, FailureCounters
-from vkrun.instruments.sanitizer.extents import (
-    MAX_SCALARS,
-    Extent,
-    extent_of,
-    index_at,
-    layout_of_root,
-)
+from vkrun.instruments.sanitizer.extents import MAX_SCALARS, extent_of, index_at, layout_of_root
 from vkrun.instruments.sanitizer.ordering import DOMAINS, with_log_ordered
+from vkrun.instruments.sanitizer.shadow.access_queue import AccessQueue
+from vkrun.instruments.sanitizer.shadow.batching import BatchPlan, Pending
 from vkrun.instruments.sanitizer.shadow.clocks import Clock
-from vkrun.instruments.sanitizer.shadow.memory import CONFLICTS, Shadow, Shadows
+from vkrun.instruments.sanitizer.shadow.granules import Granules
+from vkrun.instruments.sanitizer.shadow.memory import CONFLICTS, Shadows
 from vkrun.instruments.sanitizer.shadow.release_acquire import (
     RELEASE_BITS,
     ReleaseAcquire,
     has_release_and_acquire,
 )
+from vkrun.instruments.sanitizer.shadow.sites import Form, Sites
 from vkrun.spirv.analysis.accesses import Access, Located
-from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op
+from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import Truth, Word
 
 _KINDS = list(CONFLICTS)
-# The second word of a write has these bits of its value's hash, and the rest of its stamp's.
+# The second word of a write has these bits of its value's hash, and the rest of its stamp's. An
+# entry of the queue has them too, and its site in the rest.
 _VALUE_BITS = 0xFFFFC000
+_MAX_QUEUED_SITES = 1 << 14
 _SCRATCH_CELLS, _LARGEST_CELL = 64, 16  # An access that is not valid goes to a scratch cell.
-
-
-def _site_of(access: Access) -> Hashable:
-    return access.source, access.space == "address" or access.path.variable, access.kind
+_Seen = list[tuple[str, Word, Truth]]  # Earlier stamps, each with its kind and if it conflicts.
 
 
 class RaceCheck(Check):
@@ -47,30 +44,28 @@ class RaceCheck(Check):
     of any two sees both.
     """
 
-    def __init__(self, code: CheckedCode, shadows: Shadows, subgroup_size: int) -> None:
-        self._code, self._shadows, self._subgroup_size = code, shadows, subgroup_size
-        self._races, self._unwritten = FailureCounters[Access](code), FailureCounters[Access](code)
+    def __init__(
+        self, code: CheckedCode, shadows: Shadows, subgroup_size: int, may_add_iterations: bool
+    ) -> None:
+        self._code, self._shadows = code, shadows
+        for access in filter(shadows.of, code.accesses):
+            self._note_limits(access)
+        self._sites, self._granules = Sites(code, shadows), Granules(code, subgroup_size)
+        self._races = FailureCounters(code, self._sites.accesses)
+        self._unwritten = FailureCounters(code, self._sites.accesses)
         self._possible_races = FailureCounters[None](code)
         self._scratch = code.reserve(_SCRATCH_CELLS * _LARGEST_CELL)
-        # By the kind of memory and of access. A stamp has its position there, from 1 on.
-        self._sites: dict[tuple[int, str], dict[Hashable, tuple[int, Access]]] = defaultdict(dict)
-        for access in code.accesses:
-            if shadows.of(access):
-                sites = self._sites[DOMAINS[access.space], access.kind]
-                sites.setdefault(_site_of(access), (len(sites) + 1, access))
-                self._note_limits(access)
         self._clocks: dict[int, Clock] = {}
         self._pairs: dict[int, ReleaseAcquire] = {}
-        for domain in dict.fromkeys(domain for domain, _ in self._sites):
-            most = max(len(sites) for (own, _), sites in self._sites.items() if own == domain)
+        for domain in dict.fromkeys(form.domain for form in self._sites.forms):
+            most = max(len(self._sites.numbers(domain, kind)) for kind in _KINDS)
             release_bits = RELEASE_BITS * has_release_and_acquire(code, domain)
             self._clocks[domain] = Clock(code, domain, most, release_bits, subgroup_size)
             if release_bits:
                 self._pairs[domain] = ReleaseAcquire(code, self._clocks[domain])
-
-    @property
-    def _orderings(self) -> list[Clock | ReleaseAcquire]:
-        return [*self._clocks.values(), *self._pairs.values()]
+        self._plan = BatchPlan(code, self._entries_of, self._orders, may_add_iterations)
+        self._queue = AccessQueue(code, self._plan.capacity, self._check_entry)
+        self._atomic_word = code.word(0)  # The `word_number` of the current instruction.
 
     def _note_limits(self, access: Access) -> None:
         if access.kind == "merge":
@@ -79,71 +74,71 @@ class RaceCheck(Check):
             self._code.note_unchecked(f"copies more than {MAX_SCALARS:,} numbers at once")
             self._code.misses_writes |= access.writes
 
+    def _entries_of(self, place: Located) -> Pending:
+        added, forms = Pending(), [*self._sites.forms]
+        for access in place.accesses if len(self._sites.accesses) <= _MAX_QUEUED_SITES else ():
+            if shadow := self._shadows.of(access):
+                bit = 1 << forms.index(self._sites.of(access)[0])
+                added = added.then(Pending(self._granules.count(access, shadow), bit))
+        return added
+
+    def _orders(self, instruction: Instruction) -> bool:
+        """Return whether an instruction changes stamps, or what an earlier one is ordered with."""
+        may_pair = instruction.opcode == Op.MemoryBarrier or instruction.opcode in ATOMIC_OPS
+        return instruction.opcode == Op.ControlBarrier or (may_pair and bool(self._pairs))
+
+    def at_block(self, label: int) -> None:
+        self._queue.drain(self._plan.at_start.get(label, 0))
+
+    def at_exit(self, label: int, place: Located) -> None:
+        self._queue.drain(self._plan.at_exit.get(label, 0))
+
+    def at_end(self) -> None:
+        self._queue.drain(self._plan.at_end)
+
     def before(self, place: Located) -> None:
-        for each in self._orderings:
-            each.before(place.instruction)
-        if self._clocks and place.instruction.opcode == Op.ControlBarrier:
-            self._code.current = with_log_ordered(self._code, place.instruction)
+        instruction = place.instruction
+        self._queue.drain(self._plan.before.pop(id(instruction), 0))
+        self._move_base(instruction, 1)
+        for clock in self._clocks.values():
+            clock.before(instruction)
+        for pair in self._pairs.values():
+            pair.before(instruction, self._atomic_word)
+        if self._clocks and instruction.opcode == Op.ControlBarrier:
+            self._code.current = with_log_ordered(self._code, instruction)
+
+    def _move_base(self, call: Instruction, direction: int) -> None:
+        if call.opcode == Op.FunctionCall and (offset := self._plan.positions.get(id(call))):
+            self._queue.base.store(self._queue.base.value + direction * offset)
 
     def after(self, place: Located) -> None:
-        for each in self._orderings:
-            each.after(place.instruction)
+        self._move_base(place.instruction, -1)
+        for clock in self._clocks.values():
+            clock.after(place.instruction)
+        for pair in self._pairs.values():
+            pair.after(place.instruction, self._atomic_word)
 
     def at_access(self, visit: VisitedAccess) -> None:
-        code, access = self._code, visit.access
-        shadow = self._shadows.of(access)
+        code, access, key = self._code, visit.access, id(visit.access.instruction)
+        self._queue.drain(self._plan.before.pop(key, 0))
+        self._atomic_word, shadow = code.word(0), self._shadows.of(access)
         if shadow is None or (access.space == "image" and visit.offset is None):
             return
-        domain = DOMAINS[access.space]
-        stamp = self._clocks[domain].stamp(self._sites[domain, access.kind][_site_of(access)][0])
-        value = self._hash_of_value(access) if access.kind == "write" else stamp
-        for offset, is_valid in self._pieces(visit, shadow):
-            piece = offset // shadow.granule
-            if visit.row is None:
-                cell = code.slab + shadow.start + piece * shadow.cell_words
+        if self._pairs and access.instruction.opcode in ATOMIC_OPS:
+            self._atomic_word = self._granules.word_number(visit, shadow)
+        form, site = self._sites.of(access)
+        value = self._hash_of_value(access) & _VALUE_BITS if form.kind == "write" else code.word(0)
+        for cell, is_valid in self._granules.cells(visit, shadow):
+            if key in self._plan.positions:
+                self._queue.put(self._plan.positions[key], is_valid.choose(cell, 0), value | site)
+                self._plan.positions[key] += 1
             else:
-                is_valid &= piece < code.row_field(visit.row, ROW.cells)
-                cell = code.row_field(visit.row, ROW.shadow) + piece * shadow.cell_words
-            cell = is_valid.choose(cell, code.computed_once("scratch cell", self._scratch_cell))
-            seen = self._exchange(access.kind, shadow, self._clocks[domain], cell, stamp, value)
-            self._count_races(visit, stamp, seen, is_valid, offset)
-            if self._needs_a_value(access, shadow):
-                written = (other for kind, other, _ in seen if kind != "read")
-                is_fresh = functools.reduce(operator.or_, written, code.word(0)).equals(0)
-                self._unwritten.add(_site_of(access), access, is_valid & is_fresh, offset)
+                cell = is_valid.choose(cell, code.computed_once("scratch cell", self._scratch_cell))
+                self._check_cell(form, code.word(site), cell, value, is_valid)
 
     def _scratch_cell(self) -> Word:
         code = self._code
         return (code.workgroup * 7 + code.lane) % _SCRATCH_CELLS * _LARGEST_CELL + self._scratch
-
-    def _pieces(self, visit: VisitedAccess, shadow: Shadow) -> Iterator[tuple[Word, Truth]]:
-        """Yield the offset of each granule that the access covers, and whether that is valid."""
-        code = self._code
-        if visit.access.space == "image":
-            yield visit.offset or code.word(0), visit.is_valid
-            return
-        extent = extent_of(code, visit.access)
-        start = visit.offset or extent.offset(code, visit)
-        if extent.lines:
-            yield from self._pieces_of_matrix(extent, start, shadow.granule, visit.is_valid)
-        elif len(scalars := extent.scalars) <= MAX_SCALARS:
-            bytes_ = (x for offset, size in scalars for x in range(offset, offset + size))
-            yield from ((start + x, visit.is_valid) for x in bytes_ if not x % shadow.granule)
-
-    def _pieces_of_matrix(
-        self, extent: Extent, start: Word, granule: int, is_valid: Truth
-    ) -> Iterator[tuple[Word, Truth]]:
-        """Deal a matrix's granules to the lanes in turn. Only the driver knows the true layout."""
-        assert extent.lines
-        code, in_line = self._code, extent.lines.nbytes // granule
-        stride = extent.stride_of_lines(code) * extent.layout.size
-        total = in_line * extent.lines.number
-        for first in range(0, total, self._subgroup_size):
-            piece = code.lane % self._subgroup_size + first
-            yield (
-                start + piece // in_line * stride + piece % in_line * granule,
-                is_valid & (piece < total),
-            )
 
     def _hash_of_value(self, access: Access) -> Word:
         code, instruction = self._code, access.instruction
@@ -153,79 +148,91 @@ class RaceCheck(Check):
         words = itertools.islice(code.words_of(value, code.module.type_of(value)), MAX_SCALARS)
         return functools.reduce(lambda mixed, word: (mixed + word).hashed(), words, code.word(1))
 
-    def _exchange(
-        self, kind: str, shadow: Shadow, clock: Clock, cell: Word, stamp: Word, value: Word
-    ) -> list[tuple[str, Word, Truth]]:
-        """Stamp a cell. Return each earlier stamp, with its kind and whether it conflicts."""
-        code, seen = self._code, []
-        atomic = code.log_atomically
-        if kind == "write":
-            last = atomic(Op.AtomicExchange, cell, stamp)
-            own = value & _VALUE_BITS | stamp.hashed() & ~_VALUE_BITS
-            theirs = atomic(Op.AtomicExchange, cell + 1, own)
-            # Writes at the same instant may swap the two words in different orders.
-            is_theirs = ((theirs ^ last.hashed()) & ~_VALUE_BITS).equals(0)
-            seen.append((kind, last, is_theirs & ((theirs ^ own) & _VALUE_BITS).differs(0)))
-        elif kind in shadow.words:
-            seen.append((kind, atomic(Op.AtomicUMax, cell + shadow.words[kind], stamp), ~code.true))
-            atomic(Op.AtomicUMax, cell + (shadow.words[kind] + 1), stamp ^ clock.identity)
-        others = [x for x in shadow.words if x != kind and x in CONFLICTS[kind]]
-        if others:
-            code.fence_log()
-        for other in others:
-            seen.append((other, atomic(Op.AtomicLoad, cell + shadow.words[other]), code.true))
-            if other != "write":
-                mirrored = atomic(Op.AtomicLoad, cell + (shadow.words[other] + 1))
-                seen.append(
-                    (other, mirrored.equals(0).choose(0, mirrored ^ clock.identity), code.true)
-                )
-        return seen
+    def _check_entry(self, forms: int, cell: Word, rest: Word) -> None:
+        """Emit the check of an entry of the queue, whose form is one of these."""
+        code, site = self._code, rest & ~_VALUE_BITS
+        for position, (form, numbers) in enumerate(self._sites.forms.items()):
+            if forms >> position & 1:
+                is_alone = forms == 1 << position
+                with code.only_if(code.true if is_alone else site - numbers.start < len(numbers)):
+                    self._check_cell(form, site, cell, rest & _VALUE_BITS, code.true)
 
-    def _count_races(
-        self,
-        visit: VisitedAccess,
-        stamp: Word,
-        seen: list[tuple[str, Word, Truth]],
-        is_valid: Truth,
-        offset: Word,
-    ) -> None:
-        code, access, domain = self._code, visit.access, DOMAINS[visit.access.space]
+    def _check_cell(self, form: Form, site: Word, cell: Word, value: Word, is_valid: Truth) -> None:
+        code, first = self._code, self._sites.numbers(form.domain, form.kind).start
+        stamp = self._clocks[form.domain].stamp(site + (1 - first))
+        seen = self._exchange(form, cell, stamp, value)
         racer, its_kind, races, may_race = code.word(0), code.word(0), ~code.true, ~code.true
         for kind, other, conflicts in seen:
             if conflicts.known is not False:
-                maybe, surely = self._clocks[domain].are_unordered(stamp, other)
-                if domain in self._pairs:
-                    conflicts &= ~self._pairs[domain].happened_before(other)
+                maybe, surely = self._clocks[form.domain].are_unordered(stamp, other)
+                conflicts &= ~self._happened_before(form, kind, other)
                 surely &= conflicts
                 racer = surely.choose(other, racer)
                 its_kind = surely.choose(_KINDS.index(kind), its_kind)
                 races, may_race = races | surely, may_race | (maybe & conflicts)
-        self._races.add(
-            _site_of(access), access, is_valid & races, racer, its_kind, offset, visit.row or 0
-        )
+        self._races.add_at(site, is_valid & races, racer, its_kind, cell)
         self._possible_races.add(None, None, is_valid & may_race & ~races)
+        if form.needs_a_value:
+            written = (other for kind, other, _ in seen if kind != "read")
+            is_fresh = functools.reduce(operator.or_, written, code.word(0)).equals(0)
+            self._unwritten.add_at(site, is_valid & is_fresh, cell)
 
-    def _needs_a_value(self, access: Access, shadow: Shadow) -> bool:
-        """Return whether an access reads workgroup memory that starts without one."""
-        code, instruction = self._code, access.instruction
-        if access.space != "workgroup" or code.misses_writes or "merge" in shadow.words:
-            return False
-        is_dropped = instruction.result not in code.usage.users
-        only_writes = access.kind == "write" or instruction.opcode == Op.AtomicStore
-        only_writes |= instruction.opcode == Op.AtomicExchange and is_dropped
-        return not (only_writes or code.module.define(access.path.variable).initializer)
+    def _happened_before(self, form: Form, kind: str, other: Word) -> Truth:
+        """Emit whether a release and an acquire order an earlier access before this one."""
+        if form.domain not in self._pairs:
+            return ~self._code.true
+        coherent = 0 if form.is_private else len(self._sites.numbers(form.domain, kind, True))
+        are_coherent = other & self._clocks[form.domain].site.mask < coherent + 1
+        return self._pairs[form.domain].happened_before(other, are_coherent)
+
+    def _exchange(self, form: Form, cell: Word, stamp: Word, value: Word) -> _Seen:
+        """Stamp a cell, and return the stamps that it had."""
+        code, clock, kind, seen = self._code, self._clocks[form.domain], form.kind, _Seen()
+        atomic, words = code.log_atomically, {x: 2 * n for n, x in enumerate(form.kinds)}
+        if kind == "write":
+            last = atomic(Op.AtomicExchange, cell, stamp)
+            own = value | stamp.hashed() & ~_VALUE_BITS
+            theirs = atomic(Op.AtomicExchange, cell + 1, own)
+            # Writes at the same instant may swap the two words in different orders.
+            is_theirs = ((theirs ^ last.hashed()) & ~_VALUE_BITS).equals(0)
+            seen.append((kind, last, is_theirs & ((theirs ^ own) & _VALUE_BITS).differs(0)))
+        elif kind in words:
+            seen.append((kind, atomic(Op.AtomicUMax, cell + words[kind], stamp), ~code.true))
+            atomic(Op.AtomicUMax, cell + (words[kind] + 1), stamp ^ clock.identity)
+        others = [x for x in words if x != kind and x in CONFLICTS[kind]]
+        if form.needs_a_value and kind == "atomic load" and "atomic" in words:
+            seen.append(("atomic", atomic(Op.AtomicLoad, cell + words["atomic"]), ~code.true))
+        if others:
+            code.fence_log()
+        for other in others:
+            seen.append((other, atomic(Op.AtomicLoad, cell + words[other]), code.true))
+            if other != "write":
+                mirrored = atomic(Op.AtomicLoad, cell + (words[other] + 1))
+                first = mirrored.equals(0).choose(0, mirrored ^ clock.identity)
+                seen.append((other, first, code.true))
+        return seen
 
     def lay_out(self, dispatch: CheckedDispatch) -> None:
-        for each in self._orderings:
-            each.lay_out(dispatch)
+        for clock in self._clocks.values():
+            clock.lay_out(dispatch)
+        for pair in self._pairs.values():
+            pair.lay_out(dispatch)
 
     def decode(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[Finding]:
-        races = list(self._races.failures(dispatch, log))
-        yield from (self._race(dispatch, *each) for each in races)
-        raced = {access.path.variable for access, _ in races}
+        races, raced = dict[Hashable, Finding](), set[int]()
+        for access, failure in self._races.failures(dispatch, log):
+            stamp, its_kind, _ = failure.details
+            clock = self._clocks[DOMAINS[access.space]]
+            numbers = self._sites.numbers(clock.domain, _KINDS[its_kind])
+            other = self._sites.accesses[numbers[(stamp & clock.site.mask) - 1]]
+            # Each of the two may have seen the other.
+            pair = frozenset(x.source or x.path.variable for x in (access, other))
+            races.setdefault(pair, self._race(dispatch, access, other, failure))
+            raced.add(access.path.variable)
+        yield from races.values()
         for access, failure in self._unwritten.failures(dispatch, log):
             if access.path.variable not in raced:  # A read may merely have won its race.
-                index = self._index(access, *failure.details)
+                _, index = self._element_at(dispatch, access, *failure.details)
                 what = dispatch.label_of(access, 0).text
                 yield dispatch.finding(
                     "uninitialised",
@@ -239,32 +246,39 @@ class RaceCheck(Check):
         if any(self._possible_races.failures(dispatch, log)):
             yield "passes more barriers than can be counted, and may race after them"
 
-    def _index(self, access: Access, offset: int) -> int:
+    def _element_at(self, dispatch: CheckedDispatch, access: Access, cell: int) -> tuple[int, int]:
+        """Return the row and the index of the element that a cell stands for."""
+        shadow = self._shadows.of(access)
+        assert shadow
+        row, offset = self._granules.locate(dispatch, access, shadow, cell)
         if access.space == "image":
-            return offset
+            return row, offset
         if access.space == "address":
-            return offset // extent_of(self._code, access).layout.size
-        return index_at(layout_of_root(self._code, access.path.variable), offset)
+            return row, offset // extent_of(self._code, access).layout.size
+        return row, index_at(layout_of_root(self._code, access.path.variable), offset)
 
-    def _race(self, dispatch: CheckedDispatch, access: Access, failure: Failure) -> Finding:
-        stamp, its_kind, offset, row = failure.details
-        clock = self._clocks[DOMAINS[access.space]]
-        _, other = [*self._sites[clock.domain, _KINDS[its_kind]].values()][
-            (stamp & clock.site.mask) - 1
-        ]
-        (argument, what), index = dispatch.label_of(access, row), self._index(access, offset)
-        racer = clock.invocation_of(dispatch, stamp, failure.workgroup)
+    def _race(
+        self, dispatch: CheckedDispatch, access: Access, other: Access, failure: Failure
+    ) -> Finding:
+        (stamp, _, cell), domain = failure.details, DOMAINS[access.space]
+        row, index = self._element_at(dispatch, access, cell)
+        argument, what = dispatch.label_of(access, row)
+        workgroup, racer = self._clocks[domain].author_of(dispatch, stamp, failure.workgroup)
         file, line = dispatch.file_and_line(other.source)
         is_near = file == dispatch.file_and_line(access.source)[0]
         where = (
             "" if not file else f" at line {line}" if is_near else f" at {printable(file)}:{line}"
         )
+        is_handoff = domain in self._pairs and workgroup != failure.workgroup
+        is_private = any(self._sites.of(each)[0].is_private for each in (access, other))
         return dispatch.finding(
             "race",
             access.source,
             f"race on {what}, index {index}: nothing orders this {access.kind} in invocation "
             f"{failure.invocation} and the {other.kind}{where} in invocation {racer} "
-            f"({counted(failure.times, 'time')} in all)",
+            f"({counted(failure.times, 'time')} in all)"
+            + "; between workgroups, fences order only coherent memory"
+            * (is_handoff and is_private),
             access=access.kind,
             argument=argument,
             variable=self._code.module.name(access.path.variable),

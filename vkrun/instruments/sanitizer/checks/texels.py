@@ -10,6 +10,7 @@ from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.analysis.constants import signed
 from vkrun.spirv.analysis.images import USED_WITH_SAMPLER
 from vkrun.spirv.generated_grammar import Capability, Dim, ImageOperands, Op
+from vkrun.spirv.host_features import ROBUST_IMAGES, ROBUST_READS, ROBUST_WRITES
 from vkrun.spirv.module import Instruction
 from vkrun.spirv.words import Word
 
@@ -41,7 +42,9 @@ class TexelCheck(Check):
             inside, texel = inside & (coordinate < size), texel * size + coordinate
         key = access.source, access.path.variable, access.writes, len(sizes)
         details = visit.row or 0, *coordinates, *sizes
-        self._counters.add(key, (access, len(sizes)), visit.is_valid & ~inside, *details)
+        in_buffers = ROBUST_WRITES if access.writes else ROBUST_READS
+        if (in_buffers if kind.dim == Dim.Buffer else ROBUST_IMAGES) not in code.host_features:
+            self._counters.add(key, (access, len(sizes)), visit.is_valid & ~inside, *details)
         visit.is_valid &= inside
         visit.offset = texel
 

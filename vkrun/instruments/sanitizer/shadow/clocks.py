@@ -89,7 +89,7 @@ class Clock:
         is_weak = any(not self._orders(each, Scope.Workgroup) for each in barriers)
         return is_weak and any(self._orders(each, Scope.Workgroup) for each in self._fences)
 
-    def stamp(self, site: int) -> Word:
+    def stamp(self, site: Word) -> Word:
         """Return the stamp for an access that the invocation makes now, at a site."""
         return self._stamp.value | site
 
@@ -212,13 +212,12 @@ class Clock:
                 f"has so many workgroups that those {told_apart:,} apart look alike"
             )
 
-    def invocation_of(
+    def author_of(
         self, dispatch: CheckedDispatch, stamp: int, own_workgroup: int
-    ) -> tuple[int, ...]:
-        """Return the global id of the invocation that made a stamp."""
+    ) -> tuple[int, tuple[int, ...]]:
+        """Return the workgroup's number and the global id of the invocation that made a stamp."""
         shift = dispatch.parameters["shift", self.domain]
         slot = (stamp & self._lane.mask) >> self._lane.shift
         slot |= (stamp & self._subgroup.mask) >> self._subgroup.shift << self._lane.width
-        return dispatch.invocation_id(
-            stamp >> shift if self.spans_workgroups else own_workgroup, slot
-        )
+        workgroup = stamp >> shift if self.spans_workgroups else own_workgroup
+        return workgroup, dispatch.invocation_id(workgroup, slot)

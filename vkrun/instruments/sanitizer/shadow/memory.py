@@ -28,7 +28,8 @@ CONFLICTS = {
     "atomic load": ("write",),
     "merge": ("write",),
 }
-_LARGEST_GRANULE = 16
+_LARGEST_GRANULE, _MAX_PASSES = 16, 1024
+_DISTANCE_OF_ORIGINS = 12  # So the first few words of the first few buffers have distinct numbers.
 _SHARED = "shared"  # The key of all the buffers that another binding or an address may reach too.
 
 
@@ -81,7 +82,8 @@ class Shadow:
         always = ("write", "atomic", "merge") if self.space == "workgroup" else ("write",)
         kept = [x for x in CONFLICTS if x in kinds and (x in always or kinds & {*CONFLICTS[x]})]
         self.words = {kind: 2 * position for position, kind in enumerate(kept)}  # In a cell.
-        self.cell_words = 2 * len(kept)
+        # A finding names its element by the cell, even in workgroup memory that is only read.
+        self.cell_words = max(2 * len(kept), self.space == "workgroup")
         self.granule = 1  # How many bytes or texels one cell stands for.
         if self.space != "image":
             extents = [extent_of(code, access) for access in accesses]
@@ -95,6 +97,25 @@ class Shadow:
         if self.space == "workgroup":
             size = max(layout_of_root(code, access.path.variable).size for access in accesses)
             self.start = code.reserve_in_slab(-(-size // self.granule) * self.cell_words)
+
+
+class ShadowWindow(NamedTuple):
+    """The cells in the log for some overlapping memory. Each pass gives them another part."""
+
+    shadow: Shadow
+    start: int
+    cells: int
+    skipped: dict[int, int]  # For each row of that memory, how many cells lie in front of it.
+
+    def move_to(self, dispatch: CheckedDispatch, number: int) -> None:
+        """Fill in the rows for the pass with this number."""
+        for row, skipped in self.skipped.items():
+            first = (number * self.cells - skipped) % 2**32
+            dispatch.rows[row, [ROW.shadow, ROW.cells, ROW.first_cell]] = (
+                self.start,
+                self.cells,
+                first,
+            )
 
 
 class Shadows:
@@ -141,25 +162,33 @@ class Shadows:
             return _SHARED
         return arguments if self._aliasing.watched.intersection(arguments) else None
 
-    def lay_out(self, dispatch: CheckedDispatch, groups: Sequence[OverlapGroup[object]]) -> None:
-        """Allot the shadows, small ones first, so that only the largest are cut in a full log."""
-        for members, _, _, size in sorted(groups, key=lambda group: group.size):
-            shadows = [self.of_row(row) for row, _ in members]
-            shadow = next(filter(None, shadows), None)
-            if shadow is None or not shadow.cell_words:
-                continue
-            if shadow.space == "image":
-                size = _texels_in(dispatch.memory[members[0][0]])
-            cells = min(needed := -(-size // shadow.granule), dispatch.room // shadow.cell_words)
-            start = dispatch.extend(cells * shadow.cell_words)
+    def lay_out(
+        self, dispatch: CheckedDispatch, groups: Sequence[OverlapGroup[object]]
+    ) -> tuple[int, list[ShadowWindow]]:
+        """Allot the shadows. Return how many passes it takes to cover them, and the windows."""
+        wanted = []
+        for number, (members, _, _, size) in enumerate(groups):
             for row, offset in members:
-                skipped = min(offset // shadow.granule, cells)
-                dispatch.rows[row, ROW.shadow] = start + skipped * shadow.cell_words
-                dispatch.rows[row, ROW.cells] = cells - skipped
-            if cells < needed:
-                what = dispatch.memory[members[0][0]].label.text
-                share = f"only {100 * cells // needed}% of {what}"
-                dispatch.unchecked.append(f"has too much memory: {share} fits in the shadow")
+                dispatch.rows[row, ROW.origin] = _DISTANCE_OF_ORIGINS * number + offset // 4
+            shadow = next(filter(None, (self.of_row(row) for row, _ in members)), None)
+            if shadow and shadow.cell_words:
+                size = (
+                    _texels_in(dispatch.memory[members[0][0]]) if shadow.space == "image" else size
+                )
+                wanted.append((shadow, members, -(-size // shadow.granule)))
+        spare = max(dispatch.room - sum(shadow.cell_words for shadow, _, _ in wanted), 1)
+        passes = -(-sum(shadow.cell_words * cells for shadow, _, cells in wanted) // spare) or 1
+        if passes > _MAX_PASSES:
+            dispatch.unchecked.append("has too much memory for its shadow")
+            return 1, []
+        windows = []
+        for shadow, members, needed in wanted:
+            cells = -(-needed // passes)
+            skipped = {row: offset // shadow.granule for row, offset in members}
+            windows.append(
+                ShadowWindow(shadow, dispatch.extend(cells * shadow.cell_words), cells, skipped)
+            )
+        return passes, windows
 
 
 def _texels_in(memory: KernelMemory) -> int:

@@ -6,10 +6,11 @@ table of marks, and stores a mark's number to a decorated variable at the place 
 `resolve` turns those stores into the real instructions, and leaves no trace of them.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vkrun.spirv.analysis.accesses import MASKED
+from vkrun.spirv.analysis.accesses import DIMENSION, MASKED
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Decoration, Op
@@ -38,7 +39,14 @@ class Message(NamedTuple):
     text: str
 
 
-Mark = SourceLine | Message
+@dataclasses.dataclass(frozen=True)  # As a tuple, it would equal a line.
+class IndexCheck:
+    """An index and the size of its dimension, which the sanitizer compares. Nothing else does."""
+
+    dimension: int
+
+
+Mark = SourceLine | Message | IndexCheck
 
 
 def resolve(builder: ModuleBuilder, marks: Sequence[Mark], file: str) -> None:
@@ -75,6 +83,10 @@ def resolve(builder: ModuleBuilder, marks: Sequence[Mark], file: str) -> None:
             builder.emit(
                 Op.ExtInst, void.result, own_set, mark.instruction, texts[mark], *arguments
             )
+            arguments.clear()
+        elif isinstance(mark, IndexCheck):
+            comparison = builder.emit_bool(Op.ULessThan, *arguments)
+            builder.add_name(comparison, f"{DIMENSION}{mark.dimension}")
             arguments.clear()
         else:
             builder.code.append(each)

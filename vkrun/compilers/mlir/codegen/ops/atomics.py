@@ -50,7 +50,7 @@ def update(c: Converter, op: Operation, value: Vector, view: View, *indices: Vec
     kind, buffer, address = (
         memrefs.ATOMIC_KINDS[ir.get(op, "kind")],
         view.buffer,
-        view.address(indices),
+        view.checked_address(c, indices),
     )
     instruction = instruction_for(op, c.target, buffer.storage_class == "Workgroup")
     holds_element = not (buffer.layout.words and ir.is_float(value.element))
@@ -67,7 +67,9 @@ def update(c: Converter, op: Operation, value: Vector, view: View, *indices: Vec
 
 @pattern("memref.generic_atomic_rmw")
 def generic_update(c: Converter, op: Operation, view: View, *indices: Vector) -> Vector:
-    return _swap(c, op, view, view.address(indices), lambda old: c.run(ir.body_of(op), [old])[0])
+    return _swap(
+        c, op, view, view.checked_address(c, indices), lambda old: c.run(ir.body_of(op), [old])[0]
+    )
 
 
 def _swap(

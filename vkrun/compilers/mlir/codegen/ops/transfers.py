@@ -14,16 +14,22 @@ from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iot
 from vkrun.compilers.mlir.codegen.memory import View
 
 
-def _block(c: Converter, view: View, indices: Sequence[Vector], shape: Sequence[int]) -> Vector:
+def _block(
+    c: Converter,
+    view: View,
+    indices: Sequence[Vector],
+    shape: Sequence[int],
+    mask: Vector | None = None,
+) -> Vector:
     """Return the addresses of a block of `shape` over the memref's last dimensions."""
     if view.inner:
         if tuple(shape) != view.inner:
             raise c.refusal("a memref of vectors can be accessed only by whole elements")
-        return view.address(indices) + index(c, range(math.prod(shape))).reshape(shape)
+        return view.checked_address(c, indices) + index(c, range(math.prod(shape))).reshape(shape)
     positions = list(indices)
     for axis in range(1, min(len(shape), len(positions)) + 1):
         positions[-axis] += iota(c, shape, len(shape) - axis)
-    addresses = view.address(positions)
+    addresses = view.checked_address(c, positions, mask)
     return addresses.broadcast(shape) if shape else addresses
 
 
@@ -43,12 +49,12 @@ def _addresses(
 ) -> Vector:
     """Return the addresses of a masked op: consecutive, or so among the lanes that are on."""
     if ir.name_of(op) in ("vector.maskedload", "vector.maskedstore"):
-        return _block(c, view, indices, mask.shape)
+        return _block(c, view, indices, mask.shape, mask)
     ranks = [index(c, 0)]
     for on in mask.lanes.ravel()[:-1]:
         ranks.append(ranks[-1] + casts.convert(mask.with_lanes(on), "index", signed=False))
     offsets = index(c, [rank.lane for rank in ranks]).reshape(mask.shape)
-    return view.address([*indices[:-1], indices[-1] + offsets])
+    return view.checked_address(c, [*indices[:-1], indices[-1] + offsets], mask)
 
 
 @pattern("vector.maskedload", "vector.expandload")
@@ -105,7 +111,7 @@ def _transfer(
     for mask in [*masks, *([c.mask] if c.mask else [])]:
         in_order = mask.transpose([sorted(moved).index(each) for each in moved]) if moved else mask
         on &= in_order.reshape(line)
-    return view.address(positions).broadcast(shape), on
+    return view.checked_address(c, positions, on).broadcast(shape), on
 
 
 @pattern("vector.transfer_read")
