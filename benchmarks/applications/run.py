@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 PROGRAMS = Path(__file__).parent / "programs"
 VKRUN = sys.executable, "-m", "vkrun"
-NAMES = "ffmpeg", "ggml", "iree", "ncnn", "slangpy", "wgpu", "llama"
+NAMES = "ffmpeg", "ggml", "iree", "ncnn", "slangpy", "wgpu", "llama", "llama-q4"
 COLUMNS = "dispatches", "plain s", "bench", "(cpu)", "capture", "(cpu)", "MiB", "peak MiB", "test s"
 
 
@@ -39,11 +39,13 @@ class Cost(NamedTuple):
 
 def command_of(name: str, folder: Path) -> list[object]:
     python = folder / "apps/bin/python"
-    if name != "llama":
+    if not name.startswith("llama"):
         extra = {"ffmpeg": [folder / "ffmpeg/bin/ffmpeg"], "ggml": [folder / "ggml/lib"]}
         return [python, PROGRAMS / f"with_{name}.py", *extra.get(name, [])]
     if not (model := folder / "smol.gguf").exists():
         subprocess.run([python, PROGRAMS / "write_model.py", model], check=True)
+    if name == "llama-q4" and not (model := folder / "smol-q4.gguf").exists():
+        measure(folder / "ggml/bin/llama-quantize", folder / "smol.gguf", model, "Q4_0")
     return [folder / "ggml/bin/llama-bench", "-m", model, "-p", 0, "-n", 20, "-r", 1, "-ngl", 99]
 
 
@@ -86,10 +88,7 @@ def race(command: list[object], rounds: int, cases: Path) -> list[str]:
 
 def check(name: str, command: list[object], cases: Path) -> None:
     """Print what `vkrun check` finds, and fail on any missing barrier but FFmpeg's true one."""
-    chosen = ["--count", 1000] * (name == "llama")
-    cost = measure(
-        *VKRUN, "check", "--json", "--cases", cases, *chosen, "--", *command, statuses=(0, 1, 3)
-    )
+    cost = measure(*VKRUN, "check", "--json", "--cases", cases, "--", *command, statuses=(0, 1, 3))
     report = report_of(cost)
     kinds = [each["kind"] for each in report["findings"]]
     print(f"  checked {report['checked']} in {cost.seconds:.0f} s: {kinds}, {report['unchecked']}")
