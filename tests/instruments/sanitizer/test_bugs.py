@@ -14,7 +14,7 @@ from tests.instruments.sanitizer.helpers import (
     checked,
     need,
 )
-from tests.instruments.sanitizer.kernels import BUGS, CORRECT, A, Example, write_kernel
+from tests.instruments.sanitizer.kernels import BUGS, CORRECT, FENCE, A, Example, write_kernel
 from tests.kernel_files import write
 from tests.support import glsl_text
 from vkrun.compilers import shaders
@@ -117,6 +117,41 @@ def test_a_handoff_needs_a_chain_of_atomics_and_coherence(
         assert ("coherent" in race.message) == (not qualifier)
     else:
         assert_clean(device, case)
+
+
+PRODUCERS = {
+    "after-many-fences": (
+        "for (int n = 0; n < 9; n++) { o[3] = n; FENCE } o[2] = 5; SET(0)",
+        "race",
+    ),
+    "before-the-data": ("FENCE SET(0) o[2] = 5; FENCE SET(1)", "race"),
+    "after-a-spin": (
+        "o[2] = 5; for (int n = 0; n < 99; n++) { FENCE } o[3] = 1; FENCE SET(0)",
+        None,
+    ),
+    "past-the-count": ("for (int n = 0; n < 20; n++) { o[2] = n; FENCE } SET(0)", "unchecked"),
+    "through-the-workgroup": (
+        "o[2 + t] = 5; groupMemoryBarrier();"
+        "if (atomicAdd(s[0], 1) == 1) { memoryBarrier(); SET(0) }",
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_a_release_covers_only_what_came_before_it(device, monkeypatch, name):
+    monkeypatch.setattr(layout, "_MAX_SLABS_BYTES", 0)
+    producer, verdict = PRODUCERS[name]
+    macros = f"shared int s[1];\n#define FENCE {FENCE}\n#define SET(n) atomicExchange(o[n], 1);"
+    body = f"""
+        s[0] = 0; barrier();
+        if (w == 0 && t < {1 + ("t]" in producer)}) {{ {producer} }}
+        if (i == 64 && atomicAdd(o[0], 0) == 1) {{ FENCE o[4] = o[2] + 1; }}
+    """
+    run = checked(device, case_for(write_kernel(body, macros), "1xi32", "5xi32", grid=2))
+    assert [x.kind for x in run.findings] + ["unchecked"] * len(run.unchecked) == [verdict][
+        : bool(verdict)
+    ]
 
 
 ROBUST_CASES = {

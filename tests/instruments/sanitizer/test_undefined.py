@@ -10,7 +10,7 @@ from tests.instruments.sanitizer.helpers import assert_blames, assert_clean, cas
 from tests.kernel_files import write
 
 EXTENSIONS = (
-    *(f"KHR_shader_subgroup_{x}" for x in ("arithmetic", "ballot", "quad", "shuffle")),
+    *(f"KHR_shader_subgroup_{x}" for x in ("arithmetic", "ballot", "quad", "shuffle", "vote")),
     "KHR_shader_subgroup_shuffle_relative",
     "EXT_shader_explicit_arithmetic_types",
 )
@@ -111,6 +111,16 @@ ROUTES = {
     "select": ("r = t > 1 ? q : 1;", "r = mix(1, q, v != 0);"),
     "branch": ("if (q > 3) r = 2;", "if (v != 0 && q > 3) r = 2;"),
     "mask": ("r = q & int(t);", "r = q & -int(v != 0);"),
+    "or": ("r = q | int(t);", "r = q | -int(v == 0);"),
+    "carry": (
+        "uvec2 c; r = uaddCarry(uvec2(v, q), uvec2(1), c).y;",
+        "uvec2 c; r = uaddCarry(uvec2(v, q), uvec2(1), c).x;",
+    ),
+    "modf": ("modf(q * 0.5, r);", "float w; modf(q * 0.5, w); r = v;"),
+    "vote": (
+        "bool x = subgroupAny(q > 3); if (t == 0 && x) r = 2;",
+        "bool x = subgroupAny(v != 0 && q > 3); if (t == 0 && x) r = 2;",
+    ),
     "product": ("r = q * int(t);", "r = q * int(v != 0);"),
     "index": ("r = a[q & 3];", "r = a[v == 0 ? 0 : q & 3];"),
     "overwritten": ("if (t < 2) q = 1; r = q;", "if (t > 1) q = 1; r = q;"),
@@ -167,6 +177,15 @@ def test_two_faults_are_two_findings_and_a_consequence_is_none(device):
     assert [each.details["operation"] for each in found] == ["1 / 0", "1 << 32"]
 
 
+@pytest.mark.parametrize(("bits", "is_guarded"), [(31, False), (32, False), (32, True)])
+def test_a_specialization_constant(device, bits, is_guarded):
+    mask = "N < 32 ? (1u << N) - 1 : ~0u" if is_guarded else "(1u << N) - 1"
+    declarations = f"layout(constant_id = 0) const uint N = 1; const uint MASK = {mask};"
+    case = case_with("r = MASK + v;", [0] * 4, declarations, spec=(f"N={bits}",))
+    operands = [each.details["operands"] for each in checked(device, case).findings]
+    assert operands == [[1, 32]] * (bits == 32 and not is_guarded)
+
+
 def test_a_shuffle_from_a_lane_that_sits_out(device):
     body = "if (t != 3) r = subgroupShuffleXor(v, 1);  // here"
     [found] = assert_blames(device, case_with(body, [1] * 4), "undefined")
@@ -192,6 +211,7 @@ def test_a_variable_that_an_optimiser_has_left_undefined(device):
     ("opcode", "promise", "operand", "good", "bad"),
     [
         ("IAdd", "NoSignedWrap", 5, 2**31 - 6, 2**31 - 5),
+        ("IAdd", "NoSignedWrap NoUnsignedWrap", 5, 2**31 - 6, 2**31 - 5),
         ("IAdd", "NoUnsignedWrap", 5, -6, -5),
         ("ISub", "NoSignedWrap", 5, LEAST + 5, LEAST + 4),
         ("ISub", "NoUnsignedWrap", 5, 5, 4),
@@ -205,7 +225,8 @@ def test_a_promise_not_to_wrap(device, opcode, promise, operand, good, bad):
         case = optimised(case_with(f"r = v ^ {operand};", [value] * 4))
         text = support.run([support.tool("spirv-dis"), "k.spv"]).stdout
         [result] = re.findall(r"(%\w+) = OpBitwiseXor", text)
-        text = text.replace("OpDecorate", f"OpDecorate {result} {promise}\nOpDecorate", 1)
+        for each in promise.split():
+            text = text.replace("OpDecorate", f"OpDecorate {result} {each}\nOpDecorate", 1)
         write("k.spv", "").write_bytes(support.assemble(text.replace("BitwiseXor", opcode), "1.5"))
         return [each.kind for each in checked(device, case).findings]
 

@@ -165,11 +165,11 @@ class RaceCheck(Check):
         for kind, other, conflicts in seen:
             if conflicts.known is not False:
                 maybe, surely = self._clocks[form.domain].are_unordered(stamp, other)
-                conflicts &= ~self._happened_before(form, kind, other)
-                surely &= conflicts
+                may_follow, follows = self._happened_before(form, kind, other)
+                maybe, surely = maybe & conflicts & ~follows, surely & conflicts & ~may_follow
                 racer = surely.choose(other, racer)
                 its_kind = surely.choose(_KINDS.index(kind), its_kind)
-                races, may_race = races | surely, may_race | (maybe & conflicts)
+                races, may_race = races | surely, may_race | maybe
         self._races.add_at(site, is_valid & races, racer, its_kind, cell)
         self._possible_races.add(None, None, is_valid & may_race & ~races)
         if form.needs_a_value:
@@ -177,10 +177,10 @@ class RaceCheck(Check):
             is_fresh = functools.reduce(operator.or_, written, code.word(0)).equals(0)
             self._unwritten.add_at(site, is_valid & is_fresh, cell)
 
-    def _happened_before(self, form: Form, kind: str, other: Word) -> Truth:
-        """Emit whether a release and an acquire order an earlier access before this one."""
+    def _happened_before(self, form: Form, kind: str, other: Word) -> tuple[Truth, Truth]:
+        """Emit whether a release and an acquire may order an earlier access, and surely do."""
         if form.domain not in self._pairs:
-            return ~self._code.true
+            return ~self._code.true, ~self._code.true
         coherent = 0 if form.is_private else len(self._sites.numbers(form.domain, kind, True))
         are_coherent = other & self._clocks[form.domain].site.mask < coherent + 1
         return self._pairs[form.domain].happened_before(other, are_coherent)
@@ -244,7 +244,7 @@ class RaceCheck(Check):
 
     def unchecked(self, dispatch: CheckedDispatch, log: LogWords) -> Iterator[str]:
         if any(self._possible_races.failures(dispatch, log)):
-            yield "passes more barriers than can be counted, and may race after them"
+            yield "passes more barriers or releases than can be counted, and may race after them"
 
     def _element_at(self, dispatch: CheckedDispatch, access: Access, cell: int) -> tuple[int, int]:
         """Return the row and the index of the element that a cell stands for."""

@@ -1,5 +1,6 @@
 """Uses of a result that is undefined for its operands, or of a value that nothing set."""
 
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from vkrun.instruments.sanitizer.poison.numbers import values_in
 from vkrun.instruments.sanitizer.poison.shadows import UNSET
 from vkrun.instruments.sanitizer.poison.tracking import PoisonTracker
 from vkrun.spirv.analysis.accesses import Located
-from vkrun.spirv.generated_grammar import Capability, GroupOperation, Op, Scope
+from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.module import op_name
 from vkrun.spirv.words import Register, Truth, Word
 
@@ -42,15 +43,27 @@ class UndefinedCheck(Check):
         self._used, self._events = Register(code), dict[int, list[Register]]()
         self._updates, self._unpinned = 0, dict[int, list[Register]]()
         bits: dict[Hashable, int] = {}
-        for place in (each for places in code.places.values() for each in places):
+        self._constants = [Located(x, None, []) for x in code.module.find(Op.SpecConstantOp)]
+        for place in itertools.chain(self._constants, *code.places.values()):
             with code.discarding():
                 judged = rules.judge(code, place.instruction)
-            if judged and any(each.is_undefined.known is not False for each in judged[1]):
+            possible = [True] if place.instruction.opcode == Op.SpecConstantOp else [True, None]
+            if judged and any(each.is_undefined.known in possible for each in judged[1]):
                 rule, (first, *_), result = *judged, place.instruction.result
                 bit = bits.setdefault((place.source or result, rule.operation), len(bits) % _BITS)
                 types = [each.wide_type for each in first.operands]
                 self._sources[result] = _PoisonSource(place, rule, types, bit)
-        self.tracker = PoisonTracker(code, self._sources, self._on_use)
+        poisons = {result: 1 << source.bit for result, source in self._sources.items()}
+        self.tracker = PoisonTracker(code, poisons, self._on_use)
+
+    def at_function(self, function: int) -> None:
+        """Emit the events of the specialization constants that are undefined."""
+        for instruction, *_ in self._constants if function == self._code.entry.function else ():
+            source = self._sources.get(instruction.result)
+            if source and (judged := rules.judge(self._code, instruction)):
+                self._save(
+                    source, next(x for x in judged[1] if x.is_undefined.known), self._code.true
+                )
 
     def after(self, place: Located) -> None:
         """Emit the test of an operation. The tracker's hooks must be called before this one."""
@@ -69,10 +82,11 @@ class UndefinedCheck(Check):
         is_open = (self._used.value & 1 << source.bit).equals(0)
         for verdict, is_new in zip(verdicts, are_new, strict=True):
             if is_new.known is not False:
-                words = (word for each in verdict.operands for word in each.words())
-                self._save(source.bit, is_open & is_new, [code.word(instruction.result), *words])
+                self._save(source, verdict, is_open & is_new)
 
-    def _save(self, bit: int, condition: Truth, words: list[Word]) -> None:
+    def _save(self, source: _PoisonSource, verdict: rules.Verdict, condition: Truth) -> None:
+        bit, result = source.bit, self._code.word(source.place.instruction.result)
+        words = [result, *(word for each in verdict.operands for word in each.words())]
         registers = self._events.setdefault(bit, [])
         registers += (Register(self._code) for _ in words[len(registers) :])
         for register, word in zip(registers, words, strict=False):
@@ -93,11 +107,9 @@ class UndefinedCheck(Check):
             self._unset.add(place.source, place, (poison & UNSET).differs(0))
 
     def at_end(self) -> None:
-        code, used = self._code, self._used.value
+        used = self._used.value
         if self.tracker.shadows.crosses_lanes:  # Only the lane that made it has its operands.
-            code.require(Capability.GroupNonUniformArithmetic)
-            operands = code.constant(Scope.Subgroup), GroupOperation.Reduce, used.id
-            used = Word(code, code.emit_uint(Op.GroupNonUniformBitwiseOr, *operands))
+            used = self.tracker.shadows.in_any_lane(used)
         for bit, registers in self._events.items():
             event = [each.value for each in registers]
             self._counters.add(bit, bit, (used & 1 << bit).differs(0) & event[0].differs(0), *event)

@@ -74,9 +74,9 @@ def _source_lane(opcode: int, lane: Word, number: Word, cluster: Word) -> tuple[
         case Op.GroupNonUniformShuffleDown:
             return lane + number, is_small
         case Op.GroupNonUniformRotateKHR:
-            return lane + number & cluster - 1 | lane & ~(cluster - 1), cluster.differs(0)
+            return ((lane + number) & (cluster - 1)) | (lane & ~(cluster - 1)), cluster.differs(0)
         case Op.GroupNonUniformQuadBroadcast:
             return (lane & ~3) + number, number < 4
         case Op.GroupNonUniformQuadSwap:
-            return lane ^ number + 1, is_small
+            return lane ^ (number + 1), is_small
     return number, is_small

@@ -1,5 +1,6 @@
 """Which values and local variables poison can reach. Only those get a shadow at run time."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -17,6 +18,13 @@ def contents_of(root: int) -> int:
     return -root
 
 
+def stored_by(instruction: Instruction) -> int | None:
+    """Return the value that a store writes, or from which `modf` or `frexp` compute theirs."""
+    if instruction.opcode == Op.ExtInst:
+        return next(iter(instruction.arguments), None)
+    return instruction.object if instruction.opcode == Op.Store else None
+
+
 class ValueFlow:
     """A graph of where values go. A node is an id, or `contents_of` one.
 
@@ -30,9 +38,10 @@ class ValueFlow:
             for place in places:
                 for source, target in self._edges(function, place):
                     self._successors[source].append(target)
-        for each in code.module.find(Op.ConstantComposite):
-            for part in each.constituents:
-                self._successors[part].append(each.result)
+        for opcode in Op.ConstantComposite, Op.SpecConstantComposite, Op.SpecConstantOp:
+            for each in code.module.find(opcode):
+                for part in each.parameters if opcode == Op.SpecConstantOp else each.constituents:
+                    self._successors[part].append(each.result)
 
     def reached_from(self, sources: Iterable[int]) -> set[int]:
         pending = [*sources]
@@ -71,15 +80,15 @@ class ValueFlow:
 
     def _edges(self, function: int, place: Located) -> Iterator[tuple[int, int]]:
         instruction = place.instruction
-        if place.accesses:
-            value = instruction.object if instruction.opcode == Op.Store else 0
-            for access in place.accesses:  # A copy has its read first.
-                if (root := self.local_root(access)) and access.writes:
-                    yield value, contents_of(root)
-                elif root:
-                    yield (value := contents_of(root)), instruction.result or value
-            if instruction.opcode != Op.ExtInst:
-                return
+        roots = [(self.local_root(each), each.writes) for each in place.accesses]
+        read = [contents_of(root) for root, writes in roots if root and not writes]
+        written = [contents_of(root) for root, writes in roots if root and writes]
+        stored = [value] if (value := stored_by(instruction)) else []
+        yield from itertools.product(read + stored, written)
+        if instruction.opcode == Op.Load:
+            yield from itertools.product(read, [instruction.result])
+        if place.accesses and instruction.opcode != Op.ExtInst:
+            return
         if instruction.opcode == Op.FunctionCall:
             yield instruction.function, instruction.result
             for argument, parameter, is_local in self.arguments_of(instruction):

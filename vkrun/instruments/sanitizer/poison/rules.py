@@ -5,7 +5,7 @@ A function that the specifications define as NaN outside its domain, such as `sq
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from vkrun.instruments.sanitizer.poison.numbers import Number, numbers_of
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.generated_grammar import GlslStd450 as Glsl
 from vkrun.spirv.host_features import SIGNED_REMAINDERS
-from vkrun.spirv.module import Instruction
+from vkrun.spirv.module import Instruction, make
 from vkrun.spirv.words import Truth
 
 _LARGEST_EXPONENT = {16: 16, 32: 128, 64: 1024}
@@ -79,23 +79,25 @@ def _is_too_large(width: int, x: Number, exponent: Number) -> Truth:
 
 def _wraps(width: int, a: Number, b: Number, *, opcode: int) -> Truth:
     """Emit whether the exact sum, difference or product of two integers does not fit."""
-    code, least = a.code, -(1 << width - 1) if a.kind == "i" else 0
+    code, is_signed = a.code, a.kind == "i"
+    least = -(1 << width - 1) if is_signed else 0
 
-    def number(operation: int, *operands: Number) -> Number:
-        value = code.emit(operation, a.type, *(each.id for each in operands))
-        return Number(code, value, a.type, a.kind, None)
+    def number(operation: int, *operands: int) -> Number:
+        return Number(code, code.emit(operation, a.type, *operands), a.type, a.kind, None)
 
-    result = number(opcode, a, b)
+    result = number(opcode, a.id, b.id)
     if width < 32:
         return (result < least) | (result > least + (1 << width) - 1)
-    if opcode == Op.IMul:
-        is_hard = b.equals(0) | (b.equals(-1) if least else Truth(code, known=False))
-        safe = code.emit(Op.Select, a.type, is_hard.value, a.constant(1), b.id)
-        back = number(Op.SDiv if least else Op.UDiv, result, Number(code, safe, a.type, "u", None))
-        return (~is_hard & ~back.equals(a)) | (is_hard & ~b.equals(0) & a.equals(least))
-    has_fallen, has_risen = result < a, result > a
-    is_wrong, if_negative = (has_fallen, has_risen)[:: 1 if opcode == Op.IAdd else -1]
-    return ((b < 0) & if_negative) | ((b > 0) & is_wrong)
+    if opcode == Op.IAdd:
+        return ((b > 0) & (result < a)) | ((b < 0) & (result > a))
+    if opcode == Op.ISub:
+        return ((b > 0) & (result > a)) | ((b < 0) & (result < a))
+    # A product fits if dividing it gives the other factor. Dividing by 0 or -1 could trap.
+    negates = b.equals(-1) if is_signed else ~code.true
+    can_divide = ~(b.equals(0) | negates)
+    divisor = code.emit(Op.Select, b.type, can_divide.value, b.id, b.constant(1))
+    factor = number(Op.SDiv if is_signed else Op.UDiv, result.id, divisor)
+    return (can_divide & ~factor.equals(a)) | (negates & a.equals(least))
 
 
 _BY_ZERO = "the divisor is 0"
@@ -174,6 +176,16 @@ def judge(code: CheckedCode, instruction: Instruction) -> tuple[Rule, list[Verdi
 
     One verdict stands for all the lanes. It returns None if no operands can make it undefined.
     """
+    if instruction.opcode == Op.SpecConstantOp:
+        return judge(
+            code,
+            make(
+                instruction.operation,
+                instruction.result_type,
+                instruction.result,
+                *instruction.parameters,
+            ),
+        )
     opcode, operands, module = instruction.opcode, instruction.operands, code.module
     if opcode in lanes.READERS or opcode in lanes.BALLOT_READERS:
         operation, reason, is_undefined, shown = lanes.judge(code, instruction)
@@ -193,20 +205,38 @@ def judge(code: CheckedCode, instruction: Instruction) -> tuple[Rule, list[Verdi
     elif opcode in (Op.SRem, Op.SMod) and SIGNED_REMAINDERS in code.host_features:
         rule = _SIGNED_REMAINDER
     elif opcode in _ARITHMETIC:
-        for kind in (y for x, y in _PROMISES.items() if module.has(instruction.result, x)):
-            wraps = functools.partial(_wraps, opcode=opcode)
-            reason = "it overflows, and the module promises that it does not"
-            rule = Rule(f"{{}} {_ARITHMETIC[opcode]} {{}}", reason, wraps, kind)
-    if (
-        not (rule and rule.is_undefined)
-        or module.type_of(operands[0]).opcode == Op.TypeCooperativeMatrixKHR
-    ):
-        return None
+        return _judge_promises(code, instruction)
+    return (rule, _verdicts(code, instruction, rule, operands)) if rule else None
+
+
+def _judge_promises(
+    code: CheckedCode, instruction: Instruction
+) -> tuple[Rule, list[Verdict]] | None:
+    """Emit the test of an operation that is marked as not wrapping, in one way or in both."""
+    opcode, judged = instruction.opcode, None
+    reason = "it overflows, and the module promises that it does not"
+    for kind in (y for x, y in _PROMISES.items() if code.module.has(instruction.result, x)):
+        wraps = functools.partial(_wraps, opcode=opcode)
+        rule = Rule(f"{{}} {_ARITHMETIC[opcode]} {{}}", reason, wraps, kind)
+        verdicts = _verdicts(code, instruction, rule, instruction.operands)
+        if judged:
+            pairs = zip(judged[1], verdicts, strict=True)
+            verdicts = [Verdict(x.is_undefined | y.is_undefined, y.operands) for x, y in pairs]
+        judged = rule, verdicts
+    return judged
+
+
+def _verdicts(
+    code: CheckedCode, instruction: Instruction, rule: Rule, operands: Sequence[int]
+) -> list[Verdict]:
+    """Emit a rule's test of each lane. A cooperative matrix gets none."""
+    module, test = code.module, rule.is_undefined
+    if test is None or module.type_of(operands[0]).opcode == Op.TypeCooperativeMatrixKHR:
+        return []
     columns = [numbers_of(code, operands[position], rule.kind) for position in rule.positions]
-    sized = module.type_of(operands[0] if opcode == Op.ExtInst else instruction.result)
+    sized = module.type_of(operands[0] if instruction.opcode == Op.ExtInst else instruction.result)
     width = (module.define(sized.component_type) if sized.opcode == Op.TypeVector else sized).width
-    rows = map(list, zip(*columns, strict=True))
-    return rule, [Verdict(rule.is_undefined(width, *row), row) for row in rows]
+    return [Verdict(test(width, *row), [*row]) for row in zip(*columns, strict=True)]
 
 
 def shown(value: float) -> str:

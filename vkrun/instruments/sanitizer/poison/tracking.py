@@ -2,11 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from vkrun.instruments.sanitizer.checked_code import CheckedCode, Hooks, VisitedAccess
-from vkrun.instruments.sanitizer.poison.reach import ValueFlow, contents_of
-from vkrun.instruments.sanitizer.poison.shadows import UNSET, Shadow, ValueShadows, union
+from vkrun.instruments.sanitizer.poison.reach import ValueFlow, contents_of, stored_by
+from vkrun.instruments.sanitizer.poison.shadows import UNSET, PoisonWords, ValueShadows, union
 from vkrun.instruments.sanitizer.scalars import ScalarNumbering
 from vkrun.spirv.analysis.accesses import Located
 from vkrun.spirv.analysis.flow import ControlFlow
@@ -27,18 +27,29 @@ class PoisonTracker(Hooks):
     array, which the driver turns into registers.
     """
 
-    def __init__(self, code: CheckedCode, sources: Iterable[int], on_use: OnUse) -> None:
-        """Prepare to follow the results `sources`, and every `OpUndef`."""
+    def __init__(self, code: CheckedCode, sources: Mapping[int, int], on_use: OnUse) -> None:
+        """Prepare to follow every `OpUndef`, and some results. Each is given with its poison."""
         self._code, self._on_use = code, on_use
         self._flow, self._scalars = ValueFlow(code), ScalarNumbering(code)
         self.shadows = ValueShadows(code, self._scalars)
         self._unset = self._flow.reached_from(x.result for x in code.module.find(Op.Undef))
         self._reached = self._flow.reached_from(sources) | self._unset
         self._arrays: dict[int, int] = {}  # By the node of the data flow.
-        self._copied: Shadow | None = None  # What the current instruction has read.
+        self._copied: PoisonWords | None = None  # What the current instruction has read.
         self._function = 0
         self._phis: dict[int, list[Instruction]] = defaultdict(list)  # By their blocks.
         self._outgoing: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Phis and values.
+        for each in code.module.find(Op.SpecConstantOp):
+            if each.result in self._reached:
+                operands = (x for x in each.parameters if x in self._reached)
+                if each.operation == Op.Select:  # It drops one of its values.
+                    condition, *values = each.parameters
+                    operands = (
+                        x for x in [condition, values[not code.analysis.constants.bits(condition)]]
+                    )
+                own = code.word(sources.get(each.result, 0))
+                word = union(code, [own, *(word for x in operands for word in self.shadows.of(x))])
+                self.shadows.known[each.result] = [word] * self._scalars.count(each.result_type)
         for function in code.places if self._reached else ():
             for label, block in ControlFlow(code.module, function).blocks.items():
                 for phi in (x for x in block if x.opcode == Op.Phi and x.result in self._reached):
@@ -49,6 +60,13 @@ class PoisonTracker(Hooks):
     def at_function(self, function: int) -> None:
         self._function = function
         self._receive(x for x in self._flow.parameters_of(function) if x in self._reached)
+        for each in self._code.module.functions[function]:  # An earlier call may have left poison.
+            if (
+                each.opcode == Op.Variable
+                and each.initializer
+                and contents_of(each.result) in self._reached
+            ):
+                self._write(contents_of(each.result), self.shadows.of(each.initializer))
 
     def at_block(self, label: int) -> None:
         self._receive(phi.result for phi in self._phis.get(label, ()))
@@ -72,8 +90,8 @@ class PoisonTracker(Hooks):
         first, count = self._scalars.first_of(visit), self._scalars.behind(access.pointer)
         if not access.writes:
             self._copied = self._read(node, count, first)
-        elif instruction.opcode == Op.Store:
-            self._write(node, self.shadows.of(instruction.object), first)
+        elif value := stored_by(instruction):
+            self._write(node, self.shadows.of(value), first)
         else:
             self._write(node, self._copied or [self._code.word(0)] * count, first)
 
@@ -112,7 +130,7 @@ class PoisonTracker(Hooks):
                 shadow = [all_unset, *(word & ~UNSET for word in shadow)]
             self._use_shadow(place, shadow, may_be_unset)
 
-    def _use_shadow(self, place: Located, shadow: Shadow, may_be_unset: bool) -> None:
+    def _use_shadow(self, place: Located, shadow: PoisonWords, may_be_unset: bool) -> None:
         if (poison := union(self._code, shadow)).known != 0:
             self._on_use(place, poison, may_be_unset)
 
@@ -148,13 +166,13 @@ class PoisonTracker(Hooks):
             count = self._scalars.count(self._code.module.define(value).result_type)
             self.shadows.known[value] = self._read(value, count)
 
-    def _read(self, node: int, count: int, first: Word | int = 0) -> Shadow:
+    def _read(self, node: int, count: int, first: Word | int = 0) -> PoisonWords:
         code, start = self._code, self._code.word(first)
         return [
             Word(code, code.emit_uint(Op.Load, self._word(node, start + n))) for n in range(count)
         ]
 
-    def _write(self, node: int, shadow: Shadow, first: Word | int = 0) -> None:
+    def _write(self, node: int, shadow: PoisonWords, first: Word | int = 0) -> None:
         for offset, word in enumerate(shadow):
             self._code.add(Op.Store, self._word(node, self._code.word(first) + offset), word.id)
 

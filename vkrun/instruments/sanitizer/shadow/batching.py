@@ -69,8 +69,9 @@ class BatchPlan:
             self._summaries[function] = self._summarise(code.module.functions[function])
         # By the `id` of an instruction: where its entries start, from its function's base.
         self.positions: dict[int, int] = {}
+        # The forms to drain, with a bit for each, in front of an instruction.
         self.before: dict[int, int] = {}
-        self.at_start: dict[int, int] = {}  # By the label of a block.
+        self.at_start: dict[int, int] = {}  # The same at either end of a block, by its label.
         self.at_exit: dict[int, int] = {}
         self._direct: set[int] = set()  # Functions and blocks.
         whole = self._summaries[code.entry.function]

@@ -71,7 +71,7 @@ class Clock:
         self._count_shift = self._subgroup.then(0).shift
         self.barriers, self._subgroup_barriers = Register(code), Register(code)
         self._stamp, self._trusted, self._passed = Register(code), Register(code), Register(code)
-        self.release_count = Register(code)
+        self.release_count, self.has_stamped = Register(code), Register(code)
         self._is_fenced = Register(code)
         self._fence_words = code.reserve_in_slab(2) if self._needs_fences(every) else None
         with code.in_prologue():
@@ -91,6 +91,8 @@ class Clock:
 
     def stamp(self, site: Word) -> Word:
         """Return the stamp for an access that the invocation makes now, at a site."""
+        if self.releases.width:
+            self.has_stamped.store(1)
         return self._stamp.value | site
 
     @property

@@ -13,14 +13,19 @@ from vkrun.instruments.sanitizer.ordering import ACQUIRE, DOMAINS, RELEASE, orde
 from vkrun.instruments.sanitizer.shadow.clocks import Clock
 from vkrun.spirv.generated_grammar import ATOMIC_OPS, Op, Scope
 from vkrun.spirv.module import Instruction
-from vkrun.spirv.words import Register, Truth, Word
+from vkrun.spirv.words import ALL_ONES, Register, Truth, Word
 
-RELEASE_BITS = 2
+RELEASE_BITS = 4
 _CLASSES = 31  # It is a prime, so that atomics at a regular distance differ.
-# A workgroup's words: the atomics that it has read, those that it has acquired from within itself
-# and from the whole device, those that it has written, and its count of barriers at the last write.
-# Each invocation's words follow: its count of releases then, and the atomics written after one.
-_OBSERVED, _ACQUIRED_NEAR, _ACQUIRED_FAR, _WRITTEN, _BARRIERS, _INVOCATIONS = range(6)
+# The words of each workgroup. All but one are sets of atomics.
+_OBSERVED = 0  # Those that it has read.
+_ACQUIRED_NEAR, _ACQUIRED_FAR = 1, 2  # Those that it has then acquired; and with a device's scope.
+_PROMOTED = 3  # Those that it has acquired, and then released to the whole device.
+_WRITTEN = 4
+_BARRIERS = 5  # Its count of barriers when it last wrote one.
+# Each invocation's words follow: its count of releases when it last wrote an atomic, and the sets
+# that it has written after its first release, its second, and any later one.
+_INVOCATIONS, _LEVELS = 6, 3
 _HALF = 16  # The upper half of a count of releases has the last one that reached the whole device.
 
 
@@ -53,7 +58,7 @@ class ReleaseAcquire:
 
     def __init__(self, code: CheckedCode, clock: Clock) -> None:
         self._code, self._clock, self._domain = code, clock, clock.domain
-        self._words = _INVOCATIONS + 2 * clock.slots
+        self._words = _INVOCATIONS + (1 + _LEVELS) * clock.slots
         self._crosses_workgroups = has_release_and_acquire(code, clock.domain, Scope.Device)
         self._last_wide_release = Register(code)
         self._passed_on = code.reserve(_CLASSES)  # For each class, what its writers had acquired.
@@ -65,9 +70,18 @@ class ReleaseAcquire:
         """Emit code in front of an instruction. If it is an atomic, the number says which."""
         code, clock, atomic = self._code, self._clock, self._code.log_atomically
         if _is_fence(code, instruction, self._domain, RELEASE):
-            clock.release_count.store((clock.release_count.value + 1).at_most((1 << _HALF) - 1))
+            # A release with no access before it is not counted, so a spin does not fill the field.
+            count = clock.release_count.value + clock.has_stamped.value
+            clock.release_count.store(count.at_most((1 << _HALF) - 1))
+            clock.has_stamped.store(0)
             if _is_fence(code, instruction, self._domain, RELEASE, Scope.Device):
                 self._last_wide_release.store(clock.release_count.value)
+                own = self._words_of(code.workgroup)
+                acquires_too = _is_fence(code, instruction, self._domain, ACQUIRE)
+                acquired = atomic(
+                    Op.AtomicLoad, own + (_OBSERVED if acquires_too else _ACQUIRED_NEAR)
+                )
+                atomic(Op.AtomicOr, own + _PROMOTED, acquired)
             clock.restamp()
         if instruction.opcode in ATOMIC_OPS - {Op.AtomicLoad}:
             own, class_ = self._words_of(code.workgroup), atomic_word % _CLASSES
@@ -77,9 +91,10 @@ class ReleaseAcquire:
             atomic(
                 Op.AtomicOr, class_ + self._passed_on, atomic(Op.AtomicLoad, own + _ACQUIRED_NEAR)
             )
-            words = own + _INVOCATIONS + clock.slot % clock.slots * 2
+            words = own + _INVOCATIONS + clock.slot % clock.slots * (1 + _LEVELS)
             atomic(Op.AtomicUMax, words, self._last_wide_release.value << _HALF | releases)
-            atomic(Op.AtomicOr, words + 1, releases.differs(0).choose(bit, 0))
+            level = releases.at_most(_LEVELS)
+            atomic(Op.AtomicOr, words + level, releases.differs(0).choose(bit, 0))
             code.fence_log()
 
     def after(self, instruction: Instruction, atomic_word: Word) -> None:
@@ -97,23 +112,30 @@ class ReleaseAcquire:
             if _is_fence(code, instruction, self._domain, ACQUIRE, Scope.Device):
                 atomic(Op.AtomicOr, own + _ACQUIRED_FAR, observed)
 
-    def happened_before(self, stamp: Word, are_coherent: Truth) -> Truth:
-        """Emit whether a release and an acquire lie between a stamp's access and this place."""
+    def happened_before(self, stamp: Word, are_coherent: Truth) -> tuple[Truth, Truth]:
+        """Emit whether a release and an acquire may follow a stamp's access, and surely do.
+
+        The two differ once the stamp's count of releases has saturated.
+        """
         code, releases = self._code, self._clock.releases
         load = functools.partial(code.log_atomically, Op.AtomicLoad)
         workgroup, barriers, slot = self._clock.parts_of(stamp)
         theirs, own = self._words_of(workgroup), self._words_of(code.workgroup)
-        is_near, words = workgroup.equals(code.workgroup), theirs + _INVOCATIONS + slot * 2
-        counts = load(words)
-        latest = is_near.choose(counts & (1 << _HALF) - 1, counts >> _HALF)
-        by_itself = latest > (stamp >> releases.shift & releases.largest)
-        by_another = load(theirs + _BARRIERS) > barriers
-        released = by_itself.choose(load(words + 1), 0) | by_another.choose(
-            load(theirs + _WRITTEN), 0
-        )
-        acquired = load(own + is_near.choose(_ACQUIRED_NEAR, _ACQUIRED_FAR))
+        is_near = workgroup.equals(code.workgroup)
+        words = theirs + _INVOCATIONS + slot * (1 + _LEVELS)
+        count, counts = stamp >> releases.shift & releases.largest, load(words)
+        written = load(words + _LEVELS)
+        for level in range(1, _LEVELS):
+            written |= (count < level).choose(load(words + level), 0)
+        reaches_here = is_near | (counts >> _HALF > count)
+        written &= reaches_here.choose(ALL_ONES, load(theirs + _PROMOTED))
+        by_itself = ((counts & (1 << _HALF) - 1) > count).choose(written, 0)
+        by_another = (load(theirs + _BARRIERS) > barriers).choose(load(theirs + _WRITTEN), 0)
         is_in_reach = is_near | (Truth(code, known=self._crosses_workgroups) & are_coherent)
-        return is_in_reach & (released & acquired).differs(0)
+        acquired = is_in_reach.choose(load(own + is_near.choose(_ACQUIRED_NEAR, _ACQUIRED_FAR)), 0)
+        counted = (count < releases.largest).choose(by_itself, 0)
+        maybe, surely = ((each | by_another) & acquired for each in (by_itself, counted))
+        return maybe.differs(0), surely.differs(0)
 
     def lay_out(self, dispatch: CheckedDispatch) -> None:
         start = dispatch.extend(dispatch.workgroups * self._words)
