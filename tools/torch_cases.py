@@ -36,7 +36,7 @@ def edges() -> Tensor:
 
 def moderate() -> Tensor:
     """Return the same without the numbers whose squares overflow."""
-    return edges()[edges().abs() <= 1e4]
+    return edges()[~(edges().abs() > 1e4)]
 
 
 def longs() -> Tensor:
@@ -121,6 +121,27 @@ CASES: dict[str, Callable[[], Case]] = {
         lambda x: (x > 99, x.amax(0), x.argmin(1), x.sum(1), x // 7, x % 7, x.sort().values),
         below(256, 4, 9).byte(),
     ),
+    "promoted_pixels": lambda: of(
+        lambda x, y: (
+            x / 255,
+            x - 127.5,
+            x * y,
+            x * y.long(),
+            y.where(y > 0, x),
+            torch.cat([x, y]),
+        ),
+        *(torch.tensor([200, 3, 255, 128]).byte(), normal(4) * 9),
+    ),
+    "pixels_against_floats": lambda: of(
+        lambda x, y: (
+            x > y,
+            x.maximum(y),
+            x.clamp(0.5, 200.5),
+            x.sum(dtype=torch.float32),
+            x.sum(),
+        ),
+        *(torch.tensor([200, 3, 255, 128]).byte(), normal(4) * 99),
+    ),
     "half_sum": lambda: of(lambda x: x.sum(1), torch.ones(2, 5000).half()),
     "to_pixels": lambda: of(lambda x: (x * 255).byte(), torch.rand(64)),
     "half": lambda: of(lambda x: (x.half(), x.bfloat16().float()), edges(), tolerance=0),
@@ -143,6 +164,10 @@ CASES: dict[str, Callable[[], Case]] = {
     "prod": lambda: of(lambda x: x.prod(1), normal(4, 9)),
     "amax": lambda: of(lambda x: (x.amax(1), x.amin(0)), edges()[1:].reshape(5, 6)),
     "argmax": lambda: of(lambda x: (x.argmax(1), x.argmin(0)), with_ties(7, 300)),
+    "indices_of_nan": lambda: of(
+        lambda x: (x.argmax(), x.argmin(1), *x.max(1), *x.min(0, keepdim=True)),
+        torch.tensor([[1, NAN, 3, NAN], [4, 2, INF, 0]]),
+    ),
     "max_with_indices": lambda: of(lambda x: tuple(x.max(1)), with_ties(7, 30)),
     "any_and_all": lambda: of(lambda x: (x.any(1), x.all(0)), below(2, 3, 4).bool()),
     "variance": lambda: of(lambda x: (x.var(1), x.std(0)), normal(6, 30)),
@@ -253,6 +278,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "conv3d": lambda: layer(nn.Conv3d(2, 3, 2), normal(1, 2, 4, 4, 4)),
     "conv_transpose": lambda: layer(nn.ConvTranspose2d(3, 2, 3, 2, 1), normal(1, 3, 4, 4)),
     "max_pool": lambda: layer(nn.MaxPool2d(3, 2, 1, ceil_mode=True), normal(1, 2, 8, 8)),
+    "max_pool_of_nan": lambda: of(lambda x: F.max_pool2d(x, 2), edges()[-16:].view(1, 1, 4, 4)),
     "max_pool_indices": lambda: layer(nn.MaxPool2d(2, return_indices=True), normal(1, 2, 6, 6)),
     "average_pool": lambda: layer(
         nn.AvgPool2d(3, 2, 1, count_include_pad=False), normal(1, 2, 7, 7)

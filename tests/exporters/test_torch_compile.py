@@ -9,7 +9,8 @@ import vkrun
 from tests import support, test_docs
 from tools import torch_sweep
 
-SAMPLE = "clamp pixel_order shifting_pad floor_divide_i64 index_put nucleus_filter f8_weights"
+SAMPLE = """clamp relu6 pixel_order promoted_pixels indices_of_nan shifting_pad floor_divide_i64
+    index_put nucleus_filter f8_weights"""
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,12 @@ def test_random_numbers_follow_the_seed():
 def test_an_op_that_torch_mlir_lacks_is_named():
     with pytest.raises(vkrun.InputError, match=r"cannot lower torch\.aten\.\w*cholesky"):
         torch.compile(torch.linalg.cholesky_ex, backend="vkrun")(torch.eye(2))
+
+
+def test_the_gradient_of_a_grouped_convolution_is_refused_by_name():
+    y = torch.compile(torch.nn.Conv2d(4, 4, 3, groups=2), backend="vkrun")(torch.ones(1, 4, 5, 5))
+    with pytest.raises(vkrun.InputError, match="convolution_backward with groups"):
+        y.sum().backward()
 
 
 def test_the_examples_of_the_docs(tmp_path):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from vkrun.api.loader import loads
 from vkrun.base.errors import InputError
 from vkrun.compilers.importers import fx_graphs
+from vkrun.compilers.importers.torch_rewrites import RewritingInterpreter
 
 _OPTIONS = "device", "fast_math", "tune"
 
@@ -64,7 +65,8 @@ class _Specialization:
 
         def on_tensors(*tensors: Tensor) -> list[Tensor]:
             given = iter(tensors)
-            outputs = graph(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
+            inputs = (next(given) if isinstance(x, Tensor) else x for x in arguments)
+            outputs = RewritingInterpreter(graph).run(*inputs)
             self._outputs = [_OutputLayout(x) if isinstance(x, Tensor) else x for x in outputs]
             return [each for each in outputs if isinstance(each, Tensor)]
 

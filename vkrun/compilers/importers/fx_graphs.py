@@ -52,6 +52,8 @@ def text_of(
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             module = fx.export_and_import(_Call(function), *inputs, decomposition_table=table)
+    except InputError as error:  # PyTorch has added its graph to the message.
+        raise InputError(str(error).partition("\n")[0]) from None
     except Exception as error:  # Neither library has a common class for its errors.
         cause = printable(" ".join(str(error).split())[:300] or type(error).__name__)
         raise InputError(f"torch-mlir cannot import {_SUBJECT}: {cause}") from error

@@ -55,6 +55,7 @@ _FAULTS: dict[str, tuple[str, Callable[[_OnnxNode], object]]] = {
         "of uint8 with a zero point for each channel",
         lambda x: x.has_type(0, "UINT8") and x.shape_of(2) not in ((), (1,)),
     ),
+    "Gemm": ("with alpha and no C", lambda x: x.attributes.get("alpha", 1) != 1 and not x.input(2)),
     "GridSample": ("in the mode nearest", lambda x: x.attributes.get("mode") == b"nearest"),
     "HammingWindow": ("in its forms after opset 17", lambda x: x.version > 17),
     "LRN": ("of float16", lambda x: x.has_type(0, "FLOAT16")),

@@ -15,6 +15,7 @@ _TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 _MOST_SECONDS = 600  # On a few ops, its patterns never come to an end.
 _SHIFT = re.compile(rb"%(\d+) = arith\.sh(l|ru|rs)i (%\w+), (%in\w*) : i(\d+)")
 _OP = re.compile(r'name = "((?:onnx|torch)\.[\w.]+)"|"((?:onnx|torch)\.[\w.]+)"\(')
+_CULPRIT = re.compile(r"onnx|torch\.(?!operator|constant|prim\.)")  # The others only feed an op.
 
 
 def find_tool() -> str | None:
@@ -48,9 +49,7 @@ def to_linalg(module: bytes, first_passes: str, subject: str) -> bytes:
         return _SHIFT.sub(_defined_shift, result.stdout)
     said = result.stderr.decode(errors="replace")
     errors = re.findall(r"error: (?:loc\(.*?\): )?(.*)", said)
-    names = [
-        name for pair in _OP.findall(said) for name in pair if name not in ("", "torch.operator")
-    ]
+    names = [name for pair in _OP.findall(said) for name in pair if _CULPRIT.match(name)]
     cause = errors[0].partition(" that was explicitly")[0] if errors else "it has crashed"
     what = f"{names[0]} in {subject}" if names else subject
     raise InputError(f"torch-mlir cannot lower {what}: {printable(cause[:300])}")

@@ -32,7 +32,7 @@ def _promoted(a: Any, b: Any) -> list[Tensor]:
     ]
 
 
-def _signed(x: Any) -> Any:
+def widened_bytes(x: Any) -> Any:
     """Return a uint8 tensor in a wider type. torch-mlir reads its bits with a sign."""
     return x.to(torch.int32) & 0xFF if isinstance(x, Tensor) and x.dtype == torch.uint8 else x
 
@@ -55,6 +55,11 @@ def _clamp(op: Any, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else _extreme(aten.minimum.default, x, max)
 
 
+@_repairs(aten.hardtanh.default)
+def _hardtanh(op: Any, x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    return _clamp(op, x, min_val, max_val).to(x.dtype)
+
+
 @_repairs(aten.reciprocal.default)
 def _reciprocal(op: Any, x: Tensor) -> Tensor:
     """Give infinity for 0, where torch-mlir has an assertion."""
@@ -68,14 +73,18 @@ def _reciprocal(op: Any, x: Tensor) -> Tensor:
     aten.argmin.default,
 )
 def _comparison(op: Any, *arguments: Any, **options: Any) -> Any:
-    return op(*map(_signed, arguments), **options) if _has_bytes(*arguments) else NotImplemented
+    return (
+        op(*map(widened_bytes, arguments), **options) if _has_bytes(*arguments) else NotImplemented
+    )
 
 
 @_repairs(
     aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.abs.default
 )
 def _selection(op: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
-    return op(_signed(x), *arguments, **options).to(x.dtype) if _has_bytes(x) else NotImplemented
+    return (
+        op(widened_bytes(x), *arguments, **options).to(x.dtype) if _has_bytes(x) else NotImplemented
+    )
 
 
 @_repairs(aten.max.dim, aten.min.dim, aten.sort.default, aten.sort.stable, aten.topk.default)
@@ -84,7 +93,7 @@ def _selection_with_indices(op: Any, x: Tensor, *arguments: Any, **options: Any)
         return torch.sort(x, options.get("dim", -1), options.get("descending", False))
     if not _has_bytes(x):
         return NotImplemented
-    values, indices = op(_signed(x), *arguments, **options)
+    values, indices = op(widened_bytes(x), *arguments, **options)
     return values.to(x.dtype), indices
 
 
@@ -92,7 +101,7 @@ def _selection_with_indices(op: Any, x: Tensor, *arguments: Any, **options: Any)
 def _sum(op: Any, x: Tensor, *arguments: Any, dtype: Any = None, **options: Any) -> Any:
     """Add up floats of 16 bits in 32, as PyTorch does."""
     if _has_bytes(x):
-        return op(_signed(x), *arguments, dtype=dtype, **options)
+        return op(widened_bytes(x), *arguments, dtype=dtype, **options)
     if (dtype or x.dtype) not in (torch.float16, torch.bfloat16):
         return NotImplemented
     return op(x.float(), *arguments, **options).to(dtype or x.dtype)
@@ -107,7 +116,7 @@ def _division(op: Any, a: Any, b: Any, rounding_mode: str | None = "floor") -> A
         return NotImplemented if is_plain else torch.div(a, b, rounding_mode="floor")
     if rounding_mode == "trunc" and dtype != torch.uint8:
         return NotImplemented
-    a, b = map(_signed, _promoted(a, b))
+    a, b = map(widened_bytes, _promoted(a, b))
     quotient = torch.div(a, b, rounding_mode="trunc")
     is_above = (quotient * b != a) & ((a < 0) ^ (b < 0))
     return torch.where(is_above, quotient - 1, quotient).to(dtype)
@@ -116,7 +125,7 @@ def _division(op: Any, a: Any, b: Any, rounding_mode: str | None = "floor") -> A
 @_repairs(aten.remainder.Tensor, aten.remainder.Scalar, aten.fmod.Tensor, aten.fmod.Scalar)
 def _remainder(op: Any, a: Tensor, b: Any) -> Any:
     return (
-        op(_signed(a), _signed(b)).to(torch.result_type(a, b))
+        op(widened_bytes(a), widened_bytes(b)).to(torch.result_type(a, b))
         if _has_bytes(a, b)
         else NotImplemented
     )
@@ -129,7 +138,9 @@ def _left_shift(op: Any, a: Tensor, b: Any) -> Tensor:
 
 @_repairs(aten.__rshift__.Tensor, aten.__rshift__.Scalar)
 def _right_shift(op: Any, a: Tensor, b: Any) -> Tensor:
-    return torch.bitwise_right_shift(*map(_signed, _promoted(a, b))).to(torch.result_type(a, b))
+    return torch.bitwise_right_shift(*map(widened_bytes, _promoted(a, b))).to(
+        torch.result_type(a, b)
+    )
 
 
 @_repairs(aten.index.Tensor)
