@@ -61,6 +61,10 @@ def test_a_race_names_both_accesses(device, each_way):
     assert (race.details["argument"], race.details["index"]) == (1, 3)
 
 
+def test_two_updates_race_even_if_they_store_the_same(device):
+    assert_blames(device, case_of(Example("if (t == 0) o[0] |= 1;  // here", [1])), "race")
+
+
 def test_a_race_between_two_lines_is_one_finding(device):
     body = "s[t] = a[i]; barrier();\nint x = s[63 - t];  // here\ns[t] = x + 1; o[i] = x;  // here"
     assert len(assert_blames(device, case_of(Example(body, A)), "race")) == 1

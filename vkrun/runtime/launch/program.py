@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
+from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError, quoted
 from vkrun.runtime.arguments.parameters import parameter_of
 from vkrun.runtime.arguments.textures import chosen_samplers
@@ -69,7 +70,8 @@ class Program(KernelModule):
     def rewritten(self, module: Module) -> "Program":
         """Return the same kernel with the same settings, for a module that was made from it."""
         if module not in self.rewrites:
-            program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
+            with collector_paused():
+                program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
             program.samplers, program.origin = self.samplers, self.origin
             program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
             self.rewrites[module] = program

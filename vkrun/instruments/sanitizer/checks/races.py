@@ -140,10 +140,16 @@ class RaceCheck(Check):
         code = self._code
         return (code.workgroup * 7 + code.lane) % _SCRATCH_CELLS * _LARGEST_CELL + self._scratch
 
+    def _own_value(self) -> Word:
+        """Emit a hash for a write that conflicts with any other, whatever the two store."""
+        code = self._code
+        return (code.workgroup * code.invocations + code.lane + 1).hashed()
+
     def _hash_of_value(self, access: Access) -> Word:
         code, instruction = self._code, access.instruction
-        if instruction.opcode not in (Op.Store, Op.ImageWrite, Op.CooperativeMatrixStoreKHR):
-            return code.lane.hashed()  # The value is not at hand, so it counts as its own.
+        has_value = instruction.opcode in (Op.Store, Op.ImageWrite, Op.CooperativeMatrixStoreKHR)
+        if not has_value or id(instruction) in self._shadows.updating_stores:
+            return code.computed_once("own value", self._own_value)
         value = instruction.texel if instruction.opcode == Op.ImageWrite else instruction.object
         words = itertools.islice(code.words_of(value, code.module.type_of(value)), MAX_SCALARS)
         return functools.reduce(lambda mixed, word: (mixed + word).hashed(), words, code.word(1))

@@ -15,6 +15,7 @@ from vkrun.base.overlaps import OverlapGroup, group_overlaps
 from vkrun.instruments.sanitizer.check import CheckedDispatch
 from vkrun.instruments.sanitizer.checked_code import ROW, CheckedCode
 from vkrun.instruments.sanitizer.extents import extent_of, layout_of_root
+from vkrun.instruments.sanitizer.shadow.updates import updates_in
 from vkrun.instruments.settings import DispatchSettings, KernelMemory, may_leave_arguments
 from vkrun.spirv.analysis.accesses import Access
 from vkrun.spirv.generated_grammar import Decoration
@@ -123,7 +124,9 @@ class Shadows:
 
     def __init__(self, code: CheckedCode, aliasing: Aliasing) -> None:
         self._code, self._aliasing = code, aliasing
-        accesses = defaultdict(list)
+        updates, accesses = [*updates_in(code)], defaultdict(list)
+        self._needless = {id(load.instruction) for load, _ in updates}
+        self.updating_stores = {id(store.instruction) for _, store in updates}
         for access in code.accesses:
             if (key := self._key_of(access)) is not None:
                 accesses[key].append(access)
@@ -144,6 +147,8 @@ class Shadows:
 
     def _key_of(self, access: Access) -> Hashable:
         code, root = self._code, access.path.variable
+        if id(access.instruction) in self._needless:
+            return None
         if access.space == "address":
             return _SHARED
         if access.space == "workgroup" and code.is_variable(root):
