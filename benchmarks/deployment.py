@@ -91,9 +91,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("decoders", nargs="*", type=Path, help="model files, as for generate.py")
     for path in parser.parse_args().decoders:
-        runs = [(time.time(), python(DECODE, path)) for _ in range(6)][
-            1:
-        ]  # The first warms caches.
+        python(DECODE, path)  # It warms the caches.
+        runs = [(time.time(), python(DECODE, path)) for _ in range(5)]
         first = statistics.median(times[0] - start for start, times in runs)
         each = statistics.median(float(np.median(np.diff(times))) for _, times in runs)
         print(f"{path.name}: the first token after {first:.2f} s, then {1 / each:.1f} a second")
