@@ -233,7 +233,12 @@ def test_rewritten_modules_are_valid(target):
     assert_valid(normalization.normalize(program.analysis, program.entry, changes))
     code = CheckedCode(program, [2, 1, 1])
     shadows = Shadows(code, Aliasing(frozenset(range(4)), frozenset(), 16))
-    checks = [BoundsCheck(code), RaceCheck(code, shadows, 8), LocalCheck(code), NanCheck(code)]
+    checks = [
+        BoundsCheck(code),
+        RaceCheck(code, shadows, 8, True),
+        LocalCheck(code),
+        NanCheck(code),
+    ]
     assert_valid(code.run(checks).to_bytes())
 
 

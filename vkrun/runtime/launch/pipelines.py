@@ -14,7 +14,13 @@ from vkrun.runtime.launch.sequence import KernelUse
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.interface import Binding
 from vkrun.spirv.parsing import parse
-from vkrun.spirv.passes.memory_model import has_atomics, with_relaxed_atomics, without_empty_orders
+from vkrun.spirv.passes.memory_model import (
+    has_atomics,
+    has_barriers,
+    with_relaxed_atomics,
+    without_empty_orders,
+    without_lone_fences,
+)
 from vkrun.spirv.passes.normalization import normalize
 from vkrun.spirv.passes.reconvergence import with_reconvergence
 
@@ -82,6 +88,8 @@ class Pipelines:
             code = with_relaxed_atomics(code)
         elif program.from_mlir and has_atomics(program.analysis.module):
             code = without_empty_orders(code)
+        if self._launcher.target.waits_at_fences and has_barriers(program.analysis.module):
+            code = without_lone_fences(code)
         if program.requests.reconverges and program.uses_subgroups:
             code = with_reconvergence(code, self._launcher.target.features)
         push_bytes = round_up(entry.push_constant_bytes, 4)

@@ -1,7 +1,9 @@
 """Rewrites of what a kernel's barriers and atomics order."""
 
+import itertools
 from collections.abc import Callable
 
+from vkrun.spirv.analysis.accesses import memory_operands
 from vkrun.spirv.analysis.constants import Constants
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.usage import WRITE
@@ -22,10 +24,16 @@ from vkrun.spirv.parsing import parse
 
 _SWAPS = Op.AtomicCompareExchange, Op.AtomicCompareExchangeWeak
 _SHARED = StorageClass.StorageBuffer, StorageClass.Workgroup
+_SEEN = *_SHARED, StorageClass.Uniform, StorageClass.PhysicalStorageBuffer  # By other invocations.
+_FENCE_FLOW = Op.MemoryBarrier, Op.ControlBarrier, Op.Label
 
 
 def has_atomics(module: Module) -> bool:
     return any(any(module.find(opcode)) for opcode in ATOMIC_OPS)
+
+
+def has_barriers(module: Module) -> bool:
+    return any(module.find(Op.MemoryBarrier)) or any(module.find(Op.ControlBarrier))
 
 
 def with_relaxed_atomics(code: bytes) -> bytes:
@@ -34,6 +42,38 @@ def with_relaxed_atomics(code: bytes) -> bytes:
     A CPU's atomics keep every order without being asked.
     """
     relax_atomics(builder := ModuleBuilder(parse(code)))
+    return builder.finish().to_bytes()
+
+
+def without_lone_fences(code: bytes) -> bytes:
+    """Return a module for a CPU's driver that takes a fence for a barrier, and so loses work.
+
+    A subgroup's barrier is only a fence there, since its lanes run in step. One in front of a
+    workgroup's barrier does no harm. If there is any other, all go, and accesses become volatile
+    so that the compiler keeps their order. The CPU's atomics keep it too.
+    """
+    builder = ModuleBuilder(module := parse(code))
+    integer = Constants(module).integer
+
+    def role_of(each: Instruction) -> int:
+        is_narrow = each.opcode == Op.ControlBarrier and integer(each.execution) == Scope.Subgroup
+        return Op.MemoryBarrier if is_narrow else each.opcode
+
+    flow = [role_of(each) for each in builder.code if each.opcode in _FENCE_FLOW]
+    if (Op.MemoryBarrier, Op.Label) not in itertools.pairwise([*flow, Op.Label]):
+        return code
+
+    def in_order(each: Instruction) -> Instruction:
+        if (
+            each.opcode not in (Op.Load, Op.Store)
+            or module.storage_class(each.pointer) not in _SEEN
+        ):
+            return each
+        mask, *parameters = memory_operands(each)
+        head = (each.result_type, each.result, each.pointer) if each.result else each.operands[:2]
+        return make(each.opcode, *head, mask | MemoryAccess.Volatile, *parameters)
+
+    builder.code = [in_order(each) for each in builder.code if role_of(each) != Op.MemoryBarrier]
     return builder.finish().to_bytes()
 
 
