@@ -88,7 +88,7 @@ def layer_version():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: runs on each driver, so `make test` repeats it")
-    config.addinivalue_line("markers", "slow: takes several seconds, so `make test-quick` skips it")
+    config.addinivalue_line("markers", "slow: takes long, so `make test-quick` skips it")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Else children may inherit SIG_IGN.
     folder = tempfile.mkdtemp(prefix="vkrun-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -18,6 +18,8 @@ from tests.simulated_gpu.scripts import (
     python,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_lost_device_is_status_4(simulate, backend):

@@ -13,6 +13,8 @@ from tests.compilers.mlir.helpers import compile_to_spirv, i32, load, save, smal
 from vkrun.compilers.mlir import user_pipeline
 from vkrun.compilers.mlir.tools import find_mlir_opt
 
+pytestmark = pytest.mark.slow
+
 LARGER = """
     func.func @larger(%a: tensor<4xi32>, %b: tensor<4xi32>) -> tensor<4xi32> {
       %larger = tosa.maximum %a, %b : (tensor<4xi32>, tensor<4xi32>) -> tensor<4xi32>

@@ -23,7 +23,7 @@ from tests.devtools.applications.hosting import (
 )
 from vkrun.cases import casefile
 
-pytestmark = pytest.mark.usefixtures("with_host")
+pytestmark = [pytest.mark.usefixtures("with_host"), pytest.mark.slow]
 MIRRORED = (A + 5).reshape(2, 32)[:, ::-1].ravel()
 PICTURE = (A + 0x04030201).astype("<u4").view("u1").reshape(8, 8, 4)
 SHIFTED = np.roll(PICTURE, -1, axis=1)[..., [2, 1, 0, 3]].copy().view("<u4").ravel()

@@ -79,6 +79,7 @@ def test_no_round_starts_once_the_time_is_up(path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_sees_the_progress_of_a_search(path):
     reader, writer = os.openpty()
     result = support.run(

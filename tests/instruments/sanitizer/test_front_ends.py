@@ -15,6 +15,8 @@ from tests.kernel_files import write
 from tests.support import cli
 from vkrun.runtime.launch.instrumentation import InstrumentedSubmit
 
+pytestmark = pytest.mark.slow
+
 STORE = """
     OpCapability Shader
     OpMemoryModel Logical GLSL450
@@ -222,7 +224,6 @@ def test_pytest_checks_fixtures_and_case_files():
     assert all("racy" in line for line in done.stdout.splitlines() if line.startswith("FAILED"))
 
 
-@pytest.mark.slow
 def test_a_check_that_skips_something_does_not_pass():
     """The copy is too large to be followed."""
     text = support.glsl_text(

@@ -306,6 +306,7 @@ def test_float_atomics_need_their_exact_feature(device, place, feature):
             vkrun.load(code, device=device)
 
 
+@pytest.mark.slow
 def test_an_interrupt_loses_no_queued_launch(driver):
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     with vkrun.Device(backend="vulkan") as device:

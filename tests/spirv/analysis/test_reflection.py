@@ -242,6 +242,7 @@ def test_rewritten_modules_are_valid(target):
     assert_valid(code.run(checks).to_bytes())
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.lists(

@@ -8,6 +8,8 @@ import pytest
 from tests import support
 from tests.compilers.mlir.helpers import has_type, indices, launch, save
 
+pytestmark = pytest.mark.slow
+
 
 def program(folder, body, symbols=""):
     text = f"""module attributes {{gpu.container_module}} {{ {symbols}

@@ -18,7 +18,7 @@ from vkrun.compilers import shaders
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.parsing import parse
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = [pytest.mark.usefixtures("in_empty_folder"), pytest.mark.slow]
 
 MAIN = "[numthreads(1, 1, 1)] void main()"
 HEAD = """

@@ -8,6 +8,8 @@ from tests import support
 from tests.compilers.mlir import helpers
 from tests.compilers.mlir.helpers import f32, kernel, save
 
+pytestmark = pytest.mark.slow
+
 INF, NAN = np.inf, np.nan
 
 
