@@ -32,6 +32,8 @@ class Quirks(NamedTuple):
     miscompares_extended: bool = False
     # It takes a memory fence for a barrier, which breaks an uneven loop. Lavapipe 22.3 does.
     waits_at_fences: bool = False
+    # It takes a subgroup's barrier for the workgroup's, with the same effect.
+    widens_subgroup_barriers: bool = False
     # It starts a new subgroup with each row of a workgroup, and numbers them as if it did not.
     misnumbers_subgroups: bool = False
     # The lanes of a subgroup are those of one of the processor's registers.
@@ -62,7 +64,13 @@ _BY_KIND = {
     "integrated": ["shares_memory"],
 }
 _BY_NAME = {
-    "llvmpipe": ["is_preferred", "gains_from_yielding", "splits_vectors", "has_accurate_sine"],
+    "llvmpipe": [
+        "is_preferred",
+        "gains_from_yielding",
+        "splits_vectors",
+        "has_accurate_sine",
+        "widens_subgroup_barriers",
+    ],
     "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.

@@ -18,6 +18,7 @@ class Target(NamedTuple):
     cooperative_matrices: tuple[CooperativeMatrix, ...]
     emulates: bool  # Whether vkrun should stand in for a feature, since no backend does better.
     waits_at_fences: bool  # Whether it takes an atomic that orders memory for a barrier.
+    widens_subgroup_barriers: bool  # Whether the whole workgroup waits at one.
     subgroup_size: int
     subgroup_sizes: tuple[int, ...]  # Those that a kernel can require.
     max_sized_subgroups: int  # In a workgroup that is promised that size; 0 if none can be.

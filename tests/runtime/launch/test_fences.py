@@ -1,4 +1,4 @@
-"""Fences that only some invocations pass, at which lavapipe 22.3 would wait for the others."""
+"""Fences that only some invocations pass, at which lavapipe would wait for the others."""
 
 import numpy as np
 import pytest

@@ -17,9 +17,11 @@ from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes.memory_model import (
     has_atomics,
     has_barriers,
+    has_subgroup_barriers,
     with_relaxed_atomics,
     without_empty_orders,
     without_lone_fences,
+    without_subgroup_barriers,
 )
 from vkrun.spirv.passes.normalization import normalize
 from vkrun.spirv.passes.reconvergence import with_reconvergence
@@ -88,6 +90,10 @@ class Pipelines:
             code = with_relaxed_atomics(code)
         elif program.from_mlir and has_atomics(program.analysis.module):
             code = without_empty_orders(code)
+        if self._launcher.target.widens_subgroup_barriers and has_subgroup_barriers(
+            program.analysis
+        ):
+            code = without_subgroup_barriers(code)
         if self._launcher.target.waits_at_fences and has_barriers(program.analysis.module):
             code = without_lone_fences(code)
         if program.requests.reconverges and program.uses_subgroups:

@@ -45,21 +45,35 @@ def with_relaxed_atomics(code: bytes) -> bytes:
     return builder.finish().to_bytes()
 
 
-def without_lone_fences(code: bytes) -> bytes:
-    """Return a module for a CPU's driver that takes a fence for a barrier, and so loses work.
+def has_subgroup_barriers(analysis: Analysis) -> bool:
+    barriers = analysis.module.find(Op.ControlBarrier)
+    return any(analysis.constants.integer(each.execution) == Scope.Subgroup for each in barriers)
 
-    A subgroup's barrier is only a fence there, since its lanes run in step. One in front of a
-    workgroup's barrier does no harm. If there is any other, all go, and accesses become volatile
-    so that the compiler keeps their order. The CPU's atomics keep it too.
-    """
+
+def without_subgroup_barriers(code: bytes) -> bytes:
+    """Return a module with a fence in the place of each, for a driver whose lanes run in step."""
     builder = ModuleBuilder(module := parse(code))
     integer = Constants(module).integer
 
-    def role_of(each: Instruction) -> int:
-        is_narrow = each.opcode == Op.ControlBarrier and integer(each.execution) == Scope.Subgroup
-        return Op.MemoryBarrier if is_narrow else each.opcode
+    def as_fence(each: Instruction) -> Instruction:
+        if each.opcode != Op.ControlBarrier or integer(each.execution) != Scope.Subgroup:
+            return each
+        if integer(each.semantics) < MemorySemantics.UniformMemory:
+            return make(Op.Nop)
+        return make(Op.MemoryBarrier, each.memory, each.semantics)
 
-    flow = [role_of(each) for each in builder.code if each.opcode in _FENCE_FLOW]
+    builder.rewrite_code(as_fence)
+    return builder.finish().to_bytes()
+
+
+def without_lone_fences(code: bytes) -> bytes:
+    """Return a module for a CPU's driver that takes a fence for a barrier, and so loses work.
+
+    A fence in front of a barrier does no harm. If there is any other, all go, and accesses become
+    volatile so that the compiler keeps their order. The CPU's atomics keep it too.
+    """
+    builder = ModuleBuilder(module := parse(code))
+    flow = [each.opcode for each in builder.code if each.opcode in _FENCE_FLOW]
     if (Op.MemoryBarrier, Op.Label) not in itertools.pairwise([*flow, Op.Label]):
         return code
 
@@ -73,7 +87,7 @@ def without_lone_fences(code: bytes) -> bytes:
         head = (each.result_type, each.result, each.pointer) if each.result else each.operands[:2]
         return make(each.opcode, *head, mask | MemoryAccess.Volatile, *parameters)
 
-    builder.code = [in_order(each) for each in builder.code if role_of(each) != Op.MemoryBarrier]
+    builder.code = [in_order(each) for each in builder.code if each.opcode != Op.MemoryBarrier]
     return builder.finish().to_bytes()
 
 

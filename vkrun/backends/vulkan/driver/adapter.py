@@ -195,6 +195,7 @@ class Adapter:
             cooperative_matrices=self._matrices() if "cooperativeMatrix" in features else (),
             emulates=bool(features),
             waits_at_fences=self.quirks.waits_at_fences,
+            widens_subgroup_barriers=self.quirks.widens_subgroup_barriers,
             subgroup_size=subgroups.subgroupSize,
             subgroup_sizes=tuple(
                 size
