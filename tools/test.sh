@@ -12,7 +12,7 @@ if [ "${1:-}" = quick ]; then
   VK_ICD_FILENAMES=${VK_ICD_FILENAMES:-$(echo /usr/share/vulkan/icd.d/lvp_icd*.json)} \
     TESTS_QUICK=1 exec pytest -q -n auto
 fi
-for platform in linux darwin win32; do mypy --platform "$platform"; done
+printf '%s\n' linux darwin win32 | xargs -P 3 -I {} mypy --platform {} --cache-dir .mypy_cache/{}
 
 # The runs below share what they compile.
 TESTS_CACHE_DIR=$(mktemp -d)
@@ -40,5 +40,7 @@ elif [ -n "${CI:-}" ]; then
   echo "CI needs micromamba, for a current lavapipe." >&2
   exit 1
 fi
-pytest -q -n auto
+# The current lavapipe has optimised the sanitizer's kernels. Here that would take most of the time.
+GALLIVM_PERF=nopt pytest -q -n auto tests/instruments/sanitizer
+pytest -q -n auto --ignore tests/instruments/sanitizer
 python -m tools.gpu_compilers

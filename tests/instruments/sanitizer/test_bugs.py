@@ -27,8 +27,13 @@ from vkrun.spirv.parsing import parse
 
 
 @pytest.fixture(params=["direct", "queued"])
-def each_way(request, monkeypatch):
-    """Checks each access at once, as in a short kernel, or through the queue, as in a long one."""
+def each_way(request, monkeypatch, device):
+    """Checks each access at once, as in a short kernel, or through the queue, as in a long one.
+
+    Lavapipe 22.3 queues nothing inside a loop, and is the slowest to compile.
+    """
+    if request.param == "queued" and device.engine.quirks.may_stop_loops:
+        pytest.skip("the test of a long kernel covers this driver's queue")
     limit = 1 << 20 if request.param == "direct" else 0
     monkeypatch.setattr(batching, "_MAX_DIRECT_IN_KERNEL", limit)
     monkeypatch.setattr(batching, "_MAX_DIRECT_IN_LOOP", limit)
