@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 from tests.support import ROOT, missing, need_module, run
+
+pytestmark = pytest.mark.slow
 
 GRAMMAR = ROOT / ".tools/conda/include/spirv/unified1/spirv.core.grammar.json"
 

@@ -13,7 +13,7 @@ from tests.compilers.mlir.helpers import kernel, save
 from tests.compilers.mlir.test_models import language_model
 from tests.support import cli
 
-pytestmark = pytest.mark.usefixtures("mlir_tools", "driver")
+pytestmark = [pytest.mark.usefixtures("mlir_tools", "driver"), pytest.mark.slow]
 SAMPLES = "2x4xf32=1,0,0,0,0,0,1,0"
 
 
@@ -30,7 +30,6 @@ def doubling(element):
     }}"""
 
 
-@pytest.mark.slow
 def test_every_command_takes_one_with_no_compiler_in_reach(tmp_path, two_drivers):
     compiled(tmp_path, (support.SHADERS / "classifier.mlir").read_text())
     (tmp_path / "kernel.mlir").unlink()

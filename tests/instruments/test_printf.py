@@ -9,7 +9,7 @@ import vkrun
 from tests.kernel_files import write
 from tests.support import cli, glsl_text
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder", "on_each_device")
+pytestmark = [pytest.mark.usefixtures("in_empty_folder", "on_each_device"), pytest.mark.slow]
 
 PRINTS = glsl_text(r"""
     #extension GL_EXT_debug_printf : require
@@ -56,7 +56,6 @@ def test_printf_takes_vectors_and_works_in_a_graph(device, capsys):
     assert capsys.readouterr().out == "0.0, 0.0 100% 0xff\n1.0, 1.0 100% 0xff\n"
 
 
-@pytest.mark.slow
 def test_output_past_the_limit_is_a_failure(capsys):
     x = np.zeros(200_000, np.float32)
     with pytest.raises(vkrun.UnsupportedError, match=r"was cut after .* 4 MiB"):

@@ -10,6 +10,8 @@ from tests.kernel_files import write
 from tests.simulated_gpu.scripts import calls, modules, python
 from vkrun.spirv.generated_grammar import ExecutionMode, Op
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def compiler():

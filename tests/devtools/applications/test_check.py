@@ -11,7 +11,7 @@ from tests import support, test_docs
 from tests.devtools.applications.hosting import BODY_LINE, KERNELS, A, host, line, report, under
 from tests.devtools.applications.test_capture import EVERYTHING, OUTPUTS
 
-pytestmark = pytest.mark.usefixtures("with_host")
+pytestmark = [pytest.mark.usefixtures("with_host"), pytest.mark.slow]
 FAULTS = {
     "racing": "race",
     "overrun": "out_of_bounds",
@@ -158,7 +158,6 @@ def test_each_kernel_is_compiled_once(simulate):
     assert Path("log").read_text().count("shader ") == 2 + 2  # By the program, and with checks.
 
 
-@pytest.mark.slow
 def test_what_cannot_be_checked_is_named_and_costs_only_itself(on_swiftshader):
     script = "racing:ab barrier endless:ac submit wait"
     checked = report("check", "--timeout", 2, *host(script), status=1)

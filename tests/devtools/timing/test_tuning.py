@@ -16,7 +16,7 @@ from tests.compilers.mlir.models import ModelWriter
 from vkrun.compilers.mlir.strategies import schedules
 from vkrun.devtools.timing import tuning
 
-pytestmark = pytest.mark.usefixtures("mlir_tools")
+pytestmark = [pytest.mark.usefixtures("mlir_tools"), pytest.mark.slow]
 
 X, WEIGHTS = small_integers(0, (8, 12), "f4"), small_integers(1, (16, 12), "f4")
 
@@ -79,7 +79,6 @@ def test_no_round_starts_once_the_time_is_up(path, monkeypatch):
     )
 
 
-@pytest.mark.slow
 def test_a_terminal_sees_the_progress_of_a_search(path):
     reader, writer = os.openpty()
     result = support.run(

@@ -7,6 +7,8 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import i32, save
 
+pytestmark = pytest.mark.slow
+
 
 def pad(source, low, high, types, filler="%nine"):
     return f"""tensor.pad {source} low[{low}] high[{high}] {{

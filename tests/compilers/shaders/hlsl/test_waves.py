@@ -9,7 +9,7 @@ import pytest
 import vkrun
 from tests.compilers.shaders.hlsl.intrinsics import TYPES, need_time_for
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder", "slang_for_hlsl")
+pytestmark = [pytest.mark.usefixtures("in_empty_folder", "slang_for_hlsl"), pytest.mark.slow]
 LANES = np.arange(4)  # One quad, which fits in a wave on every driver.
 ACTIVE = [0, 1, 3]
 

@@ -7,6 +7,8 @@ import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import f32, i32, indices, kernel, launch, load, save
 
+pytestmark = pytest.mark.slow
+
 SHARE = kernel(
     "%parts: memref<?xi32>",
     r"""%zero = arith.constant 0 : i32
@@ -63,7 +65,6 @@ def test_a_failed_assertion_names_its_line_and_silences_its_invocation(device, t
     assert capsys.readouterr().out == "0 is 2\n1 is 3\n0 is 2\n2 is 4\n"
 
 
-@pytest.mark.slow
 def test_a_failure_is_not_lost_when_the_log_is_full(device, tmp_path, capsys):
     parts = np.ones(200_000, np.int32)
     parts[-1] = 0

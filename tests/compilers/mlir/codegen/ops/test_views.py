@@ -18,6 +18,8 @@ from tests.compilers.mlir.helpers import (
     save,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("element", ["i16", "f16", "f32", "f64"])
 def test_a_view_reads_and_writes_the_bytes(load, device, element):
