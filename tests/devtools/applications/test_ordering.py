@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vkrun.devtools.applications import barriers
-from vkrun.devtools.applications.model.ordering import (
+from vkrun.devtools.applications.model.ordering import OrderTracker
+from vkrun.devtools.applications.model.sync_steps import (
     COMPUTE,
     BarrierStep,
     BoundUse,
     DispatchStep,
-    OrderTracker,
     SignalStep,
     WaitStep,
 )

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from vkrun.base.errors import counted, printable
 from vkrun.devtools.applications.capture import SavedDispatch
-from vkrun.devtools.applications.model.ordering import INDIRECT, BarrierCandidate, BoundUse
+from vkrun.devtools.applications.model.ordering import BarrierCandidate
+from vkrun.devtools.applications.model.sync_steps import INDIRECT, BoundUse
 from vkrun.devtools.applications.replay import Footprints
 from vkrun.instruments.findings import Finding
 from vkrun.instruments.footprint import READS, WRITES, AccessSite

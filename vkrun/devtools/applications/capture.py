@@ -15,8 +15,9 @@ from vkrun.devtools.applications.census import Census
 from vkrun.devtools.applications.model.modules import ModuleCache
 from vkrun.devtools.applications.model.ordering import BarrierCandidate
 from vkrun.devtools.applications.process.channel import LayerChannel
+from vkrun.devtools.applications.sessions.probes import SnapshotProbe
 from vkrun.devtools.applications.sessions.session import SubmittedDispatch
-from vkrun.devtools.applications.sessions.snapshots import SnapshotProbe, SnapshotSession
+from vkrun.devtools.applications.sessions.snapshots import SnapshotSession
 from vkrun.devtools.capture.case_writer import CaseWriter, plain_name
 from vkrun.devtools.capture.record import DispatchRecord
 from vkrun.values.chunk_lists import CHUNK_LIST_SUFFIX, chunk_paths

@@ -10,8 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 from vkrun.base.integers import round_up
 from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.devtools.applications.model.kernels import AppKernel
-from vkrun.devtools.applications.model.ordering import BarrierStep, EventStep
 from vkrun.devtools.applications.model.resources import UncapturableError
+from vkrun.devtools.applications.model.sync_steps import BarrierStep, EventStep
 from vkrun.devtools.applications.process.channel import LayerCommand
 from vkrun.devtools.applications.sessions.blocks import BlockPlace, BlockPool, SnapshotBlock
 

@@ -14,7 +14,7 @@ from vkrun.base.errors import as_error, printable
 from vkrun.devtools.applications import generated_vulkan as vk
 from vkrun.devtools.applications.census import Census
 from vkrun.devtools.applications.model.kernels import AppKernelTable
-from vkrun.devtools.applications.model.ordering import SignalStep, SyncStep, WaitStep
+from vkrun.devtools.applications.model.sync_steps import SignalStep, SyncStep, WaitStep
 from vkrun.devtools.applications.process.channel import LayerChannel, LayerRequest
 from vkrun.devtools.applications.process.messages import MessageReader, MessageRouter
 from vkrun.devtools.applications.sessions.blocks import BlockPlace, BlockPool

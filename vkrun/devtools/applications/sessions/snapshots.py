@@ -2,30 +2,18 @@
 
 import dataclasses
 import functools
-import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from vkrun.base.errors import Error
 from vkrun.devtools.applications.census import Census
-from vkrun.devtools.applications.model import ordering
 from vkrun.devtools.applications.model.arguments import (
     BoundMemory,
-    DispatchArguments,
     find_arguments,
     grid_memory,
 )
-from vkrun.devtools.applications.model.descriptors import BoundSet, BoundState, DescriptorTable
+from vkrun.devtools.applications.model.descriptors import BoundState, DescriptorTable
 from vkrun.devtools.applications.model.modules import ModuleCache
-from vkrun.devtools.applications.model.ordering import (
-    BarrierCandidate,
-    BarrierStep,
-    BoundUse,
-    DispatchStep,
-    EventStep,
-    OrderTracker,
-    SyncStep,
-)
+from vkrun.devtools.applications.model.ordering import BarrierCandidate, OrderTracker
 from vkrun.devtools.applications.model.resources import (
     AppMemory,
     BufferRange,
@@ -33,38 +21,35 @@ from vkrun.devtools.applications.model.resources import (
     ResourceTable,
     UncapturableError,
 )
+from vkrun.devtools.applications.model.sync_steps import (
+    BarrierStep,
+    DispatchStep,
+    EventStep,
+    SyncStep,
+)
 from vkrun.devtools.applications.process.channel import LayerChannel, LayerCommand, LayerRequest
 from vkrun.devtools.applications.process.messages import integers_in
 from vkrun.devtools.applications.sessions.copies import CopyPlanner, CopyReader, MemoryCopy
+from vkrun.devtools.applications.sessions.probes import (
+    GRID,
+    Grid,
+    SnapshotProbe,
+    descriptors_of,
+    record_of,
+    uses_of,
+    versions_of,
+)
 from vkrun.devtools.applications.sessions.recordings import CommandRecording, RecordedDispatch
 from vkrun.devtools.applications.sessions.session import (
     DeviceSession,
     ReadResult,
     SubmittedDispatch,
 )
-from vkrun.devtools.capture.record import DispatchRecord, MemorySnapshot
-from vkrun.instruments.settings import AddressSpace, DispatchSettings
+from vkrun.devtools.capture.record import DispatchRecord
 from vkrun.spirv.interface import NO_SET
 
-_GRID = struct.Struct("=III")
 _MAX_SETS = 64
 _CONDITIONAL = "it is under conditional rendering, so it may not have run"
-Grid = tuple[int, int, int]
-
-
-class SnapshotProbe(NamedTuple):
-    """What a dispatch takes, and the copies that the layer has recorded around it."""
-
-    bound: DispatchArguments
-    grid: Grid | BoundMemory
-    before: Sequence[MemoryCopy]
-    after: Sequence[MemoryCopy]  # Of what it may write.
-    sets: dict[int, BoundSet | None]
-    versions: list[int]  # Of those sets, when it was recorded.
-
-    @property
-    def inputs(self) -> list[BoundMemory]:
-        return self.bound.all_memory + ([self.grid] if isinstance(self.grid, BoundMemory) else [])
 
 
 class RecordSink(Protocol):
@@ -277,8 +262,8 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
 
     def on_dispatch_indirect(self, commands: int, handle: int, offset: int) -> None:
         buffer = self._resources.buffers.get(handle)
-        if buffer and buffer.is_copyable and offset + _GRID.size <= buffer.size:
-            self._dispatch(commands, grid_memory(BufferRange(buffer, offset, _GRID.size)))
+        if buffer and buffer.is_copyable and offset + GRID.size <= buffer.size:
+            self._dispatch(commands, grid_memory(BufferRange(buffer, offset, GRID.size)))
         else:
             self._dispatch(commands, (0, 0, 0), "its grid cannot be copied")
 
@@ -331,7 +316,7 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         bound = find_arguments(kernel, sets, state.bound.push, self._resources)
         if not bound.all_memory:
             raise UncapturableError("it has no memory, so a case could expect nothing of it")
-        probe = SnapshotProbe(bound, grid, (), (), sets, _versions(sets))
+        probe = SnapshotProbe(bound, grid, (), (), sets, versions_of(sets))
         outputs = [each for each in bound.all_memory if each.memory.is_written]
         recording.prepare_marker()
         first, second = [int(LayerCommand.BARRIER)], [int(LayerCommand.BARRIER)]
@@ -352,7 +337,7 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         self, recorded: RecordedDispatch[SnapshotProbe]
     ) -> RecordedDispatch[SnapshotProbe]:
         probe = recorded.probe
-        if probe is None or _versions(probe.sets) == probe.versions:
+        if probe is None or versions_of(probe.sets) == probe.versions:
             return recorded
         try:
             kernel = self._sink.modules.reflect(recorded.kernel)
@@ -360,7 +345,7 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         except (UncapturableError, Error) as error:
             return recorded.refused(str(error))
         settled = {NO_SET, *(n for n, each in probe.sets.items() if each and each.is_pushed)}
-        if _descriptors(now, settled) != _descriptors(probe.bound, settled):
+        if descriptors_of(now, settled) != descriptors_of(probe.bound, settled):
             return recorded.refused("its descriptors were updated after it had been recorded")
         return recorded
 
@@ -368,25 +353,13 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         if self._sink.candidates is None:
             return
         if isinstance(step, SubmittedDispatch):
-            uses = [
-                BoundUse(
-                    each.memory.storage,
-                    each.memory.start,
-                    each.memory.start + each.source.size,
-                    writes,
-                    ordering.INDIRECT if each is step.probe.grid else ordering.COMPUTE,
-                )
-                for each in step.probe.inputs
-                if not isinstance(each.source, bytes)
-                for writes in _accesses(each, step.probe)
-            ]
-            self._order.add_step(queue, DispatchStep(step.number, uses))
+            self._order.add_step(queue, DispatchStep(step.number, uses_of(step.probe)))
         else:
             self._order.add_step(queue, step)
 
     def save_finished(self, dispatch: SubmittedDispatch[SnapshotProbe], read: ReadResult) -> None:
         probe = dispatch.probe
-        record = _record(probe, CopyReader(read), probe.before, [*probe.before, *probe.after])
+        record = record_of(probe, CopyReader(read), probe.before, [*probe.before, *probe.after])
         self._sink.save(dispatch, self.device_name, record)
 
     def save_started(
@@ -396,7 +369,9 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
         if before is None:
             return False
         reader = CopyReader(read or functools.partial(self.blocks.read, refreshes=False))
-        return self._sink.save(dispatch, self.device_name, _record(dispatch.probe, reader, before))
+        return self._sink.save(
+            dispatch, self.device_name, record_of(dispatch.probe, reader, before)
+        )
 
     def _mapped_inputs(self, probe: SnapshotProbe) -> list[MemoryCopy] | None:
         """Return the inputs of a dispatch that has not started, if all their memory is mapped."""
@@ -412,50 +387,3 @@ class SnapshotSession(DeviceSession[SnapshotProbe]):
                 source = bytes(data)
             copies.append(MemoryCopy(storage, start, len(source), source, texels))
         return copies
-
-
-def _accesses(bound: BoundMemory, probe: SnapshotProbe) -> list[bool]:
-    """Return False if a dispatch may read some memory, and True if it may write that."""
-    binding = bound.memory.binding
-    may_write = bound.memory.is_written and bound is not probe.grid
-    return [False] * (binding is None or binding.read) + [True] * may_write
-
-
-def _versions(sets: dict[int, BoundSet | None]) -> list[int]:
-    """Return the versions of the sets that can still change. Pushed descriptors cannot."""
-    return [each.set.version for each in sets.values() if each and not each.is_pushed]
-
-
-def _descriptors(bound: DispatchArguments, except_sets: set[int]) -> list[object]:
-    """Return what the descriptors of a dispatch stand for, apart from those of some sets."""
-    return [
-        *(
-            x.source
-            for x in bound.arguments
-            if x.memory.binding and x.memory.binding.set not in except_sets
-        ),
-        *(modes for (number, _), modes in bound.samplers.items() if number not in except_sets),
-    ]
-
-
-def _record(
-    probe: SnapshotProbe,
-    reader: CopyReader,
-    before: Sequence[MemoryCopy],
-    after: Sequence[MemoryCopy] | None = None,
-) -> DispatchRecord:
-    bound, given = probe.bound, probe.grid
-    grid: Any = (
-        _GRID.unpack(reader.assemble(before, *given.memory[:3]))
-        if isinstance(given, BoundMemory)
-        else given
-    )
-    memory = [each.memory for each in bound.all_memory]
-    space = AddressSpace({address: each.memory for address, each in bound.addressed.items()})
-    settings = DispatchSettings(memory[: len(bound.arguments)], grid, bound.push, space)
-
-    def snapshot(copies: Sequence[MemoryCopy]) -> MemorySnapshot:
-        return MemorySnapshot(memory, functools.partial(reader.assemble, copies))
-
-    ending = None if after is None else snapshot(after)
-    return DispatchRecord(bound.module, settings, bound.samplers, snapshot(before), ending)
