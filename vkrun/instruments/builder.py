@@ -25,7 +25,6 @@ from vkrun.spirv.module import Instruction, Module
 from vkrun.spirv.words import Truth, Word, as_word
 
 SCRATCH_WORD = 0  # Code stores here what it does not want to keep, and so needs no branch.
-_VERSION_WITH_SUBGROUPS = 0x10300
 _VECTORS = BuiltIn.GlobalInvocationId, BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups
 
 
@@ -154,7 +153,7 @@ class Instrumenter(ModuleBuilder):
 
     def in_first_lane(self, word: Word) -> Word:
         """Emit the value that a word has in the first active lane of the subgroup."""
-        self.version_word = max(self.version_word, _VERSION_WITH_SUBGROUPS)
+        self.allow_subgroups()
         self.require(Capability.GroupNonUniformBallot)
         scope = self.constant(Scope.Subgroup)
         return Word(self, self.emit_uint(Op.GroupNonUniformBroadcastFirst, scope, word.id))

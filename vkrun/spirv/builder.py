@@ -128,6 +128,10 @@ class ModuleBuilder:
         """Declare a capability, unless the module has it already."""
         _add_once(self.capabilities, make(Op.Capability, capability))
 
+    def allow_subgroups(self) -> None:
+        """Raise the module's version to 1.3, the first that has operations on subgroups."""
+        self.version_word = max(self.version_word, 0x10300)
+
     def remove_capability(self, capability: int) -> None:
         self.capabilities = [each for each in self.capabilities if each.capability != capability]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkrun.base.errors import InputError, printable
+from vkrun.base.errors import InputError
 from vkrun.compilers.importers import torch_dialect, torch_repairs
 
 _SUBJECT = "this graph"
@@ -55,7 +55,7 @@ def text_of(
     except InputError as error:  # PyTorch has added its graph to the message.
         raise InputError(str(error).partition("\n")[0]) from None
     except Exception as error:  # Neither library has a common class for its errors.
-        cause = printable(" ".join(str(error).split())[:300] or type(error).__name__)
+        cause = torch_dialect.cause_of(error)
         raise InputError(f"torch-mlir cannot import {_SUBJECT}: {cause}") from error
     module.operation.write_bytecode(bytecode := io.BytesIO())
     text = torch_dialect.to_linalg(bytecode.getvalue(), torch_dialect.FROM_FX, _SUBJECT).decode()

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from vkrun.base import cache, files
-from vkrun.base.errors import InputError, printable
+from vkrun.base.errors import InputError
 from vkrun.compilers.cache_entries import Entry
 from vkrun.compilers.importers import torch_dialect
 from vkrun.compilers.weights import MOST_BYTES
@@ -29,7 +29,7 @@ def text_of(path: files.Path) -> bytes:
     except ModuleNotFoundError as error:
         raise torch_dialect.missing(error.name, "onnx") from None
     except Exception as error:  # Neither library has a common class for its errors.
-        cause = printable(" ".join(str(error).split())[:300] or type(error).__name__)
+        cause = torch_dialect.cause_of(error)
         raise InputError(f"{files.shown(path)} cannot be imported as ONNX: {cause}") from None
     text = torch_dialect.to_linalg(module, torch_dialect.FROM_ONNX, files.shown(path))
     if is_whole:

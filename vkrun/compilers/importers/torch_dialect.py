@@ -35,6 +35,11 @@ def missing(package: str | None, extra: str) -> UnsupportedError:
     )
 
 
+def cause_of(error: Exception) -> str:
+    """Return the start of another library's error, on one line."""
+    return printable(" ".join(str(error).split())[:300] or type(error).__name__)
+
+
 def to_linalg(module: bytes, first_passes: str, subject: str) -> bytes:
     """Return the text of a module, given as text or as bytecode, in linalg on tensors."""
     if (tool := find_tool()) is None:

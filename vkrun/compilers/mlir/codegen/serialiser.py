@@ -27,7 +27,6 @@ from vkrun.spirv.requests import Requests
 
 _TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
 _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
-_VERSION_1_3 = 0x10300
 
 
 def serialise(kernels: Sequence[EmittedKernel], source: Source) -> list[bytes]:
@@ -65,7 +64,7 @@ def _complete(code: bytes, kernel: EmittedKernel, file: str) -> bytes:
     for capability in sorted(needs.capabilities):
         builder.require(capability)
     if Capability.GroupNonUniform in needs.capabilities:  # MLIR sees no version in a built-in.
-        builder.version_word = max(builder.version_word, _VERSION_1_3)
+        builder.allow_subgroups()
     return builder.finish().to_bytes()
 
 
