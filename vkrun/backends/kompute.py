@@ -82,7 +82,7 @@ class KomputeLauncher:
 
     name, title = "kompute", "the kompute backend"
     binds_whole = True
-    gains_from_proofs = False
+    gains_from_proofs = gains_from_vector_loads = False
     import_threshold = math.inf
 
     def __init__(self, setup: KomputeSetup, memory: MemoryAdvisor) -> None:

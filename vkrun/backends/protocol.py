@@ -69,6 +69,8 @@ class Shader(NamedTuple):
     full_subgroups: bool
     stays_in_bounds: bool  # This has been proven for every launch that it will get.
     uses_addresses: bool = False  # If so, it may touch any memory.
+    # The descriptors whose buffers it also reads by address. Those end its push constants.
+    addressed: tuple[int, ...] = ()
 
 
 class Storage(Protocol):
@@ -144,6 +146,7 @@ class Launcher(Closable, Protocol):
     target: Target
     binds_whole: bool  # Whether every range is its whole region, without robust buffer access.
     gains_from_proofs: bool  # Whether a shader that is known to stay in bounds runs faster.
+    gains_from_vector_loads: bool  # Whether it should get `spirv.passes.vector_loads`.
     import_threshold: float  # Host regions of at least this size are better used in place.
 
     @property

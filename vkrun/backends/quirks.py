@@ -40,12 +40,21 @@ class Quirks(NamedTuple):
     runs_on_the_cpu: bool = False
     # What is the same in all lanes is still computed in each. Lavapipe 26.2 computes it once.
     lacks_scalar_code: bool = False
+    # It starts a thread for each core, and gives each an equal part of a dispatch.
+    deals_work_to_threads: bool = False
+    # Its compiler is LLVM, which merges scalar loads through one device address.
+    can_merge_loads: bool = False
     # It loads and stores each component of a vector on its own, so wider components are faster.
     splits_vectors: bool = False
     # Its sine and cosine of f32 are within 2e-7 up to angles of ten million, as lavapipe's are.
     has_accurate_sine: bool = False
     # It is chosen before other devices of its kind. Lavapipe has more features than SwiftShader.
     is_preferred: bool = False
+
+    @property
+    def merges_loads(self) -> bool:
+        """Whether it can be made to load neighbouring elements at once, in place of a gather."""
+        return self.can_merge_loads and not self.lacks_scalar_code
 
 
 # A device gets every row whose kind it has, or whose text is a part of its name.
@@ -68,6 +77,8 @@ _BY_NAME = {
         "is_preferred",
         "gains_from_yielding",
         "splits_vectors",
+        "can_merge_loads",
+        "deals_work_to_threads",
         "has_accurate_sine",
         "widens_subgroup_barriers",
     ],

@@ -56,6 +56,7 @@ class KernelTable:
     def _new_program(self, code: bytes | Analysis, spec: Sequence[int]) -> Program:
         program, engine = Program(code, spec=dict(enumerate(spec))), self.device.engine
         program.origin, program.is_validated = self._origin, True
+        program.is_generated = True
         program.widens_accesses = engine.quirks.splits_vectors
         if program.uses_subgroups and self._subgroup_size in engine.target.subgroup_sizes:
             program.subgroup_size = self._subgroup_size

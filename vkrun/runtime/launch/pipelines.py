@@ -46,13 +46,15 @@ class Pipelines:
     def get(self, use: KernelUse, placement: KernelPlacement, proven: bool) -> Closable:
         self._check_ranges(use, placement)
         variants = self._variants[use.program]
-        key = (placement.adjustments, len(placement.ranges), proven)
+        addressed = self._addressed_bindings(use.program, placement)
+        key = (placement.adjustments, len(placement.ranges), proven, addressed)
         if key not in variants:
             if placement.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
                 raise UnsupportedError("too many variants")
             if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
                 variants.clear()  # Kompute's variants hold no driver object, so need no closing.
-            variants[key] = self._launcher.compile(self._shader(use.program, placement, proven))
+            shader = self._shader(use.program, placement, proven, addressed)
+            variants[key] = self._launcher.compile(shader)
         return variants[key]
 
     def forget(self, program: Program) -> None:
@@ -63,7 +65,27 @@ class Pipelines:
         for program in list(self._variants):
             self.forget(program)
 
-    def _shader(self, program: Program, placement: KernelPlacement, proven: bool) -> Shader:
+    def _addressed_bindings(self, program: Program, placement: KernelPlacement) -> tuple[int, ...]:
+        """Return the bindings that `vector_loads` reads by address, or none if it cannot serve."""
+        entry, target = program.entry, self._launcher.target
+        is_one_subgroup = entry.local_size == (target.subgroup_size, 1, 1)
+        if not (
+            self._launcher.gains_from_vector_loads and program.is_generated and is_one_subgroup
+        ):
+            return ()
+        lengths = program.lane_addresses.least_lengths
+        numbers = {each.variables[0]: number for number, each in enumerate(entry.bindings)}
+        for variable, length in lengths.items():
+            number = numbers[variable]
+            change, nbytes = placement.adjustments[number], length * entry.bindings[number].stride
+            if placement.ranges[number].size - change.shift < nbytes or change.limit is not None:
+                return ()
+        fits = round_up(entry.push_constant_bytes, 8) + 8 * len(lengths) <= target.max_push_bytes
+        return tuple(numbers[variable] for variable in lengths if fits)
+
+    def _shader(
+        self, program: Program, placement: KernelPlacement, proven: bool, addressed: tuple[int, ...]
+    ) -> Shader:
         entry = program.entry
         for binding, change in zip(entry.bindings, placement.adjustments, strict=True):
             if change.shift:
@@ -78,6 +100,12 @@ class Pipelines:
             for b in entry.bindings
         ]
         code = normalize(program.analysis, entry, placement.adjustments)
+        push_bytes = round_up(entry.push_constant_bytes, 4)
+        if addressed:
+            from vkrun.spirv.passes.vector_loads import with_vector_loads
+
+            code = with_vector_loads(parse(code), program.lane_addresses, push_bytes)
+            push_bytes = round_up(push_bytes, 8) + 8 * len(addressed)
         if checks.emulates_float_addition(program, self._launcher.target):
             from vkrun.spirv.passes.float_atomics import without_float_additions
 
@@ -98,7 +126,6 @@ class Pipelines:
             code = without_lone_fences(code)
         if program.requests.reconverges and program.uses_subgroups:
             code = with_reconvergence(code, self._launcher.target.features)
-        push_bytes = round_up(entry.push_constant_bytes, 4)
         return Shader(
             code,
             tuple(slots),
@@ -107,6 +134,7 @@ class Pipelines:
             *subgroups_of(program, self._launcher.target),
             proven,
             program.uses_addresses,
+            addressed,
         )
 
     def _check_ranges(self, use: KernelUse, placement: KernelPlacement) -> None:

@@ -20,6 +20,7 @@ from vkrun.spirv.requests import requests_of
 
 if TYPE_CHECKING:
     from vkrun.spirv.analysis.bounds import Bounds
+    from vkrun.spirv.analysis.lane_addresses import LaneAddresses
 
 Spec = Mapping[str, object] | Mapping[int, object] | Mapping[str | int, object]
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Program(KernelModule):
         super().__init__(analysis, entry)
         self.rewrites: dict[Module, Program] = {}  # What instruments have made of it.
         self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
+        self.is_generated = False  # Whether vkrun's compiler has made it, and not a user's.
         self.is_validated = False  # Whether spirv-val accepted it when vkrun compiled it.
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
@@ -74,6 +76,7 @@ class Program(KernelModule):
                 program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
             program.samplers, program.origin = self.samplers, self.origin
             program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
+            program.is_generated = self.is_generated
             self.rewrites[module] = program
         return self.rewrites[module]
 
@@ -88,6 +91,12 @@ class Program(KernelModule):
         from vkrun.spirv.analysis.bounds import Bounds
 
         return Bounds(self.analysis, self.entry)
+
+    @functools.cached_property
+    def lane_addresses(self) -> "LaneAddresses":
+        from vkrun.spirv.analysis.lane_addresses import LaneAddresses
+
+        return LaneAddresses(self.analysis, self.entry)
 
     @functools.cached_property
     def address_alignment(self) -> int:

@@ -1,7 +1,8 @@
 """The recordings of a device, and which threads are making them."""
 
+import contextlib
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vkrun.backends.protocol import Plan, Recording
 from vkrun.runtime.launch.logs import Log
@@ -43,6 +44,16 @@ class Recorders:
 
     def start(self, recorder: Recorder) -> None:
         self._by_thread[get_ident()] = recorder
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Have this thread's launches run meanwhile, even if it is recording."""
+        recorder = self._by_thread.pop(get_ident(), None)
+        try:
+            yield
+        finally:
+            if recorder:
+                self.start(recorder)
 
     def stop(self, recorder: Recorder | None) -> None:
         """Stop a recorder, whichever thread started it."""

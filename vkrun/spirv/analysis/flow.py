@@ -24,13 +24,14 @@ class ControlFlow:
     def loops(self) -> dict[int, tuple[int, set[int]]]:
         """Return the merge block of each loop and the blocks inside it, by its header."""
         return {
-            header: (each.merge_block, self._reached(header, each.merge_block))
+            header: (each.merge_block, self.reached(header, each.merge_block))
             for header, block in self.blocks.items()
             for each in block
             if each.opcode == Op.LoopMerge
         }
 
-    def _reached(self, start: int, without: int) -> set[int]:
+    def reached(self, start: int, without: int) -> set[int]:
+        """Return a block, and those that it leads to on paths that avoid another."""
         seen, pending = {start}, [start]
         while pending:
             fresh = set(self.successors[pending.pop()]) - seen - {without}

@@ -1,6 +1,7 @@
 """Moving vectors as 64-bit words, for drivers that load and store each component on its own."""
 
 from vkrun.spirv.analysis.facts import Analysis
+from vkrun.spirv.analysis.pointers import CHAINS
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Capability, Decoration, Op, StorageClass
 from vkrun.spirv.module import Instruction, make
@@ -15,7 +16,7 @@ def with_wide_accesses(analysis: Analysis) -> bytes:
     for variable in module.find(Op.Variable):
         chains = users.get(variable.result, [])
         is_plain = variable.storage_class == StorageClass.StorageBuffer and all(
-            chain.opcode == Op.AccessChain
+            chain.opcode in CHAINS
             and len(chain.indexes) == 2
             and all(x.opcode in (Op.Load, Op.Store) for x in users.get(chain.result, ()))
             for chain in chains

@@ -15,6 +15,7 @@ from vkrun.backends.vulkan.driver.api import (
     strings,
 )
 from vkrun.backends.vulkan.driver.generated_features import EXTENSIONS
+from vkrun.backends.vulkan.driver.worker_threads import WorkerThreads
 from vkrun.base.errors import UnsupportedError
 
 
@@ -55,7 +56,9 @@ class LogicalDevice:
             ppEnabledExtensionNames=strings(extensions),
         )
         handle = ffi.new("VkDevice *")
-        check(call.CreateDevice(adapter.handle, info, NULL, handle), f"open {adapter.name}")
+        self.threads = WorkerThreads(adapter.quirks.deals_work_to_threads)
+        with self.threads.starting():
+            check(call.CreateDevice(adapter.handle, info, NULL, handle), f"open {adapter.name}")
         self.handle = handle[0]
         self.call = Commands(call.GetDeviceProcAddr, self.handle)
 
@@ -70,6 +73,12 @@ class LogicalDevice:
 
     def destroy(self, kind: str, handle: Handle) -> None:
         getattr(self.call, f"Destroy{kind}")(self.handle, handle, NULL)
+
+    def address_of(self, buffer: Handle) -> int:
+        """Return the device address of a buffer that was created to have one."""
+        name = "GetBufferDeviceAddress" + "KHR" * (self.adapter.version < (1, 2))
+        info = new("BufferDeviceAddressInfo", buffer=buffer)
+        return int(getattr(self.call, name)(self.handle, info))
 
     def close(self) -> None:
         self.call.DestroyDevice(self.handle, NULL)

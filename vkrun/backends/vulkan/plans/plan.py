@@ -8,6 +8,7 @@ from typing import cast
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
 from vkrun.backends.vulkan.driver.device import LogicalDevice
+from vkrun.backends.vulkan.driver.worker_threads import LARGE_BYTES
 from vkrun.backends.vulkan.plans.stage import BoundStage, RegionMemory
 from vkrun.backends.vulkan.resources.host_import import Importer
 from vkrun.backends.vulkan.resources.memory import Allocator, MemoryKind, Slice
@@ -49,7 +50,10 @@ class VulkanPlan:
     ) -> None:
         self._resources, self._queue = resources, resources.queue
         self._regions, self._stages = regions, stages
+        self._threads = resources.device.threads
+        self._is_large = sum(region.size for region in regions) >= LARGE_BYTES
         self._bound: list[BoundStage] = []
+        self._bound_to_imports: list[BoundStage] = []  # Their descriptors change at each run.
         self._scratch: list[Slice] = []
         self._staging = host.Staging()
         self._paddings: list[tuple[Slice, int, int, int]] = []
@@ -71,6 +75,8 @@ class VulkanPlan:
         self.footprint = self.scratch_bytes + objects
 
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
+        if self._is_large is not self._threads.are_spread:
+            self._threads.prepare_for(self._is_large)
         commands = self._commands
         if commands is None:
             if len(work) == 1:
@@ -92,6 +98,8 @@ class VulkanPlan:
     def record(
         self, commands: CommandBuffer, work: Work, stopwatch: Stopwatch | None = None
     ) -> None:
+        if self._is_large and not self._threads.are_spread:  # It may be part of a recording.
+            self._threads.prepare_for(is_large=True)
         for padding in self._paddings:
             commands.fill(*padding)
         for copy in self._copies_in:
@@ -154,12 +162,10 @@ class VulkanPlan:
             for number, each in enumerate(ranges):
                 if each.region in showing:
                     showing[each.region].append((bound.descriptors.buffers + number, each.offset))
-        if not self._imported:
-            self._update_descriptors()
-
-    def _update_descriptors(self) -> None:
-        for bound in self._bound:
-            bound.descriptors.update()
+            if any(each.region in showing for each in ranges):
+                self._bound_to_imports.append(bound)
+            else:
+                bound.update()
 
     def _memory_for(self, region: Region) -> tuple[Slice, int]:
         """Return the memory that the kernel sees for a region, and where the extent starts."""
@@ -208,7 +214,8 @@ class VulkanPlan:
                     return
                 for descriptor, offset in descriptors:
                     descriptor.buffer, descriptor.offset = imported[0], imported[1] + offset
-            self._update_descriptors()
+            for bound in self._bound_to_imports:
+                bound.update()
             commands.begin()
             self.record(commands, work)
             commands.end()

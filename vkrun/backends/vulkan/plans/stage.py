@@ -23,6 +23,7 @@ class BoundStage:
         self._uses = [EVERYTHING] * pipeline.uses_addresses
         self._textures: list[tuple[DeviceImage | TexelBuffer, Slice, int, bool]] = []
         self._addresses: list[tuple[int, bytes]] = []  # By their offsets in the push constants.
+        self._descriptor_addresses = b""  # They end the push constants.
         self.texture_bytes = 0
 
     def bind(
@@ -50,6 +51,15 @@ class BoundStage:
                 address = memory.block.address + memory.offset + start
                 self._addresses.append((push_offset, address.to_bytes(8, "little")))
 
+    def update(self) -> None:
+        """Give the driver the descriptors as they are now."""
+        self.descriptors.update()
+        device, buffers = self._pipeline.set_layout.device, self.descriptors.buffers
+        self._descriptor_addresses = b"".join(
+            (device.address_of(buffers[n].buffer) + buffers[n].offset).to_bytes(8, "little")
+            for n in self._pipeline.addressed
+        )
+
     def load(self, commands: CommandBuffer) -> None:
         """Record the copies from the arguments' memory into its images and texel buffers."""
         for texture, memory, start, _ in self._textures:
@@ -58,6 +68,8 @@ class BoundStage:
     def dispatch(self, commands: CommandBuffer, grid: Triple | IndirectGrid, push: bytes) -> None:
         for offset, address in self._addresses:
             push = push[:offset] + address + push[offset + 8 :]
+        if addresses := self._descriptor_addresses:
+            push = push.ljust(self._pipeline.push_bytes - len(addresses), b"\0") + addresses
         commands.dispatch(self._pipeline, self.descriptors, self._uses, grid, push)
 
     def store(self, commands: CommandBuffer) -> None:

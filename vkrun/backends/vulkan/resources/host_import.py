@@ -6,7 +6,7 @@ from vkrun.backends.vulkan.driver import generated_constants as vk
 from vkrun.backends.vulkan.driver.adapter import Adapter
 from vkrun.backends.vulkan.driver.api import NULL, Handle, ffi, new
 from vkrun.backends.vulkan.driver.device import LogicalDevice
-from vkrun.backends.vulkan.resources.memory import BUFFER_USAGE, MAPPABLE
+from vkrun.backends.vulkan.resources.memory import ADDRESSED, BUFFER_USAGE, MAPPABLE
 
 EXTENSION = "VK_EXT_external_memory_host"
 _HOST_ALLOCATION = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -53,16 +53,19 @@ class Importer:
         self._page: int = limits.minImportedHostPointerAlignment
         self._imports: list[tuple[Handle, Handle]] = []
         external = new("ExternalMemoryBufferCreateInfo", handleTypes=_HOST_ALLOCATION)
-        self._buffer_info = new(
-            "BufferCreateInfo", pNext=external, usage=BUFFER_USAGE, size=self._page
+        usage, flags = BUFFER_USAGE, NULL
+        if device.adapter.quirks.merges_loads and "bufferDeviceAddress" in device.adapter.features:
+            usage, flags = usage | vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT, ADDRESSED
+        self._buffer_info = new("BufferCreateInfo", pNext=external, usage=usage, size=self._page)
+        self._pointer_info = new(
+            "ImportMemoryHostPointerInfoEXT", pNext=flags, handleType=_HOST_ALLOCATION
         )
-        self._pointer_info = new("ImportMemoryHostPointerInfoEXT", handleType=_HOST_ALLOCATION)
         self._memory_info = new("MemoryAllocateInfo", pNext=self._pointer_info)
         self._properties = new("MemoryHostPointerPropertiesEXT")
         self._result = ffi.new("uint64_t *")
         # Every buffer with the same usage and handle types accepts the same memory types.
         needs = new("MemoryRequirements")
-        probe = device.create("Buffer", pNext=external, usage=BUFFER_USAGE, size=self._page)
+        probe = device.create("Buffer", pNext=external, usage=usage, size=self._page)
         self._call.GetBufferMemoryRequirements(self._device, probe, needs)
         device.destroy("Buffer", probe)
         coherent = (x.number for x in device.adapter.memory_types if x.flags & MAPPABLE == MAPPABLE)

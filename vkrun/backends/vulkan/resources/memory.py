@@ -25,7 +25,7 @@ _OWN_USAGE = (
     | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
     | vk.BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
 )
-_ADDRESSED = new("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+ADDRESSED = new("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
 MAPPABLE = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED, _LOCAL = vk.MEMORY_PROPERTY_HOST_CACHED_BIT, vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _ORDINARY = MAPPABLE | _CACHED | _LOCAL
@@ -107,7 +107,7 @@ class Block:
         call, handle = self._device.call, self._device.handle
         needs = new("MemoryRequirements")
         call.GetBufferMemoryRequirements(handle, self.buffer, needs)
-        action, chain = f"allocate {self.size:,} bytes", _ADDRESSED if self._has_address else NULL
+        action, chain = f"allocate {self.size:,} bytes", ADDRESSED if self._has_address else NULL
         self._memory, chosen = allocate_memory(self._device, needs, self.kind, action, chain)
         self.is_coherent = chosen.flags & MAPPABLE == MAPPABLE
         self.is_cached = bool(chosen.flags & _CACHED)
@@ -122,9 +122,7 @@ class Block:
         device = self._device
         if not self._has_address:
             raise MissingFeatureError(f"{device.adapter.name} does not offer bufferDeviceAddress")
-        name = "GetBufferDeviceAddress" + "KHR" * (device.adapter.version < (1, 2))
-        info = new("BufferDeviceAddressInfo", buffer=self.buffer)
-        return int(getattr(device.call, name)(device.handle, info))
+        return device.address_of(self.buffer)
 
     def sync_range(self, command: str, offset: int, size: int) -> None:
         """Flush or invalidate a range, which only memory that is not coherent needs."""

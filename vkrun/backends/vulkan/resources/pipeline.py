@@ -25,7 +25,8 @@ class ComputePipeline:
     def __init__(self, device: LogicalDevice, shader: Shader) -> None:
         with contextlib.ExitStack() as owned:
             stage = vk.SHADER_STAGE_COMPUTE_BIT
-            self.uses_addresses = shader.uses_addresses
+            self.uses_addresses, self.addressed = shader.uses_addresses, shader.addressed
+            self.push_bytes = shader.push_bytes
             self.workload = None
             if not device.adapter.quirks.is_dependable:  # It has a watchdog.
                 from vkrun.backends.vulkan.resources.workload import Workload
