@@ -88,6 +88,8 @@ class Global(NamedTuple):
     contents: bytes | Resource | None  # With None, it starts as zeros, and load steps may write it.
     is_mutable: bool = False  # Whether calls may write it.
     name: str = ""  # By this, the functions of one file share a mutable one.
+    # If the contents are a matrix of these rows and columns, the buffer holds its transpose.
+    transposes: tuple[int, int] | None = None
 
     @property
     def nbytes(self) -> int:

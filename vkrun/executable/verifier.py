@@ -5,6 +5,7 @@ its type, and each number against what it refers to.
 """
 
 import functools
+import math
 import string
 import types
 import typing
@@ -110,6 +111,10 @@ class _Verifier:
             _require(each.parts and min(x.nbytes for x in each.parts) > 0, "a global is empty")
             if isinstance(each.contents, bytes):
                 _require(len(each.contents) == each.nbytes, "a global has the wrong size")
+            if each.transposes:
+                itemsize, rest = divmod(each.nbytes, max(math.prod(each.transposes), 1))
+                fits = min(each.transposes) > 0 and not rest and itemsize in (1, 2, 4, 8)
+                _require(fits and not each.parts[1:], "a global is no such matrix")
             numbers += [part.buffer for part in each.parts]
         self._reserved = {*numbers, *range(len(self._executable.signature.arguments))}
         count = len(numbers) + len(self._executable.signature.arguments)

@@ -137,14 +137,13 @@ class Executor(Runner):
     def _run_load_steps(self) -> None:
         """Run the load steps, and then free the globals that only they use."""
         executable, engine = self.executable, self._engine
-        if engine.queue.recorders.current:
-            raise InputError(f"{quoted(executable.name)} cannot be loaded while recording")
         plan = self._planner_of(executable.load_steps, Signature()).plan(
             (), None, self._globals, {}
         )
         if plan is None:
             raise InputError(f"the load steps of {quoted(executable.name)} break an assumption")
-        plan.run(engine, (), None, None)
+        with engine.queue.recorders.paused():
+            plan.run(engine, (), None, None)
         later = dispatches_in([*executable.steps, *(executable.fallback_steps or ())])
         used = {buffer for each in later for buffer in each.buffers}
         self._globals = {number: x for number, x in self._globals.items() if number in used}

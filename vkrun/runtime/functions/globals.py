@@ -6,6 +6,8 @@ import weakref
 import zlib
 from collections.abc import Iterator
 
+import numpy as np
+
 from vkrun.base.errors import UnsupportedError, quoted
 from vkrun.executable.function import Executable, Global, Resource
 from vkrun.executable.resources import Reader, Resources, chunks_of
@@ -15,6 +17,7 @@ from vkrun.runtime.functions.temporaries import memory_on
 
 # For each device, the memory of each part that some function still uses.
 _pools = weakref.WeakKeyDictionary[Engine, weakref.WeakValueDictionary[object, object]]()
+_COLUMNS_AT_ONCE = 64
 
 
 class GlobalLoader:
@@ -69,7 +72,7 @@ class GlobalLoader:
         digest = None if global_.contents is None else self._digests[global_.contents]
         owner = (self._file, global_.name) if global_.is_mutable else None
         sizes = tuple(part.nbytes for part in global_.parts)
-        return [(digest, owner, sizes, number) for number in range(len(sizes))]
+        return [(digest, owner, sizes, global_.transposes, number) for number in range(len(sizes))]
 
     def _upload(self, global_: Global) -> list[object]:
         contents, engine = global_.contents, self._engine
@@ -86,10 +89,16 @@ class GlobalLoader:
                     crc = zlib.crc32(chunk, crc)
                 yield chunk
 
+        def laid_out(nbytes: int) -> Iterator[bytes]:
+            shape = global_.transposes
+            return (
+                _transposed(bytearray().join(chunks(nbytes)), *shape) if shape else chunks(nbytes)
+            )
+
         uploaded = [
-            memoryview(bytearray().join(chunks(nbytes)))
+            memoryview(bytearray().join(laid_out(nbytes)))
             if engine.backends.is_pinned_to_kompute
-            else from_chunks(engine, nbytes, chunks(nbytes))
+            else from_chunks(engine, nbytes, laid_out(nbytes))
             for _, nbytes in global_.parts
         ]
         self._digests.setdefault(contents, f"{hasher.hexdigest()}-{crc}")
@@ -101,3 +110,10 @@ class GlobalLoader:
         if self._resources is None:
             raise UnsupportedError(f"the weights {quoted(contents.name)} are not at hand")
         return self._resources.reader_of(contents.name, nbytes)
+
+
+def _transposed(data: bytearray, rows: int, columns: int) -> Iterator[bytes]:
+    """Yield the transpose of a matrix, in pieces that stay in the processor's cache."""
+    matrix = np.frombuffer(data, f"u{len(data) // (rows * columns)}").reshape(rows, columns)
+    for start in range(0, columns, _COLUMNS_AT_ONCE):
+        yield matrix[:, start : start + _COLUMNS_AT_ONCE].copy().T.copy().tobytes()
