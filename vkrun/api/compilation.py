@@ -85,10 +85,13 @@ def target_of(engine: Engine, options: Options) -> "CompileTarget":
     )._replace(
         loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not options.is_exported else None,
         has_scalar_code=not quirks.lacks_scalar_code,
+        has_vector_loads=quirks.merges_loads and "bufferDeviceAddress" in has.features,
         misnumbers_subgroups=quirks.misnumbers_subgroups,
         has_accurate_sine=quirks.has_accurate_sine,
         subgroup_sizes=has.subgroup_sizes,
         max_sized_subgroups=has.max_sized_subgroups,
+        max_invocations=min(has.max_invocations, target.MOST_INVOCATIONS),
+        max_workgroup_bytes=has.max_workgroup_bytes,
         max_buffer_bytes=1 << min(has.max_storage_bytes.bit_length() - 1, 31),
     )
 

@@ -22,7 +22,7 @@ from vkrun.compilers.mlir.strategies.selection import apply_strategies
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
 from vkrun.executable.function import Argument, Executable, Result, Signature, features_of
-from vkrun.executable.steps import Fail
+from vkrun.executable.steps import Fail, dispatches_in
 
 
 class EmittedFunction(NamedTuple):
@@ -95,13 +95,17 @@ def emit(
             fallback_steps = [Fail(str(error), is_of_device=isinstance(error, UnsupportedError))]
     load_steps = table.steps_of(widest.load_steps, widest, safe)
     kernels = [each.kernel for each in table.modules if not isinstance(each.kernel, bytes)]
+    launched = dispatches_in([*steps, *(fallback_steps or ()), *load_steps])
+    used = {buffer for each in launched for buffer in each.buffers}
     regions = (each.region for each in table.modules)
     executable = Executable(
         graph.name,
         signature,
         steps=steps,
         fallback_steps=fallback_steps,
-        globals=widest.globals,
+        globals=[
+            x for x in widest.globals if x.is_mutable or any(y.buffer in used for y in x.parts)
+        ],
         load_steps=load_steps,
         no_alias_pairs=graph.no_alias_pairs,
         subgroup_size=max((each.subgroup_size or 0 for each in kernels), default=0) or None,

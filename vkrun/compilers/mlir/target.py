@@ -44,6 +44,7 @@ class CompileTarget(NamedTuple):
     is_cpu: bool = False  # Whether the lanes of a subgroup are those of a processor's register.
     has_whole_subgroups: bool = False  # Whether `subgroup_size` invocations surely form one.
     has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
+    has_vector_loads: bool = False  # Whether a CPU loads what neighbouring lanes read at once.
     has_accurate_sine: bool = False  # Whether the driver reduces all but huge angles itself.
     misnumbers_subgroups: bool = False  # Whether it does so where one would span two rows.
     subgroup_sizes: tuple[int, ...] = ()  # Those that a kernel can require from the driver.
@@ -51,6 +52,8 @@ class CompileTarget(NamedTuple):
     fills_subgroups: bool = True  # Whether a subgroup has all the lanes that its size promises.
     reconverges: bool = True  # Whether lanes can be made to reconverge after any branch.
     max_buffers: int = _PORTABLE_BUFFERS - _LOGS  # How many one kernel should bind at most.
+    max_invocations: int = 128  # In a workgroup. Every device allows this many,
+    max_workgroup_bytes: int = 16 << 10  # and this much of its memory.
     max_buffer_bytes: int = 1 << 27  # A power of two. Every device binds this many bytes.
     emulates_subgroups: bool = False  # Whether the size of the device's own subgroups is unknown.
     # How many iterations an invocation may spend in vkrun's own loops, if the driver stops loops.

@@ -147,6 +147,20 @@ REWRITES = {
         1,
         0,
     ),
+    "parallelize-composites": Rewrite(
+        function(
+            f"""%last = arith.constant dense<0.0> : tensor<f32>
+            %y, %z = "tm_tensor.scan"(%x, %x, %last) <{{dimension = 0 : i64, inclusive = true,
+                operandSegmentSizes = array<i32: 1, 2>}}> ({{
+            ^bb0(%a: f32, %b: f32):
+              %sum = arith.addf %a, %b : f32
+              "tm_tensor.yield"(%sum) : (f32) -> ()
+            }}) : ({T}, {T}, tensor<f32>) -> ({T}, tensor<f32>)"""
+        ),
+        '"scf.forall"',
+        0,
+        1,
+    ),
     "decompose-composites": Rewrite(
         function(f"%y = tensor.bitcast %x : tensor<4xi32> to {T}", "%x: tensor<4xi32>"),
         '"tensor.bitcast"',

@@ -215,4 +215,6 @@ def test_a_transposition_moves_whole_vectors_on_both_sides(family, tmp_path):
     assert_array_equal(out, x.T)
     assert family.backend == "vulkan"  # Kompute would copy both arrays.
     [entry] = vkrun.reflect(function.runner.executable.modules[0]).entry_points
-    assert [str(each.block).count("4xf32") for each in entry.bindings] == [1, 1]
+    quirks = family.engine.quirks
+    if not (quirks.runs_on_the_cpu and quirks.merges_loads):  # There the lanes are the vector.
+        assert [str(each.block).count("4xf32") for each in entry.bindings] == [1, 1]

@@ -77,9 +77,16 @@ class _LoadOrStore(NamedTuple):
 
 
 def read(
-    c: Converter, buffer: KernelBuffer, addresses: Vector, mask: Vector | None = None
+    c: Converter,
+    buffer: KernelBuffer,
+    addresses: Vector,
+    mask: Vector | None = None,
+    is_in_bounds: bool = False,
 ) -> Vector:
-    """Load the elements at `addresses`. A lane whose mask is off holds anything."""
+    """Load the elements at `addresses`. A lane whose mask is off holds anything.
+
+    `is_in_bounds` promises that no address is outside the buffer, which lets lavapipe skip gathers.
+    """
     if buffer.parts and not buffer.base:
         return _read_parts(c, buffer.parts, addresses, mask)
     if halves := _in_halves(c, buffer):
@@ -89,7 +96,9 @@ def read(
     stored, packed = buffer.stored(c)
     lanes: list[Any] = [None] * addresses.lanes.size
     for access in accesses:
-        loaded = _load(c, buffer, access) if access.on.lane != 0 else [0] * len(access.positions)
+        loaded: Sequence[Lane] = [0] * len(access.positions)
+        if access.on.lane != 0:
+            loaded = _load(c, buffer, access, is_in_bounds)
         for lane, sharers in zip(loaded, access.positions, strict=True):
             for position in sharers:
                 lanes[position] = lane
@@ -111,18 +120,23 @@ def _read_parts(
     return is_here.choose(read(c, first, addresses, here), rest)
 
 
-def _load(c: Converter, buffer: KernelBuffer, access: _LoadOrStore) -> Sequence[Lane]:
+def _load(
+    c: Converter, buffer: KernelBuffer, access: _LoadOrStore, is_in_bounds: bool
+) -> Sequence[Lane]:
     (stored, packed), width = buffer.stored(c), len(access.positions)
     # Reading the first element in place of an absent one needs no branch.
     item = access.on.choose(access.item // packed, 0)
-    place = pointer(c, buffer, item, width, is_masked=access.on.lane != 1)
+    is_marked = is_in_bounds and c.target.has_vector_loads and not c.options.source_lines
+    role = marks.IN_BOUNDS_POINTER if is_marked else None
+    place = pointer(c, buffer, item, width, role if access.on.lane == 1 else marks.MASKED_POINTER)
     if packed > 1 and (buffer.base or buffer) in c.updated:
         # Another invocation may be writing the rest of the word.
         return [atomic(c, "spirv.AtomicOr", buffer, place, Vector.of(c, 0, "i32")).lane]
     [value] = c.emit("spirv.Load", [place], [type_of(stored, width)])
 
     def load_each(_: Operation) -> list[SSAValue]:
-        return [c.pack([_load(c, buffer, each)[0] for each in access.split(c)], stored)]
+        lanes = [_load(c, buffer, each, is_in_bounds)[0] for each in access.split(c)]
+        return [c.pack(lanes, stored)]
 
     if width > 1:
         buffer.layout.splits.append(functools.partial(_split, c, place, load_each))
@@ -189,9 +203,12 @@ def _in_halves(c: Converter, buffer: KernelBuffer) -> KernelBuffer | None:
 
 
 def pointer(
-    c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, is_masked: bool = False
+    c: Converter, buffer: KernelBuffer, item: Vector, width: int = 1, role: int | None = None
 ) -> OpResult:
-    """Return a pointer to one element of the array that `buffer` is declared as."""
+    """Return a pointer to one element of the array that `buffer` is declared as.
+
+    `role` is one of those in `marks`.
+    """
     if _in_halves(c, buffer):
         raise c.refusal("Vulkan has no 64-bit atomics on a view of bytes")
     if buffer.parts:
@@ -200,8 +217,8 @@ def pointer(
     path = [c.interface.address(buffer, width)]
     path += [member(c, 0)] if buffer.storage_class == "StorageBuffer" else []
     result = f"!spirv.ptr<{type_of(buffer.stored(c)[0], width)}, {buffer.storage_class}>"
-    role = {"location": f"{marks.MASKED_POINTER} : i32"} if is_masked else {}  # For the sanitizer.
-    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], (), **role)[0]
+    mark = {"location": f"{role} : i32"} if role else {}
+    return c.emit("spirv.AccessChain", [*path, c.scalar(item.lane)], [result], (), **mark)[0]
 
 
 def atomic(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.fingerprint import fingerprint_of
@@ -113,13 +113,22 @@ class GraphBuilder:
         else:
             self.add(Allocate(number, 0))
 
-    def is_constant(self, memref: SSAValue) -> bool:
-        """Return whether a memref is a whole constant, which steps at load can read."""
+    def is_weight(self, memref: SSAValue) -> bool:
+        """Return whether a memref is a whole constant in one buffer, whose contents are at hand."""
+        own = self._global_of(memref)
+        return own is not None and own.contents is not None and not own.is_mutable
+
+    def add_transposed(self, value: OpResult, weight: SSAValue, rows: int, columns: int) -> None:
+        """Give a memref a buffer that holds the transpose of a weight, which is such a matrix."""
+        original = self._global_of(weight)
+        assert original is not None
+        self.add_global(value.op, original.contents)
+        self._globals[-1] = self._globals[-1]._replace(transposes=(rows, columns))
+
+    def _global_of(self, memref: SSAValue) -> Global | None:
         root = self.roots.get(memref)
-        numbers = (
-            part.buffer for each in self._globals if not each.is_mutable for part in each.parts
-        )
-        return isinstance(root, BufferRoot) and root.number in numbers
+        number = root.number if isinstance(root, BufferRoot) else None
+        return next((x for x in self._globals if x.parts[0].buffer == number), None)
 
     def linalg_region(self, group: Group) -> LinalgRegion:
         """Return the region of some fused ops."""

@@ -8,6 +8,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch import (
+    constant_regions,
     constants,
     data_sizes,
     host_values,
@@ -30,9 +31,11 @@ from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP
 from vkrun.compilers.mlir.dispatch.regions import ParallelRegion, SerialRegion
 from vkrun.compilers.mlir.dispatch.rewrites import (
     buffer_limit,
+    fused_pads,
     mapped_loops,
     parallel_reductions,
     resumable_loops,
+    row_blocks,
 )
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Root, Roots, ScalarRoot
 from vkrun.compilers.mlir.dispatch.user_launches import KernelNames
@@ -77,7 +80,7 @@ def partition(
         _Partitioner(graph, precompiled, may_read).add_block(ir.body_of(function))
     else:
         user_launches.add_kernel(graph, function, len(arguments))
-    return graph.finish()
+    return constant_regions.fold(graph.finish())
 
 
 def add_ops(graph: GraphBuilder, ops: Iterable[Operation]) -> None:
@@ -147,6 +150,11 @@ class _Partitioner:
     def _rewrite(self, block: Block) -> None:
         """Turn the ops of a block into ops that each fit one dispatch."""
         target = self._graph.target
+        roots = self._graph.roots.items()
+        may_alias = {x for x, root in roots if isinstance(root, BufferRoot) and root.may_alias}
+        if not may_alias:
+            row_blocks.split(block, target)
+        fused_pads.fuse(block, target.is_cpu, may_alias)
         if target.loop_budget:
             for op in [*block.ops]:
                 resumable_loops.split(op, target.loop_budget)

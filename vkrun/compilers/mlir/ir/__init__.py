@@ -8,6 +8,7 @@ from vkrun.compilers.mlir.ir.builder import (
     allocate_before,
     arith_before,
     array,
+    collecting_before,
     compare_before,
     create,
     detach,

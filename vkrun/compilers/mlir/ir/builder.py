@@ -1,6 +1,7 @@
 """Making, inserting and replacing ops. An inserted op takes the source line of its neighbour."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,17 @@ def insert_before(place: Any, *ops: Operation) -> None:
     for op in ops:
         op.location = place.location
         place.parent.insert_op_before(op, place)
+
+
+@contextlib.contextmanager
+def collecting_before(place: Operation) -> Iterator[list[Operation]]:
+    """Yield a list, which then gets the ops that were inserted in front of `place` meanwhile."""
+    earlier, ops = place.prev_op, list[Operation]()
+    yield ops
+    op = place.prev_op
+    while op is not None and op is not earlier:
+        ops.insert(0, op)
+        op = op.prev_op
 
 
 def value_before(

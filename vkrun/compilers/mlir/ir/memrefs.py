@@ -91,6 +91,12 @@ def _has_no_gaps(type_: Any, strides: Sequence[int | None]) -> bool:
     return True
 
 
+def stated_strides(type_: Any) -> Sequence[int | None]:
+    """Return the stride of each dimension, or None where the type has no number for it."""
+    is_strided = isinstance(type_.layout, builtin.StridedLayoutAttr)
+    return type_.layout.get_strides() if is_strided else [None] * len(type_.shape)
+
+
 def layout_of(op: Operation, type_: Any) -> tuple[Sequence[int | None], int]:
     """Return the strides and the offset that a type states. A dynamic stride is None."""
     if isinstance(type_, builtin.TensorType) or isinstance(type_.layout, builtin.NoneAttr):

@@ -128,6 +128,7 @@ PASSES: list[Pass | MlirPass] = [
     Pass("insert-size-checks", ALL, size_checks.insert),
     # Decompose the ops into those that the later stages know.
     Pass("allow-empty-concat-parts", ALL, concatenations.allow_empty_parts),
+    Pass("parallelize-composites", FUNCTION, composites.parallelize),
     Pass("decompose-composites", ALL, composites.decompose),
     MlirPass(
         "decompose-softmax", ALL, ["transform-interpreter"], _has("linalg.softmax"), _SOFTMAX_SCRIPT

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.nests import GUESSED_EXTENT, NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
@@ -24,7 +24,6 @@ _SPARE_WORKGROUPS = 1  # At the end of a dispatch, some cores wait for others.
 _MOST_UNROLLED, _LARGEST_TILE, _LONGEST_SLICED = 1024, 256, 64
 _CACHE_LINE, _IN_DIFFERENT_LINES = 64, 2  # A gather from many lines takes that much longer.
 _REGISTERS, _SPILLING = 20, 3  # What is gathered must stay in registers while the slices use it.
-_GUESSED_EXTENT = 67  # For a dynamic one.
 
 
 def has_a_cheaper_way(member: GroupMember, target: CompileTarget) -> bool:
@@ -62,7 +61,7 @@ class _CostModel:
 
     @staticmethod
     def _extents(member: GroupMember, loops: Sequence[int]) -> list[int]:
-        return [member.nest.extents[loop] or _GUESSED_EXTENT for loop in loops]
+        return [member.nest.extents[loop] or GUESSED_EXTENT for loop in loops]
 
     def schedules(self) -> Iterator[Schedule]:
         main, axes = self.main, range(len(self.extents))

@@ -6,45 +6,110 @@ from typing import Any
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP, Blocking, Schedule
+from vkrun.compilers.mlir.dispatch.linalg.schedule import PADDING, WORKGROUP, Blocking, Schedule
+from vkrun.compilers.mlir.strategies import occupancy
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
-_THREADS = 8, 16  # Every device allows 128 invocations in a workgroup.
-_SHORTEST_SIDE = 8  # A thinner product would leave most of a block idle.
+# How invocations lie, and what each computes, from blocks of 128x128 down to 16x32.
+_SHAPES = [
+    ((16, 16), (8, 8)),
+    ((8, 16), (8, 4)),
+    ((8, 16), (4, 4)),
+    ((8, 8), (4, 4)),
+    ((8, 8), (2, 4)),
+]
+_THIN = 8  # A product with no more rows than this would leave most of a block idle.
 _DEPTH = 16
+_LEAST_USE = 0.6  # The part of its blocks that a product should fill.
 
 
 def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+    """Return the schedules in which each invocation has results of its own."""
     head, rank = group[0], len(group[0].shared)
     # Four elements that lie side by side in memory move in one access.
     contiguous = [x for member in group for x in member.contiguous_dimensions][:2] or [rank - 1]
     if any(member.serial for member in group):
         contiguous = contiguous[:1]
     sides = [min(head.nest.extents[loop] or WIDTH, WIDTH) for loop in head.shared]
-    plain = Schedule(tuple(side if axis in contiguous else 1 for axis, side in enumerate(sides)))
+    tile = (side if axis in contiguous else 1 for axis, side in enumerate(sides))
+    plain = Schedule(tuple(map(max, tile, thin_rows(group))))
     others = plain._replace(workgroup=2 * WORKGROUP), Schedule((1,) * rank)
-    blocked = (
-        Schedule((1,) * rank, math.prod(_THREADS), blocking=x) for x in _blocks(group, target)
-    )
-    return [*dict.fromkeys([*blocked, plain, *others])]
+    return [*dict.fromkeys([*_blocked(group, target), plain, *others])]
 
 
-def _blocks(group: Sequence[GroupMember], target: CompileTarget) -> Iterator[Blocking]:
+def thin_rows(group: Sequence[GroupMember]) -> tuple[int, ...]:
+    """Return a tile with all the rows of a thin product, so that its matrix is read only once."""
+    found = _product_in(group)
+    for axes in found[1:] if found else ():
+        if found and 1 < _size_along(found[0], axes) <= _THIN:
+            extents = enumerate(found[0].nest.extents[loop] or 1 for loop in found[0].shared)
+            return tuple(extent if axis in axes else 1 for axis, extent in extents)
+    return (1,) * len(group[0].shared)
+
+
+def _product_in(
+    group: Sequence[GroupMember],
+) -> tuple[GroupMember, tuple[int, ...], tuple[int, ...]] | None:
+    """Return a group's one product, with the dimensions that are its rows and its columns."""
     looping = [member for member in group if member.serial]
     if len(looping) != 1 or not _is_a_product(member := looping[0]):
-        return
+        return None
     first, second = (member.dimensions_of(each) for each in member.nest.inputs)
     # Neighbouring invocations lie along the columns, so those are what is contiguous in the result.
     rows, columns = sorted([tuple(sorted(first - second)), tuple(sorted(second - first))])
-    extents = [member.nest.extents[loop] or math.inf for loop in member.shared]
-    if min(math.prod(extents[axis] for axis in side) for side in (rows, columns)) < _SHORTEST_SIDE:
+    return member, rows, columns
+
+
+def _size_along(member: GroupMember, axes: Sequence[int]) -> float:
+    return math.prod(member.nest.extents[member.shared[axis]] or math.inf for axis in axes)
+
+
+def _blocked(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+    """Return the blockings of a product: first the largest blocks of which there are enough."""
+    if not (found := _product_in(group)):
+        return []
+    member, *sides = found
+    sizes = [_size_along(member, axes) for axes in sides]
+    if min(sizes) <= _THIN:
+        return []
+    single = (1,) * len(member.shared)
+    schedules = [
+        Schedule(single, math.prod(each.threads), blocking=each)
+        for shape in _SHAPES
+        for each in _variants(member, target, Blocking(sides[0], sides[1], *shape, _DEPTH))
+    ]
+
+    def rank(schedule: Schedule) -> tuple[bool, bool, int]:
+        assert schedule.blocking
+        block = schedule.blocking.block
+        pairs = (x for x in zip(sizes, block, strict=True) if x[0] < math.inf)
+        use = math.prod(size / (-(-size // side) * side) for size, side in pairs)
+        count = occupancy.workgroups_of(group, schedule)
+        is_medium = schedule.workgroup <= 2 * WORKGROUP  # It suits a size that is not known.
+        fills = is_medium if count is None else count >= occupancy.GPU_WORKGROUPS * (2 - is_medium)
+        suits = fills and use >= _LEAST_USE
+        return not schedule.blocking.matrix, not suits, math.prod(block) * (-1 if suits else 1)
+
+    return sorted(schedules, key=rank)
+
+
+def _variants(member: GroupMember, target: CompileTarget, plain: Blocking) -> Iterator[Blocking]:
+    """Yield a blocking with and without cooperative matrices, where the device has room for it."""
+    if math.prod(plain.threads) > target.max_invocations:
         return
-    plain = Blocking(rows, columns, _THREADS, (WIDTH, WIDTH), _DEPTH)
-    taller = plain._replace(tile=(2 * WIDTH, WIDTH))
-    for matrix in _matrices(member, target, plain)[:1]:
-        depth = max(2 * _DEPTH, matrix[2])
-        yield from (each._replace(matrix=matrix, depth=depth) for each in (plain, taller))
-    yield from (plain, taller, plain._replace(depth=_DEPTH // 2))
+    [output], subgroups = member.nest.outputs, math.prod(plain.threads) // target.subgroup_size
+    by_matrices = (
+        plain._replace(matrix=matrix, depth=max(2 * _DEPTH, matrix[2]))
+        for matrix in _matrices(member, target, plain)[:1]
+    )
+    itemsize = max(x.element_bytes for x in member.nest.inputs)
+    for each in *by_matrices, plain:
+        # Without matrices, narrow elements may be held in whole words.
+        nbytes = sum(map(each.elements_of, range(2))) * max(itemsize, 0 if each.matrix else 4)
+        if each.matrix:
+            nbytes += each.band(subgroups) * (each.block[1] + PADDING) * output.element_bytes
+        if nbytes <= target.max_workgroup_bytes:
+            yield each
 
 
 def _is_a_product(member: GroupMember) -> bool:
@@ -61,7 +126,7 @@ def _is_a_product(member: GroupMember) -> bool:
 
 def _matrices(member: GroupMember, target: CompileTarget, blocking: Blocking) -> list[Any]:
     """Return the device's matrix shapes that can do this product, the largest first."""
-    nest, subgroups = member.nest, math.prod(_THREADS) // target.subgroup_size
+    nest, subgroups = member.nest, math.prod(blocking.threads) // target.subgroup_size
     types = [ir.element_of(access.value.type) for access in nest.accesses]
     if not (nest.is_a_sum_of_products and target.has_whole_subgroups and types[0] == types[1]):
         return []
@@ -75,7 +140,7 @@ def _matrices(member: GroupMember, target: CompileTarget, blocking: Blocking) ->
             for m, n, k, *elements in listed
             if elements == [*types, types[-1]] and types[0] in ("f16", "f32")
             if rows % m == columns % n == 2 * _DEPTH % k == 0
-            if subgroups and rows // m * (columns // n) % subgroups == 0
+            if subgroups and rows // m * (columns // n) % subgroups == m % blocking.threads[0] == 0
         ),
         key=math.prod,
         reverse=True,

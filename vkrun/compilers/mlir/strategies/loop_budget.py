@@ -63,7 +63,7 @@ def _loops_from_inside(
 ) -> Iterator[_SerialLoop]:
     steps = member.unrolling(schedule)
     for loop in reversed(member.serial):
-        step, is_shared = steps.get(loop, 1), bool(schedule.shared_by) and loop == member.longest
+        step, is_shared = steps.get(loop, 1), loop == member.shared_loop(schedule)
         if is_shared or step != member.nest.extents[loop]:
             stride = step * (schedule.workgroup if is_shared else 1)
             trips = apply("arith.ceildivsi", graph.host.extent(member.nest, loop), stride)

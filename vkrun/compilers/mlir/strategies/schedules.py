@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP, Schedule
-from vkrun.compilers.mlir.strategies import cpu, gpu
+from vkrun.compilers.mlir.strategies import cpu, cpu_vectors, gpu
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _LONG = 128  # A reduction of this many terms may be worth sharing.
@@ -22,29 +22,34 @@ def candidates(group: Sequence[GroupMember], target: CompileTarget) -> list[Sche
     single = (1,) * len(group[0].shared)
     if not all(member.nest.vectorises for member in group):
         return [Schedule(single)]
+    if target.is_cpu and target.has_vector_loads:
+        return cpu_vectors.schedules(group, target)[:_MOST_CANDIDATES]
     if not any(member.is_rowwise for member in group):
         alone = cpu.tiles(group, target) if target.is_cpu else gpu.tiles(group, target)
     elif target.is_cpu:
         alone = [Schedule(single, target.subgroup_size, (n * WIDTH,)) for n in (2, 1, 4)]
     else:
         alone = [Schedule(single)]
-    if not (all(map(_can_share, group)) and any(member.serial for member in group)):
+    if not (
+        all(member.can_be_shared for member in group) and any(member.serial for member in group)
+    ):
         return alone[:_MOST_CANDIDATES]
     shared = _shared(group, target)
-    if _has_very_long_loops(group):
+    if _has_very_long_loops(group) and target.is_cpu:
         return shared
-    if any(_gains_by_sharing(member, target) for member in group):
+    is_thin = math.prod(shared[0].tile) > 1
+    if not alone[0].blocking and any(_gains_by_sharing(x, target, is_thin) for x in group):
         return [*shared, *alone][:_MOST_CANDIDATES]
     return [*alone[: _MOST_CANDIDATES - 1], shared[0]]
 
 
 def _shared(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    single = (1,) * len(group[0].shared)
-    found = [Schedule(single, size, shared_by="workgroup") for size in (WORKGROUP, 2 * WORKGROUP)]
+    tile = (1,) * len(group[0].shared) if target.is_cpu else gpu.thin_rows(group)
+    found = [Schedule(tile, size, shared_by="workgroup") for size in (WORKGROUP, 2 * WORKGROUP)]
     if target.has_whole_subgroups and not _has_very_long_loops(group):
         # Only a CPU pays much for each step of a loop.
         steps = (2 * WIDTH, WIDTH, 4 * WIDTH) if target.is_cpu else (WIDTH, 2 * WIDTH)
-        found[:0] = (Schedule(single, target.subgroup_size, (n,), "subgroup") for n in steps)
+        found[:0] = (Schedule(tile, target.subgroup_size, (n,), "subgroup") for n in steps)
     return found
 
 
@@ -59,12 +64,7 @@ def _has_very_long_loops(group: Sequence[GroupMember]) -> bool:
     return any(length > _VERY_LONG and (length < math.inf or is_narrow) for length in lengths)
 
 
-def _can_share(member: GroupMember) -> bool:
-    reorders = member.accumulates and (not member.serial or member.nest.combiners is not None)
-    return reorders or member.is_rowwise
-
-
-def _gains_by_sharing(member: GroupMember, target: CompileTarget) -> bool:
+def _gains_by_sharing(member: GroupMember, target: CompileTarget, is_thin: bool) -> bool:
     least = _LONG if target.is_cpu or not target.has_whole_subgroups else _LONG_ON_A_GPU
     if not member.accumulates or _volume(member, member.serial) < least:
         return False
@@ -73,4 +73,5 @@ def _gains_by_sharing(member: GroupMember, target: CompileTarget) -> bool:
     )
     if _volume(member, member.shared) < (2 * target.subgroup_size if target.is_cpu else WORKGROUP):
         return True
-    return along_rows and not member.reuses_its_inputs and not cpu.has_a_cheaper_way(member, target)
+    is_read_once = is_thin or not member.reuses_its_inputs
+    return along_rows and is_read_once and not cpu.has_a_cheaper_way(member, target)

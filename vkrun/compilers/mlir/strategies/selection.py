@@ -8,13 +8,22 @@ from vkrun.compilers.mlir.dispatch import partitioner
 from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch, Step, rewritten
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
-from vkrun.compilers.mlir.strategies import registry, single_kernel
+from vkrun.compilers.mlir.strategies import (
+    registry,
+    single_kernel,
+    split_reduction,
+    transposed_weights,
+)
 from vkrun.compilers.mlir.strategies.registry import Candidate, Strategy
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
 
 # The default for a region is the first preferred candidate. The last strategy always has one.
-STRATEGIES: list[Strategy] = [single_kernel.candidates]
+STRATEGIES: list[Strategy] = [
+    transposed_weights.candidates,
+    split_reduction.candidates,
+    single_kernel.candidates,
+]
 
 
 def apply_strategies(

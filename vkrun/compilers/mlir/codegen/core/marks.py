@@ -15,11 +15,12 @@ from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import Decoration, Op
 from vkrun.spirv.messages import OWN_SET
-from vkrun.spirv.module import Instruction
+from vkrun.spirv.module import Instruction, make
 
 # The meanings of a Location: on a variable that takes the number of a mark, on one that takes an
-# argument of the next message, and on a pointer that a masked lane reads through.
-NUMBER, ARGUMENT, MASKED_POINTER = 1, 2, 3
+# argument of the next message, on a pointer that a masked lane reads through, and on one that
+# cannot leave its buffer.
+NUMBER, ARGUMENT, MASKED_POINTER, IN_BOUNDS_POINTER = 1, 2, 3, 4
 # No line can stand in front of these, or none is needed.
 _WITHOUT_LINE = frozenset(
     [Op.Label, Op.Phi, Op.Variable, Op.Branch, Op.BranchConditional, Op.Return, Op.FunctionEnd]
@@ -67,6 +68,8 @@ def resolve(builder: ModuleBuilder, marks: Sequence[Mark], file: str) -> None:
         mark = None
         if role == MASKED_POINTER:
             builder.add_name(each.result, MASKED)
+        elif role == IN_BOUNDS_POINTER:
+            each = make(Op.InBoundsAccessChain, each.result_type, each.result, *each.operands)
         elif role and each.opcode == Op.Variable:
             continue
         elif role == ARGUMENT:

@@ -5,24 +5,29 @@ and the reduced loops into terms. So a convolution runs as a product of matrices
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter
+from vkrun.compilers.mlir.codegen.core.interface import KernelBuffer
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
-from vkrun.compilers.mlir.codegen.linalg import tiling
-from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, addresses_of, extent_of
+from vkrun.compilers.mlir.codegen.linalg import operands, tiling
+from vkrun.compilers.mlir.codegen.linalg.operands import extent_of
+from vkrun.compilers.mlir.codegen.linalg.tiles import Tile
 from vkrun.compilers.mlir.codegen.matrices import matrix_types
 from vkrun.compilers.mlir.codegen.matrices.matrix_types import MatrixPlace, MatrixShape
 from vkrun.compilers.mlir.codegen.subgroups import collectives
 from vkrun.compilers.mlir.dispatch.linalg import work_space
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
-from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg.schedule import PADDING, Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
-_PADDING = 8  # After each line of a block, so that its columns lie in different banks.
+# It takes the two blocks, how many of their terms exist, and the carried values.
+_BlockStep = Callable[[list[KernelBuffer], Vector, list[Any]], list[Any]]
 
 
 class BlockedProduct:
@@ -39,6 +44,7 @@ class BlockedProduct:
         )
         self.indices = [index(c, 0)] * len(member.nest.extents)
         self.corner: list[Vector] = []  # The first row and column of the workgroup's block.
+        self.own = c.built_in("LocalInvocationId", 0)  # This invocation's number.
 
     def emit(self) -> None:
         """Emit the code in which each workgroup finds its block and computes it."""
@@ -53,13 +59,19 @@ class BlockedProduct:
     def _spread(
         self, indices: list[Vector], loops: Sequence[int], first: Vector, within: Vector, block: int
     ) -> Vector:
-        """Give the loops the flat positions `first + within`. This says which of those exist."""
+        """Give the loops the flat positions `first + within`, and return which of those exist.
+
+        `within` counts along runs of neighbours. A position past the edge repeats the first one,
+        which is this invocation's own if it has any.
+        """
         c, volume, inside = self.c, self._volume(loops), Vector.of(self.c, 1, "i1")
-        last, count = self.member.nest.extents[loops[-1]], within.lanes.size
-        if not last or last % count:  # The positions may lie in different lines.
-            first, within, count = first + within, index(c, 0), 1
+        last, run = self.member.nest.extents[loops[-1]], 1 + max(within.lanes.flat)
+        if not last or last % run:  # The positions may lie in different lines.
+            first, within, run = first + within, index(c, 0), 1
         if not isinstance(volume.lane, int) or volume.lane % block:
-            inside, first = first < volume, compute("arith.minsi", first, volume - count)
+            nearest = compute("arith.minsi", first.reshape([-1])[0], volume - run)
+            inside = first < volume
+            first = inside.choose(first, nearest)
         point = tiling.point_of(first, [self._volume([loop]) for loop in loops])
         point[-1] += within
         for loop, position in zip(loops, point, strict=True):
@@ -73,13 +85,15 @@ class BlockedProduct:
         self.corner = [
             number * size for number, size in zip(point[-2:], blocking.block, strict=True)
         ]
-        threads = tiling.point_of(self._own(), [index(c, each) for each in blocking.threads])
-        firsts = [thread * side for thread, side in zip(threads, blocking.tile, strict=True)]
-        offsets = [iota(c, blocking.tile, side) for side in range(2)]
-        indices, inside = self.indices.copy(), Vector.of(c, 1, "i1")
-        for each in zip(self.sides, self.corner, firsts, offsets, blocking.block, strict=True):
-            loops, corner, first, within, block = each
-            inside &= self._spread(indices, loops, corner + first, within, block)
+        threads = tiling.point_of(self.own, [index(c, each) for each in blocking.threads])
+        indices, inside, places = self.indices.copy(), Vector.of(c, 1, "i1"), list[Vector]()
+        # Neighbouring invocations have neighbouring runs, so that they use different banks.
+        for side, run in enumerate(self._runs()):
+            steps = iota(c, blocking.tile, side)
+            first = (steps // run * blocking.threads[side] + threads[side]) * run
+            start, block = self.corner[side] + first, blocking.block[side]
+            inside &= self._spread(indices, self.sides[side], start, steps % run, block)
+            places.append(first + steps % run)
         tile = Tile(c, [indices[x] for x in member.shared], blocking.tile, inside, self.schedule)
         # An invocation past the edge helps to load, but must leave the results of others alone.
         has_results = inside.broadcast(blocking.tile)[0, 0]
@@ -92,118 +106,149 @@ class BlockedProduct:
             tile.run(self.group[self.position + 1 :])
             tile.store(self.group)
 
+        # Matrices keep their sums apart, so there the first values need no registers until the end.
+        sums = self._by_matrices(places) if blocking.matrix else None
         initial, *held = c.where(has_results, begin)
         tile.held, c.op = dict(zip(tile.held, held, strict=True)), member.nest.op
-        places = [first + within for first, within in zip(firsts, offsets, strict=True)]
-        product = self._by_matrices if blocking.matrix else self._in_registers
-        tile.hold(member, [product(initial, places)])
+        tile.hold(member, [initial + sums if sums else self._in_registers(initial, places)])
         c.where(has_results, end)
 
-    def _own(self) -> Vector:
-        return self.c.built_in("LocalInvocationId", 0)
+    def _runs(self) -> tuple[int, int]:
+        """Return how many of an invocation's rows, and of its columns, lie side by side."""
+        rows, columns = (min(side, WIDTH) for side in self.blocking.tile)
+        if self.blocking.matrix:
+            rows = math.gcd(rows, self._band() // self.blocking.threads[0])
+        return rows, columns
 
-    def _room(self, key: object, element: str, lines: int, length: int) -> MatrixPlace:
-        c, stride = self.c, length + _PADDING
-        buffer = c.interface.buffer(key, "block", element, lines * stride, "Workgroup")
-        return MatrixPlace(buffer, index(c, 0), stride)
+    def _band(self) -> int:
+        """Return how many rows of sums the subgroups hand over at a time."""
+        return self.blocking.band(self.schedule.workgroup // self.c.target.subgroup_size)
 
-    def _each_depth(self, initial: list[Any], body: Any) -> list[Any]:
-        """Emit the loop that loads a block of each operand into workgroup memory, and runs `body`.
+    def _address(self, side: int, term: Vector, place: Vector) -> Vector:
+        """Return where an element of a block lies in workgroup memory.
 
-        `body` takes the two blocks, each with a line for each term, and how many terms exist.
+        Matrices load the terms of a row at once. Otherwise an invocation loads its rows of one
+        term, and every fourth line is shifted, so that stores of four terms use different banks.
         """
+        if self.blocking.matrix:
+            return place * (self.blocking.depth + PADDING) + term
+        return term * self.blocking.block[side] + term // WIDTH * PADDING + place
+
+    def _each_depth(self, initial: list[Any], body: _BlockStep) -> list[Any]:
+        """Emit the loop that loads both blocks into workgroup memory, and runs `body`."""
         c, depth, terms = self.c, self.blocking.depth, self._volume(self.member.serial)
         blocks = [
-            self._room((self.member.nest.op, side), ir.element_of(access.value.type), depth, length)
-            for side, (access, length) in enumerate(
-                zip(self.operands, self.blocking.block, strict=True)
+            c.interface.buffer(
+                (self.member.nest.op, side),
+                "block",
+                ir.element_of(access.value.type),
+                self.blocking.elements_of(side),
+                "Workgroup",
             )
+            for side, access in enumerate(self.operands)
         ]
 
         def step(start: Vector, carried: list[Any]) -> list[Any]:
             for side, block in enumerate(blocks):
                 self._load(side, block, start)
             c.barrier(orders_buffers=False)
-            is_whole = isinstance(terms.lane, int) and terms.lane % depth == 0
-            count = index(c, depth) if is_whole else compute("arith.minsi", terms - start, depth)
-            results: list[Any] = body(blocks, count, carried)
+            results = body(blocks, compute("arith.minsi", terms - start, depth), carried)
             c.barrier(orders_buffers=False)
             return results
 
         return c.count([index(c, 0), terms, index(c, depth)], initial, step)
 
-    def _load(self, side: int, block: MatrixPlace, start: Vector) -> None:
+    def _load(self, side: int, block: KernelBuffer, start: Vector) -> None:
         """Copy one operand's block to workgroup memory. Neighbours take neighbouring elements."""
         c, access, size = self.c, self.operands[side], self.schedule.workgroup
         loops = self.member.serial, self.sides[side]
         sizes, corner = (self.blocking.depth, self.blocking.block[side]), (start, self.corner[side])
+        share = math.prod(sizes) // size
         fast = int(not set(loops[1]).isdisjoint(access.factors[-1]))
-        width = min(WIDTH, math.prod(sizes) // size)
-        for first in range(0, math.prod(sizes) // width, size):
-            number, per_line = self._own() + first, sizes[fast] // width
-            firsts, offsets = [number // per_line] * 2, [index(c, 0)] * 2
-            firsts[fast], offsets[fast] = number % per_line * width, iota(c, [width], 0)
-            indices = self.indices.copy()
+        piece = [min(share, WIDTH) if axis == fast else 1 for axis in range(2)]
+        if self.blocking.matrix and fast:  # It is transposed in registers, and stored by terms.
+            piece, fast = [min(share, WIDTH), min(max(share // WIDTH, 1), WIDTH)], 0
+        per_line = sizes[fast] // piece[fast]
+        for first in range(0, math.prod(sizes) // math.prod(piece), size):
+            line = self.own // per_line + first // per_line
+            numbers = [self.own % per_line if axis == fast else line for axis in range(2)]
+            firsts = [number * length for number, length in zip(numbers, piece, strict=True)]
+            offsets, indices = [iota(c, piece, axis) for axis in range(2)], self.indices.copy()
             exists, _ = [
                 self._spread(indices, loops[n], corner[n] + firsts[n], offsets[n], sizes[n])
                 for n in range(2)
             ]
-            value = memory.read(c, c.values[access.value].buffer, addresses_of(c, access, indices))
-            if self.blocking.matrix:  # It takes every term. A product of -0.0 changes no sum.
+            value = operands.read(c, access, indices)
+            if self.member.nest.is_a_sum_of_products:  # A product of -0.0 changes no sum.
                 value = exists.choose(value, 0.0 if side else -0.0)
-            term, place = (a + b for a, b in zip(firsts, offsets, strict=True))
-            memory.write(c, block.buffer, term * block.stride + place, value)
+            base = self._address(side, firsts[0], firsts[1])
+            memory.write(c, block, base + self._address(side, *offsets), value)
 
     def _in_registers(self, initial: Vector, places: list[Vector]) -> Vector:
         c, nest = self.c, self.member.nest
 
-        def add_terms(blocks: list[MatrixPlace], count: Vector, carried: list[Any]) -> list[Any]:
-            def add_one(term: Vector, carried: list[Any]) -> list[Any]:
-                pairs = zip(blocks, places, strict=True)
-                factors = [memory.read(c, x.buffer, term * x.stride + place) for x, place in pairs]
-                ordered = [factors[self.operands.index(access)] for access in nest.inputs]
-                assert nest.body
-                return [c.run(nest.body, [*ordered, *carried])[0].broadcast(initial.shape)]
+        def add_one(blocks: list[KernelBuffer], term: Vector, total: Vector) -> Vector:
+            addresses = (self._address(side, term, x) for side, x in enumerate(places))
+            factors = [memory.read(c, *each) for each in zip(blocks, addresses, strict=True)]
+            ordered = [factors[self.operands.index(access)] for access in nest.inputs]
+            assert nest.body
+            result: Vector = c.run(nest.body, [*ordered, total])[0]
+            return result.broadcast(initial.shape)
 
-            return c.count([index(c, 0), count, index(c, 1)], carried, add_one)
+        def add_terms(blocks: list[KernelBuffer], count: Vector, carried: list[Any]) -> list[Any]:
+            if not nest.is_a_sum_of_products:
+                bounds = [index(c, 0), count, index(c, 1)]
+                return c.count(bounds, carried, lambda term, x: [add_one(blocks, term, *x)])
+            for term in range(self.blocking.depth):
+                carried = [add_one(blocks, index(c, term), *carried)]
+            return carried
 
         total: Vector = self._each_depth([initial], add_terms)[0]
         return total
 
-    def _by_matrices(self, initial: Vector, places: list[Vector]) -> Vector:
+    def _by_matrices(self, places: list[Vector]) -> Vector:
         """Return the block's sums, computed by cooperative matrices and read back from memory."""
         assert self.blocking.matrix
         c, (m, n, k), (rows, columns) = self.c, self.blocking.matrix, self.blocking.block
-        element = ir.element_of(self.operands[0].value.type)
+        c.op, [output] = self.member.nest.op, self.member.nest.outputs
+        element, total = (ir.element_of(x.value.type) for x in (self.operands[0], output))
         shapes = MatrixShape(m, k, element, "AOp"), MatrixShape(k, n, element, "BOp")
-        of_sums = MatrixShape(m, n, initial.element, "COp")
-        count = self.schedule.workgroup // c.target.subgroup_size
-        wide = math.gcd(columns // n, max(count // math.gcd(rows // m, 2), 1))
-        each_has = rows // (count // wide), columns // wide
+        of_sums, band = MatrixShape(m, n, total, "COp"), self._band()
+        wide = self.schedule.workgroup // c.target.subgroup_size // (band // m)
         own = collectives.of_hardware(c, "SubgroupId")
-        top, left = own // wide * each_has[0], own % wide * each_has[1]
-        tops = [top + offset for offset in range(0, each_has[0], m)]
-        lefts = [left + offset for offset in range(0, each_has[1], n)]
+        top = own // wide * m
+        tops = [top + offset for offset in range(0, rows, band)]
+        lefts = [own % wide * n + offset for offset in range(0, columns, wide * n)]
 
-        def add_terms(blocks: list[MatrixPlace], _: Vector, sums: list[Any]) -> list[Any]:
-            a, b = blocks[0]._replace(is_transposed=True), blocks[1]
+        def add_terms(blocks: list[KernelBuffer], _: Vector, sums: list[Any]) -> list[Any]:
+            def load(side: int, term: int, place: Vector) -> Any:
+                start, stride = (
+                    self._address(side, index(c, term), place),
+                    self.blocking.depth + PADDING,
+                )
+                return MatrixPlace(blocks[side], start, stride, bool(side)).load(c, shapes[side])
+
             for term in range(0, self.blocking.depth, k):
-                firsts = [a._replace(start=x + term * a.stride).load(c, shapes[0]) for x in tops]
-                seconds = [b._replace(start=x + term * b.stride).load(c, shapes[1]) for x in lefts]
-                pairs = [(first, second) for first in firsts for second in seconds]
-                sums = [
-                    matrix_types.multiply_add(c, [*shapes, of_sums], [*pair, total])
-                    for pair, total in zip(pairs, sums, strict=True)
-                ]
+                seconds, totals, sums = [load(1, term, x) for x in lefts], iter(sums), []
+                for first in (load(0, term, x) for x in tops):
+                    sums += (
+                        matrix_types.multiply_add(c, [*shapes, of_sums], [first, x, next(totals)])
+                        for x in seconds
+                    )
             return sums
 
-        zero = c.scalar(-0.0, initial.register_type)
+        zero = c.scalar(-0.0, c.register_type(total))
         zeros = (
             [matrix_types.emit(c, "CompositeConstruct", of_sums, [zero])] * len(tops) * len(lefts)
         )
-        room = self._room(self.member.nest.op, initial.element, rows, columns)
-        corners = [top * room.stride + left for top in tops for left in lefts]
-        for corner, total in zip(corners, self._each_depth(zeros, add_terms), strict=True):
-            room._replace(start=corner).store(c, total)
-        c.barrier(orders_buffers=False)
-        return initial + memory.read(c, room.buffer, places[0] * room.stride + places[1])
+        sums = iter(self._each_depth(zeros, add_terms))
+        # Handing over one band at a time leaves room in workgroup memory for more workgroups.
+        stride, each_has, bands = columns + PADDING, band // self.blocking.threads[0], []
+        room = c.interface.buffer(c.op, "sums", total, band * stride, "Workgroup")
+        for _ in tops:
+            for left in lefts:
+                MatrixPlace(room, top * stride + left, stride).store(c, next(sums))
+            c.barrier(orders_buffers=False)
+            bands.append(memory.read(c, room, places[0][:each_has] * stride + places[1]))
+            c.barrier(orders_buffers=False)
+        return bands[0].with_lanes(np.concatenate([each.lanes for each in bands]))

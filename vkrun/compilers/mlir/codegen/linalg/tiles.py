@@ -1,59 +1,29 @@
 """The code of one tile: its nests in turn, with results passed on in registers."""
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from xdsl.ir import SSAValue
-from xdsl.ir import affine as af
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
+from vkrun.compilers.mlir.codegen.linalg import loops, operands, partial_results
+from vkrun.compilers.mlir.codegen.linalg.loops import UnrolledSteps
+from vkrun.compilers.mlir.codegen.linalg.operands import addresses_of, extent_of
 from vkrun.compilers.mlir.codegen.ops import reductions
-from vkrun.compilers.mlir.codegen.subgroups import collectives
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
-_AFFINE = {
-    af.AffineBinaryOpKind.Add: "arith.addi",
-    af.AffineBinaryOpKind.Mul: "arith.muli",
-    af.AffineBinaryOpKind.FloorDiv: "arith.floordivsi",
-    af.AffineBinaryOpKind.CeilDiv: "arith.ceildivsi",
-}
-
-
-def extent_of(c: Converter, nest: Nest, loop: int) -> Vector:
-    value, axis = nest.places[loop][0]
-    size: Vector = c.values[value].sizes[axis]
-    return size if nest.extents[loop] is None else index(c, nest.extents[loop])
-
-
-def evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:
-    if isinstance(expression, af.AffineDimExpr):
-        return indices[expression.position]
-    if isinstance(expression, af.AffineConstantExpr):
-        return index(c, expression.value)
-    assert isinstance(expression, af.AffineBinaryOpExpr)
-    a, b = (evaluate(c, side, indices) for side in (expression.lhs, expression.rhs))
-    if expression.kind == af.AffineBinaryOpKind.Mod:
-        return a - compute("arith.floordivsi", a, b) * b
-    return compute(_AFFINE[expression.kind], a, b)
-
-
-def addresses_of(c: Converter, access: NestAccess, indices: Sequence[Vector]) -> Vector:
-    view: memory.View = c.values[access.value]
-    first = view.address([evaluate(c, each, indices) for each in access.map.results])
-    return (
-        first + index(c, range(math.prod(view.inner))).reshape(view.inner) if view.inner else first
-    )
+_ENOUGH_TOTALS = 8  # With fewer, each step of a reduction waits for the one before.
 
 
 def cut(value: Vector, axis: int, start: int, length: int) -> Vector:
@@ -77,6 +47,7 @@ class Tile:
         self.c, self.indices, self.shape, self.inside = c, indices, shape, inside
         self.schedule = schedule
         self.held: dict[SSAValue, Vector] = {}  # The results so far, by their buffers.
+        self.block = self  # If invocations share a loop, the tiles of them all.
 
     @property
     def sliced_axis(self) -> int:
@@ -98,9 +69,12 @@ class Tile:
         c, writes = self.c, self.inside
         kept = [value for value in self.held if not fusion.is_private(group, value)]
         if self.schedule.shared_by and kept:
-            if not fusion.overwritten_after_reading(group).isdisjoint(kept):
+            owners = math.prod(self.schedule.spread or ())
+            is_reread = not fusion.overwritten_after_reading(group).isdisjoint(kept)
+            if is_reread and owners < self.schedule.workgroup:
                 c.barrier()  # The others may still be reading what the first one overwrites.
-            writes = c.built_in("LocalInvocationId", 0).equals(0)
+            if owners < self.schedule.workgroup:
+                writes &= c.built_in("LocalInvocationId", 0) < owners
         last = {x.base: (member, x) for member in group for x in member.nest.outputs}
         for value in kept:
             member, access = last[value]
@@ -127,78 +101,75 @@ class Tile:
         self.held.update(zip((access.base for access in held), results, strict=True))
 
     def _run_loops(self, member: GroupMember, initial: list[Vector]) -> list[Vector]:
-        c, nest, schedule = self.c, member.nest, self.schedule
+        c, nest, schedule, block = self.c, member.nest, self.schedule, self.block
         steps = member.unrolling(schedule)
         # With no tile to fill the lanes of a vector, each takes a part of one reduction.
         fills_lanes = len(steps) == 1 and not self.shape and not schedule.has_remainder_loop
         is_split = schedule.shared_by or (fills_lanes and nest.combiners)
-        has_partial_results = initial and member.serial and is_split
-        if not has_partial_results:
-            return self._loops(member, steps, initial, member.is_rowwise)
+        if not (initial and member.serial and is_split):
+            return self.emit_loops(member, initial, member.is_rowwise)
         named = list(zip(nest.combiners or [], initial, strict=True))
-        lanes = [math.prod(steps.values())]
-        neutral = [reductions.identity(*each).broadcast(lanes) for each in named]
+        as_lanes = schedule.spread is None and not self.shape
+        shape = [math.prod(steps.values())] if as_lanes else block.shape
+        neutral = [reductions.identity(*each).broadcast(shape) for each in named]
         results: list[Vector] = []
-        for (name, start), partial in zip(
-            named, self._loops(member, steps, neutral, True), strict=True
+        for (name, start), own in zip(
+            named, block.emit_loops(member, neutral, as_lanes), strict=True
         ):
-            total = reductions.reduce(name, partial, [0])
-            if schedule.shared_by == "subgroup":
-                total = collectives.reduce_subgroup(c, name, total)
-            elif schedule.shared_by:
-                total = collectives.reduce_workgroup(c, (nest.op, len(results)), name, total)
+            own = reductions.reduce(name, own, [0]) if as_lanes else own
+            total = partial_results.combine(c, (nest.op, len(results)), name, own, schedule)
             results.append(compute(name, start, total))
         return results
 
-    def _loops(
-        self, member: GroupMember, steps: dict[int, int], initial: list[Vector], as_lanes: bool
+    def emit_loops(
+        self, member: GroupMember, initial: list[Vector], as_lanes: bool
     ) -> list[Vector]:
         """Emit an op's serial loops.
 
         Unrolled steps are the lanes of one vector, or else run in turn.
         """
-        c, nest, serial, indices = self.c, member.nest, member.serial, self.indices_of(member)
 
-        def loops(depth: int, steps: dict[int, int], carried: list[Any]) -> list[Any]:
-            if depth == len(serial):
-                return self._unrolled(member, indices, steps, carried, as_lanes)
-            loop = serial[depth]
-            whole_loop, step = (index(c, 0), extent_of(c, nest, loop)), steps.get(loop, 1)
-            lower, upper = c.loop_windows.get((nest.op, loop), whole_loop)
+        def iteration(steps: Mapping[int, UnrolledSteps], carried: list[Vector]) -> list[Vector]:
+            ranges = (range(0, x.number * x.stride, x.stride) for x in steps.values())
+            offsets = np.array([*itertools.product(*ranges)], object)
+            if self.schedule.spread is None or as_lanes or len(offsets) == 1:
+                return self._unrolled(member, steps, offsets, carried, as_lanes)
+            if math.prod(self.shape) < _ENOUGH_TOTALS and self.schedule.shared_by:
+                return self._summed_first(member, steps, offsets, carried)
+            for own in offsets:  # Each step loads just what it needs, which spares registers.
+                carried = self._unrolled(member, steps, own[None], carried, False)
+            return carried
 
-            def body(position: Vector, carried: list[Any], steps: Any = steps) -> list[Any]:
-                indices[loop] = position
-                return loops(depth + 1, steps, carried)
+        return loops.emit(self.c, member, self.schedule, initial, iteration)
 
-            if self.schedule.shared_by and loop == member.longest:
-                lower += c.built_in("LocalInvocationId", 0) * step
-                return c.count(
-                    [lower, upper, index(c, step * self.schedule.workgroup)], carried, body
-                )
-            if step == nest.extents[loop]:
-                return body(lower, carried)
-            if (nest.extents[loop] or 1) % step == 0:
-                return c.count([lower, upper, index(c, step)], carried, body)
-            whole = upper // step * step
-            carried = c.count([lower, whole, index(c, step)], carried, body)
-            rest = functools.partial(body, steps={**steps, loop: 1})
-            return c.count([whole, upper, index(c, 1)], carried, rest)
-
-        return loops(0, steps, initial)
+    def _summed_first(
+        self,
+        member: GroupMember,
+        steps: Mapping[int, UnrolledSteps],
+        offsets: NDArray[Any],
+        carried: list[Vector],
+    ) -> list[Vector]:
+        """Combine the terms of some steps with each other, and only then with the totals."""
+        named = list(zip(member.nest.combiners or [], carried, strict=True))
+        shape = [len(offsets), *self.shape]
+        neutral = [reductions.identity(*each).broadcast(shape) for each in named]
+        terms = self._unrolled(member, steps, offsets, neutral, True)
+        pairs = zip(named, terms, strict=True)
+        return [compute(name, total, reductions.reduce(name, x, [0])) for (name, total), x in pairs]
 
     def _unrolled(
         self,
         member: GroupMember,
-        start: Sequence[Vector],
-        steps: dict[int, int],
+        steps: Mapping[int, UnrolledSteps],
+        offsets: NDArray[Any],
         carried: list[Vector],
         as_lanes: bool,
     ) -> list[Vector]:
-        c, nest, indices = self.c, member.nest, list(start)
-        offsets = np.array([*itertools.product(*map(range, steps.values()))], object)
-        count = len(offsets)
-        for number, loop in enumerate(steps if count > 1 else ()):
-            indices[loop] += index(c, offsets[:, number]).reshape([count, *[1] * len(self.shape)])
+        """Emit some steps of the serial loops. `offsets` has a row for each."""
+        c, nest, indices, count = self.c, member.nest, self.indices_of(member), len(offsets)
+        shape = [count, *[1] * len(self.shape)] if count > 1 else []
+        for (loop, (first, number, _)), column in zip(steps.items(), offsets.T, strict=True):
+            indices[loop] = first + index(c, column).reshape(shape) if number > 1 else first
         if self.schedule.sliced is None or not (member.serial and member.accumulates):
             inputs = [self._read(access, indices) for access in nest.inputs]
             return self._apply(member, indices, inputs, carried, 1 if as_lanes else count)
@@ -277,7 +248,4 @@ class Tile:
             return Vector.of(self.c, 0, ir.element_of(access.value.type)).constant(0)
         if access.base in self.held:
             return self.held[access.base]
-        source: Vector | memory.View = self.c.values[access.value]
-        if isinstance(source, Vector):
-            return source
-        return memory.read(self.c, source.buffer, addresses_of(self.c, access, indices))
+        return operands.read(self.c, access, indices)

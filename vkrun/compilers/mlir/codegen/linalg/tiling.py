@@ -9,7 +9,8 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
-from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut, extent_of
+from vkrun.compilers.mlir.codegen.linalg.operands import extent_of
+from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut
 from vkrun.compilers.mlir.dispatch.linalg import fusion, nests, work_space
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group, GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
@@ -72,16 +73,62 @@ def emit(c: Converter, group: Group, schedule: Schedule) -> None:
         own = numbers[-1] * schedule.workgroup + c.built_in("LocalInvocationId", 0)
         each_point(c, own, [counts[axis] for axis in across], in_invocation)
 
+    def in_order(point: list[Vector]) -> None:
+        numbers = dict(zip(schedule.workgroup_axes, point, strict=True))
+        _emit_block(c, group, schedule, [numbers[axis] for axis in range(len(point))])
+
     counts = work_space_of(c, group, schedule)
     own = workgroup_number(c) if schedule.points_per_workgroup == 1 else invocation_number(c)
-    if schedule.across is None:
-        each_point(c, own, counts, lambda point: _emit_tile(c, group, schedule, point))
-    else:
-        each_point(c, own, counts, in_workgroup)
+    each_point(c, own, counts, in_order if schedule.across is None else in_workgroup)
 
 
-def _emit_tile(c: Converter, group: Group, schedule: Schedule, point: Sequence[Vector]) -> None:
-    tile = _tile_at(c, group, schedule, point)
+def _emit_block(c: Converter, group: Group, schedule: Schedule, point: Sequence[Vector]) -> None:
+    """Emit a block of tiles. If they cannot overlap others, one at the edge gets slower code."""
+    (nest, shared), spread = group[0], schedule.spread or ()
+    ragged = [
+        axis
+        for axis, lanes in enumerate(spread)
+        if lanes > 1 and (nest.extents[shared[axis]] or 1) % schedule.block[axis]
+    ]
+    if not ragged or fusion.may_overlap_tiles(group):
+        _emit_tile(c, group, schedule, point)
+        return
+    [axis], extent = ragged, extent_of(c, nest, shared[ragged[0]])
+    thin = schedule._replace(tile=(*schedule.tile[:axis], 1, *schedule.tile[axis + 1 :]))
+    first, lane = point[axis] * schedule.tile[axis], _lane_point(c, spread)[axis]
+
+    def row(number: Vector, _: list[Any]) -> list[Any]:
+        own = [*point[:axis], number, *point[axis + 1 :]]
+        exists = number * spread[axis] + lane < extent
+        return c.branch(exists, lambda: _emit_tile(c, group, thin, own, axis))
+
+    def edge() -> None:
+        c.count([first, count_parts(c, [extent], spread[axis]), index(c, 1)], [], row)
+
+    is_whole = point[axis] < extent // schedule.block[axis]
+    c.branch(is_whole, lambda: _emit_tile(c, group, schedule, point, axis), edge)
+
+
+def _lane_point(c: Converter, spread: Sequence[int]) -> list[Vector]:
+    """Return where this invocation lies among those that lie side by side."""
+    lane, point = c.built_in("LocalInvocationId", 0), list[Vector]()
+    for axis, lanes in enumerate(spread):
+        point.append(lane // math.prod(spread[axis + 1 :]) % lanes)
+    return point
+
+
+def _emit_tile(
+    c: Converter,
+    group: Group,
+    schedule: Schedule,
+    point: Sequence[Vector],
+    whole_axis: int | None = None,
+) -> None:
+    """Emit this invocation's tile. Along `whole_axis`, it is known not to cross the edge."""
+    tile = _tile_at(c, group, schedule, point, whole_axis=whole_axis)
+    if schedule.shared_by and schedule.block != schedule.tile:
+        tile.block = _tile_at(c, group, schedule._replace(tile=schedule.block, spread=None), point)
+        tile.block.schedule = schedule
     if schedule.sliced is None:
         tile.run(
             group, waits=bool(schedule.shared_by) and not fusion.keeps_to_own_steps(group, schedule)
@@ -121,30 +168,32 @@ def _tile_at(
     point: Sequence[Vector],
     offset: Vector | int = 0,
     length: int | None = None,
+    whole_axis: int | None = None,
 ) -> Tile:
     """Return the tile, or the part of it from `offset` on along the sliced dimension."""
     (nest, shared), sides = group[0], schedule.tile
     tiled = [axis for axis, side in enumerate(sides) if side > 1]
     shape = [length if length and axis == schedule.sliced else sides[axis] for axis in tiled]
-    may_reread = not fusion.overwritten_after_reading(group)
+    spread = schedule.spread or (1,) * len(sides)
+    lane = _lane_point(c, spread) if math.prod(spread) > 1 else [index(c, 0)] * len(sides)
     indices, inside = list(point), Vector.of(c, 1, "i1")
-    for position, axis in enumerate(tiled):
-        side, known, extent = (
-            sides[axis],
-            nest.extents[shared[axis]],
-            extent_of(c, nest, shared[axis]),
-        )
-        start, within = point[axis] * side, iota(c, shape, position)
-        first = start + (offset if axis == schedule.sliced else 0)
-        indices[axis] = first + within
-        if known and known % side and may_reread:
+    for axis, block in enumerate(schedule.block):
+        known, extent = nest.extents[shared[axis]], extent_of(c, nest, shared[axis])
+        within = iota(c, shape, tiled.index(axis)) if axis in tiled else index(c, 0)
+        start = point[axis] * block
+        first = start + (offset if axis == schedule.sliced else 0) + lane[axis]
+        indices[axis] = first + within * spread[axis]
+        if (known or 1) % block == 0 or axis == whole_axis:
+            continue
+        if known and known > block and fusion.may_overlap_tiles(group):
             # The last tile moves back inside, and writes only what the one before it has not.
-            indices[axis] += compute("arith.minsi", start, known - side) - start
+            indices[axis] += compute("arith.minsi", start, known - block) - start
             inside &= (indices[axis] < start) ^ 1
-        elif (known or 1) % side:
+        else:
             # Lanes past the edge repeat the last ones, so only the writes need a mask.
-            run = math.gcd(known or 1, shape[position], WIDTH)  # So many stay side by side.
-            starts = first + within // run * run
+            side = within.lanes.size if spread[axis] == 1 else 1
+            run = math.gcd(known or 1, side, WIDTH)  # So many stay side by side.
+            starts = first + within // run * run * spread[axis]
             inside &= starts < extent
             indices[axis] = compute("arith.minsi", starts, extent - run) + within % run
     return Tile(c, indices, shape, inside, schedule)

@@ -1,7 +1,6 @@
 """Reductions, scans, contractions and outer products."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,17 +10,8 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.converter import Converter, check_lanes, pattern
 from vkrun.compilers.mlir.codegen.core import casts
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
+from vkrun.compilers.mlir.ir import combiners
 from vkrun.compilers.mlir.target import WIDTH
-
-_IDENTITIES = {
-    **dict.fromkeys(["arith.addi", "arith.ori", "arith.xori", "arith.maxui"], 0),
-    **dict.fromkeys(["arith.andi", "arith.minui"], -1),
-    **dict.fromkeys(["arith.muli", "arith.mulf"], 1),
-    **dict.fromkeys(["arith.minnumf", "arith.maxnumf"], math.nan),
-    "arith.addf": -0.0,
-    "arith.minimumf": math.inf,
-    "arith.maximumf": -math.inf,
-}
 
 
 def combiner(kind: str, element: str) -> str:
@@ -33,8 +23,7 @@ def combiner(kind: str, element: str) -> str:
 
 def identity(name: str, like: Vector) -> Vector:
     """Return the value that changes no other value that it is combined with."""
-    lowest = -(1 << ir.bits_of(like.element) - 1)
-    return like.constant({"arith.minsi": ~lowest, "arith.maxsi": lowest, **_IDENTITIES}[name])
+    return like.constant(combiners.identity(name, like.element))
 
 
 def reduce(name: str, source: Vector, axes: Sequence[int]) -> Vector:

@@ -81,7 +81,8 @@ def _across(c: Converter, name: str, value: Vector, *lane: Vector, **attributes:
     return casts.convert(wide.with_lanes(lanes).reshape(value.shape), value.element)
 
 
-def _from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
+def from_lane(c: Converter, value: Vector, lane: Vector) -> Vector:
+    """Return the value that another lane of the subgroup has."""
     if c.subgroups.emulated_size:
         return emulation.from_lane(c, value, lane)
     c.require("GroupNonUniformShuffle")
@@ -176,7 +177,7 @@ def shuffle(
     valid = compute("cmpi.ult", source, width) & (
         source < _as_the_source_sees_it(c, "SubgroupSize")
     )
-    return [_from_lane(c, value, valid.choose(source, own)), valid]
+    return [from_lane(c, value, valid.choose(source, own)), valid]
 
 
 @pattern("gpu.rotate")
@@ -184,7 +185,7 @@ def rotate(c: Converter, op: Operation, value: Vector) -> list[Vector]:
     own, width = _own_lane(c), ir.get(op, "width")
     require_lanes(c, index(c, width))
     source = own - own % width + (own + ir.get(op, "offset")) % width
-    return [_from_lane(c, value, source), own < width]
+    return [from_lane(c, value, source), own < width]
 
 
 @pattern("gpu.subgroup_broadcast")
@@ -195,7 +196,7 @@ def broadcast(c: Converter, op: Operation, value: Vector, *lane: Vector) -> Vect
         size = c.lanes
         message = f"it reads lane {{0}}, and subgroups have {size}: --subgroup-size gives them more"
         c.indices.require(lane[0], (0, size - 1), message)
-    return _from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
+    return from_lane(c, value, lane[0] if lane else _reduce_lanes(c, "arith.minui", _own_lane(c)))
 
 
 @pattern("gpu.subgroup_reduce")
@@ -206,7 +207,7 @@ def subgroup_reduce(c: Converter, op: Operation, value: Vector) -> Vector:
     stride = ir.get(op, "cluster_stride", 1)
     require_lanes(c, index(c, size * stride))
     for step in range(size.bit_length() - 1):
-        value = compute(name, value, _from_lane(c, value, _own_lane(c) ^ (stride << step)))
+        value = compute(name, value, from_lane(c, value, _own_lane(c) ^ (stride << step)))
     return value
 
 

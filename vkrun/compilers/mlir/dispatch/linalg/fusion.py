@@ -17,6 +17,8 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess, only_adds_or_drops_ones
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 
+_MOST_STEPS = 32  # No loop is unrolled further.
+
 
 class GroupMember(NamedTuple):
     """One nest of a group, and how its loops lie in the space of the group."""
@@ -30,11 +32,15 @@ class GroupMember(NamedTuple):
         extents = enumerate(self.nest.extents)
         return [loop for loop, extent in extents if loop not in self.shared and extent != 1]
 
-    @property
-    def longest(self) -> int | None:
-        """The serial loop that is shared out, if invocations share the loops of a point."""
-        extents = self.nest.extents
-        return max(reversed(self.serial), key=lambda x: extents[x] or math.inf, default=None)
+    def shared_loop(self, schedule: Schedule) -> int | None:
+        """Return the serial loop whose steps a schedule shares out among invocations, if any.
+
+        Lanes that take turns need the innermost loop that has a step for each.
+        """
+        lengths = {loop: self.nest.extents[loop] or math.inf for loop in reversed(self.serial)}
+        enough = math.inf if schedule.spread is None else schedule.workgroup
+        loop = max(lengths, key=lambda x: min(lengths[x], enough), default=None)
+        return loop if schedule.shared_by else None
 
     def indexing(self, access: NestAccess) -> list[int | str]:
         """Return the index of each dimension longer than 1: an axis, "serial" or "0"."""
@@ -72,6 +78,12 @@ class GroupMember(NamedTuple):
         if not (self.nest.vectorises and (self.accumulates or self.is_rowwise)):
             return {}
         found: dict[int, int] = {}
+        if schedule.spread is not None and (shared := self.shared_loop(schedule)) is not None:
+            inner = {x: self.nest.extents[x] or 1 for x in self.serial if x > shared}
+            wanted = max(schedule.steps[-1] // math.prod(inner.values()), 1)
+            whole = (self.nest.extents[shared] or math.inf) // schedule.workgroup
+            found = {shared: int(min(wanted, whole))} | inner
+            return {loop: step for loop, step in found.items() if 1 < step <= _MOST_STEPS}
         for loop, wanted in zip(reversed(self.serial), reversed(schedule.steps), strict=False):
             extent = self.nest.extents[loop]
             has_remainder = schedule.has_remainder_loop and (extent or wanted) >= wanted
@@ -95,6 +107,12 @@ class GroupMember(NamedTuple):
         """Whether it has serial loops, and writes another element at each of their steps."""
         direct = all(loop in output.loops for output in self.nest.outputs for loop in self.serial)
         return direct and bool(self.serial)
+
+    @property
+    def can_be_shared(self) -> bool:
+        """Whether the steps of its serial loops may be dealt out to several invocations."""
+        reorders = self.accumulates and (not self.serial or self.nest.combiners is not None)
+        return reorders or self.is_rowwise
 
 
 Group = list[GroupMember]
@@ -210,12 +228,18 @@ def overwritten_after_reading(group: Sequence[GroupMember]) -> set[SSAValue]:
     }
 
 
+def may_overlap_tiles(group: Sequence[GroupMember]) -> bool:
+    """Return whether an invocation may also compute another's points, if it stores none of them."""
+    return not overwritten_after_reading(group) and all(member.accumulates for member in group)
+
+
 def keeps_to_own_steps(group: Sequence[GroupMember], schedule: Schedule) -> bool:
     """Return whether, with the loops shared out, each invocation touches only its own elements."""
     looping = [member for member in group if member.serial]
     written = {x.base for member in looping for x in member.nest.outputs if not member.is_held(x)}
     uses = [(member, x) for member in group for x in member.nest.accesses if x.base in written]
-    return len({tuple(member.unrolling(schedule).values()) for member, _ in uses}) <= 1 and all(
+    unrollings = {tuple(member.unrolling(schedule).values()) for member, _ in uses}
+    return (len(unrollings) <= 1 or schedule.spread is not None) and all(
         len(member.serial) == member.indexing(x).count("serial") == 1
         and member.serial[0] in x.loops
         for member, x in uses

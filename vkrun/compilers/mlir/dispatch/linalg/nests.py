@@ -1,6 +1,7 @@
 """A linalg op, or a copy, as a nest of loops over memrefs."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +9,10 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir import affine as af
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.ir import combiners, memrefs
 
 NAMES = ("linalg.generic", "memref.copy", "gpu.memcpy", "gpu.memset")
-_COMBINERS = {
-    *("arith.addi", "arith.muli", "arith.andi", "arith.ori", "arith.xori"),
-    *("arith.minsi", "arith.minui", "arith.maxsi", "arith.maxui", "arith.addf", "arith.mulf"),
-    *("arith.minimumf", "arith.maximumf", "arith.minnumf", "arith.maxnumf"),
-}
+PAD = "vkrun.pad"  # A view of a memref with a border, which only linalg ops may read.
 _LANEWISE = (
     "arith.",
     "math.",
@@ -26,6 +24,7 @@ _LANEWISE = (
     "cf.assert",
 )
 _RESHAPES = "memref.expand_shape", "memref.collapse_shape"
+GUESSED_EXTENT = 67  # For a dynamic one, where only speed depends on it.
 _MATH_FUNCTION = 12  # About how many additions one takes.
 
 
@@ -54,6 +53,22 @@ class NestAccess:
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return ir.shape_of(self.value.type) if ir.is_memref(self.value) else ()
+
+    @functools.cached_property
+    def strides(self) -> dict[int, int]:
+        """For each loop that it uses, about how many elements a step of that moves it."""
+        found, stride = Counter[int](), 1
+        stated = memrefs.stated_strides(self.value.type) if self.shape else []
+        for factors, size, own in reversed([*zip(self.factors, self.shape, stated, strict=False)]):
+            stride = own or stride
+            found.update({loop: abs(factor) * stride for loop, factor in factors.items()})
+            stride *= size if size > 0 else GUESSED_EXTENT
+        return dict(found)
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether it has a border, whose elements are not in memory."""
+        return isinstance(self.value, OpResult) and ir.name_of(self.value.op) == PAD
 
     @functools.cached_property
     def element_bytes(self) -> int:
@@ -123,12 +138,12 @@ class Nest:
     def touched(self) -> list[tuple[SSAValue, NestAccess | None, bool]]:
         """Each buffer, its access (None from inside the body), and whether that may write."""
         found: list[tuple[SSAValue, NestAccess | None, bool]] = [
-            (_root(x.value), x, x in self.outputs) for x in self.accesses if ir.is_memref(x.value)
+            (root_of(x.value), x, x in self.outputs) for x in self.accesses if ir.is_memref(x.value)
         ]
         for op in self.body.walk() if self.body else ():
             if ir.name_of(op) != "memref.dim":
                 writes = ir.name_of(op) != "memref.load"
-                found += ((_root(x), None, writes) for x in filter(ir.is_memref, op.operands))
+                found += ((root_of(x), None, writes) for x in filter(ir.is_memref, op.operands))
         return found
 
     @functools.cached_property
@@ -187,16 +202,17 @@ class Nest:
             if not (isinstance(result, OpResult) and result.has_one_use() and total.has_one_use()):
                 return None
             names.append(ir.name_of(result.op))
-            if total not in result.op.operands or names[-1] not in _COMBINERS:
+            if total not in result.op.operands or names[-1] not in combiners.NAMES:
                 return None
             if ir.spelled(total.type) == "index" and names[-1] in ("arith.addi", "arith.muli"):
                 return None  # Each step checks that the total still fits in 32 bits.
         return names
 
 
-def _root(value: SSAValue) -> SSAValue:
+def root_of(value: SSAValue) -> SSAValue:
+    """Return the buffer that a memref is a view of."""
     sources = filter(ir.is_memref, value.op.operands) if isinstance(value, OpResult) else ()
-    return next(map(_root, sources), value)
+    return next(map(root_of, sources), value)
 
 
 def nest_of(op: Operation) -> Nest:

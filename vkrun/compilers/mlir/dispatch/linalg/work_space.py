@@ -27,9 +27,8 @@ def sizes_of(
         axes = [*(([loop], 1) for loop in batch), *zip(sides, blocking.block, strict=True)]
         return [count_parts([extent_of(product.nest, x) for x in loops], n) for loops, n in axes]
     counts = tile_counts(group, schedule, extent_of, count_parts)
-    if schedule.across is None:
-        return counts
-    counts.append(count_parts([counts[axis] for axis in schedule.across], schedule.workgroup))
+    if schedule.across is not None:
+        counts.append(count_parts([counts[axis] for axis in schedule.across], schedule.workgroup))
     return [counts[axis] for axis in schedule.workgroup_axes]
 
 
@@ -38,7 +37,7 @@ def tile_counts(
 ) -> list[Number]:
     """Return how many tiles there are along each parallel dimension of the group."""
     nest, shared = group[0]
-    sides = zip(shared, schedule.tile, strict=True)
+    sides = zip(shared, schedule.block, strict=True)
     return [count_parts([extent_of(nest, loop)], side) for loop, side in sides]
 
 

@@ -4,12 +4,12 @@ MLIR's fusion of elementwise ops knows no such limit. Here parts of the body bec
 own again, each of which stores one value in a temporary.
 """
 
-from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.dispatch import editing
 from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
 
@@ -99,7 +99,9 @@ def _store_apart(nest: Nest, value: SSAValue) -> None:
     kinds = f"[{', '.join([_PARALLEL] * len(loops))}]"
     ir.insert_before(op, part := ir.create("linalg.generic", blocks=[block]))
     part.properties["iterator_types"] = ir.attribute(kinds)
-    _set_operands(part, reads, [NestAccess(temporary, AffineMap.identity(len(loops)), False)])
+    editing.set_operands(
+        part, reads, [NestAccess(temporary, AffineMap.identity(len(loops)), False)]
+    )
 
     value.replace_all_uses_with(body.insert_arg(value.type, len(nest.inputs)))
     for step in reversed(steps):
@@ -111,11 +113,4 @@ def _store_apart(nest: Nest, value: SSAValue) -> None:
         if access in kept and not argument.first_use:
             kept.remove(access)
             body.erase_arg(argument)
-    _set_operands(op, kept, [*nest.outputs])
-
-
-def _set_operands(op: Operation, inputs: list[NestAccess], outputs: list[NestAccess]) -> None:
-    op.operands = [access.value for access in (*inputs, *outputs)]
-    maps = (builtin.AffineMapAttr(access.map) for access in (*inputs, *outputs))
-    op.properties["indexing_maps"] = builtin.ArrayAttr(maps)
-    op.properties["operandSegmentSizes"] = ir.array("i32", [len(inputs), len(outputs)])
+    editing.set_operands(op, kept, [*nest.outputs])

@@ -30,7 +30,7 @@ def store_or_recompute(unit: CompilationUnit) -> None:
 
 def _decide_in(function: Operation) -> None:
     numbers = itertools.count()
-    ops = [op for op in ir.find(function, "linalg.generic") if op.results and _is_unscheduled(op)]
+    ops = [op for op in ir.find(function, "linalg.generic") if op.results and is_unscheduled(op)]
     stored = _worth_storing(ops)
     for op in reversed(ops):
         if stored.isdisjoint(op.results) and _is_worth_recomputing(op, stored):
@@ -38,7 +38,7 @@ def _decide_in(function: Operation) -> None:
                 _copy_for(op, uses, next(numbers))
     # A reduction can then start in registers, and no two results have to share memory.
     for name in "linalg.generic", "tensor.empty":
-        for op in filter(_is_unscheduled, ir.find(function, name)):
+        for op in filter(is_unscheduled, ir.find(function, name)):
             if name == "tensor.empty" or _is_fill(op):
                 for use in [x for x in op.results[0].uses if _is_destination(x, op)]:
                     _copy_for(op, [use], next(numbers))
@@ -48,12 +48,12 @@ def _decide_in(function: Operation) -> None:
         ir.insert_before(value.owner.next_op, user)  # type: ignore[union-attr]
 
 
-def _is_unscheduled(op: Operation) -> bool:
+def is_unscheduled(op: Operation) -> bool:
     """Return whether an op is in no parallel loop or launch, where the user's schedule decides."""
     parent = op.parent_op()
     if parent is None or ir.name_of(parent) == "func.func":
         return True
-    return ir.name_of(parent) in ("scf.for", "scf.if") and _is_unscheduled(parent)
+    return ir.name_of(parent) in ("scf.for", "scf.if") and is_unscheduled(parent)
 
 
 def _is_elementwise(op: object) -> bool:
