@@ -80,6 +80,30 @@ unpack_swiftshader() {
   rm -r "$folder"
 }
 
+# The first Mesa whose AMD compiler has cooperative matrices is in Debian 12's backports. They are
+# read through lists of our own, so that the system's sources stay as they are.
+unpack_newer_radv() {
+  [ ! -e .tools/radv/radeon_icd.json ] || return 0
+  local folder mirror
+  # shellcheck disable=SC2016
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' 'Origin: Debian' | sed -n 1p)
+  [ -n "$mirror" ] || return 0
+  echo "Unpacking Mesa 25's AMD driver from Debian's backports into .tools"
+  folder=$(mktemp -d) && chmod 777 "$folder" && mkdir -p "$folder/lists/partial"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bookworm-backports main" \
+    >"$folder/backports.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$folder/backports.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder" -o Dir::State::status=/dev/null)
+  "${apt[@]}" update
+  (cd "$folder" && "${apt[@]}" download mesa-vulkan-drivers libdrm2 libdrm-amdgpu1)
+  for package in "$folder"/*.deb; do dpkg -x "$package" "$folder"; done
+  mkdir -p .tools/radv
+  cp -P "$folder"/usr/lib/*/{libvulkan_radeon.so,libdrm*.so*} .tools/radv
+  sed 's|"library_path": ".*"|"library_path": "./libvulkan_radeon.so"|' \
+    "$folder"/usr/share/vulkan/icd.d/radeon_icd*.json >.tools/radv/radeon_icd.json
+  rm -r "$folder"
+}
+
 install_current_lavapipe() {
   if ! command -v micromamba >/dev/null; then
     echo "There is no micromamba; going on without a current lavapipe." >&2
@@ -109,6 +133,7 @@ test-packages)
 kompute) build_kompute ;;
 drivers)
   unpack_swiftshader
+  unpack_newer_radv
   install_current_lavapipe
   ;;
 esac

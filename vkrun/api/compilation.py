@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vkrun.api.sources import Source
+from vkrun.backends.quirks import Quirks
+from vkrun.backends.target import Target
 from vkrun.base import files
 from vkrun.base.errors import InputError, KernelWarning
 from vkrun.compilers import shaders
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options, refuse_shader_options
 from vkrun.instruments.loop_limit import LOOP_BUDGET
-from vkrun.runtime.device.engine import Engine
 from vkrun.runtime.device.plain_device import PlainDevice
 from vkrun.runtime.launch.program import checked_subgroup_size
 
@@ -54,7 +55,9 @@ def compiler_of(
     size = checked_subgroup_size(options.subgroup_size)
     has_lines = bool(options.source_lines or (device and device.engine.is_checked))
     options = dataclasses.replace(options, subgroup_size=size, source_lines=has_lines)
-    wanted = target_of(device.engine, options) if device else ANY_DEVICE
+    wanted = (
+        target_of(device.engine.target, device.engine.quirks, options) if device else ANY_DEVICE
+    )
 
     def compile_(**changes: Any) -> "Compiled":
         chosen = dataclasses.replace(options, dump_ir=None, **changes) if changes else options
@@ -67,12 +70,11 @@ def compiler_of(
     return compile_, weights
 
 
-def target_of(engine: Engine, options: Options) -> "CompileTarget":
+def target_of(has: Target, quirks: Quirks, options: Options) -> "CompileTarget":
     """Return all that the compiler is told of a device."""
     from vkrun.compilers.mlir import target
 
     size = options.subgroup_size
-    has, quirks = engine.target, engine.quirks
     return target.of(
         has.capabilities,
         has.features,

@@ -57,7 +57,7 @@ class _Function:
         """Return a variant for each device, and then the portable ones."""
         found = []
         for engine in engines:
-            target = target_of(engine, self._options)
+            target = target_of(engine.target, engine.quirks, self._options)
             found.append((_digest_of(target), engine.info.name, self._compile(target)))
         found += [(kind, "", each) for kind in ("gpu", "cpu") for each in self._portable(kind)]
         return [(Variant(x.name, target, x.features, device), x) for target, device, x in found]
@@ -113,7 +113,7 @@ def executable_for(model: ModelFile, engine: Engine | None, options: Options) ->
     kind = "cpu" if engine and engine.quirks.runs_on_the_cpu else "gpu"
     suited = [each for each in variants if each.target == kind]
     if engine:
-        own = _digest_of(target_of(engine, options))
+        own = _digest_of(target_of(engine.target, engine.quirks, options))
         suited = [each for each in variants if each.target in (own, kind)]
         offered = engine.target.capabilities
         # If none has all its features, the one that needs the fewest is refused by their names.

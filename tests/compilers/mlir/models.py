@@ -117,6 +117,15 @@ class ModelWriter:
         op = f"linalg.transpose {operands} permutation = [1, 0]"
         return self.let(op, out.shape, x.element)
 
+    def padded(self, x, amount, value=0.0):
+        """The last two axes, as before a convolution."""
+        amounts = [0] * (len(x.shape) - 2) + [amount] * 2
+        number = self._once(f"arith.constant {value} : {x.element}", (), x.element)
+        point = ", ".join(f"%p{axis}: index" for axis in range(len(x.shape)))
+        body = f"{{\n^bb0({point}):\ntensor.yield {number.name} : {x.element}\n}}"
+        op = f"tensor.pad {x.name} low{amounts} high{amounts} {body} : {x.type} to {{T}}"
+        return self.let(op, [n + 2 * a for n, a in zip(x.shape, amounts, strict=True)], x.element)
+
     def linear(self, x, weights):
         b, zeros = self.transposed(weights), self.filled((x.shape[0], weights.shape[0]), 0.0)
         op = (

@@ -5,6 +5,7 @@ from typing import Any
 
 from xdsl.dialects import builtin
 from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg import nests
@@ -23,6 +24,12 @@ def set_operands(
     maps = (builtin.AffineMapAttr(access.map) for access in (*inputs, *outputs))
     op.properties["indexing_maps"] = builtin.ArrayAttr(maps)
     op.properties["operandSegmentSizes"] = ir.array("i32", [len(inputs), len(outputs)])
+
+
+def set_reductions(op: Operation, are_reduced: Sequence[bool]) -> None:
+    """Say of each loop of a `linalg.generic` whether it is a reduction, or else parallel."""
+    kinds = (f"#linalg.iterator_type<{'reduction' if x else 'parallel'}>" for x in are_reduced)
+    op.properties["iterator_types"] = ir.attribute(f"[{', '.join(kinds)}]")
 
 
 def copy_before(place: Operation, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
@@ -53,6 +60,17 @@ def may_write(op: Operation, root: SSAValue) -> bool:
     if ir.name_of(op) not in nests.NAMES:
         return ir.name_of(op) not in ("memref.load", "func.return")
     return any(own is root and writes for own, _, writes in nests.nest_of(op).touched)
+
+
+def erase_if_unused(memref: SSAValue) -> None:
+    """Erase a temporary or a view that no op reads or writes, unless one asks for its sizes."""
+    for op in [use.operation for use in memref.uses]:
+        if is_view(op):
+            erase_if_unused(op.results[0])
+        elif ir.name_of(op) == "memref.dealloc":
+            Rewriter.erase_op(op)
+    if not memref.first_use and isinstance(memref, OpResult) and memref.op.parent:
+        Rewriter.erase_op(memref.op)
 
 
 def size_before(place: Operation, memref: SSAValue, axis: int) -> Number:
@@ -100,6 +118,20 @@ def split_before(
     attributes = {"reassociation": str(groups), "static_output_shape": _static(sizes)}
     type_, operands = _view_type(memref, sizes, strides), [memref, *_dynamic(sizes)]
     return ir.value_before(place, "memref.expand_shape", operands, type_, attributes)
+
+
+def strided_before(
+    place: Operation, root: SSAValue, offset: int, sizes: Sequence[int], strides: Sequence[int]
+) -> SSAValue:
+    """Return a view of a whole buffer, with any static layout."""
+    attributes = {
+        "static_offsets": _static([offset]),
+        "static_sizes": _static(sizes),
+        "static_strides": _static(strides),
+        "operandSegmentSizes": ir.array("i32", [1, 0, 0, 0]),
+    }
+    type_ = _view_type(root, sizes, strides)
+    return ir.value_before(place, "memref.reinterpret_cast", [root], type_, attributes)
 
 
 def pad_before(

@@ -34,6 +34,7 @@ from vkrun.compilers.mlir.dispatch.rewrites import (
     fused_pads,
     mapped_loops,
     parallel_reductions,
+    quantized_weights,
     resumable_loops,
     row_blocks,
 )
@@ -152,6 +153,7 @@ class _Partitioner:
         target = self._graph.target
         roots = self._graph.roots.items()
         may_alias = {x for x, root in roots if isinstance(root, BufferRoot) and root.may_alias}
+        quantized_weights.fuse(block, self._host, target.is_cpu, may_alias)
         if not may_alias:
             row_blocks.split(block, target)
         fused_pads.fuse(block, target.is_cpu, may_alias)

@@ -92,7 +92,7 @@ class _VectorCostModel:
         ):
             return
         for first, second in itertools.permutations([*self.axes, -1], 2):
-            for block in (1, 8), (2, 4), (4, 4), (1, 4), (1, 2):
+            for block in (1, 8), (2, 4), (4, 4), (2, 8), (1, 4), (1, 2):
                 sides = self._sides(dict(zip((first, second), block, strict=True)), ones)
                 spread = self._owners(sides)
                 tile = tuple(side // own for side, own in zip(sides, spread, strict=True))
@@ -141,7 +141,8 @@ class _VectorCostModel:
             yield schedule
             return
         totals = math.prod(schedule.block if schedule.shared_by else schedule.tile)
-        wanted = min(max(_WORK_OF_AN_ITERATION // (totals * self.main.nest.work or 1), 1), 8)
+        work = self.main.nest.work_by_loops.get(frozenset(range(len(self.main.nest.extents))), 1)
+        wanted = min(max(_WORK_OF_AN_ITERATION // (totals * work), 1), 8)
         *outer, inner = _extents(self.main, self.main.serial)
         steps: tuple[int, ...] = (max(n for n in (1, 2, 4, 8) if n <= wanted),)
         if inner < self.lanes and not schedule.shared_by:  # The window of a convolution.
@@ -189,12 +190,14 @@ class _VectorCostModel:
         unrolled = math.prod(steps.values())
         trips = math.prod(-(-n // lanes.get(loop, 1)) for loop, n in serial.items()) / unrolled
         whole = serial | dict(zip(member.shared, schedule.block, strict=True))
-        ops = float(totals * unrolled * nest.work)
-        arithmetic, loading, waiting = ops * _ARITHMETIC, 0.0, 0.0
+        sides, work = tile | steps, nest.work_by_loops.items()
+        ops = float(sum(n * math.prod(sides.get(x, 1) for x in loops) for loops, n in work))
+        arithmetic, loading, waiting, vectors = ops * _ARITHMETIC, 0.0, 0.0, 0
         for access in self.loads[nest]:
-            count = math.prod((tile | steps).get(loop, 1) for loop in access.strides)
+            count = math.prod(sides.get(loop, 1) for loop in access.strides)
             loading += count * self._cost_of_a_load(access, member, lanes, whole)
-            ops += count * (_OPS_OF_A_LOAD if lanes.keys() & access.strides else 1)
+            vectors += count * bool(lanes.keys() & access.strides)
+            ops += count
             waiting += self._cost_of_lines(access, member, schedule, whole, counts)
         lookups = sum(access is None for _, access, _ in nest.touched) * totals * unrolled
         stores = sum(not member.is_held(x) for x in nest.outputs) * unrolled
@@ -207,7 +210,8 @@ class _VectorCostModel:
         if shared_loop is not None and serial[shared_loop] % self.lanes:
             tail = len(self.loads[nest]) * math.sqrt(totals) * _GATHER
             busy += tail * math.prod(serial.values()) / serial[shared_loop]
-        ops += (lookups + stores) * _OPS_OF_A_LOAD
+        # LLVM's time grows with the square of the loads in a block, which each have all lanes.
+        ops += (vectors + lookups + stores) * _OPS_OF_A_LOAD + (vectors + lookups) ** 2 / 4
         return max(busy, waiting) + 0.5 * min(busy, waiting), ops
 
     def _cost_of_a_load(

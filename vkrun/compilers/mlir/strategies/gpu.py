@@ -20,6 +20,7 @@ _SHAPES = [
 ]
 _THIN = 8  # A product with no more rows than this would leave most of a block idle.
 _DEPTH = 16
+_WIDE_SUBGROUP = 32  # GPUs with narrower ones, such as Intel's, would spill the largest tile.
 _LEAST_USE = 0.6  # The part of its blocks that a product should fill.
 
 
@@ -39,12 +40,13 @@ def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]
 
 def thin_rows(group: Sequence[GroupMember]) -> tuple[int, ...]:
     """Return a tile with all the rows of a thin product, so that its matrix is read only once."""
-    found = _product_in(group)
-    for axes in found[1:] if found else ():
-        if found and 1 < _size_along(found[0], axes) <= _THIN:
-            extents = enumerate(found[0].nest.extents[loop] or 1 for loop in found[0].shared)
-            return tuple(extent if axis in axes else 1 for axis, extent in extents)
-    return (1,) * len(group[0].shared)
+    looping, tile = [member for member in group if member.serial], [1] * len(group[0].shared)
+    if len(looping) == 1 and (member := looping[0]).accumulates and member.nest.inputs:
+        largest = max(member.nest.inputs, key=lambda x: math.prod(map(abs, x.shape)))
+        rows = [axis for axis in range(len(tile)) if axis not in member.dimensions_of(largest)]
+        for axis in rows if _size_along(member, rows) <= _THIN else ():
+            tile[axis] = int(_size_along(member, [axis]))
+    return tuple(tile)
 
 
 def _product_in(
@@ -95,7 +97,8 @@ def _blocked(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedu
 
 def _variants(member: GroupMember, target: CompileTarget, plain: Blocking) -> Iterator[Blocking]:
     """Yield a blocking with and without cooperative matrices, where the device has room for it."""
-    if math.prod(plain.threads) > target.max_invocations:
+    has_few_registers = min((target.subgroup_size, *target.subgroup_sizes)) < _WIDE_SUBGROUP
+    if math.prod(plain.threads) > (2 * WORKGROUP if has_few_registers else target.max_invocations):
         return
     [output], subgroups = member.nest.outputs, math.prod(plain.threads) // target.subgroup_size
     by_matrices = (

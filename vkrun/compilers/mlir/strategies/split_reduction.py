@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
 
 from vkrun.compilers.mlir import ir
@@ -144,8 +144,7 @@ def _split(member: GroupMember, wanted: int) -> None:
     ]
     inputs, first = [*map(in_parts, nest.inputs)], editing.copy_before(op, op, {})
     editing.set_operands(first, inputs, partials)
-    kinds = ["reduction" if n in nest.reduced else "parallel" for n in range(count + 1)]
-    first.properties["iterator_types"] = _iterator_types(kinds)
+    editing.set_reductions(first, [loop in nest.reduced for loop in range(count + 1)])
     if rest != 0:
         inputs = [sliced(x, whole, rest) for x in nest.inputs]
         editing.set_operands(editing.copy_before(op, op, {}), inputs, nest.outputs)
@@ -191,7 +190,7 @@ def _combine(member: GroupMember, partials: Sequence[SSAValue]) -> None:
     results = [op.results[0] for op in body.ops]
     body.add_op(ir.create("linalg.yield", results, location=nest.op.location))
     ir.insert_before(nest.op, last := ir.create("linalg.generic", blocks=[body]))
-    last.properties["iterator_types"] = _iterator_types(["parallel"] * rank + ["reduction"])
+    editing.set_reductions(last, [False] * rank + [True])
     whole = AffineMap(rank + 1, 0, tuple(map(AffineDimExpr, [rank, *range(rank)])))
     renumbered = [
         AffineDimExpr(member.shared.index(n)) if n in member.shared else AffineExpr.constant(0)
@@ -202,7 +201,3 @@ def _combine(member: GroupMember, partials: Sequence[SSAValue]) -> None:
         for x in nest.outputs
     ]
     editing.set_operands(last, [NestAccess(x, whole, True) for x in partials], outputs)
-
-
-def _iterator_types(kinds: Sequence[str]) -> Attribute:
-    return ir.attribute(f"[{', '.join(f'#linalg.iterator_type<{kind}>' for kind in kinds)}]")

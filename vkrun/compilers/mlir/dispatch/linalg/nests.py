@@ -146,20 +146,30 @@ class Nest:
                 found += ((root_of(x), None, writes) for x in filter(ir.is_memref, op.operands))
         return found
 
-    @functools.cached_property
+    @property
     def work(self) -> int:
         """About how many additions one step is worth."""
-        if self.is_a_sum_of_products:
-            return 1
-        ops = [*self.body.walk()][:-1] if self.body else []
-        # An index, and a check of one, is mostly the same along a row of the tile.
-        ops = [
-            op
-            for op in ops
-            if all(ir.spelled(x.type) != "index" for x in (*op.operands, *op.results))
-        ]
-        names = [name for name in map(ir.name_of, ops) if name != "cf.assert"]
-        return sum(_MATH_FUNCTION if name.startswith("math.") else 1 for name in names)
+        return 1 if self.is_a_sum_of_products else sum(self.work_by_loops.values())
+
+    @functools.cached_property
+    def work_by_loops(self) -> dict[frozenset[int], int]:
+        """That work, by the loops that it depends on. Along the others, a tile does it once."""
+        every, found = frozenset(range(len(self.extents))), Counter[frozenset[int]]()
+        arguments = zip(self.body.args if self.body else (), self.accesses, strict=False)
+        loops: dict[SSAValue, frozenset[int]] = {
+            value: frozenset(x.used_loops) if x in self.inputs else every for value, x in arguments
+        }
+        for op in [*self.body.walk()][:-1] if self.body else ():
+            name = ir.name_of(op)
+            own = frozenset([ir.get(op, "dim")] if name == "linalg.index" else ())
+            own = own.union(*(loops.get(x, ()) for x in op.operands))
+            loops |= dict.fromkeys(op.results, own)
+            # An index, and a check of one, is mostly the same along a row of the tile.
+            has_index = any(ir.spelled(x.type) == "index" for x in (*op.operands, *op.results))
+            is_fused = name == "arith.mulf" and ir.get(op, "fastmath", "") in ("contract", "fast")
+            if not (has_index or is_fused or name in ("cf.assert", "arith.constant")):
+                found[own] += _MATH_FUNCTION if name.startswith("math.") else 1
+        return found
 
     @functools.cached_property
     def is_a_sum_of_products(self) -> bool:

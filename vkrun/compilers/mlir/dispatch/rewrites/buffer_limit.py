@@ -14,7 +14,6 @@ from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
 
 _PURE = "arith.", "math.", "index.", "linalg.index", "memref.load", "memref.dim"
-_PARALLEL = "#linalg.iterator_type<parallel>"
 
 
 def fit(op: Operation, most_buffers: int) -> None:
@@ -96,9 +95,8 @@ def _store_apart(nest: Nest, value: SSAValue) -> None:
         NestAccess(x.value, x.map.replace_dims_and_symbols(renumbered, (), len(loops), 0), True)
         for x in inputs.values()
     ]
-    kinds = f"[{', '.join([_PARALLEL] * len(loops))}]"
     ir.insert_before(op, part := ir.create("linalg.generic", blocks=[block]))
-    part.properties["iterator_types"] = ir.attribute(kinds)
+    editing.set_reductions(part, [False] * len(loops))
     editing.set_operands(
         part, reads, [NestAccess(temporary, AffineMap.identity(len(loops)), False)]
     )

@@ -187,7 +187,7 @@ class _Chain:
         for op in self._ops:
             Rewriter.erase_op(op)
         for value in self._inner:
-            _erase_if_unused(value)
+            editing.erase_if_unused(value)
 
     def _copy(self, place: Operation, start: Number, length: Number) -> None:
         """Insert the ops for one block of rows."""
@@ -264,14 +264,3 @@ def _resized(
         attributes["static_output_shape"] = ir.array("i64", shape)
     type_ = builtin.MemRefType(value.type.element_type, shape)  # type: ignore[attr-defined]
     return ir.value_before(place, name, [*sources, *dynamic], type_, attributes)
-
-
-def _erase_if_unused(memref: SSAValue) -> None:
-    """Erase a temporary or a view that no op reads or writes, unless one asks for its sizes."""
-    for op in [use.operation for use in memref.uses]:
-        if editing.is_view(op):
-            _erase_if_unused(op.results[0])
-        elif ir.name_of(op) == "memref.dealloc":
-            Rewriter.erase_op(op)
-    if not memref.first_use and isinstance(memref, OpResult):
-        Rewriter.erase_op(memref.op)
