@@ -1,6 +1,7 @@
 """Raw host memory: addresses, and copies to and from a backend's mapped memory."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,18 @@ def address_of(memory: object) -> int:
     return int(
         ffi.cast(UINTPTR, memory if isinstance(memory, ffi.CData) else ffi.from_buffer(memory))
     )
+
+
+def prefer_huge_pages(pointer: Pointer, size: int) -> None:
+    """Ask Linux for huge pages, which spare a large array most faults and misses of the TLB."""
+    if sys.platform == "linux":
+        import ctypes
+        import mmap
+
+        start = address_of(pointer)
+        skipped = -start % mmap.PAGESIZE
+        place, length = ctypes.c_void_p(start + skipped), ctypes.c_size_t(size - skipped)
+        ctypes.CDLL(None).madvise(place, length, mmap.MADV_HUGEPAGE)  # A refusal changes nothing.
 
 
 def copier(size: int) -> Copy:

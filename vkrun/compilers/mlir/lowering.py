@@ -15,9 +15,10 @@ from vkrun.compilers.mlir.codegen.dispatches.host_steps import KernelEntry, Modu
 from vkrun.compilers.mlir.dispatch import partitioner, printer
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph
 from vkrun.compilers.mlir.dispatch.host_values import HostValues
-from vkrun.compilers.mlir.dispatch.regions import ScheduledRegion
+from vkrun.compilers.mlir.dispatch.regions import scheduled_parts
 from vkrun.compilers.mlir.precompiled import Kernels
 from vkrun.compilers.mlir.source import Source
+from vkrun.compilers.mlir.strategies import merged_dispatches
 from vkrun.compilers.mlir.strategies.selection import apply_strategies
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
@@ -62,6 +63,8 @@ def graph_of(
     if options.dump_ir is not None:
         source.tools.dump("partitioned.txt", printer.to_text(graph))
     graph = apply_strategies(graph, target, options)
+    if not options.source_lines:  # The sanitizer tells dispatches apart better than parts of one.
+        graph = merged_dispatches.merge(graph, target)
     if options.dump_ir is not None:
         source.tools.dump("scheduled.txt", printer.to_text(graph))
     return graph
@@ -110,7 +113,7 @@ def emit(
         no_alias_pairs=graph.no_alias_pairs,
         subgroup_size=max((each.subgroup_size or 0 for each in kernels), default=0) or None,
         notes=[*dict.fromkeys(note for each in kernels for note in each.notes)],
-        schedules=[str(x.schedule) if isinstance(x, ScheduledRegion) else "" for x in regions],
+        schedules=["; ".join(str(x.schedule) for x in scheduled_parts(each)) for each in regions],
         candidate_counts=[*graph.candidate_counts.items()],
     )
     return EmittedFunction(executable, table.modules)

@@ -2,17 +2,19 @@
 
 import _thread
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import cast
 
 from vkrun.backends import host
 from vkrun.backends.protocol import Pointer, Region, Stage, Timing, Work
 from vkrun.backends.vulkan.driver.device import LogicalDevice
-from vkrun.backends.vulkan.driver.worker_threads import LARGE_BYTES
+from vkrun.backends.vulkan.driver.worker_threads import LARGE_BYTES, ThreadPlacement
 from vkrun.backends.vulkan.plans.stage import BoundStage, RegionMemory
 from vkrun.backends.vulkan.resources.host_import import Importer
 from vkrun.backends.vulkan.resources.memory import Allocator, MemoryKind, Slice
 from vkrun.backends.vulkan.submission.commands import CommandBuffer
+from vkrun.backends.vulkan.submission.placement_policy import LONG_CHAIN, PlacementPolicy
 from vkrun.backends.vulkan.submission.queue import Queue
 from vkrun.backends.vulkan.submission.stopwatch import Stopwatch
 
@@ -33,6 +35,8 @@ class PlanResources:
         self.allocator = Allocator(device, self.queue.reclaim)
         # A plan whose import failed has a fallback that copies instead.
         self.fallbacks: dict[VulkanPlan, VulkanPlan] = {}
+        # By the last pipeline of a chain, so that its plans for other buffers or sizes share one.
+        self.policies = weakref.WeakKeyDictionary[object, PlacementPolicy]()
 
     @functools.cached_property
     def importer(self) -> Importer:
@@ -51,7 +55,11 @@ class VulkanPlan:
         self._resources, self._queue = resources, resources.queue
         self._regions, self._stages = regions, stages
         self._threads = resources.device.threads
-        self._is_large = sum(region.size for region in regions) >= LARGE_BYTES
+        is_large = sum(region.size for region in regions) >= LARGE_BYTES
+        self._placement = ThreadPlacement.SPREAD if is_large else ThreadPlacement.FREE
+        self._policy: PlacementPolicy | None = None
+        if is_large and len(stages) >= LONG_CHAIN and self._threads.can_move:
+            self._policy = resources.policies.setdefault(stages[-1].pipeline, PlacementPolicy())
         self._bound: list[BoundStage] = []
         self._bound_to_imports: list[BoundStage] = []  # Their descriptors change at each run.
         self._scratch: list[Slice] = []
@@ -75,8 +83,13 @@ class VulkanPlan:
         self.footprint = self.scratch_bytes + objects
 
     def run(self, pointers: Sequence[Pointer], work: Work) -> None:
-        if self._is_large is not self._threads.are_spread:
-            self._threads.prepare_for(self._is_large)
+        if policy := self._policy:
+            if not policy.runs_left:
+                return self._run_trial(policy, pointers, work)
+            policy.runs_left -= 1
+            self._placement = policy.placement
+        if self._placement is not self._threads.placement:
+            self._threads.prepare_for(self._placement)
         commands = self._commands
         if commands is None:
             if len(work) == 1:
@@ -94,12 +107,25 @@ class VulkanPlan:
                 self._rerecord(commands, work)
                 waiter.run(commands)
             self._staging.store(pointers)
+        return None
+
+    def _run_trial(self, policy: PlacementPolicy, pointers: Sequence[Pointer], work: Work) -> None:
+        def run_and_wait() -> None:
+            self._policy, self._placement = None, policy.placement
+            try:
+                self.run(pointers, work)
+                self._queue.finish()
+            finally:
+                self._policy = policy
+
+        self._queue.finish()
+        policy.run_trial(run_and_wait)
 
     def record(
         self, commands: CommandBuffer, work: Work, stopwatch: Stopwatch | None = None
     ) -> None:
-        if self._is_large and not self._threads.are_spread:  # It may be part of a recording.
-            self._threads.prepare_for(is_large=True)
+        if self._placement not in (ThreadPlacement.FREE, self._threads.placement):
+            self._threads.prepare_for(self._placement)  # It may be part of a recording.
         for padding in self._paddings:
             commands.fill(*padding)
         for copy in self._copies_in:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vkrun.backends import host
 from vkrun.backends.protocol import Pointer
 from vkrun.backends.vulkan.driver import generated_constants as vk
 from vkrun.backends.vulkan.driver.adapter import MemoryType
@@ -31,6 +32,7 @@ _CACHED, _LOCAL = vk.MEMORY_PROPERTY_HOST_CACHED_BIT, vk.MEMORY_PROPERTY_DEVICE_
 _ORDINARY = MAPPABLE | _CACHED | _LOCAL
 # The most that a device may ask of a descriptor's offset, or of a range that is flushed.
 _ALIGNMENT = 256
+_WORTH_HUGE_PAGES = 4 << 20
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 28
 
 
@@ -116,6 +118,8 @@ class Block:
             pointer = ffi.new("void **")
             check(call.MapMemory(handle, self._memory, 0, self.size, 0, pointer), action)
             self.pointer = ffi.cast("char *", pointer[0])
+            if self._device.adapter.quirks.runs_on_the_cpu and self.size >= _WORTH_HUGE_PAGES:
+                host.prefer_huge_pages(self.pointer, self.size)
 
     @functools.cached_property
     def address(self) -> int:

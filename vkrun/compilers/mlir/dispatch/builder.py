@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.dispatch.fingerprint import fingerprint_of
-from vkrun.compilers.mlir.dispatch.graph import AtLoad, DispatchGraph, RegionDispatch, Step
+from vkrun.compilers.mlir.dispatch.fingerprint import fingerprint_of_groups
+from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch, Step, walk
 from vkrun.compilers.mlir.dispatch.host_values import HostValues
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
@@ -45,6 +47,15 @@ class GraphBuilder:
         self._globals = [*base.globals]
         self._steps: list[Step] = []
 
+    def copies_of(self, region: LinalgRegion) -> int:
+        """Return how many regions of the function would share a region's kernel."""
+        return self._copies[region.fingerprint.digest] or 1
+
+    @functools.cached_property
+    def _copies(self) -> Counter[str]:
+        regions = (step for step in walk(self._base.steps) if isinstance(step, LinalgRegion))
+        return Counter(region.fingerprint.digest for region in regions)
+
     def finish(self) -> DispatchGraph:
         """Return the graph that has been built."""
         return dataclasses.replace(
@@ -61,13 +72,6 @@ class GraphBuilder:
         outer, self._steps = self._steps, []
         yield self._steps
         self._steps = outer
-
-    @contextlib.contextmanager
-    def at_load(self) -> Iterator[None]:
-        """Have the steps that are added meanwhile run once, when the function is loaded."""
-        with self.collecting() as steps:
-            yield
-        self.add(AtLoad(steps))
 
     def require(self, op: Operation, comparison: str, left: Size, right: Size, said: str) -> None:
         """Add a check of each call, unless no call can fail it. `said` may name {0} and {1}."""
@@ -132,7 +136,9 @@ class GraphBuilder:
 
     def linalg_region(self, group: Group) -> LinalgRegion:
         """Return the region of some fused ops."""
-        return LinalgRegion(group, fingerprint_of(group, self.roots), self.no_alias_pairs(group))
+        return LinalgRegion(
+            group, fingerprint_of_groups([group], self.roots), self.no_alias_pairs(group)
+        )
 
     def no_alias_pairs(self, group: Group) -> frozenset[tuple[int, int]]:
         """Return the pairs of arguments that must not overlap, if these ops share a kernel."""

@@ -27,15 +27,17 @@ class KernelFingerprint(NamedTuple):
     first_line: int  # That of its first op that may fail, or 0. The others count from there.
 
 
-def fingerprint_of(group: Group, roots: Roots) -> KernelFingerprint:
-    """Return the fingerprint of the group's ops, and of the ops between them and the roots."""
+def fingerprint_of_groups(groups: Sequence[Group], roots: Roots) -> KernelFingerprint:
+    """Return the fingerprint of the groups' ops, and of the ops between them and the roots."""
     hasher = _Hasher(roots)
-    reread = fusion.overwritten_after_reading(group)
-    for nest, shared in group:
-        hasher.add_inputs_of(nest.op)
-        hasher.add_op(nest.op)
-        outputs = [(fusion.is_private(group, x.base), x.base in reread) for x in nest.outputs]
-        hasher.facts += shared, outputs
+    for group in groups:
+        reread = fusion.overwritten_after_reading(group)
+        for nest, shared in group:
+            hasher.add_inputs_of(nest.op)
+            hasher.add_op(nest.op)
+            outputs = [(fusion.is_private(group, x.base), x.base in reread) for x in nest.outputs]
+            hasher.facts += shared, outputs
+        hasher.facts.append("end of group")
     return hasher.finish()
 
 

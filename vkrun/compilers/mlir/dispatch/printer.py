@@ -12,7 +12,7 @@ from vkrun.compilers.mlir.dispatch.graph import (
     RegionDispatch,
     Step,
 )
-from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
+from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, MergedRegion, Region, ScheduledRegion
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.executable.steps import Allocate, Read, Require, RequireInside
 
@@ -59,6 +59,8 @@ def _describe(region: Region | LinalgRegion) -> str:
         windows = (f"d{loop} from {start} to {stop}" for loop, start, stop in region.windows)
         assumed = [f"assuming {region.assumption}"] if region.assumption != 1 else []
         return _listed([_describe(region.linalg), region.schedule, *windows, *assumed])
+    if isinstance(region, MergedRegion):
+        return "; then ".join(map(_describe, region.parts))
     lines = f"lines [{_listed(regions.lines_of(region))}]"
     if not isinstance(region, LinalgRegion):
         return f"{ir.name_of(region.op)} of {lines}"

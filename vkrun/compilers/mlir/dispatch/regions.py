@@ -58,6 +58,18 @@ class ScheduledRegion:
 
 
 @dataclass(frozen=True, eq=False)
+class MergedRegion:
+    """Small regions that one workgroup runs in turn, taking the place of each of their own."""
+
+    parts: Sequence[ScheduledRegion]
+    fingerprint: KernelFingerprint
+
+    @property
+    def op(self) -> Operation:
+        return self.parts[0].op
+
+
+@dataclass(frozen=True, eq=False)
 class ParallelRegion:
     """An `scf.parallel`, with an invocation for each of its points."""
 
@@ -95,12 +107,21 @@ class PrecompiledRegion:
     op: Operation
 
 
-SharedRegion = ScheduledRegion | ParallelRegion  # Equal ones of these share a kernel.
-Region = ScheduledRegion | ParallelRegion | SerialRegion | LaunchRegion | PrecompiledRegion
+SharedRegion = ScheduledRegion | MergedRegion | ParallelRegion  # Equal ones share a kernel.
+Region = SharedRegion | SerialRegion | LaunchRegion | PrecompiledRegion
+
+
+def scheduled_parts(region: Region) -> Sequence[ScheduledRegion]:
+    """Return the linalg ops of a region with their schedules. Other kinds of region have none."""
+    if isinstance(region, MergedRegion):
+        return region.parts
+    return [region] if isinstance(region, ScheduledRegion) else []
 
 
 def title_of(region: Region, op_names: Mapping[int, str]) -> str:
     """Return the names that a region's ops have in the source, and the shapes of its main op."""
+    if isinstance(region, MergedRegion):
+        return f"{title_of(region.parts[0], op_names)}, and {len(region.parts) - 1} more"
     if not isinstance(region, ScheduledRegion):
         return ir.name_of(region.op)
     names = [*dict.fromkeys(op_names.get(line, "") for line in lines_of(region))]
@@ -119,6 +140,8 @@ def _shape_text(access: NestAccess) -> str:
 
 def lines_of(region: Region | LinalgRegion) -> list[int]:
     """Return the source lines of a region. An op that MLIR has fused keeps its own in the body."""
+    if isinstance(region, MergedRegion):
+        return sorted({line for part in region.parts for line in lines_of(part)})
     linalg = region.linalg if isinstance(region, ScheduledRegion) else region
     if not isinstance(linalg, LinalgRegion):
         return [ir.line_of(linalg.op)]

@@ -22,15 +22,15 @@ _LATENCY, _ITERATION, _CARRYING, _EXCHANGE, _WORKGROUP = 4, 12, 0.7, 2, 120
 # For each level of the cache, what stays there, and the cycles for one of its lines to come.
 _CACHES = (24 << 10, 0.0), (512 << 10, 2.0), (math.inf, 5.0)
 _LINE = 64
-_COMPILING = 1500  # Each unrolled op delays the first call, which is spread over many calls here.
+_COMPILING = 600  # Each unrolled op delays the first call, which is spread over many calls here.
 _OPS_OF_A_LOAD = 4
 _MOST_TOTALS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 16, 96, 25
 _SIDES, _SIDES_ALONG_LANES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4, 7, 8, 16)
 
 
-def schedules(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
+def schedules(group: Sequence[GroupMember], target: CompileTarget, copies: int) -> list[Schedule]:
     """Return the schedules for a group whose bodies vectorise, the most promising first."""
-    model = _VectorCostModel(group, target.subgroup_size)
+    model = _VectorCostModel(group, target.subgroup_size, copies)
     found = dict.fromkeys([*model.along_results(), *model.along_terms()])
     return sorted(found, key=model.cycles)
 
@@ -42,8 +42,8 @@ def _extents(member: GroupMember, loops: Sequence[int]) -> list[int]:
 class _VectorCostModel:
     """Lists the schedules of one group, and guesses the time of each."""
 
-    def __init__(self, group: Sequence[GroupMember], lanes: int) -> None:
-        self.group, self.lanes = group, lanes
+    def __init__(self, group: Sequence[GroupMember], lanes: int, copies: int) -> None:
+        self.group, self.lanes, self.copies = group, lanes, copies
         self.main = max(group, key=lambda x: math.prod(_extents(x, x.serial)))
         self.extents = _extents(self.main, self.main.shared)
         self.may_overlap = fusion.may_overlap_tiles(group)
@@ -67,7 +67,7 @@ class _VectorCostModel:
     def along_results(self) -> Iterator[Schedule]:
         """Yield the schedules in which each lane has results of its own."""
         if not self.axes:
-            yield Schedule((), 1)
+            yield Schedule((), self.lanes)
         for axis, spread in self._spreads():
             for other in [x for x in self.axes if x != axis] or [axis]:
                 for a, b in itertools.product(_SIDES_ALONG_LANES, _SIDES):
@@ -154,7 +154,7 @@ class _VectorCostModel:
     def cycles(self, schedule: Schedule) -> float:
         """Return about how long a call takes, with a share of the time to compile it."""
         if schedule.spread is None:
-            return _WORKGROUP + math.prod(_extents(self.main, self.main.serial)) * _LATENCY
+            return math.inf  # One lane does it all.
         counts = [-(-n // side) for n, side in zip(self.extents, schedule.block, strict=True)]
         cycles, ops = float(_WORKGROUP), 0.0
         for member in self.group:
@@ -171,7 +171,7 @@ class _VectorCostModel:
                 cycles + edge / counts[ragged[0]],
                 ops * (1 + 1 / schedule.tile[ragged[0]]),
             )
-        return (math.prod(counts) + 1) * cycles + ops * _COMPILING
+        return (math.prod(counts) + 1) * cycles * self.copies + ops * _COMPILING
 
     def _cost_of(
         self, member: GroupMember, schedule: Schedule, counts: Sequence[int]

@@ -14,8 +14,8 @@ _VERY_LONG = 1 << 15  # A longer one always gets a workgroup: lavapipe 22.3 stop
 _MOST_CANDIDATES = 12
 
 
-def candidates(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    """Return the schedules for a group.
+def candidates(group: Sequence[GroupMember], target: CompileTarget, copies: int = 1) -> list[Schedule]:
+    """Return the schedules for a group, whose kernel a call launches so many times.
 
     The first is the default, and the others are for `--tune`.
     """
@@ -23,7 +23,7 @@ def candidates(group: Sequence[GroupMember], target: CompileTarget) -> list[Sche
     if not all(member.nest.vectorises for member in group):
         return [Schedule(single)]
     if target.is_cpu and target.has_vector_loads:
-        return cpu_vectors.schedules(group, target)[:_MOST_CANDIDATES]
+        return cpu_vectors.schedules(group, target, copies)[:_MOST_CANDIDATES]
     if not any(member.is_rowwise for member in group):
         alone = cpu.tiles(group, target) if target.is_cpu else gpu.tiles(group, target)
     elif target.is_cpu:

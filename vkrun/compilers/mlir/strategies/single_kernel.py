@@ -16,7 +16,7 @@ from vkrun.executable.sizes import Size, apply, product, variable
 
 def candidates(region: LinalgRegion, graph: GraphBuilder) -> Sequence[Candidate]:
     """Return a candidate for each schedule whose loops the driver may run to their end."""
-    offered = schedules.candidates(region.group, graph.target)
+    offered = schedules.candidates(region.group, graph.target, graph.copies_of(region))
     fits = [loop_budget.is_kept(region.group, each, graph) for each in offered]
     is_usable = [x == 1 or (x != 0 and graph.options.makes_assumptions) for x in fits]
     if not is_usable[0]:

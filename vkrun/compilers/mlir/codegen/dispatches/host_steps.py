@@ -126,8 +126,8 @@ class ModuleTable:
         if isinstance(region, SharedRegion) and not options.source_lines:
             takes_line = len(graph.first_lines[region.fingerprint.digest]) > 1
             key = region.fingerprint.digest, None if takes_line else region.fingerprint.first_line
-            if isinstance(region, ScheduledRegion):
-                key = key, region.schedule, tuple(window.loop for window in region.windows)
+            for part in regions.scheduled_parts(region):
+                key = key, part.schedule, tuple(window.loop for window in part.windows)
         if key in self._numbers:
             known = self.modules[self._numbers[key]]
             if options.makes_assumptions or not known.makes_assumptions:

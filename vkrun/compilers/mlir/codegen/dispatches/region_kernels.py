@@ -17,10 +17,12 @@ from vkrun.compilers.mlir.dispatch.fingerprint import FIRST_LINE
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch
 from vkrun.compilers.mlir.dispatch.regions import (
     LaunchRegion,
+    MergedRegion,
     ParallelRegion,
     ScheduledRegion,
     SerialRegion,
     SharedRegion,
+    scheduled_parts,
 )
 from vkrun.compilers.mlir.dispatch.roots import Roots, from_roots
 from vkrun.compilers.mlir.target import CompileTarget
@@ -44,8 +46,8 @@ def emit(
     if isinstance(region, SharedRegion):
         # Equal regions share the kernel, so it must not see a root that its fingerprint lacks.
         roots = {**{x: roots[x] for x in graph.arguments}, **region.fingerprint.roots}
-    if isinstance(region, ScheduledRegion):
-        spec = spec._replace(ops=region.linalg.ops)
+    if parts := scheduled_parts(region):
+        spec = spec._replace(ops=[op for part in parts for op in part.linalg.ops])
     elif isinstance(region, SerialRegion):
         spec = spec._replace(ops=region.ops)
     elif isinstance(region, LaunchRegion):
@@ -60,6 +62,11 @@ def emit(
         match region:
             case ScheduledRegion():
                 _emit_linalg(c, captures, region)
+            case MergedRegion():
+                for part in region.parts:
+                    if part is not region.parts[0]:
+                        c.barrier()
+                    _emit_linalg(c, captures, part, is_alone=True)
             case ParallelRegion():
                 _emit_parallel(c, captures, region)
             case SerialRegion():
@@ -92,7 +99,10 @@ def _window_parameters(loop: int) -> tuple[Variable, Variable]:
     return variable(f"window{loop}_start"), variable(f"window{loop}_end")
 
 
-def _emit_linalg(c: Converter, captures: Captures, region: ScheduledRegion) -> None:
+def _emit_linalg(
+    c: Converter, captures: Captures, region: ScheduledRegion, is_alone: bool = False
+) -> None:
+    """Emit a region. With `is_alone`, one workgroup does the work of all."""
     group, schedule = region.linalg.group, region.schedule
     for window in region.windows:
         start, stop = (captures.size(x.name, x) for x in _window_parameters(window.loop))
@@ -105,7 +115,8 @@ def _emit_linalg(c: Converter, captures: Captures, region: ScheduledRegion) -> N
     if schedule.blocking:
         c.guarded(guards, BlockedProduct(c, group, schedule).emit)
     else:
-        c.guarded(guards, lambda: tiling.emit(c, group, schedule))
+        emit = tiling.emit_in_one_workgroup if is_alone else tiling.emit
+        c.guarded(guards, lambda: emit(c, group, schedule))
 
 
 def _emit_parallel(c: Converter, captures: Captures, region: ParallelRegion) -> None:

@@ -49,12 +49,12 @@ def emit(
         if step == nest.extents[loop]:
             return inner(UnrolledSteps(lower, step), carried)
         whole = upper if (nest.extents[loop] or 1) % step == 0 else upper // step * step
-        carried = _count(
+        carried = count(
             c, lower, whole, step, carried, lambda at, x: inner(UnrolledSteps(at, step), x)
         )
         if whole is upper:
             return carried
-        return _count(c, whole, upper, 1, carried, lambda at, x: inner(UnrolledSteps(at), x))
+        return count(c, whole, upper, 1, carried, lambda at, x: inner(UnrolledSteps(at), x))
 
     return from_depth({}, initial)
 
@@ -76,14 +76,14 @@ def _interleaved(
             return inner(UnrolledSteps(at + lane, number, lanes), carried)
 
         end = lower + (upper - lower) // (number * lanes) * (number * lanes)
-        lower, carried = end, _count(c, lower, end, number * lanes, carried, iteration)
+        lower, carried = end, count(c, lower, end, number * lanes, carried, iteration)
     if lower.lane == upper.lane:
         return carried
     last = UnrolledSteps(lower + lane)
     return c.branch(last.first < upper, lambda: inner(last, carried), lambda: carried)
 
 
-def _count(
+def count(
     c: Converter,
     lower: Vector,
     upper: Vector,

@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index, iota
+from vkrun.compilers.mlir.codegen.linalg import loops
 from vkrun.compilers.mlir.codegen.linalg.operands import extent_of
 from vkrun.compilers.mlir.codegen.linalg.tiles import Tile, cut
 from vkrun.compilers.mlir.dispatch.linalg import fusion, nests, work_space
@@ -56,8 +57,22 @@ def work_space_of(c: Converter, group: Group, schedule: Schedule) -> list[Vector
     return work_space.sizes_of(group, schedule, partial(extent_of, c), partial(count_parts, c))
 
 
-def emit(c: Converter, group: Group, schedule: Schedule) -> None:
-    """Emit the code in which each invocation finds its tile and computes it."""
+def emit_in_one_workgroup(c: Converter, group: Group, schedule: Schedule) -> None:
+    """Emit a loop in which one workgroup takes the place of each that the schedule has."""
+
+    def step(number: Vector, _: list[Any]) -> list[Any]:
+        emit(c, group, schedule, number)
+        return []
+
+    count = count_parts(c, work_space_of(c, group, schedule), schedule.points_per_workgroup)
+    loops.count(c, index(c, 0), count, 1, [], step)
+
+
+def emit(c: Converter, group: Group, schedule: Schedule, number: Vector | None = None) -> None:
+    """Emit the code in which each invocation finds its tile and computes it.
+
+    `number` stands for that of the workgroup.
+    """
 
     def in_workgroup(point: list[Vector]) -> None:
         numbers = dict(zip(schedule.workgroup_axes, point, strict=True))
@@ -78,8 +93,13 @@ def emit(c: Converter, group: Group, schedule: Schedule) -> None:
         _emit_block(c, group, schedule, [numbers[axis] for axis in range(len(point))])
 
     counts = work_space_of(c, group, schedule)
-    own = workgroup_number(c) if schedule.points_per_workgroup == 1 else invocation_number(c)
-    each_point(c, own, counts, in_order if schedule.across is None else in_workgroup)
+    own, body = number or workgroup_number(c), in_order if schedule.across is None else in_workgroup
+    if schedule.points_per_workgroup > 1:
+        each_point(c, own * c.invocations() + c.built_in("LocalInvocationId", 0), counts, body)
+    elif number:
+        body(point_of(number, counts))
+    else:
+        each_point(c, own, counts, body)
 
 
 def _emit_block(c: Converter, group: Group, schedule: Schedule, point: Sequence[Vector]) -> None:

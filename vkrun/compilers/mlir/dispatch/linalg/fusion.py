@@ -18,6 +18,7 @@ from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess, only_ad
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 
 _MOST_STEPS = 32  # No loop is unrolled further.
+_LONGEST_ONLY_ROW = 8192  # A longer one is worth a dispatch of its own, with many workgroups.
 
 
 class GroupMember(NamedTuple):
@@ -158,7 +159,8 @@ def join(group: list[GroupMember], nest: Nest) -> GroupMember | None:
         if indexing != earlier.indexing(theirs) or not whole <= set(indexing):
             return None
     # An elementwise op may run along the rows that a reduction has just gone over.
-    follows_rows = rank and not nest.reduced and any(each.nest.reduced for each in group)
+    is_short = math.prod(extent or math.inf for extent in nest.extents) <= _LONGEST_ONLY_ROW
+    follows_rows = (rank or is_short) and not nest.reduced and any(x.nest.reduced for x in group)
     return member if follows_rows or nest.reduced.issuperset(member.serial) else None
 
 
