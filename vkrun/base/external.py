@@ -1,5 +1,6 @@
 """Finding and running other programs: compilers and validators."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -37,3 +38,35 @@ def run(
         )
     except OSError as error:
         raise UnsupportedError(f"cannot start {command[0]}: {error.strerror}") from None
+
+
+class EarlyStarts:
+    """Programs that have been started ahead of their use, and wait for their input.
+
+    One of MLIR's takes longer to load than to work. So it can load while Python is busy.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
+
+    def start(self, command: Sequence[str]) -> None:
+        """Start a program that reads standard input first. If that fails, `run` will say why."""
+        with contextlib.suppress(OSError):
+            pipe = subprocess.PIPE
+            self._waiting[*command] = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe
+            )
+
+    def run(self, command: Sequence[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
+        """Return what the function `run` does, from the waiting process if there is one."""
+        if (process := self._waiting.get(tuple(command))) is None:
+            return run(command, stdin)
+        output = process.communicate(stdin)
+        del self._waiting[*command]
+        return subprocess.CompletedProcess(command, process.returncode, *output)
+
+    def close(self) -> None:
+        """End those that have not been used."""
+        while self._waiting:
+            with self._waiting.popitem()[1] as process:
+                process.kill()

@@ -14,7 +14,7 @@ from vkrun.base.collector import collector_paused
 from vkrun.base.errors import InputError, UnsupportedError
 from vkrun.compilers import weights
 from vkrun.compilers.cache_entries import Entry, Finder
-from vkrun.compilers.mlir import tools
+from vkrun.compilers.mlir import foreign_dialects, tools
 from vkrun.compilers.mlir.strategies import registry
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import DEFAULT_OPTIONS, Options
@@ -118,14 +118,23 @@ def text_after(path: files.Path, pipeline: str | None) -> str:
 
 
 def _source(
-    path: files.Path, text: str, options: Options, follows_schedule: bool = False
+    path: files.Path,
+    text: str,
+    options: Options,
+    follows_schedule: bool = False,
+    cleanup: contextlib.ExitStack | None = None,
 ) -> "Source":
+    """Parse a file. With `cleanup`, MLIR's programs for all its stages start at once."""
+    own = tools.Tools(path, options.dump_ir, foreign_dialects.are_in(text))
+    if cleanup:
+        cleanup.callback(own.close)
+        own.start_early(has_linalg="linalg." in text and "@main()" not in text)
     try:
         from vkrun.compilers.mlir.source import Source
     except ModuleNotFoundError as error:
         needed = "pip install 'xdsl>=0.75,<0.76'"
         raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
-    return Source(path, text, options.dump_ir, options.pipeline, follows_schedule)
+    return Source(path, text, own, options.pipeline, follows_schedule)
 
 
 def _ask(
@@ -150,8 +159,11 @@ def _cached(
     more_tools: Sequence[Finder] = (),
 ) -> _Result:
     """Return what `make` gives for a file. `inputs` has all else that it depends on."""
-    source = functools.cache(lambda: _source(path, text, options, follows_schedule))
-    with _compiling(path):
+    with _compiling(path), contextlib.ExitStack() as cleanup:
+        for_a_device = cleanup if follows_schedule else None
+        source = functools.cache(
+            lambda: _source(path, text, options, follows_schedule, for_a_device)
+        )
         # A pass may read other files, so a pipeline always runs, and its result is in the key.
         piped = None if options.pipeline is None else (source().text, source().has_schedule)
         inputs += text, piped, os.path.basename(path), options.cache_key()

@@ -1,10 +1,16 @@
-"""What to tell a user whose file is in a dialect that another project's tool must convert first."""
+"""Other projects' dialects: those that vkrun reads, and what converts the others."""
 
 import re
 import shlex
 
+SUPPORTED = "tm_tensor", "iree_linalg_ext"  # The first began as a copy of the second.
 _TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 _NAME = re.compile(r"""[`'"!#](torch|stablehlo|chlo|vhlo|mhlo)[.'"<]""")
+
+
+def are_in(text: str) -> bool:
+    """Return whether a text may have an op of the supported dialects, which MLIR does not know."""
+    return any(f"{dialect}." in text for dialect in SUPPORTED)
 
 
 def advice_for(error: str, shown: str, source: str | bytes) -> str | None:

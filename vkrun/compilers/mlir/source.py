@@ -13,11 +13,9 @@ from vkrun.base.progress import Progress
 from vkrun.compilers.mlir import ir, preprocessing, user_pipeline
 from vkrun.compilers.mlir.analysis import destinations
 from vkrun.compilers.mlir.ir import foreign_syntax
+from vkrun.compilers.mlir.pass_lists import TO_SCF
 from vkrun.compilers.mlir.tools import Tools
 
-# These come with parsing. They fold no op of arith, memref, scf or vector, as others would before
-# `passes/workarounds` has run.
-TO_SCF = ["lift-cf-to-scf", "lower-affine"]
 _ABOUT_THE_SCHEDULE = (
     "the file's transform schedule (if it has been applied already, remove it with "
     "--test-transform-dialect-erase-schedule)"
@@ -36,12 +34,12 @@ class Source:
         self,
         path: files.Path,
         text: str,
-        dump_folder: files.Path | None,
+        tools: Tools,
         pipeline: str | None = None,
         follows_schedule: bool = False,
     ) -> None:
         self.file_name = files.shown(os.path.basename(path))
-        self.tools = Tools(path, dump_folder, allows_other_dialects=foreign_syntax.is_in(text))
+        self.tools = tools
         self.shown = self.tools.shown
         self.progress = Progress(delay=1)
         self.as_written = preprocessing.without_floor_divisions(

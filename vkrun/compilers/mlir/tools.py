@@ -5,12 +5,13 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vkrun.base import external, files
 from vkrun.base.errors import InputError, UnsupportedError, printable
-from vkrun.compilers.mlir import foreign_dialects
+from vkrun.compilers.mlir import foreign_dialects, pass_lists
 from vkrun.compilers.mlir.user_pipeline import whole
 
 _VERSION = 22
@@ -93,8 +94,25 @@ class Tools:
         self._flags += ["--allow-unregistered-dialect"] * allows_other_dialects
         self._dump_folder, self.is_dumping = dump_folder, dump_folder is not None
         self._dumped = 0
+        self._marker = f"// {os.urandom(16).hex()}"  # It parts modules, and is in none of them.
+        self._early, self._scratch = external.EarlyStarts(), contextlib.ExitStack()
+        self._next_folder: Path | None = None  # The one that the waiting serialiser will fill.
         if dump_folder is not None:
             files.make_directory(dump_folder)
+
+    def start_early(self, has_linalg: bool) -> None:
+        """Start the programs that compiling will probably need. The caller must `close` this."""
+        for passes in pass_lists.TO_SCF, *pass_lists.OF_A_FUNCTION * has_linalg:
+            self._early.start(self._optimiser(passes))
+        self._next_folder = self._scratch.enter_context(scratch_folder())
+        self._early.start(self._serialiser(pass_lists.TO_SPIRV, self._next_folder))
+        with contextlib.suppress(UnsupportedError):  # Not every file needs it.
+            self._early.start(self._translator())
+
+    def close(self) -> None:
+        """End the programs that were started in vain."""
+        self._early.close()
+        self._scratch.close()
 
     def dump(self, name: str, contents: str | bytes) -> None:
         """Write a file for `--dump-ir`, if that is given, with a number before its name."""
@@ -105,8 +123,7 @@ class Tools:
 
     def optimise(self, stage: str | None, text: str, passes: Sequence[str]) -> str:
         """Return the generic form after some of MLIR's passes, and dump it if `stage` names it."""
-        command = self._mlir_opt(passes, *_GENERIC, "--mlir-print-ir-after-failure")
-        result = self.run(command, text).decode(errors="replace")
+        result = self.run(self._optimiser(passes), text).decode(errors="replace")
         if stage is not None:
             self.dump(f"{stage}.mlir", result)
         return result
@@ -130,13 +147,9 @@ class Tools:
 
     def serialise(self, text: str, passes: Sequence[str]) -> dict[str, bytes]:
         """Convert every `gpu.module` to SPIR-V, by name."""
-        last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
-        modules = {}
-        with scratch_folder() as folder:
-            # mlir-translate takes a bare spirv.module, and only this prints one on its own.
-            printing = ["--mlir-print-ir-after=spirv-update-vce"]
-            printing += [f"--mlir-print-ir-tree-dir={folder}", "--mlir-print-local-scope"]
-            self.run(self._mlir_opt([*passes, last], *printing, "-o", os.devnull), text)
+        modules, expected, self._next_folder = {}, self._next_folder, None
+        with contextlib.nullcontext(expected) if expected else scratch_folder() as folder:
+            self.run(self._serialiser(passes, folder), text)
             for path in sorted(folder.rglob("*.mlir")):
                 name, dialect = path.parent.name.rpartition("__")[2], path.read_text("utf-8")
                 self.dump(f"{name}.mlir", dialect)
@@ -145,14 +158,18 @@ class Tools:
 
     def translate(self, modules: list[str]) -> list[bytes]:
         """Serialise each `spirv.module`, in one run: starting it takes longer than its work."""
-        marker = f"// {os.urandom(16).hex()}"
-        translate = [companion("mlir-translate"), "--no-implicit-module", "--serialize-spirv"]
-        translate += [f"--split-input-file={marker}", f"--output-split-marker={marker}"]
-        joined = self.run(translate, f"{marker}\n".join(modules)) if modules else b""
-        return joined.split(f"{marker}\n".encode())[: len(modules)]
+        marker = f"{self._marker}\n"
+        joined = self.run(self._translator(), marker.join(modules)) if modules else b""
+        return joined.split(marker.encode())[: len(modules)]
 
-    def validate(self, name: str, code: bytes) -> None:
-        self.dump(f"{name}.spv", code)
+    def validate(self, modules: Mapping[str, bytes]) -> None:
+        """Refuse the first of some named modules that spirv-val rejects."""
+        for name, code in modules.items():
+            self.dump(f"{name}.spv", code)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            [*pool.map(self._validate, modules.values())]
+
+    def _validate(self, code: bytes) -> None:
         minor_version = code[5]
         environment = "vulkan1.3" if minor_version > 3 else "vulkan1.1"
         validator = external.require("spirv-val", package="spirv-tools")
@@ -161,13 +178,33 @@ class Tools:
         if result.returncode != 0 and not any(sign in verdict for sign in _TOO_OLD):
             raise InputError(f"{self.shown}: spirv-val rejects the lowered kernel: {verdict}")
 
+    def _optimiser(self, passes: Sequence[str]) -> list[str]:
+        return self._mlir_opt(passes, *_GENERIC, "--mlir-print-ir-after-failure")
+
+    def _serialiser(self, passes: Sequence[str], folder: Path) -> list[str]:
+        last = "spirv.module(spirv-lower-abi-attrs,spirv-update-vce)"
+        # mlir-translate takes a bare spirv.module, and only this prints one on its own.
+        printing = ["--mlir-print-ir-after=spirv-update-vce", f"--mlir-print-ir-tree-dir={folder}"]
+        return self._mlir_opt(
+            [*passes, last], *printing, "--mlir-print-local-scope", "-o", os.devnull
+        )
+
+    def _translator(self) -> list[str]:
+        splitting = f"--split-input-file={self._marker}", f"--output-split-marker={self._marker}"
+        return [
+            companion("mlir-translate"),
+            "--no-implicit-module",
+            "--serialize-spirv",
+            *splitting,
+        ]
+
     def _mlir_opt(self, passes: Sequence[str], *flags: str) -> list[str]:
         pipeline = f"--pass-pipeline=builtin.module({','.join(passes)})"
         return [require_mlir_opt(), pipeline, *self._flags, *flags]
 
     def run(self, command: Sequence[str], text: str | bytes) -> bytes:
         """Return what a program prints for this input, or raise its first error."""
-        result = external.run(command, text.encode() if isinstance(text, str) else text)
+        result = self._early.run(command, text.encode() if isinstance(text, str) else text)
         if result.returncode == 0:
             return result.stdout
         _refuse_if_old(command[0])

@@ -1,6 +1,9 @@
 """The compiled variants of each program: one for each way in which its arguments are placed."""
 
+import itertools
 import math
+import os
+from collections.abc import Sequence
 
 from vkrun.backends.descriptors import DESCRIPTOR_KINDS
 from vkrun.backends.protocol import Closable, Launcher, Shader, Slot
@@ -28,6 +31,7 @@ from vkrun.spirv.passes.reconvergence import with_reconvergence
 
 _MAX_VARIANTS_FOR_LEADS = 8  # Past this many pipelines for a kernel, copying beats compiling.
 _MAX_VARIANTS_OF_CODE = 256
+_WORTH_THREADS = 3  # So many pipelines are compiled on all cores.
 
 
 class Pipelines:
@@ -43,19 +47,33 @@ class Pipelines:
             checks.check_program(program, self._launcher.target, self._launcher.title)
             self._variants[program] = {}
 
-    def get(self, use: KernelUse, placement: KernelPlacement, proven: bool) -> Closable:
-        self._check_ranges(use, placement)
-        variants = self._variants[use.program]
-        addressed = self._addressed_bindings(use.program, placement)
-        key = (placement.adjustments, len(placement.ranges), proven, addressed)
-        if key not in variants:
-            if placement.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
-                raise UnsupportedError("too many variants")
-            if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
-                variants.clear()  # Kompute's variants hold no driver object, so need no closing.
-            shader = self._shader(use.program, placement, proven, addressed)
-            variants[key] = self._launcher.compile(shader)
-        return variants[key]
+    def get(self, requests: Sequence[tuple[KernelUse, KernelPlacement, bool]]) -> list[Closable]:
+        """Return the pipeline of each use, given whether it is proven to stay in bounds."""
+        keys, missing = [], {}
+        for use, placement, proven in requests:
+            self._check_ranges(use, placement)
+            variants = self._variants[use.program]
+            addressed = self._addressed_bindings(use.program, placement)
+            keys.append(key := (placement.adjustments, len(placement.ranges), proven, addressed))
+            if key not in variants:
+                if placement.has_lead and len(variants) >= _MAX_VARIANTS_FOR_LEADS:
+                    raise UnsupportedError("too many variants")
+                if self._launcher.binds_whole and len(variants) >= _MAX_VARIANTS_OF_CODE:
+                    variants.clear()  # Kompute's variants hold no driver object to close.
+                missing[use.program, key] = use.program, placement, proven, addressed
+        shaders = ((*place, self._shader(*each)) for place, each in missing.items())
+        if len(missing) < _WORTH_THREADS:
+            [*itertools.starmap(self._compile, shaders)]
+        else:
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(os.cpu_count()) as pool:  # The driver's compiler needs no GIL.
+                for future in [pool.submit(self._compile, *each) for each in shaders]:
+                    future.result()
+        return [self._variants[use.program][key] for (use, *_), key in zip(requests, keys, strict=True)]
+
+    def _compile(self, program: Program, key: object, shader: Shader) -> None:
+        self._variants[program][key] = self._launcher.compile(shader)
 
     def forget(self, program: Program) -> None:
         for pipeline in self._variants.pop(program, {}).values():

@@ -108,10 +108,9 @@ class Planner:
 
         def lay_out(allow_leads: bool) -> tuple[list[Region], list[Stage]]:
             regions, placements = place(sequence, groups, self.launcher, allow_leads)
-            return regions, [
-                Stage(self.pipelines.get(use, placement, proven), placement.ranges)
-                for use, placement, proven in zip(sequence.uses, placements, proofs, strict=True)
-            ]
+            pipelines = self.pipelines.get([*zip(sequence.uses, placements, proofs, strict=True)])
+            pairs = zip(pipelines, placements, strict=True)
+            return regions, [Stage(pipeline, placement.ranges) for pipeline, placement in pairs]
 
         try:
             regions, stages = lay_out(allow_leads=True)

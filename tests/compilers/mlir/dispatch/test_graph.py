@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import indices, load
-from vkrun.compilers.mlir import lowering
+from vkrun.compilers.mlir import foreign_dialects, lowering
 from vkrun.compilers.mlir.analysis import signature
 from vkrun.compilers.mlir.codegen import converter
 from vkrun.compilers.mlir.compiler import run_device_passes
@@ -16,6 +16,7 @@ from vkrun.compilers.mlir.dispatch import printer
 from vkrun.compilers.mlir.passes.manager import CompilationUnit
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
+from vkrun.compilers.mlir.tools import Tools
 from vkrun.compilers.options import Options
 from vkrun.executable import sizes
 from vkrun.executable.steps import Allocate
@@ -29,7 +30,15 @@ def graph_of(monkeypatch):
     monkeypatch.setattr(converter.Converter, "__init__", lambda *_: pytest.fail("it emits code"))
 
     def graph_of(text):
-        source, options = Source("f.mlir", text, None, follows_schedule=True), Options()
+        source, options = (
+            Source(
+                "f.mlir",
+                text,
+                Tools("f.mlir", None, foreign_dialects.are_in(text)),
+                follows_schedule=True,
+            ),
+            Options(),
+        )
         unit = CompilationUnit(source, ANY_DEVICE, options)
         function = run_device_passes(unit)
         arguments = signature.describe(function, unit.signature.names, unit.signature.types)

@@ -6,11 +6,12 @@ import pytest
 import vkrun
 from tests.compilers.mlir import helpers
 from tests.compilers.mlir.helpers import f32, indices
-from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir import foreign_dialects, ir
 from vkrun.compilers.mlir.passes.manager import CompilationUnit
 from vkrun.compilers.mlir.passes.safety import zero_fill
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
+from vkrun.compilers.mlir.tools import Tools
 from vkrun.compilers.options import Options
 
 T, ROW, M = "tensor<4x6xf32>", "tensor<1x6xf32>", "memref<4x6xf32>"
@@ -85,7 +86,11 @@ def test_only_what_may_be_read_first_is_zeroed(name):
       {(OVERWRITTEN | READ)[name]}
       return %y : {T}
     }}"""
-    unit = CompilationUnit(Source("f.mlir", text, None), ANY_DEVICE, Options())
+    unit = CompilationUnit(
+        Source("f.mlir", text, Tools("f.mlir", None, foreign_dialects.are_in(text))),
+        ANY_DEVICE,
+        Options(),
+    )
     zero_fill.zero_temporaries(unit)
     zero_fill.zero_empty_tensors(unit)
     assert len(ir.find(unit.module, "linalg.generic")) == (name in READ)

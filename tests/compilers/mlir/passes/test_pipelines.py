@@ -7,11 +7,12 @@ import pytest
 
 import vkrun
 from tests.compilers.mlir.helpers import compile_to_spirv, indices, kernel, save
-from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir import foreign_dialects, ir
 from vkrun.compilers.mlir.passes.manager import CompilationUnit, Pipeline, run_passes
 from vkrun.compilers.mlir.passes.pipelines import PASSES, passes_of
 from vkrun.compilers.mlir.source import Source
 from vkrun.compilers.mlir.target import ANY_DEVICE
+from vkrun.compilers.mlir.tools import Tools
 from vkrun.compilers.options import Options
 
 NO_F64 = ANY_DEVICE._replace(capabilities=("Int64",))
@@ -333,7 +334,11 @@ def unit_before(name, text):
     pipeline = next(x for x in chosen.pipelines if (x is Pipeline.KERNEL) == is_kernel)
     passes = passes_of(pipeline)
     options = Options(entry=None if is_kernel else "f", fast_math=True)
-    unit = CompilationUnit(Source("f.mlir", text, None), NO_F64, options)
+    unit = CompilationUnit(
+        Source("f.mlir", text, Tools("f.mlir", None, foreign_dialects.are_in(text))),
+        NO_F64,
+        options,
+    )
     run_passes(passes[: passes.index(chosen)], unit)
     return chosen, unit
 

@@ -9,6 +9,7 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen.core import marks
 from vkrun.compilers.mlir.codegen.core.builder import Requirements
 from vkrun.compilers.mlir.codegen.kernels import EmittedKernel
+from vkrun.compilers.mlir.pass_lists import TO_SPIRV
 from vkrun.compilers.mlir.source import Source
 from vkrun.spirv.builder import ModuleBuilder
 from vkrun.spirv.generated_grammar import (
@@ -25,7 +26,6 @@ from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes import memory_model
 from vkrun.spirv.requests import Requests
 
-_TO_SPIRV = ["arith-expand", "cse", "gpu.module(convert-math-to-spirv)", "convert-gpu-to-spirv"]
 _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
 
 
@@ -37,10 +37,9 @@ def serialise(kernels: Sequence[EmittedKernel], source: Source) -> list[bytes]:
     modules = [kernel.module for kernel in kernels]
     text = ir.to_text(ModuleOp(modules, {"gpu.container_module": UnitAttr()}))
     source.tools.dump("legalised.mlir", text)
-    serialised = source.tools.serialise(text, _TO_SPIRV)
+    serialised = source.tools.serialise(text, TO_SPIRV)
     codes = [_complete(serialised[name], named[name], source.file_name) for name in named]
-    for name, code in zip(named, codes, strict=True):
-        source.tools.validate(name, code)
+    source.tools.validate(dict(zip(named, codes, strict=True)))
     return codes
 
 

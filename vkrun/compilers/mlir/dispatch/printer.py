@@ -12,7 +12,12 @@ from vkrun.compilers.mlir.dispatch.graph import (
     RegionDispatch,
     Step,
 )
-from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, MergedRegion, Region, ScheduledRegion
+from vkrun.compilers.mlir.dispatch.regions import (
+    LinalgRegion,
+    MergedRegion,
+    Region,
+    ScheduledRegion,
+)
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.executable.steps import Allocate, Read, Require, RequireInside
 

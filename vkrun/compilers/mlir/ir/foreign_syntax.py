@@ -2,10 +2,11 @@
 
 import re
 
+from vkrun.compilers.mlir import foreign_dialects
+
 ATTENTION = "iree_linalg_ext.attention"
-_DIALECTS = "tm_tensor", "iree_linalg_ext"  # The first began as a copy of the second.
 SCANS, SCATTERS, SORTS, TOPKS = (
-    tuple(f"{dialect}.{name}" for dialect in _DIALECTS)
+    tuple(f"{dialect}.{name}" for dialect in foreign_dialects.SUPPORTED)
     for name in ("scan", "scatter", "sort", "topk")
 )
 WITH_COMBINERS = *SCANS, *SCATTERS, *SORTS, *TOPKS  # Each has a region that works on elements.
@@ -33,11 +34,6 @@ _INDEX = re.compile(r'(?<!")iree_linalg_ext\.index\s+(\d+)\s*:\s*index')
 _FUNCTION_OP = re.compile(rf'("?)(?<![\w%@#!.$])util\.(func|return|call)\b(?!\.)\1|{_STRING}')
 
 
-def is_in(text: str) -> bool:
-    """Return whether a text may have an op of these dialects."""
-    return any(f"{dialect}." in text for dialect in _DIALECTS)
-
-
 def in_generic_form(text: str) -> str:
     """Rewrite these ops in the generic form, which needs no dialect, and `util.func` as MLIR's.
 
@@ -45,7 +41,7 @@ def in_generic_form(text: str) -> str:
     """
     if "util.func" in text:
         text = _FUNCTION_OP.sub(lambda x: x.expand(r"\1func.\2\1") if x[2] else x[0], text)
-    if not is_in(text):
+    if not foreign_dialects.are_in(text):
         return text
     text = _COMMENT.sub(r"\1", text)
     text = _ATTENTION.sub(lambda found: _generic(ATTENTION, found[1], found), text)

@@ -8,6 +8,17 @@ from collections.abc import Callable
 from xdsl.ir import Operation
 
 from vkrun.compilers.mlir import ir
+from vkrun.compilers.mlir.pass_lists import (
+    BOUNDARIES,
+    BUFFERIZE,
+    FOLD,
+    FUSE,
+    GENERALIZE,
+    INLINE,
+    TO_LINALG,
+    TO_PARALLEL,
+    TO_SCF,
+)
 from vkrun.compilers.mlir.passes import calling_convention
 from vkrun.compilers.mlir.passes.bufferization import (
     dead_functions,
@@ -45,38 +56,18 @@ from vkrun.compilers.mlir.passes.workarounds import (
     scalar_shuffles,
     switch_selectors,
 )
-from vkrun.compilers.mlir.source import TO_SCF
 
 KERNEL, IN_PLACE, COPYING, HOST, REFERENCE = Pipeline
 FUNCTION = IN_PLACE | COPYING
 DEVICE = KERNEL | FUNCTION
 ALL = DEVICE | HOST | REFERENCE
 
-# Folding and deleting dead code, with none of the patterns: several of those are wrong in MLIR 22.
-_FOLD = "canonicalize{enable-patterns=none}"
-_GENERALIZE = "linalg-generalize-named-ops"
-_TO_LINALG = ["convert-elementwise-to-linalg", "convert-tensor-to-linalg"]
-_FUSE = [
-    _GENERALIZE,
-    "resolve-ranked-shaped-type-result-dims",
-    "linalg-fuse-elementwise-ops",
-    _FOLD,
-]
-_BOUNDARIES = "bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map"
-_BUFFERIZE = [
-    "eliminate-empty-tensors",
-    f"one-shot-bufferize{{{_BOUNDARIES}}}",
-    _FOLD,
-    "cse",
-    _FOLD,
-]
 # Code for the CPU can allocate at any time, so it never needs the fallback with copies.
 BUFFERIZE_FOR_CPU = [
-    f"one-shot-bufferize{{{_BOUNDARIES} allow-return-allocs-from-loops}}",
+    f"one-shot-bufferize{{{BOUNDARIES} allow-return-allocs-from-loops}}",
     "convert-bufferization-to-memref",
 ]
-_BUFFERIZE_HOST = [*_TO_LINALG, *BUFFERIZE_FOR_CPU, _FOLD, "cse"]
-_TO_PARALLEL = [_GENERALIZE, "scf-forall-to-parallel", "lower-affine"]
+_BUFFERIZE_HOST = [*TO_LINALG, *BUFFERIZE_FOR_CPU, FOLD, "cse"]
 _FROM_TOSA = [
     "func.func(tosa-optional-decompositions,tosa-infer-shapes,tosa-make-broadcastable)",
     "tosa-to-mlprogram",
@@ -84,7 +75,7 @@ _FROM_TOSA = [
     "tosa-to-arith{include-apply-rescale=true}",
     "tosa-to-tensor",
     "lower-affine",
-    _FOLD,
+    FOLD,
 ]
 # Only the transform dialect can split a softmax.
 _SOFTMAX_SCRIPT = """
@@ -134,8 +125,8 @@ PASSES: list[Pass | MlirPass] = [
         "decompose-softmax", ALL, ["transform-interpreter"], _has("linalg.softmax"), _SOFTMAX_SCRIPT
     ),
     # A named op would no longer be valid with real arithmetic in its body.
-    MlirPass("lower-complex", ALL, [_GENERALIZE, "convert-complex-to-standard"], _has("complex.")),
-    MlirPass("generalize-named-ops", DEVICE, [_GENERALIZE], when=_has("linalg.")),
+    MlirPass("lower-complex", ALL, [GENERALIZE, "convert-complex-to-standard"], _has("complex.")),
+    MlirPass("generalize-named-ops", DEVICE, [GENERALIZE], when=_has("linalg.")),
     Pass("verify-gpu-ops", DEVICE | REFERENCE, verifiers.verify_gpu_ops),
     Pass("verify-tensor-ops", FUNCTION | REFERENCE, verifiers.verify_tensor_ops),
     Pass("verify-host-tensor-ops", HOST, verifiers.verify_host_tensor_ops),
@@ -143,7 +134,7 @@ PASSES: list[Pass | MlirPass] = [
     # A host program goes to memrefs as it stands.
     Pass("copy-host-globals", HOST, mutable_globals.copy_on_access),
     MlirPass("bufferize-host", HOST, _BUFFERIZE_HOST, when=_has_tensors),
-    MlirPass("lower-host-loops", HOST, [*_TO_PARALLEL, _FOLD]),
+    MlirPass("lower-host-loops", HOST, [*TO_PARALLEL, FOLD]),
     Pass("allow-fma-in-contractions", DEVICE | HOST, contractions.allow_fma),
     # A function is fused first, and then writes its results into arguments.
     Pass("remove-dead-functions", FUNCTION, dead_functions.remove),
@@ -155,10 +146,10 @@ PASSES: list[Pass | MlirPass] = [
     Pass("yield-in-place", IN_PLACE, loop_yields.yield_in_place),
     Pass("spill-carried-tensors", COPYING, tensor_spills.spill),
     Pass("rematerialize", FUNCTION, rematerialization.store_or_recompute),
-    MlirPass("inline", FUNCTION, ["inline{default-pipeline=cse}", "symbol-dce"]),
-    MlirPass("fuse-elementwise", FUNCTION, [*_TO_LINALG, *_FUSE]),
-    MlirPass("bufferize", FUNCTION, _BUFFERIZE, error=BufferizationError),
-    MlirPass("lower-loops", FUNCTION, _TO_PARALLEL),
+    MlirPass("inline", FUNCTION, INLINE),
+    MlirPass("fuse-elementwise", FUNCTION, [*TO_LINALG, *FUSE]),
+    MlirPass("bufferize", FUNCTION, BUFFERIZE, error=BufferizationError),
+    MlirPass("lower-loops", FUNCTION, TO_PARALLEL),
     Pass("simplify-memrefs", FUNCTION, memref_simplification.simplify),
     Pass("restore-parallel-loops", FUNCTION, parallel_loops.restore),
     Pass("verify-no-carried-memrefs", IN_PLACE, verifiers.verify_no_carried_memrefs),

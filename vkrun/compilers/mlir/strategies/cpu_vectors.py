@@ -24,6 +24,7 @@ _CACHES = (24 << 10, 0.0), (512 << 10, 2.0), (math.inf, 5.0)
 _LINE = 64
 _COMPILING = 600  # Each unrolled op delays the first call, which is spread over many calls here.
 _OPS_OF_A_LOAD = 4
+_FINALISTS = 8
 _MOST_TOTALS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 16, 96, 25
 _SIDES, _SIDES_ALONG_LANES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4, 7, 8, 16)
 
@@ -31,8 +32,10 @@ _SIDES, _SIDES_ALONG_LANES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4, 7, 8, 16)
 def schedules(group: Sequence[GroupMember], target: CompileTarget, copies: int) -> list[Schedule]:
     """Return the schedules for a group whose bodies vectorise, the most promising first."""
     model = _VectorCostModel(group, target.subgroup_size, copies)
-    found = dict.fromkeys([*model.along_results(), *model.along_terms()])
-    return sorted(found, key=model.cycles)
+    cycles = functools.cache(model.cycles)
+    layouts = filter(model.can_emit, dict.fromkeys([*model.along_results(), *model.along_terms()]))
+    best = sorted(map(model.unrolled, layouts), key=cycles)[:_FINALISTS]
+    return sorted(dict.fromkeys(x for each in best for x in model.variants(each)), key=cycles)
 
 
 def _extents(member: GroupMember, loops: Sequence[int]) -> list[int]:
@@ -73,17 +76,14 @@ class _VectorCostModel:
                 for a, b in itertools.product(_SIDES_ALONG_LANES, _SIDES):
                     tile = self._sides({other: b, axis: a}, spread)
                     if math.prod(tile) <= (1 if self.has_rows else _MOST_TOTALS):
-                        yield from self._ordered(
-                            Schedule(tile, self.lanes, spread=spread), other, axis
-                        )
+                        yield Schedule(tile, self.lanes, spread=spread)
 
     def along_terms(self) -> Iterator[Schedule]:
         """Yield the schedules in which the lanes share the terms of a reduction."""
         if not (self.main.serial and all(member.can_be_shared for member in self.group)):
             return
         ones = (1,) * len(self.extents)
-        for step in 4, 8, 2, 1:
-            yield Schedule(ones, self.lanes, (step,), "subgroup", spread=ones)
+        yield Schedule(ones, self.lanes, shared_by="subgroup", spread=ones)
         space, inputs = set(range(len(ones))), self.main.nest.inputs
         is_alone = sum(bool(member.serial) for member in self.group) == 1 and not self.has_rows
         # Each lane reads for the whole block, so it must not read what one lane holds or writes.
@@ -96,9 +96,13 @@ class _VectorCostModel:
                 sides = self._sides(dict(zip((first, second), block, strict=True)), ones)
                 spread = self._owners(sides)
                 tile = tuple(side // own for side, own in zip(sides, spread, strict=True))
-                schedule = Schedule(tile, self.lanes, shared_by="subgroup", spread=spread)
-                if self.may_overlap or not self._ragged_axes(schedule):
-                    yield from self._ordered(schedule, first, second)
+                yield Schedule(tile, self.lanes, shared_by="subgroup", spread=spread)
+
+    def can_emit(self, schedule: Schedule) -> bool:
+        """Return whether its edges can be handled. Without overlap, only one may be ragged."""
+        return self.may_overlap or len(self._ragged_axes(schedule)) < (
+            1 if schedule.shared_by else 2
+        )
 
     def _spreads(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Yield each way to lay the lanes out, with the axis along which neighbours lie."""
@@ -133,13 +137,10 @@ class _VectorCostModel:
         pairs = enumerate(zip(schedule.spread or (), schedule.block, strict=True))
         return [axis for axis, (lanes, side) in pairs if lanes > 1 and self._known(axis) % side]
 
-    def _ordered(self, schedule: Schedule, *axes: int) -> Iterator[Schedule]:
-        """Yield a schedule with its unrolling, in each order of workgroups that may matter."""
-        if not self.may_overlap and len(self._ragged_axes(schedule)) > 1:
-            return
-        if not self.main.serial:
-            yield schedule
-            return
+    def unrolled(self, schedule: Schedule) -> Schedule:
+        """Return a schedule with its unrolling, in an order that reads the largest operand once."""
+        if not (self.main.serial and schedule.spread is not None):
+            return schedule
         totals = math.prod(schedule.block if schedule.shared_by else schedule.tile)
         work = self.main.nest.work_by_loops.get(frozenset(range(len(self.main.nest.extents))), 1)
         wanted = min(max(_WORK_OF_AN_ITERATION // (totals * work), 1), 8)
@@ -148,8 +149,19 @@ class _VectorCostModel:
         if inner < self.lanes and not schedule.shared_by:  # The window of a convolution.
             is_small = outer and outer[-1] * inner <= min(_LARGEST_WINDOW, 2 * wanted * inner)
             steps = (outer[-1], inner) if is_small else (inner,)
-        for axis in axes:
-            yield schedule._replace(steps=steps, fastest=axis if axis >= 0 else None)
+        largest = max(self.loads[self.main.nest], key=_bytes_of, default=None)
+        others = (x for x in self.axes if largest and x not in self.main.dimensions_of(largest))
+        return schedule._replace(steps=steps, fastest=next(others, None))
+
+    def variants(self, schedule: Schedule) -> Iterator[Schedule]:
+        """Yield a schedule, and the same in other orders and with less unrolling."""
+        yield schedule
+        if self.main.serial and schedule.spread is not None:
+            yield from (schedule._replace(fastest=x) for x in self.axes if schedule.block[x] > 1)
+            for halvings in (
+                (1, 2) if len(schedule.steps) == 1 and schedule.steps[0] in (4, 8) else ()
+            ):
+                yield schedule._replace(steps=(schedule.steps[0] >> halvings,))
 
     def cycles(self, schedule: Schedule) -> float:
         """Return about how long a call takes, with a share of the time to compile it."""
@@ -242,13 +254,7 @@ class _VectorCostModel:
         counts: Sequence[int],
     ) -> float:
         """Return the cycles that a workgroup waits for an operand to come from the caches."""
-        lines, size = (
-            _lines(access, block),
-            float(
-                math.prod(n if n > 0 else GUESSED_EXTENT for n in access.shape)
-                * access.element_bytes
-            ),
-        )
+        lines, size = _lines(access, block), _bytes_of(access)
         axes = [axis for axis in schedule.workgroup_axes if counts[axis] > 1]
         # It is used again once the workgroups have gone along all the faster axes that it has.
         live = lines * _LINE
@@ -266,6 +272,10 @@ def _offsets(moves: tuple[tuple[int, int], ...]) -> list[int]:
     """Return the distinct offsets of lanes, from how many lie along each loop and its stride."""
     ranges = (range(0, number * stride, stride or 1) or [0] for number, stride in moves)
     return sorted({*map(sum, itertools.product(*ranges))})
+
+
+def _bytes_of(access: NestAccess) -> float:
+    return math.prod(n if n > 0 else GUESSED_EXTENT for n in access.shape) * access.element_bytes
 
 
 def _lines(access: NestAccess, sides: Mapping[int, int]) -> float:

@@ -14,7 +14,9 @@ _VERY_LONG = 1 << 15  # A longer one always gets a workgroup: lavapipe 22.3 stop
 _MOST_CANDIDATES = 12
 
 
-def candidates(group: Sequence[GroupMember], target: CompileTarget, copies: int = 1) -> list[Schedule]:
+def candidates(
+    group: Sequence[GroupMember], target: CompileTarget, copies: int = 1
+) -> list[Schedule]:
     """Return the schedules for a group, whose kernel a call launches so many times.
 
     The first is the default, and the others are for `--tune`.

@@ -66,6 +66,9 @@ class _TooCoarseError(Exception):
 def fuse(block: Block, host: HostValues, is_cpu: bool, may_alias: Container[SSAValue]) -> None:
     """Fuse what widens an operand into each reduction of a block that has few rows to share it."""
     order = {op: number for number, op in enumerate(block.ops)}
+    arrays = {x for op in order for x in op.operands if ir.is_memref(x)}
+    if not any(_is_narrow(x) and _bytes_of(x) >= _LARGE_BYTES / 8 for x in arrays):
+        return
     most_rows = _MOST_ROWS_ON_A_CPU if is_cpu else _MOST_ROWS_ON_A_GPU
     for op in [op for op in order if ir.name_of(op) == "linalg.generic"]:
         nest = nests.nest_of(op) if "reduction" in ir.get(op, "iterator_types") else None
@@ -296,6 +299,12 @@ class _Unpacker:
 def _bytes_of(memref: SSAValue) -> float:
     sizes = (math.inf if n == ir.DYNAMIC else n for n in ir.shape_of(memref.type))
     return math.prod(sizes) * ir.dtype_of(ir.element_of(memref.type)).itemsize
+
+
+def _is_narrow(memref: SSAValue) -> bool:
+    """Return whether a memref may hold quantized numbers, alone or packed into words."""
+    element = ir.element_of(memref.type)
+    return element.startswith(("i", "f8")) and element not in ("i1", "i64", "index")
 
 
 def _is_cheap(nest: Nest) -> bool:
