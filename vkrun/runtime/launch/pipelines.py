@@ -70,7 +70,9 @@ class Pipelines:
             with ThreadPoolExecutor(os.cpu_count()) as pool:  # The driver's compiler needs no GIL.
                 for future in [pool.submit(self._compile, *each) for each in shaders]:
                     future.result()
-        return [self._variants[use.program][key] for (use, *_), key in zip(requests, keys, strict=True)]
+        return [
+            self._variants[use.program][key] for (use, *_), key in zip(requests, keys, strict=True)
+        ]
 
     def _compile(self, program: Program, key: object, shader: Shader) -> None:
         self._variants[program][key] = self._launcher.compile(shader)

@@ -18,6 +18,7 @@ from vkrun.compilers.mlir.target import CompileTarget
 
 # About how many cycles these take on lavapipe.
 _ARITHMETIC, _LOAD, _INSERTION, _SHUFFLED_LOAD, _GATHER, _SCATTER = 0.5, 0.5, 0.7, 2, 16, 26
+_UNALIGNED_LOAD = 3.5
 _LATENCY, _ITERATION, _CARRYING, _EXCHANGE, _WORKGROUP = 4, 12, 0.7, 2, 120
 # For each level of the cache, what stays there, and the cycles for one of its lines to come.
 _CACHES = (24 << 10, 0.0), (512 << 10, 2.0), (math.inf, 5.0)
@@ -25,7 +26,7 @@ _LINE = 64
 _COMPILING = 600  # Each unrolled op delays the first call, which is spread over many calls here.
 _OPS_OF_A_LOAD = 4
 _FINALISTS = 8
-_MOST_TOTALS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 16, 96, 25
+_MOST_TOTALS, _MOST_RESULTS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 24, 16, 192, 25
 _SIDES, _SIDES_ALONG_LANES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4, 7, 8, 16)
 
 
@@ -65,17 +66,24 @@ class _VectorCostModel:
             if member.is_held(x) and not fusion.is_private(group, x.base)
         }
         contiguous = (x for member in group for x in member.contiguous_dimensions)
-        self.axes = [*dict.fromkeys([*contiguous, *reversed(range(len(self.extents)))])][:3]
+        inward = [*reversed(range(len(self.extents)))]
+        reusing = (  # Along these, a tile reads an operand once for several results.
+            next((axis for axis in inward if axis not in self.main.dimensions_of(x)), None)
+            for x in self.loads[self.main.nest]
+            if self.main.serial and self.main.dimensions_of(x)
+        )
+        self.axes = [x for x in dict.fromkeys([*contiguous, *reusing, *inward]) if x is not None][:3]
 
     def along_results(self) -> Iterator[Schedule]:
         """Yield the schedules in which each lane has results of its own."""
         if not self.axes:
             yield Schedule((), self.lanes)
+        most = 1 if self.has_rows else _MOST_TOTALS if self.main.serial else _MOST_RESULTS
         for axis, spread in self._spreads():
             for other in [x for x in self.axes if x != axis] or [axis]:
                 for a, b in itertools.product(_SIDES_ALONG_LANES, _SIDES):
                     tile = self._sides({other: b, axis: a}, spread)
-                    if math.prod(tile) <= (1 if self.has_rows else _MOST_TOTALS):
+                    if math.prod(tile) <= most:
                         yield Schedule(tile, self.lanes, spread=spread)
 
     def along_terms(self) -> Iterator[Schedule]:
@@ -92,7 +100,7 @@ class _VectorCostModel:
         ):
             return
         for first, second in itertools.permutations([*self.axes, -1], 2):
-            for block in (1, 8), (2, 4), (4, 4), (2, 8), (1, 4), (1, 2):
+            for block in (1, 8), (2, 4), (4, 4), (4, 6), (2, 8), (1, 4), (1, 2):
                 sides = self._sides(dict(zip((first, second), block, strict=True)), ones)
                 spread = self._owners(sides)
                 tile = tuple(side // own for side, own in zip(sides, spread, strict=True))
@@ -147,7 +155,7 @@ class _VectorCostModel:
         *outer, inner = _extents(self.main, self.main.serial)
         steps: tuple[int, ...] = (max(n for n in (1, 2, 4, 8) if n <= wanted),)
         if inner < self.lanes and not schedule.shared_by:  # The window of a convolution.
-            is_small = outer and outer[-1] * inner <= min(_LARGEST_WINDOW, 2 * wanted * inner)
+            is_small = outer and outer[-1] * inner <= _LARGEST_WINDOW
             steps = (outer[-1], inner) if is_small else (inner,)
         largest = max(self.loads[self.main.nest], key=_bytes_of, default=None)
         others = (x for x in self.axes if largest and x not in self.main.dimensions_of(largest))
@@ -241,7 +249,8 @@ class _VectorCostModel:
             for loop in lanes.keys() & access.strides.keys() & {*member.shared}
         )
         if not (is_clamped or access.is_padded):
-            return _LOAD + (runs - 1) * _INSERTION
+            slides = len(offsets) > 1 and None in access.loops  # It often straddles two lines.
+            return (_UNALIGNED_LOAD if slides else _LOAD) + (runs - 1) * _INSERTION
         windows = offsets[-1] // self.lanes + 1
         return _SHUFFLED_LOAD * windows if windows <= 2 else _GATHER
 

@@ -12,7 +12,7 @@ from vkrun.compilers.mlir.strategies import (
     registry,
     single_kernel,
     split_reduction,
-    transposed_weights,
+    transposed_operands,
 )
 from vkrun.compilers.mlir.strategies.registry import Candidate, Strategy
 from vkrun.compilers.mlir.target import CompileTarget
@@ -20,7 +20,7 @@ from vkrun.compilers.options import Options
 
 # The default for a region is the first preferred candidate. The last strategy always has one.
 STRATEGIES: list[Strategy] = [
-    transposed_weights.candidates,
+    transposed_operands.candidates,
     split_reduction.candidates,
     single_kernel.candidates,
 ]
