@@ -15,7 +15,15 @@ from random import Random
 
 import vkrun
 from tests.compilers.mlir.random_programs.judging import FAMILIES, disagreement, has_wide_types
-from vkrun.compilers.mlir.strategies import cpu, schedules
+from vkrun.compilers.mlir.dispatch.rewrites import row_blocks
+from vkrun.compilers.mlir.strategies import (
+    cpu,
+    cpu_vectors,
+    merged_dispatches,
+    schedules,
+    split_reduction,
+    transposed_operands,
+)
 
 _ROUND = [each for other in list(FAMILIES)[1:] for each in ("arithmetic", "arithmetic", other)]
 _SEEDS_PER_FILE = 100
@@ -34,9 +42,14 @@ def failure(family, seeds, wide, device, folder):
 def shuffle_schedules(seed):
     """Give each kernel any of its candidates, for a CPU or for a GPU, with large tiles too."""
     random, candidates = Random(seed), schedules.candidates
-    cpu._COMPILING = 0
+    cpu._COMPILING, cpu_vectors._COMPILING = 0, 30
+    # These programs are small, and would not meet the strategies for large ones.
+    split_reduction._LONG_ON_A_CPU, split_reduction._SHORTEST_ON_A_CPU = 32, 8
+    transposed_operands._LARGE_BYTES, transposed_operands._MANY_READS = 0, 16
+    merged_dispatches._MANY_DISPATCHES = 4
+    row_blocks._BYTES_ON_A_CPU, row_blocks._DWARFS = 2048, 1
 
-    def any_one(group, target):
+    def any_one(group, target, copies=1):
         return [random.choice(candidates(group, target._replace(is_cpu=random.random() < 0.5)))]
 
     schedules.candidates = any_one

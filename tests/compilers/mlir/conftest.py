@@ -6,11 +6,24 @@ import pytest
 import vkrun
 from tests import support
 from tests.compilers.mlir.helpers import save
+from vkrun.compilers.mlir.strategies import cpu, cpu_vectors
 
 
 @pytest.fixture(autouse=True)
 def needs_mlir_tools(mlir_tools):
     """Every test in this folder compiles MLIR."""
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def family(request, device, monkeypatch):
+    """The device, with the schedules of either kind of device."""
+    selection = device.engine.selection
+    quirks = selection.quirks._replace(runs_on_the_cpu=request.param == "cpu")
+    monkeypatch.setattr(selection, "quirks", quirks)
+    if not quirks.lacks_scalar_code:  # The other drivers take seconds to compile a large tile.
+        for module in cpu, cpu_vectors:  # Small problems would get only small tiles.
+            monkeypatch.setattr(module, "_COMPILING", module._COMPILING // 20)
+    return device
 
 
 def assert_same_values(found, expected):

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 import vkrun
-from vkrun.api.compilation import compile_mlir
+from vkrun.api.compilation import compile_mlir, compiler_of
 from vkrun.compilers.options import Options
+from vkrun.executable.steps import dispatches_in
+from vkrun.runtime.functions.compiled_function import CompiledFunction
+from vkrun.runtime.functions.executor import Executor
 
 DTYPES = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -37,6 +40,26 @@ def save(folder, text):
 
 def load(folder, text, device, **options):
     return vkrun.load(save(folder, text), device=device, **options)
+
+
+def each_schedule(path, device, count=None):
+    """The default, and some of those that `tune` would try."""
+    compile_, _ = compiler_of(path, device, Options())
+    counts = dict(compile_().candidate_counts)
+    count = count or (1 if device.engine.quirks.lacks_scalar_code else 2)
+    for step in range(min(count, max(counts.values()))):
+        indices = {key: -step % n for key, n in counts.items()}
+        executable = compile_(schedule_indices=indices) if step else compile_()
+        yield CompiledFunction(Executor(executable, device))
+
+
+def dispatches_of(function):
+    return [*dispatches_in(function.runner.executable.steps)]
+
+
+def temporary_bytes(function):
+    """What the calls so far have needed."""
+    return function.runner.planner.temporaries.nbytes
 
 
 def compile_to_spirv(path, device, **options):

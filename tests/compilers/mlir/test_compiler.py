@@ -194,3 +194,14 @@ def test_compile_numbers_several_modules_and_keeps_each_stage(tmp_path, capfd):
     assert kept.read_bytes() == (tmp_path / "f.1.spv").read_bytes()
     assert cli.main([*command, command[1]]) == 2
     assert (tmp_path / "kernel.mlir").read_text() == text
+
+
+def test_no_program_outlives_a_compilation_that_fails(tmp_path):
+    script = """if True:
+        import os, sys, pytest, vkrun
+        from vkrun.api.compilation import compile_mlir
+        pytest.raises(vkrun.InputError, compile_mlir, sys.argv[1], None)
+        pytest.raises(ChildProcessError, os.waitpid, -1, os.WNOHANG)
+    """
+    result = support.python(script, save(tmp_path, "func.func @f() { linalg.nothing }"))
+    assert result.returncode == 0, result.stderr

@@ -193,10 +193,17 @@ def test_functions_on_one_device_share_equal_weights(vulkan, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("declared", "shape", "axis", "inclusive"),
-    [((3, 7), (3, 7), 1, True), (("?", 2, "?"), (5, 2, 3), 0, False), ((6,), (6,), 0, True)],
+    ("declared", "shape", "axis", "inclusive", "step"),
+    [
+        ((3, 7), (3, 7), 1, True, "subtract"),
+        (("?", 2, "?"), (5, 2, 3), 0, False, "subtract"),
+        ((6,), (6,), 0, True, "subtract"),
+        ((2, 20_011), (2, 20_011), 1, True, "add"),  # A sum is scanned in chunks.
+        (("?", 2), (4099, 2), 0, False, "add"),
+        (("?", 2), (3, 2), 0, False, "add"),
+    ],
 )
-def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive):
+def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive, step):
     whole = shaped("tensor", declared, "i32")
     rest = shaped("tensor", declared[:axis] + declared[axis + 1 :], "i32")
     text = f"""
@@ -204,7 +211,7 @@ def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive
       %r:2 = tm_tensor.scan dimension({axis}) inclusive({str(inclusive).lower()})
           ins(%x : {whole}) outs(%out, %first : {whole}, {rest}) {{
       ^bb0(%so_far: i32, %next: i32):
-        %y = arith.subi %so_far, %next : i32
+        %y = arith.{step[:3]}i %so_far, %next : i32
         tm_tensor.yield %y : i32
       }} -> {whole}, {rest}
       return %r#0, %r#1 : {whole}, {rest}
@@ -212,7 +219,7 @@ def test_a_scan_matches_numpy(device, tmp_path, declared, shape, axis, inclusive
     x, out = small_integers(0, shape, "i4"), np.zeros(shape, "i4")
     first = np.array(small_integers(1, shape, "i4").take(0, axis))
     terms = x if inclusive else np.concatenate([np.expand_dims(first, axis), x], axis)
-    expected = np.subtract.accumulate(terms, axis).take(range(shape[axis]), axis)
+    expected = getattr(np, step).accumulate(terms, axis).take(range(shape[axis]), axis)
     sums, last = load(tmp_path, text, device)(x, out, first)
     assert_array_equal(sums, expected)
     assert_array_equal(last, expected.take(-1, axis))

@@ -31,7 +31,7 @@ ADDRESS_BYTES = 8
 _ENDS_OF_BLOCKS = Op.SelectionMerge, Op.LoopMerge, Op.Branch, Op.BranchConditional
 
 
-class _Buffer(NamedTuple):
+class _AddressedBuffer(NamedTuple):
     """What the loads of one variable need. The first two are ids."""
 
     address: int
@@ -59,7 +59,7 @@ class _Rewriter:
         self._glsl = builder.add_import(GlslStd450.IMPORT_NAME)
         self._push, self._first_member = self._extend_push_constants(first_address)
         self._lane_variable = self._declare_lane_id()
-        self._buffers: dict[int, _Buffer] = {}
+        self._buffers: dict[int, _AddressedBuffer] = {}
         self._lane_tests: dict[int, int] = {}  # For a set of lanes as bits, whether one is in it.
         self._in_block: dict[object, int] = {}  # What the current block has computed.
         self._label = self._lane = 0
@@ -141,7 +141,7 @@ class _Rewriter:
             member = builder.emit(Op.AccessChain, pointer, self._push, builder.constant(number))
             known, block = found.length_of(variable), module.pointee(variable)
             [array] = module.define(block).member_types
-            self._buffers[variable] = _Buffer(
+            self._buffers[variable] = _AddressedBuffer(
                 builder.emit(Op.Load, self._long, member),
                 builder.constant(known)
                 if known

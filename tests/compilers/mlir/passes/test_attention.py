@@ -52,6 +52,13 @@ def expected(layouts, given, score=lambda x: x):
     return np.einsum("hmt,{v}->{out}".format(**spelled), weights, v)
 
 
+@pytest.fixture(params=[7, 70], ids=["few-keys", "many-keys"])
+def keys(request, monkeypatch):
+    """With many keys, the op becomes two products and a softmax."""
+    monkeypatch.setitem(SIZES, "k2", request.param)
+    return request.param
+
+
 @pytest.mark.parametrize(
     ("element", "changes", "options"),
     [
@@ -60,7 +67,7 @@ def expected(layouts, given, score=lambda x: x):
         ("f32", {}, {"is_dynamic": True}),
     ],
 )
-def test_layouts_and_forms(device, tmp_path, element, changes, options):
+def test_layouts_and_forms(device, tmp_path, keys, element, changes, options):
     layouts = PLAIN | changes
     given = arrays(layouts, element)
     load(tmp_path, source(layouts, element, **options), device)(*given.values())
@@ -68,9 +75,9 @@ def test_layouts_and_forms(device, tmp_path, element, changes, options):
 
 
 @pytest.mark.parametrize("kind", ["i1", "f32"])
-def test_the_region_comes_before_the_mask(device, tmp_path, kind):
+def test_the_region_comes_before_the_mask(device, tmp_path, keys, kind):
     layouts = {**dict(list(PLAIN.items())[:4]), "mask": "m k2", "out": PLAIN["out"]}
-    given, allowed = arrays(layouts, "f32"), np.tri(5, 7, -1, dtype=bool)[:, ::-1].copy()
+    given, allowed = arrays(layouts, "f32"), np.tri(5, keys, -1, dtype=bool)[:, ::-1].copy()
     bias = np.where(allowed, given["mask"] * (kind == "f32"), -np.inf).astype("f4")
     given["mask"] = allowed if kind == "i1" else bias
     wanted = expected(layouts, given, lambda x: np.tanh(x) + bias)
@@ -82,7 +89,7 @@ def test_the_region_comes_before_the_mask(device, tmp_path, kind):
         assert_allclose(given["out"], wanted, atol=1e-5)
 
 
-def test_it_is_one_dispatch_with_no_temporary(tmp_path):
+def test_with_few_keys_it_is_one_dispatch_with_no_temporary(tmp_path):
     steps = compile_mlir(save(tmp_path, source(PLAIN, "f16")), None).steps
     assert [type(x).__name__ for x in steps if hasattr(x, "buffer") or hasattr(x, "grid")] == [
         "Dispatch"

@@ -6,37 +6,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vkrun
-from tests.compilers.mlir.helpers import DTYPES, load, random, save, small_integers
+from tests.compilers.mlir.helpers import DTYPES, each_schedule, load, random, save, small_integers
 from tests.compilers.mlir.models import ModelWriter
-from vkrun.api.compilation import compile_mlir, compiler_of
-from vkrun.compilers.mlir.strategies import cpu
-from vkrun.compilers.options import Options
-from vkrun.runtime.functions.compiled_function import CompiledFunction
-from vkrun.runtime.functions.executor import Executor
+from vkrun.api.compilation import compile_mlir
+from vkrun.compilers.mlir.strategies import gpu
 from vkrun.spirv.generated_grammar import Op
 from vkrun.spirv.parsing import parse
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def family(request, device, monkeypatch):
-    """The device, with the schedules of either kind of device."""
-    selection = device.engine.selection
-    quirks = selection.quirks._replace(runs_on_the_cpu=request.param == "cpu")
-    monkeypatch.setattr(selection, "quirks", quirks)
-    if not quirks.lacks_scalar_code:  # The other drivers take seconds to compile a large tile.
-        monkeypatch.setattr(cpu, "_COMPILING", 0)  # Small problems would get only small tiles.
-    return device
-
-
-def each_schedule(path, device, count=None):
-    """The default, and some of those that `tune` would try."""
-    compile_, _ = compiler_of(path, device, Options())
-    counts = dict(compile_().candidate_counts)
-    count = count or (1 if device.engine.quirks.lacks_scalar_code else 2)
-    for step in range(min(count, max(counts.values()))):
-        indices = {key: -step % n for key, n in counts.items()}
-        executable = compile_(schedule_indices=indices) if step else compile_()
-        yield CompiledFunction(Executor(executable, device))
 
 
 def product(spec, sizes, element="f32", total="f32", dynamic=""):
@@ -104,6 +79,21 @@ def test_gpus_get_workgroup_memory_and_the_matrices_that_they_have(device, tmp_p
     [entry] = vkrun.reflect(code).entry_points
     assert entry.workgroup_bytes > 0
     assert bool(entry.cooperative_matrices) == bool(device.engine.target.cooperative_matrices)
+
+
+@pytest.mark.parametrize("element", ["f32", "f16"])
+def test_the_largest_blocks_are_exact(device, tmp_path, monkeypatch, element):
+    selection = device.engine.selection
+    monkeypatch.setattr(selection, "quirks", selection.quirks._replace(runs_on_the_cpu=False))
+    if device.engine.quirks.lacks_scalar_code:
+        pytest.skip("this driver takes long to compile them")
+    monkeypatch.setattr(gpu, "_WIDE_SUBGROUP", 0)
+    monkeypatch.setattr(gpu, "_SHAPES", gpu._SHAPES[:1])
+    a, b = (small_integers(n, x, DTYPES[element]) for n, x in enumerate([(130, 40), (40, 136)]))
+    function = load(tmp_path, product("mk,kn->mn", {"m": 130, "k": 40, "n": 136}, element), device)
+    function(a, b, np.zeros(136, "f4"), out := np.ones((130, 136), "f4"))
+    assert_array_equal(out, np.maximum(a.astype(float) @ b + 1, 0))
+    assert "128x128" in function.runner.executable.schedules[0]
 
 
 def softmax(x):

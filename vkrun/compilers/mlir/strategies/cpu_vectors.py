@@ -72,7 +72,9 @@ class _VectorCostModel:
             for x in self.loads[self.main.nest]
             if self.main.serial and self.main.dimensions_of(x)
         )
-        self.axes = [x for x in dict.fromkeys([*contiguous, *reusing, *inward]) if x is not None][:3]
+        self.axes = [x for x in dict.fromkeys([*contiguous, *reusing, *inward]) if x is not None][
+            :3
+        ]
 
     def along_results(self) -> Iterator[Schedule]:
         """Yield the schedules in which each lane has results of its own."""
@@ -88,10 +90,14 @@ class _VectorCostModel:
 
     def along_terms(self) -> Iterator[Schedule]:
         """Yield the schedules in which the lanes share the terms of a reduction."""
+        ones = (1,) * len(self.extents)
+        single = Schedule(ones, self.lanes, shared_by="subgroup", spread=ones)
         if not (self.main.serial and all(member.can_be_shared for member in self.group)):
             return
-        ones = (1,) * len(self.extents)
-        yield Schedule(ones, self.lanes, shared_by="subgroup", spread=ones)
+        loop = self.main.shared_loop(single)
+        if self.axes and loop is not None and _extents(self.main, [loop])[0] < self.lanes:
+            return  # Some lanes would have no term.
+        yield single
         space, inputs = set(range(len(ones))), self.main.nest.inputs
         is_alone = sum(bool(member.serial) for member in self.group) == 1 and not self.has_rows
         # Each lane reads for the whole block, so it must not read what one lane holds or writes.

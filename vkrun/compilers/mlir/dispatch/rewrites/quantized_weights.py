@@ -20,7 +20,7 @@ from vkrun.compilers.mlir.dispatch.host_values import HostValues
 from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.nests import Nest, NestAccess
 
-_LARGE_BYTES = 32 << 10  # A smaller temporary stays in the cache, and is left alone.
+_LARGE = 4 << 10  # A temporary of fewer elements stays in the cache, and is left alone.
 # How many rows may share a weight. For more, unpacking it once beats doing so for each tile.
 _MOST_ROWS_ON_A_CPU, _MOST_ROWS_ON_A_GPU = 64, 8
 _MOST_PARTS = 8
@@ -67,7 +67,7 @@ def fuse(block: Block, host: HostValues, is_cpu: bool, may_alias: Container[SSAV
     """Fuse what widens an operand into each reduction of a block that has few rows to share it."""
     order = {op: number for number, op in enumerate(block.ops)}
     arrays = {x for op in order for x in op.operands if ir.is_memref(x)}
-    if not any(_is_narrow(x) and _bytes_of(x) >= _LARGE_BYTES / 8 for x in arrays):
+    if not any(_is_narrow(x) and _bytes_of(x) >= _LARGE for x in arrays):
         return
     most_rows = _MOST_ROWS_ON_A_CPU if is_cpu else _MOST_ROWS_ON_A_GPU
     for op in [op for op in order if ir.name_of(op) == "linalg.generic"]:
@@ -153,7 +153,7 @@ class _Unpacker:
         """Return the ops that make a large temporary, if they are all cheap and elementwise."""
         root, end = nests.root_of(memref), self._order[self._nest.op]
         is_temporary = isinstance(root, OpResult) and ir.name_of(root.op) == "memref.alloc"
-        if not is_temporary or not _LARGE_BYTES <= _bytes_of(root) < math.inf:
+        if not is_temporary or not _LARGE <= _length_of(root) < math.inf:
             return []
         ops = [op for op in editing.users_of(root) if editing.may_write(op, root)]
         names = "linalg.generic", "memref.copy"
@@ -296,9 +296,12 @@ class _Unpacker:
         return self._added[key][1]
 
 
+def _length_of(memref: SSAValue) -> float:
+    return math.prod(math.inf if n == ir.DYNAMIC else n for n in ir.shape_of(memref.type))
+
+
 def _bytes_of(memref: SSAValue) -> float:
-    sizes = (math.inf if n == ir.DYNAMIC else n for n in ir.shape_of(memref.type))
-    return math.prod(sizes) * ir.dtype_of(ir.element_of(memref.type)).itemsize
+    return _length_of(memref) * ir.dtype_of(ir.element_of(memref.type)).itemsize
 
 
 def _is_narrow(memref: SSAValue) -> bool:

@@ -1,0 +1,56 @@
+"""Long reductions with few results, in two dispatches."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.compilers.mlir.helpers import (
+    dispatches_of,
+    each_schedule,
+    load,
+    random,
+    save,
+    small_integers,
+)
+from tests.compilers.mlir.models import ModelWriter
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape", "element", "name", "reduce"),
+    [
+        ("ij->i", (1, 300_007), "f32", "addf", np.sum),
+        ("ij->j", (80_001, 8), "i32", "minsi", np.min),
+    ],
+)
+def test_parts_and_their_remainder_each_count_once(
+    family, tmp_path, spec, shape, element, name, reduce
+):
+    w, axis = ModelWriter(), int(spec.endswith("i"))
+    x = small_integers(0, shape, "f4" if element == "f32" else "i4")
+    x.flat[-1] = -7
+    operands = [w.argument(shape, element)], w.argument([shape[1 - axis]], element)
+    text = w.text(w.generic(spec, *operands, f"%y = arith.{name} %x0, %x1 : {{t}}"))
+    start = np.full(shape[1 - axis], 2, x.dtype)
+    expected = reduce(np.concatenate([x, np.expand_dims(start, axis)], axis), axis)
+    functions = [*each_schedule(save(tmp_path, text), family)]
+    for function in functions:
+        function(x, out := start.copy())
+        assert_array_equal(out, expected, err_msg=str(function.runner.executable.schedules))
+    assert len(dispatches_of(functions[0])) > 1
+
+
+def test_a_deep_product_of_any_depth(family, tmp_path):
+    w = ModelWriter()
+    operands = w.argument((12, "?")), w.argument(("?", 20)), w.filled((12, 20), 0.0)
+    function = load(tmp_path, w.text(w.contract("mk,kn->mn", *operands)), family)
+    for depth in 5, 9001:
+        a, b = small_integers(0, (12, depth), "f4"), small_integers(1, (depth, 20), "f4")
+        assert_array_equal(function(a, b), a @ b)
+
+
+def test_a_long_softmax_gives_the_same_bits_each_time(family, tmp_path):
+    w, x = ModelWriter(), random(1, 32_001) * 9
+    function = load(tmp_path, w.text(w.softmax(w.argument(x.shape))), family)
+    powers = np.exp(x.astype(float))
+    assert_allclose(first := function(x), powers / powers.sum(), rtol=2e-5)
+    assert_array_equal(function(x), first)
