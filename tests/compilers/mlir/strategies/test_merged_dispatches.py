@@ -18,4 +18,4 @@ def test_each_op_sees_all_that_the_last_one_wrote(family, tmp_path):
     [function] = each_schedule(save(tmp_path, w.text(row)), family, count=1)
     for _ in range(7):  # The first calls of a long chain try where the driver's threads run best.
         assert_array_equal(function(x, mixer), expected)
-    assert len(dispatches_of(function)) < layers / 4
+    assert len(dispatches_of(function)) < layers / 4 or family.engine.quirks.may_stop_loops

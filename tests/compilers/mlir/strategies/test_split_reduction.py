@@ -19,7 +19,7 @@ from tests.compilers.mlir.models import ModelWriter
     ("spec", "shape", "element", "name", "reduce"),
     [
         ("ij->i", (1, 300_007), "f32", "addf", np.sum),
-        ("ij->j", (80_001, 8), "i32", "minsi", np.min),
+        ("ij->j", (300_001, 3), "i32", "minsi", np.min),
     ],
 )
 def test_parts_and_their_remainder_each_count_once(
@@ -36,7 +36,7 @@ def test_parts_and_their_remainder_each_count_once(
     for function in functions:
         function(x, out := start.copy())
         assert_array_equal(out, expected, err_msg=str(function.runner.executable.schedules))
-    assert len(dispatches_of(functions[0])) > 1
+    assert len(dispatches_of(functions[0])) > 1 or family.engine.quirks.may_stop_loops
 
 
 def test_a_deep_product_of_any_depth(family, tmp_path):

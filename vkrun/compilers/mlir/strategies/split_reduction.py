@@ -43,7 +43,8 @@ def candidates(region: LinalgRegion, graph: GraphBuilder) -> Sequence[Candidate]
     if workgroups is None or not 0 < workgroups < occupancy.enough_workgroups(target):
         return []
     terms = max(math.prod(_length(x.nest, loop) for loop in x.serial) for x in reducing)
-    terms //= schedule.workgroup if schedule.shared_by else 1
+    if schedule.shared_by:  # A CPU runs a workgroup's subgroups one after another.
+        terms //= target.subgroup_size if target.is_cpu else schedule.workgroup
     if target.is_cpu:
         long, shortest, wanted = _LONG_ON_A_CPU, _SHORTEST_ON_A_CPU, occupancy.CPU_WORKGROUPS
         terms *= math.prod(schedule.block if schedule.shared_by else schedule.tile)
