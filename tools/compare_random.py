@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from random import Random
 
@@ -32,7 +33,11 @@ _SEEDS_PER_FILE = 100
 def failure(family, seeds, wide, device, folder):
     """The text and the complaint of the fewest programs that fail, as far as halving finds."""
     batch = FAMILIES[family].make(seeds, wide)
-    if not (found := disagreement(batch, device, folder)):
+    try:
+        found = disagreement(batch, device, folder)
+    except Exception:  # A fault in the compiler must not end the run.
+        found = traceback.format_exc(-3)
+    if not found:
         return None
     halves = seeds[: len(seeds) // 2], seeds[len(seeds) // 2 :]
     smaller = (failure(family, half, wide, device, folder) for half in halves if len(seeds) > 1)

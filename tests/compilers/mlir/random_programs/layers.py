@@ -72,6 +72,12 @@ class Layers(Draft):
         zeros = self.w.filled((filters.shape[0], length), 0.0)
         self.add(self.w.contract(f"c;x * {stride} + i,fci->fx", x, filters, zeros))
 
+    def op_neighbours(self):
+        x, border = self.take(), self.number(1, 2)
+        shape, padded = [n + 2 * border - 2 for n in x.shape], self.w.padded(x, border, 3.0)
+        operands = padded, self.given((3, 3)), self.w.filled(shape, 0.0)
+        self.add(self.w.contract("y + i;x + j,ij->yx", *operands))
+
     def op_elementwise(self):
         x = self.take()
         other = self.like(x.shape) if self.chance() else self.given(x.shape[1:])

@@ -71,6 +71,13 @@ def test_a_convolution_is_exact_with_each_schedule(family, tmp_path, groups, str
         assert_array_equal(out, expected, err_msg=str(function.runner.executable.schedules))
 
 
+def test_a_window_of_one_row_over_one_vector(device, tmp_path):
+    w, x, taps = ModelWriter(), small_integers(0, (1, 10), "f4"), small_integers(1, (1, 3), "f4")
+    operands = w.argument(x.shape), w.argument(taps.shape), w.filled([8], 0.0)
+    function = load(tmp_path, w.text(w.contract("c;x + i,ci->x", *operands)), device)
+    assert_array_equal(function(x, taps), np.correlate(x[0], taps[0]))
+
+
 def test_gpus_get_workgroup_memory_and_the_matrices_that_they_have(device, tmp_path, monkeypatch):
     selection = device.engine.selection
     monkeypatch.setattr(selection, "quirks", selection.quirks._replace(runs_on_the_cpu=False))

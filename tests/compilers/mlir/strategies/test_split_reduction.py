@@ -48,6 +48,14 @@ def test_a_deep_product_of_any_depth(family, tmp_path):
         assert_array_equal(function(a, b), a @ b)
 
 
+def test_a_convolution_with_one_position(family, tmp_path):
+    w, x = ModelWriter(), small_integers(0, (40_000, 3), "f4")
+    filters = small_integers(1, (2, *x.shape), "f4")
+    operands = w.argument(x.shape), w.argument(filters.shape), w.filled((2, 1), 0.0)
+    function = load(tmp_path, w.text(w.contract("c;x * 2 + i,fci->fx", *operands)), family)
+    assert_array_equal(function(x, filters)[:, 0], (x * filters).sum((1, 2)))
+
+
 def test_a_long_softmax_gives_the_same_bits_each_time(family, tmp_path):
     w, x = ModelWriter(), random(1, 32_001) * 9
     function = load(tmp_path, w.text(w.softmax(w.argument(x.shape))), family)

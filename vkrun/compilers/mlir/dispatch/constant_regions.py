@@ -35,11 +35,23 @@ def fold(graph: DispatchGraph) -> DispatchGraph:
             own = {root.number: nbytes for root, nbytes in results.values()}
             inputs = _constant_bytes(step, constants)
             if inputs is not None and sum(own.values()) <= max(inputs, _SMALL_BYTES):
-                constants, folded, step = constants | own, folded | own, AtLoad([step])
+                # A strategy may part the ops, and then needs the temporaries between them.
+                numbers = (x.number for x in _written_roots(step, graph) if x.number not in own)
+                inner = [Allocate(number, temporaries[number]) for number in numbers]
+                constants, folded, step = constants | own, folded | own, AtLoad([*inner, step])
             steps.append(step)
     steps = [x for x in steps if not (isinstance(x, Allocate) and x.buffer in folded)]
     added = (Global([GlobalPart(*each)], None) for each in folded.items())
     return dataclasses.replace(graph, steps=steps, globals=[*graph.globals, *added])
+
+
+def _written(region: LinalgRegion) -> list[SSAValue]:
+    touched = (each for member in region.group for each in member.nest.touched)
+    return [*dict.fromkeys(value for value, _, writes in touched if writes)]
+
+
+def _written_roots(region: LinalgRegion, graph: DispatchGraph) -> list[BufferRoot]:
+    return [x for x in map(graph.roots.get, _written(region)) if isinstance(x, BufferRoot)]
 
 
 def _results_of(
@@ -49,7 +61,7 @@ def _results_of(
     stored, found = fusion.stored_buffers(region.group), {}
     if not all(member.nest.vectorises for member in region.group):
         return None
-    for value in {x for member in region.group for x, _, writes in member.nest.touched if writes}:
+    for value in _written(region):
         root = graph.roots.get(value)
         nbytes = temporaries.get(root.number) if isinstance(root, BufferRoot) else None
         if not (isinstance(root, BufferRoot) and isinstance(nbytes, int) and nbytes):
@@ -73,8 +85,7 @@ def _is_read(temporary: SSAValue) -> bool:
 
 def _constant_bytes(region: LinalgRegion, constants: Mapping[int, int]) -> int | None:
     """Return the size of all that a region reads, or None unless that is constant."""
-    written = {x for member in region.group for x, _, writes in member.nest.touched if writes}
-    total = 0
+    written, total = _written(region), 0
     for value, root in region.fingerprint.roots.items():
         if not isinstance(root, BufferRoot):
             return None

@@ -102,6 +102,13 @@ def _loops_to_split(member: GroupMember) -> list[int]:
     ]
 
 
+def _result_loops(member: GroupMember) -> list[int]:
+    """Return the loops that index a part's results. One of a single step may have no other size."""
+    nest = member.nest
+    placed = {*member.shared, *(loop for x in nest.inputs for loop in x.loops)}
+    return [*(x for x in range(len(nest.extents)) if x not in placed), *member.shared]
+
+
 def _can_split(member: GroupMember) -> bool:
     nest = member.nest
     has_numbers = all(ir.element_of(x.value.type) != "index" for x in nest.outputs)
@@ -124,7 +131,7 @@ def _split(member: GroupMember, wanted: int) -> None:
         whole = ir.arith_before(op, "muli", length, parts)
         rest = ir.arith_before(op, "subi", extent, whole)
     count = len(nest.extents)  # The new loop, over the parts, gets this number.
-    of_parts = (AffineDimExpr(count), *map(AffineDimExpr, member.shared))
+    of_parts = (AffineDimExpr(count), *map(AffineDimExpr, _result_loops(member)))
 
     def sliced(access: NestAccess, start: Number, size: Number) -> NestAccess:
         if loop not in access.loops or rest == 0:
@@ -172,7 +179,8 @@ def _cut(place: Operation, extent: Number, wanted: int) -> tuple[int, Number]:
 def _neutral(member: GroupMember, combiner: str, output: NestAccess, parts: int) -> SSAValue:
     """Insert a temporary with a result for each part, which holds the combiner's identity."""
     nest, op, element = member.nest, member.nest.op, ir.element_of(output.value.type)
-    sizes = [nest.extents[x] or editing.size_before(op, *nest.places[x][0]) for x in member.shared]
+    loops = _result_loops(member)
+    sizes = [nest.extents[x] or editing.size_before(op, *nest.places[x][0]) for x in loops]
     temporary = ir.allocate_before(op, ir.attribute(element), [parts, *sizes])
     number = {"value": combiners.identity_attribute(combiner, element)}
     identity = ir.value_before(op, "arith.constant", (), element, number)
@@ -182,7 +190,8 @@ def _neutral(member: GroupMember, combiner: str, output: NestAccess, parts: int)
 
 def _combine(member: GroupMember, partials: Sequence[SSAValue]) -> None:
     """Insert the op that folds the results of the parts into those of the reduction."""
-    nest, rank = member.nest, len(member.shared)
+    nest, loops = member.nest, _result_loops(member)
+    rank = len(loops)
     elements = [ir.attribute(ir.element_of(x.type)) for x in partials]
     body = Block(arg_types=elements * 2)
     terms, totals = body.args[: len(partials)], body.args[len(partials) :]
@@ -194,7 +203,7 @@ def _combine(member: GroupMember, partials: Sequence[SSAValue]) -> None:
     editing.set_reductions(last, [False] * rank + [True])
     whole = AffineMap(rank + 1, 0, tuple(map(AffineDimExpr, [rank, *range(rank)])))
     renumbered = [
-        AffineDimExpr(member.shared.index(n)) if n in member.shared else AffineExpr.constant(0)
+        AffineDimExpr(loops.index(n)) if n in loops else AffineExpr.constant(0)
         for n in range(len(nest.extents))
     ]
     outputs = [

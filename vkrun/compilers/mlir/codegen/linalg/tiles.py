@@ -104,7 +104,8 @@ class Tile:
         c, nest, schedule, block = self.c, member.nest, self.schedule, self.block
         steps = member.unrolling(schedule)
         # With no tile to fill the lanes of a vector, each takes a part of one reduction.
-        fills_lanes = len(steps) == 1 and not self.shape and not schedule.has_remainder_loop
+        is_plain = schedule.spread is None and not schedule.has_remainder_loop
+        fills_lanes = is_plain and len(steps) == 1 and not self.shape
         is_split = schedule.shared_by or (fills_lanes and nest.combiners)
         if not (initial and member.serial and is_split):
             return self.emit_loops(member, initial, member.is_rowwise)
