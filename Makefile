@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # The other editable mode adds an import hook, which slows every start of Python.
 INSTALL := "$(BIN)/pip" install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: run test test-quick test-exporters test-setup runtime-packages test-packages
+.PHONY: run gpu-report test test-quick test-exporters test-setup runtime-packages test-packages
 
 run: .venv/vkrun.done
 	"$(BIN)/vkrun" shaders/add.comp --backend kompute -v \
@@ -21,6 +21,9 @@ test-quick: test-packages
 # The tests that need PyTorch, ONNX and torch-mlir, which take a gigabyte.
 test-exporters: test-packages .venv/exporters.done
 	PATH="$(BIN):$$PATH" "$(BIN)/pytest" -q -n auto tests/exporters
+
+gpu-report: .venv/dev.done
+	PATH="$(BIN):$$PATH" "$(BIN)/python" benchmarks/gpu_report.py gpu-report.md
 
 test-setup: .venv/dev.done .tools/drivers.done
 

@@ -1,7 +1,7 @@
 """Measure what a launch costs in vkrun, beside plain C and the peers, on one driver.
 
-VK_ICD_FILENAMES chooses the driver. The exit status is 1 if a contestant failed or gave a wrong
-result. A missed bar is only reported.
+VKRUN_DEVICE or VK_ICD_FILENAMES chooses it. The exit status is 1 if a contestant failed or gave a
+wrong result. A missed bar is only reported.
 """
 
 import argparse

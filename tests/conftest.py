@@ -3,7 +3,7 @@
 Without VK_ICD_FILENAMES the tests use the system's drivers and the SwiftShader of `make test`. The
 layer is switched on through the environment, so that it also watches Kompute and child processes.
 With TESTS_SIMULATE=PROFILE, a layer below it simulates that GPU. With TESTS_QUICK=1, each test runs
-for its first parameters only, and slow ones not at all.
+for its first parameters only, and slow ones not at all. TESTS_DEVICE=NAME leaves out other devices.
 """
 
 import fcntl
@@ -118,7 +118,7 @@ def device_names():
 
 def pytest_generate_tests(metafunc):
     if "device_name" in metafunc.fixturenames:
-        names = device_names() or [None]
+        names = [x for x in device_names() if os.environ.get("TESTS_DEVICE", "") in x] or [None]
         metafunc.parametrize("device_name", names, ids=lambda n: str(n).split()[0], indirect=True)
 
 

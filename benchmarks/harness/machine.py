@@ -13,7 +13,7 @@ import vkrun
 
 def forget_settings() -> None:
     """So that vkrun is measured as it is installed, here and in every child."""
-    for name in [name for name in os.environ if name.startswith("VKRUN_")]:
+    for name in {name for name in os.environ if name.startswith("VKRUN_")} - {"VKRUN_DEVICE"}:
         del os.environ[name]
     # Otherwise a checkout, unlike an installed package, would be compiled at every start.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -10,10 +10,12 @@ from vkrun.runtime.device.plain_device import PlainDevice
 class Device(PlainDevice):
     """An open device. It closes at the end of a `with`, or when nothing uses it any more.
 
-    `device` is an index or a part of a name; `backend` is "auto", "kompute" or "vulkan". Either
-    defaults to its variable, VKRUN_DEVICE or VKRUN_BACKEND. `validate` turns the messages of the
-    Khronos validation layer into errors. With `check`, which defaults to VKRUN_CHECK, a launch that
-    the sanitizer finds fault with raises `CheckError`; "nan" also looks for new NaNs.
+    Args:
+        device: An index, or a part of a name. The default is VKRUN_DEVICE, or else the best one.
+        backend: "auto", "kompute" or "vulkan". The default is VKRUN_BACKEND, or else "auto".
+        validate: Whether to run under the Khronos validation layer, whose messages become errors.
+        check: Whether to run the sanitizer, whose findings raise `CheckError`. "nan" also finds
+            where a NaN is first made. The default is VKRUN_CHECK.
     """
 
     def __init__(

@@ -40,12 +40,23 @@ def load(
     pipeline: str | None = None,
     tune: bool | float = False,
 ) -> Launchable:
-    """Return a callable: from SPIR-V bytes, a model file, or SPIR-V, GLSL, HLSL, Slang or MLIR.
+    """Compile a kernel or a function, and return a callable that runs it on a device.
 
-    `spec` gives specialization constants by name or id. `fast_math` lets the floats of a .mlir file
-    depart from IEEE 754, and `pipeline` has passes to run on it first. `samplers` has texts such as
-    "linear,repeat", by name. With `tune`, the first call searches the schedules of linalg ops: for
-    a minute, or for that many seconds.
+    Args:
+        source: SPIR-V bytes, or the path of SPIR-V, GLSL, HLSL, Slang, MLIR, ONNX or a model file.
+        entry: The name of the entry point or function, if there are several.
+        spec: Specialization constants, by name or id.
+        device: Where it runs. Without one, all kernels share a default device.
+        fast_math: Whether MLIR's floats may depart from IEEE 754.
+        defines: Macros for GLSL, HLSL or Slang, by name. One that is `None` has no value.
+        include_dirs: More folders in which to look for headers.
+        target_env: The Vulkan version to compile a shader for, such as "vulkan1.2".
+        samplers: A text such as "linear,repeat" for all samplers, or a dict of those by name.
+        subgroup_size: The size that subgroups must have. For MLIR, one that the device lacks is
+            emulated.
+        pipeline: MLIR passes to run first, as `mlir-opt --pass-pipeline` takes them.
+        tune: Whether the first call searches the schedules of linalg ops. A number is its limit in
+            seconds, and `True` is a minute.
     """
     if not isinstance(pipeline, str | None):
         raise InputError('pipeline= takes a string, such as "builtin.module(cse)"')
@@ -67,7 +78,13 @@ def load(
 
 
 def loads(text: str | bytes, *, language: str = "mlir", **options: Any) -> Launchable:
-    """Do as `load` does, for source in a string: "mlir", "glsl", "hlsl", "slang" or "spvasm"."""
+    """Compile source from a string, and return a callable as `load` does.
+
+    Args:
+        text: The source.
+        language: "mlir", "glsl", "hlsl", "slang" or "spvasm".
+        **options: The keywords of `load`.
+    """
     if not isinstance(text, (str, bytes)):
         raise InputError(f"loads takes source as a string, not a {type(text).__name__}")
     data = text.encode(errors="replace") if isinstance(text, str) else text
@@ -167,9 +184,15 @@ def _load_mlir(path: files.Path, device: PlainDevice, options: Options) -> Launc
 def reference(
     path: files.Path, *, entry: str | None = None, subgroup_size: int | None = None
 ) -> Runnable:
-    """Return a .mlir file as a function on the CPU, called as the result of `load` is.
+    """Return an MLIR file as a function on the CPU, which is called as the result of `load` is.
 
-    `subgroup_size` defaults to the one that the kernel declares, or else to 32.
+    It needs no Vulkan driver, and shares no code generation with the kernels that it judges.
+
+    Args:
+        path: The MLIR file.
+        entry: The name of the entry point or function, if there are several.
+        subgroup_size: The size of subgroups. The default is the one that the kernel declares, or
+            else 32.
     """
     return load_reference(path, Options(entry=entry, subgroup_size=subgroup_size))
 

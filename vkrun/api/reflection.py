@@ -26,9 +26,14 @@ def reflect(
     include_dirs: Sequence[files.Path] | None = None,
     target_env: str | None = None,
 ) -> Reflection:
-    """Return the interface of a module.
+    """Return a module's entry points, bindings and constants. It needs no device.
 
-    It needs no device. `entry` says what to compile of a source.
+    Args:
+        source: SPIR-V bytes, or the path of a kernel.
+        entry: Which entry point of a source to compile.
+        defines: Macros for GLSL, HLSL or Slang, by name. One that is `None` has no value.
+        include_dirs: More folders in which to look for headers.
+        target_env: The Vulkan version to compile a shader for, such as "vulkan1.2".
     """
     options = Options(
         entry=entry,

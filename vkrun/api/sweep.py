@@ -31,10 +31,26 @@ def sweep(
     flops: float | None = None,
     **options: Any,
 ) -> list["Trial"]:
-    """Time every combination of the constants and the defines, and rank them: the fastest first.
+    """Time every combination of some constants and macros, and return the trials, fastest first.
 
-    `expect` has the right results by argument position; a combination that fails it is not timed.
-    A define that is no list keeps its one value. Other options are those of `load`.
+    Args:
+        source: SPIR-V bytes, or the path of a kernel.
+        *arguments: The kernel's arguments. It runs on copies of them.
+        spec: The values to try for each specialization constant, by name or id.
+        defines: A list of values to try for each macro, or its one value.
+        grid: How many workgroups to launch: a number, up to three, or a `Buffer` of three `u32`.
+        threads: How many invocations to launch, in place of `grid`. It is rounded up to workgroups.
+        push: The push constants, as a dict by name or as bytes.
+        expect: The right results, by the position of their argument. A combination that gives
+            others is marked as wrong, and is not timed.
+        rtol: The relative tolerance for floats. Giving any tolerance replaces all the defaults.
+        atol: The absolute tolerance for floats.
+        ulp: The tolerance in units in the last place.
+        entry: The name of the entry point or function, if there are several.
+        device: Where it runs. Without one, all kernels share a default device.
+        repeats: How many launches to time. The default fills half a second, with 5 to 1,000.
+        flops: The floating-point operations of one launch, for `gflops`.
+        **options: Other keywords of `load`.
     """
     from vkrun.devtools.timing import measurements
 

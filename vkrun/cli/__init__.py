@@ -16,7 +16,7 @@ COMMANDS = {
     "run": "run a kernel and print what it writes (the default)",
     "inspect": "describe a kernel's interface",
     "devices": "list the Vulkan devices and the optional tools",
-    "compile": "lower MLIR to SPIR-V",
+    "compile": "compile a kernel to SPIR-V, or a model to a model file",
     "bench": "time a kernel on the device, or sweep its constants",
     "test": "run case files",
     "diff": "compare a kernel's results across devices, or two kernels",
@@ -28,7 +28,7 @@ _OVERVIEW = """\
 usage: vkrun [COMMAND] KERNEL [--args VALUE ...] [options]
        vkrun capture DIR|check|diff|bench [options] -- PROGRAM ...
 
-Run, test and time Vulkan compute kernels (.spv, .spvasm, .comp, .glsl or .mlir).
+Run, test and time Vulkan compute kernels: SPIR-V, GLSL, HLSL, Slang, MLIR and models.
 
 commands:
 {commands}

@@ -40,6 +40,11 @@ _opening = fork_safe_lock()
 
 
 def mgpuSetDefaultDevice(device: int) -> None:
+    """Choose the device of this thread's later calls.
+
+    Args:
+        device: 0 is the default device, and the others follow in the order of `vkrun devices`.
+    """
     _open(device)
     choice.number = device
 

@@ -35,6 +35,20 @@ def mgpuLaunchKernel(
     extra: int,
     count: int,
 ) -> None:
+    """Launch a kernel on {pointer, size} pairs.
+
+    Args:
+        function: What `mgpuModuleGetFunction` has returned.
+        grid_x, grid_y, grid_z: How many workgroups to launch along each axis.
+        block_x, block_y, block_z: The workgroup size. It must be the kernel's own, unless
+            specialization constants set that.
+        shared_bytes: Not used by Vulkan.
+        stream: A stream, or 0 for the default one.
+        params: The address of an array that alternates the address of a pointer and the address of
+            its size in bytes. Pair i is binding i of set 0, and later pairs are the push constants.
+        extra: Not used by Vulkan.
+        count: Twice the number of pairs.
+    """
     target = modules.functions.get(function)
     if target is None:
         raise streams.stale("function", function)
@@ -80,7 +94,20 @@ def mgpuLaunchKernelCooperative(
     params: int,
     extra: int,
 ) -> None:
-    """Launch a kernel. There is no count, so its interface says how many pairs there are."""
+    """Launch a kernel. There is no count, so its interface says how many pairs there are.
+
+    Args:
+        function: What `mgpuModuleGetFunction` has returned.
+        grid_x, grid_y, grid_z: How many workgroups to launch along each axis.
+        cluster_x, cluster_y, cluster_z: 0 or 1, since Vulkan has no clusters.
+        block_x, block_y, block_z: The workgroup size. It must be the kernel's own, unless
+            specialization constants set that.
+        shared_bytes: Not used by Vulkan.
+        stream: A stream, or 0 for the default one.
+        params: The address of an array that alternates the address of a pointer and the address of
+            its size in bytes. Pair i is binding i of set 0, and later pairs are the push constants.
+        extra: Not used by Vulkan.
+    """
     target = modules.functions.get(function)
     if target is None:
         raise streams.stale("function", function)
@@ -92,6 +119,11 @@ def mgpuLaunchKernelCooperative(
 
 
 def mgpuLaunchClusterKernel(*arguments: int) -> None:
+    """Refuse the launch, since Vulkan has no clusters.
+
+    Args:
+        *arguments: Whatever MLIR passes.
+    """
     raise UnsupportedError(
         "mgpuLaunchClusterKernel gives no count of its parameters, and Vulkan has no clusters: "
         "launch without `clusters in`"

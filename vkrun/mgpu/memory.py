@@ -42,6 +42,13 @@ _registered: Counter[int] = Counter()
 
 
 def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
+    """Return a pointer to new device memory, whose contents are undefined.
+
+    Args:
+        size: Its size in bytes.
+        stream: A stream, or 0 for the default one.
+        host_shared: Not 0 if the host may read and write through the pointer.
+    """
     streams.check(stream)
     engine = devices.current().engine
     storage = engine.memory.allocate(
@@ -57,6 +64,12 @@ def mgpuMemAlloc(size: int, stream: int, host_shared: int) -> int:
 
 
 def mgpuMemFree(pointer: int, stream: int) -> None:
+    """Free device memory, after the work that uses it.
+
+    Args:
+        pointer: What `mgpuMemAlloc` has returned, or 0.
+        stream: A stream, or 0 for the default one.
+    """
     streams.check(stream)
     if pointer:
         with heap.lock:
@@ -108,6 +121,14 @@ def integers_at(address: int) -> Iterator[int]:
 
 
 def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:
+    """Copy bytes. Either end may be host or device memory.
+
+    Args:
+        to: The destination.
+        origin: The source.
+        size: How many bytes to copy.
+        stream: A stream, or 0 for the default one.
+    """
     streams.check(stream)
     if not size:
         return
@@ -130,11 +151,27 @@ def mgpuMemcpy(to: int, origin: int, size: int, stream: int) -> None:
 
 
 def mgpuMemset32(to: int, value: int, count: int, stream: int) -> None:
+    """Fill host or device memory with a value of 32 bits.
+
+    Args:
+        to: The destination.
+        value: The bits of each element.
+        count: How many elements to fill.
+        stream: A stream, or 0 for the default one.
+    """
     streams.check(stream)
     fill(to, (value & 0xFFFFFFFF).to_bytes(4, "little"), count)
 
 
 def mgpuMemset16(to: int, value: int, count: int, stream: int) -> None:
+    """Fill host or device memory with a value of 16 bits.
+
+    Args:
+        to: The destination.
+        value: The bits of each element.
+        count: How many elements to fill.
+        stream: A stream, or 0 for the default one.
+    """
     streams.check(stream)
     fill(to, (value & 0xFFFF).to_bytes(2, "little"), count)
 
@@ -166,12 +203,25 @@ def read_descriptor(descriptor: int, rank: int) -> tuple[int, int, list[int], li
 
 
 def mgpuMemHostRegisterMemRef(rank: int, descriptor: int, element_bytes: int) -> None:
-    """Count a registration, only to check that calls pair up: launches take any host memory."""
+    """Count a registration, only to check that calls pair up: launches take any host memory.
+
+    Args:
+        rank: The memref's rank.
+        descriptor: The address of its descriptor.
+        element_bytes: The size of an element, which is not needed.
+    """
     with heap.lock:
         _registered[read_descriptor(descriptor, rank)[0]] += 1
 
 
 def mgpuMemHostUnregisterMemRef(rank: int, descriptor: int, element_bytes: int) -> None:
+    """Undo one registration of a memref.
+
+    Args:
+        rank: The memref's rank.
+        descriptor: The address of its descriptor.
+        element_bytes: The size of an element, which is not needed.
+    """
     address = read_descriptor(descriptor, rank)[0]
     with heap.lock:
         if not _registered[address]:

@@ -24,7 +24,12 @@ _unloaded: list[object] = []
 
 
 def vkrunModelLoad(path: int | bytes | str, entry: int | bytes | str | None) -> int:
-    """Load a function of a model file on this thread's device, and return its handle."""
+    """Load a function of a model file on this thread's device, and return its handle.
+
+    Args:
+        path: The file's path, or the address of that as a C string.
+        entry: The function's name, in the same forms. It may be `None` or 0 if there is only one.
+    """
     from vkrun.api.loader import load_model
     from vkrun.compilers.options import Options
 
@@ -42,14 +47,28 @@ def vkrunModelLoad(path: int | bytes | str, entry: int | bytes | str | None) -> 
 
 
 def vkrunModelUnload(model: int) -> None:
-    """Forget a handle. The weights go with the last function that has them."""
+    """Unload a function. The weights go with the last function that has them.
+
+    Args:
+        model: Its handle.
+    """
     if (function := _models.pop(model, None)) is None:
         raise streams.stale("model", model)
     _unloaded.append(function.runner.kernels)
 
 
 def vkrunModelCall(model: int, arguments: int, count: int, sizes: int, stream: int) -> None:
-    """Call a function on `count` pairs, which are its inputs and then its results."""
+    """Call a function of a model file.
+
+    Args:
+        model: Its handle.
+        arguments: The address of some {pointer, size} pairs: the inputs, and then room for the
+            results.
+        count: How many pairs there are.
+        sizes: The address of the inputs' dynamic sizes, as 64-bit integers. It may be 0 if no input
+            has more than one.
+        stream: A stream, or 0 for the default one.
+    """
     if (function := _models.get(model)) is None:
         raise streams.stale("model", model)
     streams.check(stream)

@@ -81,6 +81,12 @@ _unloaded: list[_LoadedCode] = []
 
 
 def mgpuModuleLoad(data: int | bytes, size: int) -> int:
+    """Copy a SPIR-V module, and return its handle.
+
+    Args:
+        data: Its address, or its bytes.
+        size: Its size in bytes.
+    """
     if not 0 <= size <= MAX_MODULE_BYTES:
         raise InputError(f"the module has {size:,} bytes; the limit is {MAX_MODULE_BYTES:,}")
     if data == 0:
@@ -93,7 +99,13 @@ def mgpuModuleLoad(data: int | bytes, size: int) -> int:
 
 
 def mgpuModuleLoadJIT(data: int | bytes, level: int, size: int = 0) -> int:
-    """Load a module if `size` fits it. MLIR 22 passes none, so from C it may be any number."""
+    """Load a SPIR-V module if `size` fits it, and return its handle.
+
+    Args:
+        data: Its address, or its bytes.
+        level: The optimisation level, which Vulkan has no use for.
+        size: Its size in bytes. MLIR 22 passes none, so from C it may be any number.
+    """
     size -= size % 4 == 1  # MLIR counts a terminating zero.
     with contextlib.suppress(OSError, OverflowError, InputError):
         if 0 < size <= MAX_MODULE_BYTES:
@@ -114,6 +126,11 @@ def _read_safely(address: int, size: int) -> bytes:
 
 
 def mgpuModuleUnload(module: int) -> None:
+    """Unload a module, with its functions.
+
+    Args:
+        module: Its handle.
+    """
     loaded = _modules.pop(module, None)
     if loaded is None:
         raise stale("module", module)
@@ -123,6 +140,12 @@ def mgpuModuleUnload(module: int) -> None:
 
 
 def mgpuModuleGetFunction(module: int, name: int | bytes | str) -> int:
+    """Return the handle of an entry point.
+
+    Args:
+        module: The module's handle.
+        name: The entry point's name, or the address of that as a C string.
+    """
     loaded = _modules.get(module)
     if loaded is None:
         raise stale("module", module)

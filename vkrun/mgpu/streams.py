@@ -20,6 +20,7 @@ _destroyed = [0] * _SLOTS
 
 
 def mgpuStreamCreate() -> int:
+    """Return a new stream."""
     global _newest
     token = next(_numbers)
     if token > _newest:
@@ -28,28 +29,68 @@ def mgpuStreamCreate() -> int:
 
 
 def mgpuStreamDestroy(stream: int) -> None:
+    """Destroy a stream.
+
+    Args:
+        stream: It must not be used again.
+    """
     check(stream)
     _destroyed[stream % _SLOTS] = stream
 
 
 def mgpuStreamSynchronize(stream: int) -> None:
+    """Wait for all queued work.
+
+    Args:
+        stream: A stream, or 0 for the default one.
+    """
     check(stream)
     devices.synchronize()
 
 
 def mgpuStreamWaitEvent(stream: int, event: int) -> None:
+    """Order a stream's later work after an event. The order of the calls already does.
+
+    Args:
+        stream: A stream, or 0 for the default one.
+        event: The event to wait for.
+    """
     check(stream)
     check(event)
 
 
 def mgpuEventRecord(event: int, stream: int) -> None:
+    """Mark the end of a stream's work so far.
+
+    Args:
+        event: The event that stands for that point.
+        stream: A stream, or 0 for the default one.
+    """
     check(event)
     check(stream)
 
 
-mgpuEventCreate = mgpuStreamCreate
-mgpuEventDestroy = mgpuStreamDestroy
-mgpuEventSynchronize = mgpuStreamSynchronize
+def mgpuEventCreate() -> int:
+    """Return a new event."""
+    return mgpuStreamCreate()
+
+
+def mgpuEventDestroy(event: int) -> None:
+    """Destroy an event.
+
+    Args:
+        event: It must not be used again.
+    """
+    mgpuStreamDestroy(event)
+
+
+def mgpuEventSynchronize(event: int) -> None:
+    """Wait for all queued work, which includes what came before an event.
+
+    Args:
+        event: The event to wait for.
+    """
+    mgpuStreamSynchronize(event)
 
 
 def check(token: int) -> None:

@@ -13,9 +13,15 @@ def assert_close(
     atol: float | None = None,
     ulp: int | None = None,
 ) -> None:
-    """Fail with the command line's mismatch report, under the same rules and default tolerances.
+    """Raise an `AssertionError` with the command line's report, unless two arrays agree.
 
-    `actual` is an array or a Buffer. `expected` is rounded to its type; a scalar stands for all.
+    Args:
+        actual: An array or a `Buffer`.
+        expected: The right values, which are first rounded to the type of `actual`. One number
+            stands for every element.
+        rtol: The relative tolerance for floats. Giving any tolerance replaces all the defaults.
+        atol: The absolute tolerance for floats.
+        ulp: The tolerance in units in the last place.
     """
     __tracebackhide__ = True
     # Pytest imports this package in every project, and that must not load NumPy.

@@ -74,7 +74,17 @@ def bench(
     repeats: int | None = None,
     flops: float | None = None,
 ) -> Measurement:
-    """Time a launch on device copies of the arguments, which are left as they are."""
+    """Time a launch on the device, and return the measurement.
+
+    Args:
+        kernel: What `load` has returned.
+        *arguments: The kernel's arguments. It runs on device copies, so they stay as they are.
+        grid: How many workgroups to launch: a number, up to three, or a `Buffer` of three `u32`.
+        threads: How many invocations to launch, in place of `grid`. It is rounded up to workgroups.
+        push: The push constants, as a dict by name or as bytes.
+        repeats: How many launches to time. The default fills half a second, with 5 to 1,000.
+        flops: The floating-point operations of one launch, for `gflops`.
+    """
     if not hasattr(kernel, "device"):
         raise InputError("bench takes a kernel from vkrun.load")
     call = kernel, arguments, {"grid": grid, "threads": threads, "push": push}

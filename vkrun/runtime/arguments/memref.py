@@ -36,7 +36,12 @@ _KINDS = {
 
 
 class MemRef:
-    """`size` bytes of host memory at the address `pointer`, which the caller keeps alive."""
+    """Raw host memory as a kernel's argument. The caller keeps it alive.
+
+    Args:
+        pointer: Its address, as an integer or a `ctypes.c_void_p`.
+        size: Its size in bytes.
+    """
 
     __slots__ = ("pointer", "size")
 

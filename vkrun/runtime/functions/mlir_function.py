@@ -81,10 +81,13 @@ class MlirFunction:
         threads: Grid | None = None,
         push: Push | None = None,
     ) -> object:
-        """Run it. Given only the inputs, return the result, or a tuple if there are several.
+        """Run the function. Given only its inputs, return the result, or a tuple of several.
 
-        Given room for the results after the inputs, write them there. Only a `gpu.func` takes
-        `grid` (workgroups) or `threads` (invocations), and nothing takes `push`.
+        Args:
+            *arguments: The inputs, and then optionally arrays to write the results into.
+            grid: How many workgroups to launch. Only a `gpu.func` takes it.
+            threads: How many invocations to launch, in place of `grid`.
+            push: Refused, since MLIR takes its scalars as arguments.
         """
         runner = self.runner
         convention = runner.convention

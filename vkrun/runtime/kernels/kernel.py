@@ -61,7 +61,16 @@ class Kernel:
         threads: Grid | None = None,
         push: Push | None = None,
     ) -> None:
-        """Launch `grid` workgroups, or enough for `threads` invocations. A Buffer holds a grid."""
+        """Launch the kernel. Host arrays are up to date when this returns.
+
+        Args:
+            *arguments: One for each binding, in the order of sets and bindings.
+            grid: How many workgroups to launch: a number, up to three, or a `Buffer` of three
+                `u32`.
+            threads: How many invocations to launch, in place of `grid`. It is rounded up to
+                workgroups.
+            push: The push constants, as a dict by name or as bytes.
+        """
         if threads is not None or type(grid) not in (int, tuple):
             grid = self._grid_from(grid, threads)
         if self._needs_filling and (self._has_resources or self._has_gaps(arguments)):
