@@ -87,3 +87,20 @@ def test_idle_lanes_use_up_no_iterations(device, width):
     )
     vkrun.load(code, device=device)(x := np.full(width, 27, np.uint32), grid=1)
     assert (x == 111 + 27).all()
+
+
+@pytest.mark.parametrize("barrier", ["barrier()", "wait()"])
+def test_an_uneven_loop_past_an_unreached_barrier_is_right_or_fails(device, barrier):
+    source = f"""layout(binding = 0) buffer O {{ int waits, lengths[32], counts[32]; }};
+    void wait() {{ barrier(); }}
+    void main() {{
+      uint own = gl_LocalInvocationID.x;
+      for (int i = 0; i < lengths[own]; i++) {{ if (waits != 0) {barrier}; counts[own]++; }}
+    }}"""
+    kernel = vkrun.load(glsl(source, local_size=32), device=device)
+    for lengths in range(32), range(32, 0, -1), [5] * 32:
+        words = np.int32([0, *lengths, *[0] * 32])
+        may_fail = device.engine.quirks.may_stop_loops and len({*lengths}) > 1
+        with contextlib.suppress(*[LoopLimitError] * may_fail):
+            kernel(words, grid=1)
+            assert words[33:].tolist() == [*lengths]

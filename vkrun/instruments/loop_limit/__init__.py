@@ -1,12 +1,15 @@
 """All that deals with a driver which silently stops long loops.
 
 Old versions of lavapipe allow an invocation 65,535 iterations for all its loops together. After
-that, every loop ends after one iteration. `guard` fails each launch where that happens, `check`
-makes a finding of it under the sanitizer, and `probe` measures the limit.
+that, every loop ends after one iteration. They also stop at a barrier that no lane reaches, so a
+subgroup that loops past one more often than the others is abandoned when those end. `guard` fails
+each launch where either happens, `check` makes a finding of the limit under the sanitizer, and
+`probe` measures it.
 """
 
 LIMIT = 65_535
 LOOP_BUDGET = 60_000  # For the long loops of vkrun's own kernels. Their short ones get the others.
 # The words of the guard's log. Its loop reads COUNT from there, and so cannot be unrolled.
 KERNEL_WORD, COUNT_WORD = 0, 1
+ABANDONED = 1 << 31  # Added to the kernel's number, if that is the fault.
 COUNT = 3

@@ -58,6 +58,7 @@ def confirm_cuts(reports: Sequence[Report], cut: LoopLimitError | None) -> list[
         else:
             others = [each for each in report.findings if each.kind != _KIND]
             confirmed.append(report._replace(findings=others))
-    if cut and not is_explained:
+    kinds = {each.kind for report in confirmed for each in report.findings}
+    if cut and not is_explained and "divergent_barrier" not in kinds:
         raise cut
     return confirmed

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from vkrun.base.errors import LoopLimitError, UnsupportedError
-from vkrun.instruments.loop_limit import COUNT, COUNT_WORD, KERNEL_WORD, LIMIT
+from vkrun.instruments.loop_limit import ABANDONED, COUNT, COUNT_WORD, KERNEL_WORD, LIMIT
 from vkrun.instruments.protocol import NOTHING_TO_REPORT, LogLayout, Report
 from vkrun.instruments.settings import DispatchSettings
 from vkrun.spirv.generated_grammar import Op
@@ -61,11 +61,13 @@ class LoopGuard:
     def decode(self, words: memoryview) -> Report:
         if not (number := words[KERNEL_WORD]):
             return NOTHING_TO_REPORT
+        fault = f"stops an invocation's loops after {LIMIT:,} iterations in all"
+        if number & ABANDONED:
+            fault = "ends a loop early if it holds a barrier and its length differs by subgroup"
         error = LoopLimitError(
-            f"{self._titles.get(number, 'a kernel')} has no right result on {self._driver}, "
-            f"which stops an invocation's loops after {LIMIT:,} iterations in all: use another "
-            "driver, or a current lavapipe (conda-forge has one as mesa-lavapipe; name its "
-            "lvp_icd file in VK_ICD_FILENAMES)"
+            f"{self._titles.get(number & ~ABANDONED, 'a kernel')} has no right result on "
+            f"{self._driver}, which {fault}: use another driver, or a current lavapipe "
+            "(conda-forge has one as mesa-lavapipe; name its lvp_icd file in VK_ICD_FILENAMES)"
         )
         return Report(error=error)
 

@@ -1,7 +1,15 @@
-"""The rewrite that lets a kernel notice that its loops were cut: one last, short loop."""
+"""The rewrite that lets a kernel notice that its loops were cut: one last, short loop.
+
+A kernel whose subgroups may be abandoned also gets one last barrier, and counts who has come to it.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
 
 from vkrun.instruments.builder import Instrumenter
-from vkrun.instruments.loop_limit import COUNT, COUNT_WORD, KERNEL_WORD
+from vkrun.instruments.loop_limit import ABANDONED, COUNT, COUNT_WORD, KERNEL_WORD
+from vkrun.spirv.analysis.divergence import Divergence
 from vkrun.spirv.generated_grammar import (
     AddressingModel,
     BuiltIn,
@@ -9,13 +17,14 @@ from vkrun.spirv.generated_grammar import (
     LoopControl,
     MemoryAccess,
     Op,
+    Scope,
     StorageClass,
 )
 from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module
 from vkrun.spirv.words import Truth, Word
 
-_MAX_LANES = 16
+_MAX_LANES, _MAX_WORKGROUP_BYTES = 16, 32 << 10
 _ALIGNED_WORD = MemoryAccess.Aligned, 4
 
 
@@ -27,11 +36,46 @@ def with_sentinel(kernel: KernelModule, number: int, address: int | None = None)
     code = Instrumenter(kernel) if address is None else _AddressInstrumenter(kernel, address)
     with code.new_entry_function():
         count = code.read_log(COUNT_WORD)
-        with code.only_if(_is_real_invocation(code, count)):
+        is_real, is_counted = _is_real_invocation(code, count), _needs_counting(kernel)
+        counting = _counting_arrivals(code, is_real, number)
+        with counting if is_counted else contextlib.nullcontext(), code.only_if(is_real):
             code.call(code.entry.function)
         with code.only_if(emit_empty_loop(code, count) < COUNT):
             code.write_log(KERNEL_WORD, number)
     return code.finish()
+
+
+def _needs_counting(kernel: KernelModule) -> bool:
+    """Return whether a barrier is in a callee, or in a loop whose length may differ by subgroup.
+
+    A kernel that has no room for another variable in workgroup memory cannot count.
+    """
+    function = kernel.entry.function
+    reached = kernel.analysis.usage(function).instructions()
+    barriers = sum(each.opcode == Op.ControlBarrier for each in reached)
+    has_layout = "WorkgroupMemoryExplicitLayoutKHR" in kernel.reflection.capabilities
+    if not barriers or has_layout or kernel.entry.workgroup_bytes + 4 > _MAX_WORKGROUP_BYTES:
+        return False
+    flow = (divergence := Divergence(kernel.analysis, function)).flow
+    loops = (blocks for _, blocks in flow.loops().values() if blocks <= divergence.blocks)
+    even = (flow.blocks[label] for label in flow.blocks.keys() - set().union(*loops))
+    return sum(each.opcode == Op.ControlBarrier for block in even for each in block) < barriers
+
+
+@contextlib.contextmanager
+def _counting_arrivals(code: Instrumenter, is_real: Truth, number: int) -> Iterator[None]:
+    """Log a fault if a subgroup passes a barrier after the block while another is still in it."""
+    arrived = code.variable(StorageClass.Workgroup, code.uint)
+    scope, zero = code.constant(Scope.Workgroup), code.constant(0)
+    code.add(Op.AtomicStore, arrived, scope, zero, zero)
+    code.add(Op.ControlBarrier, scope, scope, zero)
+    yield
+    with code.only_if(is_real):
+        code.emit_uint(Op.AtomicIIncrement, arrived, scope, zero)
+    code.add(Op.ControlBarrier, scope, scope, zero)
+    count = Word(code, code.emit_uint(Op.AtomicLoad, arrived, scope, zero))
+    with code.only_if(is_real & (count < math.prod(code.entry.local_size))):
+        code.write_log(KERNEL_WORD, number + ABANDONED)
 
 
 def emit_empty_loop(code: Instrumenter, count: Word) -> Word:
