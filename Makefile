@@ -38,7 +38,7 @@ test-packages: runtime-packages
 	@touch $@
 
 .venv/vkrun.done: .venv/kompute.done pyproject.toml setup.py $(wildcard runtime_c/*.[ch] runtime_c/*/*)
-	$(INSTALL) '.[kompute,mlir,slang]'
+	$(INSTALL) '.[kompute,mlir,slang]' wgpu
 	@"$(BIN)/python" -m compileall -q vkrun
 	@touch $@
 

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md, and its plot, from runs saved by launch.py."""
+"""Rewrite the tables and the plot of launches in the docs, from runs saved by launch.py."""
 
 import argparse
 import json
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from harness import building, plot
 from harness.results import Bar, Row, size_name
 
-PAGE = building.BENCHMARKS.parent / "docs" / "performance.md"
+RESULTS = building.BENCHMARKS.parent / "docs" / "performance.md"
+METHOD = building.BENCHMARKS / "README.md"
 _TIMES_SHOWN = "small", "large", "chain", "cli", "runner"
 
 
@@ -42,37 +43,37 @@ def baseline(bar: Bar) -> str:
     return "The best C" if "C imported" in bar.against else "The best staged C"
 
 
-def verdict(row: Row | None, bar: Bar) -> str:
+def cell(row: Row | None, bar: Bar) -> str:
     ratio = row.ratio(bar) if row else None
     if ratio is None:
         return ""
-    median = f"{ratio.median:.2f}" if ratio.median <= bar.limit else f"**{ratio.median:.2f}**"
+    median = f"{ratio.median:.2f}"
     return median if ratio.low == ratio.high else f"{median} ({ratio.low:.2f}-{ratio.high:.2f})"
 
 
 def worst_of_curve(run: Run, bar: Bar) -> str:
     rows = [row for row in run.curve.values() if row.ratio(bar)]
     worst = max(rows, key=lambda row: row.ratio(bar).median, default=None)
-    return f"{verdict(worst, bar)} at {size_name(worst.size)}" if worst else ""
+    return f"{cell(worst, bar)} at {size_name(worst.size)}" if worst else ""
 
 
-def bars(runs: Sequence[Run], against_rivals: bool) -> str:
+def ratios(runs: Sequence[Run], against_rivals: bool) -> str:
     def line(title: str, bar: Bar, cells: Iterable[str]) -> list[str]:
-        middle = [] if against_rivals else [baseline(bar), f"{bar.limit:g}"]
+        middle = [] if against_rivals else [baseline(bar)]
         return [title, bar.entry, *middle, *cells]
 
     def chosen(row: Row) -> list[Bar]:
         return [bar for bar in row.bars if ("wgpu-py" in bar.against) == against_rivals]
 
     lines = [
-        line("" if index else row.title, bar, (verdict(run.rows.get(name), bar) for run in runs))
+        line("" if index else row.title, bar, (cell(run.rows.get(name), bar) for run in runs))
         for name, row in runs[0].rows.items()
         for index, bar in enumerate(chosen(row))
     ]
     for row in list(runs[0].curve.values())[:1]:
         for bar in chosen(row):
             lines.append(line("The worst size", bar, (worst_of_curve(run, bar) for run in runs)))
-    return table(["Work", "vkrun", *([] if against_rivals else ["Against", "Bar"])], runs, lines)
+    return table(["Work", "vkrun", *([] if against_rivals else ["Against"])], runs, lines)
 
 
 def times(runs: Sequence[Run]) -> str:
@@ -110,20 +111,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="one file for each driver")
     runs = [Run.read(path) for path in parser.parse_args().results]
-    page = PAGE.read_text("utf-8")
-    sections = {
-        "bars": bars(runs, against_rivals=False),
-        "rivals": bars(runs, against_rivals=True),
-        "times": times(runs),
-        "machines": machines(runs),
-    }
-    for name, text in sections.items():
-        found = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
-        if not found:
-            sys.exit(f"{PAGE} has no marker <!-- {name} -->")
-        page = f"{page[: found.start(1)]}\n{text}\n\n{page[found.end(1) :]}"
-    plot.draw({run.machine["label"]: run.curve for run in runs}, PAGE.with_suffix(".png"))
-    PAGE.write_text(page, "utf-8")
+    sections = [
+        (RESULTS, "launches", ratios(runs, against_rivals=False)),
+        (RESULTS, "rivals", ratios(runs, against_rivals=True)),
+        (METHOD, "times", times(runs)),
+        (METHOD, "machines", machines(runs)),
+    ]
+    for path, name, text in sections:
+        page = path.read_text("utf-8")
+        if not (found := re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)):
+            sys.exit(f"{path} has no marker <!-- {name} -->")
+        path.write_text(f"{page[: found.start(1)]}\n{text}\n\n{page[found.end(1) :]}", "utf-8")
+    curves = {run.machine["label"]: run.curve for run in runs}
+    plot.draw(curves, RESULTS.parent / "images" / "launches.png")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 // Each row takes the one above it, moved left by one. Unroll-and-jam does not look at that
-// dependence, and breaks it: see "Finding the pass that broke it" in docs/mlir.md.
+// dependence, and breaks it: see "Finding the pass that broke it" in docs/reference/mlir.md.
 //
 //   vkrun shaders/slide.mlir --args 5x5xi32=iota
 

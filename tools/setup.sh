@@ -10,7 +10,7 @@ is_offered() { apt-cache show "$1" >/dev/null 2>&1; }
 # Packages that this distribution does not have are passed over, and the tests that need them skip.
 install_packages() {
   if ! command -v apt-get >/dev/null; then
-    echo "This is not Debian or Ubuntu: see 'Other systems' in README.md." >&2
+    echo "This is not Debian or Ubuntu: see docs/install.md." >&2
     exit 1
   fi
   mkdir -p .tools && touch .tools/not-offered

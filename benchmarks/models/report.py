@@ -40,7 +40,7 @@ def main():
     table = "\n".join(["<!-- models -->\n", *rows, "\n<!-- end -->"])
     page = re.sub(r"<!-- models -->.*?<!-- end -->", table, PAGE.read_text("utf-8"), flags=re.S)
     PAGE.write_text(page, "utf-8")
-    draw(ratios, PAGE.with_name("models.png"))
+    draw(ratios, PAGE.parent / "images/models.png")
 
 
 if __name__ == "__main__":

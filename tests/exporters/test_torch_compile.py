@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vkrun
-from tests import support, test_docs
+from tests.docs import pages
 from tools import torch_sweep
 
 SAMPLE = """clamp relu6 pixel_order promoted_pixels indices_of_nan shifting_pad floor_divide_i64
@@ -78,10 +78,13 @@ def test_the_gradient_of_a_grouped_convolution_is_refused_by_name():
 
 
 def test_the_examples_of_the_docs(tmp_path):
-    page = support.ROOT / "docs" / test_docs.WITH_EXTRAS
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
-        for block in test_docs.blocks("python", [page]):
-            exec(block.values[0], {})
-    for block in test_docs.blocks("console", [page]):
-        test_docs.test_commands(tmp_path, block.values[0])
+        for block in pages.blocks("python", pages.EXPORTERS):
+            exec(block, {})
+    for block in pages.blocks("console", pages.EXPORTERS):
+        pages.run_session(block, tmp_path)
+
+
+def test_the_tutorial_in_an_empty_folder(tmp_path):
+    pages.follow_tutorial(pages.MODEL_TUTORIAL, tmp_path)

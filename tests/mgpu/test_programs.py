@@ -134,7 +134,9 @@ def test_capture(driver, tmp_path):
 def test_the_lit_configuration_in_the_docs(driver, tmp_path):
     llvm = Path(tool("mlir-opt-22")).resolve().parent.parent
     lit = tool(llvm / "bin/lit", "lit")
-    (lines,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/mgpu.md").read_text(), re.DOTALL)
+    (lines,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/reference/mgpu.md").read_text(), re.DOTALL
+    )
     (tmp_path / "lit.cfg.py").write_text(
         'import lit.formats, os\nconfig.name = "t"\nconfig.test_format = lit.formats.ShTest()\n'
         f'config.suffixes = [".mlir"]\nconfig.environment["PATH"] = os.environ["PATH"]\n{lines}'

@@ -1,4 +1,4 @@
-"""Reading and writing NAME.vkrun.toml. The format is stored by users: see docs/testing.md."""
+"""Reading and writing NAME.vkrun.toml. Users store these: see docs/reference/testing.md."""
 
 import difflib
 import os

@@ -1,4 +1,4 @@
-"""The model file: a zip archive of compiled functions and their weights. See docs/deployment.md."""
+"""The model file: a zip archive of functions and weights. See docs/reference/deployment.md."""
 
 import contextlib
 import hashlib

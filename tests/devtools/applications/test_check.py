@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import support, test_docs
+from tests import support
 from tests.devtools.applications.hosting import BODY_LINE, KERNELS, A, host, line, report, under
 from tests.devtools.applications.test_capture import EVERYTHING, OUTPUTS
+from tests.docs import pages
 
 pytestmark = [pytest.mark.usefixtures("with_host"), pytest.mark.slow]
 FAULTS = {
@@ -91,9 +92,9 @@ def test_the_programs_own_features_decide_and_its_cases_keep_them(monkeypatch):
 
 
 def test_the_example_of_the_docs(unvalidated):
-    command, expected = test_docs.report_in(test_docs.section_of_findings("missing_barrier"))
+    command, expected = pages.report_in(pages.section_of_findings("missing_barrier"))
     _, *words = command.split()
-    assert test_docs.matches(expected, "\n".join(under(*words, status=1).stdout.split("\n")[:2]))
+    assert pages.matches(expected, "\n".join(under(*words, status=1).stdout.split("\n")[:2]))
     under(*command.replace(" mirror", " barrier mirror").split()[1:])
 
 

@@ -238,7 +238,7 @@ def test_math_functions_at_the_edges_of_their_domains(device, tmp_path, element)
     ops = {f"%r = math.{name} %a : $T": x for name, (x, _) in FUNCTIONS.items()}
     found = apply(device, tmp_path, element, [a, a], dict.fromkeys(ops, element))
     if element != "f64" and "SwiftShader" in device.name:
-        found["%r = math.exp %a : $T"][0] = np.nan  # The exception in docs/mlir.md.
+        found["%r = math.exp %a : $T"][0] = np.nan  # The docs state this exception.
     with np.errstate(all="ignore"):
         wrong = {
             op: found[op].tolist()

@@ -1,59 +1,46 @@
-"""Every example in the docs runs. In expected output, ... stands for any text."""
+"""Every example in the docs runs."""
 
-import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.docs import pages
+from tests.docs.pages import FINDINGS, matches, report_in, section_of_findings
 from tests.support import ROOT, need_module, run, tool, vkrun
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FINDINGS = (ROOT / "docs/findings.md").read_text()
-WITH_EXTRAS = "exporters.md"  # Its examples need PyTorch, so `tests/exporters` runs them.
+OWN_PAGES = [page for page in pages.PAGES if page not in pages.WITH_EXTRAS]
+TUTORIALS = [page for page in OWN_PAGES if page.parent.name == "tutorials"]
 
 
-def blocks(language, pages=None):
+def blocks(language):
     return [
         pytest.param(text, id=f"{page.stem}-{number}")
-        for page in pages or (each for each in PAGES if each.name != WITH_EXTRAS)
-        for number, text in enumerate(
-            re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text())
-        )
+        for page in OWN_PAGES
+        for number, text in enumerate(pages.blocks(language, page))
+        if page not in TUTORIALS
     ]
-
-
-def matches(expected, found):
-    return re.fullmatch(re.escape(expected).replace(r"\.\.\.", ".*"), found)
-
-
-def section_of_findings(kind):
-    return re.search(rf"(?ms)^## {kind}\n(.*?)(^## |\Z)", FINDINGS)[1]
-
-
-def report_in(section):
-    """The command, and the start of what it prints."""
-    return re.search(r"(?ms)^\$ (.*?)\n(.*?)\n```", section).groups()
 
 
 @pytest.fixture
 def clone(tmp_path, two_drivers):
     tool("mlir-opt-22")
     need_module("kp")
-    for name in "shaders", "runtime_c", "tests":
+    for name in "shaders", "runtime_c", "tests", "examples":
         (tmp_path / name).symlink_to(ROOT / name)
     return tmp_path
 
 
 @pytest.mark.parametrize("text", blocks("console"))
 def test_commands(clone, text):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    for example in re.split(r"(?m)^\$ ", text)[1:]:
-        command, _, expected = example.partition("\n")
-        result = run(["bash", "-c", command], cwd=clone, env={"PATH": path})
-        assert matches(expected, result.stdout), result
-        assert result.returncode == ("out-of-bounds" in expected), result.stderr
+    pages.run_session(text, clone)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_in_an_empty_folder(two_drivers, tmp_path, page):
+    tool("mlir-opt-22")
+    need_module("wgpu")
+    pages.follow_tutorial(page, tmp_path)
 
 
 @pytest.mark.parametrize("kind", re.findall(r"(?m)^## (?!missing_barrier)(\w+)", FINDINGS))
@@ -85,13 +72,3 @@ def test_case_files(clone, text):
     (clone / "example.vkrun.toml").write_text(text)
     result = vkrun("test", "example.vkrun.toml", cwd=clone)
     assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
