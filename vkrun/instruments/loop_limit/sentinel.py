@@ -16,6 +16,7 @@ from vkrun.spirv.generated_grammar import (
     Capability,
     LoopControl,
     MemoryAccess,
+    MemorySemantics,
     Op,
     Scope,
     StorageClass,
@@ -67,12 +68,13 @@ def _counting_arrivals(code: Instrumenter, is_real: Truth, number: int) -> Itera
     """Log a fault if a subgroup passes a barrier after the block while another is still in it."""
     arrived = code.variable(StorageClass.Workgroup, code.uint)
     scope, zero = code.constant(Scope.Workgroup), code.constant(0)
+    orders = code.constant(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
     code.add(Op.AtomicStore, arrived, scope, zero, zero)
-    code.add(Op.ControlBarrier, scope, scope, zero)
+    code.add(Op.ControlBarrier, scope, scope, orders)
     yield
     with code.only_if(is_real):
         code.emit_uint(Op.AtomicIIncrement, arrived, scope, zero)
-    code.add(Op.ControlBarrier, scope, scope, zero)
+    code.add(Op.ControlBarrier, scope, scope, orders)
     count = Word(code, code.emit_uint(Op.AtomicLoad, arrived, scope, zero))
     with code.only_if(is_real & (count < math.prod(code.entry.local_size))):
         code.write_log(KERNEL_WORD, number + ABANDONED)

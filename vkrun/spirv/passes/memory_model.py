@@ -66,6 +66,24 @@ def without_subgroup_barriers(code: bytes) -> bytes:
     return builder.finish().to_bytes()
 
 
+def with_ordering_barriers(code: bytes) -> bytes:
+    """Return a module for a driver that does not wait at a barrier which orders no memory."""
+    builder = ModuleBuilder(module := parse(code))
+    integer = Constants(module).integer
+
+    def ordering(each: Instruction) -> Instruction:
+        if (
+            each.opcode != Op.ControlBarrier
+            or integer(each.semantics) > MemorySemantics.UniformMemory
+        ):
+            return each
+        semantics = MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory
+        return each.replace(memory=each.execution, semantics=builder.constant(semantics))
+
+    builder.rewrite_code(ordering)
+    return builder.finish().to_bytes()
+
+
 def without_lone_fences(code: bytes) -> bytes:
     """Return a module for a CPU's driver that takes a fence for a barrier, and so loses work.
 
