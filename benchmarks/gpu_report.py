@@ -7,6 +7,7 @@ The exit status is 1 if a part has failed or was cut short. The page is written 
 import argparse
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import time
@@ -24,10 +25,10 @@ PARTS = [
     (
         "Conformance of the compiler",
         180,
-        f"{PYTEST} {COMPILER}/test_gallery.py {COMPILER}/codegen/math/test_floats.py "
+        f"{PYTEST} -k 'not cpu-' {COMPILER}/test_gallery.py {COMPILER}/codegen/math/test_floats.py "
         f"{COMPILER}/strategies/test_schedules.py {COMPILER}/strategies/test_split_reduction.py",
     ),
-    ("Ops against NumPy", 110, "-m benchmarks.ops"),
+    ("Ops against NumPy", 110, "benchmarks/ops.py"),
     ("Kernels from MLIR against GLSL", 60, "benchmarks/gallery.py 11"),
     ("Launches against plain C", 110, "benchmarks/launch.py --only small large chain --effort 0.3"),
 ]
@@ -40,9 +41,9 @@ def run(seconds: int, words: str, device: str) -> tuple[str, str]:
     # An interrupt lets pytest say how far it has come.
     limit = "timeout", "--signal=INT", "--kill-after=4", str(seconds)
     result = subprocess.run(
-        [*limit, sys.executable, "-u", *words.split()],
+        [*limit, sys.executable, "-u", *shlex.split(words)],
         cwd=ROOT,
-        env=os.environ | {"VKRUN_DEVICE": device, "TESTS_DEVICE": device},
+        env=os.environ | {"VKRUN_DEVICE": device, "TESTS_DEVICE": device, "PYTHONPATH": str(ROOT)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,6 +1,6 @@
 """Time the ops that are hard to schedule, on the default device and in NumPy. It downloads nothing.
 
-From the repository's root: python -m benchmarks.ops
+It writes its MLIR as the tests do, so it needs the checkout on Python's path, as `.venv` has it.
 The exit status is 1 if an op fails, or differs from NumPy's result.
 """
 

@@ -27,10 +27,12 @@ if [ -e "$current" ]; then
     export VK_ICD_FILENAMES=$current VK_LAYER_PATH=$PWD/.tools/layers PATH=$PWD/.tools/conda/bin:$PATH
     export LD_PRELOAD=$PWD/.tools/conda/lib/libstdc++.so.6
     pytest -q -n auto -m device --ignore tests/compilers/mlir --ignore tests/compilers/reference
-    # The driver's optimiser matters to these. The compiler's other tests come next.
-    pytest -q -n auto -m device tests/compilers/mlir/{codegen/math/test_floats,codegen/ops/test_integers,test_models}.py
+    # The driver's optimiser, or its vector loads, matter to these. The compiler's other tests come next.
+    loads=tests/compilers/mlir/strategies/test_vector_loads.py
+    pytest -q -n auto -m device -k 'not gpu-' $loads tests/compilers/mlir/strategies/test_schedules.py \
+      tests/compilers/mlir/{codegen/math/test_floats,codegen/ops/test_integers,dispatch/test_quantized_weights,test_models}.py
     # All that we lower must be clean. Optimising each checked kernel would take most of the time.
-    GALLIVM_PERF=nopt TESTS_CHECK=1 TESTS_SEEDS=2 pytest -q -n auto -m device tests/compilers/{mlir,reference}
+    GALLIVM_PERF=nopt TESTS_CHECK=1 TESTS_SEEDS=2 pytest -q -n auto -m device tests/compilers/{mlir,reference} --ignore $loads
     for profile in nvidia amd intel mali; do
       TESTS_SIMULATE=$profile pytest -q -n auto tests/backends/test_conformance.py \
         tests/runtime/launch/test_recent.py tests/backends/test_vulkan.py::test_a_missing_barrier_would_be_seen

@@ -18,6 +18,8 @@ def needs_mlir_tools(mlir_tools):
 def family(request, device, monkeypatch):
     """The device, with the schedules of either kind of device."""
     selection = device.engine.selection
+    if request.param == "gpu" and selection.quirks.may_stop_loops:
+        pytest.skip("no GPU has this driver's limit on loops")
     quirks = selection.quirks._replace(runs_on_the_cpu=request.param == "cpu")
     monkeypatch.setattr(selection, "quirks", quirks)
     if not quirks.lacks_scalar_code:  # The other drivers take seconds to compile a large tile.
