@@ -41,3 +41,21 @@ def test_a_call_in_place_reads_the_old_neighbours(device, tmp_path):
     function = load(tmp_path, w.text(w.contract("c;y + i;x + j,cij->cyx", *operands)), device)
     function(image := device.buffer(x), ones, image)
     assert_array_equal(image.numpy(), windows(x, 1, 0).sum((3, 4)))
+
+
+def test_a_buffer_that_is_read_before_its_middle_is_written(device, tmp_path):
+    text = """
+    !m = memref<8xf32>
+    !middle = memref<4xf32, strided<[1], offset: 2>>
+    func.func @f(%x: memref<4xf32>, %before: !m, %after: !m) {
+      %five = arith.constant 5.0 : f32
+      %padded = memref.alloc() : !m
+      linalg.fill ins(%five : f32) outs(%padded : !m)
+      %middle = memref.subview %padded[2][4][1] : !m to !middle
+      linalg.add ins(%padded, %padded : !m, !m) outs(%before : !m)
+      memref.copy %x, %middle : memref<4xf32> to !middle
+      linalg.add ins(%padded, %padded : !m, !m) outs(%after : !m)
+      return
+    }"""
+    load(tmp_path, text, device)(np.ones(4, "f4"), *(results := np.zeros((2, 8), "f4")))
+    assert results.tolist() == [[10] * 8, [10, 10, 2, 2, 2, 2, 10, 10]]

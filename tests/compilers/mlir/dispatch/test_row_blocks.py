@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import vkrun
 from tests.compilers.mlir.helpers import load, random, temporary_bytes
 from tests.compilers.mlir.models import ModelWriter
 from vkrun.compilers.mlir.dispatch.rewrites import row_blocks
@@ -35,7 +36,8 @@ def test_only_a_block_of_scores_is_stored(family, tmp_path, count):
 def test_both_counts_may_be_dynamic(family, tmp_path):
     text = """
     !scores = tensor<?x?xf32>
-    func.func @f(%q: tensor<?x6xf32>, %k: tensor<6x?xf32>, %v: tensor<?x5xf32>) -> tensor<?x5xf32> {
+    func.func @f(%q: tensor<?x6xf32>, %k: tensor<6x?xf32>, %v: tensor<?x5xf32>,
+        %start: tensor<?x5xf32>) -> tensor<?x5xf32> {
       %c0 = arith.constant 0 : index
       %zero = arith.constant 0.0 : f32
       %m = tensor.dim %q, %c0 : tensor<?x6xf32>
@@ -44,7 +46,6 @@ def test_both_counts_may_be_dynamic(family, tmp_path):
       %s = linalg.matmul ins(%q, %k : tensor<?x6xf32>, tensor<6x?xf32>)
           outs(%zeros : !scores) -> !scores
       %p = math.exp %s : !scores
-      %start = tensor.splat %zero[%m] : tensor<?x5xf32>
       %y = linalg.matmul ins(%p, %v : !scores, tensor<?x5xf32>)
           outs(%start : tensor<?x5xf32>) -> tensor<?x5xf32>
       return %y : tensor<?x5xf32>
@@ -52,8 +53,11 @@ def test_both_counts_may_be_dynamic(family, tmp_path):
     function = load(tmp_path, text, family)
     for queries in random(3, 6), random(1100, 6):
         expected = np.exp(queries.astype(float) @ KEYS.T) @ VALUES
-        assert_allclose(function(queries, KEYS.T.copy(), VALUES), expected, atol=1e-3)
+        function(queries, KEYS.T.copy(), VALUES, out := np.zeros(expected.shape, "f4"))
+        assert_allclose(out, expected, atol=1e-3)
     assert temporary_bytes(function) < len(queries) * len(KEYS) * 4
+    with pytest.raises(vkrun.InputError, match="line 13: the operands of an op disagree"):
+        function(queries[:5], KEYS.T.copy(), VALUES, out[:9])
 
 
 def test_a_chain_that_mixes_rows_and_columns_stays_whole(device, tmp_path):

@@ -30,7 +30,8 @@ def fold(graph: DispatchGraph) -> DispatchGraph:
         if results is None or not isinstance(step, LinalgRegion):
             steps.append(step)
         elif not any(_is_read(value) for value in results):
-            steps += [step] * any(ir.find(op, "cf.assert") for op in step.ops)
+            if any(ir.find(op, "cf.assert") for op in step.ops):
+                steps.append(step)
         else:
             own = {root.number: nbytes for root, nbytes in results.values()}
             inputs = _constant_bytes(step, constants)

@@ -51,7 +51,8 @@ def users_of(memref: SSAValue) -> Iterator[Operation]:
 
 def is_view(op: Operation) -> bool:
     """Return whether an op only shows its first operand in another way."""
-    is_own = ir.name_of(op).startswith("memref.") or ir.name_of(op) == PAD
+    name = ir.name_of(op)
+    is_own = name == PAD or (name.startswith("memref.") and name != "memref.realloc")
     return is_own and all(each and ir.is_memref(each[0]) for each in (op.operands, op.results))
 
 

@@ -111,7 +111,9 @@ def _result_loops(member: GroupMember) -> list[int]:
 
 def _can_split(member: GroupMember) -> bool:
     nest = member.nest
-    has_numbers = all(ir.element_of(x.value.type) != "index" for x in nest.outputs)
+    # An index does not fit in a temporary, and some floats of 8 bits lack the identities.
+    elements = (ir.element_of(x.value.type) for x in nest.outputs)
+    has_numbers = not any(each.startswith(("index", "f8")) for each in elements)
     return (
         bool(nest.combiners and _loops_to_split(member)) and has_numbers and 0 not in nest.extents
     )

@@ -26,7 +26,6 @@ from vkrun.compilers.mlir.strategies.registry import Candidate
 _LARGE_BYTES = 512 << 10  # A smaller matrix stays in a cache, in whatever order it is read.
 # With few terms, lanes that share them spend their time on adding up what each has found.
 _FEW_TERMS, _MANY_READS = 256, 128
-_RESHAPES = "memref.expand_shape", "memref.collapse_shape"
 
 
 class _Weight(NamedTuple):
@@ -158,7 +157,7 @@ def _weight_of(region: LinalgRegion, graph: GraphBuilder) -> _Weight | None:
         return None
     for access in member.nest.inputs:
         value = access.value
-        while isinstance(value, OpResult) and ir.name_of(value.op) in _RESHAPES:
+        while isinstance(value, OpResult) and ir.name_of(value.op) in nests.RESHAPES:
             value = value.op.operands[0]
         if not graph.is_weight(value) or None in access.loops:
             continue

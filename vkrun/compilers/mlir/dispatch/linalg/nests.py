@@ -23,7 +23,7 @@ _LANEWISE = (
     "memref.dim",
     "cf.assert",
 )
-_RESHAPES = "memref.expand_shape", "memref.collapse_shape"
+RESHAPES = "memref.expand_shape", "memref.collapse_shape"
 GUESSED_EXTENT = 67  # For a dynamic one, where only speed depends on it.
 _MATH_FUNCTION = 12  # About how many additions one takes.
 
@@ -84,7 +84,7 @@ class NestAccess:
 
 
 def only_adds_or_drops_ones(op: Operation) -> bool:
-    if ir.name_of(op) not in _RESHAPES:
+    if ir.name_of(op) not in RESHAPES:
         return False
     old, new = ([n for n in ir.shape_of(x.type) if n != 1] for x in (op.operands[0], *op.results))
     return old == new and old.count(ir.DYNAMIC) < 2

@@ -33,25 +33,26 @@ def _fuse(
         return
     fill, middle, *readers = sorted(users - releases, key=order.__getitem__)
     filler = _filler_of(fill)
-    if filler is None or not _is_a_plain_slice(middle):
+    if filler is None or fill.operands[-1] is not padded or not _is_a_plain_slice(middle):
         return
     [inside], writers = middle.results, [*editing.users_of(middle.results[0])]
     if not (writers and all(op in order for op in writers)):
         return
     first = min(writers, key=order.__getitem__)
-    if not _overwrites(first, inside) or not all(_gains(x, padded, is_cpu) for x in readers):
+    is_written_first = order[first] < order[readers[0]] and _overwrites(first, inside)
+    if not is_written_first or not all(_gains(x, padded, is_cpu) for x in readers):
         return
     source = first.operands[0]
     is_plain_copy = writers == [first] and ir.name_of(first) == "memref.copy"
-    is_kept = is_plain_copy and order[first] < order[readers[0]] and _stays(source, first, order)
-    if is_kept and nests.root_of(source) not in may_alias:
-        place = first
+    if is_plain_copy and _stays(source, first, order) and nests.root_of(source) not in may_alias:
+        place, needless = first, [fill, *releases, first]
     else:
         element = ir.attribute(ir.element_of(padded.type))
-        place, source = middle, ir.allocate_before(middle, element, ir.shape_of(inside.type))
+        source = ir.allocate_before(middle, element, ir.shape_of(inside.type))
+        place, needless = middle, [fill, *releases]
     lows, shape = ir.get(middle, "static_offsets"), ir.shape_of(padded.type)
     view = editing.pad_before(place, source, filler, lows, shape)
-    for op in fill, *releases, *[first] * (place is first):
+    for op in needless:
         Rewriter.erase_op(op)
     Rewriter.replace_op(middle, [], [source])
     Rewriter.replace_op(allocation, [], [view])

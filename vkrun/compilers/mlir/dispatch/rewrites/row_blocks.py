@@ -17,13 +17,13 @@ from vkrun.compilers.mlir.dispatch import editing
 from vkrun.compilers.mlir.dispatch.editing import Number
 from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
+from vkrun.compilers.mlir.ir import assertions
 from vkrun.compilers.mlir.target import CompileTarget
 
 # A block's temporary should stay in a cache, and still have work for every core.
 _BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2 << 20, 16 << 20
 _FEWEST_ROWS, _DYNAMIC_ROWS = 32, 256
 _DWARFS = 4  # By this factor.
-_RESHAPES = "memref.expand_shape", "memref.collapse_shape"
 _DONE = "vkrun.row_block"  # The attribute of a temporary whose dynamic size is that of one block.
 
 
@@ -113,7 +113,7 @@ class _Chain:
             self._end = max([self._end, *users])
         owners = [value.op] if isinstance(value, OpResult) else []
         for op in *owners, *(use.operation for use in value.uses):
-            if ir.name_of(op) in _RESHAPES and (found := _across(op, value, axis)):
+            if ir.name_of(op) in nests.RESHAPES and (found := _across(op, value, axis)):
                 self._follow(*found)
 
     def _is_large(self, memref: SSAValue) -> bool:
@@ -162,7 +162,7 @@ class _Chain:
                     _require(access and axis is not None and access.loops[axis] == self._loops[op])
                 else:
                     read.add(root)
-        views = [x for x in self._axes if _name_of(x) not in _RESHAPES]
+        views = [x for x in self._axes if _name_of(x) not in nests.RESHAPES]
         _require(len(views) == len(written))  # Two slices of one buffer may have other rows.
 
     def run_in_blocks(self, rows: int) -> None:
@@ -172,6 +172,7 @@ class _Chain:
         extent: Number = shape[self._axis]
         if extent == ir.DYNAMIC:
             extent = self._temporary.op.operands[shape[: self._axis].count(ir.DYNAMIC)]
+        self._assert_rows(extent)
         whole = extent // rows * rows if isinstance(extent, int) else extent
         body = Block([end := ir.create("scf.yield", location=last.location)], arg_types=[type_])
         bounds = [ir.index_before(last, each) for each in (0, whole, rows)]
@@ -188,6 +189,21 @@ class _Chain:
             Rewriter.erase_op(op)
         for value in self._inner:
             editing.erase_if_unused(value)
+
+    def _assert_rows(self, extent: Number) -> None:
+        """Assert that each operand has so many rows. The ops of a block see only slices of it."""
+        last = self._ops[-1]
+        for op, loop in self._loops.items():
+            for access in nests.nest_of(op).accesses:
+                axis = _axis_along(access, loop)
+                if axis is None or nests.root_of(access.value) in self._inner:
+                    continue
+                if (size := editing.size_before(last, access.value, axis)) != extent:
+                    equal = ir.compare_before(last, "eq", size, extent)
+                    said = {"msg": builtin.StringAttr(assertions.OPERANDS_DISAGREE)}
+                    ir.insert_before(
+                        last, ir.create("cf.assert", [equal], (), said, location=op.location)
+                    )
 
     def _copy(self, place: Operation, start: Number, length: Number) -> None:
         """Insert the ops for one block of rows."""
