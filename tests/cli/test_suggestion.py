@@ -83,3 +83,9 @@ def test_for_the_gallery(path):
     support.tool("mlir-opt-22")
     support.need_module("slangpy")
     assert_suggestion_runs(path)
+
+
+def test_a_pushed_size_is_that_of_its_buffer(mlir_tools):
+    cli("compile", support.SHADERS / "saxpy.mlir", "-o", "saxpy.spv")
+    suggested = cli("inspect", "saxpy.spv").stdout.splitlines()[-1]
+    assert "64xf32=random --push a=1 --push x_size0=64 --push y_size0=64" in suggested

@@ -69,7 +69,8 @@ def main(arguments: argparse.Namespace) -> int:
     faults = [x for x in (CheckError, DeviceError) if any(isinstance(error, x) for error in errors)]
     if len(runs) + arguments.reference < 2:
         message = f"a comparison needs two results, not {len(runs) + arguments.reference}"
-        raise faults[0](message) if faults else UnsupportedError(f"{message}: see `vkrun devices`")
+        advice = "it takes a second device (see `vkrun devices`), a second kernel, or --reference"
+        raise faults[0](message) if faults else UnsupportedError(f"{message}: {advice}")
     for guess in runs[0].grid_notes:
         console.note(guess)
     step, stages = case.steps[-1], [*pass_search.stages_of(case)] if arguments.reference else []

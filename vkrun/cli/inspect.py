@@ -78,7 +78,9 @@ def _inspect_model(path: str, arguments: argparse.Namespace) -> int:
     lines = [*map(_signature_line, functions), f"\nweights: {counted(nbytes, 'byte')}"]
     for variant in itertools.chain(*variants):
         use = (
-            f"tuned for {variant.device}" if variant.device else f"for any {variant.target.upper()}"
+            f"compiled for {variant.device}"
+            if variant.device
+            else f"for any {variant.target.upper()}"
         )
         needs = f", with {', '.join(variant.features)}" * bool(variant.features)
         lines.append(printable(f"{variant.function} {use}{needs}"))

@@ -31,7 +31,7 @@ class Variant(NamedTuple):
     function: str
     target: str  # "cpu" or "gpu" if it is portable, and else the digest of a device's target.
     features: Sequence[str]  # As in its executable.
-    device: str = ""  # The name of the device that it is tuned for.
+    device: str = ""  # The name of the device that it was compiled for.
 
 
 def write(

@@ -116,6 +116,9 @@ def _shape_of(
                 f"{what} is {type_}, whose sizes its bytes do not settle: give `sizes`"
             )
         fixed = math.prod(each for each in declared if each is not None) * item
+        if None in declared and size % (fixed or 1):
+            given = counted(size, "byte")
+            raise InputError(f"{what} has {given}, but {type_} takes a multiple of {fixed:,}")
         dynamic = iter([size // (fixed or 1)])
     shape = tuple(next(dynamic) if each is None else each for each in declared)
     if min(shape, default=0) < 0 or math.prod(shape) * item != size:

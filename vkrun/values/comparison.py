@@ -138,13 +138,14 @@ def compare(what: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
         for key, amount in [("rtol", rtol), ("atol", atol), ("ulp", ulp)]
         if amount
     ]
+    is_overruled = any(tolerance) and not is_float(actual.dtype)
     return Mismatch(
         what,
         failing.size,
         actual.size,
         [(index(i), format_number(a[i]), format_number(b[i])) for i in failing[:_EXAMPLES]],
         {kind: WorstError(float(errors[kind][i]), index(i)) for kind, i in worst.items()},
-        ", ".join(limits) or "exact",
+        ", ".join(limits) or ("exact, as integers always are" if is_overruled else "exact"),
     )
 
 

@@ -164,7 +164,8 @@ def _generate(stated: StatedType | None, kind: str, context: ValueContext) -> Va
             np.zeros(_checked_shape((block.size,), np.dtype("u1"), context), np.uint8), block
         )
     if shape is None or None in shape:
-        example = f"1024x{context.element or 'f32'}{'' if kind == '_' else '=' + kind}"
+        sizes_text = f"16x16x{context.channels}" if context.channels else "1024"
+        example = f"{sizes_text}x{context.element or 'f32'}{'' if kind == '_' else '=' + kind}"
         raise InputError(
             f"the kernel does not fix its size as a plain array: give one, as in {example}"
         )

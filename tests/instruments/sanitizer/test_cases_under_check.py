@@ -134,6 +134,15 @@ def test_the_command(driver, kernel):
     assert "k.comp:8: out-of-bounds read" in vkrun(*words[:3], "2xi32", "4xi32").stdout
 
 
+def test_an_image_that_is_written_in_part(driver, tmp_path):
+    source = """layout(binding = 0, rgba8) writeonly uniform image2D picture;
+    void main() { imageStore(picture, ivec2(gl_GlobalInvocationID), vec4(1)); }"""
+    (path := tmp_path / "k.comp").write_text(glsl_text(source, 1))
+    words = "check", path, "--args", "2x3x4xu8", "--grid"
+    assert "never written: 8-11, 20-23 (8 elements)" in vkrun(*words, "2,2").stdout
+    assert vkrun(*words, "3,2").returncode == 0
+
+
 @pytest.mark.parametrize("path", GALLERY, ids=lambda path: path.name)
 def test_the_gallery_is_clean(device, path):
     tool("mlir-opt-22")

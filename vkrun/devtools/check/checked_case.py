@@ -74,7 +74,7 @@ class CheckedCase:
         for index, memory in enumerate(dispatch.arguments_of(use)):
             (position, name), binding = memory.label, memory.binding
             is_given = dispatch.labels is None or index in dispatch.labels
-            if position is None or not (is_given and binding and binding.written and binding.block):
+            if position is None or not (is_given and binding and binding.written):
                 continue
             if binding.set == NO_SET:  # A pointer that was given as a number has no value.
                 given = (n for n, x in enumerate(self._step.parameters) if x.binding == binding)

@@ -36,9 +36,16 @@ class Coverage:
         """Leave a value out of the report, whatever is written of it."""
         self._exempt.add(value.raw.ctypes.data)
 
-    def add(self, label: str, value: Value, block: Struct, written: Array) -> None:
-        """Add what one launch has written of a value. `written` has a flag for each byte."""
-        missing, address = _missing_bytes(written, value.raw.size, block), value.raw.ctypes.data
+    def add(self, label: str, value: Value, block: Struct | None, written: Array) -> None:
+        """Add what one launch has written of a value.
+
+        `written` has a flag for each byte of a block, or for each texel of an image.
+        """
+        size, address = value.raw.size, value.raw.ctypes.data
+        if block:
+            missing = _missing_bytes(written, size, block)
+        else:
+            missing = np.repeat(~written, size // max(len(written), 1)).view(np.uint8)
         earlier = self._outputs.get(address)
         if earlier and len(earlier.missing) == len(missing):
             missing &= earlier.missing

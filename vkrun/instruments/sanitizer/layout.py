@@ -92,7 +92,7 @@ class SanitizerLayout:
     def _write_stamps(self, log: LogWords) -> Iterator[tuple[int, LogWords, int]]:
         """Yield each shadowed buffer's row, its stamps of writes, and the bytes that one covers."""
         for window, parts in zip(self._windows, self._were_written, strict=True):
-            if "write" in window.shadow.words and window.shadow.space != "image":
+            if "write" in window.shadow.words:
                 stamps = _write_stamps_in(window, log)
                 stamps = np.concatenate([*parts, stamps != 0]) if parts else stamps
                 for row, skipped in window.skipped.items():
@@ -101,14 +101,17 @@ class SanitizerLayout:
 
     def _written_bytes(self, log: LogWords) -> Iterator[tuple[int, LogWords]]:
         for row, stamps, granule in self._write_stamps(log):
-            if len(stamps) * granule >= self._dispatch.memory[row].size:
+            memory = self._dispatch.memory[row]
+            if memory.binding and not memory.binding.block:
+                yield row, stamps  # An image has one for each texel.
+            elif len(stamps) * granule >= memory.size:
                 yield row, np.broadcast_to(stamps[:, None], (len(stamps), granule))
 
     def _writes_past_the_end(self, log: LogWords) -> Iterator[Finding]:
         """Find writes of an element that is only partly there, which an array's length counts."""
         for row, stamps, granule in self._write_stamps(log):
             _, _, size, (position, what), binding, *_ = self._dispatch.memory[row]
-            if binding and binding.written:
+            if binding and binding.written and binding.block:
                 last, remainder = divmod(binding.usable_size(size), granule)
                 if remainder and stamps[last : last + 1].any():
                     text = f"out-of-bounds write of {what}: it ends inside an element"

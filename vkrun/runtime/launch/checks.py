@@ -170,7 +170,8 @@ def check_owner(sequence: LaunchSequence, storages: Container[object]) -> None:
         for index, span in enumerate(sequence.spans_of(use)):
             if span.storage is not None and span.storage not in storages:
                 raise InputError(
-                    f"argument {index} of {use.program.title} is a Buffer of another device"
+                    f"argument {index} of {use.program.title} is a Buffer of another device: "
+                    "load the kernel with the `device=` that made the buffer"
                 )
 
 
