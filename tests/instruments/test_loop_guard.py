@@ -100,7 +100,7 @@ def test_an_uneven_loop_past_an_unreached_barrier_is_right_or_fails(device, barr
     kernel = vkrun.load(glsl(source, local_size=32), device=device)
     for lengths in range(32), range(32, 0, -1), [5] * 32:
         words = np.int32([0, *lengths, *[0] * 32])
-        may_fail = device.engine.quirks.may_stop_loops and len({*lengths}) > 1
+        may_fail = "llvmpipe" in device.name and len({*lengths}) > 1
         with contextlib.suppress(*[LoopLimitError] * may_fail):
             kernel(words, grid=1)
             assert words[33:].tolist() == [*lengths]

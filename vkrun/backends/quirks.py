@@ -28,6 +28,8 @@ class Quirks(NamedTuple):
     must_unload_before_exit: bool = False
     # It may end loops early, in silence. Lavapipe 22.3 does, and 26.2 does not.
     may_stop_loops: bool = False
+    # It waits at a barrier that no lane reaches, and ends a workgroup with its first subgroup.
+    abandons_subgroups: bool = False
     # It compares an i32 that was sign-extended to i64 wrongly. Lavapipe 22.3 does.
     miscompares_extended: bool = False
     # It takes a memory fence for a barrier, which breaks an uneven loop. Lavapipe 22.3 does.
@@ -81,6 +83,7 @@ _BY_NAME = {
         "deals_work_to_threads",
         "has_accurate_sine",
         "widens_subgroup_barriers",
+        "abandons_subgroups",
     ],
     "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code"],
 }

@@ -1,5 +1,7 @@
 """Writing small MLIR files for the tests, and running them."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -42,9 +44,9 @@ def load(folder, text, device, **options):
     return vkrun.load(save(folder, text), device=device, **options)
 
 
-def each_schedule(path, device, count=None):
+def each_schedule(path, device, count=None, **changes):
     """The default, and some of those that `tune` would try."""
-    compile_, _ = compiler_of(path, device, Options())
+    compile_ = functools.partial(compiler_of(path, device, Options())[0], **changes)
     counts = dict(compile_().candidate_counts)
     count = count or (1 if device.engine.quirks.lacks_scalar_code else 2)
     for step in range(min(count, max(counts.values()))):

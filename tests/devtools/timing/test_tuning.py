@@ -49,9 +49,9 @@ def test_the_winner_is_used_and_kept(path, monkeypatch):
 def test_a_candidate_with_a_wrong_result_never_wins(path, monkeypatch):
     default, candidates = schedules_after_a_call(vkrun.load(path)), schedules.candidates
 
-    def with_a_wrong_one(group, target):
+    def with_a_wrong_one(group, target, copies=1):
         """It takes 64 invocations for one subgroup, so most terms are lost."""
-        [right, *_] = candidates(group, target)
+        [right, *_] = candidates(group, target, copies)
         return [
             right,
             right._replace(
@@ -59,6 +59,7 @@ def test_a_candidate_with_a_wrong_result_never_wins(path, monkeypatch):
                 shared_by="subgroup",
                 across=None,
                 sliced=None,
+                spread=None,
                 workgroup=64,
                 steps=(1,),
             ),

@@ -1,7 +1,7 @@
 """All that deals with a driver which silently stops long loops.
 
 Old versions of lavapipe allow an invocation 65,535 iterations for all its loops together. After
-that, every loop ends after one iteration. They also stop at a barrier that no lane reaches, so a
+that, every loop ends after one iteration. All versions wait at a barrier that no lane reaches, so a
 subgroup that loops past one more often than the others is abandoned when those end. `guard` fails
 each launch where either happens, `check` makes a finding of the limit under the sanitizer, and
 `probe` measures it.

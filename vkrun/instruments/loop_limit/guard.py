@@ -23,9 +23,17 @@ class LoopGuard:
     nbytes, runs, passes, is_shared = 8, 1, 1, True
 
     def __init__(
-        self, driver: str, max_buffers: int, address_of: Callable[[LogLayout], int | None]
+        self,
+        driver: str,
+        max_buffers: int,
+        address_of: Callable[[LogLayout], int | None],
+        has_limit: bool = True,
     ) -> None:
-        """Take a function that gives a log's address, for kernels that bind `max_buffers`."""
+        """Take a function that gives a log's address, for kernels that bind `max_buffers`.
+
+        Without `has_limit`, it watches only the kernels whose subgroups may be abandoned.
+        """
+        self._has_limit = has_limit
         self._driver, self._max_buffers, self._address_of = driver, max_buffers, address_of
         # The rewrites of each kernel, by whether they reach the log through its address.
         self._modules = weakref.WeakKeyDictionary[KernelModule, dict[bool, Module | None]]()
@@ -39,8 +47,17 @@ class LoopGuard:
         by_address = kinds.count("storage") >= self._max_buffers
         modules = self._modules.setdefault(kernel, {})
         if by_address not in modules:
-            modules[by_address] = self._rewrite(kernel, by_address) if _has_loops(kernel) else None
+            is_watched = self._watches(kernel)
+            modules[by_address] = self._rewrite(kernel, by_address) if is_watched else None
         return (module, self) if (module := modules[by_address]) else None
+
+    def _watches(self, kernel: KernelModule) -> bool:
+        has_loops = _has(kernel, Op.LoopMerge)
+        if self._has_limit or not (has_loops and _has(kernel, Op.ControlBarrier)):
+            return has_loops and self._has_limit
+        from vkrun.instruments.loop_limit.sentinel import needs_counting
+
+        return needs_counting(kernel)
 
     def _rewrite(self, kernel: KernelModule, by_address: bool) -> Module:
         from vkrun.instruments.loop_limit.sentinel import with_sentinel
@@ -61,14 +78,16 @@ class LoopGuard:
     def decode(self, words: memoryview) -> Report:
         if not (number := words[KERNEL_WORD]):
             return NOTHING_TO_REPORT
-        fault = f"stops an invocation's loops after {LIMIT:,} iterations in all"
-        if number & ABANDONED:
-            fault = "ends a loop early if it holds a barrier and its length differs by subgroup"
-        error = LoopLimitError(
-            f"{self._titles.get(number & ~ABANDONED, 'a kernel')} has no right result on "
-            f"{self._driver}, which {fault}: use another driver, or a current lavapipe "
-            "(conda-forge has one as mesa-lavapipe; name its lvp_icd file in VK_ICD_FILENAMES)"
+        fault = (
+            "ends a loop early if it holds a barrier and its length differs between subgroups: "
+            "give the loop one length for the whole workgroup, or use another driver"
+            if number & ABANDONED
+            else f"stops an invocation's loops after {LIMIT:,} iterations in all: use another "
+            "driver, or a current lavapipe (conda-forge has one as mesa-lavapipe; name its "
+            "lvp_icd file in VK_ICD_FILENAMES)"
         )
+        title = self._titles.get(number & ~ABANDONED, "a kernel")
+        error = LoopLimitError(f"{title} has no right result on {self._driver}, which {fault}")
         return Report(error=error)
 
 
@@ -84,6 +103,6 @@ def undone_if_cut(memories: Sequence[memoryview]) -> Iterator[None]:
         raise
 
 
-def _has_loops(kernel: KernelModule) -> bool:
+def _has(kernel: KernelModule, opcode: int) -> bool:
     reached = kernel.analysis.usage(kernel.entry.function).instructions()
-    return any(instruction.opcode == Op.LoopMerge for instruction in reached)
+    return any(instruction.opcode == opcode for instruction in reached)

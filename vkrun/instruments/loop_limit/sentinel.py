@@ -37,7 +37,7 @@ def with_sentinel(kernel: KernelModule, number: int, address: int | None = None)
     code = Instrumenter(kernel) if address is None else _AddressInstrumenter(kernel, address)
     with code.new_entry_function():
         count = code.read_log(COUNT_WORD)
-        is_real, is_counted = _is_real_invocation(code, count), _needs_counting(kernel)
+        is_real, is_counted = _is_real_invocation(code, count), needs_counting(kernel)
         counting = _counting_arrivals(code, is_real, number)
         with counting if is_counted else contextlib.nullcontext(), code.only_if(is_real):
             code.call(code.entry.function)
@@ -46,7 +46,7 @@ def with_sentinel(kernel: KernelModule, number: int, address: int | None = None)
     return code.finish()
 
 
-def _needs_counting(kernel: KernelModule) -> bool:
+def needs_counting(kernel: KernelModule) -> bool:
     """Return whether a barrier is in a callee, or in a loop whose length may differ by subgroup.
 
     A kernel that has no room for another variable in workgroup memory cannot count.

@@ -41,11 +41,13 @@ class LaunchQueue:
     def _start_planner(self, backend: Backend | None) -> None:
         """Make the planner for the full backend, or for Kompute if there is none."""
         launcher, instruments = backend or self._backends.launcher, PlanInstruments(backend)
-        if self._selection.quirks.may_stop_loops:
+        quirks = self._selection.quirks
+        if quirks.may_stop_loops or quirks.abandons_subgroups:
             from vkrun.instruments.loop_limit.guard import LoopGuard
 
             info, max_buffers = self._selection.info, launcher.target.max_storage_buffers
-            guard = LoopGuard(info.driver or info.name, max_buffers, instruments.address_of)
+            name = info.driver or info.name
+            guard = LoopGuard(name, max_buffers, instruments.address_of, quirks.may_stop_loops)
             instruments.always.append(guard)
             self._context.after_use = instruments.raise_shared
         planner = Planner(launcher, instruments, self._memory.make_room)
