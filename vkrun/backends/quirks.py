@@ -1,5 +1,6 @@
 """What is known about particular drivers, and cannot be asked of Vulkan."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 
@@ -57,6 +58,10 @@ class Quirks(NamedTuple):
     def merges_loads(self) -> bool:
         """Whether it can be made to load neighbouring elements at once, in place of a gather."""
         return self.can_merge_loads and not self.lacks_scalar_code
+
+    def has_vector_loads(self, features: Container[str]) -> bool:
+        """Return whether it merges loads, and has the device addresses that they go through."""
+        return self.merges_loads and "bufferDeviceAddress" in features
 
 
 # A device gets every row whose kind it has, or whose text is a part of its name.

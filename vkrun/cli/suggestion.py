@@ -77,10 +77,11 @@ def _for_kernel(entry: EntryPoint) -> Iterator[str]:
     ]
     yield from ["--args", *values] * bool(values)
     pointers = {pointer.binding: pointer for pointer in entry.pointers}
-    names = [x.name for x in entry.push_constants.members] if entry.push_constants else []
+    pushed = entry.push_constants.members if entry.push_constants else ()
+    names = [x.name for x in pushed]
     # `vkrun compile` pushes dynamic sizes. A binding with just one has that many items here.
     lengths = {f"{x.name}_size0" for x in entry.bindings if f"{x.name}_size1" not in names}
-    for position, member in enumerate(entry.push_constants.members if entry.push_constants else ()):
+    for position, member in enumerate(pushed):
         key = member.name if member.name and _is_plain(member.name) else position
         if member.offset in pointers:
             value = _value(pointers[member.offset], invocations)
@@ -89,7 +90,6 @@ def _for_kernel(entry: EntryPoint) -> Iterator[str]:
         else:
             value = _json(member.type, invocations)
         yield from ("--push", f"{key}={value}")
-    pushed = entry.push_constants.members if entry.push_constants else ()
     holders = [
         *(x.block for x in entry.bindings),
         *(x.type for x in pushed if x.offset not in pointers),

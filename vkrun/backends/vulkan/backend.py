@@ -57,7 +57,7 @@ class VulkanBackend:
         self.queue, self.allocator = self._resources.queue, self._resources.allocator
         self._ring = StagingRing(self.allocator, self.queue)
         self.gains_from_proofs = quirks.checks_bounds_slowly and "pipelineRobustness" in features
-        self.gains_from_vector_loads = quirks.merges_loads and "bufferDeviceAddress" in features
+        self.gains_from_vector_loads = quirks.has_vector_loads(features)
         self.import_threshold = math.inf
         # A write out of bounds that is not dropped could land anywhere in the imported pages.
         is_confined = quirks.drops_writes_out_of_bounds or "robustBufferAccess2" in features

@@ -52,9 +52,12 @@ class LoopGuard:
         return (module, self) if (module := modules[by_address]) else None
 
     def _watches(self, kernel: KernelModule) -> bool:
-        has_loops = _has(kernel, Op.LoopMerge)
-        if self._has_limit or not (has_loops and _has(kernel, Op.ControlBarrier)):
-            return has_loops and self._has_limit
+        if not _has(kernel, Op.LoopMerge):
+            return False
+        if self._has_limit:
+            return True
+        if not _has(kernel, Op.ControlBarrier):
+            return False
         from vkrun.instruments.loop_limit.sentinel import needs_counting
 
         return needs_counting(kernel)

@@ -21,6 +21,7 @@ from vkrun.spirv.passes.memory_model import (
     has_atomics,
     has_barriers,
     has_subgroup_barriers,
+    has_unordered_barriers,
     with_ordering_barriers,
     with_relaxed_atomics,
     without_empty_orders,
@@ -144,7 +145,9 @@ class Pipelines:
         ):
             code = without_subgroup_barriers(code)
         if self._launcher.target.waits_at_fences and has_barriers(program.analysis.module):
-            code = without_lone_fences(with_ordering_barriers(code))
+            if has_unordered_barriers(program.analysis):
+                code = with_ordering_barriers(code)
+            code = without_lone_fences(code)
         if program.requests.reconverges and program.uses_subgroups:
             code = with_reconvergence(code, self._launcher.target.features)
         return Shader(

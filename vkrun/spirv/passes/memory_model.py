@@ -66,6 +66,11 @@ def without_subgroup_barriers(code: bytes) -> bytes:
     return builder.finish().to_bytes()
 
 
+def has_unordered_barriers(analysis: Analysis) -> bool:
+    barriers, integer = analysis.module.find(Op.ControlBarrier), analysis.constants.integer
+    return any(integer(each.semantics) <= MemorySemantics.UniformMemory for each in barriers)
+
+
 def with_ordering_barriers(code: bytes) -> bytes:
     """Return a module for a driver that does not wait at a barrier which orders no memory."""
     builder = ModuleBuilder(module := parse(code))

@@ -54,7 +54,7 @@ class Importer:
         self._imports: list[tuple[Handle, Handle]] = []
         external = new("ExternalMemoryBufferCreateInfo", handleTypes=_HOST_ALLOCATION)
         usage, flags = BUFFER_USAGE, NULL
-        if device.adapter.quirks.merges_loads and "bufferDeviceAddress" in device.adapter.features:
+        if device.adapter.quirks.has_vector_loads(device.adapter.features):
             usage, flags = usage | vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT, ADDRESSED
         self._buffer_info = new("BufferCreateInfo", pNext=external, usage=usage, size=self._page)
         self._pointer_info = new(
