@@ -89,18 +89,24 @@ def test_idle_lanes_use_up_no_iterations(device, width):
     assert (x == 111 + 27).all()
 
 
-@pytest.mark.parametrize("barrier", ["barrier()", "wait()"])
-def test_an_uneven_loop_past_an_unreached_barrier_is_right_or_fails(device, barrier):
-    source = f"""layout(binding = 0) buffer O {{ int waits, lengths[32], counts[32]; }};
+@pytest.mark.parametrize(("barrier", "shared"), [("barrier()", 1), ("wait()", 8192)])
+def test_an_uneven_loop_past_an_unreached_barrier_is_right_or_fails(device, barrier, shared):
+    """The larger array leaves no workgroup memory for the guard."""
+    source = f"""layout(binding = 0) buffer O {{ int waits, lengths[36], counts[]; }};
+    shared int all[{shared}];
     void wait() {{ barrier(); }}
     void main() {{
       uint own = gl_LocalInvocationID.x;
-      for (int i = 0; i < lengths[own]; i++) {{ if (waits != 0) {barrier}; counts[own]++; }}
+      for (int i = 0; i < lengths[own]; i++) {{
+        if (waits != 0) {{ {barrier}; }}
+        counts[gl_GlobalInvocationID.x]++;
+      }}
+      if (waits != 0) counts[0] = atomicAdd(all[waits], 1);
     }}"""
-    kernel = vkrun.load(glsl(source, local_size=32), device=device)
-    for lengths in range(32), range(32, 0, -1), [5] * 32:
-        words = np.int32([0, *lengths, *[0] * 32])
+    kernel = vkrun.load(glsl(source, local_size=36), device=device)
+    for lengths in range(36), range(36, 0, -1), [5] * 36:
+        words = np.int32([0, *lengths, *[0] * 36 * 200])
         may_fail = "llvmpipe" in device.name and len({*lengths}) > 1
         with contextlib.suppress(*[LoopLimitError] * may_fail):
-            kernel(words, grid=1)
-            assert words[33:].tolist() == [*lengths]
+            kernel(words, grid=200)
+            assert words[37:].tolist() == [*lengths] * 200

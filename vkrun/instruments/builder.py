@@ -45,6 +45,9 @@ class Instrumenter(ModuleBuilder):
         }
         self._new_functions: list[Instruction] = []
         self._declare_log()
+        model = next(self.module.find(Op.MemoryModel)).memory_model
+        scope = Scope.QueueFamily if model == MemoryModel.Vulkan else Scope.Device
+        self.log_scope = self.constant(scope)  # The id of the scope in which the log is shared.
 
     def finish(self) -> Module:
         """Return the module, whose entry point has the latest function and the new variables."""
@@ -211,6 +214,3 @@ class Instrumenter(ModuleBuilder):
         last_set = max((binding.set for binding in self.entry.bindings), default=0)
         self.decorate(self._log, Decoration.DescriptorSet, last_set + 1)
         self.decorate(self._log, Decoration.Binding, 0)
-        model = next(self.module.find(Op.MemoryModel)).memory_model
-        scope = Scope.QueueFamily if model == MemoryModel.Vulkan else Scope.Device
-        self.log_scope = self.constant(scope)  # The id of the scope in which the log is shared.

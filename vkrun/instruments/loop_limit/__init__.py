@@ -13,3 +13,7 @@ LOOP_BUDGET = 60_000  # For the long loops of vkrun's own kernels. Their short o
 KERNEL_WORD, COUNT_WORD = 0, 1
 ABANDONED = 1 << 31  # Added to the kernel's number, if that is the fault.
 COUNT = 3
+# Then come the slots: a workgroup that counts its arrivals holds one while it runs. Each has a word
+# for its owner and one for the count. Lavapipe runs at most 32 workgroups at a time.
+FIRST_SLOT, SLOTS = 2, 64
+LOG_WORDS = FIRST_SLOT + 2 * SLOTS

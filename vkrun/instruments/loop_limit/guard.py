@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from vkrun.base.errors import LoopLimitError, UnsupportedError
-from vkrun.instruments.loop_limit import ABANDONED, COUNT, COUNT_WORD, KERNEL_WORD, LIMIT
+from vkrun.instruments.loop_limit import ABANDONED, COUNT, COUNT_WORD, KERNEL_WORD, LIMIT, LOG_WORDS
 from vkrun.instruments.protocol import NOTHING_TO_REPORT, LogLayout, Report
 from vkrun.instruments.settings import DispatchSettings
 from vkrun.spirv.generated_grammar import Op
@@ -20,7 +20,7 @@ class LoopGuard:
     A kernel that was cut leaves its number there. So launches can still be queued.
     """
 
-    nbytes, runs, passes, is_shared = 8, 1, 1, True
+    nbytes, runs, passes, is_shared = 4 * LOG_WORDS, 1, 1, True
 
     def __init__(
         self,

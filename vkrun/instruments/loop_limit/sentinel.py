@@ -5,10 +5,17 @@ A kernel whose subgroups may be abandoned also gets one last barrier, and counts
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vkrun.instruments.builder import Instrumenter
-from vkrun.instruments.loop_limit import ABANDONED, COUNT, COUNT_WORD, KERNEL_WORD
+from vkrun.instruments.loop_limit import (
+    ABANDONED,
+    COUNT,
+    COUNT_WORD,
+    FIRST_SLOT,
+    KERNEL_WORD,
+    SLOTS,
+)
 from vkrun.spirv.analysis.divergence import Divergence
 from vkrun.spirv.generated_grammar import (
     AddressingModel,
@@ -23,9 +30,9 @@ from vkrun.spirv.generated_grammar import (
 )
 from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.module import Module
-from vkrun.spirv.words import Truth, Word
+from vkrun.spirv.words import Register, Truth, Word
 
-_MAX_LANES, _MAX_WORKGROUP_BYTES = 16, 32 << 10
+_MAX_LANES = 16
 _ALIGNED_WORD = MemoryAccess.Aligned, 4
 
 
@@ -47,15 +54,11 @@ def with_sentinel(kernel: KernelModule, number: int, address: int | None = None)
 
 
 def needs_counting(kernel: KernelModule) -> bool:
-    """Return whether a barrier is in a callee, or in a loop whose length may differ by subgroup.
-
-    A kernel that has no room for another variable in workgroup memory cannot count.
-    """
+    """Return whether a barrier is in a callee, or in a loop whose length may differ by subgroup."""
     function = kernel.entry.function
     reached = kernel.analysis.usage(function).instructions()
     barriers = sum(each.opcode == Op.ControlBarrier for each in reached)
-    has_layout = "WorkgroupMemoryExplicitLayoutKHR" in kernel.reflection.capabilities
-    if not barriers or has_layout or kernel.entry.workgroup_bytes + 4 > _MAX_WORKGROUP_BYTES:
+    if not barriers:
         return False
     flow = (divergence := Divergence(kernel.analysis, function)).flow
     loops = (blocks for _, blocks in flow.loops().values() if blocks <= divergence.blocks)
@@ -65,19 +68,58 @@ def needs_counting(kernel: KernelModule) -> bool:
 
 @contextlib.contextmanager
 def _counting_arrivals(code: Instrumenter, is_real: Truth, number: int) -> Iterator[None]:
-    """Log a fault if a subgroup passes a barrier after the block while another is still in it."""
-    arrived = code.variable(StorageClass.Workgroup, code.uint)
-    scope, zero = code.constant(Scope.Workgroup), code.constant(0)
-    orders = code.constant(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
-    code.add(Op.AtomicStore, arrived, scope, zero, zero)
-    code.add(Op.ControlBarrier, scope, scope, orders)
+    """Log a fault if a subgroup passes a barrier after the block while another is still in it.
+
+    The count is in the log, since the kernel may use all the workgroup memory that there is.
+    """
+    x, y, z = code.built_in(BuiltIn.WorkgroupId)
+    width, height, _ = code.built_in(BuiltIn.NumWorkgroups)
+    owner = (((z * height + y) * width + x) << 1) + 1  # A free slot has 0.
+    [own] = code.built_in(BuiltIn.LocalInvocationIndex)
+    with code.only_if(is_real & own.equals(0)):
+        claimed = _find_slot(code, owner, lambda at: _swap(code, at, 0, owner).equals(0))
+        code.log_atomically(Op.AtomicExchange, claimed + 1, 0)
+    _barrier(code)
+    slot = Register(code)
+    with code.only_if(is_real):
+        slot.store(
+            _find_slot(code, owner, lambda at: code.log_atomically(Op.AtomicLoad, at).equals(owner))
+        )
     yield
     with code.only_if(is_real):
-        code.emit_uint(Op.AtomicIIncrement, arrived, scope, zero)
-    code.add(Op.ControlBarrier, scope, scope, orders)
-    count = Word(code, code.emit_uint(Op.AtomicLoad, arrived, scope, zero))
+        code.log_atomically(Op.AtomicIIncrement, slot.value + 1)
+    _barrier(code)
+    count = code.log_atomically(Op.AtomicLoad, slot.value + 1)
     with code.only_if(is_real & (count < math.prod(code.entry.local_size))):
         code.write_log(KERNEL_WORD, number + ABANDONED)
+    _barrier(code)
+    with code.only_if(is_real):  # Any subgroup may be the only one to get this far.
+        _swap(code, slot.value, owner, 0)
+
+
+def _find_slot(code: Instrumenter, owner: Word, is_it: Callable[[Word], Truth]) -> Word:
+    """Emit a search for the first word of the slot that passes a test."""
+    tried = Register(code)
+    tried.store(owner >> 1)
+
+    def place() -> Word:
+        return (tried.value & SLOTS - 1) * 2 + FIRST_SLOT
+
+    with code.repeated_while(lambda: ~is_it(place())):
+        tried.store(tried.value + 1)
+    return place()
+
+
+def _swap(code: Instrumenter, index: Word, old: Word | int, new: Word | int) -> Word:
+    """Emit a compare-and-swap of a word of the log, and return what that held."""
+    relaxed = MemorySemantics.Relaxed
+    return code.log_atomically(Op.AtomicCompareExchange, index, relaxed, new, old)
+
+
+def _barrier(code: Instrumenter) -> None:
+    scope = code.constant(Scope.Workgroup)
+    orders = code.constant(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
+    code.add(Op.ControlBarrier, scope, scope, orders)
 
 
 def emit_empty_loop(code: Instrumenter, count: Word) -> Word:
@@ -118,7 +160,8 @@ class _AddressInstrumenter(Instrumenter):
 
     def log_word(self, index: Word | int) -> int:
         high, low = divmod(self._address, 1 << 32)
-        halves = (self.word(index) * 4 + low).id, self.constant(high)
+        moved = self.word(index) * 4 + low
+        halves = moved.id, (moved < low).choose(high + 1, high).id
         pair = self.emit(Op.CompositeConstruct, self.declare(Op.TypeVector, self.uint, 2), *halves)
         pointer = self.declare(Op.TypePointer, StorageClass.PhysicalStorageBuffer, self.uint)
         return self.emit(Op.Bitcast, pointer, pair)
