@@ -87,6 +87,7 @@ def target_of(has: Target, quirks: Quirks, options: Options) -> "CompileTarget":
     )._replace(
         loop_budget=LOOP_BUDGET if quirks.may_stop_loops and not options.is_exported else None,
         has_scalar_code=not quirks.lacks_scalar_code,
+        optimises=not quirks.optimises_nothing,
         has_vector_loads=quirks.has_vector_loads(has.features),
         misnumbers_subgroups=quirks.misnumbers_subgroups,
         has_accurate_sine=quirks.has_accurate_sine,

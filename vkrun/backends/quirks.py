@@ -43,6 +43,8 @@ class Quirks(NamedTuple):
     runs_on_the_cpu: bool = False
     # What is the same in all lanes is still computed in each. Lavapipe 26.2 computes it once.
     lacks_scalar_code: bool = False
+    # Its compiler emits each instruction as it comes, and keeps values on the stack.
+    optimises_nothing: bool = False
     # It starts a thread for each core, and gives each an equal part of a dispatch.
     deals_work_to_threads: bool = False
     # Its compiler is LLVM, which merges scalar loads through one device address.
@@ -90,7 +92,7 @@ _BY_NAME = {
         "widens_subgroup_barriers",
         "abandons_subgroups",
     ],
-    "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code"],
+    "SwiftShader": ["must_unload_before_exit", "lacks_scalar_code", "optimises_nothing"],
 }
 # These hold only before a major version of the driver. Old lavapipes give their version as 0.0.1.
 _BEFORE_VERSION = {

@@ -150,6 +150,19 @@ print(pages[: size // 4].sum())"""
     assert (result.returncode, result.stdout) == (0, f"{3 * 65536 - 3}\n"), result.stderr
 
 
+@pytest.mark.parametrize("length", ["", "4096"])
+def test_a_damaged_kernel_from_linalg_stays_inside_its_buffer(device_name, length):
+    """SwiftShader runs such a kernel without its own checks."""
+    source = f"""layout(binding = 0) buffer X {{ uint x[{length}]; }};
+    void main() {{ for (uint i = 0; i < x[0]; i++) x[i * x[1] + 2] = 7; }}"""
+    with vkrun.Device(device_name, backend="vulkan") as device:
+        kernel, whole = vkrun.load(glsl(source), device=device), device.buffer(np.zeros(8192, "u4"))
+        kernel.program.is_from_linalg = True
+        whole[:2].write(np.uint32([2, 5000]))
+        kernel(whole[:4096], grid=1)
+        assert whole.numpy()[2] == 7 and not whole.numpy()[4096:].any()
+
+
 def test_each_of_two_linked_kernels_runs_with_the_size_that_was_checked(each_device, tmp_path):
     sizes = {"one": 1, "many": 64}
     for name, size in sizes.items():

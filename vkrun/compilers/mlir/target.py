@@ -44,6 +44,7 @@ class CompileTarget(NamedTuple):
     is_cpu: bool = False  # Whether the lanes of a subgroup are those of a processor's register.
     has_whole_subgroups: bool = False  # Whether `subgroup_size` invocations surely form one.
     has_scalar_code: bool = True  # Whether a CPU computes once what is the same in all lanes.
+    optimises: bool = True  # Whether the driver's compiler does.
     has_vector_loads: bool = False  # Whether a CPU loads what neighbouring lanes read at once.
     has_accurate_sine: bool = False  # Whether the driver reduces all but huge angles itself.
     misnumbers_subgroups: bool = False  # Whether it does so where one would span two rows.

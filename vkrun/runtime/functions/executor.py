@@ -42,7 +42,7 @@ class Executor(Runner):
         """
         self.executable, self._engine = executable, device.engine
         self._check_features()
-        self.kernels = KernelTable(executable.modules, device, subgroup_size, origin)
+        self.kernels = KernelTable(executable, device, subgroup_size, origin)
         self.planner = self._planner_of(executable.steps, executable.signature)
         self.convention = self.planner.convention
         self._globals = (loader or GlobalLoader(self._engine)).load(executable)

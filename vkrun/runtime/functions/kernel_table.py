@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from vkrun.base import files
 from vkrun.base.errors import InputError
+from vkrun.executable.function import Executable
 from vkrun.executable.steps import Dispatch, push_format
 from vkrun.runtime.arguments.parameters import Parameter
 from vkrun.runtime.device.plain_device import PlainDevice
@@ -18,21 +19,21 @@ class KernelTable:
 
     def __init__(
         self,
-        modules: Sequence[bytes],
+        executable: Executable,
         device: PlainDevice,
         subgroup_size: int | None,
         origin: files.Path | None,
     ) -> None:
         """Take the subgroup size that the user requires, and the source that findings name."""
         self.device = device
-        self._modules, self._subgroup_size, self._origin = modules, subgroup_size, origin
+        self._executable, self._subgroup_size, self._origin = executable, subgroup_size, origin
         self.programs: dict[int, Program] = {}  # Those that have been parsed.
         self._kernels: dict[tuple[int, tuple[int, ...]], Kernel] = {}
 
     def program(self, module: int) -> Program:
         """Return a module's program, with the defaults of its specialization constants."""
         if module not in self.programs:
-            self.programs[module] = self._new_program(self._modules[module], ())
+            self.programs[module] = self._new_program(module, self._executable.modules[module], ())
         return self.programs[module]
 
     def parameters_of(self, dispatch: Dispatch) -> Sequence[Parameter]:
@@ -49,14 +50,14 @@ class KernelTable:
         """Return a module's kernel for these constants. Raise if the device cannot run it."""
         if (module, spec) not in self._kernels:
             program = self.program(module)
-            specialized = self._new_program(program.analysis, spec) if spec else program
+            specialized = self._new_program(module, program.analysis, spec) if spec else program
             self._kernels[module, spec] = Kernel(specialized, self.device)
         return self._kernels[module, spec]
 
-    def _new_program(self, code: bytes | Analysis, spec: Sequence[int]) -> Program:
+    def _new_program(self, module: int, code: bytes | Analysis, spec: Sequence[int]) -> Program:
         program, engine = Program(code, spec=dict(enumerate(spec))), self.device.engine
         program.origin, program.is_validated = self._origin, True
-        program.is_generated = True
+        program.is_from_linalg = any(self._executable.schedules[module : module + 1])
         program.widens_accesses = engine.quirks.splits_vectors
         if program.uses_subgroups and self._subgroup_size in engine.target.subgroup_sizes:
             program.subgroup_size = self._subgroup_size

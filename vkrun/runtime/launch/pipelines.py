@@ -11,7 +11,7 @@ from vkrun.backends.target import Target
 from vkrun.base.errors import UnsupportedError
 from vkrun.base.integers import round_up
 from vkrun.runtime.launch import checks
-from vkrun.runtime.launch.placement import KernelPlacement
+from vkrun.runtime.launch.placement import KernelPlacement, clamped_to_ranges
 from vkrun.runtime.launch.program import Program
 from vkrun.runtime.launch.sequence import KernelUse
 from vkrun.spirv.analysis.facts import Analysis
@@ -55,6 +55,8 @@ class Pipelines:
         for use, placement, proven in requests:
             self._check_ranges(use, placement)
             variants = self._variants[use.program]
+            if not proven and (clamped := self._clamped(use.program, placement)):
+                placement, proven = clamped, True
             addressed = self._addressed_bindings(use.program, placement)
             keys.append(key := (placement.adjustments, len(placement.ranges), proven, addressed))
             if key not in variants:
@@ -87,12 +89,21 @@ class Pipelines:
         for program in list(self._variants):
             self.forget(program)
 
+    def _clamped(self, program: Program, placement: KernelPlacement) -> KernelPlacement | None:
+        """Return the placement with every index clamped, if that beats the driver's own checks.
+
+        A kernel from linalg stays inside its buffers, so the two ways cannot differ in its result.
+        """
+        launcher = self._launcher
+        gains = launcher.gains_from_proofs and not launcher.gains_from_vector_loads
+        return clamped_to_ranges(program, placement) if gains and program.is_from_linalg else None
+
     def _addressed_bindings(self, program: Program, placement: KernelPlacement) -> tuple[int, ...]:
         """Return the bindings that `vector_loads` reads by address, or none if it cannot serve."""
         entry, target = program.entry, self._launcher.target
         is_one_subgroup = entry.local_size == (target.subgroup_size, 1, 1)
         if not (
-            self._launcher.gains_from_vector_loads and program.is_generated and is_one_subgroup
+            self._launcher.gains_from_vector_loads and program.is_from_linalg and is_one_subgroup
         ):
             return ()
         lengths = program.lane_addresses.least_lengths

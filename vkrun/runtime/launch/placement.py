@@ -16,6 +16,7 @@ from vkrun.runtime.arguments.parameters import label
 from vkrun.runtime.arguments.textures import texture_of
 from vkrun.runtime.launch.sequence import LaunchSequence
 from vkrun.spirv.interface import NO_SET, Binding
+from vkrun.spirv.kernel import KernelModule
 from vkrun.spirv.passes.index_clamping import LAST_BOUND_ELEMENT, spare_bytes
 from vkrun.spirv.passes.normalization import Adjustment
 
@@ -91,6 +92,22 @@ def place(
             KernelPlacement(ranges, adjustments, any(regions[each.region].lead for each in ranges))
         )
     return regions, placements
+
+
+def clamped_to_ranges(kernel: KernelModule, placement: KernelPlacement) -> KernelPlacement | None:
+    """Return a placement in which no index can leave its range, if each range is a plain array."""
+    changes = []
+    if len(kernel.entry.bindings) != len(placement.ranges):
+        return None
+    for binding, bound, change in zip(
+        kernel.entry.bindings, placement.ranges, placement.adjustments, strict=True
+    ):
+        last, needed = binding.last_array, binding.min_size + binding.stride
+        if last is None or len(binding.variables) > 1 or bound.size - change.shift < needed:
+            return None
+        limit = LAST_BOUND_ELEMENT if last.length is None else last.length - 1
+        changes.append(change._replace(limit=limit))
+    return placement._replace(adjustments=tuple(changes))
 
 
 def _format_to_declare(binding: Binding, bound: BoundRange, launcher: Launcher) -> Adjustment:

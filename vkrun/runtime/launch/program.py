@@ -53,7 +53,7 @@ class Program(KernelModule):
         super().__init__(analysis, entry)
         self.rewrites: dict[Module, Program] = {}  # What instruments have made of it.
         self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
-        self.is_generated = False  # Whether vkrun's compiler has made it, and not a user's.
+        self.is_from_linalg = False  # Whether vkrun has scheduled it, so that no index is a user's.
         self.is_validated = False  # Whether spirv-val accepted it when vkrun compiled it.
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.samplers = chosen_samplers(self.entry.bindings, samplers)
@@ -76,7 +76,7 @@ class Program(KernelModule):
                 program = Program(Analysis(module), self.name, subgroup_size=self.subgroup_size)
             program.samplers, program.origin = self.samplers, self.origin
             program.widens_accesses, program.from_mlir = self.widens_accesses, self.from_mlir
-            program.is_generated = self.is_generated
+            program.is_from_linalg = self.is_from_linalg
             self.rewrites[module] = program
         return self.rewrites[module]
 

@@ -30,6 +30,7 @@ def clamp_indices(
     if any(usage.access(variable) & ESCAPES for variable in limits):
         raise UnsupportedError("a buffer is used in a way that cannot be traced")
     reachable = {id(instruction) for instruction in usage.instructions()}
+    ends: dict[tuple[int, ...], int] = {}  # The last indices that the current block has computed.
 
     def clamped(pointer: int) -> int:
         path = analysis.pointers.trace(pointer)
@@ -45,8 +46,10 @@ def clamp_indices(
             if subscript.length is not None and not is_last_array:
                 last = builder.constant(subscript.length - 1)
             elif limit == LAST_BOUND_ELEMENT and subscript.length is None:
-                length = runtime_length(analysis, builder, path, indices[:level])
-                last = builder.emit_uint(Op.ISub, length, builder.constant(1))
+                if (array := (path.variable, *indices[:level])) not in ends:
+                    length = runtime_length(analysis, builder, path, indices[:level])
+                    ends[array] = builder.emit_uint(Op.ISub, length, builder.constant(1))
+                last = ends[array]
             else:
                 last = builder.constant(limit)
             index = builder.as_uint(subscript.id)
@@ -57,6 +60,8 @@ def clamp_indices(
         return builder.chain(analysis.module.define(pointer).result_type, path, indices)
 
     def rewrite(instruction: Instruction) -> Instruction:
+        if instruction.opcode == Op.Label:
+            ends.clear()
         if instruction.opcode != Op.ArrayLength and id(instruction) in reachable:
             for pointer, _ in usage.pointers_of(instruction):
                 if analysis.module.storage_class(pointer) in _BUFFERS:

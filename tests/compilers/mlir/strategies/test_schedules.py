@@ -10,7 +10,7 @@ from tests.compilers.mlir.helpers import DTYPES, each_schedule, load, random, sa
 from tests.compilers.mlir.models import ModelWriter
 from vkrun.api.compilation import compile_mlir
 from vkrun.compilers.mlir.strategies import gpu
-from vkrun.spirv.generated_grammar import Op
+from vkrun.spirv.generated_grammar import Op, StorageClass
 from vkrun.spirv.parsing import parse
 
 
@@ -133,6 +133,14 @@ def test_a_row_is_reduced_in_one_subgroup_with_no_barrier(family, tmp_path, op):
         1,
         1,
     )
+
+
+def test_a_loop_carries_each_value_in_one_phi(device, tmp_path):
+    path = save(tmp_path, product("mk,kn->mn", {"m": 4, "k": 4096, "n": 8}))
+    modules = [*map(parse, compile_mlir(path, device).modules)]
+    assert {len(phi.incoming) for module in modules for phi in module.find(Op.Phi)} == {2}
+    classes = {x.storage_class for module in modules for x in module.find(Op.Variable)}
+    assert StorageClass.Function not in classes
 
 
 def test_an_expensive_producer_is_not_recomputed_inside_a_matmul(device, tmp_path):

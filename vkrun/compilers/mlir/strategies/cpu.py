@@ -36,19 +36,19 @@ def has_a_cheaper_way(member: GroupMember, target: CompileTarget) -> bool:
 
 
 def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    model = _CostModel(group, target)
+    model = TileCostModel(group, target)
     return sorted(dict.fromkeys(model.schedules()), key=model.cycles)
 
 
-class _CostModel:
+class TileCostModel:
     """Lists the schedules of one group, and guesses the time of each."""
 
     def __init__(self, group: Sequence[GroupMember], target: CompileTarget) -> None:
         self.group, self.lanes = group, target.subgroup_size
         self.has_scalar_code = target.has_scalar_code
         self.uniform = _LOAD if target.has_scalar_code else _LOAD_IN_EACH_LANE
-        self.main = max(group, key=lambda x: math.prod(self._extents(x, x.serial)))
-        self.extents = self._extents(self.main, self.main.shared)
+        self.main = max(group, key=lambda x: math.prod(self.extents_of(x, x.serial)))
+        self.extents = self.extents_of(self.main, self.main.shared)
         written = {x.base for member in group for x in member.nest.outputs}
         self.loads = [
             [
@@ -60,36 +60,36 @@ class _CostModel:
         ]
 
     @staticmethod
-    def _extents(member: GroupMember, loops: Sequence[int]) -> list[int]:
+    def extents_of(member: GroupMember, loops: Sequence[int]) -> list[int]:
         return [member.nest.extents[loop] or GUESSED_EXTENT for loop in loops]
 
     def schedules(self) -> Iterator[Schedule]:
         main, axes = self.main, range(len(self.extents))
-        unrollings = list(self._unrollings())
-        yield Schedule(self._tile({}), self.lanes)
+        unrollings = list(self.unrollings())
+        yield Schedule(self.tile({}), self.lanes)
         contiguous = (x for member in self.group for x in member.contiguous_dimensions)
         first, second, *_ = dict.fromkeys([*contiguous, *reversed(axes), -1, -2])
-        for a, b in itertools.product(self._sides(first, 16), self._sides(second, 16)):
+        for a, b in itertools.product(self.sides(first, 16), self.sides(second, 16)):
             for steps in unrollings:
                 if a * b * math.prod(steps) <= _MOST_UNROLLED // 4 and a * b <= _LARGEST_TILE // 4:
-                    yield Schedule(self._tile({first: a, second: b}), self.lanes, steps)
+                    yield Schedule(self.tile({first: a, second: b}), self.lanes, steps)
                     # For a mere copy, scalar code may beat the gathers.
                     if self.has_scalar_code and not main.serial:
-                        yield Schedule(self._tile({first: a, second: b}), 1, steps)
+                        yield Schedule(self.tile({first: a, second: b}), 1, steps)
         for uniform in self.loads[self.group.index(main)] if main.serial else ():
             across = tuple(x for x in axes if x not in main.dimensions_of(uniform))
             own = [x for x in axes if x not in across]
             for along, sliced in itertools.product(across[-2:], own[-2:] or [-1]):
-                for a, b in itertools.product(self._sides(along, 8), self._long_sides(sliced)):
-                    tile, which = self._tile({along: a, sliced: b}), sliced if b > 1 else None
+                for a, b in itertools.product(self.sides(along, 8), self._long_sides(sliced)):
+                    tile, which = self.tile({along: a, sliced: b}), sliced if b > 1 else None
                     for steps in unrollings if a * b <= _LARGEST_TILE else ():
                         if a * b * math.prod(steps) <= _MOST_UNROLLED:
                             yield Schedule(tile, self.lanes, steps, None, across, which)
 
-    def _tile(self, sides: dict[int, int]) -> tuple[int, ...]:
+    def tile(self, sides: dict[int, int]) -> tuple[int, ...]:
         return tuple(sides.get(axis, 1) for axis in range(len(self.extents)))
 
-    def _sides(self, axis: int, most: int) -> list[int]:
+    def sides(self, axis: int, most: int) -> list[int]:
         extent = self.extents[axis] if axis >= 0 else 1
         return sorted({min(side, extent) for side in (1, 2, 4, 8, 16) if side <= most})
 
@@ -98,8 +98,8 @@ class _CostModel:
         even = WIDTH * -(-extent // (WIDTH * -(-extent // _LONGEST_SLICED)))
         return sorted({min(side, extent) for side in (4, 8, 16, 32, even)})
 
-    def _unrollings(self) -> Iterator[tuple[int, ...]]:
-        *outer, inner = self._extents(self.main, self.main.serial) or [1]
+    def unrollings(self) -> Iterator[tuple[int, ...]]:
+        *outer, inner = self.extents_of(self.main, self.main.serial) or [1]
         if inner >= 2 * WIDTH:
             yield from ((n,) for n in (WIDTH, 2 * WIDTH, 4 * WIDTH) if n == WIDTH or inner % n == 0)
         else:  # The window of a convolution.
@@ -119,7 +119,7 @@ class _CostModel:
             varying = [member.shared[axis] for axis in across if counts[axis] > 1]
             ops = float(volume * math.prod(steps.values()) * member.nest.work)
             looked_up = sum(access is None for _, access, _ in member.nest.touched)
-            gathered = (_elements(x, sizes) for x in loads if x.used_loops.intersection(varying))
+            gathered = (elements_of(x, sizes) for x in loads if x.used_loops.intersection(varying))
             spills = (
                 self.has_scalar_code and schedule.sliced is not None and sum(gathered) > _REGISTERS
             )
@@ -131,7 +131,7 @@ class _CostModel:
                 moves = _moves(access, sizes)
                 step += moves * self._cost_of(access, varying, _GATHER)
                 ops += moves * WIDTH
-            serial = math.prod(self._extents(member, member.serial))
+            serial = math.prod(self.extents_of(member, member.serial))
             each += step * serial / math.prod(steps.values())
             is_rolled = schedule.sliced is not None and not member.serial
             unrolled += (
@@ -156,7 +156,8 @@ class _CostModel:
         return of_lanes * (1 if varying[-1] in access.factors[-1] else _IN_DIFFERENT_LINES)
 
 
-def _elements(access: NestAccess, sizes: dict[int, int]) -> int:
+def elements_of(access: NestAccess, sizes: dict[int, int]) -> int:
+    """Return how many different elements one step touches, given the sizes of its loops."""
     count = 1
     for factors in access.factors:
         reach = 1 + sum(abs(factor) * (sizes.get(loop, 1) - 1) for loop, factor in factors.items())
@@ -169,11 +170,22 @@ def _moves(access: NestAccess, sizes: dict[int, int]) -> float:
 
     Each has at most eight bytes a lane.
     """
-    count = _elements(access, sizes)
-    loop, row = access.loops[-1] if access.loops else None, access.shape[-1] if access.shape else 1
-    side = 1 if loop is None else sizes.get(loop, 1)
+    count = elements_of(access, sizes)
+    side = side_in_memory(access, sizes)
     # Taking only a part of each line of the cache makes more of them pass through it.
     waste = 1 + 0.1 * (side * access.element_bytes < _CACHE_LINE)
-    if side % WIDTH == 0 and row > 0 and row % WIDTH == 0:
+    if moves_vectors(access, sizes):
         return waste * count / min(8 // access.element_bytes, WIDTH)
     return waste * count
+
+
+def side_in_memory(access: NestAccess, sizes: dict[int, int]) -> int:
+    """Return how many elements of one step lie side by side."""
+    loop = access.loops[-1] if access.loops else None
+    return 1 if loop is None else sizes.get(loop, 1)
+
+
+def moves_vectors(access: NestAccess, sizes: dict[int, int]) -> bool:
+    """Return whether the elements of one step form whole, aligned vectors."""
+    row = access.shape[-1] if access.shape else 1
+    return side_in_memory(access, sizes) % WIDTH == 0 and row > 0 and row % WIDTH == 0

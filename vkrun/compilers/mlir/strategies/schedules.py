@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP, Schedule
-from vkrun.compilers.mlir.strategies import cpu, cpu_vectors, gpu
+from vkrun.compilers.mlir.strategies import cpu, cpu_unoptimised, cpu_vectors, gpu
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 _LONG = 128  # A reduction of this many terms may be worth sharing.
@@ -27,7 +27,8 @@ def candidates(
     if target.is_cpu and target.has_vector_loads:
         return cpu_vectors.schedules(group, target, copies)[:_MOST_CANDIDATES]
     if not any(member.is_rowwise for member in group):
-        alone = cpu.tiles(group, target) if target.is_cpu else gpu.tiles(group, target)
+        on_a_cpu = cpu.tiles if target.optimises else cpu_unoptimised.tiles
+        alone = (on_a_cpu if target.is_cpu else gpu.tiles)(group, target)
     elif target.is_cpu:
         alone = [Schedule(single, target.subgroup_size, (n * WIDTH,)) for n in (2, 1, 4)]
     else:
