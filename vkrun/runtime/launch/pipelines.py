@@ -99,7 +99,7 @@ class Pipelines:
         return clamped_to_ranges(program, placement) if gains and program.is_from_linalg else None
 
     def _addressed_bindings(self, program: Program, placement: KernelPlacement) -> tuple[int, ...]:
-        """Return the bindings that `vector_loads` reads by address, or none if it cannot serve."""
+        """Return the bindings that `lane_accesses` reaches by address, if it can serve."""
         entry, target = program.entry, self._launcher.target
         is_one_subgroup = entry.local_size == (target.subgroup_size, 1, 1)
         if not (
@@ -135,9 +135,9 @@ class Pipelines:
         code = normalize(program.analysis, entry, placement.adjustments)
         push_bytes = round_up(entry.push_constant_bytes, 4)
         if addressed:
-            from vkrun.spirv.passes.vector_loads import with_vector_loads
+            from vkrun.spirv.passes.lane_accesses import with_lane_accesses
 
-            code = with_vector_loads(parse(code), program.lane_addresses, push_bytes)
+            code = with_lane_accesses(parse(code), program.lane_addresses, push_bytes)
             push_bytes = round_up(push_bytes, 8) + 8 * len(addressed)
         if checks.emulates_float_addition(program, self._launcher.target):
             from vkrun.spirv.passes.float_atomics import without_float_additions

@@ -1,4 +1,4 @@
-"""How the lanes of a subgroup lie in memory at each load, in a kernel that vkrun has scheduled.
+"""How the lanes of a subgroup lie in memory at each access, in a kernel that vkrun has scheduled.
 
 The workgroup must be one subgroup. Its compiler marks the accesses that cannot leave their buffer
 with OpInBoundsAccessChain, and only a module with such marks is looked at.
@@ -15,12 +15,20 @@ from vkrun.spirv.analysis.constants import UNSIGNED_OPERATIONS
 from vkrun.spirv.analysis.divergence import Divergence
 from vkrun.spirv.analysis.facts import Analysis
 from vkrun.spirv.analysis.pointers import CHAINS
-from vkrun.spirv.generated_grammar import BuiltIn, Decoration, GlslStd450, Op, StorageClass
+from vkrun.spirv.generated_grammar import (
+    ATOMIC_OPS,
+    BuiltIn,
+    Decoration,
+    GlslStd450,
+    Op,
+    StorageClass,
+)
 from vkrun.spirv.interface import EntryPoint
 from vkrun.spirv.module import Instruction
 
 _LANE_IDS = BuiltIn.LocalInvocationId, BuiltIn.SubgroupLocalInvocationId
 _OF_LANES = Op.UDiv, Op.UMod, Op.BitwiseAnd, Op.BitwiseXor, Op.ShiftRightLogical
+_ORDERED = {Op.Load, Op.Store, Op.ControlBarrier, Op.MemoryBarrier, Op.FunctionCall, *ATOMIC_OPS}
 _MOST_WINDOWS = 2  # With more, a gather is as fast.
 Terms = tuple[tuple[int, int], ...]  # Ids, each with its factor.
 
@@ -58,13 +66,24 @@ class LaneLoad(NamedTuple):
     span: range  # The constant offsets of all loads in its block that have the same terms.
 
 
+class StorePair(NamedTuple):
+    """Two stores in a row, in each of which two lanes after another write neighbours."""
+
+    variable: int
+    position: LaneIndex  # That of every second element: of the first store's, then the second's.
+    values: tuple[int, int]
+    last_pointer: int
+    span: range  # The constant offsets of all their elements.
+
+
 class LaneAddresses:
-    """The loads of an entry point that need no gather."""
+    """The loads of an entry point that need no gather, and the stores that can share a scatter."""
 
     def __init__(self, analysis: Analysis, entry: EntryPoint) -> None:
         self._module, self._constants = analysis.module, analysis.constants
         self.lanes = entry.local_size[0]
         self.loads: dict[int, LaneLoad] = {}  # By their results.
+        self.stores: dict[int, StorePair] = {}  # By the pointers of both.
         # For each term that differs between lanes, the most by which it exceeds lane 0's.
         self.reaches: dict[int, int] = {}
         self.first_block = 0  # The label of the entry point's.
@@ -79,13 +98,18 @@ class LaneAddresses:
             for label, block in self._divergence.flow.blocks.items():
                 if label not in self._divergence.blocks:
                     self._add_block(label, block)
+                    self._pair_stores(block)
+
+    @property
+    def accesses(self) -> list[LaneLoad | StorePair]:
+        return [*self.loads.values(), *self.stores.values()]
 
     @functools.cached_property
     def least_lengths(self) -> dict[int, int]:
-        """For each variable that the loads read, how many elements it must have for them."""
+        """For each variable that they reach, how many elements it must have for them."""
         lengths: dict[int, int] = {}
-        for load in self.loads.values():
-            lengths[load.variable] = max(lengths.get(load.variable, 0), len(load.span))
+        for each in self.accesses:
+            lengths[each.variable] = max(lengths.get(each.variable, 0), len(each.span))
         return lengths
 
     def length_of(self, variable: int) -> int | None:
@@ -139,6 +163,43 @@ class LaneAddresses:
         windows = reach // self.lanes + 1
         span = range(windows * self.lanes)
         return LaneLoad(chain.base, index, index_id, windows, not (is_inside or is_masked), span)
+
+    def _pair_stores(self, block: list[Instruction]) -> None:
+        """Pair up stores between which nothing else touches memory."""
+        first = None
+        for each in (each for each in block if each.opcode in _ORDERED):
+            if first and (pair := self._as_pair(first, each)):
+                self.stores[first.pointer] = self.stores[each.pointer] = pair
+                first = None
+            else:
+                first = each
+
+    def _as_pair(self, *stores: Instruction) -> StorePair | None:
+        if any(each.opcode != Op.Store or len(each.operands) > 2 for each in stores):
+            return None
+        module, (first, second) = self._module, stores
+        chains, kind = (
+            [module.define(each.pointer) for each in stores],
+            module.type_of(first.object),
+        )
+        if any(x.opcode != Op.InBoundsAccessChain or x.base != chains[0].base for x in chains):
+            return None
+        (terms, offsets), later = (self._index_of(each.indexes[1]) for each in chains)
+        offsets += later.offsets
+        is_uniform = all(x in self.places and x not in self._divergence.values for x, _ in terms)
+        are_neighbours = all(b == a + 1 for a, b in zip(offsets[::2], offsets[1::2], strict=True))
+        if not (is_uniform and terms == later.terms and are_neighbours):
+            return None
+        if kind.opcode == Op.TypeVector or kind.width not in (16, 32):
+            return None
+        span, values = range(min(offsets), max(offsets) + 1), (first.object, second.object)
+        if len({*offsets}) < len(offsets) or len(span) > (
+            self.length_of(chains[0].base) or len(span)
+        ):
+            return None
+        return StorePair(
+            chains[0].base, LaneIndex(terms, offsets[::2]), values, second.pointer, span
+        )
 
     def _is_index(self, instruction: Instruction) -> bool:
         kind = self._module.define(instruction.result_type)

@@ -1,4 +1,4 @@
-"""Loads that go by address on a current lavapipe, where the driver checks no bounds."""
+"""Loads and stores that go by address on a current lavapipe, where the driver checks no bounds."""
 
 import ctypes
 import mmap
@@ -9,9 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import vkrun
-from tests.compilers.mlir.helpers import each_schedule, load, save, small_integers
+from tests.compilers.mlir.helpers import DTYPES, each_schedule, load, save, small_integers
 from tests.compilers.mlir.models import ModelWriter
-from vkrun.spirv.passes import vector_loads
+from vkrun.spirv.passes import lane_accesses
 
 pytestmark = pytest.mark.usefixtures("rewrites")
 
@@ -28,11 +28,11 @@ def importing(device_name, monkeypatch):
 @pytest.fixture
 def rewrites(importing, monkeypatch):
     """Fails a test in which no module was rewritten."""
-    rewrite, calls = vector_loads.with_vector_loads, []
+    rewrite, calls = lane_accesses.with_lane_accesses, []
     monkeypatch.setattr(
-        vector_loads, "with_vector_loads", lambda *x: calls.append(x) or rewrite(*x)
+        lane_accesses, "with_lane_accesses", lambda *x: calls.append(x) or rewrite(*x)
     )
-    yield
+    yield calls
     assert calls
 
 
@@ -72,6 +72,22 @@ def test_one_kernel_serves_sizes_below_a_vector_too(importing, tmp_path, spec):
         a, b = small_integers(0, (m, k), "f2"), small_integers(1, (k, n), "f2")
         function(fenced(a, 1), fenced(b.T if "nk" in spec else b, 1), out := np.ones((m, n), "f4"))
         assert_array_equal(out, a.astype(float) @ b + 1)
+
+
+@pytest.mark.parametrize(("element", "width"), [("f32", 37), ("f16", 48)])
+def test_paired_stores_stay_inside_and_in_order(importing, tmp_path, rewrites, element, width):
+    w, x = ModelWriter(), small_integers(0, (41, width), DTYPES[element])
+    rows = w.argument(x.shape, element)
+    doubled = w.generic(
+        "mn->mn", [rows], w.filled(x.shape, 0.0, element), "%y = arith.addf %x0, %x0 : {t}"
+    )
+    function = load(tmp_path, w.text(doubled), importing)
+    for side in 0, 1:
+        function(x, out := fenced(np.zeros_like(x), side))
+        assert_array_equal(out, x * 2)
+    function(out, out)
+    assert_array_equal(out, x * 4)
+    assert all(found.stores for _, found, _ in rewrites)
 
 
 def test_a_view_of_a_buffer_is_read_from_its_own_start(importing, tmp_path):

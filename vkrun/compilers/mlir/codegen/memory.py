@@ -126,8 +126,7 @@ def _load(
     (stored, packed), width = buffer.stored(c), len(access.positions)
     # Reading the first element in place of an absent one needs no branch.
     item = access.on.choose(access.item // packed, 0)
-    is_marked = is_in_bounds and c.target.has_vector_loads and not c.options.source_lines
-    role = marks.IN_BOUNDS_POINTER if is_marked else None
+    role = _role_of(c, is_in_bounds)
     place = pointer(c, buffer, item, width, role if access.on.lane == 1 else marks.MASKED_POINTER)
     if packed > 1 and (buffer.base or buffer) in c.updated:
         # Another invocation may be writing the rest of the word.
@@ -143,6 +142,11 @@ def _load(
     return parts_of(value, width)
 
 
+def _role_of(c: Converter, is_in_bounds: bool) -> int | None:
+    is_marked = is_in_bounds and c.target.has_vector_loads and not c.options.source_lines
+    return marks.IN_BOUNDS_POINTER if is_marked else None
+
+
 def _split(c: Converter, place: OpResult, emit: Callable[[Operation], list[SSAValue]]) -> None:
     """Replace the one access through a pointer to a vector by accesses to its elements."""
     [use] = place.uses
@@ -151,8 +155,14 @@ def _split(c: Converter, place: OpResult, emit: Callable[[Operation], list[SSAVa
 
 
 def write(
-    c: Converter, buffer: KernelBuffer, addresses: Vector, value: Vector, mask: Vector | None = None
+    c: Converter,
+    buffer: KernelBuffer,
+    addresses: Vector,
+    value: Vector,
+    mask: Vector | None = None,
+    is_in_bounds: bool = False,
 ) -> None:
+    """Store a value at `addresses`, where the mask is on. `is_in_bounds` is as for `read`."""
     if halves := _in_halves(c, buffer):
         for half, word in enumerate(pairs.split(casts.convert(casts.to_bits(value), ir.WIDE))):
             write(c, halves, addresses * 2 + half, word.labelled("i32"), mask)
@@ -163,19 +173,26 @@ def write(
 
     def store_all(run: Sequence[_LoadOrStore]) -> None:
         for access in run:
-            _store(c, buffer, access, [lanes[sharers[-1]] for sharers in access.positions])
+            own = [lanes[sharers[-1]] for sharers in access.positions]
+            _store(c, buffer, access, own, _role_of(c, is_in_bounds))
 
     for on, run in itertools.groupby(accesses, lambda access: access.on.lane):
         c.branch(Vector.of(c, on, "i1"), functools.partial(store_all, [*run]))
 
 
-def _store(c: Converter, buffer: KernelBuffer, access: _LoadOrStore, lanes: Sequence[Lane]) -> None:
+def _store(
+    c: Converter,
+    buffer: KernelBuffer,
+    access: _LoadOrStore,
+    lanes: Sequence[Lane],
+    role: int | None,
+) -> None:
     stored, packed = buffer.stored(c)
-    place = pointer(c, buffer, access.item // packed, len(lanes))
+    place = pointer(c, buffer, access.item // packed, len(lanes), role)
 
     def store_each(whole: Operation) -> list[SSAValue]:
         for each, lane in zip(access.split(c), parts_of(whole.operands[1], WIDTH), strict=True):
-            _store(c, buffer, each, [lane])
+            _store(c, buffer, each, [lane], role)
         return []
 
     if len(lanes) > 1:

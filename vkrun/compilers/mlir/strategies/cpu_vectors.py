@@ -2,7 +2,7 @@
 
 A workgroup is one subgroup, whose lanes lie side by side in memory: along a dimension of the
 result, or along the terms of a reduction. So the code is what one would write with the processor's
-own vectors, and `spirv.passes.vector_loads` has the driver see that.
+own vectors, and `spirv.passes.lane_accesses` has the driver see that.
 """
 
 import functools
@@ -188,7 +188,12 @@ class _VectorCostModel:
             cycles, ops = cycles + own_cycles, ops + own_ops
         for member, access in self.stores.values():
             sides = dict(zip(member.shared, schedule.block, strict=True))
-            cycles += math.prod(schedule.tile) * _SCATTER + _lines(access, sides)
+            lanes = zip(member.shared, schedule.spread, strict=True)
+            strides = [access.strides.get(loop) for loop, count in lanes if count > 1]
+            in_pairs = strides[-1:] == [1] and not schedule.shared_by
+            cycles += -(-math.prod(schedule.tile) // (1 + in_pairs)) * _SCATTER + _lines(
+                access, sides
+            )
             ops += math.prod(schedule.tile) * _OPS_OF_A_LOAD
         if not self.may_overlap and (ragged := self._ragged_axes(schedule)):
             edge = sum(map(len, self.loads.values())) * math.prod(schedule.tile) * _GATHER
@@ -228,7 +233,7 @@ class _VectorCostModel:
         lookups = sum(access is None for _, access, _ in nest.touched) * totals * unrolled
         stores = sum(not member.is_held(x) for x in nest.outputs) * unrolled
         step = max(arithmetic, loading) + 0.3 * min(arithmetic, loading)
-        step += lookups * _SHUFFLED_LOAD + stores * _SCATTER
+        step += lookups * _SHUFFLED_LOAD + stores * _SCATTER / min(unrolled, 2)
         if member.serial:
             chain = unrolled * _LATENCY if shared_loop is None else 0
             step = max(step, chain) + (_ITERATION + totals * _CARRYING) * (trips > 1)

@@ -69,7 +69,8 @@ def resolve(builder: ModuleBuilder, marks: Sequence[Mark], file: str) -> None:
         if role == MASKED_POINTER:
             builder.add_name(each.result, MASKED)
         elif role == IN_BOUNDS_POINTER:
-            each = make(Op.InBoundsAccessChain, each.result_type, each.result, *each.operands)
+            if each.opcode == Op.AccessChain:
+                each = make(Op.InBoundsAccessChain, each.result_type, each.result, *each.operands)
         elif role and each.opcode == Op.Variable:
             continue
         elif role == ARGUMENT:

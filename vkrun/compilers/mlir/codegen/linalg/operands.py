@@ -1,4 +1,4 @@
-"""Finding and reading the elements of a linalg op's operands."""
+"""Finding, reading and writing the elements of a linalg op's operands."""
 
 import math
 from collections.abc import Sequence
@@ -64,6 +64,14 @@ def read(c: Converter, access: NestAccess, indices: Sequence[Vector]) -> Vector:
         if size.lane != padded.lane:
             inside &= compute("cmpi.ult", position, size)
     return inside.choose(memory.read(c, view.buffer, view.address(point), inside), source.filler)
+
+
+def write(
+    c: Converter, access: NestAccess, indices: Sequence[Vector], value: Vector, mask: Vector
+) -> None:
+    """Store an operand's elements at those of these steps whose mask is on."""
+    buffer, addresses = c.values[access.value].buffer, addresses_of(c, access, indices)
+    memory.write(c, buffer, addresses, value, mask, is_in_bounds=True)
 
 
 def _evaluate(c: Converter, expression: af.AffineExpr, indices: Sequence[Vector]) -> Vector:

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from vkrun.compilers.mlir import ir
-from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
 from vkrun.compilers.mlir.codegen.linalg import loops, operands, partial_results
 from vkrun.compilers.mlir.codegen.linalg.loops import UnrolledSteps
-from vkrun.compilers.mlir.codegen.linalg.operands import addresses_of, extent_of
+from vkrun.compilers.mlir.codegen.linalg.operands import extent_of
 from vkrun.compilers.mlir.codegen.ops import reductions
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
@@ -78,8 +77,7 @@ class Tile:
         last = {x.base: (member, x) for member in group for x in member.nest.outputs}
         for value in kept:
             member, access = last[value]
-            addresses = addresses_of(c, access, self.indices_of(member))
-            memory.write(c, c.values[access.value].buffer, addresses, self.held[value], writes)
+            operands.write(c, access, self.indices_of(member), self.held[value], writes)
 
     def indices_of(self, member: GroupMember) -> list[Vector]:
         """Return the index of each loop of the nest. Those that are not the tile's are 0."""
@@ -240,8 +238,7 @@ class Tile:
                 if is_held:
                     carried.append(new.broadcast(old.shape))
                 else:
-                    buffer = c.values[access.value].buffer
-                    memory.write(c, buffer, addresses_of(c, access, indices), new, self.inside)
+                    operands.write(c, access, indices, new, self.inside)
         return carried
 
     def _read(self, access: NestAccess, indices: Sequence[Vector]) -> Vector:
