@@ -124,16 +124,18 @@ def _source(
     follows_schedule: bool = False,
     cleanup: contextlib.ExitStack | None = None,
 ) -> "Source":
-    """Parse a file. With `cleanup`, MLIR's programs for all its stages start at once."""
+    """Parse a file. With `cleanup`, MLIR's programs start ahead of their stages."""
     own = tools.Tools(path, options.dump_ir, foreign_dialects.are_in(text))
     if cleanup:
         cleanup.callback(own.close)
-        own.start_early(has_linalg="linalg." in text and "@main()" not in text)
+        own.start_parsers(text)
     try:
         from vkrun.compilers.mlir.source import Source
     except ModuleNotFoundError as error:
         needed = "pip install 'xdsl>=0.75,<0.76'"
         raise UnsupportedError(f"compiling MLIR needs the package {error.name}: {needed}") from None
+    if cleanup:  # Any sooner, they would have taken the cores from that import.
+        own.start_later_stages(text)
     return Source(path, text, own, options.pipeline, follows_schedule)
 
 

@@ -100,9 +100,15 @@ class Tools:
         if dump_folder is not None:
             files.make_directory(dump_folder)
 
-    def start_early(self, has_linalg: bool) -> None:
-        """Start the programs that compiling will probably need. The caller must `close` this."""
-        for passes in pass_lists.TO_SCF, *pass_lists.OF_A_FUNCTION * has_linalg:
+    def start_parsers(self, text: str) -> None:
+        """Start the programs that will read a text, ahead of time. The caller must `close` this."""
+        for passes in pass_lists.TO_SCF, *[[]] * ("tensor.pad" in text):
+            self._early.start(self._optimiser(passes))
+
+    def start_later_stages(self, text: str) -> None:
+        """Start the other programs that compiling a text will probably need."""
+        has_linalg = "linalg." in text and "@main()" not in text
+        for passes in pass_lists.OF_A_FUNCTION * has_linalg:
             self._early.start(self._optimiser(passes))
         self._next_folder = self._scratch.enter_context(scratch_folder())
         self._early.start(self._serialiser(pass_lists.TO_SPIRV, self._next_folder))

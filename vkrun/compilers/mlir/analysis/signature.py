@@ -67,9 +67,8 @@ def _functions_and_kernels(module: Operation) -> tuple[list[Operation], list[Ope
         for op in ir.children_of(module)
         if ir.name_of(op) == "func.func" and op.regions[0].blocks
     ]
-    kernels = [
-        op for op in module.walk() if ir.name_of(op) == "gpu.func" and ir.get(op, "gpu.kernel")
-    ]
+    others = (op for op in ir.children_of(module) if ir.name_of(op) != "func.func")
+    kernels = [x for op in others for x in ir.find(op, "gpu.func") if ir.get(x, "gpu.kernel")]
     return functions, kernels
 
 
@@ -81,7 +80,8 @@ def choose_entry(module: Operation, entry: str | None, file: str) -> Operation:
     if entry is not None:
         found = [op for op in everything if ir.get(op, "sym_name") == entry]
     else:
-        called = {ir.get(op, "callee")[0] for op in module.walk() if ir.name_of(op) == "func.call"}
+        calls = ir.find(module, "func.call") if everything[1:] else ()  # A model is long.
+        called = {ir.get(op, "callee")[0] for op in calls}
         public = [op for op in functions if ir.get(op, "sym_visibility") != "private"]
         found = [op for op in public if ir.get(op, "sym_name") not in called] or kernels
     if len(found) == 1:

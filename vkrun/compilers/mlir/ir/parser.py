@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.ir.affine import AffineMap
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
@@ -20,7 +20,14 @@ from vkrun.compilers.mlir.ir.constants import Blob, Dense
 T = TypeVar("T")
 CONTEXT = Context(allow_unregistered=True)
 CONTEXT.load_dialect(builtin.Builtin)
+_UNKNOWN = builtin.UnknownLoc()
 _PLAIN_LOCATION = re.compile(r'loc\("[^"\\]*":(\d+):(\d+)\)')
+# An op on one line: its result, its name, its operands, all else, and its line and column.
+_SIMPLE_OP = re.compile(
+    r'(?:%(\d+) = )?("[\w.]+")\(([%\w, ]*)\)( .*) (?:loc\("[^"\\]*":(\d+):(\d+)\)|loc\(unknown\))\n'
+)
+_SCALAR_ARGUMENT = re.compile(r'%(\w+): (\w+) (?:loc\("[^"\\]*":(\d+):(\d+)\)|loc\(unknown\))')
+_SCALAR_ARGUMENTS = re.compile(rf"\((?:{_SCALAR_ARGUMENT.pattern}(?:, )?)+\)(?=:\n)")
 
 
 def parse(text: str, file: str) -> Operation:
@@ -44,6 +51,45 @@ class _GenericParser(Parser):
         super().__init__(CONTEXT, text)
         self._text, self._file = text, builtin.StringAttr(file)
         self._seen: dict[tuple[str, str], tuple[Any, int]] = {}
+        self._templates: dict[tuple[str, str], Operation] = {}
+
+    def parse_operation(self) -> Operation:
+        """Parse an op. One that differs from an earlier one only in its values is a copy of it."""
+        if not (found := _SIMPLE_OP.match(self._text, self.pos)):
+            return super().parse_operation()
+        result, name, names, rest, line, column = found.groups()
+        operands = [self.ssa_values.get(each[1:]) for each in names.split(", ") if each]
+        like = self._templates.get((name, rest))
+        if like is None or not all(operands) or result in self.forward_ssa_references:
+            op = super().parse_operation()
+            if not op.regions:
+                self._templates[name, rest] = op
+            return op
+        op = type(like).create(
+            operands=[each[0] for each in operands if each],
+            result_types=like.result_types,
+            properties=dict(like.properties),
+            attributes=dict(like.attributes),
+            location=self._location_at(line, column),
+        )
+        if result:
+            self.ssa_values[result] = op.results
+        self._resume_from(found.end())
+        return op
+
+    def _parse_optional_block_arg_list(self, block: Block) -> Any:
+        """Parse a block's arguments. Those of a linalg op's body need no lexer."""
+        found = _SCALAR_ARGUMENTS.match(self._text, self.pos)
+        if not found or self.forward_ssa_references:
+            return super()._parse_optional_block_arg_list(block)
+        for name, type_, *place in _SCALAR_ARGUMENT.findall(found[0]):
+            location = self._location_at(*place)
+            self.ssa_values[name] = (block.insert_arg(attribute(type_), len(block.args), location),)
+        self._resume_from(found.end())
+        return block
+
+    def _location_at(self, line: str | None, column: str | None) -> builtin.LocationAttr:
+        return _location(self._file, int(line), int(column)) if line and column else _UNKNOWN
 
     def _memoised(self, parse: Callable[[], T]) -> T:
         """Return what `parse` gives, without running it again on text that it has seen.
@@ -84,7 +130,7 @@ class _GenericParser(Parser):
                 numbers.append(int(token.text))
             if depth == 0:
                 break
-        return _location(self._file, *numbers[:2]) if numbers else builtin.UnknownLoc()
+        return _location(self._file, *numbers[:2]) if numbers else _UNKNOWN
 
     def parse_affine_map(self) -> AffineMap:
         return affine_maps.SemiAffineParser(self._parser_state).parse_affine_map()

@@ -26,6 +26,7 @@ from vkrun.compilers.mlir.target import WIDTH
 # How many terms an invocation must have for a second dispatch to pay, and how many it should keep.
 _LONG_ON_A_GPU, _SHORTEST_ON_A_GPU, _SHORTEST_IN_BLOCKS = 256, 16, 128
 _LONG_ON_A_CPU, _SHORTEST_ON_A_CPU = 1 << 15, 1 << 12
+_MANY_RESULTS_ON_A_CPU = 1 << 13  # Any schedule has enough workgroups for these.
 _DYNAMIC_LENGTH = 1 << 20  # What a dynamic loop is taken to have.
 
 
@@ -37,6 +38,9 @@ def candidates(region: LinalgRegion, graph: GraphBuilder) -> Sequence[Candidate]
         return []
     is_dynamic = any(None in member.nest.extents for member in reducing)
     if not all(x.nest.vectorises for x in group) or (is_dynamic and target.is_cpu):
+        return []
+    results = math.prod(group[0].nest.extents[loop] or 1 for loop in group[0].shared)
+    if target.is_cpu and results > _MANY_RESULTS_ON_A_CPU:
         return []
     schedule = schedules.candidates(group, target)[0]
     workgroups = occupancy.workgroups_of(group, schedule)
