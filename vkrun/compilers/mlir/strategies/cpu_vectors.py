@@ -14,7 +14,7 @@ from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.nests import GUESSED_EXTENT, NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
-from vkrun.compilers.mlir.target import CompileTarget
+from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
 # About how many cycles these take on lavapipe.
 _ARITHMETIC, _LOAD, _INSERTION, _SHUFFLED_LOAD, _GATHER, _SCATTER = 0.5, 0.5, 0.7, 2, 16, 26
@@ -26,7 +26,9 @@ _LINE = 64
 _COMPILING = 600  # Each unrolled op delays the first call, which is spread over many calls here.
 _OPS_OF_A_LOAD = 4
 _FINALISTS = 8
-_MOST_TOTALS, _MOST_RESULTS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 24, 16, 192, 25
+_REPETITION, _MOST_REPEATS, _ENOUGH_WORKGROUPS = 25, 32, 64
+_LONG_BLOCK = 20_000  # With so many steps, starting a workgroup takes little of its time.
+_MOST_TOTALS, _MOST_RESULTS, _WORK_OF_AN_ITERATION, _LARGEST_WINDOW = 24, 8, 192, 25
 _SIDES, _SIDES_ALONG_LANES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4, 7, 8, 16)
 
 
@@ -35,7 +37,7 @@ def schedules(group: Sequence[GroupMember], target: CompileTarget, copies: int) 
     model = _VectorCostModel(group, target.subgroup_size, copies)
     cycles = functools.cache(model.cycles)
     layouts = filter(model.can_emit, dict.fromkeys([*model.along_results(), *model.along_terms()]))
-    best = sorted(map(model.unrolled, layouts), key=cycles)[:_FINALISTS]
+    best = sorted((model.repeated(model.unrolled(x)) for x in layouts), key=cycles)[:_FINALISTS]
     return sorted(dict.fromkeys(x for each in best for x in model.variants(each)), key=cycles)
 
 
@@ -167,6 +169,19 @@ class _VectorCostModel:
         others = (x for x in self.axes if largest and x not in self.main.dimensions_of(largest))
         return schedule._replace(steps=steps, fastest=next(others, None))
 
+    def repeated(self, schedule: Schedule) -> Schedule:
+        """Return a schedule whose workgroups take several blocks, if those are short and many."""
+        if schedule.spread is None:
+            return schedule
+        volume = math.prod(schedule.block) * math.prod(_extents(self.main, self.main.serial))
+        blocks = math.prod(self._counts(schedule))
+        repeats = min(blocks // _ENOUGH_WORKGROUPS, _MOST_REPEATS)
+        is_short = volume < _LONG_BLOCK
+        return schedule._replace(repeats=repeats) if is_short and repeats > 3 else schedule
+
+    def _counts(self, schedule: Schedule) -> list[int]:
+        return [-(-n // side) for n, side in zip(self.extents, schedule.block, strict=True)]
+
     def variants(self, schedule: Schedule) -> Iterator[Schedule]:
         """Yield a schedule, and the same in other orders and with less unrolling."""
         yield schedule
@@ -181,19 +196,15 @@ class _VectorCostModel:
         """Return about how long a call takes, with a share of the time to compile it."""
         if schedule.spread is None:
             return math.inf  # One lane does it all.
-        counts = [-(-n // side) for n, side in zip(self.extents, schedule.block, strict=True)]
-        cycles, ops = float(_WORKGROUP), 0.0
+        counts, ops = self._counts(schedule), 0.0
+        cycles = _WORKGROUP / schedule.repeats + _REPETITION * (schedule.repeats > 1)
         for member in self.group:
             own_cycles, own_ops = self._cost_of(member, schedule, counts)
             cycles, ops = cycles + own_cycles, ops + own_ops
         for member, access in self.stores.values():
             sides = dict(zip(member.shared, schedule.block, strict=True))
-            lanes = zip(member.shared, schedule.spread, strict=True)
-            strides = [access.strides.get(loop) for loop, count in lanes if count > 1]
-            in_pairs = strides[-1:] == [1] and not schedule.shared_by
-            cycles += -(-math.prod(schedule.tile) // (1 + in_pairs)) * _SCATTER + _lines(
-                access, sides
-            )
+            scatters = -(-math.prod(schedule.tile) // (1 + _is_paired(member, access, schedule)))
+            cycles += scatters * _SCATTER + _lines(access, sides)
             ops += math.prod(schedule.tile) * _OPS_OF_A_LOAD
         if not self.may_overlap and (ragged := self._ragged_axes(schedule)):
             edge = sum(map(len, self.loads.values())) * math.prod(schedule.tile) * _GATHER
@@ -292,6 +303,15 @@ def _offsets(moves: tuple[tuple[int, int], ...]) -> list[int]:
     """Return the distinct offsets of lanes, from how many lie along each loop and its stride."""
     ranges = (range(0, number * stride, stride or 1) or [0] for number, stride in moves)
     return sorted({*map(sum, itertools.product(*ranges))})
+
+
+def _is_paired(member: GroupMember, store: NestAccess, schedule: Schedule) -> bool:
+    """Return whether a scatter can take two elements in each lane, from a neighbour or its own."""
+    sides = zip(member.shared, schedule.spread or (), schedule.tile, strict=True)
+    return not schedule.shared_by and any(
+        store.strides.get(loop) == 1 and (lanes > 1 or own % WIDTH == 0)
+        for loop, lanes, own in sides
+    )
 
 
 def _bytes_of(access: NestAccess) -> float:

@@ -94,7 +94,11 @@ def emit(c: Converter, group: Group, schedule: Schedule, number: Vector | None =
 
     counts = work_space_of(c, group, schedule)
     own, body = number or workgroup_number(c), in_order if schedule.across is None else in_workgroup
-    if schedule.points_per_workgroup > 1:
+    if schedule.repeats > 1:
+        first, total = own * schedule.repeats, math.prod(counts, start=index(c, 1))
+        end = compute("arith.minsi", first + schedule.repeats, total)
+        c.count([first, end, index(c, 1)], [], lambda at, _: body(point_of(at, counts)) or [])
+    elif schedule.points_per_workgroup > 1:
         each_point(c, own * c.invocations() + c.built_in("LocalInvocationId", 0), counts, body)
     elif number:
         body(point_of(number, counts))

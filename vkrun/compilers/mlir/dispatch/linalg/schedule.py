@@ -52,6 +52,7 @@ class Schedule(NamedTuple):
     # element, and also in a loop that they share.
     spread: tuple[int, ...] | None = None
     fastest: int | None = None  # The dimension along which workgroups follow each other.
+    repeats: int = 1  # How many blocks a workgroup computes in turn, which spares starting others.
 
     @property
     def block(self) -> tuple[int, ...]:
@@ -64,10 +65,13 @@ class Schedule(NamedTuple):
         return (self.across is not None or self.spread is not None) and len(self.steps) == 1
 
     @property
+    def is_flat(self) -> bool:
+        """Whether each invocation has a point of the work space, and not each workgroup."""
+        return self.across is self.spread is None and not self.shared_by and not self.blocking
+
+    @property
     def points_per_workgroup(self) -> int:
-        """How many points of its work space a workgroup takes: one for each invocation, or one."""
-        is_flat = self.across is self.spread is None and not self.shared_by and not self.blocking
-        return self.workgroup if is_flat else 1
+        return self.workgroup if self.is_flat else self.repeats
 
     @property
     def workgroup_axes(self) -> list[int]:
@@ -86,7 +90,9 @@ class Schedule(NamedTuple):
             how = f"{sizes(blocking.tile)} in each invocation"
             how = f"{sizes(blocking.matrix)} cooperative matrices" if blocking.matrix else how
             return f"blocks of {sizes((*blocking.block, blocking.depth))}, {how}"
-        unrolled = f"unrolled {sizes(self.steps)}"
+        unrolled = f"unrolled {sizes(self.steps)}" + f", {self.repeats} in turn" * (
+            self.repeats > 1
+        )
         if self.shared_by:
             results = "result" if math.prod(self.block) == 1 else f"block of {sizes(self.block)}"
             return f"a {self.shared_by} of {self.workgroup} for each {results}, {unrolled}"
