@@ -81,6 +81,13 @@ class GlobalPart(NamedTuple):
     nbytes: int
 
 
+class Transposition(NamedTuple):
+    """The shape of an array, and the order in which a copy has its axes."""
+
+    shape: Sequence[int]
+    order: Sequence[int]
+
+
 class Global(NamedTuple):
     """Memory that lasts as long as the loaded function, such as a weight."""
 
@@ -88,8 +95,7 @@ class Global(NamedTuple):
     contents: bytes | Resource | None  # With None, it starts as zeros, and load steps may write it.
     is_mutable: bool = False  # Whether calls may write it.
     name: str = ""  # By this, the functions of one file share a mutable one.
-    # If the contents are a matrix of these rows and columns, the buffer holds its transpose.
-    transposes: tuple[int, int] | None = None
+    transposes: Transposition | None = None  # How the buffer's layout differs from the contents'.
 
     @property
     def nbytes(self) -> int:

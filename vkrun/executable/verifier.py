@@ -112,9 +112,11 @@ class _Verifier:
             if isinstance(each.contents, bytes):
                 _require(len(each.contents) == each.nbytes, "a global has the wrong size")
             if each.transposes:
-                itemsize, rest = divmod(each.nbytes, max(math.prod(each.transposes), 1))
-                fits = min(each.transposes) > 0 and not rest and itemsize in (1, 2, 4, 8)
-                _require(fits and not each.parts[1:], "a global is no such matrix")
+                shape, order = each.transposes
+                itemsize, rest = divmod(each.nbytes, max(math.prod(shape), 1))
+                fits = min(shape, default=0) > 0 and not rest and itemsize in (1, 2, 4, 8)
+                is_order = sorted(order) == [*range(min(len(shape), _MAX_RANK))]
+                _require(fits and is_order and not each.parts[1:], "a global is no such array")
             numbers += [part.buffer for part in each.parts]
         self._reserved = {*numbers, *range(len(self._executable.signature.arguments))}
         count = len(numbers) + len(self._executable.signature.arguments)

@@ -2,9 +2,10 @@
 
 import hashlib
 import io
+import math
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from vkrun.runtime.functions.temporaries import memory_on
 
 # For each device, the memory of each part that some function still uses.
 _pools = weakref.WeakKeyDictionary[Engine, weakref.WeakValueDictionary[object, object]]()
-_COLUMNS_AT_ONCE = 64
+_BYTES_AT_ONCE, _FEWEST_BYTES = 256 << 10, 256  # The second is for each run that is read.
 
 
 class GlobalLoader:
@@ -112,8 +113,9 @@ class GlobalLoader:
         return self._resources.reader_of(contents.name, nbytes)
 
 
-def _transposed(data: bytearray, rows: int, columns: int) -> Iterator[bytes]:
-    """Yield the transpose of a matrix, in pieces that stay in the processor's cache."""
-    matrix = np.frombuffer(data, f"u{len(data) // (rows * columns)}").reshape(rows, columns)
-    for start in range(0, columns, _COLUMNS_AT_ONCE):
-        yield matrix[:, start : start + _COLUMNS_AT_ONCE].copy().T.copy().tobytes()
+def _transposed(data: bytearray, shape: Sequence[int], order: Sequence[int]) -> Iterator[bytes]:
+    """Yield an array with its axes in another order, in pieces that stay in a cache."""
+    array = np.frombuffer(data, f"u{len(data) // math.prod(shape)}").reshape(shape).transpose(order)
+    rows = max(_BYTES_AT_ONCE * len(array) // len(data), _FEWEST_BYTES // array.strides[0], 1)
+    for start in range(0, len(array), rows):
+        yield array[start : start + rows].copy("K").tobytes()

@@ -240,6 +240,9 @@ class LaneAddresses:
             numbers = (UNSIGNED_OPERATIONS[opcode](each, number) for each in a.offsets)
             return LaneIndex((), tuple(numbers)) if is_known else None
         divisor = number if opcode == Op.SDiv else 1 << min(number, 32)
+        if opcode == Op.ShiftRightArithmetic and not any(x % divisor for _, x in a.terms):
+            terms = tuple((value, factor // divisor) for value, factor in a.terms)
+            return LaneIndex(terms, tuple(each // divisor for each in a.offsets))
         self._note_reach(instruction, [self._reach_of(a)], lambda x: -(-x[0] // divisor))
         return None
 

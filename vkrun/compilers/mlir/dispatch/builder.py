@@ -20,7 +20,7 @@ from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.compilers.options import Options
-from vkrun.executable.function import Global, GlobalPart, Resource
+from vkrun.executable.function import Global, GlobalPart, Resource, Transposition
 from vkrun.executable.sizes import Size, apply, product
 from vkrun.executable.steps import Allocate, Require
 
@@ -122,12 +122,12 @@ class GraphBuilder:
         own = self._global_of(memref)
         return own is not None and own.contents is not None and not own.is_mutable
 
-    def add_transposed(self, value: OpResult, weight: SSAValue, rows: int, columns: int) -> None:
-        """Give a memref a buffer that holds the transpose of a weight, which is such a matrix."""
+    def add_transposed(self, value: OpResult, weight: SSAValue, layout: Transposition) -> None:
+        """Give a memref a buffer that holds a weight in another layout."""
         original = self._global_of(weight)
         assert original is not None
         self.add_global(value.op, original.contents)
-        self._globals[-1] = self._globals[-1]._replace(transposes=(rows, columns))
+        self._globals[-1] = self._globals[-1]._replace(transposes=layout)
 
     def _global_of(self, memref: SSAValue) -> Global | None:
         root = self.roots.get(memref)

@@ -9,7 +9,7 @@ from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg import nests
-from vkrun.compilers.mlir.dispatch.linalg.nests import PAD, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.nests import PAD, PANELS, NestAccess
 from vkrun.compilers.mlir.ir import memrefs
 
 Number = SSAValue | int
@@ -52,7 +52,7 @@ def users_of(memref: SSAValue) -> Iterator[Operation]:
 def is_view(op: Operation) -> bool:
     """Return whether an op only shows its first operand in another way."""
     name = ir.name_of(op)
-    is_own = name == PAD or (name.startswith("memref.") and name != "memref.realloc")
+    is_own = name in (PAD, PANELS) or (name.startswith("memref.") and name != "memref.realloc")
     return is_own and all(each and ir.is_memref(each[0]) for each in (op.operands, op.results))
 
 
@@ -142,6 +142,19 @@ def pad_before(
     type_: Any = source.type
     padded = builtin.MemRefType(type_.element_type, shape)
     return ir.value_before(place, PAD, [source, filler], padded, {"lows": ir.array("i64", lows)})
+
+
+def panels_before(
+    place: Operation,
+    source: SSAValue,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    axis: int,
+    step: int,
+) -> SSAValue:
+    """Return a view whose strides hold inside each panel along an axis. Panels are `step` apart."""
+    attributes = {"axis": f"{axis} : i64", "step": f"{step} : i64"}
+    return ir.value_before(place, PANELS, [source], _view_type(source, shape, strides), attributes)
 
 
 def has_border(memref: SSAValue, axis: int) -> bool:

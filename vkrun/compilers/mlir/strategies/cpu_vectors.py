@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
-from vkrun.compilers.mlir.dispatch.linalg.nests import GUESSED_EXTENT, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.nests import GUESSED_EXTENT, PANEL, NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.target import WIDTH, CompileTarget
 
@@ -67,7 +67,9 @@ class _VectorCostModel:
             for x in member.nest.outputs
             if member.is_held(x) and not fusion.is_private(group, x.base)
         }
-        contiguous = (x for member in group for x in member.contiguous_dimensions)
+        panels = (x.panel_loop for x in self.loads[self.main.nest] if x.panel_loop is not None)
+        contiguous = [*map(self.main.shared.index, panels)]
+        contiguous += (x for member in group for x in member.contiguous_dimensions)
         inward = [*reversed(range(len(self.extents)))]
         reusing = (  # Along these, a tile reads an operand once for several results.
             next((axis for axis in inward if axis not in self.main.dimensions_of(x)), None)
@@ -263,6 +265,8 @@ class _VectorCostModel:
         lanes: Mapping[int, int],
         block: Mapping[int, int],
     ) -> float:
+        if access.panel_loop is not None and block[access.panel_loop] % PANEL:
+            return _GATHER
         moves = tuple((n, access.strides[x]) for x, n in lanes.items() if x in access.strides)
         offsets = _offsets(moves)
         runs = 1 + sum(b != a + 1 for a, b in itertools.pairwise(offsets))

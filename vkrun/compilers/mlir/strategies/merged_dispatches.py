@@ -18,9 +18,9 @@ from vkrun.compilers.mlir.target import CompileTarget
 from vkrun.executable.steps import Allocate, Require, RequireInside
 
 _MANY_DISPATCHES = 64  # With fewer, little is gained, and each keeps its own line in a profile.
-_MOST_STEPS_ON_A_CPU, _MOST_STEPS_ON_A_GPU = 1 << 17, 1 << 13  # Of the loops of one small op.
+_MOST_STEPS_ON_A_CPU, _MOST_STEPS_ON_A_GPU = 1 << 19, 1 << 13  # Of the loops of one small op.
 _STEPS_OF_A_STORE = 4
-_MOST_PARTS, _MOST_BUFFERS = 16, 24
+_MOST_PARTS, _MOST_BUFFERS = 24, 28
 
 
 def merge(graph: DispatchGraph, target: CompileTarget) -> DispatchGraph:

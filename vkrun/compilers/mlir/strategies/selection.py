@@ -9,6 +9,7 @@ from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch, Step, rewritten
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
 from vkrun.compilers.mlir.strategies import (
+    packed_weights,
     registry,
     single_kernel,
     split_reduction,
@@ -20,6 +21,7 @@ from vkrun.compilers.options import Options
 
 # The default for a region is the first preferred candidate. The last strategy always has one.
 STRATEGIES: list[Strategy] = [
+    packed_weights.candidates,
     transposed_operands.candidates,
     split_reduction.candidates,
     single_kernel.candidates,

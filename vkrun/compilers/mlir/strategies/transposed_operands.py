@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import builtin
-from xdsl.ir import Block, OpResult, SSAValue
+from xdsl.ir import Block, OpResult
 from xdsl.ir.affine import AffineMap
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch import editing, partitioner
 from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
-from vkrun.compilers.mlir.dispatch.linalg import fusion, nests
+from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
 from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion
 from vkrun.compilers.mlir.strategies.registry import Candidate
+from vkrun.compilers.mlir.strategies.replaced_inputs import add_with_inputs, is_own_weight
+from vkrun.executable.function import Transposition
 
 _LARGE_BYTES = 512 << 10  # A smaller matrix stays in a cache, in whatever order it is read.
 # With few terms, lanes that share them spend their time on adding up what each has found.
@@ -61,13 +63,12 @@ class TransposedWeight:
         )
         value = ir.value_before(place, "memref.get_global", (), type_)
         assert isinstance(value, OpResult)
-        graph.add_transposed(
-            value, nests.root_of(access.value), math.prod(shape[:cut]), math.prod(shape[cut:])
-        )
+        layout = Transposition((math.prod(shape[:cut]), math.prod(shape[cut:])), (1, 0))
+        graph.add_transposed(value, nests.root_of(access.value), layout)
         turned = NestAccess(
             value, AffineMap(access.map.num_dims, 0, results[cut:] + results[:cut]), True
         )
-        _add_with_input(region, graph, access, turned)
+        add_with_inputs(region, graph, {access: turned})
 
 
 @dataclass(frozen=True)
@@ -98,35 +99,7 @@ class TransposedCopy:
                 copy, [source], [NestAccess(temporary, reordered(identity), False)]
             )
         partitioner.add_ops(graph, ops)
-        _add_with_input(region, graph, access, NestAccess(temporary, reordered(access.map), True))
-
-
-def _add_with_input(
-    region: LinalgRegion, graph: GraphBuilder, old: NestAccess, new: NestAccess
-) -> None:
-    """Add a copy of a region's ops, in which one input is another."""
-    with ir.collecting_before(last := region.ops[-1]) as ops:
-        copies: dict[SSAValue, SSAValue] = {}
-        for nest, _ in region.group:
-            for operand in filter(ir.is_memref, nest.op.operands):
-                _copy_private(region, operand, copies)
-            copy = editing.copy_before(last, nest.op, copies)
-            if any(x is old for x in nest.inputs):
-                own = nests.nest_of(copy)
-                pairs = zip(nest.inputs, own.inputs, strict=True)
-                editing.set_operands(copy, [new if x is old else y for x, y in pairs], own.outputs)
-    partitioner.add_ops(graph, ops)
-
-
-def _copy_private(region: LinalgRegion, value: SSAValue, copies: dict[SSAValue, SSAValue]) -> None:
-    """Insert a private temporary or its view again, so that the new ops alone use it."""
-    root = nests.root_of(value)
-    is_private = any(x.base is root for member in region.group for x in member.nest.outputs)
-    if value not in copies and is_private and fusion.is_private(region.group, root):
-        assert isinstance(value, OpResult)
-        for operand in filter(ir.is_memref, value.op.operands):
-            _copy_private(region, operand, copies)
-        editing.copy_before(region.ops[-1], value.op, copies)
+        add_with_inputs(region, graph, {access: NestAccess(temporary, reordered(access.map), True)})
 
 
 def _product_of(region: LinalgRegion) -> GroupMember | None:
@@ -156,14 +129,11 @@ def _weight_of(region: LinalgRegion, graph: GraphBuilder) -> _Weight | None:
     if member is None or (target.is_cpu and not target.has_vector_loads):
         return None
     for access in member.nest.inputs:
-        value = access.value
-        while isinstance(value, OpResult) and ir.name_of(value.op) in nests.RESHAPES:
-            value = value.op.operands[0]
-        if not graph.is_weight(value) or None in access.loops:
+        if not is_own_weight(access, graph):
             continue
         is_summed = [loop in member.nest.reduced for loop in access.loops]
         cut = is_summed.index(not is_summed[0]) if len({*is_summed}) > 1 else 0
-        if not cut or is_summed[0] in is_summed[cut:] or len([*editing.users_of(value)]) > 1:
+        if not cut or is_summed[0] in is_summed[cut:]:
             continue
         if is_summed[0]:  # It has a row for each term, and each result reads a column.
             is_large = math.prod(access.shape) * access.element_bytes >= _LARGE_BYTES

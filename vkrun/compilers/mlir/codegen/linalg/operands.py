@@ -1,5 +1,6 @@
 """Finding, reading and writing the elements of a linalg op's operands."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.codegen import memory
 from vkrun.compilers.mlir.codegen.converter import Converter, Guard, pattern
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute, index
-from vkrun.compilers.mlir.dispatch.linalg.nests import PAD, Nest, NestAccess
+from vkrun.compilers.mlir.dispatch.linalg.nests import PAD, PANEL, PANELS, Nest, NestAccess
+from vkrun.compilers.mlir.ir import memrefs
 
 _AFFINE = {
     af.AffineBinaryOpKind.Add: "arith.addi",
@@ -34,6 +36,29 @@ class PaddedView(NamedTuple):
 def pad(c: Converter, op: Operation, source: memory.View, filler: Vector) -> PaddedView:
     sizes = [index(c, size) for size in ir.shape_of(op.results[0].type)]
     return PaddedView(source, ir.get(op, "lows"), sizes, filler, source.guards)
+
+
+@dataclasses.dataclass(frozen=True)
+class PanelView(memory.View):
+    """A weight in panels along one axis. Its stride there holds only inside a panel."""
+
+    axis: int = 0
+    step: int = 0
+
+    def address(self, indices: Sequence[Vector]) -> Vector:
+        panel = compute("arith.shrsi", indices[self.axis], PANEL.bit_length() - 1)
+        return super().address(indices) + panel * (self.step - PANEL)
+
+
+@pattern(PANELS)
+def panels(c: Converter, op: Operation, source: memory.View) -> PanelView:
+    type_ = op.results[0].type
+    sizes, strides = (
+        [index(c, n or 0) for n in each]
+        for each in (ir.shape_of(type_), memrefs.stated_strides(type_))
+    )
+    axis, step = ir.get(op, "axis"), ir.get(op, "step")
+    return PanelView(source.buffer, source.offset, sizes, strides, axis=axis, step=step)
 
 
 def extent_of(c: Converter, nest: Nest, loop: int) -> Vector:

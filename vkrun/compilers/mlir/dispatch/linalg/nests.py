@@ -13,6 +13,8 @@ from vkrun.compilers.mlir.ir import combiners, memrefs
 
 NAMES = ("linalg.generic", "memref.copy", "gpu.memcpy", "gpu.memset")
 PAD = "vkrun.pad"  # A view of a memref with a border, which only linalg ops may read.
+# A view of a weight that lies in panels: each has all the terms of `PANEL` results, term by term.
+PANELS, PANEL = "vkrun.panels", 32
 _LANEWISE = (
     "arith.",
     "math.",
@@ -69,6 +71,12 @@ class NestAccess:
     def is_padded(self) -> bool:
         """Whether it has a border, whose elements are not in memory."""
         return isinstance(self.value, OpResult) and ir.name_of(self.value.op) == PAD
+
+    @functools.cached_property
+    def panel_loop(self) -> int | None:
+        """The loop whose steps lie side by side in its panels, if it has any."""
+        op = self.value.op if isinstance(self.value, OpResult) else None
+        return self.loops[ir.get(op, "axis")] if op and ir.name_of(op) == PANELS else None
 
     @functools.cached_property
     def element_bytes(self) -> int:
