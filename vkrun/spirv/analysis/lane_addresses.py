@@ -84,6 +84,8 @@ class LaneAddresses:
         self.lanes = entry.local_size[0]
         self.loads: dict[int, LaneLoad] = {}  # By their results.
         self.stores: dict[int, StorePair] = {}  # By the pointers of both.
+        # For the next value of each loop's counter, its phi, the body's copy of that, and its step.
+        self.counters: dict[int, tuple[int, int, int]] = {}
         # For each term that differs between lanes, the most by which it exceeds lane 0's.
         self.reaches: dict[int, int] = {}
         self.first_block = 0  # The label of the entry point's.
@@ -99,6 +101,7 @@ class LaneAddresses:
                 if label not in self._divergence.blocks:
                     self._add_block(label, block)
                     self._pair_stores(block)
+            self._find_counters()
 
     @property
     def accesses(self) -> list[LaneLoad | StorePair]:
@@ -163,6 +166,19 @@ class LaneAddresses:
         windows = reach // self.lanes + 1
         span = range(windows * self.lanes)
         return LaneLoad(chain.base, index, index_id, windows, not (is_inside or is_masked), span)
+
+    def _find_counters(self) -> None:
+        """Find the uniform phis to which each iteration adds a constant."""
+        for phi in self._module.find(Op.Phi):
+            for value, _ in phi.incoming if phi.result in self.places else ():
+                (terms, (step, *_)), is_uniform = (
+                    self._index_of(value),
+                    value not in self._divergence.values,
+                )
+                if is_uniform and len(terms) == 1 and terms[0][1] == 1 and step > 0:
+                    copy = self._module.define(terms[0][0])
+                    if copy.opcode == Op.CopyObject and copy.operands == (phi.result,):
+                        self.counters[value] = phi.result, copy.result, step
 
     def _pair_stores(self, block: list[Instruction]) -> None:
         """Pair up stores between which nothing else touches memory."""

@@ -7,6 +7,9 @@ the lane numbers, and merges those loads and selections into one instruction.
 
 Every store is a scatter, whose time depends only on the number of lanes. So two stores become one,
 in which each lane writes two neighbouring elements.
+
+A loop's counter is kept in a vector. Lavapipe would read a uniform one from the first active lane,
+and find that lane from the counter's test, so each iteration would wait 60 cycles for the last.
 """
 
 from collections.abc import Sequence
@@ -26,8 +29,16 @@ def with_lane_accesses(module: Module, found: LaneAddresses, push_bytes: int) ->
     """
     code = AddressBuilder(module, found, round_up(push_bytes, ADDRESS_BYTES))
 
+    copies = {copy: phi for phi, copy, _ in found.counters.values()}
+
     def rewrite(each: Instruction) -> Instruction:
         code.visit(each)
+        if counter := found.counters.get(each.result):
+            step = code.in_each_lane(code.uint, code.constant(counter[2]))
+            return make(Op.IAdd, each.result_type, each.result, counter[0], step)
+        if phi := copies.get(each.result):
+            operands = code.constant(Scope.Subgroup), phi, code.constant(0)
+            return make(Op.GroupNonUniformBroadcast, each.result_type, each.result, *operands)
         if each.result in found.lane_ids:  # The driver would divide to find its local id.
             return make(Op.CopyObject, each.result_type, each.result, code.lane)
         if load := found.loads.get(each.result):
