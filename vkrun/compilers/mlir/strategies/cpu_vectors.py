@@ -265,7 +265,7 @@ class _VectorCostModel:
         lanes: Mapping[int, int],
         block: Mapping[int, int],
     ) -> float:
-        if access.panel_loop is not None and block[access.panel_loop] % PANEL:
+        if access.panel_loop is not None and block[access.panel_loop] != PANEL:
             return _GATHER
         moves = tuple((n, access.strides[x]) for x, n in lanes.items() if x in access.strides)
         offsets = _offsets(moves)
