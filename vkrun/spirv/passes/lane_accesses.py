@@ -55,12 +55,15 @@ def with_lane_accesses(module: Module, found: LaneAddresses, push_bytes: int) ->
 
 def _exactly(code: AddressBuilder, load: LaneLoad, type_: int) -> int:
     """Load elements whose distances from a uniform index are known."""
-    start, offsets = (
-        code.start_of(load.variable, load.position.terms, load.span),
-        load.position.offsets,
-    )
-    value = _elements(code, load, type_, start, [x - load.span.start for x in offsets])
-    kind = code.module.define(type_)
+    address, lanes = code.start_of(load.variable, load.position.terms, load.span), code.found.lanes
+    offsets, kind = [x - load.span.start for x in load.position.offsets], code.module.define(type_)
+    first = min(offsets[0] & -2, len(load.span) - 2 * lanes)
+    if first >= 0 and offsets == [*range(offsets[0], first + 2 * lanes, 2)]:
+        # Every second element. LLVM would insert them one by one.
+        place = code.emit_uint(Op.IAdd, code.lane, code.lane)
+        place = code.emit_uint(Op.IAdd, place, code.constant(offsets[0] - first))
+        return _picked(code, load, type_, address, range(first, first + 2 * lanes), place)
+    value = _elements(code, load, type_, address, offsets)
     # One half is widened in three instructions, and a vector of them in one.
     is_one_half = kind.opcode == Op.TypeFloat and kind.width == 16 and len({*offsets}) == 1
     return code.in_each_lane(type_, value) if is_one_half else value
@@ -68,24 +71,29 @@ def _exactly(code: AddressBuilder, load: LaneLoad, type_: int) -> int:
 
 def _through_windows(code: AddressBuilder, load: LaneLoad, type_: int) -> int:
     """Load whole runs of elements from lane 0's on, and let each lane pick its own."""
-    lanes, (terms, offsets) = code.found.lanes, load.position
+    terms, offsets = load.position
     first = code.extreme(GlslStd450.SMax, code.in_first_lane(terms, offsets[0]), code.constant(0))
     first = code.clamped(load.variable, first, len(load.span))
-    address, place = (
-        code.address_of(load.variable, first),
-        code.emit_uint(Op.ISub, load.index_id, first),
-    )
-    source = code.emit_uint(Op.BitwiseAnd, place, code.constant(lanes - 1))
-    value = 0
-    for start in load.span[::lanes]:
-        run = _elements(code, load, type_, address, range(start, start + lanes))
-        picked = code.shuffled(type_, run, source)
-        is_earlier = start and code.emit_bool(Op.ULessThan, place, code.constant(start))
-        value = code.emit(Op.Select, type_, is_earlier, value, picked) if start else picked
+    place = code.emit_uint(Op.ISub, load.index_id, first)
+    value = _picked(code, load, type_, code.address_of(load.variable, first), load.span, place)
     if not load.may_be_outside:
         return value
     is_inside = code.emit_bool(Op.ULessThan, place, code.constant(len(load.span)))
     return code.emit(Op.Select, type_, is_inside, value, code.declare(Op.ConstantNull, type_))
+
+
+def _picked(
+    code: AddressBuilder, load: LaneLoad, type_: int, address: int, window: range, place: int
+) -> int:
+    """Load all the elements of a window, and return the one at each lane's place in it."""
+    lanes, value = code.found.lanes, 0
+    source = code.emit_uint(Op.BitwiseAnd, place, code.constant(lanes - 1))
+    for start in range(0, len(window), lanes):
+        run = _elements(code, load, type_, address, window[start : start + lanes])
+        picked = code.shuffled(type_, run, source)
+        is_earlier = start and code.emit_bool(Op.ULessThan, place, code.constant(start))
+        value = code.emit(Op.Select, type_, is_earlier, value, picked) if start else picked
+    return value
 
 
 def _elements(

@@ -276,7 +276,8 @@ class _VectorCostModel:
         )
         if not (is_clamped or access.is_padded):
             slides = len(offsets) > 1 and None in access.loops  # It often straddles two lines.
-            return (_UNALIGNED_LOAD if slides else _LOAD) + (runs - 1) * _INSERTION
+            insertions = 1 if offsets == [*range(0, 2 * self.lanes, 2)] else runs - 1
+            return (_UNALIGNED_LOAD if slides else _LOAD) + insertions * _INSERTION
         windows = offsets[-1] // self.lanes + 1
         return _SHUFFLED_LOAD * windows if windows <= 2 else _GATHER
 
