@@ -473,3 +473,25 @@ def test_the_host_works_out_a_signed_remainder(device, tmp_path):
         function(*operands)
     with pytest.raises(vkrun.InputError, match="differs"):
         function(-(2**31), 3, 2)
+
+
+@pytest.mark.parametrize(("first", "second"), [("0, i", "3, i"), ("0, i", "i, 0")])
+def test_an_op_may_write_one_memref_through_two_maps(device, tmp_path, first, second):
+    text = f"""
+    func.func @f(%x: memref<4xf32>, %y: memref<4x4xf32>) {{
+      linalg.generic {{
+        indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> ({first})>,
+                         affine_map<(i) -> ({second})>],
+        iterator_types = ["parallel"]
+      }} ins(%x : memref<4xf32>) outs(%y, %y : memref<4x4xf32>, memref<4x4xf32>) {{
+      ^body(%own: f32, %old: f32, %other: f32):
+        %square = arith.mulf %own, %own : f32
+        linalg.yield %own, %square : f32, f32
+      }}
+      return
+    }}"""
+    x, expected = np.float32([1, 2, 3, 4]), np.zeros((4, 4), np.float32)
+    expected[0] = x
+    expected[np.s_[3] if second == "3, i" else np.s_[:, 0]] = x * x
+    load(tmp_path, text, device)(x, y := np.zeros_like(expected))
+    assert_array_equal(y, expected)

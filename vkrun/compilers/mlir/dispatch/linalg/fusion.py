@@ -96,7 +96,10 @@ class GroupMember(NamedTuple):
 
     def is_held(self, access: NestAccess) -> bool:
         """Return whether each point has one element of the memref, which can stay in a register."""
-        return "serial" not in self.indexing(access)
+        own, outputs = self.indexing(access), self.nest.outputs
+        others = (x for x in outputs if x.base is access.base and x is not access)
+        is_alone = access not in outputs or all(self.indexing(x) == own for x in others)
+        return "serial" not in own and is_alone
 
     @property
     def accumulates(self) -> bool:
