@@ -1,10 +1,11 @@
 """Making views of memrefs and changing the operands of linalg ops, after bufferisation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xdsl.dialects import builtin
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
 from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
@@ -13,6 +14,9 @@ from vkrun.compilers.mlir.dispatch.linalg.nests import PAD, PANELS, NestAccess
 from vkrun.compilers.mlir.ir import memrefs
 
 Number = SSAValue | int
+Operand = tuple[SSAValue, Sequence[AffineExpr]]  # A memref, and the index of each of its axes.
+# It takes the op in front of which it inserts its own, and the elements. It gives the results.
+Body = Callable[[Operation, Sequence[SSAValue]], Sequence[SSAValue]]
 NO_ACCESS = "memref.dealloc", "memref.dim"
 
 
@@ -30,6 +34,23 @@ def set_reductions(op: Operation, are_reduced: Sequence[bool]) -> None:
     """Say of each loop of a `linalg.generic` whether it is a reduction, or else parallel."""
     kinds = (f"#linalg.iterator_type<{'reduction' if x else 'parallel'}>" for x in are_reduced)
     op.properties["iterator_types"] = ir.attribute(f"[{', '.join(kinds)}]")
+
+
+def generic_before(
+    place: Operation, inputs: Sequence[Operand], outputs: Sequence[Operand], body: Body
+) -> None:
+    """Insert a `linalg.generic`, which reduces the loops that its first output lacks."""
+    operands = *inputs, *outputs
+    block = Block(arg_types=[ir.attribute(ir.element_of(x.type)) for x, _ in operands])
+    block.add_op(end := ir.create("linalg.yield", location=place.location))
+    end.operands = body(end, block.args)
+    ir.insert_before(place, op := ir.create("linalg.generic", blocks=[block]))
+    loops = {x for _, indices in operands for index in indices for x in index.used_dims()}
+    set_reductions(op, [AffineDimExpr(x) not in outputs[0][1] for x in sorted(loops)])
+    accesses = [
+        NestAccess(x, AffineMap(len(loops), 0, (*indices,)), True) for x, indices in operands
+    ]
+    set_operands(op, accesses[: len(inputs)], accesses[len(inputs) :])
 
 
 def copy_before(place: Operation, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:

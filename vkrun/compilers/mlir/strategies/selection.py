@@ -14,6 +14,7 @@ from vkrun.compilers.mlir.strategies import (
     single_kernel,
     split_reduction,
     transposed_operands,
+    winograd,
 )
 from vkrun.compilers.mlir.strategies.registry import Candidate, Strategy
 from vkrun.compilers.mlir.target import CompileTarget
@@ -21,6 +22,7 @@ from vkrun.compilers.options import Options
 
 # The default for a region is the first preferred candidate. The last strategy always has one.
 STRATEGIES: list[Strategy] = [
+    winograd.candidates,
     packed_weights.candidates,
     transposed_operands.candidates,
     split_reduction.candidates,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import builtin
-from xdsl.ir import Block, OpResult
+from xdsl.ir import OpResult
 from xdsl.ir.affine import AffineMap
 
 from vkrun.compilers.mlir import ir
@@ -90,14 +90,8 @@ class TransposedCopy:
 
         with ir.collecting_before(place) as ops:
             temporary = ir.allocate_before(place, element, [access.shape[n] for n in order])
-            body = Block(arg_types=[element] * 2)
-            body.add_op(ir.create("linalg.yield", body.args[:1], location=place.location))
-            ir.insert_before(place, copy := ir.create("linalg.generic", blocks=[body]))
-            editing.set_reductions(copy, [False] * rank)
-            source = NestAccess(access.value, identity, True)
-            editing.set_operands(
-                copy, [source], [NestAccess(temporary, reordered(identity), False)]
-            )
+            copies = (access.value, identity.results), (temporary, reordered(identity).results)
+            editing.generic_before(place, copies[:1], copies[1:], lambda _, x: x[:1])
         partitioner.add_ops(graph, ops)
         add_with_inputs(region, graph, {access: NestAccess(temporary, reordered(access.map), True)})
 
