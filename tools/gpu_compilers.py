@@ -22,7 +22,7 @@ from tools import inner_loops
 ROOT = Path(__file__).parent.parent
 KERNELS = [*sorted(ROOT.glob("shaders/*.mlir")), ROOT / "benchmarks/gallery/linalg_matmul.mlir"]
 ATTENTION = """
-!t = tensor<2x256x128xf16>
+!t = tensor<16x512x128xf16>
 func.func @f(%q: !t, %k: !t, %v: !t, %scale: f16, %out: !t) -> !t {
   %r = iree_linalg_ext.attention {indexing_maps = [
     affine_map<(b, m, d, t, n) -> (b, m, d)>, affine_map<(b, m, d, t, n) -> (b, t, d)>,
@@ -63,7 +63,11 @@ def layers():
     def rows(w):
         return w.transposed(w.softmax(w.layernorm(w.argument((128, 768)), statistics="f32")))
 
-    for build in convolution, decoding, mlp, rows:
+    def exported_attention(w):
+        weights = w.softmax(w.linear(w.argument((8192, 64)), w.argument((500, 64))))
+        return w.contract("qk,kd->qd", weights, w.argument((500, 64)), w.filled((8192, 64), 0.0))
+
+    for build in convolution, decoding, mlp, rows, exported_attention:
         yield build.__name__, (w := ModelWriter()).text(build(w))
     yield "attention", ATTENTION
     yield "rotary", ROTARY
@@ -205,7 +209,12 @@ def main():
         if (manifest := NEWER_RADV / "radeon_icd.json").exists():
             rdna3 = {"RADV_FORCE_FAMILY": "navi31", "RADV_DEBUG": "asm,cs,shaderstats,nocache"}
             rdna3["LD_LIBRARY_PATH"] = str(NEWER_RADV)
-            faults += worse_loops(large, start(manifest, rdna3, large).result())
+            *reports, fused = start(
+                manifest, rdna3, [*large, *saved("", [("attention", ATTENTION)])]
+            ).result()
+            faults += worse_loops(large, reports)
+            print(f"\nAttention: {re.search('Schedule: (.*)', fused)[1]}; {amd(fused)}")
+            faults += ["attention spills on RDNA 3"] * (not amd(fused).endswith(" 0 spills"))
         elif os.environ.get("CI"):
             faults.append(f"{manifest} is missing")
     return "; ".join(faults) or 0

@@ -16,6 +16,7 @@ from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch, S
 from vkrun.compilers.mlir.dispatch.host_values import HostValues
 from vkrun.compilers.mlir.dispatch.linalg import fusion
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.linalg.scores import Scores
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot
 from vkrun.compilers.mlir.target import CompileTarget
@@ -134,11 +135,11 @@ class GraphBuilder:
         number = root.number if isinstance(root, BufferRoot) else None
         return next((x for x in self._globals if x.parts[0].buffer == number), None)
 
-    def linalg_region(self, group: Group) -> LinalgRegion:
+    def linalg_region(self, group: Group, scores: Scores | None = None) -> LinalgRegion:
         """Return the region of some fused ops."""
-        return LinalgRegion(
-            group, fingerprint_of_groups([group], self.roots), self.no_alias_pairs(group)
-        )
+        before = [[op.member for op in scores.ops]] if scores else []
+        fingerprint = fingerprint_of_groups([*before, group], self.roots)
+        return LinalgRegion(group, fingerprint, self.no_alias_pairs(group), scores)
 
     def no_alias_pairs(self, group: Group) -> frozenset[tuple[int, int]]:
         """Return the pairs of arguments that must not overlap, if these ops share a kernel."""

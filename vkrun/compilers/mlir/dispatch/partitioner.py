@@ -30,6 +30,7 @@ from vkrun.compilers.mlir.dispatch.linalg.groups import Grouper
 from vkrun.compilers.mlir.dispatch.linalg.schedule import WORKGROUP
 from vkrun.compilers.mlir.dispatch.regions import ParallelRegion, SerialRegion
 from vkrun.compilers.mlir.dispatch.rewrites import (
+    attention_chains,
     buffer_limit,
     fused_pads,
     mapped_loops,
@@ -38,6 +39,7 @@ from vkrun.compilers.mlir.dispatch.rewrites import (
     resumable_loops,
     row_blocks,
 )
+from vkrun.compilers.mlir.dispatch.rewrites.attention_chains import Attention
 from vkrun.compilers.mlir.dispatch.roots import BufferRoot, Root, Roots, ScalarRoot
 from vkrun.compilers.mlir.dispatch.user_launches import KernelNames
 from vkrun.compilers.mlir.ir import assertions, launches
@@ -108,6 +110,7 @@ class _Partitioner:
         self._serial: list[Operation] = []
         self._may_read, self._has_read = may_read, False  # Of sizes that depend on data.
         self._depths: dict[SSAValue, int] = {}  # The longest chain of pure ops behind each value.
+        self._attentions: dict[Operation, Attention] = {}  # By each of their ops.
 
     def add_block(self, block: Block) -> None:
         self._rewrite(block)
@@ -155,7 +158,8 @@ class _Partitioner:
         may_alias = {x for x, root in roots if isinstance(root, BufferRoot) and root.may_alias}
         quantized_weights.fuse(block, self._host, target.is_cpu, may_alias)
         if not may_alias:
-            row_blocks.split(block, target)
+            fused = {op for each in attention_chains.find(block, target) for op in each.ops}
+            row_blocks.split(block, target, fused)
         fused_pads.fuse(block, target.is_cpu, may_alias)
         if target.loop_budget:
             for op in [*block.ops]:
@@ -168,6 +172,8 @@ class _Partitioner:
                     parallel_reductions.split(op)
             elif ir.name_of(op) == "linalg.generic":
                 buffer_limit.fit(op, target.max_buffers)
+        for each in () if may_alias else attention_chains.find(block, target):
+            self._attentions |= dict.fromkeys(each.ops, each)
 
     def _add_op(self, op: Operation) -> None:
         name = ir.name_of(op)
@@ -188,7 +194,11 @@ class _Partitioner:
         elif name in nests.NAMES:
             self._flush_serial()
             size_checks.check_nest(self._graph, nest := nests.nest_of(op))
-            self._add_groups(self._grouper.add(nest))
+            if (attention := self._attentions.get(op)) is None:
+                self._add_groups(self._grouper.add(nest))
+            elif op is attention.ops[-1]:
+                self._flush()
+                self._graph.add(self._graph.linalg_region(*attention))
         elif ir.find(op, *_PARALLEL) and not self._is_for_one_invocation(op):
             self._flush()
             self._add_parallel(op)

@@ -12,6 +12,7 @@ from vkrun.compilers.mlir.dispatch.fingerprint import KernelFingerprint
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
 from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
+from vkrun.compilers.mlir.dispatch.linalg.scores import Scores
 from vkrun.executable.sizes import Size
 
 _UNTELLING = "", "linalg.generic", "linalg.fill", "linalg.index", "arith.constant", "func.return"
@@ -25,10 +26,12 @@ class LinalgRegion:
     group: Group
     fingerprint: KernelFingerprint
     no_alias_pairs: frozenset[tuple[int, int]]  # Arguments that its fusion takes not to overlap.
+    scores: Scores | None = None  # In an attention, the ops that make an operand of the group.
 
     @property
     def ops(self) -> list[Operation]:
-        return [member.nest.op for member in self.group]
+        before = (op.member for op in self.scores.ops) if self.scores else ()
+        return [member.nest.op for member in (*before, *self.group)]
 
 
 class Window(NamedTuple):

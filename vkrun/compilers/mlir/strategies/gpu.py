@@ -44,8 +44,8 @@ def thin_rows(group: Sequence[GroupMember]) -> tuple[int, ...]:
     if len(looping) == 1 and (member := looping[0]).accumulates and member.nest.inputs:
         largest = max(member.nest.inputs, key=lambda x: math.prod(map(abs, x.shape)))
         rows = [axis for axis in range(len(tile)) if axis not in member.dimensions_of(largest)]
-        for axis in rows if _size_along(member, rows) <= _THIN else ():
-            tile[axis] = int(_size_along(member, [axis]))
+        for axis in rows if size_along(member, rows) <= _THIN else ():
+            tile[axis] = int(size_along(member, [axis]))
     return tuple(tile)
 
 
@@ -62,7 +62,8 @@ def _product_in(
     return member, rows, columns
 
 
-def _size_along(member: GroupMember, axes: Sequence[int]) -> float:
+def size_along(member: GroupMember, axes: Sequence[int]) -> float:
+    """Return how many points some dimensions of a group's space have. Dynamic ones are endless."""
     return math.prod(member.nest.extents[member.shared[axis]] or math.inf for axis in axes)
 
 
@@ -71,14 +72,14 @@ def _blocked(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedu
     if not (found := _product_in(group)):
         return []
     member, *sides = found
-    sizes = [_size_along(member, axes) for axes in sides]
+    sizes = [size_along(member, axes) for axes in sides]
     if min(sizes) <= _THIN:
         return []
     single = (1,) * len(member.shared)
     schedules = [
         Schedule(single, math.prod(each.threads), blocking=each)
         for shape in _SHAPES
-        for each in _variants(member, target, Blocking(sides[0], sides[1], *shape, _DEPTH))
+        for each in variants(member, target, Blocking(sides[0], sides[1], *shape, _DEPTH))
     ]
 
     def rank(schedule: Schedule) -> tuple[bool, bool, int]:
@@ -95,24 +96,31 @@ def _blocked(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedu
     return sorted(schedules, key=rank)
 
 
-def _variants(member: GroupMember, target: CompileTarget, plain: Blocking) -> Iterator[Blocking]:
+def variants(member: GroupMember, target: CompileTarget, plain: Blocking) -> Iterator[Blocking]:
     """Yield a blocking with and without cooperative matrices, where the device has room for it."""
-    has_few_registers = min((target.subgroup_size, *target.subgroup_sizes)) < _WIDE_SUBGROUP
-    if math.prod(plain.threads) > (2 * WORKGROUP if has_few_registers else target.max_invocations):
-        return
-    [output], subgroups = member.nest.outputs, math.prod(plain.threads) // target.subgroup_size
+    most = 2 * WORKGROUP if has_few_registers(target) else target.max_invocations
     by_matrices = (
         plain._replace(matrix=matrix, depth=max(2 * _DEPTH, matrix[2]))
         for matrix in _matrices(member, target, plain)[:1]
     )
-    itemsize = max(x.element_bytes for x in member.nest.inputs)
-    for each in *by_matrices, plain:
-        # Without matrices, narrow elements may be held in whole words.
-        nbytes = sum(map(each.elements_of, range(2))) * max(itemsize, 0 if each.matrix else 4)
-        if each.matrix:
-            nbytes += each.band(subgroups) * (each.block[1] + PADDING) * output.element_bytes
-        if nbytes <= target.max_workgroup_bytes:
+    for each in (*by_matrices, plain) if math.prod(plain.threads) <= most else ():
+        if workgroup_bytes(member, target, each) <= target.max_workgroup_bytes:
             yield each
+
+
+def has_few_registers(target: CompileTarget) -> bool:
+    return min((target.subgroup_size, *target.subgroup_sizes)) < _WIDE_SUBGROUP
+
+
+def workgroup_bytes(member: GroupMember, target: CompileTarget, blocking: Blocking) -> int:
+    """Return how much workgroup memory a product takes."""
+    itemsize = max(x.element_bytes for x in member.nest.inputs)
+    elements = sum(map(blocking.elements_of, range(2)))
+    if not blocking.matrix:
+        return elements * max(itemsize, 4)  # Narrow elements may be held in whole words.
+    band = blocking.band(math.prod(blocking.threads) // target.subgroup_size)
+    sums = band * (blocking.block[1] + PADDING) * member.nest.outputs[0].element_bytes
+    return elements * itemsize + sums
 
 
 def _is_a_product(member: GroupMember) -> bool:

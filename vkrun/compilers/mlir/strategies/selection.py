@@ -9,6 +9,7 @@ from vkrun.compilers.mlir.dispatch.builder import GraphBuilder
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch, Step, rewritten
 from vkrun.compilers.mlir.dispatch.regions import LinalgRegion, Region, ScheduledRegion
 from vkrun.compilers.mlir.strategies import (
+    fused_attention,
     packed_weights,
     registry,
     single_kernel,
@@ -68,7 +69,8 @@ class _Selector:
 
     def _choose(self, region: LinalgRegion, key: str, strategies: list[Strategy]) -> list[Step]:
         if key not in self.candidates:
-            offered = [(x, each) for each in strategies for x in each(region, self.graph)]
+            asked: list[Strategy] = [fused_attention.candidates] if region.scores else strategies
+            offered = [(x, each) for each in asked for x in each(region, self.graph)]
             self.candidates[key] = sorted(offered, key=lambda pair: not pair[0].is_preferred)
         candidate, strategy = self.candidates[key][self.graph.options.schedule_indices.get(key, 0)]
         with self.graph.collecting() as steps:

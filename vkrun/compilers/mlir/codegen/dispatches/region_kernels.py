@@ -12,6 +12,7 @@ from vkrun.compilers.mlir.codegen.core.spec import KernelSpec
 from vkrun.compilers.mlir.codegen.core.vector import Vector, compute
 from vkrun.compilers.mlir.codegen.dispatches.captures import Captures
 from vkrun.compilers.mlir.codegen.linalg import tiling
+from vkrun.compilers.mlir.codegen.linalg.attention import FusedAttention
 from vkrun.compilers.mlir.codegen.linalg.blocks import BlockedProduct
 from vkrun.compilers.mlir.dispatch.fingerprint import FIRST_LINE
 from vkrun.compilers.mlir.dispatch.graph import DispatchGraph, RegionDispatch
@@ -112,7 +113,9 @@ def _emit_linalg(
     written = (c.values[x.value].buffer for member in group for x in member.nest.outputs)
     c.updated = {buffer.base or buffer for buffer in written}
     guards = guards_among(c.values[each] for each in used)
-    if schedule.blocking:
+    if scores := region.linalg.scores:
+        c.guarded(guards, FusedAttention(c, group, scores, schedule).emit)
+    elif schedule.blocking:
         c.guarded(guards, BlockedProduct(c, group, schedule).emit)
     else:
         emit = tiling.emit_in_one_workgroup if is_alone else tiling.emit

@@ -27,7 +27,7 @@ from vkrun.compilers.mlir.dispatch.linalg.schedule import PADDING, Schedule
 from vkrun.compilers.mlir.target import WIDTH
 
 # It takes the two blocks, how many of their terms exist, and the carried values.
-_BlockStep = Callable[[list[KernelBuffer], Vector, list[Any]], list[Any]]
+BlockStep = Callable[[list[KernelBuffer], Vector, list[Any]], list[Any]]
 
 
 class BlockedProduct:
@@ -45,14 +45,18 @@ class BlockedProduct:
         self.indices = [index(c, 0)] * len(member.nest.extents)
         self.corner: list[Vector] = []  # The first row and column of the workgroup's block.
         self.own = c.built_in("LocalInvocationId", 0)  # This invocation's number.
+        # How many of an invocation's rows, and of its columns, lie side by side.
+        self.runs = [min(side, WIDTH) for side in self.blocking.tile]
+        if self.blocking.matrix:
+            self.runs[0] = math.gcd(self.runs[0], self._band() // self.blocking.threads[0])
 
     def emit(self) -> None:
         """Emit the code in which each workgroup finds its block and computes it."""
         own = tiling.workgroup_number(self.c)
         blocks = tiling.work_space_of(self.c, self.group, self.schedule)
-        tiling.each_point(self.c, own, blocks, self._emit_block)
+        tiling.each_point(self.c, own, blocks, self.emit_block)
 
-    def _volume(self, loops: Sequence[int]) -> Vector:
+    def volume(self, loops: Sequence[int]) -> Vector:
         extents = (extent_of(self.c, self.member.nest, loop) for loop in loops)
         return math.prod(extents, start=index(self.c, 1))
 
@@ -64,7 +68,7 @@ class BlockedProduct:
         `within` counts along runs of neighbours. A position past the edge repeats the first one,
         which is this invocation's own if it has any.
         """
-        c, volume, inside = self.c, self._volume(loops), Vector.of(self.c, 1, "i1")
+        c, volume, inside = self.c, self.volume(loops), Vector.of(self.c, 1, "i1")
         last, run = self.member.nest.extents[loops[-1]], 1 + max(within.lanes.flat)
         if not last or last % run:  # The positions may lie in different lines.
             first, within, run = first + within, index(c, 0), 1
@@ -72,13 +76,14 @@ class BlockedProduct:
             nearest = compute("arith.minsi", first.reshape([-1])[0], volume - run)
             inside = first < volume
             first = inside.choose(first, nearest)
-        point = tiling.point_of(first, [self._volume([loop]) for loop in loops])
+        point = tiling.point_of(first, [self.volume([loop]) for loop in loops])
         point[-1] += within
         for loop, position in zip(loops, point, strict=True):
             indices[loop] = position
         return inside
 
-    def _emit_block(self, point: list[Vector]) -> None:
+    def locate(self, point: list[Vector]) -> tuple[Tile, list[Vector]]:
+        """Return this invocation's tile in a block, and the places of its rows and its columns."""
         c, blocking, member = self.c, self.blocking, self.member
         for loop, position in zip(self.batch, point, strict=False):
             self.indices[loop] = position
@@ -88,43 +93,53 @@ class BlockedProduct:
         threads = tiling.point_of(self.own, [index(c, each) for each in blocking.threads])
         indices, inside, places = self.indices.copy(), Vector.of(c, 1, "i1"), list[Vector]()
         # Neighbouring invocations have neighbouring runs, so that they use different banks.
-        for side, run in enumerate(self._runs()):
+        for side, run in enumerate(self.runs):
             steps = iota(c, blocking.tile, side)
             first = (steps // run * blocking.threads[side] + threads[side]) * run
             start, block = self.corner[side] + first, blocking.block[side]
             inside &= self._spread(indices, self.sides[side], start, steps % run, block)
             places.append(first + steps % run)
-        tile = Tile(c, [indices[x] for x in member.shared], blocking.tile, inside, self.schedule)
+        own = [indices[loop] for loop in member.shared]
+        return Tile(c, own, blocking.tile, inside, self.schedule), places
+
+    def emit_block(self, point: list[Vector]) -> None:
+        c, blocking, member = self.c, self.blocking, self.member
+        tile, places = self.locate(point)
         # An invocation past the edge helps to load, but must leave the results of others alone.
-        has_results = inside.broadcast(blocking.tile)[0, 0]
+        has_results = tile.inside.broadcast(blocking.tile)[0, 0]
 
         def begin() -> list[Vector]:
             tile.run(self.group[: self.position])
             return [*tile.initial_values(member), *tile.held.values()]
-
-        def end() -> None:
-            tile.run(self.group[self.position + 1 :])
-            tile.store(self.group)
 
         # Matrices keep their sums apart, so there the first values need no registers until the end.
         sums = self._by_matrices(places) if blocking.matrix else None
         initial, *held = c.where(has_results, begin)
         tile.held, c.op = dict(zip(tile.held, held, strict=True)), member.nest.op
         tile.hold(member, [initial + sums if sums else self._in_registers(initial, places)])
-        c.where(has_results, end)
+        c.where(has_results, lambda: self.finish(tile))
 
-    def _runs(self) -> tuple[int, int]:
-        """Return how many of an invocation's rows, and of its columns, lie side by side."""
-        rows, columns = (min(side, WIDTH) for side in self.blocking.tile)
+    def finish(self, tile: Tile) -> None:
+        """Emit the ops that follow the product, and store their results."""
+        tile.run(self.group[self.position + 1 :])
+        tile.store(self.group)
+
+    def sums(self, initial: Vector, places: list[Vector]) -> Vector:
+        """Return a tile's first values, with all their terms added."""
         if self.blocking.matrix:
-            rows = math.gcd(rows, self._band() // self.blocking.threads[0])
-        return rows, columns
+            return initial + self._by_matrices(places)
+        return self._in_registers(initial, places)
+
+    def workgroup_memory(self, key: object, name: str, element: str, count: int) -> KernelBuffer:
+        """Return an array in workgroup memory, which all code with the same key shares."""
+        known = self.c.interface.buffers_by_key.get(key)
+        return known or self.c.interface.buffer(key, name, element, count, "Workgroup")
 
     def _band(self) -> int:
         """Return how many rows of sums the subgroups hand over at a time."""
         return self.blocking.band(self.schedule.workgroup // self.c.target.subgroup_size)
 
-    def _address(self, side: int, term: Vector, place: Vector) -> Vector:
+    def address(self, side: int, term: Vector, place: Vector) -> Vector:
         """Return where an element of a block lies in workgroup memory.
 
         Matrices load the terms of a row at once. Otherwise an invocation loads its rows of one
@@ -134,31 +149,26 @@ class BlockedProduct:
             return place * (self.blocking.depth + PADDING) + term
         return term * self.blocking.block[side] + term // WIDTH * PADDING + place
 
-    def _each_depth(self, initial: list[Any], body: _BlockStep) -> list[Any]:
-        """Emit the loop that loads both blocks into workgroup memory, and runs `body`."""
-        c, depth, terms = self.c, self.blocking.depth, self._volume(self.member.serial)
-        blocks = [
-            c.interface.buffer(
-                (self.member.nest.op, side),
-                "block",
-                ir.element_of(access.value.type),
-                self.blocking.elements_of(side),
-                "Workgroup",
-            )
-            for side, access in enumerate(self.operands)
-        ]
+    def each_depth(self, initial: list[Any], body: BlockStep) -> list[Any]:
+        """Emit the loop that runs `one_depth` over all the terms."""
+        c, terms = self.c, self.volume(self.member.serial)
+        bounds = [index(c, 0), terms, index(c, self.blocking.depth)]
+        return c.count(bounds, initial, lambda start, x: self.one_depth(start, x, body))
 
-        def step(start: Vector, carried: list[Any]) -> list[Any]:
-            for side, block in enumerate(blocks):
-                self._load(side, block, start)
-            c.barrier(orders_buffers=False)
-            results = body(blocks, compute("arith.minsi", terms - start, depth), carried)
-            c.barrier(orders_buffers=False)
-            return results
+    def one_depth(self, start: Vector, carried: list[Any], body: BlockStep) -> list[Any]:
+        """Load both blocks of some terms into workgroup memory, and run `body`."""
+        c, blocking, blocks = self.c, self.blocking, list[KernelBuffer]()
+        for side, access in enumerate(self.operands):
+            key, element = (self.member.nest.op, side), ir.element_of(access.value.type)
+            blocks.append(self.workgroup_memory(key, "block", element, blocking.elements_of(side)))
+            self.load(side, blocks[-1], start)
+        c.barrier(orders_buffers=False)
+        left = self.volume(self.member.serial) - start
+        results = body(blocks, compute("arith.minsi", left, blocking.depth), carried)
+        c.barrier(orders_buffers=False)
+        return results
 
-        return c.count([index(c, 0), terms, index(c, depth)], initial, step)
-
-    def _load(self, side: int, block: KernelBuffer, start: Vector) -> None:
+    def load(self, side: int, block: KernelBuffer, start: Vector) -> None:
         """Copy one operand's block to workgroup memory. Neighbours take neighbouring elements."""
         c, access, size = self.c, self.operands[side], self.schedule.workgroup
         loops = self.member.serial, self.sides[side]
@@ -181,14 +191,14 @@ class BlockedProduct:
             value = operands.read(c, access, indices)
             if self.member.nest.is_a_sum_of_products:  # A product of -0.0 changes no sum.
                 value = exists.choose(value, 0.0 if side else -0.0)
-            base = self._address(side, firsts[0], firsts[1])
-            memory.write(c, block, base + self._address(side, *offsets), value)
+            base = self.address(side, firsts[0], firsts[1])
+            memory.write(c, block, base + self.address(side, *offsets), value)
 
     def _in_registers(self, initial: Vector, places: list[Vector]) -> Vector:
         c, nest = self.c, self.member.nest
 
         def add_one(blocks: list[KernelBuffer], term: Vector, total: Vector) -> Vector:
-            addresses = (self._address(side, term, x) for side, x in enumerate(places))
+            addresses = (self.address(side, term, x) for side, x in enumerate(places))
             factors = [memory.read(c, *each) for each in zip(blocks, addresses, strict=True)]
             ordered = [factors[self.operands.index(access)] for access in nest.inputs]
             assert nest.body
@@ -203,7 +213,7 @@ class BlockedProduct:
                 carried = [add_one(blocks, index(c, term), *carried)]
             return carried
 
-        total: Vector = self._each_depth([initial], add_terms)[0]
+        total: Vector = self.each_depth([initial], add_terms)[0]
         return total
 
     def _by_matrices(self, places: list[Vector]) -> Vector:
@@ -223,7 +233,7 @@ class BlockedProduct:
         def add_terms(blocks: list[KernelBuffer], _: Vector, sums: list[Any]) -> list[Any]:
             def load(side: int, term: int, place: Vector) -> Any:
                 start, stride = (
-                    self._address(side, index(c, term), place),
+                    self.address(side, index(c, term), place),
                     self.blocking.depth + PADDING,
                 )
                 return MatrixPlace(blocks[side], start, stride, bool(side)).load(c, shapes[side])
@@ -241,10 +251,10 @@ class BlockedProduct:
         zeros = (
             [matrix_types.emit(c, "CompositeConstruct", of_sums, [zero])] * len(tops) * len(lefts)
         )
-        sums = iter(self._each_depth(zeros, add_terms))
+        sums = iter(self.each_depth(zeros, add_terms))
         # Handing over one band at a time leaves room in workgroup memory for more workgroups.
         stride, each_has, bands = columns + PADDING, band // self.blocking.threads[0], []
-        room = c.interface.buffer(c.op, "sums", total, band * stride, "Workgroup")
+        room = self.workgroup_memory(self.member.nest.op, "sums", total, band * stride)
         for _ in tops:
             for left in lefts:
                 MatrixPlace(room, top * stride + left, stride).store(c, next(sums))

@@ -49,6 +49,10 @@ def _call(name: str, x: Vector) -> Vector:
     return result
 
 
+def exponential(x: Vector) -> Vector:
+    return _call("exp", x)
+
+
 def _terms(x: Vector, single: int, double: int) -> range:
     return range(double if x.element == "f64" else single)
 

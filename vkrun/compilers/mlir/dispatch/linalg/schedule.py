@@ -48,6 +48,7 @@ class Schedule(NamedTuple):
     across: tuple[int, ...] | None = None
     sliced: int | None = None  # A dimension along which the tile is worked on in slices.
     blocking: Blocking | None = None
+    scores: Blocking | None = None  # In an attention, that of the queries times the keys.
     # How many invocations lie side by side along each dimension. They take turns, element by
     # element, and also in a loop that they share.
     spread: tuple[int, ...] | None = None
@@ -89,6 +90,7 @@ class Schedule(NamedTuple):
         if blocking := self.blocking:
             how = f"{sizes(blocking.tile)} in each invocation"
             how = f"{sizes(blocking.matrix)} cooperative matrices" if blocking.matrix else how
+            how += ", with no scores stored" * bool(self.scores)
             return f"blocks of {sizes((*blocking.block, blocking.depth))}, {how}"
         unrolled = f"unrolled {sizes(self.steps)}" + f", {self.repeats} in turn" * (
             self.repeats > 1

@@ -6,7 +6,7 @@ the scores of the whole never exist. Any chain with a temporary that dwarfs its 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from xdsl.dialects import builtin
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -31,13 +31,18 @@ class _UnsplittableError(Exception):
     """Some op mixes the rows, or cannot be moved past the others."""
 
 
-def split(block: Block, target: CompileTarget) -> None:
-    """Put a loop around each such chain in a block. No two of its memrefs may overlap."""
+def split(block: Block, target: CompileTarget, fused: Container[Operation]) -> None:
+    """Put a loop around each such chain in a block. No two of its memrefs may overlap.
+
+    The `fused` ops will store nothing between them, and are left alone.
+    """
     budget = _BYTES_ON_A_CPU if target.is_cpu else _BYTES_ON_A_GPU
     for op in [op for op in block.ops if ir.name_of(op) == "memref.alloc"]:
         [temporary] = op.results
         dynamic_axes, nbytes = _size_of(temporary)
         if op.parent is not block or _DONE in op.attributes:
+            continue
+        if any(user in fused for user in editing.users_of(temporary)):
             continue
         for axis in range(len(ir.shape_of(temporary.type))):
             if (dynamic_axes > 1 or nbytes > 2 * budget) and (
