@@ -16,11 +16,12 @@ from random import Random
 
 import vkrun
 from tests.compilers.mlir.random_programs.judging import FAMILIES, disagreement, has_wide_types
-from vkrun.compilers.mlir.dispatch.rewrites import row_blocks
+from vkrun.compilers.mlir.dispatch.rewrites import attention_chains, row_blocks
 from vkrun.compilers.mlir.strategies import (
     cpu,
     cpu_vectors,
     merged_dispatches,
+    packed_weights,
     schedules,
     split_reduction,
     transposed_operands,
@@ -53,6 +54,10 @@ def shuffle_schedules(seed):
     transposed_operands._LARGE_BYTES, transposed_operands._MANY_READS = 0, 16
     merged_dispatches._MANY_DISPATCHES = 4
     row_blocks._BYTES_ON_A_CPU, row_blocks._DWARFS = 2048, 1
+    packed_weights._LARGE_BYTES, cpu_vectors._ENOUGH_WORKGROUPS = 0, 1
+    attention_chains._FEWEST_QUERIES = attention_chains._FEWEST_IN_ALL = 2
+    find = attention_chains.find
+    attention_chains.find = lambda block, x: find(block, x._replace(is_cpu=bool(x.loop_budget)))
 
     def any_one(group, target, copies=1):
         return [random.choice(candidates(group, target._replace(is_cpu=random.random() < 0.5)))]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import vkrun
 from tests.compilers.mlir.helpers import load, random, temporary_bytes
 from tests.compilers.mlir.models import ModelWriter
-from vkrun.compilers.mlir.dispatch.rewrites import row_blocks
+from vkrun.compilers.mlir.dispatch.rewrites import attention_chains, row_blocks
 
 KEYS, VALUES = random(200, 6), random(200, 5)
 
@@ -16,6 +16,7 @@ KEYS, VALUES = random(200, 6), random(200, 5)
 def small_blocks(monkeypatch):
     for name in "_BYTES_ON_A_CPU", "_BYTES_ON_A_GPU":
         monkeypatch.setattr(row_blocks, name, 32 << 10)
+    monkeypatch.setattr(attention_chains, "find", lambda *_: ())
 
 
 def softmax(x, axis):

@@ -89,6 +89,12 @@ class Layers(Draft):
             x = self.w.binary("subf", x, self.w.each(CLAMP, self.w.row_sums(x)))
         self.add(self.w.binary("addf", x, self.like(x.shape)) if self.chance() else x)
 
+    def op_attention(self):
+        self.op_linear()
+        for _ in range(self.number(0, 2)):
+            self.pick([self.op_elementwise, self.op_normalise])()
+        self.op_linear()
+
     def op_columns(self):
         x, body = self.take(), "%y = arith.maximumf %x0, %x1 : f32"
         best = self.w.generic("ij->j", [x], self.w.filled(x.shape[1:], -9.0), body)

@@ -123,6 +123,23 @@ def test_heads_may_share_keys_and_lengths_be_dynamic(family, tmp_path):
     assert temporary_bytes(function) == 0
 
 
+def test_a_reshape_may_merge_the_heads_between_the_products(family, tmp_path):
+    w, queries, keys = ModelWriter(), random(2, 17, 4), random(2, 9, 4)
+    operands = w.argument(queries.shape), w.argument(keys.shape), w.filled((2, 17, 9), 0.0)
+    scores, bias = w.contract("hqd,hkd->hqk", *operands), random(34, 9)
+    rows = w.let(
+        f"tensor.collapse_shape {scores.name} [[0, 1], [2]] : {scores.type} into {{T}}", (34, 9)
+    )
+    rows = w.softmax(w.binary("addf", rows, w.argument(bias.shape)))
+    sizes = f"[[0, 1], [2]] output_shape [2, 17, 9] : {rows.type} into {{T}}"
+    weights = w.let(f"tensor.expand_shape {rows.name} {sizes}", scores.shape)
+    text = w.text(w.contract("hqk,hkd->hqd", weights, operands[1], w.filled(queries.shape, 0.0)))
+    function = load(tmp_path, text, family)
+    expected = softmax(queries @ keys.swapaxes(1, 2) + bias.reshape(2, 17, 9)) @ keys
+    assert_allclose(function(queries, keys, bias), expected, atol=1e-5)
+    assert len(dispatches_of(function)) == 1
+
+
 def test_a_softmax_along_the_queries_is_not_fused(family, tmp_path):
     w = ModelWriter()
     text = w.text(mixed(w, w.transposed(w.softmax(w.transposed(scores_of(w))))))

@@ -70,6 +70,13 @@ def users_of(memref: SSAValue) -> Iterator[Operation]:
             yield op
 
 
+def reshaped(memref: SSAValue) -> SSAValue:
+    """Return the memref of which this one is a reshape, or else itself."""
+    while isinstance(memref, OpResult) and ir.name_of(memref.op) in nests.RESHAPES:
+        memref = memref.op.operands[0]
+    return memref
+
+
 def is_view(op: Operation) -> bool:
     """Return whether an op only shows its first operand in another way."""
     name = ir.name_of(op)

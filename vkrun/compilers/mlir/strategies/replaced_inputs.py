@@ -14,9 +14,7 @@ from vkrun.compilers.mlir.dispatch.regions import LinalgRegion
 
 def is_own_weight(access: NestAccess, graph: GraphBuilder) -> bool:
     """Return whether an input is a whole weight, indexed directly, that no other op reads."""
-    value = access.value
-    while isinstance(value, OpResult) and ir.name_of(value.op) in nests.RESHAPES:
-        value = value.op.operands[0]
+    value = editing.reshaped(access.value)
     return (
         graph.is_weight(value) and None not in access.loops and len([*editing.users_of(value)]) < 2
     )

@@ -20,6 +20,7 @@ from vkrun.compilers.mlir.codegen.linalg.tiles import Tile
 from vkrun.compilers.mlir.codegen.math.functions import exponential
 from vkrun.compilers.mlir.codegen.ops import reductions
 from vkrun.compilers.mlir.dispatch.linalg.fusion import Group
+from vkrun.compilers.mlir.dispatch.linalg.nests import root_of
 from vkrun.compilers.mlir.dispatch.linalg.schedule import Schedule
 from vkrun.compilers.mlir.dispatch.linalg.scores import ScoreOp, Scores
 
@@ -49,7 +50,7 @@ class FusedAttention(BlockedProduct):
 
     @property
     def _weights(self) -> ScoreOp:
-        return self._scores.results[self.operands[0].base]
+        return self._scores.results[root_of(self.operands[0].value)]
 
     def each_depth(self, initial: list[Any], body: BlockStep) -> list[Any]:
         def step(start: Vector, carried: list[Any]) -> list[Any]:
@@ -61,7 +62,7 @@ class FusedAttention(BlockedProduct):
         if side:
             super().load(side, block, start)
             return
-        weights = self._results_of(self._weights)[self.operands[0].base]
+        weights = self._results_of(self._weights)[root_of(self.operands[0].value)]
         addresses = self.address(0, self._places[1], self._places[0])
         memory.write(self.c, block, addresses, self._tile.inside.choose(weights, -0.0))
         self.c.op = self.member.nest.op
@@ -69,8 +70,9 @@ class FusedAttention(BlockedProduct):
     def finish(self, tile: Tile) -> None:
         self._enter(index(self.c, 0))
         after, results = self.group[self.position + 1 :], self._scores.results
-        read = {x.base for member in after for x in member.nest.inputs} & results.keys()
-        tile.held |= {x: self._results_of(op)[x] for x, op in results.items() if x in read}
+        views = {x.base: root_of(x.value) for member in after for x in member.nest.inputs}
+        read = {view: self._results_of(results[x])[x] for view, x in views.items() if x in results}
+        tile.held |= read
         tile.run(after)
         tile.held = {x: value for x, value in tile.held.items() if x not in read}
         tile.store(self.group)
@@ -120,23 +122,26 @@ class FusedAttention(BlockedProduct):
                 tile.hold(op.member, [self._first.sums(initial, self._places)])
             else:
                 tile.run([op.member])
-            self._known[op] = tile.held
+            self._known[op] = _outputs(op, tile)
         return self._known[op]
 
     def _tile_for(self, op: ScoreOp, given: _Results | None = None) -> Tile:
         """Return a tile that holds what an op reads."""
-        whole = self._tile
-        indices = whole.indices if op.has_keys else whole.indices[:-1]
+        whole, first = self._tile, self._first.member
+        sizes, indices = [self._first.volume([loop]) for loop in first.shared], list[Vector]()
+        for outer, *merged in op.axes:
+            indices.append(whole.indices[outer])
+            for axis in merged:
+                indices[-1] = indices[-1] * sizes[axis] + whole.indices[axis]
         shape = whole.shape if op.has_keys else (whole.shape[0], 1)
         tile = Tile(self.c, indices, shape, whole.inside, whole.schedule)
-        tile.held = {x: self._results_of(source)[x] for x, source in op.sources.items()} | (
-            given or {}
-        )
+        read = {x: self._results_of(source)[x] for x, source in op.sources.items()} | (given or {})
+        views = ((x.base, root_of(x.value)) for x in op.member.nest.accesses)
+        tile.held = {view: read[root] for view, root in views if root in read}
         return tile
 
     def _combiners(self, op: ScoreOp) -> dict[SSAValue, str]:
-        nest = op.member.nest
-        return dict(zip((x.base for x in nest.outputs), nest.combiners or (), strict=True))
+        return dict(zip(op.outputs, op.member.nest.combiners or (), strict=True))
 
     def _identities(self, op: ScoreOp) -> _Results:
         shape = self.blocking.tile[0], 1
@@ -149,7 +154,7 @@ class FusedAttention(BlockedProduct):
         """Return what a reduction takes from each score. A key past the last gives the identity."""
         identities = self._identities(op)
         (tile := self._tile_for(op, identities)).run([op.member])
-        return {x: tile.inside.choose(tile.held[x], own) for x, own in identities.items()}
+        return {x: tile.inside.choose(own, identities[x]) for x, own in _outputs(op, tile).items()}
 
     def _with_terms(self, op: ScoreOp, parts: _Results) -> _Results:
         """Return an invocation's own parts of a reduction, with its current keys."""
@@ -187,6 +192,10 @@ class FusedAttention(BlockedProduct):
             start = self._results_of(op.sources[temporary])[temporary]
             totals[temporary] = compute(name, start, _along_keys(name, everyones))
         return totals
+
+
+def _outputs(op: ScoreOp, tile: Tile) -> _Results:
+    return {root_of(each.value): tile.held[each.base] for each in op.member.nest.outputs}
 
 
 def _flat(parts: dict[ScoreOp, _Results]) -> list[Vector]:

@@ -13,6 +13,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch.linalg.fusion import GroupMember
+from vkrun.compilers.mlir.dispatch.linalg.nests import root_of
 
 _MAXIMA = ["arith.maximumf"], ["arith.maxnumf"]
 
@@ -22,8 +23,15 @@ class ScoreOp:
     """One such op. The loop over the keys, if it has one, is the last of its space."""
 
     member: GroupMember
+    # For each dimension of its space, those of the scores' space that it merges.
+    axes: Sequence[Sequence[int]]
     has_keys: bool
     sources: Mapping[SSAValue, "ScoreOp"]  # For each temporary that it reads, the last writer.
+
+    @property
+    def outputs(self) -> list[SSAValue]:
+        """The temporaries that it writes."""
+        return [root_of(each.value) for each in self.member.nest.outputs]
 
     @property
     def reduces(self) -> bool:
@@ -58,9 +66,13 @@ class Scores(NamedTuple):
     """All the ops in front of one product."""
 
     ops: Sequence[ScoreOp]  # In their order.
-    results: Mapping[SSAValue, ScoreOp]  # The last writer of each temporary.
     queries: tuple[int, ...]  # The dimensions of the product's space that no key or value has.
     columns: tuple[int, ...]  # Those that only the values have. The ops' space lacks them.
+
+    @property
+    def results(self) -> dict[SSAValue, ScoreOp]:
+        """The last writer of each temporary."""
+        return {temporary: op for op in self.ops for temporary in op.outputs}
 
     @property
     def product(self) -> ScoreOp:
@@ -103,20 +115,23 @@ class _Terms:
             return self._of_a_result(op, value.op, value.index)
         assert nest.body
         access = nest.accesses[nest.body.args.index(value)]
-        if (source := op.sources.get(access.base)) is None:
-            if None in access.loops and "serial" in op.member.indexing(access):
+        if (source := op.sources.get(root := root_of(access.value))) is None:
+            indexing = op.member.indexing(access)
+            if "serial" in indexing:
                 return self._number("element", value)
-            return self._number("element", (access.base, *op.member.indexing(access)))
+            axes = (tuple(op.axes[x]) if isinstance(x, int) else x for x in indexing)
+            return self._number("element", (access.base, *axes))
         own = source.member.nest
         if source.reduces or source.member.serial or not own.body:
-            return self._number("total", source, access.base)
-        position = [each.base for each in own.outputs].index(access.base)
-        return self._of(source, ir.terminator_of(own.op).operands[position])
+            return self._number("total", source, root)
+        return self._of(source, ir.terminator_of(own.op).operands[source.outputs.index(root)])
 
     def _of_a_result(self, op: ScoreOp, inner: Operation, position: int) -> int:
         if (name := ir.name_of(inner)) == "linalg.index":
             shared, loop = op.member.shared, ir.get(inner, "dim")
-            return self._number(name, shared.index(loop) if loop in shared else None)
+            return self._number(
+                name, tuple(op.axes[shared.index(loop)]) if loop in shared else None
+            )
         settings = sorted({**inner.attributes, **inner.properties}.items())
         details = position, *map(ir.spelled, (*inner.result_types, *(x for _, x in settings)))
         return self._number(name, details, *(self._of(op, each) for each in inner.operands))

@@ -17,6 +17,7 @@ from vkrun.compilers.mlir.dispatch import editing
 from vkrun.compilers.mlir.dispatch.editing import Number
 from vkrun.compilers.mlir.dispatch.linalg import nests
 from vkrun.compilers.mlir.dispatch.linalg.nests import NestAccess
+from vkrun.compilers.mlir.dispatch.rewrites.matching import MismatchError, require, require_can_wait
 from vkrun.compilers.mlir.ir import assertions
 from vkrun.compilers.mlir.target import CompileTarget
 
@@ -25,10 +26,6 @@ _BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2 << 20, 16 << 20
 _FEWEST_ROWS, _DYNAMIC_ROWS = 32, 256
 _DWARFS = 4  # By this factor.
 _DONE = "vkrun.row_block"  # The attribute of a temporary whose dynamic size is that of one block.
-
-
-class _UnsplittableError(Exception):
-    """Some op mixes the rows, or cannot be moved past the others."""
 
 
 def split(block: Block, target: CompileTarget, fused: Container[Operation]) -> None:
@@ -50,7 +47,7 @@ def split(block: Block, target: CompileTarget, fused: Container[Operation]) -> N
             ):
                 try:
                     chain = _Chain(temporary, axis)
-                except _UnsplittableError:
+                except MismatchError:
                     continue
                 if chain.is_worth_it or nbytes > target.max_buffer_bytes:
                     chain.run_in_blocks(rows)
@@ -110,7 +107,7 @@ class _Chain:
     def _follow(self, value: SSAValue, axis: int) -> None:
         """Note where the rows of a memref lie, in it and in each reshape of it or to it."""
         if value in self._axes:
-            _require(self._axes[value] == axis)
+            require(self._axes[value] == axis)
             return
         self._axes[value] = axis
         if _name_of(value) == "memref.alloc" and self._is_large(value):
@@ -132,11 +129,11 @@ class _Chain:
                     yield op, value
 
     def _add(self, op: Operation, through: SSAValue) -> None:
-        _require(not ir.name_of(op).startswith("gpu."))
+        require(not ir.name_of(op).startswith("gpu."))
         nest = nests.nest_of(op)
         own = [x.loops[self._axes[through]] for x in nest.accesses if x.value is through]
         loop = own[0] if own else None
-        _require(loop is not None and loop not in nest.reduced and nest.vectorises)
+        require(loop is not None and loop not in nest.reduced and nest.vectorises)
         assert loop is not None
         self._loops[op] = loop
         for access in nest.accesses:
@@ -146,29 +143,21 @@ class _Chain:
                 and self._is_large(access.value)
                 and _name_of(nests.root_of(access.value)) == "memref.alloc"
             ):
-                _require(axis is not None)
+                require(axis is not None)
                 self._follow(access.value, axis or 0)
 
     def _check_the_others(self) -> None:
         """Refuse the chain unless it can run after all other ops in its span, block by block."""
-        _require(self._temporary in self._inner)
+        require(self._temporary in self._inner)
         written = {nests.root_of(value) for value in self._axes}
-        read = set[SSAValue]()
-        for op in [*self._order][self._order[self._ops[0]] : self._order[self._ops[-1]] + 1]:
-            if ir.name_of(op) not in nests.NAMES:
-                is_harmless = editing.is_view(op) or ir.name_of(op) in editing.NO_ACCESS
-                _require(is_harmless or not (op.regions or any(map(ir.is_memref, op.operands))))
-                continue
-            for root, access, writes in nests.nest_of(op).touched:
-                if op not in self._loops:
-                    _require(root not in written and not (writes and root in read))
-                elif root in written:
+        require_can_wait(self._loops, self._order)
+        for op, loop in self._loops.items():
+            for root, access, _ in nests.nest_of(op).touched:
+                if root in written:
                     axis = self._axes.get(access.value) if access else None
-                    _require(access and axis is not None and access.loops[axis] == self._loops[op])
-                else:
-                    read.add(root)
+                    require(access and axis is not None and access.loops[axis] == loop)
         views = [x for x in self._axes if _name_of(x) not in nests.RESHAPES]
-        _require(len(views) == len(written))  # Two slices of one buffer may have other rows.
+        require(len(views) == len(written))  # Two slices of one buffer may have other rows.
 
     def run_in_blocks(self, rows: int) -> None:
         """Replace the ops by a loop over whole blocks, and by one more block for what is left."""
@@ -239,11 +228,6 @@ class _Chain:
                     Rewriter.replace_op(position, [], [moved])
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise _UnsplittableError
-
-
 def _name_of(value: SSAValue) -> str:
     return ir.name_of(value.op) if isinstance(value, OpResult) else ""
 
@@ -251,7 +235,7 @@ def _name_of(value: SSAValue) -> str:
 def _axis_along(access: NestAccess, loop: int) -> int | None:
     """Return the axis that a loop indexes. It must index no other, and nothing else that one."""
     axes = [axis for axis, factors in enumerate(access.factors) if loop in factors]
-    _require([access.loops[axis] for axis in axes] in ([], [loop]))
+    require([access.loops[axis] for axis in axes] in ([], [loop]))
     return axes[0] if axes else None
 
 
