@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests import support
-from tests.compilers.mlir.helpers import compile_to_spirv, indices, kernel, save
+from tests.compilers.mlir.helpers import compile_to_spirv, indices, kernel, load, save
 from vkrun.compilers.mlir.codegen.converter import Converter
 
 # Each needs something of the whole kernel that only its last ops show.
@@ -35,3 +36,16 @@ def test_no_op_is_converted_twice(name, device, tmp_path, monkeypatch):
     monkeypatch.setattr(Converter, "convert", lambda c, op: counts.update([op]) or convert(c, op))
     compile_to_spirv(path, device)
     assert set(counts.values()) == {1}
+
+
+def test_a_loop_may_hold_many_masked_stores(device, tmp_path):
+    """SwiftShader's compiler could take twice as long for each."""
+    body = f"""{indices(0, 1, 2)}
+    %mask = vector.load %on[%c0] : memref<48xi1>, vector<48xi1>
+    scf.for %i = %c0 to %c2 step %c1 {{
+      %ones = arith.constant dense<1> : vector<48xi32>
+      vector.maskedstore %x[%i, %c0], %mask, %ones : memref<2x48xi32>, vector<48xi1>, vector<48xi32>
+    }}"""
+    function = load(tmp_path, kernel("%on: memref<48xi1>, %x: memref<2x48xi32>", body), device)
+    function(on := np.arange(48) % 3 == 0, x := np.zeros((2, 48), np.int32), grid=1)
+    assert (x == on).all()
