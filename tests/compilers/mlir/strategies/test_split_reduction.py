@@ -11,6 +11,7 @@ from tests.compilers.mlir.helpers import (
     random,
     save,
     small_integers,
+    temporary_bytes,
 )
 from tests.compilers.mlir.models import ModelWriter
 
@@ -62,3 +63,47 @@ def test_a_long_softmax_gives_the_same_bits_each_time(family, tmp_path):
     powers = np.exp(x.astype(float))
     assert_allclose(first := function(x), powers / powers.sum(), rtol=2e-5)
     assert_array_equal(function(x), first)
+
+
+TORCH_ARGMAX = """
+func.func @f(%x: !rows) -> tensor<3xi32> {
+  %lowest = arith.constant dense<0xFF800000> : tensor<3xf32>
+  %zeros = arith.constant dense<0> : tensor<3xi32>
+  %r:2 = linalg.generic {
+    indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>,
+                     affine_map<(i, j) -> (i)>],
+    iterator_types = ["parallel", "reduction"]
+  } ins(%x : !rows) outs(%lowest, %zeros : tensor<3xf32>, tensor<3xi32>) {
+  ^body(%own: f32, %best: f32, %index: i32):
+    %j = linalg.index 1 : index
+    %here = arith.index_cast %j : index to i32
+    %larger = arith.maximumf %own, %best : f32
+    %wins = arith.cmpf ogt, %own, %best : f32
+    %chosen = arith.select %wins, %here, %index : i32
+    linalg.yield %larger, %chosen : f32, i32
+  } -> (tensor<3xf32>, tensor<3xi32>)
+  return %r#1 : tensor<3xi32>
+}"""
+TOSA_ARGMAX = """
+func.func @f(%x: !rows) -> tensor<3xi32> {
+  %r = tosa.argmax %x {axis = 1 : i32} : (!rows) -> tensor<3xi32>
+  return %r : tensor<3xi32>
+}"""
+
+
+@pytest.mark.parametrize("form", ["torch", "tosa", "last"])
+def test_a_long_argmax_keeps_its_order(family, tmp_path, form):
+    x = small_integers(0, (3, 40_009), "f4")
+    x[0, [20_000, 20_001, 30_000]], x[1, -1] = 9, 9
+    x[2, [777, 9000]] = np.nan if form == "tosa" else 9
+    text = (
+        TOSA_ARGMAX
+        if form == "tosa"
+        else TORCH_ARGMAX.replace("ogt", "oge" if form == "last" else "ogt")
+    )
+    function = load(tmp_path, f"!rows = tensor<3x40009xf32>{text}", family)
+    assert function(x).tolist() == (
+        [30_000, 40_008, 9000] if form == "last" else [20_000, 40_008, 777]
+    )
+    is_split = temporary_bytes(function) > 3 * 100 * 4
+    assert is_split == (form != "last" and not family.engine.quirks.may_stop_loops)

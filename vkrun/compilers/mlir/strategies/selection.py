@@ -13,6 +13,7 @@ from vkrun.compilers.mlir.strategies import (
     packed_weights,
     registry,
     single_kernel,
+    split_argmax,
     split_reduction,
     transposed_operands,
     winograd,
@@ -27,6 +28,7 @@ STRATEGIES: list[Strategy] = [
     packed_weights.candidates,
     transposed_operands.candidates,
     split_reduction.candidates,
+    split_argmax.candidates,
     single_kernel.candidates,
 ]
 
