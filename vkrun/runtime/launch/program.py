@@ -53,7 +53,7 @@ class Program(KernelModule):
         super().__init__(analysis, entry)
         self.rewrites: dict[Module, Program] = {}  # What instruments have made of it.
         self.widens_accesses = False  # Whether its vectors should move as 64-bit words.
-        self.is_from_linalg = False  # Whether vkrun has scheduled it, so that no index is a user's.
+        self.is_from_linalg = False  # Whether vkrun has scheduled it, and checks its lookups.
         self.is_validated = False  # Whether spirv-val accepted it when vkrun compiled it.
         self.uses_matrices = "CooperativeMatrixKHR" in self.reflection.capabilities
         self.samplers = chosen_samplers(self.entry.bindings, samplers)

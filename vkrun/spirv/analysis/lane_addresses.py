@@ -72,8 +72,16 @@ class StorePair(NamedTuple):
     variable: int
     position: LaneIndex  # That of every second element: of the first store's, then the second's.
     values: tuple[int, int]
-    last_pointer: int
+    last: Instruction
     span: range  # The constant offsets of all their elements.
+
+
+class LoopCounter(NamedTuple):
+    """An index that is the same in all lanes, and grows by a constant in each iteration."""
+
+    phi: int
+    copy: int  # The id by which the loop's body knows it.
+    step: int
 
 
 class LaneAddresses:
@@ -83,9 +91,8 @@ class LaneAddresses:
         self._module, self._constants = analysis.module, analysis.constants
         self.lanes = entry.local_size[0]
         self.loads: dict[int, LaneLoad] = {}  # By their results.
-        self.stores: dict[int, StorePair] = {}  # By the pointers of both.
-        # For the next value of each loop's counter, its phi, the body's copy of that, and its step.
-        self.counters: dict[int, tuple[int, int, int]] = {}
+        self.stores: dict[Instruction, StorePair] = {}  # By both of their instructions.
+        self.counters: dict[int, LoopCounter] = {}  # By their next values.
         # For each term that differs between lanes, the most by which it exceeds lane 0's.
         self.reaches: dict[int, int] = {}
         self.first_block = 0  # The label of the entry point's.
@@ -96,6 +103,7 @@ class LaneAddresses:
         self._zero = LaneIndex((), (0,) * self.lanes)
         if any(self._module.find(Op.InBoundsAccessChain)):
             self._divergence = Divergence(analysis, entry.function)
+            self._store_counts = Counter(self._module.find(Op.Store))
             self.first_block = next(iter(self._divergence.flow.blocks))
             for label, block in self._divergence.flow.blocks.items():
                 if label not in self._divergence.blocks:
@@ -178,14 +186,14 @@ class LaneAddresses:
                 if is_uniform and len(terms) == 1 and terms[0][1] == 1 and step > 0:
                     copy = self._module.define(terms[0][0])
                     if copy.opcode == Op.CopyObject and copy.operands == (phi.result,):
-                        self.counters[value] = phi.result, copy.result, step
+                        self.counters[value] = LoopCounter(phi.result, copy.result, step)
 
     def _pair_stores(self, block: list[Instruction]) -> None:
         """Pair up stores between which nothing else touches memory."""
         first = None
         for each in (each for each in block if each.opcode in _ORDERED):
             if first and (pair := self._as_pair(first, each)):
-                self.stores[first.pointer] = self.stores[each.pointer] = pair
+                self.stores[first] = self.stores[each] = pair
                 first = None
             else:
                 first = each
@@ -193,6 +201,8 @@ class LaneAddresses:
     def _as_pair(self, *stores: Instruction) -> StorePair | None:
         if any(each.opcode != Op.Store or len(each.operands) > 2 for each in stores):
             return None
+        if any(self._store_counts[each] > 1 for each in stores):
+            return None  # The rewrite could not tell it from its twin.
         module, (first, second) = self._module, stores
         chains, kind = (
             [module.define(each.pointer) for each in stores],
@@ -213,9 +223,7 @@ class LaneAddresses:
             self.length_of(chains[0].base) or len(span)
         ):
             return None
-        return StorePair(
-            chains[0].base, LaneIndex(terms, offsets[::2]), values, second.pointer, span
-        )
+        return StorePair(chains[0].base, LaneIndex(terms, offsets[::2]), values, second, span)
 
     def _is_index(self, instruction: Instruction) -> bool:
         kind = self._module.define(instruction.result_type)

@@ -29,13 +29,13 @@ def with_lane_accesses(module: Module, found: LaneAddresses, push_bytes: int) ->
     """
     code = AddressBuilder(module, found, round_up(push_bytes, ADDRESS_BYTES))
 
-    copies = {copy: phi for phi, copy, _ in found.counters.values()}
+    copies = {each.copy: each.phi for each in found.counters.values()}
 
     def rewrite(each: Instruction) -> Instruction:
         code.visit(each)
         if counter := found.counters.get(each.result):
-            step = code.in_each_lane(code.uint, code.constant(counter[2]))
-            return make(Op.IAdd, each.result_type, each.result, counter[0], step)
+            step = code.in_each_lane(code.uint, code.constant(counter.step))
+            return make(Op.IAdd, each.result_type, each.result, counter.phi, step)
         if phi := copies.get(each.result):
             operands = code.constant(Scope.Subgroup), phi, code.constant(0)
             return make(Op.GroupNonUniformBroadcast, each.result_type, each.result, *operands)
@@ -44,8 +44,8 @@ def with_lane_accesses(module: Module, found: LaneAddresses, push_bytes: int) ->
         if load := found.loads.get(each.result):
             value = (_through_windows if load.windows else _exactly)(code, load, each.result_type)
             return make(Op.CopyObject, each.result_type, each.result, value)
-        if each.opcode == Op.Store and (pair := found.stores.get(each.pointer)):
-            return _paired_store(code, pair) if each.pointer == pair.last_pointer else make(Op.Nop)
+        if each.opcode == Op.Store and (pair := found.stores.get(each)):
+            return _paired_store(code, pair) if each == pair.last else make(Op.Nop)
         return each
 
     code.rewrite_code(rewrite)

@@ -1,4 +1,7 @@
-"""Tidying the loops and branches that MLIR has just serialised, which SwiftShader takes badly."""
+"""Tidying the loops and branches that MLIR has just serialised, which SwiftShader takes badly.
+
+A model file may come to run there, so this is done for every target.
+"""
 
 import itertools
 
@@ -51,6 +54,7 @@ def lengthen_arms(builder: ModuleBuilder) -> None:
 
     SwiftShader searches a loop's blocks breadth first, and visits each once for every short path to
     it. So its time would double with each selection whose arms are about as long as each other.
+    No arm that MLIR writes starts with a phi, which would name the old predecessor.
     """
     code, label, targets = builder.code, 0, dict[int, int]()
     for each in code:

@@ -1,5 +1,7 @@
 """Attention as one kernel on a GPU, which stores no scores. A CPU driver stands in for the GPU."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -145,3 +147,16 @@ def test_a_softmax_along_the_queries_is_not_fused(family, tmp_path):
     text = w.text(mixed(w, w.transposed(w.softmax(w.transposed(scores_of(w))))))
     expected = softmax(KEYS @ QUERIES.T.astype(float)).T @ VALUES
     assert_allclose(load(tmp_path, text, family)(QUERIES, KEYS, VALUES), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(("first", "second"), [("d,d->", ",ke->e"), ("qd,->qk", "qk,ke->qe")])
+def test_products_without_keys_are_no_attention(family, tmp_path, first, second):
+    w, sizes = ModelWriter(), {"q": 20, "d": 3, "k": 4, "e": 5}
+    *shapes, result = ([sizes[x] for x in each] for each in re.split(",|->", first))
+    a, b, values = (np.asarray(random(*each)) for each in (*shapes, (4, 5)))
+    scores = w.contract(first, w.argument(a.shape), w.argument(b.shape), w.filled(result, 0.0))
+    out = w.filled([sizes[x] for x in second.split(">")[1]], 0.0)
+    function = load(tmp_path, w.text(w.contract(second, scores, w.argument((4, 5)), out)), family)
+    assert_allclose(
+        function(a, b, values), np.multiply.outer((a * b).sum(-1), values.sum(0)), atol=1e-5
+    )

@@ -90,6 +90,20 @@ def test_paired_stores_stay_inside_and_in_order(importing, tmp_path, rewrites, e
     assert all(found.stores for _, found, _ in rewrites)
 
 
+def test_two_stores_to_one_place_keep_their_own_values(importing, tmp_path):
+    """A row of two vectors needs no loop, so both ops store in one block."""
+    text = """
+    func.func @f(%x: memref<1x16xf32>, %sum: memref<1xf32>) {
+      linalg.reduce { arith.addf } ins(%x : memref<1x16xf32>) outs(%sum : memref<1xf32>)
+          dimensions = [1]
+      linalg.square ins(%x : memref<1x16xf32>) outs(%x : memref<1x16xf32>)
+      linalg.negf ins(%x : memref<1x16xf32>) outs(%x : memref<1x16xf32>)
+      return
+    }"""
+    load(tmp_path, text, importing)(x := np.arange(16, dtype="f4")[None], np.zeros(1, "f4"))
+    assert_array_equal(x[0], -(np.arange(16) ** 2))
+
+
 def test_a_view_of_a_buffer_is_read_from_its_own_start(importing, tmp_path):
     w, x = ModelWriter(), small_integers(0, (9, 37), "f4")
     function = load(tmp_path, w.text(w.row_sums(w.argument((8, 37)))), importing)

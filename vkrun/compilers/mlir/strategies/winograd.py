@@ -107,7 +107,7 @@ class Winograd:
         with ir.collecting_before(place) as last:
             [output] = found.nest.outputs
             whole = [*map(AffineDimExpr, range(len(output.shape)))]
-            editing.generic_before(place, [(result, whole)], [(output.value, whole)], _added)
+            editing.generic_before(place, [(result, whole)], [(output.value, whole)], _add)
         partitioner.add_ops(graph, ops)
         partitioner.add_ops(graph, [*region.ops[:position], *last, *region.ops[position + 1 :]])
 
@@ -118,23 +118,25 @@ def _transformed_filters(found: _Convolution, graph: GraphBuilder) -> SSAValue:
     shape = [*filters.shape[:axis], *filters.shape[axis + 2 :]]
     whole = [*map(AffineDimExpr, range(len(shape)))]
     image = graph.roots.get(nests.root_of(found.image.value))
-    is_at_load = isinstance(image, BufferRoot) and image.name == "constant"  # The whole region is.
-    is_weight = graph.is_weight(nests.root_of(filters.value)) and not is_at_load
-    is_weight &= filters.value is nests.root_of(filters.value)
-    if is_weight:
+    is_all_at_load = (
+        isinstance(image, BufferRoot) and image.name == "constant"
+    )  # The whole region is.
+    runs_at_load = graph.is_weight(nests.root_of(filters.value)) and not is_all_at_load
+    runs_at_load &= filters.value is nests.root_of(filters.value)
+    if runs_at_load:
         type_ = builtin.MemRefType(builtin.f32, [_POINTS, *shape])
         result = ir.value_before(place, "memref.get_global", (), type_)
         assert isinstance(result, OpResult)
         graph.add_global(result.op)
     with ir.collecting_before(place) as ops:
-        if not is_weight:
+        if not runs_at_load:
             result = ir.allocate_before(place, builtin.f32, [_POINTS, *shape])
         taps = itertools.product(map(AffineExpr.constant, range(3)), repeat=2)
         inputs = [(filters.value, [*whole[:axis], *tap, *whole[axis:]]) for tap in taps]
-        _transform(place, _OF_FILTERS, inputs, _planes(place, result, shape))
+        _transform(place, _OF_FILTERS, inputs, _point_views(place, result, shape))
     with graph.collecting() as steps:
         partitioner.add_ops(graph, ops)
-    graph.add(*[AtLoad(steps)] if is_weight else steps)
+    graph.add(*[AtLoad(steps)] if runs_at_load else steps)
     return result
 
 
@@ -156,7 +158,7 @@ def _transformed_tiles(found: _Convolution) -> SSAValue:
     result, whole = _allocated(found, shape, axis), [*map(AffineDimExpr, range(len(shape)))]
     pixels = ((whole[axis] * 2 + y, whole[axis + 1] * 2 + x) for y in range(4) for x in range(4))
     inputs = [(found.image.value, [*whole[:axis], *at, *whole[axis + 2 :]]) for at in pixels]
-    _transform(place, _OF_TILES, inputs, _planes(place, result, shape))
+    _transform(place, _OF_TILES, inputs, _point_views(place, result, shape))
     return result
 
 
@@ -176,7 +178,9 @@ def _products(found: _Convolution, tiles: SSAValue, weights: SSAValue) -> SSAVal
     ]
     loops = [*dict.fromkeys(loop for each in reversed(named) for loop in each)]
     first, second, total = ([AffineDimExpr(loops.index(x)) for x in each] for each in named)
-    editing.generic_before(place, [(weights, first), (tiles, second)], [(result, total)], _fused)
+    editing.generic_before(
+        place, [(weights, first), (tiles, second)], [(result, total)], _multiply_add
+    )
     return result
 
 
@@ -190,7 +194,9 @@ def _transformed_back(found: _Convolution, products: SSAValue) -> SSAValue:
         for y, x in itertools.product(range(2), repeat=2)
     ]
     whole = [*map(AffineDimExpr, range(len(shape)))]
-    _transform(place, _OF_PRODUCTS, [(x, whole) for x in _planes(place, products, shape)], corners)
+    _transform(
+        place, _OF_PRODUCTS, [(x, whole) for x in _point_views(place, products, shape)], corners
+    )
     return result
 
 
@@ -198,7 +204,7 @@ def _strides_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _planes(place: Operation, memref: SSAValue, shape: Sequence[int]) -> list[SSAValue]:
+def _point_views(place: Operation, memref: SSAValue, shape: Sequence[int]) -> list[SSAValue]:
     """Insert a view of each point's part of a temporary."""
     starts = range(0, _POINTS * math.prod(shape), math.prod(shape))
     return [editing.strided_before(place, memref, x, shape, _strides_of(shape)) for x in starts]
@@ -240,9 +246,9 @@ def _arith(end: Operation, name: str, *operands: SSAValue) -> SSAValue:
     return ir.value_before(end, f"arith.{name}", operands, "f32", flags)
 
 
-def _added(end: Operation, elements: Sequence[SSAValue]) -> Sequence[SSAValue]:
+def _add(end: Operation, elements: Sequence[SSAValue]) -> Sequence[SSAValue]:
     return [_arith(end, "addf", *elements)]
 
 
-def _fused(end: Operation, elements: Sequence[SSAValue]) -> Sequence[SSAValue]:
+def _multiply_add(end: Operation, elements: Sequence[SSAValue]) -> Sequence[SSAValue]:
     return [_arith(end, "addf", elements[2], _arith(end, "mulf", *elements[:2]))]

@@ -31,6 +31,7 @@ _FEWEST_QUERIES, _FEWEST_IN_ALL = 16, 1024
 # A head is narrow. With wider operands, as in two linear layers, computing scores twice never pays.
 _MOST_COLUMNS, _MOST_TERMS = 128, 256
 _MOST_PASSES = 3
+_WIDEST_BYTES = 4  # Blocks of wider elements may not fit in workgroup memory.
 
 
 class Attention(NamedTuple):
@@ -68,38 +69,46 @@ def _volume(nest: Nest, loops: Sequence[int]) -> float:
 
 
 def _attention_of(chain: ScoreAxes, product: Nest, weights: NestAccess) -> Attention:
-    group, along = _group_of(product, chain), chain.axes_along(weights)
+    """Return the attention that ends in a product, if one kernel can compute it and should."""
+    group, axes_along = _group_of(product, chain), chain.axes_along(weights)
     [member] = (each for each in group if each.serial)
-    # The scores' axes, in the order in which the second product has them. The keys come last.
-    space = [axis for loop in (*member.shared, *member.serial) for axis in along.get(loop, ())]
-    require(
-        len(space) == len(along) == chain.rank
-        and [*map(along.get, member.serial)] == [(space[-1],)]
-    )
-    first = {axis: loop for loop, (axis,) in chain.ops[chain.first.op].items()}
-    queries, keys = sorted(chain.first.inputs, key=lambda x: first[space[-1]] in x.used_loops)
+    # This product must have a loop for each axis of the scores, and sum just one: that of the keys.
+    require(len(axes_along) == chain.rank and len(member.serial) == 1)
+    require({*member.serial} <= axes_along.keys() <= {*member.shared, *member.serial})
+    axis_of = {loop: axis for loop, (axis,) in axes_along.items()}
+    space = [axis_of[loop] for loop in (*member.shared, *member.serial) if loop in axis_of]
     [values] = (each for each in product.inputs if each is not weights)
-    columns = [loop for loop in member.shared if loop not in along]
+    only_of_queries = _axes_of_queries(chain, key_axis=space[-1])
     rows = [
-        loop
-        for loop in member.shared
-        if loop in along.keys() - values.used_loops
-        and first[along[loop][0]] in queries.used_loops - keys.used_loops
+        x for x in member.shared if axis_of.get(x) in only_of_queries and x not in values.used_loops
     ]
-    require(
-        columns and values.used_loops >= {*columns} and first[space[-1]] not in queries.used_loops
-    )
+    columns = [loop for loop in member.shared if loop not in axis_of]
+    require(columns and values.used_loops >= {*columns})
+
     require(
         _volume(product, columns) <= _MOST_COLUMNS and _volume(product, rows) >= _FEWEST_QUERIES
     )
-    require(_volume(product, [x for x in member.shared if x in along]) >= _FEWEST_IN_ALL)
+    require(_volume(product, [x for x in member.shared if x in axis_of]) >= _FEWEST_IN_ALL)
+    require(all(x.element_bytes <= _WIDEST_BYTES for x in (*product.inputs, *chain.first.inputs)))
+
     dimensions = (tuple(map(member.shared.index, each)) for each in (rows, columns))
     scores = Scores(_score_ops(chain, space), *dimensions)
     last_pass = scores.results[nests.root_of(weights.value)].first_pass
     require(all(op.first_pass <= last_pass < _MOST_PASSES for op in scores.ops if op.has_keys))
-    axes = {n: along[loop][0] for n, loop in enumerate(member.shared) if loop in along}
+    axes = {n: axis_of[loop] for n, loop in enumerate(member.shared) if loop in axis_of}
     _require_own_queries(chain, group, weights, axes)
     return Attention(group, scores)
+
+
+def _axes_of_queries(chain: ScoreAxes, key_axis: int) -> set[int]:
+    """Return the axes of the scores that the queries have, and the keys do not."""
+    loops = chain.ops[chain.first.op].items()
+    operands = (
+        {axis for loop, (axis,) in loops if loop in x.used_loops} for x in chain.first.inputs
+    )
+    queries, keys = sorted(operands, key=lambda axes: key_axis in axes)
+    require(key_axis in keys - queries)
+    return queries - keys
 
 
 def _group_of(product: Nest, chain: ScoreAxes) -> Group:
