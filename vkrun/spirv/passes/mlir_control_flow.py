@@ -49,26 +49,23 @@ def _result_variables(builder: ModuleBuilder) -> dict[int, int]:
     return found
 
 
-def lengthen_arms(builder: ModuleBuilder) -> None:
-    """Put two empty blocks in front of the first arm of each selection whose other is one block.
+def drop_empty_arms(builder: ModuleBuilder) -> None:
+    """Have each selection with an empty `else` branch straight to its end, which has no phis.
 
-    SwiftShader searches a loop's blocks breadth first, and visits each once for every short path to
-    it. So its time would double with each selection whose arms are about as long as each other.
-    No arm that MLIR writes starts with a phi, which would name the old predecessor.
+    SwiftShader searches a loop's blocks breadth first, and visits each once for every shortest path
+    to it. So its time doubles with each selection that has two arms.
     """
-    code, label, targets = builder.code, 0, dict[int, int]()
-    for each in code:
-        label = each.result if each.opcode == Op.Label else label
-        if each.opcode == Op.Branch:
-            targets[label] = each.target_label
+    code, dropped = builder.code, set[int]()
+    empty = {
+        label.result: branch.target_label
+        for label, branch in itertools.pairwise(code)
+        if label.opcode == Op.Label and branch.opcode == Op.Branch
+    }
     builder.code = code[:1]
     for before, each in itertools.pairwise(code):
         is_selection = before.opcode == Op.SelectionMerge and each.opcode == Op.BranchConditional
-        if is_selection and targets.get(each.false_label) == before.merge_block:
-            path = builder.new_id(), builder.new_id(), each.true_label
-            builder.code.append(each.replace(true_label=path[0]))
-            for label, following in itertools.pairwise(path):
-                builder.add(Op.Label, label)
-                builder.add(Op.Branch, following)
-        else:
+        if is_selection and empty.get(each.false_label) == before.merge_block:
+            dropped.add(each.false_label)
+            builder.code.append(each.replace(false_label=before.merge_block))
+        elif not any(x.opcode == Op.Label and x.result in dropped for x in (before, each)):
             builder.code.append(each)

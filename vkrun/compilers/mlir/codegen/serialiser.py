@@ -24,7 +24,7 @@ from vkrun.spirv.generated_grammar import (
 from vkrun.spirv.module import Instruction, encode_string, make
 from vkrun.spirv.parsing import parse
 from vkrun.spirv.passes import memory_model
-from vkrun.spirv.passes.mlir_control_flow import forward_loop_values, lengthen_arms
+from vkrun.spirv.passes.mlir_control_flow import drop_empty_arms, forward_loop_values
 from vkrun.spirv.requests import Requests
 
 _LONG_LOOP = 64  # A loop with more instructions than this is kept rolled.
@@ -49,7 +49,7 @@ def _complete(code: bytes, kernel: EmittedKernel, file: str) -> bytes:
     builder, needs = ModuleBuilder(parse(code)), kernel.requirements
     marks.resolve(builder, kernel.marks, file)
     forward_loop_values(builder)
-    lengthen_arms(builder)
+    drop_empty_arms(builder)
     subgroups = kernel.subgroups
     builder.sources += Requests(subgroups.required_size, subgroups.reconverges).instructions()
     _name_push_constants(builder, kernel)

@@ -29,12 +29,12 @@ _MOST_UNROLLED, _LARGEST_TILE = 1200, 256
 
 
 def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
-    model = _InstructionCount(group, target)
+    model = _UnoptimisedCostModel(group, target)
     return sorted(dict.fromkeys(map(model.widened, model.schedules())), key=model.cycles)
 
 
-class _InstructionCount(TileCostModel):
-    """Lists the schedules of one group, and guesses the time of each."""
+class _UnoptimisedCostModel(TileCostModel):
+    """Lists the schedules of one group, and counts the instructions of each."""
 
     def schedules(self) -> Iterator[Schedule]:
         main, every = self.main, range(len(self.extents))
