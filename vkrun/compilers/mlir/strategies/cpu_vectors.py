@@ -240,7 +240,7 @@ class _VectorCostModel:
         for access in self.loads[nest]:
             count = math.prod(sides.get(loop, 1) for loop in access.strides)
             loading += count * self._cost_of_a_load(access, member, lanes, whole)
-            vectors += count * bool(lanes.keys() & access.strides)
+            vectors += count * bool(lanes.keys() & access.strides) * (1 + access.is_padded)
             ops += count
             waiting += self._cost_of_lines(access, member, schedule, whole, counts)
         lookups = sum(access is None for _, access, _ in nest.touched) * totals * unrolled
