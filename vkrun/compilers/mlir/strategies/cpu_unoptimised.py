@@ -26,6 +26,7 @@ _SUBGROUP, _WORKGROUP = 150, 1300
 _COMPILING = 0.15  # Its register allocator takes the square of a kernel's cycles.
 _ENOUGH_WORKGROUPS = 32  # It deals them out in 16 batches.
 _MOST_UNROLLED, _LARGEST_TILE = 1200, 256
+_LARGEST_WITHOUT_LOOPS = 16  # A larger tile then shares no load, and its rows crowd the cache.
 
 
 def tiles(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:
@@ -41,9 +42,10 @@ class _UnoptimisedCostModel(TileCostModel):
         contiguous = (x for member in self.group for x in member.contiguous_dimensions)
         axes = [*dict.fromkeys([*contiguous, *reversed(every)])][:3]
         unrollings, sliceable = [*self.unrollings()], [*filter(self._can_slice, every)]
+        largest = _LARGEST_TILE if main.serial else _LARGEST_WITHOUT_LOOPS
         for sides in itertools.product(*(self.sides(axis, 16) for axis in axes)):
             tile = self.tile(dict(zip(axes, sides, strict=True)))
-            for steps in unrollings if math.prod(tile) <= _LARGEST_TILE else ():
+            for steps in unrollings if math.prod(tile) <= largest else ():
                 if math.prod(tile) * math.prod(steps) > _MOST_UNROLLED:
                     continue
                 sliced = next((axis for axis in sliceable if tile[axis] > WIDTH), None)
