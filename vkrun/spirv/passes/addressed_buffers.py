@@ -26,11 +26,10 @@ _ENDS_OF_BLOCKS = Op.SelectionMerge, Op.LoopMerge, Op.Branch, Op.BranchCondition
 
 
 class _AddressedBuffer(NamedTuple):
-    """What the accesses to one variable need. The first three are ids."""
+    """What the accesses to one variable need. The first two are ids."""
 
     address: int
     length: int
-    block: int
     stride: int
 
 
@@ -121,7 +120,6 @@ class AddressBuilder(ModuleBuilder):
             self._buffers[variable] = _AddressedBuffer(
                 self.emit(Op.Load, self.long, member),
                 self.constant(known) if known else self.emit_uint(Op.ArrayLength, variable, 0),
-                block,
                 module.decoration(array, Decoration.ArrayStride) or 0,
             )
         self.lane = self.emit_uint(Op.Load, self._lane_variable)

@@ -61,6 +61,12 @@ def copy_before(place: Operation, op: Operation, values: dict[SSAValue, SSAValue
     return copy
 
 
+def offset_index(position: Operation, offset: Number) -> None:
+    """Make a `linalg.index` count from an offset, in an op that sees slices of its operands."""
+    own = copy_before(position, position, {}).results[0]
+    Rewriter.replace_op(position, [], [ir.arith_before(position, "addi", own, offset)])
+
+
 def users_of(memref: SSAValue) -> Iterator[Operation]:
     """Yield the ops that may read or write a memref, through any of its views too."""
     for op in dict.fromkeys(use.operation for use in memref.uses):

@@ -22,11 +22,10 @@ CONTEXT = Context(allow_unregistered=True)
 CONTEXT.load_dialect(builtin.Builtin)
 _UNKNOWN = builtin.UnknownLoc()
 _PLAIN_LOCATION = re.compile(r'loc\("[^"\\]*":(\d+):(\d+)\)')
+_PLAIN_OR_UNKNOWN = rf"(?:{_PLAIN_LOCATION.pattern}|loc\(unknown\))"
 # An op on one line: its result, its name, its operands, all else, and its line and column.
-_SIMPLE_OP = re.compile(
-    r'(?:%(\d+) = )?("[\w.]+")\(([%\w, ]*)\)( .*) (?:loc\("[^"\\]*":(\d+):(\d+)\)|loc\(unknown\))\n'
-)
-_SCALAR_ARGUMENT = re.compile(r'%(\w+): (\w+) (?:loc\("[^"\\]*":(\d+):(\d+)\)|loc\(unknown\))')
+_SIMPLE_OP = re.compile(rf'(?:%(\d+) = )?("[\w.]+")\(([%\w, ]*)\)( .*) {_PLAIN_OR_UNKNOWN}\n')
+_SCALAR_ARGUMENT = re.compile(rf"%(\w+): (\w+) {_PLAIN_OR_UNKNOWN}")
 _SCALAR_ARGUMENTS = re.compile(rf"\((?:{_SCALAR_ARGUMENT.pattern}(?:, )?)+\)(?=:\n)")
 
 

@@ -64,7 +64,7 @@ def _product_in(
 
 def size_along(member: GroupMember, axes: Sequence[int]) -> float:
     """Return how many points some dimensions of a group's space have. Dynamic ones are endless."""
-    return math.prod(member.nest.extents[member.shared[axis]] or math.inf for axis in axes)
+    return member.nest.volume(member.shared[axis] for axis in axes)
 
 
 def _blocked(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedule]:

@@ -56,25 +56,23 @@ def _shared(group: Sequence[GroupMember], target: CompileTarget) -> list[Schedul
     return found
 
 
-def _volume(member: GroupMember, loops: Sequence[int]) -> float:
-    return math.prod(member.nest.extents[loop] or math.inf for loop in loops)
-
-
 def _has_very_long_loops(group: Sequence[GroupMember]) -> bool:
     """Return whether a reduction is very long. A dynamic one counts if it has few results."""
-    is_narrow = _volume(group[0], group[0].shared) < WORKGROUP
-    lengths = (_volume(member, member.serial) for member in group if member.accumulates)
+    is_narrow = group[0].nest.volume(group[0].shared) < WORKGROUP
+    lengths = (member.nest.volume(member.serial) for member in group if member.accumulates)
     return any(length > _VERY_LONG and (length < math.inf or is_narrow) for length in lengths)
 
 
 def _gains_by_sharing(member: GroupMember, target: CompileTarget, is_thin: bool) -> bool:
     least = _LONG if target.is_cpu or not target.has_whole_subgroups else _LONG_ON_A_GPU
-    if not member.accumulates or _volume(member, member.serial) < least:
+    if not member.accumulates or member.nest.volume(member.serial) < least:
         return False
     along_rows = all(
         x.loops[-1] not in member.shared for x in member.nest.inputs if len(x.loops) > 1
     )
-    if _volume(member, member.shared) < (2 * target.subgroup_size if target.is_cpu else WORKGROUP):
+    if member.nest.volume(member.shared) < (
+        2 * target.subgroup_size if target.is_cpu else WORKGROUP
+    ):
         return True
     is_read_once = is_thin or not member.reuses_its_inputs
     return along_rows and is_read_once and not cpu.has_a_cheaper_way(member, target)

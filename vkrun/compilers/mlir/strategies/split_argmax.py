@@ -5,12 +5,11 @@ the op's own body and keep the order, so the first of equal elements still wins.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
-from xdsl.rewriter import Rewriter
 
 from vkrun.compilers.mlir import ir
 from vkrun.compilers.mlir.dispatch import editing, partitioner
@@ -144,29 +143,18 @@ def _split(nest: Nest, loop: int, parts: int) -> None:
     )
     of_a_part = AffineMap(count + 1, 0, (*every[:loop], every[count], *every[loop + 1 : count]))
 
-    def start_of_the_part(place: Operation) -> SSAValue:
-        part = ir.value_before(place, "linalg.index", (), "index", {"dim": f"{count} : i64"})
-        return ir.arith_before(place, "muli", part, length)
-
-    first = _with_moved_index(op, start_of_the_part)
+    [position] = ir.find(first := editing.copy_before(op, op, {}), "linalg.index")
+    part = ir.value_before(position, "linalg.index", (), "index", {"dim": f"{count} : i64"})
+    editing.offset_index(position, ir.arith_before(position, "muli", part, length))
     editing.set_operands(first, [in_parts], [NestAccess(x, of_a_part, True) for x in partials])
     editing.set_reductions(first, [n in nest.reduced for n in range(count + 1)])
 
     _search_the_parts(nest, partials)
     if rest := extent - parts * length:
         left = editing.slice_before(op, source.value, axis, parts * length, rest)
-        last = _with_moved_index(op, lambda place: ir.index_before(place, parts * length))
+        [position] = ir.find(last := editing.copy_before(op, op, {}), "linalg.index")
+        editing.offset_index(position, parts * length)
         editing.set_operands(last, [NestAccess(left, source.map, True)], nest.outputs)
-
-
-def _with_moved_index(op: Operation, offset_before: Callable[[Operation], SSAValue]) -> Operation:
-    """Insert a copy of a search, whose index counts from some offset."""
-    [position] = ir.find(copy := editing.copy_before(op, op, {}), "linalg.index")
-    own = editing.copy_before(position, position, {}).results[0]
-    Rewriter.replace_op(
-        position, [], [ir.arith_before(position, "addi", own, offset_before(position))]
-    )
-    return copy
 
 
 def _search_the_parts(nest: Nest, partials: Sequence[SSAValue]) -> None:

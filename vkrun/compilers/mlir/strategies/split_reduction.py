@@ -118,8 +118,8 @@ def _can_split(member: GroupMember) -> bool:
     # An index does not fit in a temporary, and some floats of 8 bits lack the identities.
     elements = (ir.element_of(x.value.type) for x in nest.outputs)
     has_numbers = not any(each.startswith(("index", "f8")) for each in elements)
-    has_views = all(x.panel_loop is None for x in nest.inputs) and 0 not in nest.extents
-    return bool(nest.combiners and _loops_to_split(member)) and has_numbers and has_views
+    can_be_sliced = all(x.panel_loop is None for x in nest.inputs) and 0 not in nest.extents
+    return bool(nest.combiners and _loops_to_split(member)) and has_numbers and can_be_sliced
 
 
 def _split(member: GroupMember, wanted: int) -> None:

@@ -1,8 +1,9 @@
 """A linalg op, or a copy, as a nest of loops over memrefs."""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -141,6 +142,10 @@ class Nest:
         """How many steps each loop makes, or None where that is dynamic."""
         sizes = ([ir.shape_of(value.type)[axis] for value, axis in each] for each in self.places)
         return [next((size for size in each if size != ir.DYNAMIC), None) for each in sizes]
+
+    def volume(self, loops: Iterable[int]) -> float:
+        """Return how many steps some loops make together. Dynamic ones are endless."""
+        return math.prod(self.extents[loop] or math.inf for loop in loops)
 
     @functools.cached_property
     def touched(self) -> list[tuple[SSAValue, NestAccess | None, bool]]:

@@ -92,9 +92,8 @@ class Schedule(NamedTuple):
             how = f"{sizes(blocking.matrix)} cooperative matrices" if blocking.matrix else how
             how += ", with no scores stored" * bool(self.scores)
             return f"blocks of {sizes((*blocking.block, blocking.depth))}, {how}"
-        unrolled = f"unrolled {sizes(self.steps)}" + f", {self.repeats} in turn" * (
-            self.repeats > 1
-        )
+        in_turn = f", {self.repeats} in turn" if self.repeats > 1 else ""
+        unrolled = f"unrolled {sizes(self.steps)}{in_turn}"
         if self.shared_by:
             results = "result" if math.prod(self.block) == 1 else f"block of {sizes(self.block)}"
             return f"a {self.shared_by} of {self.workgroup} for each {results}, {unrolled}"

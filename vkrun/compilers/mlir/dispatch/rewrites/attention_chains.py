@@ -5,7 +5,6 @@ that sums those rows away. Nothing else may read what lies between the two.
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,7 +50,7 @@ def find(block: Block, target: CompileTarget) -> Iterator[Attention]:
     generics = (op for op in order if ir.name_of(op) == "linalg.generic" and not target.is_cpu)
     for first in filter(is_a_product, map(nests.nest_of, generics)):
         try:
-            require(_volume(first, [*first.reduced]) <= _MOST_TERMS)
+            require(first.volume(first.reduced) <= _MOST_TERMS)
             chain = ScoreAxes(first, order)
             found = _attention_of(chain, *chain.follow())
             buffers = {x for op in found.ops for x, _, _ in nests.nest_of(op).touched}
@@ -62,10 +61,6 @@ def find(block: Block, target: CompileTarget) -> Iterator[Attention]:
             continue
         taken.update(found.ops)
         yield found
-
-
-def _volume(nest: Nest, loops: Sequence[int]) -> float:
-    return math.prod(nest.extents[loop] or math.inf for loop in loops)
 
 
 def _attention_of(chain: ScoreAxes, product: Nest, weights: NestAccess) -> Attention:
@@ -85,10 +80,8 @@ def _attention_of(chain: ScoreAxes, product: Nest, weights: NestAccess) -> Atten
     columns = [loop for loop in member.shared if loop not in axis_of]
     require(columns and values.used_loops >= {*columns})
 
-    require(
-        _volume(product, columns) <= _MOST_COLUMNS and _volume(product, rows) >= _FEWEST_QUERIES
-    )
-    require(_volume(product, [x for x in member.shared if x in axis_of]) >= _FEWEST_IN_ALL)
+    require(product.volume(columns) <= _MOST_COLUMNS and product.volume(rows) >= _FEWEST_QUERIES)
+    require(product.volume([x for x in member.shared if x in axis_of]) >= _FEWEST_IN_ALL)
     require(all(x.element_bytes <= _WIDEST_BYTES for x in (*product.inputs, *chain.first.inputs)))
 
     dimensions = (tuple(map(member.shared.index, each)) for each in (rows, columns))

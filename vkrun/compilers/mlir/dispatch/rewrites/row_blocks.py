@@ -223,9 +223,7 @@ class _Chain:
             copy.operands = operands
             for position in ir.find(copy, "linalg.index"):
                 if ir.get(position, "dim") == loop:
-                    own = editing.copy_before(position, position, {}).results[0]
-                    moved = ir.arith_before(position, "addi", own, start)
-                    Rewriter.replace_op(position, [], [moved])
+                    editing.offset_index(position, start)
 
 
 def _name_of(value: SSAValue) -> str:
