@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import vkrun
 from tests import support
-from tests.compilers.mlir.helpers import DTYPES, load, random, save, shaped
+from tests.compilers.mlir.helpers import DTYPES, load, random, save, shaped, temporary_bytes
 from vkrun.api.compilation import compile_mlir
 
 LOOPS = "(h, m, k1, k2, n)"
@@ -72,6 +72,16 @@ def test_layouts_and_forms(device, tmp_path, keys, element, changes, options):
     given = arrays(layouts, element)
     load(tmp_path, source(layouts, element, **options), device)(*given.values())
     assert_allclose(given["out"], expected(layouts, given), atol=1e-3 if element == "f16" else 1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpu"], indirect=True)
+def test_many_queries_store_no_scores_on_a_gpu(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "m", 512)
+    monkeypatch.setitem(SIZES, "k2", 70)
+    given, function = arrays(PLAIN, "f32"), load(tmp_path, source(PLAIN, "f32"), family)
+    function(*given.values())
+    assert_allclose(given["out"], expected(PLAIN, given), atol=1e-5)
+    assert temporary_bytes(function) == 0
 
 
 @pytest.mark.parametrize("kind", ["i1", "f32"])
